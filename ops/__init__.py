@@ -1,0 +1,18 @@
+"""What to compute: the operators, and the workloads that name one problem of each."""
+
+from tuner.ops.gemm import Gemm
+from tuner.ops.operator import Operand, Operator
+from tuner.ops.workload import Workload
+
+__all__ = ["OPERATORS", "Operand", "Operator", "Workload", "get_operator"]
+
+OPERATORS: dict[str, Operator] = {op.name: op for op in (Gemm(),)}
+
+
+def get_operator(name: str) -> Operator:
+    """The operator with this name or alias, in any case."""
+    wanted = str(name).strip().lower().replace("-", "_")
+    for op in OPERATORS.values():
+        if wanted == op.name or wanted in op.aliases:
+            return op
+    raise ValueError(f"unknown operator {name!r}; known: {', '.join(OPERATORS)}")

@@ -1,0 +1,162 @@
+"""What every operator states about itself."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from tuner.ops.dtypes import DTYPES, find_dtype
+from tuner.ops.parsing import ShapeLike, parse_shape
+from tuner.ops.workload import OptionValue, Workload
+
+if TYPE_CHECKING:
+    from torch import Generator, Tensor
+    from tvm.tirx import PrimFunc
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor in a kernel's signature, with leading dimensions already flattened."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    # Weights come cold from memory: timing rotates them, and dispatch avoids copying them.
+    weight: bool = False
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * DTYPES[self.dtype].itemsize
+
+
+@dataclass(frozen=True)
+class Option:
+    """A setting that changes what an operator computes, and so is part of a workload's key."""
+
+    default: OptionValue
+    parse: Callable[[str, object], OptionValue]
+    help: str
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An element passes if `|got - expected| <= absolute + relative * |expected|`."""
+
+    relative: float
+    absolute: float
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a public function's arguments amount to. Sizes may be zero here."""
+
+    workload: Workload
+    result_shapes: tuple[tuple[int, ...], ...]  # with the caller's leading dimensions
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What `tuner search` tunes on a target when it is given no shape or dtype."""
+
+    dtype: str
+    shapes: Sequence[tuple[int, ...]]
+
+
+class Operator(ABC):
+    """A computation, apart from any way to run it. Importing one loads neither torch nor TVM."""
+
+    name: ClassVar[str]
+    aliases: ClassVar[tuple[str, ...]] = ()
+    summary: ClassVar[str]
+    size_names: ClassVar[tuple[str, ...]]
+    request_sizes: ClassVar[tuple[str, ...]]  # those that change from call to call
+    dtypes: ClassVar[tuple[str, ...]]
+    options: ClassVar[Mapping[str, Option]] = {}
+    defaults: ClassVar[Mapping[str, Defaults]]  # by target
+    arguments: ClassVar[tuple[str, ...]]  # the public function's tensors, in its order
+
+    @abstractmethod
+    def inputs(self, workload: Workload) -> tuple[Operand, ...]:
+        """The tensors that a kernel reads, in its argument order."""
+
+    @abstractmethod
+    def outputs(self, workload: Workload) -> tuple[Operand, ...]:
+        """The tensors that a kernel fills; they follow the inputs."""
+
+    @abstractmethod
+    def declare(self, workload: Workload) -> PrimFunc:
+        """The unscheduled TensorIR, with every size a run-time value."""
+
+    @abstractmethod
+    def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """The outputs in float64."""
+
+    @abstractmethod
+    def fill(self, workload: Workload, inputs: Sequence[Tensor], generator: Generator) -> None:
+        """Write random test data, of the scale that `tolerance` assumes, into `inputs`."""
+
+    @abstractmethod
+    def tolerance(self, workload: Workload) -> Tolerance:
+        """How far a correct kernel may be from the reference, on the data of `fill`."""
+
+    @abstractmethod
+    def flops(self, workload: Workload) -> int:
+        """Arithmetic operations that the result needs."""
+
+    @abstractmethod
+    def describe(
+        self, arguments: Sequence[Tensor | None], options: Mapping[str, OptionValue]
+    ) -> Call:
+        """Check the public function's tensors against each other, and name their workload."""
+
+    def traffic(self, workload: Workload) -> int:
+        """Bytes moved if each operand crosses the memory bus once."""
+        return sum(t.nbytes for t in (*self.inputs(workload), *self.outputs(workload)))
+
+    def probes(self, workload: Workload) -> list[Workload]:
+        """Other sizes that a winner will serve, and so is verified at: ragged and smallest."""
+        shape = workload.shape
+        others = [
+            {name: max(size - 3, 1) for name, size in shape.items()},
+            # Ragged against every tile, yet keeping the alignment that a template may need.
+            {
+                name: size - 16 if size > 32 and name not in self.request_sizes else size + 5
+                for name, size in shape.items()
+                if size > 32 or name in self.request_sizes
+            },
+            {name: (size + 1) // 2 for name, size in shape.items()},
+            dict.fromkeys(self.request_sizes, 1),
+        ]
+        return [w for w in dict.fromkeys(map(workload.resized, others)) if w != workload]
+
+    def workload(
+        self, shape: ShapeLike, dtype: object, options: Mapping[str, object] | None = None
+    ) -> Workload:
+        """Validate a user's description, in any accepted spelling, into the canonical form."""
+        sizes = tuple(parse_shape(shape, self.size_names).items())
+        name = find_dtype(dtype)
+        if name not in self.dtypes:
+            raise ValueError(f"{self.name} takes dtype {', '.join(self.dtypes)}, not {dtype!r}")
+        return Workload(self.name, sizes, name, settings=self.settings(options or {}))
+
+    def settings(self, options: Mapping[str, object]) -> tuple[tuple[str, OptionValue], ...]:
+        """Options in canonical form: parsed, sorted and without defaults."""
+        return tuple(
+            (name, value)
+            for name, value in sorted(self.parse_options(options).items())
+            if value != self.options[name].default
+        )
+
+    def parse_options(self, options: Mapping[str, object]) -> dict[str, OptionValue]:
+        """Options as values of their own types, defaults included."""
+        for name in options.keys() - self.options.keys():
+            known = ", ".join(self.options) or "none"
+            raise ValueError(f"{self.name} has no option {name!r}; its options: {known}")
+        return {name: self.options[name].parse(name, value) for name, value in options.items()}

@@ -1,0 +1,1 @@
+"""TIRx kernels for sm_90a, and the parts that they share."""

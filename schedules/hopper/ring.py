@@ -1,0 +1,80 @@
+"""The ring of shared-memory stages between a producer thread and the consumer warps."""
+
+from typing import Any
+
+from tvm.script import tirx as T
+
+
+@T.meta_class
+class Ring:
+    """A `full` and an `empty` barrier for each stage, and this thread's position among them."""
+
+    def __init__(self, pool: Any, stages: int, consumer_warps: int, cluster: int) -> None:
+        self.stages, self.consumer_warps, self.cluster = stages, consumer_warps, cluster
+        self.full = pool.alloc((stages,), "uint64", align=8)
+        self.empty = pool.alloc((stages,), "uint64", align=8)
+        self.stage = T.local_scalar("int32")
+        self.phase = T.local_scalar("int32")
+
+    @T.inline
+    def initialise(self, leader: Any) -> None:
+        """Called by every thread of the cluster; `leader` is true in one thread of each block."""
+        if leader:
+            for s in T.unroll(self.stages):
+                T.ptx.mbarrier.init.shared.b64(self.full.ptr_to([s]), T.uint32(1))
+                T.ptx.mbarrier.init.shared.b64(
+                    self.empty.ptr_to([s]), T.uint32(self.consumer_warps * self.cluster)
+                )
+            T.ptx.fence.mbarrier_init.release.cluster()
+        if self.cluster > 1:
+            T.cuda.cluster_sync()
+        else:
+            T.cuda.cta_sync()
+        self.stage = 0
+        self.phase = 0
+
+    @T.inline
+    def advance(self) -> None:
+        self.stage = self.stage + 1
+        if self.stage == self.stages:
+            self.stage = 0
+            self.phase = self.phase ^ 1
+
+    def barrier(self) -> Any:
+        """The barrier that this stage's loads complete on."""
+        return self.full.ptr_to([self.stage])
+
+    @T.inline
+    def wait_empty(self) -> None:
+        # On the first lap this waits for parity 1 of a fresh barrier, which returns at once.
+        T.cuda.mbarrier_wait(self.empty.ptr_to([self.stage]), self.phase ^ 1)
+
+    @T.inline
+    def acquire(self, nbytes: int) -> None:
+        """Producer: wait until the stage is free, and announce the bytes that will fill it."""
+        self.wait_empty()
+        T.ptx.mbarrier.arrive.expect_tx.shared.b64(self.barrier(), T.uint32(nbytes))
+
+    @T.inline
+    def drain(self) -> None:
+        """Producer: keep the block alive until its peers' last releases have landed in it."""
+        if self.cluster > 1:
+            for _ in range(self.stages):
+                self.wait_empty()
+                self.advance()
+
+    @T.inline
+    def wait_full(self) -> None:
+        T.cuda.mbarrier_wait(self.barrier(), self.phase)
+
+    @T.inline
+    def release(self, stage: Any, lane: Any) -> None:
+        """Consumer warp: tell every producer in the cluster that it has done with a stage."""
+        if self.cluster == 1:
+            T.ptx.mbarrier.arrive.shared.b64(self.empty.ptr_to([stage]), pred=lane == 0)
+        else:
+            if lane < self.cluster:
+                remote: T.uint32
+                local: T.let = T.cuda.cvta_generic_to_shared(self.empty.ptr_to([stage]))
+                T.ptx.mapa.shared__cluster.u32(remote, local, T.cast(lane, "uint32"))
+                T.ptx.mbarrier.arrive.shared__cluster.b64(remote)

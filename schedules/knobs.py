@@ -1,0 +1,85 @@
+"""Configs, and the knobs that they set."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self
+
+KnobValue = bool | int | str
+
+
+@dataclass(frozen=True)
+class Knob:
+    """One independent choice, with every value that it may take, in order."""
+
+    name: str
+    values: tuple[KnobValue, ...]
+
+    def allows(self, value: object) -> bool:
+        """Types count too: in a table from elsewhere, `true` and `1.0` are not 1."""
+        return any(type(value) is type(known) and value == known for known in self.values)
+
+    def neighbours(self, value: KnobValue) -> list[KnobValue]:
+        """The values one step away; named choices are all one step apart."""
+        at = self.values.index(value)
+        return [
+            other
+            for index, other in enumerate(self.values)
+            if other != value and (abs(index - at) == 1 or isinstance(value, str))
+        ]
+
+    def feature(self, value: KnobValue) -> float:
+        """The value as the cost model sees it: sizes act by their ratios."""
+        if isinstance(value, bool | str):
+            return float(self.values.index(value))
+        return math.log2(1 + value)
+
+
+def knob(*values: KnobValue) -> Any:
+    """Declare a field of a `Config` by the values that the search may give it."""
+    return dataclasses.field(metadata={"values": values})
+
+
+@dataclass(frozen=True)
+class Config:
+    """A setting of a template's knobs. Subclasses add `knob` fields, and derive the rest."""
+
+    @classmethod
+    @cache
+    def knobs(cls) -> tuple[Knob, ...]:
+        return tuple(Knob(f.name, f.metadata["values"]) for f in dataclasses.fields(cls))
+
+    @classmethod
+    def space(cls) -> Iterator[Self]:
+        """Every combination of values, valid or not."""
+        return itertools.starmap(cls, itertools.product(*(k.values for k in cls.knobs())))
+
+    @classmethod
+    def from_json(cls, values: object) -> Self:
+        """Check stored data against the knobs. Nothing else may turn data into a config."""
+        names = [k.name for k in cls.knobs()]
+        if not isinstance(values, dict) or values.keys() != set(names):
+            raise ValueError(f"config {values!r} must set exactly: {', '.join(names) or 'nothing'}")
+        for k in cls.knobs():
+            if not k.allows(values[k.name]):
+                raise ValueError(f"knob {k.name} is {values[k.name]!r}; it takes {k.values}")
+        return cls(**values)
+
+    def to_json(self) -> dict[str, KnobValue]:
+        return {k.name: getattr(self, k.name) for k in self.knobs()}
+
+    def neighbours(self) -> list[Self]:
+        """The configs that differ by one step of one knob, valid or not."""
+        return [
+            dataclasses.replace(self, **{k.name: value})
+            for k in self.knobs()
+            for value in k.neighbours(getattr(self, k.name))
+        ]
+
+    def features(self) -> dict[str, float]:
+        return {k.name: k.feature(getattr(self, k.name)) for k in self.knobs()}

@@ -1,0 +1,134 @@
+"""What every template states about itself. Importing one loads neither torch nor TVM."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+from tuner.ops import Operand, Workload
+from tuner.schedules.device import Device
+from tuner.schedules.knobs import Config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from tvm.tirx import PrimFunc
+
+GENERATED = "tvm"  # the backend of every kernel that we compile; all others are vendors'
+
+C = TypeVar("C", bound=Config)
+
+# Takes the operator's inputs, its outputs and, if the template asks for it, a uint8 scratch tensor.
+KernelFunction = Callable[..., object]
+
+
+class Template(ABC, Generic[C]):
+    """One algorithm for an operator on one kind of hardware."""
+
+    name: ClassVar[str]  # stored in the database
+    op: ClassVar[str]
+    backend: ClassVar[str]
+    summary: ClassVar[str]
+    targets: ClassVar[tuple[str, ...]]
+    config_type: type[C]
+
+    # A trial is stale once one of these modules' files, or one of these packages, has changed.
+    sources: ClassVar[tuple[str, ...]]
+    packages: ClassVar[tuple[str, ...]]
+    # Raise this when kernels built earlier can no longer be called as the template now describes.
+    convention: ClassVar[int] = 1
+
+    def applies(self, workload: Workload, device: Device) -> bool:
+        """Whether the algorithm can compute this workload here, whatever the config."""
+        return device.target in self.targets
+
+    def flaw(self, config: C, workload: Workload, device: Device) -> str | None:
+        """The validity rule: why this config cannot run, or None."""
+        return None
+
+    def waste(self, config: C, workload: Workload, device: Device) -> str | None:
+        """The pruning rule: why this valid config is not worth a trial, or None."""
+        return None
+
+    def accepts(self, config: C, workload: Workload, device: Device) -> bool:
+        return self.applies(workload, device) and self.flaw(config, workload, device) is None
+
+    def configs(self, workload: Workload, device: Device) -> list[C]:
+        """The space to search."""
+        if not self.applies(workload, device):
+            return []
+        return [
+            config
+            for config in self.config_type.space()
+            if not self.flaw(config, workload, device) and not self.waste(config, workload, device)
+        ]
+
+    def features(self, config: C, workload: Workload, device: Device) -> Mapping[str, float]:
+        """Hardware quantities for the cost model, beside the knobs.
+
+        `estimate_us`, if given, is a rough analytical latency that the model learns to correct.
+        """
+        return {}
+
+    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        """Whether kernels take a tensor as it lies, `misalignment` bytes past a multiple of 16.
+
+        A fresh contiguous tensor is always taken; dispatch copies any other that is refused.
+        """
+        return misalignment == 0 and is_contiguous(operand.shape, strides)
+
+    def scratch_bytes(self, config: C, workload: Workload, device: Device) -> int | None:
+        """Working memory for one call, uninitialised; None if kernels have no such argument."""
+        return None
+
+
+class GeneratedTemplate(Template[C]):
+    """A template that TVM compiles."""
+
+    backend = GENERATED
+    pipeline: ClassVar[str] = "s_tir"  # or "tirx", for a kernel that is not a schedule
+
+    def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
+        """All that `trace` reads besides the config. Workloads that agree share one binary."""
+        return {"dtype": workload.dtype, "sparsity": workload.sparsity, **workload.options}
+
+    def cuda_arch(self, device: Device) -> str:
+        return device.arch
+
+    @abstractmethod
+    def trace(self, config: C, workload: Workload, device: Device) -> PrimFunc:
+        """The kernel's TIR. This is where TVM is first imported."""
+
+
+class VendorTemplate(Template[C]):
+    """A library's kernel, measured and dispatched like ours."""
+
+    @abstractmethod
+    def bind(self, config: C, workload: Workload, device: Device) -> KernelFunction:
+        """The library call, in the calling convention of generated kernels."""
+
+
+class TorchTemplate(VendorTemplate[Config]):
+    """An operator's plain form: the baseline, and what serves misses and gradients."""
+
+    backend = "torch"
+    targets = ("cuda", "cpu")
+    config_type = Config
+    packages = ("torch",)
+
+    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        return True
+
+    @abstractmethod
+    def function(self, workload: Workload) -> Callable[..., Tensor | tuple[Tensor, ...]]:
+        """A differentiable function of the public function's tensors, as the caller gave them."""
+
+
+def is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """As torch has it: the stride of a dimension of one is arbitrary."""
+    expected = 1
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True

@@ -1,0 +1,71 @@
+"""Compile a config with TVM. Only compile workers and tests import this module."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm.target import Target
+
+from tuner.ops import Workload
+from tuner.schedules.device import Device
+from tuner.schedules.knobs import Config
+from tuner.schedules.template import GeneratedTemplate
+from tuner.schedules.toolchain import linker, nvrtc
+from tuner.schedules.toolchain.errors import ToolchainError
+
+# The features that code generation may use, where LLVM's name differs from Linux's.
+_LLVM_FEATURES = {
+    "sse4_2": "sse4.2", "avx_vnni": "avxvnni", "avx512_vnni": "avx512vnni",
+    "avx512_bf16": "avx512bf16", "avx512_fp16": "avx512fp16",
+    "amx_bf16": "amx-bf16", "amx_int8": "amx-int8",
+}  # fmt: skip
+
+
+@tvm_ffi.register_global_func("tvm_callback_cuda_compile", override=True)
+def _compile_cuda(source: str) -> bytes:
+    return nvrtc.compile_cubin(source, str(Target.current().attrs["arch"])).code
+
+
+def cpu_target(device: Device) -> Target:
+    """Exactly the device's features, so that a kernel runs on every CPU that shares its record."""
+    machine, *features = device.arch.split("+")
+    host = Target.from_device("cpu")
+    if machine != "x86_64":
+        return host
+    attributes = [f"+{_LLVM_FEATURES.get(feature, feature)}" for feature in features]
+    triple = host.attrs["mtriple"]
+    return Target({"kind": "llvm", "mtriple": triple, "mcpu": "x86-64", "mattr": attributes})
+
+
+def lower(
+    template: GeneratedTemplate[Any], config: Config, workload: Workload, device: Device
+) -> Any:
+    """TVM's module. Without a CUDA driver, its device part holds only source."""
+    if device.target == "cuda":
+        target = Target({"kind": "cuda", "arch": template.cuda_arch(device)})
+    else:
+        target = cpu_target(device)
+    module = tvm.IRModule({"main": template.trace(config, workload, device)})
+    with target:  # the CUDA callback reads the architecture from the current target
+        return tvm.compile(module, target=target, tir_pipeline=template.pipeline).mod
+
+
+def build_library(
+    template: GeneratedTemplate[Any], config: Config, workload: Workload, device: Device
+) -> bytes:
+    """A shared library that `loader.load_kernel` runs without the compiler."""
+    if device.target == "cuda" and not tvm_ffi.get_global_func("ffi.Module.create.cuda", True):
+        raise ToolchainError("TVM's CUDA runtime did not load; run `tuner doctor`")
+    module = lower(template, config, workload, device)
+    with tempfile.TemporaryDirectory(prefix="tuner-") as folder:
+        library = Path(folder, "kernel.so")
+        module.export_library(
+            library,
+            fcompile=lambda name, objects: linker.link(name, objects, device.target == "cpu"),
+            workspace_dir=folder,
+        )
+        return library.read_bytes()

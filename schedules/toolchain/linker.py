@@ -1,0 +1,74 @@
+"""TVM's object files to a shared library, with the system's C compiler."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+
+from tuner.schedules.toolchain.errors import CompileError, ToolchainError
+
+# TVM's thread pool and torch's spin against each other (alternating calls took 20 times as long),
+# and TVM's pins the calling thread. So each CPU kernel carries this launcher, which runs parallel
+# loops on torch's own OpenMP team and thereby follows torch.set_num_threads. TVM's loader fills
+# the pointer with its own launcher; `loader.load_kernel` then calls tuner_use_openmp.
+_OPENMP_LAUNCHER = r"""
+typedef struct { void *barrier; int tasks; } Team;
+typedef int (*Body)(int task, Team *team, void *data);
+typedef struct { Body body; void *data; int status; } Job;
+
+void GOMP_parallel(void (*)(void *), void *, unsigned, unsigned);
+int omp_get_num_threads(void);
+int omp_get_thread_num(void);
+int (*__TVMBackendParallelLaunch)(Body, void *, int) __attribute__((weak));
+
+static void work(void *argument) {
+  Job *job = argument;
+  Team team = {0, omp_get_num_threads()};
+  if (job->body(omp_get_thread_num(), &team, job->data))
+    __atomic_store_n(&job->status, -1, __ATOMIC_RELAXED);
+}
+
+static int launch(Body body, void *data, int tasks) {
+  Job job = {body, data, 0};
+  GOMP_parallel(work, &job, tasks, 0);
+  return job.status;
+}
+
+void tuner_use_openmp(void) { __TVMBackendParallelLaunch = launch; }
+"""
+
+
+def c_compiler() -> list[str]:
+    """The command of the C compiler: `CC`, or the first usual name on the path."""
+    chosen = shlex.split(os.environ.get("CC", ""))
+    for command in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
+        if path := shutil.which(command[0]):
+            return [path, *command[1:]]
+    problem = (
+        f"CC names {chosen[0]!r}, which was not found" if chosen else "no C compiler was found"
+    )
+    raise ToolchainError(f"{problem}; install one (apt-get install gcc), or set CC")
+
+
+def link(library: str, objects: Sequence[str], threaded: bool) -> None:
+    """Link a kernel. TVM's runtime and OpenMP stay undefined, and resolve when it is loaded."""
+    command = [*c_compiler(), "-shared", "-fPIC", "-O2", "-o", library, *objects]
+    if threaded:
+        command += ["-x", "c", "-"]
+    done = subprocess.run(
+        [*command, "-lm"],
+        input=_OPENMP_LAUNCHER,
+        capture_output=True,
+        text=True,
+        env={**os.environ, "LC_ALL": "C"},
+        check=False,
+    )
+    if done.returncode == 0:
+        return
+    if os.strerror(errno.ENOSPC) in done.stderr:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), os.path.dirname(library))
+    raise CompileError(f"{command[0]} failed: {' '.join(done.stderr.split())[:300]}")

@@ -1,0 +1,76 @@
+"""Built kernels, named by a hash of all that went into them."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import os
+import re
+import uuid
+from functools import cache
+from pathlib import Path
+
+# Follows the shared library, where the dynamic loader ignores it. The loader would crash the
+# process on a truncated file, so every file is checked against this first.
+_TRAILER = b"\ntir-tuner kernel 1\n"
+_SEAL_BYTES = len(_TRAILER) + hashlib.sha256().digest_size
+
+
+class KernelStore:
+    """The kernels of one database: at TUNER_CACHE if that is set, and beside the database."""
+
+    def __init__(self, database: Path) -> None:
+        self.folders = [database.with_name(f"{database.name}.kernels")]
+        if cache := os.environ.get("TUNER_CACHE"):
+            self.folders.insert(0, Path(cache).expanduser().absolute())
+
+    def find(self, name: object) -> Path | None:
+        """An intact kernel's file. `name` may come from anyone's table: only a hash is one."""
+        if not isinstance(name, str) or not re.fullmatch(r"[0-9a-f]{32}", name):
+            return None
+        for folder in self.folders:
+            path = folder / f"{name}.so"
+            try:
+                content = path.read_bytes()
+            except OSError:
+                continue
+            if content[-_SEAL_BYTES:] == _seal(name, content[:-_SEAL_BYTES]):
+                return path
+            _report_damage(path)
+        return None
+
+    def add(self, name: str, library: bytes) -> Path:
+        """Publish a kernel by renaming it into place, so that no reader sees a part of one."""
+        self.check_writable()
+        path = self.folders[0] / f"{name}.so"
+        partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+        try:
+            partial.write_bytes(library + _seal(name, library))
+            partial.replace(path)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        finally:
+            partial.unlink(missing_ok=True)
+        return path
+
+    def check_writable(self) -> None:
+        """Make the folder for new kernels, or raise an `OSError` that gives the fix."""
+        folder = self.folders[0]
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if not os.access(folder, os.W_OK):
+                raise PermissionError(errno.EACCES, "Not writable")
+        except OSError as error:
+            advice = f"{error.strerror} (TUNER_CACHE chooses another folder for kernels)"
+            raise OSError(error.errno, advice, str(folder)) from error
+
+
+@cache
+def _report_damage(path: Path) -> None:
+    from loguru import logger
+
+    logger.warning("the kernel file {} is damaged, and must be rebuilt", path)
+
+
+def _seal(name: str, library: bytes) -> bytes:
+    return _TRAILER + hashlib.sha256(name.encode() + library).digest()

@@ -1,0 +1,77 @@
+"""What the database holds. Devices, workloads and configs are plain JSON here."""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any
+
+Json = dict[str, Any]
+
+
+def new_id() -> str:
+    """Unique across databases, so that merging two is a union."""
+    return uuid.uuid4().hex
+
+
+def timestamp(moment: datetime | None = None) -> str:
+    """UTC in a fixed width, so that text order is time order."""
+    return (moment or datetime.now(UTC)).isoformat(timespec="microseconds")
+
+
+class Status(StrEnum):
+    """How a trial ended."""
+
+    OK = "ok"
+    COMPILE_ERROR = "compile_error"
+    WRONG_RESULT = "wrong_result"
+    RUN_ERROR = "run_error"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What made and timed a trial's kernel."""
+
+    source: str  # a hash of the template's files
+    convention: int
+    versions: dict[str, str]  # of the compiler, the vendor libraries and the timing method
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One config measured on one workload and device."""
+
+    backend: str
+    template: str
+    config: Any  # unchecked until the template's knobs have seen it
+    status: str
+    provenance: Provenance
+    latency_us: float | None = None
+    error: str | None = None
+    scratch_bytes: int | None = None
+    kernel: str | None = None  # its name in the kernel store, if it is generated
+    uid: str = field(default_factory=new_id)
+    created_at: str = field(default_factory=timestamp)
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A finalist's result in a confirmation."""
+
+    trial: Trial
+    latency_us: float
+    noise: float  # the relative uncertainty of latency_us
+
+
+@dataclass(frozen=True)
+class Winner:
+    """A workload's latest confirmation on a device. The winner itself is the first standing."""
+
+    device: Json
+    workload: Json
+    standings: list[Standing]
+    created_at: str

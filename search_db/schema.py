@@ -1,0 +1,154 @@
+"""The file format, its migrations, and how a file is opened."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+APPLICATION_ID = 0x54495254  # "TIRT"
+_SQLITE_MAGIC = b"SQLite format 3\0"
+_LOCK_WAIT_S = 300
+
+# Step n takes a file from version n to n + 1. A released step is never edited.
+MIGRATIONS: list[tuple[str, ...]] = [
+    (
+        """CREATE TABLE devices (
+            id INTEGER PRIMARY KEY,
+            target TEXT NOT NULL, name TEXT NOT NULL, arch TEXT NOT NULL, units INTEGER NOT NULL,
+            UNIQUE (target, name, arch, units))""",
+        """CREATE TABLE workloads (
+            id INTEGER PRIMARY KEY,
+            op TEXT NOT NULL, dtype TEXT NOT NULL, sparsity TEXT NOT NULL,
+            options TEXT NOT NULL, shape TEXT NOT NULL,
+            UNIQUE (op, dtype, sparsity, options, shape))""",
+        """CREATE TABLE provenances (
+            id INTEGER PRIMARY KEY,
+            source TEXT NOT NULL, convention INTEGER NOT NULL, versions TEXT NOT NULL,
+            UNIQUE (source, convention, versions))""",
+        """CREATE TABLE trials (
+            id INTEGER PRIMARY KEY,
+            uid TEXT NOT NULL UNIQUE,
+            device INTEGER NOT NULL REFERENCES devices,
+            workload INTEGER NOT NULL REFERENCES workloads,
+            provenance INTEGER NOT NULL REFERENCES provenances,
+            backend TEXT NOT NULL, template TEXT NOT NULL, config TEXT NOT NULL,
+            status TEXT NOT NULL, latency_us REAL, error TEXT, scratch_bytes INTEGER, kernel TEXT,
+            created_at TEXT NOT NULL,
+            CHECK ((status = 'ok') = (latency_us IS NOT NULL)))""",
+        "CREATE INDEX trials_by_workload ON trials (device, workload)",
+        """CREATE TABLE confirmations (
+            id INTEGER PRIMARY KEY,
+            uid TEXT NOT NULL UNIQUE,
+            device INTEGER NOT NULL REFERENCES devices,
+            workload INTEGER NOT NULL REFERENCES workloads,
+            versions TEXT NOT NULL,
+            created_at TEXT NOT NULL)""",
+        """CREATE TABLE standings (
+            confirmation INTEGER NOT NULL REFERENCES confirmations,
+            rank INTEGER NOT NULL,
+            trial INTEGER NOT NULL REFERENCES trials,
+            latency_us REAL NOT NULL, noise REAL NOT NULL,
+            PRIMARY KEY (confirmation, rank)) WITHOUT ROWID""",
+        """CREATE TABLE winners (
+            device INTEGER NOT NULL REFERENCES devices,
+            workload INTEGER NOT NULL REFERENCES workloads,
+            confirmation INTEGER NOT NULL REFERENCES confirmations,
+            PRIMARY KEY (device, workload)) WITHOUT ROWID""",
+        # The latest confirmation wins, in whatever order the rows arrive.
+        """CREATE TRIGGER keep_winner AFTER INSERT ON confirmations BEGIN
+            INSERT INTO winners VALUES (NEW.device, NEW.workload, NEW.id)
+            ON CONFLICT (device, workload) DO UPDATE SET confirmation = NEW.id
+            WHERE (NEW.created_at, NEW.uid) >
+                (SELECT created_at, uid FROM confirmations WHERE id = winners.confirmation);
+        END""",
+        """CREATE TABLE misses (
+            device INTEGER NOT NULL REFERENCES devices,
+            workload INTEGER NOT NULL REFERENCES workloads,
+            calls INTEGER NOT NULL, last_at TEXT NOT NULL,
+            PRIMARY KEY (device, workload)) WITHOUT ROWID""",
+    ),
+]
+
+
+class DatabaseError(ValueError):
+    """A database cannot be used. The message names the file, which is left as it was."""
+
+
+def connect(path: Path, write: bool) -> sqlite3.Connection:
+    """Open a database at the current version.
+
+    A reader never changes the file's contents: a missing file reads as empty, and an older one is
+    migrated in memory. The journal stays in rollback mode, since WAL works neither on a read-only
+    mount nor over NFS.
+    """
+    if write:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    elif not path.exists():
+        return _migrated(_open(":memory:"), path)
+    if path.exists() and not path.is_file():
+        raise DatabaseError(f"{path} is not a regular file; choose another with --db or TUNER_DB")
+    # `rw` falls back to reading on a read-only mount, and can undo a killed writer's transaction.
+    connection = _open(f"{path.absolute().as_uri()}?mode={'rwc' if write else 'rw'}")
+    try:
+        if _version(connection, path) == len(MIGRATIONS):
+            return connection
+        if write:
+            return _migrated(connection, path)
+        copy = _open(":memory:")
+        connection.backup(copy)
+    except BaseException:
+        connection.close()
+        raise
+    connection.close()
+    return _migrated(copy, path)
+
+
+@contextmanager
+def transaction(connection: sqlite3.Connection) -> Iterator[None]:
+    """Take the write lock at once: upgrading a read lock later would fail instead of waiting."""
+    connection.execute("BEGIN IMMEDIATE")
+    with connection:
+        yield
+
+
+def _open(uri: str) -> sqlite3.Connection:
+    connection = sqlite3.connect(uri, timeout=_LOCK_WAIT_S, isolation_level=None, uri=True)
+    connection.row_factory = sqlite3.Row
+    connection.execute("PRAGMA foreign_keys = ON")
+    return connection
+
+
+def _version(connection: sqlite3.Connection, path: Path) -> int:
+    owner, version, objects = connection.execute(
+        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
+        " FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    # SQLite takes a file of one byte for an empty database, and would overwrite it.
+    too_short = path.exists() and 0 < path.stat().st_size < len(_SQLITE_MAGIC)
+    if too_short or (owner != APPLICATION_ID and (owner or version or objects)):
+        raise not_a_database(path)
+    if version > len(MIGRATIONS):
+        raise DatabaseError(
+            f"{path} has schema version {version}, newer than this release's {len(MIGRATIONS)};"
+            " upgrade tir-tuner, or choose another file with --db or TUNER_DB"
+        )
+    return int(version)
+
+
+def not_a_database(path: Path) -> DatabaseError:
+    return DatabaseError(
+        f"{path} is not a tir-tuner database; choose another file with --db or TUNER_DB"
+    )
+
+
+def _migrated(connection: sqlite3.Connection, path: Path) -> sqlite3.Connection:
+    with transaction(connection):
+        # Read again under the lock: another process may have migrated the file meanwhile.
+        for step in MIGRATIONS[_version(connection, path) :]:
+            for statement in step:
+                connection.execute(statement)
+        connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+    return connection

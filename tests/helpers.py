@@ -1,0 +1,74 @@
+"""What tests in several folders share."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from tuner.ops import get_operator
+from tuner.ops.dtypes import find_dtype
+from tuner.schedules.device import Device
+
+ROOT = Path(__file__).parent.parent
+GEMM = get_operator("gemm")
+TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+H100 = Device("cuda", "NVIDIA H100 80GB HBM3", "sm_90", 132, 227 << 10, 50 << 20)
+A100 = Device("cuda", "NVIDIA A100-SXM4-80GB", "sm_80", 108, 163 << 10, 40 << 20)
+
+
+def start(*arguments, env=None, root=ROOT, **options):
+    """A Python process that imports the package from `root`."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(root), *sys.path])}
+    environment |= {name: str(value) for name, value in (env or {}).items()}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.Popen(command, env=environment, cwd=root, **pipes | options)
+
+
+def finish(process, status=0):
+    stdout, stderr = process.communicate(timeout=400)
+    assert process.returncode == status, stderr
+    return subprocess.CompletedProcess(process.args, status, stdout, stderr)
+
+
+def cli(*arguments, status=0, **options):
+    return finish(start("-m", "tuner", *arguments, **options), status)
+
+
+def cli_json(*arguments, **options):
+    return json.loads(cli(*arguments, "--format", "json", **options).stdout)
+
+
+def script(code, status=0, **options):
+    return finish(start("-c", textwrap.dedent(code), **options), status)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+
+
+def operands(m, n, k, dtype, device, bias=False):
+    """x, w and perhaps a bias, scaled as the operator's tolerance expects."""
+    x, w = torch.randn(m, k, device=device), torch.randn(n, k, device=device) / k**0.5
+    return [t.to(dtype) for t in ((x, w, torch.randn(n, device=device)) if bias else (x, w))]
+
+
+def assert_linear(y, x, w, bias=None):
+    """`y` is x @ w.T + bias, by a float64 computation that shares no code with the product."""
+    expected = torch.nn.functional.linear(
+        x.double(), w.double(), bias if bias is None else bias.double()
+    )
+    tolerance = GEMM.tolerance(GEMM.workload((1, 1, max(w.shape[1], 1)), find_dtype(x.dtype)))
+    assert (y.dtype, y.device) == (x.dtype, x.device)
+    torch.testing.assert_close(
+        y.double(), expected, rtol=tolerance.relative, atol=tolerance.absolute
+    )

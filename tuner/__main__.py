@@ -1,0 +1,5 @@
+"""`python -m tuner`."""
+
+from tuner.cli.main import main
+
+raise SystemExit(main())

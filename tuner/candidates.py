@@ -1,0 +1,118 @@
+"""A template with a config: the link between live templates and the trials that are stored."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tuner.ops import Workload
+from tuner.ops.workload import format_pairs
+from tuner.schedules import GENERATED, TEMPLATES
+from tuner.schedules.device import Device
+from tuner.schedules.knobs import Config
+from tuner.schedules.template import GeneratedTemplate, KernelFunction, Template, VendorTemplate
+from tuner.schedules.toolchain.loader import load_kernel
+from tuner.schedules.versions import source_hash, template_versions
+from tuner.search_db import Standing, Trial, Winner
+
+
+@dataclass(frozen=True)
+class Candidate:
+    template: Template[Any]
+    config: Config
+
+    @classmethod
+    def of(cls, trial: Trial) -> Candidate | None:
+        """A stored trial's template and config, if today's templates and knobs still have them."""
+        template = TEMPLATES.get(trial.template)
+        if template is None or template.backend != trial.backend:
+            return None
+        try:
+            return cls(template, template.config_type.from_json(trial.config))
+        except ValueError:
+            return None
+
+    @property
+    def generated(self) -> bool:
+        return self.template.backend == GENERATED
+
+    def accepts(self, workload: Workload, device: Device) -> bool:
+        return self.template.op == workload.op and self.template.accepts(
+            self.config, workload, device
+        )
+
+    def serves(self, workload: Workload, tuned: Workload, device: Device) -> bool:
+        """Whether the kernel that was built for `tuned` also computes `workload`."""
+        template = self.template
+        return self.accepts(workload, device) and (
+            not isinstance(template, GeneratedTemplate)
+            or template.variant(workload, device) == template.variant(tuned, device)
+        )
+
+    def scratch_bytes(self, workload: Workload, device: Device) -> int | None:
+        return self.template.scratch_bytes(self.config, workload, device)
+
+    def kernel_name(self, workload: Workload, device: Device) -> str | None:
+        """A hash of all that goes into the binary; None for a vendor's kernel."""
+        template = self.template
+        if not isinstance(template, GeneratedTemplate):
+            return None
+        recipe = [
+            template.name,
+            template.convention,
+            source_hash(template),
+            template_versions(template),
+            self.config.to_json(),
+            template.variant(workload, device),
+            device.arch,
+        ]
+        return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:32]
+
+    def load(self, workload: Workload, device: Device, library: Path | None) -> KernelFunction:
+        """The function to call: from its built library, or the vendor's."""
+        if isinstance(self.template, VendorTemplate):
+            return self.template.bind(self.config, workload, device)
+        assert library is not None
+        return load_kernel(library, device.target)
+
+    def __str__(self) -> str:
+        return f"{self.template.name} {format_pairs(self.config.to_json())}".rstrip()
+
+
+def is_stale(trial: Trial) -> bool:
+    """Whether the template's files, its knobs, or the packages that it needs have since changed.
+
+    A package that is absent has not changed: a server needs no compiler.
+    """
+    candidate = Candidate.of(trial)
+    if candidate is None:
+        return True
+    template, then = candidate.template, trial.provenance
+    return (then.source, then.convention) != (source_hash(template), template.convention) or any(
+        then.versions.get(name) != now for name, now in template_versions(template).items()
+    )
+
+
+def best_standing(winner: Winner, generated: bool) -> Standing | None:
+    """The first of our kernels, or of the vendors'."""
+    return next((s for s in winner.standings if (s.trial.backend == GENERATED) == generated), None)
+
+
+def by_distance(
+    winners: Iterable[Winner], workload: Workload, within: float = math.inf
+) -> list[Winner]:
+    """Winners nearest first in log distance, less those with a size over `within` times away."""
+    near = []
+    for winner in winners:
+        shape = winner.workload["shape"]
+        if shape.keys() == workload.shape.keys():
+            ratios = [max(size / shape[name], shape[name] / size) for name, size in workload.sizes]
+            if max(ratios) <= within:
+                # On a tie the larger wins: its tiles cover the smaller problem.
+                near.append((math.prod(ratios), -math.prod(shape.values()), winner))
+    return [winner for *_, winner in sorted(near, key=lambda entry: entry[:2])]

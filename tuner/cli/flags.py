@@ -1,0 +1,43 @@
+"""Flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuner.search_db import database_path
+
+Ops = Annotated[
+    list[str] | None,
+    typer.Option("-op", "--op", metavar="NAME", help="Operator; see `tuner ops`. Repeats."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="SIZES", help="MxNxK, or name=value,... Repeats."),
+]
+Dtypes = Annotated[
+    list[str] | None,
+    typer.Option("--dtype", metavar="LIST", help="Types of the activations, such as bf16,fp16."),
+]
+Options = Annotated[
+    list[str] | None,
+    typer.Option("--option", metavar="NAME=VALUE", help="Such as bias=true. Repeats."),
+]
+Target = Annotated[
+    str | None,
+    typer.Option("--target", metavar="cuda|cpu", help="Default: cuda if there is a GPU."),
+]
+Backends = Annotated[
+    list[str] | None,
+    typer.Option("--backend", metavar="LIST", help="tvm (generated kernels), torch. Default: all."),
+]
+Db = Annotated[
+    str | None,
+    typer.Option("--db", metavar="PATH", help="Default: TUNER_DB, else the user's data folder."),
+]
+Format = Annotated[str, typer.Option("--format", metavar="table|json|csv|markdown")]
+
+
+def chosen_database(context: typer.Context, db: str | None) -> Path:
+    """`--db` may come before the command or after it."""
+    return database_path(db or context.find_root().params["db"])

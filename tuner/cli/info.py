@@ -1,0 +1,41 @@
+"""`tuner ops` and `tuner doctor`."""
+
+import typer
+
+from tuner.cli import flags
+from tuner.ops import OPERATORS
+from tuner.reports import formats
+from tuner.reports.formats import Column, Listing
+from tuner.schedules import templates_of
+
+_FIELDS = ("op", "sizes", "dtypes", "options", "summary", "templates")
+
+
+def ops(format: flags.Format = "table") -> None:
+    """List the operators and their templates."""
+    rows = [
+        {
+            "op": op.name,
+            "sizes": list(op.size_names),
+            "dtypes": list(op.dtypes),
+            "options": {name: option.default for name, option in op.options.items()},
+            "summary": op.summary,
+            "templates": [template.name for template in templates_of(op.name)],
+        }
+        for op in OPERATORS.values()
+    ]
+    formats.write(Listing(_FIELDS, [Column(name, name) for name in _FIELDS]), rows, format)
+
+
+def doctor(context: typer.Context, db: flags.Db = None, format: flags.Format = "table") -> None:
+    """Check this machine, and say how to fix it.
+
+    It exits with 1 if something is missing that this machine's default target needs.
+    """
+    from tuner.reports.doctor import DOCTOR, doctor_rows
+
+    formats.parse_format(format)
+    rows = doctor_rows(flags.chosen_database(context, db))
+    formats.write(DOCTOR, rows, format)
+    if any(row["status"] == "missing" for row in rows):
+        raise typer.Exit(1)

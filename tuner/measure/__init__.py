@@ -1,0 +1,1 @@
+"""Verify and time candidates. `measurer` drives a worker process, which runs the rest."""

@@ -1,0 +1,99 @@
+"""The driver's handle on the measuring worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self, TypeVar
+
+from tuner.measure import tasks
+from tuner.measure.results import Built, Timing, TooBigError, WrongResultError
+from tuner.ops import Workload, get_operator
+from tuner.schedules.device import Device
+from tuner.schedules.toolchain.errors import ToolchainError
+from tuner.search_db import Status
+from tuner.workers.process import Worker, WorkerCrashError, WorkerTimeoutError
+
+R = TypeVar("R")
+
+_STATUSES: dict[type[Exception], Status] = {
+    WrongResultError: Status.WRONG_RESULT,
+    WorkerCrashError: Status.CRASH,
+    WorkerTimeoutError: Status.TIMEOUT,
+}
+_SLOWEST_FLOPS = {"cuda": 1e11, "cpu": 2e8}  # a kernel slower than this counts as hung
+
+
+class TrialError(RuntimeError):
+    """A candidate failed, through its own fault."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class Measurer:
+    """Runs candidates in a worker process, and replaces it after any failure.
+
+    `quiet` is entered around the timing of CPU kernels, to keep other work off the cores.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        *,
+        index: int = 0,
+        seed: int = 0,
+        patience_s: float = 20,
+        quiet: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        self._device, self._index, self._seed, self._patience_s = device, index, seed, patience_s
+        self._quiet = quiet if device.target == "cpu" else nullcontext
+        self._worker = Worker()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._worker.stop()
+
+    def prepare(self, workload: Workload) -> None:
+        """Make a workload's operands and reference, or raise `TooBigError`."""
+        try:
+            if not self._worker.running:
+                self._worker.call(tasks.start, self._device, self._index)
+            self._worker.call(tasks.prepare, workload, self._device, self._seed)
+        except TooBigError:
+            raise
+        except RuntimeError as error:
+            self._worker.stop()
+            raise RuntimeError(f"could not prepare the operands: {error}") from error
+
+    def verify(self, built: Built, workload: Workload) -> None:
+        """Raise `TrialError` unless a kernel computes this workload correctly."""
+        self.prepare(workload)
+        self._run(workload, 1, tasks.verify, built)
+
+    def time(self, built: Built, workload: Workload, best_us: float | None) -> Timing:
+        """Time a verified kernel; briefly, if it is far slower than `best_us`."""
+        self.prepare(workload)
+        with self._quiet():
+            return self._run(workload, 8, tasks.time_alone, built, best_us)
+
+    def race(self, rivals: Sequence[Built], workload: Workload, seconds: float) -> list[Timing]:
+        """Time verified kernels against each other, interleaved, for about `seconds`."""
+        self.prepare(workload)
+        with self._quiet():
+            return self._run(workload, 8 * len(rivals), tasks.time_together, rivals, seconds)
+
+    def _run(self, workload: Workload, calls: int, task: Callable[..., R], *args: Any) -> R:
+        flops = get_operator(workload.op).flops(workload)
+        timeout = self._patience_s + calls * flops / _SLOWEST_FLOPS[self._device.target]
+        try:
+            return self._worker.call(task, *args, timeout=timeout)
+        except ToolchainError:
+            raise
+        except RuntimeError as error:
+            # Whatever went wrong may have damaged the operands or the CUDA context.
+            self._worker.stop()
+            raise TrialError(_STATUSES.get(type(error), Status.RUN_ERROR), str(error)) from error

@@ -1,0 +1,42 @@
+"""How much memory measuring a workload takes, and how much there is."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from pathlib import Path
+
+from tuner.ops import Workload, get_operator
+from tuner.schedules.device import Device
+
+_MAX_COPIES = 256
+
+
+def weight_copies(workload: Workload, device: Device) -> int:
+    """Copies of the weights that timing cycles through, so that none is found in the cache."""
+    weights = sum(t.nbytes for t in get_operator(workload.op).inputs(workload) if t.weight)
+    return min(-(-3 * device.cache_bytes // weights), _MAX_COPIES) if weights else 1
+
+
+def bytes_needed(workload: Workload, device: Device) -> int:
+    """The operands, their float64 forms for the reference, and the copies of the weights."""
+    op = get_operator(workload.op)
+    copies = weight_copies(workload, device)
+    return sum(
+        t.nbytes * (copies if t.weight else 1) + 8 * t.numel
+        for t in (*op.inputs(workload), *op.outputs(workload))
+    )
+
+
+def host_bytes_free() -> int:
+    """What Linux could give this process, within its container's limit."""
+    available = re.findall(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
+    free = int(available[0]) * 1024
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()))
+    return free
+
+
+def format_bytes(count: int) -> str:
+    return f"{count:,} bytes ({count / 2**30:,.1f} GiB)"

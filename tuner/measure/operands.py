@@ -1,0 +1,103 @@
+"""A workload's test data between guard bands, and the check of a kernel's output."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from tuner.measure.memory import weight_copies
+from tuner.measure.results import WrongResultError
+from tuner.ops import Operand, Workload, get_operator
+from tuner.ops.dtypes import DTYPES
+from tuner.ops.operator import Tolerance
+from tuner.schedules.device import Device
+
+_GUARD_BYTES = 1 << 18
+_POISON = 0xFF  # NaN in every floating-point type that has one
+_CHUNK = 1 << 24  # elements compared at a time, which bounds the comparison's memory
+
+
+class Guarded:
+    """A tensor between two bands of NaN: a stray write changes them, a stray read spreads them."""
+
+    def __init__(self, operand: Operand, target: str) -> None:
+        self.name = operand.name
+        size = operand.nbytes + 2 * _GUARD_BYTES
+        self._bytes = torch.full((size,), _POISON, dtype=torch.uint8, device=target)
+        inner = self._bytes[_GUARD_BYTES:-_GUARD_BYTES]
+        self.tensor = inner.view(DTYPES[operand.dtype].torch).view(operand.shape)
+
+    def poison(self) -> None:
+        self._bytes.fill_(_POISON)
+
+    def checksum(self) -> int:
+        whole_words = self._bytes[: len(self._bytes) // 8 * 8]
+        return int(whole_words.view(torch.int64).sum())
+
+    def check_bands(self) -> None:
+        bands = {"before": self._bytes[:_GUARD_BYTES], "after": self._bytes[-_GUARD_BYTES:]}
+        for side, band in bands.items():
+            if int(band.min()) != _POISON:
+                raise WrongResultError(f"wrote out of bounds, {side} {self.name}")
+
+
+class Operands:
+    """Random inputs, poisoned outputs and the reference, shared by all of a workload's trials."""
+
+    def __init__(self, workload: Workload, device: Device, seed: int) -> None:
+        self.workload, self.device = workload, device
+        op = get_operator(workload.op)
+        self._specs = op.inputs(workload)
+        self._inputs = [Guarded(operand, device.target) for operand in self._specs]
+        self._outputs = [Guarded(operand, device.target) for operand in op.outputs(workload)]
+        inputs = [guarded.tensor for guarded in self._inputs]
+        op.fill(workload, inputs, torch.Generator(device.target).manual_seed(seed))
+        self._checksums = [guarded.checksum() for guarded in self._inputs]
+        self._expected = op.reference(workload, inputs)
+        self._tolerance = op.tolerance(workload)
+        self.arguments = [*inputs, *(guarded.tensor for guarded in self._outputs)]
+
+    @cached_property
+    def rotation(self) -> list[list[Tensor]]:
+        """Argument lists that differ only in where their weights lie."""
+        weights = {index for index, operand in enumerate(self._specs) if operand.weight}
+        return [self.arguments] + [
+            [t.clone() if index in weights else t for index, t in enumerate(self.arguments)]
+            for _ in range(weight_copies(self.workload, self.device) - 1)
+        ]
+
+    def poison_outputs(self) -> None:
+        for output in self._outputs:
+            output.poison()
+
+    def check(self, scratch: Sequence[Guarded] = ()) -> None:
+        """Raise `WrongResultError` unless the last call wrote the right values, and no others."""
+        for guarded in (*self._outputs, *scratch):
+            guarded.check_bands()
+        for guarded, checksum in zip(self._inputs, self._checksums, strict=True):
+            if guarded.checksum() != checksum:
+                raise WrongResultError(f"wrote to its input {guarded.name}")
+        for output, expected in zip(self._outputs, self._expected, strict=True):
+            compare(output.name, output.tensor, expected, self._tolerance)
+
+
+def compare(name: str, got: Tensor, expected: Tensor, tolerance: Tolerance) -> None:
+    """Element by element, since one score for a whole matrix would hide a few wrong ones."""
+    count, first = 0, None
+    chunks = zip(got.reshape(-1).split(_CHUNK), expected.reshape(-1).split(_CHUNK), strict=True)
+    for index, (ours, theirs) in enumerate(chunks):
+        excess = (ours - theirs).abs_().sub_(theirs.abs(), alpha=tolerance.relative)
+        if float(excess.max()) <= tolerance.absolute:  # false for NaN too
+            continue
+        wrong = ~(excess <= tolerance.absolute)
+        count += int(wrong.sum())
+        first = index * _CHUNK + int(wrong.byte().argmax()) if first is None else first
+    if first is not None:
+        at = tuple(int(i) for i in torch.unravel_index(torch.tensor(first), got.shape))
+        raise WrongResultError(
+            f"{count} of {got.numel()} elements of {name} are wrong; the first, at {list(at)},"
+            f" is {float(got[at]):.6g} and should be {float(expected[at]):.6g}"
+        )

@@ -1,0 +1,95 @@
+"""What the measuring worker does. It keeps one workload's operands between calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tuner.measure.memory import bytes_needed, format_bytes, host_bytes_free
+from tuner.measure.results import Built, Timing, TooBigError
+from tuner.ops import Operand, Workload
+from tuner.schedules.device import Device
+
+if TYPE_CHECKING:
+    from tuner.measure.operands import Guarded, Operands
+    from tuner.measure.timing import Launch
+
+# The driver imports this module only to name its functions, so torch is imported inside them.
+_operands: Operands | None = None
+
+
+def start(device: Device, index: int) -> None:
+    import torch
+
+    if device.target == "cuda":
+        torch.cuda.set_device(index)
+        torch.cuda.synchronize()
+    else:
+        torch.set_num_threads(device.units)
+
+
+def prepare(workload: Workload, device: Device, seed: int) -> None:
+    """Make the operands that the next calls use, unless they are there already."""
+    import torch
+
+    from tuner.measure.operands import Operands
+
+    global _operands
+    if _operands is not None and _operands.workload == workload:
+        return
+    _operands = None
+    needed = bytes_needed(workload, device)
+    if device.target == "cuda":
+        idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        free = torch.cuda.mem_get_info()[0] + idle
+    else:
+        free = host_bytes_free()
+    refusal = TooBigError(f"needs {format_bytes(needed)} of memory; {format_bytes(free)} are free")
+    if needed > 0.9 * free:
+        raise refusal
+    try:
+        _operands = Operands(workload, device, seed)
+    except torch.OutOfMemoryError:
+        raise refusal from None
+
+
+def verify(built: Built) -> None:
+    launch, scratch = _launcher(built)
+    _current().poison_outputs()
+    launch(_current().arguments)
+    _current().check(scratch)
+
+
+def time_alone(built: Built, best_us: float | None) -> Timing:
+    from tuner.measure import timing
+
+    launch, _ = _launcher(built)
+    return Timing.of(timing.time_alone(timing.make_timer(launch, _current()), best_us))
+
+
+def time_together(rivals: Sequence[Built], seconds: float) -> list[Timing]:
+    from tuner.measure import timing
+
+    timers = [timing.make_timer(_launcher(built)[0], _current()) for built in rivals]
+    return [Timing.of(samples) for samples in timing.time_together(timers, seconds)]
+
+
+def _current() -> Operands:
+    assert _operands is not None
+    return _operands
+
+
+def _launcher(built: Built) -> tuple[Launch, list[Guarded]]:
+    """A kernel as a function of the operands, and the poisoned scratch that it is given."""
+    import torch
+
+    from tuner.measure.operands import Guarded
+
+    workload, device = _current().workload, _current().device
+    function = built.candidate.load(workload, device, built.library)
+    size = built.candidate.scratch_bytes(workload, device)
+    if size is None:
+        return lambda arguments: function(*arguments), []
+    guarded = Guarded(Operand("scratch", (size,), "int8"), device.target)
+    scratch = guarded.tensor.view(torch.uint8)
+    return lambda arguments: function(*arguments, scratch), [guarded]

@@ -1,0 +1,157 @@
+"""The rows and columns of `tuner db`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tuner.candidates import Candidate, best_standing, is_stale
+from tuner.ops import OPERATORS, Workload
+from tuner.ops.workload import format_pairs
+from tuner.reports.formats import Column, Listing, Row
+from tuner.schedules.device import Device
+from tuner.search_db import Database, Trial
+from tuner.search_db.records import Json
+
+Match = Callable[[Json, Json], bool]
+
+WORKLOAD_FIELDS = ("op", "shape", "dtype", "sparsity", "options")
+WORKLOAD_COLUMNS = (
+    Column("op", "op"),
+    Column("shape", "shape"),
+    Column("dtype", "dtype"),
+    Column(
+        "sparsity", lambda r: None if r["sparsity"] == "dense" else r["sparsity"], optional=True
+    ),
+    Column("options", "options", optional=True),
+)
+TIME_COLUMNS = (
+    Column("generated us", "generated_us", "{:.1f}"),
+    Column("vendor us", "vendor_us", "{:.1f}"),
+    Column("speed-up", lambda row: speedup(row), "{:.2f}x"),
+)
+_STALE = Column("stale", lambda row: "stale" if row["stale"] else None, optional=True)
+
+
+def describe_kernel(row: Row) -> str:
+    config = row["config"]
+    return (
+        f"{row['template']} {format_pairs(config) if isinstance(config, dict) else config}".strip()
+    )
+
+
+BEST = Listing(
+    (*WORKLOAD_FIELDS, "device", "backend", "template", "config", "latency_us", "generated_us",
+     "vendor_us", "trials", "stale"),
+    (*WORKLOAD_COLUMNS, *TIME_COLUMNS, Column("trials", "trials", "{}"), _STALE,
+     Column("winner", describe_kernel)),
+)  # fmt: skip
+TRIALS = Listing(
+    (*WORKLOAD_FIELDS, "device", "backend", "template", "config", "status", "rank", "confirmed_us",
+     "latency_us", "scratch_bytes", "error", "stale", "versions", "created_at"),
+    (*WORKLOAD_COLUMNS, Column("rank", "rank", "{}"), Column("confirmed us", "confirmed_us", "{:.1f}"),
+     Column("trial us", "latency_us", "{:.1f}"), Column("status", "status"), _STALE,
+     Column("scratch", "scratch_bytes", "{}", optional=True),
+     Column("config", lambda row: ": ".join(filter(None, (describe_kernel(row), row["error"]))))),
+)  # fmt: skip
+MISSES = Listing(
+    (*WORKLOAD_FIELDS, "device", "calls"), (*WORKLOAD_COLUMNS, Column("calls", "calls", "{}"))
+)
+
+
+def speedup(row: Row) -> float | None:
+    """Of the best generated kernel over the best vendor's: below 1 where the vendor wins."""
+    ours, theirs = row["generated_us"], row["vendor_us"]
+    return theirs / ours if ours and theirs else None
+
+
+def tflops(row: Row, latency_us: float) -> float:
+    return OPERATORS[row["op"]].flops(stored_workload(row)) / latency_us / 1e6
+
+
+def stored_workload(fields: Json) -> Workload:
+    """A stored workload of a known operator, validated."""
+    return OPERATORS[fields["op"]].workload(fields["shape"], fields["dtype"], fields["options"])
+
+
+def key_fields(device: Json, workload: Json) -> Row:
+    """The start of every row. The database sorts a shape's sizes; this puts them back in order."""
+    op, shape = OPERATORS.get(workload["op"]), workload["shape"]
+    if op and shape.keys() == set(op.size_names):
+        shape = {name: shape[name] for name in op.size_names}
+    return {**workload, "shape": shape, "device": str(Device(**device))}
+
+
+def best_rows(database: Database, match: Match) -> list[Row]:
+    winners = database.winners()
+    counts = {repr((device, workload)): n for device, workload, n in database.trial_counts()}
+    rows = []
+    for winner in winners:
+        if match(winner.device, winner.workload):
+            first = winner.standings[0]
+            ours, theirs = best_standing(winner, True), best_standing(winner, False)
+            times = {
+                "latency_us": _rounded(first.latency_us),
+                "generated_us": _rounded(ours and ours.latency_us),
+                "vendor_us": _rounded(theirs and theirs.latency_us),
+                "trials": counts[repr((winner.device, winner.workload))],
+                # Both times are shown, so either kernel's change outdates the row.
+                "stale": any(is_stale(s.trial) for s in (ours, theirs) if s),
+            }
+            keys = key_fields(winner.device, winner.workload)
+            rows.append(keys | _kernel_fields(first.trial) | times)
+    return sorted(rows, key=row_order)
+
+
+def trial_rows(database: Database, match: Match, top: int) -> list[Row]:
+    """For each workload: the `top` trials of each backend, finalists first, then every failure."""
+    rows = []
+    for device, workload, _ in database.trial_counts():
+        if not match(device, workload):
+            continue
+        standings = [s for w in database.winners(**device, **workload) for s in w.standings]
+        ranks = {s.trial.uid: (rank, s.latency_us) for rank, s in enumerate(standings, 1)}
+        trials = database.trials(device, workload)
+        ordered = sorted(
+            (trial for trial in trials if trial.latency_us is not None),
+            key=lambda t: (ranks.get(t.uid, (len(trials) + 1,))[0], is_stale(t), t.latency_us),
+        )
+        places: dict[str, int] = {}
+        for trial in (*ordered, *(trial for trial in trials if trial.latency_us is None)):
+            places[trial.backend] = places.get(trial.backend, 0) + 1
+            if places[trial.backend] <= top or trial.latency_us is None:
+                rank, confirmed_us = ranks.get(trial.uid, (None, None))
+                details = {
+                    "status": trial.status,
+                    "rank": rank,
+                    "confirmed_us": _rounded(confirmed_us),
+                    "latency_us": _rounded(trial.latency_us),
+                    "scratch_bytes": trial.scratch_bytes,
+                    "error": trial.error,
+                    "stale": is_stale(trial),
+                    "versions": trial.provenance.versions,
+                    "created_at": trial.created_at,
+                }
+                rows.append(key_fields(device, workload) | _kernel_fields(trial) | details)
+    return sorted(rows, key=row_order)
+
+
+def miss_rows(database: Database) -> list[Row]:
+    rows = [key_fields(d, w) | {"calls": calls} for d, w, calls in database.misses()]
+    return sorted(rows, key=lambda row: row["device"])
+
+
+def row_order(row: Row) -> tuple[Any, ...]:
+    kind = (row["device"], row["op"], row["dtype"], row["sparsity"], format_pairs(row["options"]))
+    return *kind, list(row["shape"].values())
+
+
+def _kernel_fields(trial: Trial) -> Row:
+    """The knobs in their template's order, if it still has them."""
+    candidate = Candidate.of(trial)
+    config = candidate.config.to_json() if candidate else trial.config
+    return {"backend": trial.backend, "template": trial.template, "config": config}
+
+
+def _rounded(latency_us: float | None) -> float | None:
+    return None if latency_us is None else round(latency_us, 3)

@@ -1,0 +1,44 @@
+"""The checks that every operator's tensors must pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tuner.ops import Operator
+from tuner.ops.dtypes import DTYPES
+from tuner.ops.operator import Call
+from tuner.schedules.device import TARGETS
+
+
+def check_tensors(op: Operator, arguments: Sequence[object], out: object) -> None:
+    """Raise unless each argument is absent or a dense tensor, and all are on one device."""
+    first: tuple[str, torch.device] | None = None
+    for name, value in zip((*op.arguments, "out"), (*arguments, out), strict=True):
+        if value is None:
+            continue
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
+        if value.layout != torch.strided or value.is_nested:
+            kind = "nested" if value.is_nested else value.layout
+            raise TypeError(f"{name} is a {kind} tensor; it must be dense")
+        if value.device.type not in TARGETS:
+            raise ValueError(f"{name} is on {value.device}; it must be on a CPU or a CUDA device")
+        first = first or (name, value.device)
+        if value.device != first[1]:
+            raise ValueError(
+                f"{name} is on {value.device}; it must be with {first[0]}, on {first[1]}"
+            )
+
+
+def check_out(op: Operator, call: Call, out: Tensor) -> None:
+    """Raise unless `out` can take the call's one result."""
+    (shape,), (output,) = call.result_shapes, op.outputs(call.workload)
+    if out.shape != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}; it must be {shape}")
+    if out.dtype != DTYPES[output.dtype].torch:
+        raise TypeError(f"out has dtype {out.dtype}; it must be {DTYPES[output.dtype].torch}")
+    if out.numel() and any(n > 1 and not step for n, step in zip(shape, out.stride(), strict=True)):
+        raise ValueError(f"out has strides {out.stride()}; its elements must not share memory")

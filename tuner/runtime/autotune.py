@@ -1,0 +1,59 @@
+"""`tuner.autotune`: the one place where a call may search."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from tuner.candidates import is_stale
+from tuner.ops import Workload
+from tuner.runtime.catalog import Catalog
+from tuner.runtime.dispatch import DISPATCHER, TUNE
+from tuner.schedules import GENERATED, parse_backends
+from tuner.schedules.device import Device
+from tuner.search.settings import DEFAULT_TRIALS, Settings
+
+
+@contextmanager
+def autotune(
+    trials: int = DEFAULT_TRIALS, backends: str | Iterable[str] | None = None, *, seed: int = 0
+) -> Iterator[None]:
+    """Inside this block, on this thread, a call first tunes its workload if that is not yet tuned.
+
+    `trials`, `backends` and `seed` are as in `tuner search`. The results go to the database.
+    """
+    settings = Settings(trials=trials, backends=parse_backends(backends, "backends"), seed=seed)
+    seen: set[tuple[Catalog, Workload, Device]] = set()
+
+    def tune(catalog: Catalog, workload: Workload, device: Device, index: int) -> None:
+        if (catalog, workload, device) in seen or _is_tuned(catalog, workload, device, settings):
+            return
+        from tuner.search.sweep import search
+
+        seen.add((catalog, workload, device))
+        if device.target == "cuda":
+            torch.cuda.synchronize(index)  # queued work would be timed along with the trials
+        search([workload], device, catalog.path, replace(settings, gpu_index=index))
+        catalog.forget()
+        DISPATCHER.forget()
+
+    token = TUNE.set(tune)
+    try:
+        yield
+    finally:
+        TUNE.reset(token)
+
+
+def _is_tuned(catalog: Catalog, workload: Workload, device: Device, settings: Settings) -> bool:
+    """Whether this very shape has a fresh standing, from each named backend, or else of ours."""
+    fresh = {
+        standing.trial.backend
+        for winner in catalog.winners(workload, device)
+        if winner.workload["shape"] == workload.shape
+        for standing in winner.standings
+        if not is_stale(standing.trial)
+    }
+    return fresh >= (settings.backends or {GENERATED})

@@ -1,0 +1,143 @@
+"""From a call's tensors to its plan, which is made once for each signature."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.ops import Operator, Workload
+from tuner.ops.operator import Call
+from tuner.ops.workload import OptionValue
+from tuner.runtime.arguments import check_out, check_tensors
+from tuner.runtime.catalog import Catalog, capturing, open_catalog
+from tuner.runtime.misses import miss_policy, miss_reporter
+from tuner.runtime.plans import Arguments, Plan, kernel_plan, plain_plan, takes
+from tuner.schedules.device import Device, cpu_device, cuda_device
+from tuner.schedules.template import Template
+from tuner.search_db import database_path
+
+Options = tuple[tuple[str, OptionValue], ...]
+
+_MAX_PLANS = 1 << 15
+_RECHECK_S = 0.5  # how often a miss looks for a new record
+
+# Set inside `tuner.autotune`, to what tunes a workload on a device with an index.
+TUNE: ContextVar[Callable[[Catalog, Workload, Device, int], None] | None] = ContextVar(
+    "tuner.autotune", default=None
+)
+
+# os.environ's own dictionary: `os.environ.get` costs a microsecond for a name that is not set.
+_variable = os.environ._data.get  # type: ignore[attr-defined]
+_tuning, _grad_enabled, _threads = TUNE.get, torch.is_grad_enabled, torch.get_num_threads
+
+
+def device_of(device: torch.device) -> Device:
+    return cuda_device(device.index) if device.type == "cuda" else cpu_device(_threads())
+
+
+class Dispatcher:
+    """Keeps a plan for each signature: all about a call that could change how it runs."""
+
+    def __init__(self) -> None:
+        self._plans: dict[object, Plan] = {}
+        self._lock = threading.RLock()
+
+    def call(
+        self, op: Operator, arguments: Arguments, out: Tensor | None, options: Options = ()
+    ) -> Any:
+        signature: Any = [
+            op, options, _variable(b"TUNER_DB"), _variable(b"TUNER_BACKENDS"),
+            _tuning(), _grad_enabled(), _threads(),
+        ]  # fmt: skip
+        try:
+            for t in arguments if out is None else (*arguments, out):
+                if t is None:
+                    signature.append(None)
+                else:
+                    signature += (
+                        t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.requires_grad,
+                    )  # fmt: skip
+        except (AttributeError, RuntimeError):
+            check_tensors(op, arguments, out)
+            raise
+        signature = tuple(signature)
+        plan = self._plans.get(signature)
+        if plan is None:
+            with self._lock:
+                plan = self._plan(signature, op, arguments, out, options)
+        return plan(arguments, out)
+
+    def forget(self) -> None:
+        """Choose again at the next call of each signature."""
+        self._plans.clear()
+
+    def _plan(
+        self, signature: object, op: Operator, arguments: Arguments, out: Any, options: Options
+    ) -> Plan:
+        check_tensors(op, arguments, out)
+        call = op.describe(arguments, dict(options))
+        if out is not None:
+            check_out(op, call, out)
+        miss_policy()  # a mistyped value must not wait for the first miss to show
+        place = arguments[0].device
+        tracked = _grad_enabled() and any(
+            t.requires_grad for t in (*arguments, out) if t is not None
+        )
+        if tracked and out is not None:
+            raise ValueError("out cannot be used where a gradient is needed; use torch.no_grad()")
+        if tracked or 0 in call.workload.shape.values():
+            plan = plain_plan(op, call, place)
+        else:
+            plan = self._tuned_plan(signature, op, call, arguments, out)
+            if capturing(device_of(place)):  # it may be a fallback, with nothing compiled
+                return plan
+        if len(self._plans) >= _MAX_PLANS:
+            self.forget()
+        self._plans[signature] = plan
+        return plan
+
+    def _tuned_plan(
+        self, signature: object, op: Operator, call: Call, arguments: Arguments, out: Tensor | None
+    ) -> Plan:
+        workload, place = call.workload, arguments[0].device
+        device, catalog = device_of(place), open_catalog(database_path())
+        if (tune := _tuning()) and not capturing(device):
+            tune(catalog, workload, device, place.index or 0)
+        weights = [
+            (operand, arguments[op.arguments.index(operand.name)])
+            for operand in op.inputs(workload)
+            if operand.weight
+        ]
+
+        def spares_weights(template: Template[Any]) -> bool:
+            """Copying a weight at every call costs more than any kernel gains."""
+            return all(takes(template, operand, tensor) for operand, tensor in weights)
+
+        stamp = catalog.stamp()
+        if choice := catalog.choose(workload, device, spares_weights):
+            return kernel_plan(op, call, choice, arguments, out)
+        report, plain = miss_reporter(workload, device, catalog.path), plain_plan(op, call, place)
+        recheck_at = time.monotonic() + _RECHECK_S
+
+        def miss(arguments: Arguments, out: Tensor | None) -> Any:
+            nonlocal recheck_at
+            if time.monotonic() > recheck_at:
+                recheck_at = time.monotonic() + _RECHECK_S
+                if catalog.stamp() != stamp:
+                    with self._lock:
+                        plan = self._plan(signature, op, arguments, out, workload.settings)
+                    return plan(arguments, out)
+            report()
+            return plain(arguments, out)
+
+        return miss
+
+
+DISPATCHER = Dispatcher()

@@ -1,0 +1,100 @@
+"""`tuner.load`: a kernel that is chosen once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.candidates import Candidate
+from tuner.ops import Operator, Workload, get_operator
+from tuner.ops.operator import Call
+from tuner.ops.parsing import ShapeLike
+from tuner.runtime.catalog import open_catalog
+from tuner.runtime.dispatch import TUNE, Dispatcher, device_of
+from tuner.runtime.misses import miss_reporter
+from tuner.runtime.plans import Arguments, Choice, Plan, kernel_plan
+from tuner.schedules import plain_template
+from tuner.schedules.device import Device, find_device, parse_target
+from tuner.schedules.knobs import Config
+from tuner.search_db import database_path
+
+
+class Kernel:
+    """One workload's kernel. Call it with the tensors of the operator's public function.
+
+    The sizes that change per request (M, for gemm) may differ from those it was loaded for.
+    """
+
+    def __init__(self, workload: Workload, device: Device, choice: Choice) -> None:
+        self.workload = workload
+        self.backend: str = choice.template.backend
+        self.template: str = choice.template.name
+        self.config: dict[str, Any] = choice.config
+        self.latency_us: float | None = choice.latency_us  # at the size that was tuned
+        self._op = get_operator(workload.op)
+        self._dispatcher = _FixedDispatcher(workload, device, choice)
+
+    def __call__(self, *tensors: Tensor | None, out: Tensor | None = None, **named: Any) -> Any:
+        names = self._op.arguments
+        if len(tensors) != len(names) or named:
+            tensors += tuple(named.pop(name, None) for name in names[len(tensors) :])
+            if named or len(tensors) > len(names):
+                raise TypeError(f"a {self._op.name} kernel takes only {', '.join(names)} and out")
+        return self._dispatcher.call(self._op, tensors, out, self.workload.settings)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.workload}: {self.template} {self.config}>"
+
+
+class _FixedDispatcher(Dispatcher):
+    def __init__(self, workload: Workload, device: Device, choice: Choice) -> None:
+        super().__init__()
+        self._workload, self._device, self._choice = workload, device, choice
+
+    def _tuned_plan(
+        self, signature: object, op: Operator, call: Call, arguments: Arguments, out: Tensor | None
+    ) -> Plan:
+        loaded, choice = self._workload, self._choice
+        device = device_of(arguments[0].device)
+        if device.arch != self._device.arch:
+            raise ValueError(f"the tensors are on {device}; this kernel is for {self._device}")
+        if call.workload != loaded:
+            free = {name: call.workload.shape[name] for name in op.request_sizes}
+            resized = choice.resized(call.workload, loaded, device)
+            if call.workload != loaded.resized(free) or resized is None:
+                raise ValueError(f"the tensors make {call.workload}; this kernel is for {loaded}")
+            choice = resized
+        return kernel_plan(op, call, choice, arguments, out)
+
+
+def load(
+    op: str,
+    shape: ShapeLike,
+    dtype: str | torch.dtype,
+    *,
+    device: str | torch.device | None = None,
+    **options: object,
+) -> Kernel:
+    """Choose and load a workload's kernel now, so that no later call reads the database.
+
+    `device` defaults to the current GPU, or else the CPU. A miss is reported here, once.
+    """
+    workload = get_operator(op).workload(shape, dtype, options)
+    kind, _, number = ("" if device is None else str(device)).partition(":")
+    hardware, index = find_device(parse_target(kind) if kind else None), 0
+    if hardware.target == "cuda":
+        if number and not (number.isdecimal() and int(number) < torch.cuda.device_count()):
+            raise ValueError(f"device is {device!r}; there are {torch.cuda.device_count()} GPUs")
+        index = int(number) if number else torch.cuda.current_device()
+        hardware = device_of(torch.device("cuda", index))
+    catalog = open_catalog(database_path())
+    if tune := TUNE.get():
+        tune(catalog, workload, hardware, index)
+    choice = catalog.choose(workload, hardware)
+    if choice is None:
+        miss_reporter(workload, hardware, catalog.path)()
+        plain = Candidate(plain_template(workload.op), Config())
+        choice = Choice(plain.template, {}, plain.load(workload, hardware, None), plain)
+    return Kernel(workload, hardware, choice)

@@ -1,0 +1,102 @@
+"""Choose a workload's winner: verify the finalists further, then time them head to head."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from loguru import logger
+
+from tuner.candidates import Candidate
+from tuner.measure.measurer import TrialError
+from tuner.measure.results import Built, Timing
+from tuner.ops import Workload, get_operator
+from tuner.search.history import History
+from tuner.search.session import Session, measuring_versions
+from tuner.search_db import Standing
+
+K = TypeVar("K")
+
+MIN_GAIN = 0.01  # to unseat an incumbent, however steady the samples look
+_FASTEST = 5
+_WITHIN = 1.25  # trials are timed apart, while clocks drift, but not by this much
+_RACE_S = 0.3
+
+
+def confirm(session: Session, workload: Workload) -> None:
+    """Record a confirmation, unless no trial has succeeded."""
+    # Read again, for the trials that other processes have added meanwhile.
+    history = History(session.database, workload, session.device)
+    passed: dict[Candidate, Built] = {}
+    failed: set[Candidate] = set()
+    while True:
+        finalists = choose_finalists(history, failed)
+        waiting = [candidate for candidate in finalists if candidate not in passed]
+        if not waiting:
+            break
+        verified = _verify(session, workload, waiting)
+        passed |= verified
+        failed |= set(waiting) - verified.keys()
+    if not finalists:
+        return
+    timings = session.measurer.race([passed[c] for c in finalists], workload, _RACE_S)
+    by_candidate = dict(zip(finalists, timings, strict=True))
+    standings = [
+        Standing(history.fresh[c], by_candidate[c].latency_us, by_candidate[c].noise)
+        for c in rank(by_candidate, history.incumbents)
+    ]
+    keys = session.device.to_json(), workload.to_json()
+    session.database.add_confirmation(*keys, standings, measuring_versions())
+
+
+def choose_finalists(history: History, failed: set[Candidate]) -> list[Candidate]:
+    """The fastest few of each backend, the best of each template, and the incumbents of each."""
+    latency = {
+        c: t.latency_us for c, t in history.fresh.items() if t.latency_us and c not in failed
+    }
+    ordered = sorted(latency, key=latency.__getitem__)
+    finalists = []
+    for backend in dict.fromkeys(c.template.backend for c in ordered):
+        own = [c for c in ordered if c.template.backend == backend]
+        finalists += [c for c in own[:_FASTEST] if latency[c] <= _WITHIN * latency[own[0]]]
+    # A slower template may be the only one that takes a nearby size.
+    incumbents = [c for c in history.incumbents if c in latency]
+    for group in (ordered, incumbents):
+        finalists += {c.template: c for c in reversed(group)}.values()
+    return list(dict.fromkeys(finalists))
+
+
+def rank(timings: Mapping[K, Timing], incumbents: Sequence[K]) -> list[K]:
+    """Fastest first, except that an incumbent yields only to a gain beyond the noise."""
+    left, ranking = dict(timings), []
+    while left:
+        fastest = min(left, key=lambda key: left[key].latency_us)
+        holds = (key for key in incumbents if key in left and not _beats(left[fastest], left[key]))
+        ranking.append(next(holds, fastest))
+        del left[ranking[-1]]
+    return ranking
+
+
+def _beats(challenger: Timing, incumbent: Timing) -> bool:
+    margin = max(MIN_GAIN, challenger.noise + incumbent.noise)
+    return challenger.latency_us * (1 + margin) < incumbent.latency_us
+
+
+def _verify(
+    session: Session, workload: Workload, finalists: Sequence[Candidate]
+) -> dict[Candidate, Built]:
+    """Those that are right at the other sizes that they would serve. The rest get a failed trial."""
+    passed, out = {}, set()
+    for probe in (*get_operator(workload.op).probes(workload), workload):
+        for candidate in finalists:
+            if candidate in out or not candidate.serves(probe, workload, session.device):
+                continue
+            try:
+                passed[candidate] = session.build(candidate, workload)
+                session.measurer.verify(passed[candidate], probe)
+            except TrialError as error:
+                failure = TrialError(error.status, f"as a finalist, at {probe}: {error}")
+                logger.warning("{} failed {}", candidate, failure)
+                session.record(candidate, workload, failure)
+                out.add(candidate)
+    return {candidate: built for candidate, built in passed.items() if candidate not in out}

@@ -1,0 +1,80 @@
+"""What all the workloads of one search share: its settings, its workers and its database."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import tuner
+from tuner.candidates import Candidate
+from tuner.measure.measurer import Measurer, TrialError
+from tuner.measure.results import TIMING_METHOD, Built
+from tuner.ops import Workload
+from tuner.schedules.device import Device
+from tuner.schedules.toolchain.errors import CompileError
+from tuner.schedules.versions import package_version, source_hash, template_versions
+from tuner.search.settings import Settings
+from tuner.search_db import Database, KernelStore, Provenance, Status, Trial
+from tuner.workers.compiler import CompilePool, default_jobs
+
+
+@dataclass(frozen=True)
+class Session:
+    device: Device
+    settings: Settings
+    database: Database
+    pool: CompilePool
+    measurer: Measurer
+
+    def build(self, candidate: Candidate, workload: Workload) -> Built:
+        """Wait for a candidate's kernel, or raise `TrialError`."""
+        try:
+            return Built(candidate, self.pool.build(candidate, workload, self.device).result())
+        except CompileError as error:
+            raise TrialError(Status.COMPILE_ERROR, str(error)) from error
+
+    def record(
+        self, candidate: Candidate, workload: Workload, outcome: float | TrialError
+    ) -> Trial:
+        """Commit a trial: its latency, or its failure."""
+        template = candidate.template
+        versions = measuring_versions() | template_versions(template)
+        failure = outcome if isinstance(outcome, TrialError) else None
+        trial = Trial(
+            backend=template.backend,
+            template=template.name,
+            config=candidate.config.to_json(),
+            status=failure.status if failure else Status.OK,
+            provenance=Provenance(source_hash(template), template.convention, versions),
+            latency_us=None if isinstance(outcome, TrialError) else outcome,
+            error=str(failure) if failure else None,
+            scratch_bytes=candidate.scratch_bytes(workload, self.device),
+            kernel=candidate.kernel_name(workload, self.device),
+        )
+        self.database.add_trial(self.device.to_json(), workload.to_json(), trial)
+        return trial
+
+
+@contextmanager
+def open_session(path: Path, device: Device, settings: Settings, write: bool) -> Iterator[Session]:
+    """No process starts until there is work for it, and none outlives the block."""
+    with (
+        Database(path, write) as database,
+        CompilePool(KernelStore(path), settings.jobs or default_jobs()) as pool,
+        Measurer(
+            device,
+            index=settings.gpu_index,
+            seed=settings.seed,
+            patience_s=settings.patience_s,
+            quiet=pool.paused,
+        ) as measurer,
+    ):
+        yield Session(device, settings, database, pool, measurer)
+
+
+def measuring_versions() -> dict[str, str]:
+    """What every measurement depends on, whichever kernel it is of."""
+    torch = package_version("torch") or "unknown"
+    return {"tir-tuner": tuner.__version__, "timing": TIMING_METHOD, "torch": torch}

@@ -1,0 +1,112 @@
+"""The trials of one workload: propose, compile ahead, verify, time, record."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import cached_property
+
+from loguru import logger
+
+from tuner.candidates import Candidate
+from tuner.measure.measurer import TrialError
+from tuner.ops import Workload
+from tuner.schedules import templates_of
+from tuner.search.history import History
+from tuner.search.session import Session
+from tuner.search.space import Space
+
+
+class Trials:
+    """What is left of one workload's budget, and the candidates that are compiling for it."""
+
+    def __init__(self, session: Session, workload: Workload) -> None:
+        self.workload, self._session = workload, session
+        self.history = History(session.database, workload, session.device)
+        self._templates = templates_of(workload.op, session.settings.backends)
+        self.candidates = [
+            Candidate(template, config)
+            for template in self._templates
+            for config in template.configs(workload, session.device)
+        ]
+        self._tried = {c: t for c, t in self.history.fresh.items() if c.template in self._templates}
+        self._queue: deque[Candidate] = deque()
+        self.done = 0
+        untried = [candidate for candidate in self.candidates if candidate not in self._tried]
+        # Ours and the vendors' each get a trial, even if the other kind has spent the budget.
+        absent = {c.generated for c in untried} - {c.generated for c in self._tried}
+        self.planned = min(
+            max(session.settings.trials - len(self._tried), len(absent)), len(untried)
+        )
+
+    def best_us(self, generated: bool) -> float | None:
+        """The fastest trial so far of our kernels, or of the vendors'."""
+        times = (t.latency_us for c, t in self._tried.items() if c.generated == generated)
+        return min(filter(None, times), default=None)
+
+    @property
+    def tried_generated(self) -> bool:
+        return any(candidate.generated for candidate in self._tried)
+
+    @property
+    def all_proposed(self) -> bool:
+        return self.done + len(self._queue) >= self.planned
+
+    def compile_ahead(self) -> None:
+        """Keep the pool busy; no further ahead, since the model learns from each trial."""
+        session = self._session
+        depth = min(session.pool.jobs + 1, max(session.settings.trials // 2, 2))
+        while len(self._queue) < depth and not self.all_proposed:
+            candidate = self._space.propose()
+            assert candidate is not None
+            session.pool.build(candidate, self.workload, session.device)
+            self._queue.append(candidate)
+
+    def run(self, deadline: float, limit: float, after_trial: Callable[[], None]) -> None:
+        """Measure until the plan is done or the `deadline` has passed.
+
+        A generated kernel's first trial is waited for until the later `limit`.
+        """
+        session = self._session
+        while self.done < self.planned:
+            self.compile_ahead()
+            session.measurer.prepare(self.workload)
+            candidate = self._queue[0]
+            first = self.best_us(candidate.generated) is None
+            wait_s = (limit if first else deadline) - time.monotonic()
+            build = session.pool.build(candidate, self.workload, session.device)
+            if wait_s <= 0 or concurrent.futures.wait([build], min(wait_s, 3600)).not_done:
+                return
+            self._measure(candidate)
+            self._queue.popleft()
+            self.done += 1
+            after_trial()
+
+    def _measure(self, candidate: Candidate) -> None:
+        session, workload = self._session, self.workload
+        outcome: float | TrialError
+        try:
+            built = session.build(candidate, workload)
+            session.measurer.verify(built, workload)
+            best_us = self.best_us(candidate.generated)
+            outcome = session.measurer.time(built, workload, best_us).latency_us
+        except TrialError as error:
+            logger.warning("{}: {} failed ({}): {}", workload, candidate, error.status, error)
+            outcome = error
+        trial = self._tried[candidate] = session.record(candidate, workload, outcome)
+        self._space.observe(candidate, trial.latency_us)
+
+    @cached_property
+    def _space(self) -> Space:
+        session = self._session
+        seeds = [c for c in self.history.seeds() if c.template in self._templates]
+        return Space(
+            self.candidates,
+            self.workload,
+            session.device,
+            self._tried,
+            seeds,
+            session.settings.seed,
+        )

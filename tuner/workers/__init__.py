@@ -1,0 +1,1 @@
+"""Processes that compile and run candidates, so that a crash or a hang stays in one."""

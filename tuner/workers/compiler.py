@@ -1,0 +1,131 @@
+"""A pool of compiler processes that fills the kernel store."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+from tuner.candidates import Candidate
+from tuner.ops import Workload
+from tuner.schedules.device import Device
+from tuner.schedules.template import GeneratedTemplate
+from tuner.schedules.toolchain import linker, nvrtc
+from tuner.schedules.toolchain.errors import CompileError, ToolchainError
+from tuner.search_db import KernelStore
+from tuner.workers.process import Worker
+
+_TIMEOUT_S = 300
+
+
+def default_jobs() -> int:
+    """A process for each core, less those that drive and measure; each takes about 0.5 GB."""
+    cores = len(os.sched_getaffinity(0))
+    return min(cores if cores <= 4 else cores - 2, 32)
+
+
+def check_toolchain(device: Device) -> None:
+    """Raise `ToolchainError` now, rather than fail every trial for the machine's sake."""
+    linker.c_compiler()
+    if device.target == "cuda":
+        nvrtc.library()
+        nvrtc.include_folders()
+
+
+class CompilePool:
+    """Builds each kernel once, however many workloads ask for it."""
+
+    def __init__(self, store: KernelStore, jobs: int) -> None:
+        self.jobs = jobs
+        self._store = store
+        self._threads = ThreadPoolExecutor(jobs, "tuner-compile")
+        self._own = threading.local()
+        self._workers: list[Worker] = []
+        self._futures: dict[str, Future[Path | None]] = {}
+        self._closing = False
+        # A killed worker leaves its temporary files behind, so they all go in here.
+        self._temporary = tempfile.TemporaryDirectory(prefix="tuner-", ignore_cleanup_errors=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing = True
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._signal(signal.SIGKILL)
+        self._threads.shutdown()
+        for worker in self._workers:
+            worker.stop()
+        self._temporary.cleanup()
+
+    def build(
+        self, candidate: Candidate, workload: Workload, device: Device
+    ) -> Future[Path | None]:
+        """The kernel's file, or None for a vendor's kernel. A bad config raises `CompileError`."""
+        name = candidate.kernel_name(workload, device)
+        if name in self._futures:
+            return self._futures[name]
+        future: Future[Path | None] = Future()
+        found = self._store.find(name)
+        if name is None or found:
+            future.set_result(found)
+            return future
+        future = self._threads.submit(self._build, name, candidate, workload, device)
+        self._futures[name] = future
+        return future
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Hold the compilers still, so that a CPU kernel is timed with every core to itself."""
+        try:
+            self._signal(signal.SIGSTOP)
+            yield
+        finally:
+            self._signal(signal.SIGCONT)
+
+    def _signal(self, number: int) -> None:
+        for worker in list(self._workers):
+            worker.signal(number)
+
+    def _build(self, name: str, candidate: Candidate, workload: Workload, device: Device) -> Path:
+        check_toolchain(device)
+        self._store.check_writable()
+        if not hasattr(self._own, "worker"):
+            self._own.worker = Worker({"TMPDIR": self._temporary.name, "OMP_NUM_THREADS": "1"})
+            self._workers.append(self._own.worker)
+        worker: Worker = self._own.worker
+        if not worker.running:
+            worker.call(os.nice, 5)  # measurement comes first
+            if self._closing:  # the pool signalled its workers before this one existed
+                raise CompileError("the pool has closed")
+            try:
+                worker.call(_import_compiler)
+            except RuntimeError as error:
+                raise ToolchainError(f"TVM did not start ({error}); run `tuner doctor`") from error
+        try:
+            library = worker.call(_compile, candidate, workload, device, timeout=_TIMEOUT_S)
+        except (ToolchainError, CompileError):
+            raise
+        except RuntimeError as error:
+            raise CompileError(str(error)) from error
+        return self._store.add(name, library)
+
+
+def _import_compiler() -> None:
+    # TVM imports torch if it can, which would double this process's start-up time and memory.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    from tuner.schedules.toolchain import build  # noqa: F401
+
+
+def _compile(candidate: Candidate, workload: Workload, device: Device) -> bytes:
+    from tuner.schedules.toolchain.build import build_library
+
+    assert isinstance(candidate.template, GeneratedTemplate)
+    return build_library(candidate.template, candidate.config, workload, device)
