@@ -118,8 +118,8 @@ class Gemm(Operator):
             tensor.normal_(generator=generator)
 
     def tolerance(self, workload: Workload) -> Tolerance:
-        # One unit in the last place of the result, and of a typical sum (cuBLAS may round partial
-        # sums to the output type), plus the random walk of K roundings in fp32.
+        # One unit in the last place of the result and of a typical sum, plus the random walk of
+        # K roundings in fp32.
         epsilon = DTYPES[workload.dtype].epsilon
         walk = 8 * DTYPES["fp32"].epsilon * math.sqrt(mnk(workload)[2])
         return Tolerance(relative=epsilon, absolute=epsilon + walk)

@@ -86,7 +86,7 @@ def missing_gpu() -> str | None:
 def cuda_device(index: int) -> Device:
     import torch
 
-    gpu = torch.cuda.get_device_properties(index)
+    gpu: Any = torch.cuda.get_device_properties(index)
     return Device(
         "cuda",
         gpu.name,

@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from tuner.ops import Operand, Workload
+from tuner.ops import Operand, Workload, get_operator
+from tuner.ops.operator import Tolerance
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import Config
 
@@ -77,6 +78,10 @@ class Template(ABC, Generic[C]):
         """
         return misalignment == 0 and is_contiguous(operand.shape, strides)
 
+    def tolerance(self, workload: Workload) -> Tolerance:
+        """The operator's own, for every generated kernel."""
+        return get_operator(self.op).tolerance(workload)
+
     def scratch_bytes(self, config: C, workload: Workload, device: Device) -> int | None:
         """Working memory for one call, uninitialised; None if kernels have no such argument."""
         return None
@@ -87,6 +92,7 @@ class GeneratedTemplate(Template[C]):
 
     backend = GENERATED
     pipeline: ClassVar[str] = "s_tir"  # or "tirx", for a kernel that is not a schedule
+    pass_config: ClassVar[Mapping[str, object]] = {}  # for TVM's PassContext
 
     def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
         """All that `trace` reads besides the config. Workloads that agree share one binary."""

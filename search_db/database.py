@@ -56,10 +56,10 @@ class Database:
     def add_confirmation(
         self, device: Json, workload: Json, standings: Sequence[Standing], versions: Json
     ) -> None:
-        """Record a head-to-head run, winner first. It replaces the workload's last as the latest."""
+        """Record a head-to-head run, winner first, as the workload's latest."""
         with self._writing():
             ids = self._ids(device, workload)
-            # Later than all that it supersedes, even if those came from a machine with a fast clock.
+            # Later than all that it supersedes, even what came from a machine with a fast clock.
             (latest,) = self._connection.execute(
                 "SELECT max(at) FROM (SELECT created_at AS at FROM trials"
                 " WHERE device = :device AND workload = :workload UNION ALL"

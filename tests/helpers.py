@@ -2,10 +2,12 @@
 
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 import textwrap
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,8 @@ import torch
 
 from tuner.ops import get_operator
 from tuner.ops.dtypes import find_dtype
-from tuner.schedules.device import Device
+from tuner.schedules.device import Device, find_device
+from tuner.search_db import Database
 
 ROOT = Path(__file__).parent.parent
 GEMM = get_operator("gemm")
@@ -72,3 +75,37 @@ def assert_linear(y, x, w, bias=None):
     torch.testing.assert_close(
         y.double(), expected, rtol=tolerance.relative, atol=tolerance.absolute
     )
+
+
+def with_mounts(shell_script, status=0):
+    """Run a shell script in a mount namespace of its own; `tuner` and `python` are commands."""
+    if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
+        pytest.skip("needs user namespaces")
+    prelude = (
+        f'set -e\npython() {{ "{sys.executable}" "$@"; }}\ntuner() {{ python -m tuner "$@"; }}\n'
+    )
+    command = ["unshare", "-rm", "sh", "-c", prelude + textwrap.dedent(shell_script)]
+    return script(f"import os; os.execvp('unshare', {command!r})", status)
+
+
+def stored_trials(db, workload, target="cpu"):
+    with Database(db) as database:
+        return database.trials(find_device(target).to_json(), workload.to_json())
+
+
+def stored_winner(db, workload, target="cpu"):
+    with Database(db) as database:
+        (winner,) = database.winners(**find_device(target).to_json(), **workload.to_json())
+    return winner
+
+
+def execute(db, statement, *values):
+    """Edit a database behind the product's back."""
+    with closing(sqlite3.connect(db)) as connection, connection:
+        return connection.execute(statement, values).fetchall()
+
+
+def place_vendor(db, first):
+    """Put torch first or last in every confirmation, whatever was measured."""
+    vendor = "SELECT id FROM trials WHERE backend = 'torch'"
+    execute(db, f"UPDATE standings SET rank = ? WHERE trial IN ({vendor})", -1 if first else 99)

@@ -151,6 +151,8 @@ class WmmaGemm(PortableGemm[WmmaConfig]):
     summary = "sm_80 or later, fp16 and bf16 on tensor cores, any shape"
     config_type = WmmaConfig
     dtypes = ("fp16", "bf16")
+    # That pass would give the fp32 sums an operand's buffer, whose type wmma's store then refuses.
+    pass_config: ClassVar = {"tirx.disable_storage_rewrite": True}
     multiply_adds = 800
     shared_reads = 64
 

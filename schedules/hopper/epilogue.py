@@ -35,16 +35,13 @@ class Bias:
         return T.cast(T.reinterpret(str(self.vector.dtype), T.cast(bits, "uint16")), "float32")
 
     @T.inline
-    def add(self, sums: Any) -> None:
-        pair: T.uint32
-        for g in T.unroll(self.columns // 8):
-            source = T.meta_var(T.cast(g % 8 * 4 + self.lane % 4, "uint32"))
-            T.ptx.shfl_sync.idx.b32(
-                pair, self.pairs[g // 8], source, T.uint32(31), T.uint32(0xFFFFFFFF)
-            )
-            for slab in T.unroll(sums.shape[0]):
-                for j in T.unroll(4):
-                    sums[slab, 4 * g + j] += self.widened(pair >> T.cast(j % 2 * 16, "uint32"))
+    def add(self, sums: Any, slab: Any, g: Any) -> None:
+        """Add it to one group of eight columns."""
+        pair = T.local_scalar("uint32")
+        source = T.meta_var(T.cast(g % 8 * 4 + self.lane % 4, "uint32"))
+        T.ptx.shfl_sync.idx.b32(pair, self.pairs[g // 8], source, T.uint32(31), T.uint32(2**32 - 1))
+        for j in T.unroll(4):
+            sums[slab, 4 * g + j] += self.widened(pair >> T.cast(j % 2 * 16, "uint32"))
 
 
 @T.meta_class
@@ -66,7 +63,15 @@ class Writer:
 
     @T.inline
     def write(
-        self, sums: Any, slab: Any, tensor_map: Any, row: Any, column: Any, warp: Any, lane: Any
+        self,
+        sums: Any,
+        slab: Any,
+        bias: Bias | None,
+        tensor_map: Any,
+        row: Any,
+        column: Any,
+        warp: Any,
+        lane: Any,
     ) -> None:
         """Round and store `sums[slab]`, this warp's 16 rows, from `row` and `column` on."""
         packed = T.alloc_local((4,), "uint32")
@@ -74,6 +79,9 @@ class Writer:
             tma.wait_stores_read(1)
             T.cuda.warp_sync()
             for q in T.unroll(self.columns // 16):
+                if bias is not None:  # as late as this, or its values would crowd out the sums
+                    for half in T.unroll(2):
+                        bias.add(sums, slab, chunk * self.columns // 8 + q * 2 + half)
                 for r in T.unroll(4):
                     j = T.meta_var(chunk * self.columns // 2 + q * 8 + r * 2)
                     T.ptx[self.convert](packed[r], sums[slab, j + 1], sums[slab, j])

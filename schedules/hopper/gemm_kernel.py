@@ -41,7 +41,8 @@ def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFu
                 tma.load(x_tiles.ptr_to([ring.stage, x_row, 0]), x_map, row + x_row, step * TILE_K,
                          ring.barrier(), cluster_n, grid.same_rows(rank))  # fmt: skip
                 tma.load(w_tiles.ptr_to([ring.stage, w_row, 0]), w_map, column + w_row,
-                         step * TILE_K, ring.barrier(), cluster_m, grid.same_columns(rank))  # fmt: skip
+                         step * TILE_K, ring.barrier(), cluster_m,
+                         grid.same_columns(rank))  # fmt: skip
                 ring.advance()
         ring.drain()
 
@@ -112,24 +113,22 @@ def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFu
             if config.consumers == 2:
                 T.ptx.setmaxnreg.inc.sync.aligned.u32(232)
             sums = T.alloc_local((slabs, tile_n // 2), "float32")
-            bias = Bias(bias_vector, tile_n, lane)
+            bias = T.meta_var(Bias(bias_vector, tile_n, lane) if biased else None)
             first_row: T.let = (warp // 4 - 1) * slabs * wgmma.ROWS
-            x_tile: T.uint64
-            w_tile: T.uint64
+            x_tile = T.local_scalar("uint64")
+            w_tile = T.local_scalar("uint64")
             wgmma.describe(x_tile, x_tiles.ptr_to([0, first_row, 0]))
             wgmma.describe(w_tile, w_tiles.ptr_to([0, 0, 0]))
             writer.start()
             for tile in T.serial(block // cluster, grid.tiles, step=grid.workers):
-                row: T.int32 = grid.origin(tile, block % cluster)[0] + first_row
                 column: T.int32 = grid.origin(tile, block % cluster)[1]
                 if biased:
                     bias.fetch(column)
                 accumulate(ring, sums, x_tile, w_tile, lane)
-                if biased:
-                    bias.add(sums)
+                row: T.int32 = grid.origin(tile, block % cluster)[0] + first_row
                 for slab in T.unroll(slabs):
                     at = T.meta_var(row + slab * wgmma.ROWS + warp % 4 * WARP_ROWS)
-                    writer.write(sums, slab, y_map, at, column, warp - 4, lane)
+                    writer.write(sums, slab, bias, y_map, at, column, warp - 4, lane)
             writer.finish()
 
     x, w, bias, y = main.params

@@ -74,7 +74,7 @@ class Ring:
             T.ptx.mbarrier.arrive.shared.b64(self.empty.ptr_to([stage]), pred=lane == 0)
         else:
             if lane < self.cluster:
-                remote: T.uint32
+                remote = T.local_scalar("uint32")
                 local: T.let = T.cuda.cvta_generic_to_shared(self.empty.ptr_to([stage]))
                 T.ptx.mapa.shared__cluster.u32(remote, local, T.cast(lane, "uint32"))
                 T.ptx.mbarrier.arrive.shared__cluster.b64(remote)

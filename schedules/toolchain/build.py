@@ -50,7 +50,8 @@ def lower(
     else:
         target = cpu_target(device)
     module = tvm.IRModule({"main": template.trace(config, workload, device)})
-    with target:  # the CUDA callback reads the architecture from the current target
+    # The CUDA callback reads the architecture from the current target.
+    with target, tvm.transform.PassContext(config=dict(template.pass_config)):
         return tvm.compile(module, target=target, tir_pipeline=template.pipeline).mod
 
 

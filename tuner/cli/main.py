@@ -26,8 +26,8 @@ db_app = typer.Typer(help="Inspect the search database.", **_STYLE)
 app.add_typer(db_app, name="db")
 for command in (search.search, bench.bench, info.ops, info.doctor):
     app.command()(command)
-for command in (db.best, db.show, db.misses):
-    db_app.command()(command)
+for listing in (db.best, db.show, db.misses):
+    db_app.command()(listing)
 
 
 def _print_version(wanted: bool) -> None:

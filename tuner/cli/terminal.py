@@ -24,7 +24,7 @@ def log_to_stderr() -> None:
     from loguru import logger
 
     logger.remove()
-    logger.add(lambda line: sys.stderr.write(line), level="INFO", format="{message}")
+    logger.add(lambda line: note(line.rstrip()), level="INFO", format="{message}")
 
 
 def describe(progress: Progress, total: int, elapsed_s: float) -> str:

@@ -57,7 +57,6 @@ class Operands:
         op.fill(workload, inputs, torch.Generator(device.target).manual_seed(seed))
         self._checksums = [guarded.checksum() for guarded in self._inputs]
         self._expected = op.reference(workload, inputs)
-        self._tolerance = op.tolerance(workload)
         self.arguments = [*inputs, *(guarded.tensor for guarded in self._outputs)]
 
     @cached_property
@@ -73,7 +72,7 @@ class Operands:
         for output in self._outputs:
             output.poison()
 
-    def check(self, scratch: Sequence[Guarded] = ()) -> None:
+    def check(self, tolerance: Tolerance, scratch: Sequence[Guarded] = ()) -> None:
         """Raise `WrongResultError` unless the last call wrote the right values, and no others."""
         for guarded in (*self._outputs, *scratch):
             guarded.check_bands()
@@ -81,7 +80,7 @@ class Operands:
             if guarded.checksum() != checksum:
                 raise WrongResultError(f"wrote to its input {guarded.name}")
         for output, expected in zip(self._outputs, self._expected, strict=True):
-            compare(output.name, output.tensor, expected, self._tolerance)
+            compare(output.name, output.tensor, expected, tolerance)
 
 
 def compare(name: str, got: Tensor, expected: Tensor, tolerance: Tolerance) -> None:

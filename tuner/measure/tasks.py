@@ -57,7 +57,7 @@ def verify(built: Built) -> None:
     launch, scratch = _launcher(built)
     _current().poison_outputs()
     launch(_current().arguments)
-    _current().check(scratch)
+    _current().check(built.candidate.template.tolerance(_current().workload), scratch)
 
 
 def time_alone(built: Built, best_us: float | None) -> Timing:

@@ -37,7 +37,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Listing:
-    """JSON and CSV give each row's `fields`; tables give the `columns`, under each device's name."""
+    """JSON and CSV give each row's `fields`; tables give `columns`, under each device's name."""
 
     fields: Sequence[str]
     columns: Sequence[Column]
@@ -107,10 +107,10 @@ def _table(listing: Listing, rows: Sequence[Row]) -> None:
             max(map(len, [c.title, *texts])) for c, *texts in zip(columns, *cells, strict=True)
         ]
         table = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), show_edge=False, pad_edge=False)
-        for c in columns:
-            table.add_column(c.title, justify="right" if c.number else "left", overflow="fold")
-        for c, width in zip(table.columns[:-1], widths, strict=False):
-            c.width = width
+        for c, width in zip(columns, [*widths[:-1], None], strict=True):
+            table.add_column(
+                c.title, justify="right" if c.number else "left", overflow="fold", width=width
+            )
         for line in cells:
             table.add_row(*map(Text, line))
         if device:

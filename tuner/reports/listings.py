@@ -49,9 +49,9 @@ BEST = Listing(
 TRIALS = Listing(
     (*WORKLOAD_FIELDS, "device", "backend", "template", "config", "status", "rank", "confirmed_us",
      "latency_us", "scratch_bytes", "error", "stale", "versions", "created_at"),
-    (*WORKLOAD_COLUMNS, Column("rank", "rank", "{}"), Column("confirmed us", "confirmed_us", "{:.1f}"),
-     Column("trial us", "latency_us", "{:.1f}"), Column("status", "status"), _STALE,
-     Column("scratch", "scratch_bytes", "{}", optional=True),
+    (*WORKLOAD_COLUMNS, Column("rank", "rank", "{}"),
+     Column("confirmed us", "confirmed_us", "{:.1f}"), Column("trial us", "latency_us", "{:.1f}"),
+     Column("status", "status"), _STALE, Column("scratch", "scratch_bytes", "{}", optional=True),
      Column("config", lambda row: ": ".join(filter(None, (describe_kernel(row), row["error"]))))),
 )  # fmt: skip
 MISSES = Listing(
@@ -92,11 +92,10 @@ def best_rows(database: Database, match: Match) -> list[Row]:
             ours, theirs = best_standing(winner, True), best_standing(winner, False)
             times = {
                 "latency_us": _rounded(first.latency_us),
-                "generated_us": _rounded(ours and ours.latency_us),
-                "vendor_us": _rounded(theirs and theirs.latency_us),
+                "generated_us": _rounded(ours.latency_us if ours else None),
+                "vendor_us": _rounded(theirs.latency_us if theirs else None),
                 "trials": counts[repr((winner.device, winner.workload))],
-                # Both times are shown, so either kernel's change outdates the row.
-                "stale": any(is_stale(s.trial) for s in (ours, theirs) if s),
+                "stale": any(is_stale(s.trial) for s in (first, ours) if s),
             }
             keys = key_fields(winner.device, winner.workload)
             rows.append(keys | _kernel_fields(first.trial) | times)

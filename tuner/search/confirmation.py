@@ -85,7 +85,7 @@ def _beats(challenger: Timing, incumbent: Timing) -> bool:
 def _verify(
     session: Session, workload: Workload, finalists: Sequence[Candidate]
 ) -> dict[Candidate, Built]:
-    """Those that are right at the other sizes that they would serve. The rest get a failed trial."""
+    """Those that are right at the other sizes they would serve; the rest get a failed trial."""
     passed, out = {}, set()
     for probe in (*get_operator(workload.op).probes(workload), workload):
         for candidate in finalists:

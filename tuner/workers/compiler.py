@@ -123,6 +123,8 @@ def _import_compiler() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     from tuner.schedules.toolchain import build  # noqa: F401
 
+    del sys.modules["torch"]
+
 
 def _compile(candidate: Candidate, workload: Workload, device: Device) -> bytes:
     from tuner.schedules.toolchain.build import build_library

@@ -1,0 +1,234 @@
+import csv
+import io
+import json
+import os
+import pty
+import re
+import subprocess
+from contextlib import suppress
+
+import pytest
+import torch
+
+from tests.helpers import cli, cli_json, execute, script, start
+from tuner.cli.main import main
+
+SEARCH = ("search", "--target", "cpu", "-op", "gemm")
+BEST_FIELDS = [
+    "op", "shape", "dtype", "sparsity", "options", "device", "backend", "template", "config",
+    "latency_us", "generated_us", "vendor_us", "trials", "stale",
+]  # fmt: skip
+
+
+@pytest.fixture
+def run(capsys):
+    """A command in this process; its stdout and stderr."""
+
+    def run(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def test_the_main_job(target):
+    flags = "--op GEMM --shape 32X64X128 --dtype torch.bfloat16 --option bias=yes --trials 3"
+    searched = cli_json("search", "--target", target, *flags.split())
+    (row,) = cli_json("db", "best")
+    assert searched == [row]
+    assert list(row) == BEST_FIELDS
+    assert (row["shape"], row["dtype"]) == ({"m": 32, "n": 64, "k": 128}, "bf16")
+    assert (row["options"], row["trials"], row["stale"]) == ({"bias": True}, 3, False)
+    assert row["latency_us"] == row["generated_us" if row["backend"] == "tvm" else "vendor_us"]
+
+    (timed,) = cli_json("bench", "--target", target)
+    assert timed["template"] in ("cpu.gemm", "hopper.gemm", "cuda.gemm_wmma")
+    assert timed["speedup"] == pytest.approx(timed["vendor_us"] / timed["generated_us"], rel=0.01)
+
+
+def test_a_terminal_gets_a_progress_bar():
+    ours, theirs = pty.openpty()
+    command = (*SEARCH, "--shape", "8x8x8", "--trials", "3")
+    process = start("-m", "tuner", *command, stderr=theirs, env={"TERM": "xterm", "COLUMNS": 120})
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError), open(ours, "rb", buffering=0) as screen:
+        while chunk := screen.read(4096):
+            shown += chunk
+    assert "8x8x8" in process.communicate()[0]
+    assert re.search(
+        r"━.*best [\d.]+ us, vendor [\d.]+ us \([\d.]+x\), \d:\d\d:\d\d left", shown.decode()
+    )
+
+
+def test_dry_run_lists_each_workload_once_and_touches_nothing(run, db):
+    flags = (
+        "--shape",
+        "1x2x3",
+        "--shape",
+        "m=1,n=2,k=3",
+        "--dtype",
+        "bf16,FP16",
+        "--dtype",
+        "half",
+    )
+    rows = json.loads(
+        run("search", "-op=gemm", *flags, "--target", "LLVM", "--dry-run", "--format", "json").out
+    )
+    assert [(row["shape"]["k"], row["dtype"]) for row in rows] == [(3, "bf16"), (3, "fp16")]
+    defaults = run("search", "-op", "gemm", "--target", "cuda", "--dry-run", "--format", "csv").out
+    assert "gemm,512x4096x4096,bf16,dense,\n" in defaults
+    assert not db.exists()
+
+
+def test_formats_agree(run, tuned_cpu):
+    rows = json.loads(run("db", "best", "--format", "JSON").out)
+    table = list(csv.DictReader(io.StringIO(run("db", "best", "--format", "csv").out)))
+    assert list(table[0]) == BEST_FIELDS
+    assert [float(line["generated_us"]) for line in table] == [row["generated_us"] for row in rows]
+    markdown, plain = run("db", "best", "--format", "md").out, run("db", "best").out
+    assert len({line.count("|") for line in markdown.splitlines()}) == 1
+    for line, row in zip(table, rows, strict=True):
+        ratio = f"{row['vendor_us'] / row['generated_us']:.2f}x"
+        for text in (markdown, plain):
+            words = (line["shape"], ratio, line["template"], line["config"])
+            assert any(all(word in shown for word in words) for shown in text.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("flags", "count"),
+    [
+        ((), 5),
+        (("--dtype", "bfloat16,half"), 3),
+        (("--shape", "64x128x256", "--shape", "5x3x1"), 4),
+        (("--shape", "N=1001"), 1),
+        (("--option", "bias=true"), 1),
+        (("-op", "gemm", "--option", "bias=false"), 4),
+        (("--target", "cuda"), 0),
+        (("--device", "h100"), 0),
+        (("--backend", "tvm,torch"), 5),
+    ],
+)
+def test_filters(run, tuned_cpu, flags, count):
+    assert len(json.loads(run("db", "best", *flags, "--format", "json").out)) == count
+
+
+def test_show_ranks_the_finalists_first(run, tuned_cpu):
+    rows = json.loads(run("db", "show", "--shape", "5x3x1", "--format", "json").out)
+    ranks = [row["rank"] for row in rows if row["rank"]]
+    assert len(rows) == 4
+    assert [row["rank"] for row in rows[: len(ranks)]] == list(range(1, len(ranks) + 1))
+    assert run("db", "show", "--shape", "5x3x1", "--top", "1").out.count("5x3x1") == 2
+
+
+def test_stored_text_stays_text(run, tuned_cpu):
+    execute(tuned_cpu, "UPDATE devices SET name = ?", "=cmd|[red]\x1b[2J")
+    assert "=cmd|[red] [2J" in run("db", "best").out
+    assert ",'=cmd" in run("db", "best", "--format", "csv").out
+    assert r"=cmd\|" in run("db", "best", "--format", "markdown").out
+
+
+def test_an_empty_listing_is_still_its_format(run, db):
+    done = run("--db", db.with_name("other.db"), "db", "best", "--format", "json")
+    assert done.out == "[]\n"
+    assert "other.db does not exist yet" in done.err
+    assert run("db", "best", "--format", "csv").out == ",".join(BEST_FIELDS) + "\n"
+    assert list(db.parent.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("search",), "name an operator with -op"),
+        (("search", "-op", "conv"), "unknown operator 'conv'"),
+        (("search", "-op", "gemm", "--target", "tpu"), "unknown target 'tpu'"),
+        ((*SEARCH, "--shape", "64x64"), "MxNxK"),
+        ((*SEARCH, "--dtype", "fp64"), "gemm takes dtype"),
+        ((*SEARCH, "--dtype", ","), "--dtype is empty"),
+        ((*SEARCH, "--option", "bias"), "must be name=value"),
+        ((*SEARCH, "--trials", "0"), "trials must be from 1"),
+        ((*SEARCH, "--trials", "many"), "--trials"),
+        ((*SEARCH, "--jobs", "-1"), "jobs must be from 1"),
+        ((*SEARCH, "--time-budget", "soon"), "time budget 'soon'"),
+        ((*SEARCH, "--backend", "triton"), "unknown backend 'triton'"),
+        ((*SEARCH, "--format", "xml"), "unknown format 'xml'"),
+        ((*SEARCH, "--db", "/dev/null"), "not a regular file"),
+        ((*SEARCH, "--db", "/dev/null/tuner.db"), "cannot use the database"),
+        ((*SEARCH, "--nope"), "--nope"),
+        (("db", "best", "--shape", "z=3"), "no size 'z'"),
+        (("db", "worst"), "worst"),
+        (("bench", "--target", "cpu"), "run `tuner search` first"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(run, db, arguments, message):
+    done = run(*arguments, status=2)
+    assert (done.out, done.err.count("\n")) == ("", 1)
+    assert done.err.startswith("error: ")
+    assert message in done.err
+    assert not db.exists()
+
+
+def test_cuda_without_a_gpu_says_what_to_do(db):
+    done = cli(
+        "search", "--target", "cuda", "-op", "gemm", status=2, env={"CUDA_VISIBLE_DEVICES": ""}
+    )
+    assert re.fullmatch(r"error: cannot use target cuda: .*--target cpu\n", done.stderr)
+    assert not db.exists()
+
+
+def test_a_missing_compiler_fails_no_trial(db):
+    done = cli(*SEARCH, status=2, env={"CC": "no-such-compiler"})
+    assert re.fullmatch(r"error: CC names 'no-such-compiler'.*install one.*\n", done.stderr)
+    assert execute(db, "SELECT count(*) FROM trials") == [(0,)]
+
+
+def test_a_skipped_workload_is_status_1():
+    done = cli(*SEARCH, "--shape", "1000000x1000000x1000000", status=1)
+    assert "skipped: needs" in done.stderr
+
+
+def test_only_debug_shows_a_traceback(db):
+    db.write_text("not a database, but long enough to have a header")
+    assert "Traceback" not in cli("db", "best", status=2).stderr
+    assert "Traceback" in cli("db", "best", "--debug", status=1).stderr
+
+
+def test_a_closed_pipe_is_no_error(tuned_cpu):
+    process = start("-m", "tuner", "db", "show", "--format", "json", stdout=subprocess.PIPE)
+    process.stdout.close()
+    assert process.stderr.read() == ""
+
+
+@pytest.mark.parametrize("command", ["--help", "db best", "db show", "ops"])
+def test_listings_import_nothing_heavy(tuned_cpu, command):
+    done = script(
+        f"""
+        import sys
+        from tuner.cli.main import main
+        assert main({command.split()}) == 0
+        print({{"torch", "tvm", "tvm_ffi", "xgboost", "numpy"}} & sys.modules.keys())
+        """
+    )
+    assert done.stdout.endswith("\nset()\n")
+
+
+def test_ops(run):
+    (row,) = json.loads(run("ops", "--format", "json").out)
+    assert (row["op"], row["sizes"], row["options"]) == ("gemm", ["m", "n", "k"], {"bias": False})
+    assert "hopper.gemm" in row["templates"]
+
+
+def test_doctor_passes_here():
+    rows = {row["check"]: row for row in cli_json("doctor")}
+    assert {"GPU", "NVRTC", "CUDA headers", "C compiler", "apache-tvm", "database"} <= rows.keys()
+    assert rows["GPU"]["status"] == ("ok" if torch.cuda.is_available() else "optional")
+    assert all((row["status"] == "ok") == (row["fix"] is None) for row in rows.values())
+
+
+def test_doctor_gives_the_fix_for_each_thing_missing(db):
+    db.write_text("not a database, but long enough to have a header")
+    rows = cli_json("doctor", status=1, env={"CC": "no-such-compiler"})
+    fixes = {row["check"]: row["fix"] for row in rows if row["status"] == "missing"}
+    assert fixes.keys() == {"C compiler", "database"}
+    assert "apt-get install gcc" in fixes["C compiler"]
+    assert "--db" in fixes["database"]

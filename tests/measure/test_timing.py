@@ -1,0 +1,53 @@
+import torch
+
+from tests.helpers import GEMM, H100
+from tuner.measure import timing
+from tuner.measure.memory import weight_copies
+from tuner.measure.operands import Operands
+from tuner.schedules.device import find_device
+
+
+class Scripted:
+    """A timer that notes its turn and reads a fixed time."""
+
+    def __init__(self, latency_us, turns):
+        self.latency_us, self.turns = latency_us, turns
+
+    def sample(self):
+        self.turns.append(self.latency_us)
+        return lambda: self.latency_us
+
+
+def test_weights_rotate_past_the_cache():
+    copies = [weight_copies(GEMM.workload((1, n, 4096), "bf16"), H100) for n in (8, 4096, 40960)]
+    assert copies == [256, 5, 1]
+
+
+def test_every_call_gets_other_weights_and_the_same_activations(target):
+    data = Operands(GEMM.workload((8, 2048, 2048), "fp32"), find_device(target), seed=0)
+    seen = []
+
+    def launch(arguments):
+        seen.append([t.data_ptr() for t in arguments])
+        torch.matmul(arguments[0], arguments[1].T, out=arguments[2])
+
+    samples = timing.time_alone(timing.make_timer(launch, data), None)
+    assert len(samples) == 7
+    assert min(samples) > 0
+    assert len({x for x, _, _ in seen}) == 1
+    assert len({w for _, w, _ in seen}) == len(data.rotation) > 1
+    data.check(GEMM.tolerance(data.workload))
+
+
+def test_a_slow_candidate_is_dropped_early():
+    assert timing.time_alone(Scripted(16, []), best_us=10) == [16]
+    assert len(timing.time_alone(Scripted(14, []), best_us=10)) == 7
+
+
+def test_rivals_are_interleaved_in_changing_order():
+    turns = []
+    samples = timing.time_together([Scripted(us, turns) for us in (1, 2, 3)], seconds=0)
+    assert samples == [[1] * 7, [2] * 7, [3] * 7]
+    rounds = [tuple(turns[start : start + 3]) for start in range(0, len(turns), 3)]
+    assert all(sorted(one) == [1, 2, 3] for one in rounds)
+    assert len(set(rounds)) > 2

@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import GEMM
+from tuner.ops import get_operator
+from tuner.ops.dtypes import parse_dtype
+from tuner.ops.parsing import parse_pairs
+from tuner.ops.workload import format_shape
+
+CLEAN = GEMM.workload("64x128x256", "bf16")
+sizes = st.integers(1, 2**20)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "64X128X256", " 64 x 128 x 256 ", "64\N{MULTIPLICATION SIGN}128\N{MULTIPLICATION SIGN}256",
+        "64*128*256", "64,128,256", "(64, 128, 256)", "m=64,n=128,k=256", "K = 256, M = 64; N=128",
+        (64, 128, 256), [64, 128, np.int64(256)], torch.Size([64, 128, 256]),
+        {"n": 128, "M": 64, "k": 256},
+    ],
+)  # fmt: skip
+def test_shapes_as_typed(shape):
+    assert GEMM.workload(shape, "bf16") == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("spellings", "name"),
+    [
+        (["BF16", "bfloat16", "torch.bfloat16", torch.bfloat16, " bf16 "], "bf16"),
+        (["FP16", "half", "float16", torch.half], "fp16"),
+        (["float", "F32", torch.float32], "fp32"),
+        (["fp8e4m3", "FP8_E4M3", torch.float8_e4m3fn], "fp8"),
+        (["fp4e2m1", torch.float4_e2m1fn_x2], "fp4"),
+    ],
+)
+def test_dtypes_as_typed(spellings, name):
+    assert {parse_dtype(spelling) for spelling in spellings} == {name}
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ("64x128", "must give 3 sizes, as MxNxK"),
+        ("", "must give 3 sizes"),
+        ("4,096x64", "must give 3 sizes"),
+        ("m=1,n=2,z=3", "must give 3 sizes"),
+        ("m=1,m=2,n=2,k=3", "given twice"),
+        ("0x1x1", "m must be a whole number from 1"),
+        ("1x-4x1", "n must be a whole number"),
+        ("1x1x1.5", "k must be a whole number"),
+        ((1, 1, 2**41), r"from 1 to 2\^40"),
+        ((True, 1, 1), "m must be a whole number"),
+    ],
+)
+def test_bad_shapes(shape, message):
+    with pytest.raises(ValueError, match=message):
+        GEMM.workload(shape, "bf16")
+
+
+def test_defaults_stay_out_of_the_key():
+    assert GEMM.workload((64, 128, 256), "bf16", {"bias": "No"}) == CLEAN
+    biased = GEMM.workload((64, 128, 256), "bf16", parse_pairs(["Bias = TRUE"], "option"))
+    assert biased.to_json() == {
+        "op": "gemm",
+        "shape": {"m": 64, "n": 128, "k": 256},
+        "dtype": "bf16",
+        "sparsity": "dense",
+        "options": {"bias": True},
+    }
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "message"),
+    [
+        ("float64", {}, "gemm takes dtype bf16, fp16, fp32, not 'float64'"),
+        ("bf16", {"bais": True}, "no option 'bais'; its options: bias"),
+        ("bf16", {"bias": "maybe"}, "bias must be true or false"),
+    ],
+)
+def test_bad_dtypes_and_options(dtype, options, message):
+    with pytest.raises(ValueError, match=message):
+        GEMM.workload((1, 1, 1), dtype, options)
+
+
+def test_operator_names():
+    assert get_operator(" GEMM ") is get_operator("matmul") is GEMM
+    with pytest.raises(ValueError, match="unknown operator 'conv'; known: gemm"):
+        get_operator("conv")
+
+
+@given(sizes, sizes, sizes)
+def test_a_printed_shape_reads_back(m, n, k):
+    workload = GEMM.workload((m, n, k), "fp16")
+    assert GEMM.workload(format_shape(workload.shape), "fp16") == workload
+
+
+@given(sizes, sizes, sizes)
+def test_probes_keep_an_alignment_and_reach_the_smallest_size(m, n, k):
+    workload = GEMM.workload((m + 1, n * 16, k * 16), "bf16")
+    shapes = [tuple(probe.shape.values()) for probe in GEMM.probes(workload)]
+    assert (1, n * 16, k * 16) in shapes
+    assert (m // 2 + 1, n * 8, k * 8) in shapes
+    assert any(rows == m + 6 and width % 16 == depth % 16 == 0 for rows, width, depth in shapes)
+    assert min(map(min, shapes)) >= 1

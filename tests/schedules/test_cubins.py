@@ -1,0 +1,70 @@
+"""Every CUDA template compiles to machine code, which needs no GPU."""
+
+import random
+
+import pytest
+
+from tests.helpers import A100, GEMM, H100, script
+from tests.schedules.samples import samples
+from tuner.candidates import Candidate
+from tuner.schedules import TEMPLATES, templates_of
+from tuner.schedules.toolchain import build, nvrtc
+from tuner.schedules.toolchain.errors import CompileError
+
+EXPECTED = {
+    "hopper.gemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "mbarrier"),
+    "cuda.gemm_wmma": ("wmma::mma_sync", "__syncthreads"),
+    "cuda.gemm_simt": ("__syncthreads",),
+}
+
+
+def compile_for(candidate, workload, device):
+    source = build.lower(candidate.template, candidate.config, workload, device)
+    source = source.imports[0].inspect_source()
+    cubin = nvrtc.compile_cubin(source, candidate.template.cuda_arch(device))
+    assert cubin.code.startswith(b"\x7fELF")
+    assert all(word in source for word in EXPECTED[candidate.template.name])
+    return cubin
+
+
+def test_every_generated_template_has_samples():
+    sampled = {candidate.template for t in ("cpu", "cuda") for candidate, _ in samples(t)}
+    assert sampled == {t for t in TEMPLATES.values() if t.backend == "tvm"}
+
+
+@pytest.mark.parametrize(("candidate", "workload"), samples("cuda"), ids=str)
+def test_samples_compile_cleanly(candidate, workload):
+    device = A100 if candidate.accepts(workload, A100) else H100
+    assert candidate.accepts(workload, device)
+    cubin = compile_for(candidate, workload, device)
+    assert cubin.spilled_bytes == 0
+    assert "Performance Loss" not in cubin.log  # wgmma serialised, or setmaxnreg ignored
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_configs_drawn_from_the_space_compile(dtype):
+    workload, draw = GEMM.workload((512, 4096, 4096), dtype), random.Random(0)
+    for template in templates_of("gemm", ["tvm"]):
+        configs = template.configs(workload, H100)
+        for config in draw.sample(configs, min(len(configs), 5)):
+            compile_for(Candidate(template, config), workload, H100)
+
+
+def test_an_error_names_its_line():
+    with pytest.raises(CompileError, match='identifier "missing" is undefined'):
+        nvrtc.compile_cubin("__global__ void f() { missing(); }", "sm_80")
+
+
+def test_pips_packages_are_enough():
+    pytest.importorskip("nvidia")
+    done = script(
+        """
+        from tuner.schedules.toolchain import nvrtc
+        nvrtc.compile_cubin("__global__ void f(nv_bfloat16* x) { *x = 1; }", "sm_90a")
+        print(*nvrtc.include_folders())
+        print(*{line.split()[-1] for line in open("/proc/self/maps") if "libnvrtc" in line})
+        """,
+        env={"PATH": "", "CUDA_PATH": "", "CUDA_HOME": "", "LD_LIBRARY_PATH": ""},
+    )
+    assert len(done.stdout.split()) > 2
+    assert all("/nvidia/cu13/" in path for path in done.stdout.split())

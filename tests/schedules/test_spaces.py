@@ -1,0 +1,136 @@
+import ast
+import importlib.util
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import A100, GEMM, H100, script
+from tuner.candidates import Candidate
+from tuner.schedules import TEMPLATES, parse_backends, templates_of
+from tuner.schedules.cpu.gemm import CpuGemmConfig
+from tuner.schedules.device import Device
+from tuner.schedules.toolchain import build
+
+AVX2 = Device("cpu", "older x86", "x86_64+sse4_2+avx+avx2+fma+f16c", 4)
+ARM = Device("cpu", "Neoverse", "aarch64+asimd", 64)
+ADA = Device("cuda", "NVIDIA L4", "sm_89", 58, 99 << 10)
+HOPPER = TEMPLATES["hopper.gemm"]
+sizes = st.integers(1, 40) | st.integers(1, 5000).map(lambda n: n * 8) | st.integers(1, 10**6)
+
+
+@given(
+    sizes, sizes, sizes, st.sampled_from(GEMM.dtypes), st.sampled_from([H100, A100, ADA, AVX2, ARM])
+)
+def test_every_template_that_applies_has_configs_with_finite_features(m, n, k, dtype, device):
+    workload = GEMM.workload((m, n, k), dtype)
+    templates = [t for t in templates_of("gemm", ["tvm"]) if t.applies(workload, device)]
+    assert templates
+    for template in templates:
+        configs = template.configs(workload, device)
+        assert configs
+        for config in configs[:: max(len(configs) // 20, 1)]:
+            features = template.features(config, workload, device)
+            assert all(map(math.isfinite, features.values()))
+            assert features["estimate_us"] > 0
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "device", "applies"),
+    [
+        ((1, 8, 8), "fp16", H100, True),
+        ((64, 64, 68), "bf16", H100, False),
+        ((64, 68, 64), "bf16", H100, False),
+        ((64, 64, 64), "fp32", H100, False),
+        ((64, 64, 64), "bf16", A100, False),
+        ((2**31, 64, 64), "bf16", H100, False),
+    ],
+)
+def test_what_tma_takes(shape, dtype, device, applies):
+    assert HOPPER.applies(GEMM.workload(shape, dtype), device) == applies
+
+
+def test_one_binary_serves_every_size_but_not_every_type_or_card():
+    workload = GEMM.workload((512, 4096, 4096), "bf16")
+    candidate = Candidate(HOPPER, HOPPER.configs(workload, H100)[0])
+    name = candidate.kernel_name(workload, H100)
+    assert candidate.kernel_name(GEMM.workload((1, 8, 16), "bf16"), H100) == name
+    others = [
+        (replace(workload, dtype="fp16"), H100),
+        (GEMM.workload((512, 4096, 4096), "bf16", {"bias": True}), H100),
+        (workload, replace(H100, units=114)),
+    ]
+    assert len({name, *(candidate.kernel_name(*other) for other in others)}) == 4
+
+
+def test_an_avx2_cpu_gets_no_wider_vectors():
+    config = CpuGemmConfig("n", 6, 2, 4, 2, 128)
+    workload = GEMM.workload((64, 64, 64), "fp16")
+    assembly = build.lower(TEMPLATES["cpu.gemm"], config, workload, AVX2).inspect_source("asm")
+    assert "vfmadd" in assembly
+    assert "ymm" in assembly
+    assert "zmm" not in assembly
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"rows": 5}, {"rows": True}, {"rows": 1.0}, {"rows": "1"}, {"rows": [1]}, {"extra": 1},
+     {"vector_axis": "__import__('os')"}],
+)  # fmt: skip
+def test_stored_configs_are_checked_against_the_knobs(change):
+    config = CpuGemmConfig("n", 1, 2, 4, 2, 128)
+    assert CpuGemmConfig.from_json(config.to_json()) == config
+    with pytest.raises(ValueError, match=next(iter(change))):
+        CpuGemmConfig.from_json(config.to_json() | change)
+
+
+def test_neighbours_differ_by_one_step():
+    near = CpuGemmConfig("n", 1, 2, 64, 1, 32).neighbours()
+    assert {tuple(config.to_json().values()) for config in near} == {
+        ("m", 1, 2, 64, 1, 32), ("n", 2, 2, 64, 1, 32), ("n", 1, 1, 64, 1, 32),
+        ("n", 1, 3, 64, 1, 32), ("n", 1, 2, 32, 1, 32), ("n", 1, 2, 64, 2, 32),
+        ("n", 1, 2, 64, 1, 128),
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("template", TEMPLATES.values(), ids=lambda template: template.name)
+def test_sources_list_every_part_that_shapes_the_kernel(template):
+    """Or an edit to that part would leave old trials looking fresh."""
+    neutral = {"device", "knobs", "template", "tiling", "toolchain", "toolchain.errors"}
+    for module in template.sources:
+        tree = ast.parse(Path(importlib.util.find_spec(module).origin).read_text())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("tuner.schedules"):
+                is_package = importlib.util.find_spec(node.module).submodule_search_locations
+                for part in [f"{node.module}.{n.name}" for n in node.names if is_package] or [
+                    node.module
+                ]:
+                    other_target = part.endswith(("nvrtc", "linker"))
+                    known = part.removeprefix("tuner.schedules.") in neutral
+                    assert part in template.sources or known or other_target, module
+
+
+def test_spaces_need_neither_torch_nor_tvm():
+    done = script(
+        """
+        import sys
+        from tuner.ops import get_operator
+        from tuner.schedules import TEMPLATES
+        from tuner.schedules.device import Device
+        workload = get_operator("gemm").workload("64x64x64", "bf16")
+        device = Device("cuda", "H100", "sm_90", 132, 227 << 10)
+        assert sum(len(t.configs(workload, device)) for t in TEMPLATES.values()) > 50
+        print({"torch", "tvm", "numpy", "xgboost"} & sys.modules.keys())
+        """
+    )
+    assert done.stdout.strip() == "set()"
+
+
+def test_backends_as_typed():
+    assert parse_backends(["TVM, torch", "tvm"], "--backend") == {"tvm", "torch"}
+    assert parse_backends("all", "--backend") is parse_backends("", "--backend") is None
+    with pytest.raises(ValueError, match="--backend names the unknown backend 'triton'"):
+        parse_backends("triton", "--backend")

@@ -1,0 +1,51 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import GEMM, execute, stored_winner
+from tuner.measure.results import Timing
+from tuner.schedules.device import find_device
+from tuner.search.confirmation import rank
+from tuner.search.settings import Settings
+from tuner.search.sweep import search
+
+
+def test_one_lucky_sample_leaves_the_incumbent():
+    incumbent = Timing.of([10.0, 10.1, 9.9, 10.0, 10.2, 10.0, 9.9])
+    lucky = Timing.of([10.4, 10.5, 0.1, 10.4, 10.3, 10.5, 10.4])
+    assert rank({"lucky": lucky, "old": incumbent}, ["old"]) == ["old", "lucky"]
+
+
+def test_a_gain_must_exceed_the_noise():
+    old = Timing(10, 0.02)
+    assert rank({"old": old, "new": Timing(9.7, 0.02)}, ["old"]) == ["old", "new"]
+    assert rank({"old": old, "new": Timing(9.5, 0.02)}, ["old"]) == ["new", "old"]
+    assert rank({"old": Timing(10, 0), "new": Timing(9.95, 0)}, ["old"]) == ["old", "new"]
+
+
+@given(st.lists(st.floats(1, 2), min_size=1, max_size=8), st.sets(st.integers(0, 7)))
+def test_no_rank_is_held_by_a_clearly_slower_kernel(latencies, incumbents):
+    ranking = rank({i: Timing(us, 0) for i, us in enumerate(latencies)}, sorted(incumbents))
+    assert sorted(ranking) == list(range(len(latencies)))
+    for place, i in enumerate(ranking):
+        allowance = 1.01 if i in incumbents else 1
+        assert latencies[i] <= allowance * min(latencies[j] for j in ranking[place:])
+
+
+def test_a_lucky_trial_loses_the_head_to_head(db):
+    """At M = 256, a block of one row packs w 256 times: no noise hides that."""
+    workload, device = GEMM.workload((256, 256, 256), "fp32"), find_device("cpu")
+    search([workload], device, db, Settings(trials=2))
+    incumbent = stored_winner(db, workload).standings[0].trial
+    slow = '{"row_tiles":1,"rows":1,"tile_k":32,"vector_axis":"n","vector_tiles":1,"vectors":1}'
+    execute(
+        db,
+        "INSERT INTO trials SELECT NULL, 'lucky', device, workload, provenance, backend, template,"
+        " ?, status, 0.001, NULL, NULL, NULL, '2999-01-01T00:00:00.000000+00:00'"
+        " FROM trials WHERE backend = 'tvm'",
+        slow,
+    )
+    search([workload], device, db, Settings(trials=2))
+    standings = stored_winner(db, workload).standings
+    assert standings[-1].trial.uid == "lucky"
+    assert standings[-1].latency_us > standings[0].latency_us
+    assert incumbent in [standing.trial for standing in standings[:-1]]

@@ -1,0 +1,102 @@
+import time
+
+import pytest
+
+from tests.helpers import GEMM, execute, stored_trials, stored_winner
+from tuner.schedules.device import find_device
+from tuner.search.settings import Settings, parse_duration
+from tuner.search.sweep import Result, search
+
+TUNED = GEMM.workload((64, 128, 256), "fp32")
+
+
+def run(db, workloads, target="cpu", report=lambda progress: None, **settings):
+    outcomes = search(workloads, find_device(target), db, Settings(**settings), report)
+    return [outcome.result for outcome in outcomes]
+
+
+def test_trials_record_how_they_were_made(tuned, target):
+    vendor, *ours = stored_trials(tuned, TUNED, target)
+    assert (vendor.template, vendor.kernel, len(ours)) == ("vendor.torch_gemm", None, 3)
+    for trial in ours:
+        assert (trial.backend, trial.status) == ("tvm", "ok")
+        assert {"apache-tvm", "torch", "timing", "tir-tuner"} <= trial.provenance.versions.keys()
+        assert ("nvrtc" in trial.provenance.versions) == (target == "cuda")
+    assert {s.trial.backend for s in stored_winner(tuned, TUNED, target).standings} == {
+        "tvm",
+        "torch",
+    }
+
+
+def test_a_spent_budget_does_nothing(tuned_cpu, monkeypatch):
+    before = tuned_cpu.read_bytes()
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert (
+        run(tuned_cpu, [TUNED], trials=4) == run(tuned_cpu, [TUNED], trials=2) == [Result.UNCHANGED]
+    )
+    assert tuned_cpu.read_bytes() == before
+
+
+def test_a_larger_budget_adds_only_new_configs(tuned_cpu):
+    reports = []
+    assert run(tuned_cpu, [TUNED], report=reports.append, trials=7) == [Result.TUNED]
+    trials = stored_trials(tuned_cpu, TUNED)
+    assert len(trials) == len({str(trial.config) for trial in trials}) == 7
+    assert [report.done for report in reports] == [0, 1 / 3, 2 / 3, 1]
+    assert reports[-1].vendor_us == trials[0].latency_us
+    assert reports[-1].generated_us == min(trial.latency_us for trial in trials[1:])
+
+
+def test_backends_add_up(db):
+    run(db, [TUNED], trials=2, backends=frozenset(["tvm"]))
+    assert [trial.backend for trial in stored_trials(db, TUNED)] == ["tvm", "tvm"]
+    run(db, [TUNED], trials=2)  # the budget is spent, but the baseline has had no trial
+    assert [trial.backend for trial in stored_trials(db, TUNED)] == ["tvm", "tvm", "torch"]
+    assert {s.trial.backend for s in stored_winner(db, TUNED).standings} == {"tvm", "torch"}
+
+
+def test_a_new_shape_starts_from_its_neighbour(tuned_cpu):
+    execute(tuned_cpu, "DELETE FROM winners WHERE workload != 3")
+    standings = stored_winner(tuned_cpu, TUNED).standings
+    larger = TUNED.resized({"m": 96})
+    run(tuned_cpu, [larger], trials=2)
+    assert stored_trials(tuned_cpu, larger)[1].config == next(
+        s.trial.config for s in standings if s.trial.backend == "tvm"
+    )
+
+
+def test_a_time_budget_ends_the_search_with_a_confirmed_winner(db):
+    assert run(db, [TUNED], trials=100_000, time_budget_s=15) == [Result.TUNED]
+    assert 1 <= len(stored_trials(db, TUNED)) < 500  # the space is larger
+    assert stored_winner(db, TUNED).standings
+
+
+def test_workloads_beyond_the_budget_are_left_for_the_next_run(db):
+    outcomes = search(
+        [TUNED], find_device("cpu"), db, Settings(time_budget_s=1), started=time.monotonic() - 2
+    )
+    assert [outcome.result for outcome in outcomes] == [Result.OUT_OF_TIME]
+    assert stored_trials(db, TUNED) == []
+
+
+def test_too_big_is_skipped_with_the_bytes_needed(db, target):
+    huge = GEMM.workload((10**6, 10**6, 10**6), "fp32")
+    settings = Settings(trials=2)
+    skipped, tuned = search([huge, TUNED], find_device(target), db, settings)
+    assert (skipped.result, tuned.result) == (Result.SKIPPED, Result.TUNED)
+    assert "needs 36,000,000,000,000 bytes" in skipped.detail
+    assert stored_trials(db, huge, target) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("90", 90), ("90s", 90), ("1.5M", 90), (" 2 minutes ", 120), ("1h30m", 5400), ("500ms", 0.5)],
+)
+def test_durations(text, seconds):
+    assert parse_duration(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "0", "-5s", "soon", "5 days", "nan", "1e9", "1.2.3s"])
+def test_bad_durations(text):
+    with pytest.raises(ValueError, match="such as 90s"):
+        parse_duration(text)
