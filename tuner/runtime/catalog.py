@@ -118,7 +118,8 @@ class Catalog:
             logger.warning("{}: cannot use {}: {}", tuned, trial.template, error)
             self._unusable.add(trial.uid)
             return None
-        return Choice(template, trial.config, function, candidate, scratch, standing.latency_us)
+        config = candidate.config.to_json() if candidate else trial.config
+        return Choice(template, config, function, candidate, scratch, standing.latency_us)
 
 
 @cache

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from tuner.schedules.template import KernelFunction, Template, TorchTemplate
 Arguments = Sequence[Any]  # the public function's tensors, with None for those left out
 Plan = Callable[[Arguments, Tensor | None], Any]
 Adapter = Callable[[Tensor], Tensor]
+Sources = list[tuple[int, Adapter | None]]  # for each input: its argument, and how to fit it
 
 
 @dataclass(frozen=True)
@@ -72,62 +75,90 @@ def kernel_plan(
     op: Operator, call: Call, choice: Choice, arguments: Arguments, out: Tensor | None
 ) -> Plan:
     """Run a kernel on tensors laid out like these, copying those that it cannot take."""
-    template, function = choice.template, choice.function
     device = arguments[0].device
-    if isinstance(template, TorchTemplate) and out is None:
+    if isinstance(choice.template, TorchTemplate) and out is None:
         return plain_plan(op, call, device)
-    sources = []
-    for operand in op.inputs(call.workload):
-        at = op.arguments.index(operand.name)
-        sources.append((at, _adapter(template, operand, arguments[at])))
+    function = choice.function
+    if choice.scratch_bytes is not None:
+        function = _with_scratch(function, choice.scratch_bytes, device.type)
+    sources = [
+        (at, _adapter(choice.template, operand, arguments[at]))
+        for operand in op.inputs(call.workload)
+        for at in [op.arguments.index(operand.name)]
+    ]
     outputs = op.outputs(call.workload)
+    plan = _allocating(function, sources, outputs, call, device.type)
+    if out is not None:
+        direct = takes(choice.template, outputs[0], out)
+        plan = (
+            _into(function, sources, outputs[0], arguments, out, plan) if direct else _copied(plan)
+        )
+    return (
+        _on_device(plan, device)
+        if device.type == "cuda" and torch.cuda.device_count() > 1
+        else plan
+    )
+
+
+def _gather(sources: Sources, arguments: Arguments) -> list[Tensor]:
+    return [arguments[at] if adapt is None else adapt(arguments[at]) for at, adapt in sources]
+
+
+def _allocating(
+    function: KernelFunction, sources: Sources, outputs: Sequence[Operand], call: Call, target: str
+) -> Plan:
     results = [
-        (shape, DTYPES[operand.dtype].torch, None if shape == operand.shape else operand.shape)
+        (_allocator(shape, DTYPES[operand.dtype].torch, target), operand.shape)
         for shape, operand in zip(call.result_shapes, outputs, strict=True)
     ]
-    if choice.scratch_bytes is not None:
-        function = _with_scratch(function, choice.scratch_bytes, device)
-    if device.type == "cuda" and torch.cuda.device_count() > 1:
-        function = _on_device(function, device)
 
-    def gather(arguments: Arguments) -> list[Tensor]:
-        return [arguments[at] if adapt is None else adapt(arguments[at]) for at, adapt in sources]
+    def run_many(arguments: Arguments, out: Tensor | None) -> tuple[Tensor, ...]:
+        made = tuple(allocate() for allocate, _ in results)
+        flat = (tensor.view(shape) for tensor, (_, shape) in zip(made, results, strict=True))
+        function(*_gather(sources, arguments), *flat)
+        return made
 
-    def run(arguments: Arguments, out: Tensor | None) -> Any:
-        made = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, _ in results]
-        flat = [t if r[2] is None else t.view(r[2]) for t, r in zip(made, results, strict=True)]
-        function(*gather(arguments), *flat)
-        if out is not None:
-            return out.copy_(made[0])
-        return made[0] if len(made) == 1 else tuple(made)
+    (allocate, flat_shape), count = results[0], len(sources)
+    inputs_as_given = sources == [(at, None) for at in range(count)]
+    result_as_made = flat_shape == call.result_shapes[0]
 
-    (shape, dtype, flat_shape), count = results[0], len(sources)
-    if out is not None:
-        if not takes(template, outputs[0], out):
-            return run
-        extents, out_extent = [(at, _extent(arguments[at])) for at, _ in sources], _extent(out)
-
-        def run_into(arguments: Arguments, out: Any) -> Any:
-            start = out.data_ptr()
-            for at, extent in extents:
-                if -extent < arguments[at].data_ptr() - start < out_extent:
-                    return run(arguments, out)  # the kernel would overwrite what it has yet to read
-            function(*gather(arguments), out if flat_shape is None else out.view(flat_shape))
-            return out
-
-        return run_into
-    if len(results) > 1 or dtype != arguments[0].dtype:
-        return run
-    as_given = sources == [(at, None) for at in range(count)]
-
-    def run_one(arguments: Arguments, out: None) -> Tensor:
+    def run_one(arguments: Arguments, out: Tensor | None) -> Tensor:
         """The usual case, where each microsecond shows beside torch's own call."""
-        result: Tensor = arguments[0].new_empty(shape)
-        inputs = arguments[:count] if as_given else gather(arguments)
-        function(*inputs, result if flat_shape is None else result.view(*flat_shape))
+        result = allocate()
+        inputs = arguments[:count] if inputs_as_given else _gather(sources, arguments)
+        function(*inputs, result if result_as_made else result.view(*flat_shape))
         return result
 
-    return run_one  # type: ignore[return-value]
+    return run_one if len(results) == 1 else run_many
+
+
+def _copied(allocating: Plan) -> Plan:
+    def run(arguments: Arguments, out: Any) -> Any:
+        return out.copy_(allocating(arguments, None))
+
+    return run
+
+
+def _into(
+    function: KernelFunction,
+    sources: Sources,
+    output: Operand,
+    arguments: Arguments,
+    out: Tensor,
+    allocating: Plan,
+) -> Plan:
+    extents, out_extent = [(at, _extent(arguments[at])) for at, _ in sources], _extent(out)
+    flat, copied = out.shape == output.shape, _copied(allocating)
+
+    def run(arguments: Arguments, out: Any) -> Any:
+        start = out.data_ptr()
+        for at, extent in extents:
+            if -extent < arguments[at].data_ptr() - start < out_extent:
+                return copied(arguments, out)  # the kernel would overwrite what it has yet to read
+        function(*_gather(sources, arguments), out if flat else out.view(*output.shape))
+        return out
+
+    return run
 
 
 def _adapter(template: Template[Any], operand: Operand, tensor: Tensor) -> Adapter | None:
@@ -143,18 +174,30 @@ def _extent(tensor: Tensor) -> int:
     return (last + 1) * tensor.element_size()
 
 
-def _with_scratch(function: KernelFunction, size: int, device: torch.device) -> KernelFunction:
-    """From torch's allocator at every call, so that streams and graphs never share it."""
-    return lambda *tensors: function(*tensors, torch.empty(size, dtype=torch.uint8, device=device))
+def _allocator(shape: tuple[int, ...], dtype: torch.dtype, target: str) -> Callable[[], Tensor]:
+    """A maker of uninitialised tensors on the current device, from torch's allocator."""
+    # What torch.compile's own code calls: it takes 1.5 us where torch.empty takes 3.2.
+    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{target}", None)
+    if direct is None:
+        return partial(torch.empty, shape, dtype=dtype, device=target)
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return partial(direct, tuple(shape), strides, dtype)
 
 
-def _on_device(function: KernelFunction, device: torch.device) -> KernelFunction:
-    """TVM makes its tensors' GPU current, and would leave it so."""
+def _with_scratch(function: KernelFunction, size: int, target: str) -> KernelFunction:
+    """Allocated at every call, so that streams and graphs never share it."""
+    allocate = _allocator((size,), torch.uint8, target)
+    return lambda *tensors: function(*tensors, allocate())
 
-    def guarded(*tensors: Tensor) -> object:
-        if torch.cuda.current_device() == device.index:
-            return function(*tensors)
-        with torch.cuda.device(device):
-            return function(*tensors)
+
+def _on_device(plan: Plan, device: torch.device) -> Plan:
+    """Allocation needs the tensors' GPU to be current, and TVM would make it so for good."""
+    index, current = device.index, torch.cuda.current_device
+
+    def guarded(arguments: Arguments, out: Tensor | None) -> Any:
+        if current() == index:
+            return plan(arguments, out)
+        with torch.cuda.device(index):
+            return plan(arguments, out)
 
     return guarded

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: run test lint install
+
+# A real search, on the GPU if there is one, and then the best-config table.
+run: $(READY)
+	$(BIN)/tuner search -op gemm > /dev/null
+	$(BIN)/tuner db best
+
+# Tests marked `gpu` run where there is a GPU.
+test: $(READY)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[cuda,dev]'
+	touch $@
