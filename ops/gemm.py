@@ -102,9 +102,7 @@ class Gemm(Operator):
                     else:
                         y[vi, vj] = T.cast(sums[vi, vj], dtype)
 
-        x, w, bias, y = main.params
-        params = [x, w, bias, y] if biased else [x, w, y]
-        return tirx.PrimFunc(params, main.body, main.ret_type, main.attrs)
+        return self.signed(main, workload)
 
     def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         x, w, *bias = inputs

@@ -116,6 +116,14 @@ class Operator(ABC):
     ) -> Call:
         """Check the public function's tensors against each other, and name their workload."""
 
+    def signed(self, function: PrimFunc, workload: Workload) -> PrimFunc:
+        """A function that names every operand there can be, cut down to this workload's."""
+        from tvm.tirx import PrimFunc
+
+        by_name = {parameter.name: parameter for parameter in function.params}
+        used = [by_name[t.name] for t in (*self.inputs(workload), *self.outputs(workload))]
+        return PrimFunc(used, function.body, function.ret_type, function.attrs)
+
     def traffic(self, workload: Workload) -> int:
         """Bytes moved if each operand crosses the memory bus once."""
         return sum(t.nbytes for t in (*self.inputs(workload), *self.outputs(workload)))

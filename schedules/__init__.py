@@ -8,6 +8,7 @@ from typing import Any
 from tuner.schedules.cpu.gemm import CpuGemm
 from tuner.schedules.cuda.gemm import SimtGemm, WmmaGemm
 from tuner.schedules.hopper.gemm import HopperGemm
+from tuner.schedules.hopper.narrow_gemm import NarrowGemm
 from tuner.schedules.template import GENERATED, Template, TorchTemplate
 from tuner.schedules.vendor.torch_gemm import TorchGemm
 
@@ -15,7 +16,7 @@ __all__ = ["GENERATED", "TEMPLATES", "parse_backends", "plain_template", "templa
 
 TEMPLATES: dict[str, Template[Any]] = {
     template.name: template
-    for template in (TorchGemm(), HopperGemm(), WmmaGemm(), SimtGemm(), CpuGemm())
+    for template in (TorchGemm(), HopperGemm(), NarrowGemm(), WmmaGemm(), SimtGemm(), CpuGemm())
 }
 
 

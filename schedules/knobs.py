@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
@@ -23,6 +23,13 @@ class Knob:
     def allows(self, value: object) -> bool:
         """Types count too: in a table from elsewhere, `true` and `1.0` are not 1."""
         return any(type(value) is type(known) and value == known for known in self.values)
+
+    def parse(self, text: str) -> KnobValue:
+        """A value from its spelling in a listing."""
+        spellings = {str(value).lower(): value for value in self.values}
+        if text.lower() not in spellings:
+            raise ValueError(f"knob {self.name} takes {', '.join(spellings)}, not {text!r}")
+        return spellings[text.lower()]
 
     def neighbours(self, value: KnobValue) -> list[KnobValue]:
         """The values one step away; named choices are all one step apart."""
@@ -72,6 +79,11 @@ class Config:
 
     def to_json(self) -> dict[str, KnobValue]:
         return {k.name: getattr(self, k.name) for k in self.knobs()}
+
+    def changed(self, typed: Mapping[str, str]) -> Self:
+        """With those of its knobs that `typed` names set to the values spelled there."""
+        changes = {k.name: k.parse(typed[k.name]) for k in self.knobs() if k.name in typed}
+        return dataclasses.replace(self, **changes)
 
     def neighbours(self) -> list[Self]:
         """The configs that differ by one step of one knob, valid or not."""

@@ -8,8 +8,7 @@ from typing import Any
 
 from tvm.script import tirx as T
 
-from tuner.schedules.hopper import tma
-from tuner.schedules.hopper.wgmma import PTX_TYPES
+from tuner.schedules.hopper import tma, wgmma
 
 WARP_ROWS = 16
 
@@ -31,9 +30,6 @@ class Bias:
             at = T.meta_var(T.min(first + i * 64 + self.lane * 2, self.vector.shape[0] - 2))
             T.ptx["ld.global.b32"](self.pairs[i], self.vector.ptr_to([at]))
 
-    def widened(self, bits: Any) -> Any:
-        return T.cast(T.reinterpret(str(self.vector.dtype), T.cast(bits, "uint16")), "float32")
-
     @T.inline
     def add(self, sums: Any, slab: Any, g: Any) -> None:
         """Add it to one group of eight columns."""
@@ -41,7 +37,7 @@ class Bias:
         source = T.meta_var(T.cast(g % 8 * 4 + self.lane % 4, "uint32"))
         T.ptx.shfl_sync.idx.b32(pair, self.pairs[g // 8], source, T.uint32(31), T.uint32(2**32 - 1))
         for j in T.unroll(4):
-            sums[slab, 4 * g + j] += self.widened(pair >> T.cast(j % 2 * 16, "uint32"))
+            sums[slab, 4 * g + j] += wgmma.half_of(pair, j % 2, str(self.vector.dtype))
 
 
 @T.meta_class
@@ -49,7 +45,7 @@ class Writer:
     """Each warp stages its own 16 rows through two slots, so no barrier spans the block."""
 
     def __init__(self, pool: Any, warps: int, columns: int, dtype: str) -> None:
-        self.columns, self.convert = columns, f"cvt.rn.{PTX_TYPES[dtype]}x2.f32"
+        self.columns, self.dtype = columns, dtype
         self.slots = pool.alloc((warps, 2, WARP_ROWS * columns), dtype, align=1024)
         self.slot = T.local_scalar("int32")
 
@@ -84,7 +80,7 @@ class Writer:
                         bias.add(sums, slab, chunk * self.columns // 8 + q * 2 + half)
                 for r in T.unroll(4):
                     j = T.meta_var(chunk * self.columns // 2 + q * 8 + r * 2)
-                    T.ptx[self.convert](packed[r], sums[slab, j + 1], sums[slab, j])
+                    wgmma.round_pair(packed[r], sums[slab, j], sums[slab, j + 1], self.dtype)
                 offset = T.meta_var(lane % 16 * self.columns + q * 16 + lane // 16 * 8)
                 T.ptx["stmatrix.sync.aligned.m8n8.x4.shared.b16"](
                     self.slots.ptr_to([warp, self.slot, self.swizzled(offset)]),

@@ -7,20 +7,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tuner.ops import Operand, Workload, get_operator
-from tuner.ops.dtypes import DTYPES
+from tuner.ops import Workload, get_operator
 from tuner.ops.gemm import mnk
 from tuner.schedules.device import Device
+from tuner.schedules.hopper import base
+from tuner.schedules.hopper.base import TILE_K, HopperTemplate
 from tuner.schedules.knobs import Config, knob
-from tuner.schedules.template import GeneratedTemplate, is_contiguous
 from tuner.schedules.tiling import ceil_div, oversized, slowest, tile_features
 
 if TYPE_CHECKING:
     from tvm.tirx import PrimFunc
 
-TILE_K = 64  # one 128-byte swizzle row of 16-bit elements
-TMA_ALIGNMENT = 16  # bytes, for a matrix's address and for its row stride
-MAX_SIZE = 2**31 - 1024  # TMA coordinates are int32, and a cluster reaches up to 1024 past the edge
 STAGES = (3, 4, 5, 6, 7, 8, 10, 12, 16)
 
 
@@ -34,6 +31,8 @@ class HopperGemmConfig(Config):
     # Rasterisation: this many rows of clusters go down each column before the next column starts,
     # so that tiles in flight together share their operands in L2.
     group: int = knob(1, 4, 8, 16)
+    ping_pong: bool = knob(False, True)  # two consumers take turns at tiles, not halves of one
+    early_start: bool = knob(False, True)  # programmatic dependent launch
 
     @property
     def cluster(self) -> int:
@@ -42,7 +41,12 @@ class HopperGemmConfig(Config):
     @property
     def consumers(self) -> int:
         """Warpgroups that multiply."""
-        return min(self.tile_m // 64, 2)
+        return 2 if self.ping_pong else min(self.tile_m // 64, 2)
+
+    @property
+    def slabs(self) -> int:
+        """Instructions of 64 rows that cover one consumer's part of a tile."""
+        return self.tile_m // 64 // (1 if self.ping_pong else self.consumers)
 
     @property
     def store_n(self) -> int:
@@ -59,38 +63,20 @@ class HopperGemmConfig(Config):
         return self.stages * (self.stage_bytes + 16) + self.consumers * 128 * self.store_n * 2
 
 
-class HopperGemm(GeneratedTemplate[HopperGemmConfig]):
+class HopperGemm(HopperTemplate[HopperGemmConfig]):
     name = "hopper.gemm"
-    op = "gemm"
     summary = "sm_90, fp16 and bf16: persistent, warp-specialised, TMA and wgmma"
-    targets = ("cuda",)
     config_type = HopperGemmConfig
-    pipeline = "tirx"
     sources = (
         __name__,
         "tuner.schedules.hopper.epilogue",
         "tuner.schedules.hopper.gemm_kernel",
-        "tuner.schedules.hopper.ring",
         "tuner.schedules.hopper.scheduler",
-        "tuner.schedules.hopper.tma",
-        "tuner.schedules.hopper.wgmma",
-        "tuner.schedules.toolchain.build",
-        "tuner.schedules.toolchain.nvrtc",
+        *HopperTemplate.shared_parts,
     )
-    packages = ("apache-tvm", "nvrtc")
-
-    def applies(self, workload: Workload, device: Device) -> bool:
-        m, n, k = mnk(workload)
-        return (
-            device.capability == 90
-            and workload.dtype in ("fp16", "bf16")
-            and n * 2 % TMA_ALIGNMENT == 0
-            and k * 2 % TMA_ALIGNMENT == 0
-            and max(m, n, k, ceil_div(m, 64) * ceil_div(n, 16)) <= MAX_SIZE
-        )
 
     def flaw(self, config: HopperGemmConfig, workload: Workload, device: Device) -> str | None:
-        if config.tile_m * config.tile_n > 256 * 192:
+        if config.slabs * config.tile_n // 2 > 192:
             return "the sums do not fit in registers"
         if config.shared_bytes > device.shared_bytes:
             return "the stages do not fit in shared memory"
@@ -117,6 +103,8 @@ class HopperGemm(GeneratedTemplate[HopperGemmConfig]):
         ):
             return "a block of every cluster would lie outside y"
         one_wave = rows * columns <= device.units // config.cluster
+        if config.ping_pong and one_wave:
+            return "the second consumer would never get a tile"
         if config.group > 1 and (one_wave or rows <= config.group // 2 - (config.group == 4)):
             return "a smaller group puts the same tiles in flight together"
         return None
@@ -131,17 +119,16 @@ class HopperGemm(GeneratedTemplate[HopperGemmConfig]):
         features = tile_features(workload, span_m, span_n, slots)
         rows, columns = ceil_div(m, span_m), ceil_div(n, span_n)
 
-        # Cycles for one stage: in the tensor cores, in shared memory, from L2, and in latency.
-        slabs = config.tile_m // 64
-        loaded = (config.tile_m / config.cluster_n + config.tile_n / config.cluster_m) * 128
+        loaded = (config.tile_m / config.cluster_n + config.tile_n / config.cluster_m) * TILE_K * 2
         step = slowest(
-            slabs * config.tile_n * 2,
-            slabs * (64 + config.tile_n) * 1.3,
-            loaded / 48,
-            1300 / (config.stages - 1),
+            *base.stage_cycles(config.tile_m, config.tile_n),
+            loaded / base.L2_BYTES_PER_CYCLE,
+            base.LOAD_CYCLES / (config.stages - 1),
         )
-        store = config.tile_m * config.tile_n / 8 / math.sqrt(config.store_n / 16)
-        cycles = features["waves"] * (ceil_div(k, TILE_K) * step + store + 300)
+        store = config.tile_m * config.tile_n / 8 / math.sqrt(config.store_n / 16) + 300
+        stores = 2 if config.ping_pong else features["waves"]  # that nothing hides
+        cycles = features["waves"] * ceil_div(k, TILE_K) * step + stores * store
+        cycles += 1200 * (config.cluster > 1)  # to start a cluster, and to keep it in step
 
         # Each wave reads its own rows of x and w from memory, unless L2 holds them all.
         height = min(max(config.group, slots / columns), rows, slots)
@@ -154,23 +141,12 @@ class HopperGemm(GeneratedTemplate[HopperGemmConfig]):
             "shared_bytes": config.shared_bytes,
             "store_n": config.store_n,
             "traffic": traffic / least,
-            "estimate_us": 3 + slowest(cycles / 1600, traffic / 2.9e6),
+            "estimate_us": base.launch_us(config.early_start)
+            + slowest(cycles / base.CYCLES_PER_US, traffic / base.MEMORY_BYTES_PER_US),
         }
-
-    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
-        if misalignment:
-            return False
-        if operand.name not in ("x", "w") or operand.shape[0] == 1:
-            return is_contiguous(operand.shape, strides)
-        row, column = strides
-        row_bytes = row * DTYPES[operand.dtype].itemsize
-        return column == 1 and operand.shape[1] <= row < 2**31 and row_bytes % TMA_ALIGNMENT == 0
 
     def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
         return {**super().variant(workload, device), "sms": device.units}
-
-    def cuda_arch(self, device: Device) -> str:
-        return "sm_90a"
 
     def trace(self, config: HopperGemmConfig, workload: Workload, device: Device) -> PrimFunc:
         from tuner.schedules.hopper.gemm_kernel import trace

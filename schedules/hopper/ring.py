@@ -40,6 +40,12 @@ class Ring:
             self.stage = 0
             self.phase = self.phase ^ 1
 
+    @T.inline
+    def skip(self, stages: Any) -> None:
+        """Pass over stages that another consumer has used."""
+        self.phase = self.phase ^ (T.truncdiv(self.stage + stages, self.stages) & 1)
+        self.stage = T.truncmod(self.stage + stages, self.stages)
+
     def barrier(self) -> Any:
         """The barrier that this stage's loads complete on."""
         return self.full.ptr_to([self.stage])

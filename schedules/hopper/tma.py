@@ -29,14 +29,20 @@ def encode(tensor_map: Any, matrix: Any, row_stride: Any, rows: int, columns: in
 
 
 @T.inline
-def prefetch(tensor_map: Any) -> None:
+def prefetch_descriptor(tensor_map: Any) -> None:
     """Start fetching a descriptor, which the first copy would otherwise wait for."""
     T.ptx["prefetch.tensormap"](T.address_of(tensor_map))
 
 
 @T.inline
+def prefetch(tensor_map: Any, row: Any, column: Any) -> None:
+    """Start fetching a box into L2."""
+    T.ptx["cp.async.bulk.prefetch.tensor.2d.L2.global"](T.address_of(tensor_map), column, row)
+
+
+@T.inline
 def load(
-    box: Any, tensor_map: Any, row: Any, column: Any, barrier: Any, sharers: int, mask: Any
+    box: Any, tensor_map: Any, row: Any, column: Any, barrier: Any, sharers: int = 1, mask: Any = 0
 ) -> None:
     """Load a box. With several sharers it lands in every block whose bit is set in `mask`."""
     if sharers == 1:

@@ -44,3 +44,20 @@ def commit() -> None:
 def wait(pending: int) -> None:
     """Wait until all but the last `pending` committed batches are done."""
     T.ptx.wgmma.wait_group.sync.aligned(pending)
+
+
+def position(index: Any, lane: Any) -> tuple[Any, Any]:
+    """The row, among its warp's 16, and the column of a lane's sum number `index`."""
+    return lane // 4 + index // 2 % 2 * 8, index // 4 * 8 + lane % 4 * 2 + index % 2
+
+
+@T.inline
+def round_pair(packed: Any, low: Any, high: Any, dtype: str) -> None:
+    """Round two sums into the halves of a uint32."""
+    T.ptx[f"cvt.rn.{PTX_TYPES[dtype]}x2.f32"](packed, high, low)
+
+
+def half_of(packed: Any, which: Any, dtype: str) -> Any:
+    """The low (0) or high (1) 16-bit value in a uint32, as fp32."""
+    bits = T.cast(packed >> T.cast(which * 16, "uint32"), "uint16")
+    return T.cast(T.reinterpret(dtype, bits), "float32")

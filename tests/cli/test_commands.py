@@ -42,8 +42,17 @@ def test_the_main_job(target):
     assert row["latency_us"] == row["generated_us" if row["backend"] == "tvm" else "vendor_us"]
 
     (timed,) = cli_json("bench", "--target", target)
-    assert timed["template"] in ("cpu.gemm", "hopper.gemm", "cuda.gemm_wmma")
+    assert not timed["template"].startswith("vendor")
     assert timed["speedup"] == pytest.approx(timed["vendor_us"] / timed["generated_us"], rel=0.01)
+
+
+def test_bench_overrides_a_knob_and_stores_nothing(run, tuned_cpu):
+    before, flags = tuned_cpu.read_bytes(), ("bench", "--target", "cpu", "--shape", "5x3x1")
+    (row,) = cli_json(*flags, "--knob", "tile_k=128,early_start=false")
+    assert row["config"]["tile_k"] == 128
+    assert tuned_cpu.read_bytes() == before
+    assert "tile_k takes 32, 128" in cli(*flags, "--knob", "tile_k=7", status=2).stderr
+    assert "no template has a knob 'tile'" in run(*flags, "--knob", "tile=7", status=2).err
 
 
 def test_a_terminal_gets_a_progress_bar():

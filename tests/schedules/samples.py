@@ -15,11 +15,14 @@ _SAMPLES = [
     ("cuda.gemm_wmma", "bf16", True, (128, 128, 32, 64, 32)),
     ("cuda.gemm_wmma", "fp16", False, (16, 16, 128, 16, 16)),
     ("cuda.gemm_wmma", "fp16", True, (32, 64, 16, 16, 16)),
-    ("hopper.gemm", "bf16", True, (128, 256, 4, 2, 1, 8)),
-    ("hopper.gemm", "fp16", True, (256, 192, 3, 1, 2, 4)),
-    ("hopper.gemm", "fp16", False, (128, 112, 7, 2, 2, 16)),
-    ("hopper.gemm", "bf16", True, (64, 16, 16, 1, 4, 1)),
-    ("hopper.gemm", "bf16", False, (64, 96, 10, 1, 1, 4)),
+    ("hopper.gemm", "bf16", True, (128, 256, 4, 2, 1, 8, False, True)),
+    ("hopper.gemm", "fp16", True, (256, 192, 3, 1, 2, 4, False, False)),
+    ("hopper.gemm", "fp16", False, (128, 112, 7, 2, 2, 16, True, True)),
+    ("hopper.gemm", "bf16", True, (64, 16, 16, 1, 4, 1, False, True)),
+    ("hopper.gemm", "bf16", True, (64, 96, 10, 1, 1, 4, True, False)),
+    ("hopper.narrow_gemm", "bf16", True, (8, 64, 16, 1, True)),
+    ("hopper.narrow_gemm", "fp16", True, (32, 128, 4, 3, True)),
+    ("hopper.narrow_gemm", "bf16", False, (256, 128, 3, 2, False)),
 ]
 
 

@@ -13,6 +13,7 @@ from tuner.schedules.toolchain.errors import CompileError
 
 EXPECTED = {
     "hopper.gemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "mbarrier"),
+    "hopper.narrow_gemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "ld.shared"),
     "cuda.gemm_wmma": ("wmma::mma_sync", "__syncthreads"),
     "cuda.gemm_simt": ("__syncthreads",),
 }

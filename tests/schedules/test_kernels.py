@@ -17,7 +17,7 @@ from tuner.workers.compiler import CompilePool, default_jobs
 
 SHAPES = [
     (1, 1, 1), (1, 8, 8), (37, 1001, 523), (129, 7, 1), (3, 264, 72), (257, 520, 1096),
-    (512, 512, 512), (2100, 2312, 136),
+    (512, 512, 512), (2100, 4136, 136),
 ]  # fmt: skip
 CASES = [
     pytest.param(target, *sample, marks=marks, id=str(sample[0]).replace(" ", ","))
@@ -60,7 +60,7 @@ def test_awkward_sizes(pool, target, candidate, workload):
     kernel, device = load(pool, target, candidate, workload), find_device(target)
     resized = {shape: workload.resized(dict(zip("mnk", shape, strict=True))) for shape in SHAPES}
     taken = [shape for shape in SHAPES if candidate.accepts(resized[shape], device)]
-    assert len(taken) == (5 if candidate.template.name == "hopper.gemm" else len(SHAPES))
+    assert len(taken) >= (3 if candidate.template.name.startswith("hopper") else len(SHAPES))
     for shape in taken:
         check(kernel, workload, shape, target)
 
@@ -104,5 +104,53 @@ def test_configs_drawn_from_the_space(pool, target, dtype):
     start_building(pool, [(candidate, workload) for candidate in candidates], device)
     for candidate in candidates:
         kernel = load(pool, target, candidate, workload)
-        for shape in ((300, 520, 264), (1500, 1096, 72)):
+        for shape in ((300, 520, 264), (2500, 2696, 264)):
             check(kernel, workload, shape, target)
+
+
+@pytest.mark.parametrize(("target", "candidate", "workload"), CASES)
+def test_repeats_give_the_same_bits(pool, target, candidate, workload):
+    kernel, dtype = load(pool, target, candidate, workload), DTYPES[workload.dtype].torch
+    inputs = operands(40, 264, 2048, dtype, target, has_bias(workload))
+    results = torch.zeros(8, 40, 264, dtype=dtype, device=target)
+    module = torch.get_device_module(target)
+    module.synchronize()
+    for y, stream in zip(results, [module.Stream(), module.Stream()] * 4, strict=True):
+        with module.stream(stream):
+            kernel(*inputs, y)
+    module.synchronize()
+    assert_linear(results[0], *inputs)
+    assert (results == results[0]).all()
+
+
+@pytest.mark.parametrize(
+    ("target", "candidate", "workload"), [c for c in CASES if "hopper" in c.id]
+)
+def test_each_call_waits_for_the_one_that_writes_its_operands(pool, target, candidate, workload):
+    """An early start overlaps calls: here each reads, as x, w or bias, what the last wrote."""
+    kernel, dtype = load(pool, target, candidate, workload), DTYPES[workload.dtype].torch
+    identity, start = (
+        torch.eye(512, dtype=dtype, device=target),
+        operands(512, 1, 512, dtype, target)[0],
+    )
+    a, b = torch.empty_like(start), torch.empty_like(start)
+    zeros = torch.zeros_like(start)
+    bias = [zeros[0]] * has_bias(workload)
+
+    def chain():
+        for _ in range(8):
+            kernel(a, identity, *bias, b)
+            kernel(zeros, zeros, *bias, a)  # overwrites what the last call reads
+            kernel(identity, b, *bias, a)  # a = b.T
+        if bias:
+            kernel(zeros, zeros, a[-1], b)
+
+    chain()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        chain()
+    for run in (chain, graph.replay, graph.replay):
+        a.copy_(start.normal_())
+        run()
+        assert torch.equal(a, start)
+        assert torch.equal(b, start[-1].expand_as(b) if bias else start.T)

@@ -1,15 +1,24 @@
 """`tuner bench`."""
 
+from typing import Annotated
+
 import typer
 
 from tuner.cli import flags, terminal
 from tuner.ops import OPERATORS
+from tuner.ops.parsing import parse_pairs
 from tuner.reports import formats
 from tuner.reports.filters import Filter
 from tuner.reports.listings import key_fields, row_order, stored_workload
+from tuner.schedules import TEMPLATES
 from tuner.schedules.device import find_device
 from tuner.schedules.toolchain.errors import ToolchainError
 from tuner.search.settings import Settings
+
+Knobs = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=VALUE", help="Override a knob, such as early_start=false."),
+]
 
 
 def bench(
@@ -19,6 +28,7 @@ def bench(
     dtype: flags.Dtypes = None,
     option: flags.Options = None,
     target: flags.Target = None,
+    knob: Knobs = None,
     db: flags.Db = None,
     format: flags.Format = "table",
 ) -> None:
@@ -28,6 +38,10 @@ def bench(
     """
     format = formats.parse_format(format)
     wanted = Filter.parse(op, shape, dtype, option)
+    knobs = parse_pairs(knob or (), "knob")
+    known = {k.name for template in TEMPLATES.values() for k in template.config_type.knobs()}
+    for name in knobs.keys() - known:
+        raise ValueError(f"no template has a knob {name!r}; known: {', '.join(sorted(known))}")
     device, path = find_device(target), flags.chosen_database(context, db)
 
     from tuner.reports.bench import BENCH, bench_row, summary
@@ -47,7 +61,7 @@ def bench(
             )
         for winner in sorted(winners, key=lambda w: row_order(key_fields(w.device, w.workload))):
             try:
-                rows.append(bench_row(session, winner))
+                rows.append(bench_row(session, winner, knobs))
             except ToolchainError:
                 raise
             except RuntimeError as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tuner.candidates import Candidate
 from tuner.reports.formats import Column, Listing, Row
@@ -31,14 +31,20 @@ BENCH = Listing(
 )  # fmt: skip
 
 
-def bench_row(session: Session, winner: Winner) -> Row:
-    """Verify and time a workload's best generated kernel beside its fastest vendor kernel."""
+def bench_row(session: Session, winner: Winner, knobs: Mapping[str, str]) -> Row:
+    """Verify and time a workload's best generated kernel beside its fastest vendor kernel.
+
+    `knobs` overrides some of the generated config's values, where its template has those knobs.
+    """
     workload, device = stored_workload(winner.workload), session.device
     stored = (Candidate.of(standing.trial) for standing in winner.standings)
     usable = [c for c in stored if c and c.accepts(workload, device)]
     ours = next((c for c in usable if c.generated), None)
     if ours is None:
         raise RuntimeError("no generated kernel is tuned for it; run `tuner search`")
+    ours = Candidate(ours.template, ours.config.changed(knobs))
+    if flaw := ours.template.flaw(ours.config, workload, device):
+        raise RuntimeError(f"{ours} is not valid: {flaw}")
     plain = Candidate(plain_template(workload.op), Config())
     vendors = dict.fromkeys([plain, *[c for c in usable if not c.generated][:1]])
     rivals = [session.build(candidate, workload) for candidate in (ours, *vendors)]

@@ -1,0 +1,113 @@
+"""The space of the Hopper GEMM for few rows: swapped operands, and K split over a cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tuner.ops import Workload, get_operator
+from tuner.ops.gemm import mnk
+from tuner.schedules.device import Device
+from tuner.schedules.hopper import base
+from tuner.schedules.hopper.base import TILE_K, HopperTemplate
+from tuner.schedules.knobs import Config, knob
+from tuner.schedules.tiling import ceil_div, oversized, slowest, tile_features
+
+if TYPE_CHECKING:
+    from tvm.tirx import PrimFunc
+
+ROW_PADDING = 4  # floats after each row of partial sums, which spread a warp's writes over banks
+
+
+@dataclass(frozen=True)
+class NarrowGemmConfig(Config):
+    """wgmma's result is at least 64 rows high but may be 8 wide, so y's tile is transposed."""
+
+    tile_m: int = knob(8, 16, 32, 64, 128, 256)
+    tile_n: int = knob(64, 128)  # a warpgroup for each 64
+    stages: int = knob(3, 4, 5, 6, 8, 10, 12, 16)
+    split_k: int = knob(1, 2, 3, 4, 6, 8)  # the blocks of a cluster, which share one tile
+    early_start: bool = knob(False, True)  # programmatic dependent launch
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tile_m + self.tile_n) * TILE_K * 2
+
+    @property
+    def sums_bytes(self) -> int:
+        return self.tile_m * (self.tile_n + ROW_PADDING) * 4
+
+    @property
+    def shared_bytes(self) -> int:
+        """The partial sums take the stages' place."""
+        return self.stages * (self.stage_bytes + 16)
+
+    def resident(self, device: Device) -> int:
+        """Blocks that an SM holds; each costs it 1 KB of shared memory more than it asks for."""
+        registers = (self.tile_n * 2 + 32) * (self.tile_m // 2 + 32)
+        return min((device.shared_bytes + 1024) // (self.shared_bytes + 1024), 65536 // registers)
+
+
+class NarrowGemm(HopperTemplate[NarrowGemmConfig]):
+    name = "hopper.narrow_gemm"
+    summary = "sm_90, fp16 and bf16, few rows: swapped operands and deterministic split-K"
+    config_type = NarrowGemmConfig
+    sources = (__name__, "tuner.schedules.hopper.narrow_gemm_kernel", *HopperTemplate.shared_parts)
+
+    def flaw(self, config: NarrowGemmConfig, workload: Workload, device: Device) -> str | None:
+        if config.shared_bytes > device.shared_bytes:
+            return "the stages do not fit in shared memory"
+        if config.sums_bytes > config.stages * config.stage_bytes:
+            return "the partial sums do not fit in the stages' place"
+        if config.split_k > min(ceil_div(mnk(workload)[2], TILE_K), device.units):
+            return "each block of a cluster needs an SM, and a step of K"
+        return None
+
+    def waste(self, config: NarrowGemmConfig, workload: Workload, device: Device) -> str | None:
+        m, n, k = mnk(workload)
+        tiles = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n)
+        if config.tile_m > 8 and oversized(config.tile_m, config.tile_m // 2, m):
+            return "half of the tile is padding"
+        if m > 4 * config.tile_m or (config.tile_m < 64 and m > config.tile_m):
+            return "each row of tiles reads all of w again, with no multicast"
+        if config.split_k > 1 and tiles * (config.split_k - 1) >= 4 * device.units:
+            return "a smaller split already gives each SM four blocks"
+        if config.stages > 3 and config.stages > 2 * ceil_div(k, TILE_K * config.split_k):
+            return "half of the stages would never be filled"
+        return None
+
+    def features(
+        self, config: NarrowGemmConfig, workload: Workload, device: Device
+    ) -> Mapping[str, float]:
+        m, n, k = mnk(workload)
+        resident = config.resident(device)
+        slots = max(device.units * resident // config.split_k, 1)
+        features = tile_features(workload, config.tile_m, config.tile_n, slots)
+        blocks = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n) * config.split_k
+        # Clusters do not cross GPCs, whose leftover SMs fit no large one.
+        per_sm = ceil_div(blocks, max(int(device.units * (0.92 if config.split_k > 2 else 1)), 1))
+        in_flight = (config.stages - 1) * min(resident, per_sm)
+        step = slowest(
+            *base.stage_cycles(config.tile_n, config.tile_m),
+            config.stage_bytes / base.L2_BYTES_PER_CYCLE,
+            base.LOAD_CYCLES / in_flight,
+        )
+        reduce = config.sums_bytes / (16 if config.split_k > 1 else 32)
+        cycles = per_sm * (ceil_div(k, TILE_K * config.split_k) * step + reduce) + 300
+        memory_us = get_operator(self.op).traffic(workload) / base.MEMORY_BYTES_PER_US
+        return features | {
+            "shared_bytes": config.shared_bytes,
+            "blocks_per_sm": blocks / device.units,
+            "resident_blocks": resident,
+            # With a slot to spare, the next call sets itself up while this one runs.
+            "spare_slots": resident - per_sm,
+            "bytes_in_flight": min(blocks, device.units) * in_flight * config.tile_n * TILE_K * 2,
+            "estimate_us": base.launch_us(config.early_start)
+            + slowest(cycles / base.CYCLES_PER_US, memory_us),
+        }
+
+    def trace(self, config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimFunc:
+        from tuner.schedules.hopper.narrow_gemm_kernel import trace
+
+        return trace(config, workload)
