@@ -2,11 +2,12 @@
 
 from tuner.ops.gemm import Gemm
 from tuner.ops.operator import Operand, Operator
+from tuner.ops.quantize_rows import QuantizeRows
 from tuner.ops.workload import Workload
 
 __all__ = ["OPERATORS", "Operand", "Operator", "Workload", "get_operator"]
 
-OPERATORS: dict[str, Operator] = {op.name: op for op in (Gemm(),)}
+OPERATORS: dict[str, Operator] = {op.name: op for op in (Gemm(), QuantizeRows())}
 
 
 def get_operator(name: str) -> Operator:

@@ -32,6 +32,16 @@ class DType:
         """Bytes of one torch element, which packs two values of a 4-bit type."""
         return max(self.bits // 8, 1)
 
+    @property
+    def per_element(self) -> int:
+        """Values in one torch element."""
+        return max(8 // self.bits, 1)
+
+    @property
+    def kernel_name(self) -> str:
+        """The type that generated kernels take: TVM's own fp8 and fp4 are not to be trusted."""
+        return "uint8" if self.name in ("fp8", "fp4") else self.long_name
+
 
 DTYPES = {
     dtype.name: dtype
@@ -42,8 +52,11 @@ DTYPES = {
         DType("fp8", "float8_e4m3fn", 8, 2.0**-3, ("fp8e4m3", "fp8e4m3fn", "float8e4m3", "e4m3")),
         DType("int8", "int8", 8, 0.0, ("i8", "s8")),
         DType("fp4", "float4_e2m1fn_x2", 4, 0.5, ("fp4e2m1", "float4e2m1fn", "e2m1")),
+        DType("int32", "int32", 32, 0.0, ("i32", "s32")),
     )
 }
+FLOATS = ("bf16", "fp16", "fp32")
+NARROW = ("fp8", "int8", "fp4")  # codes, which usually come with scales
 
 
 def _squashed(spelling: str) -> str:

@@ -26,6 +26,14 @@ class Operand:
     dtype: str
     # Weights come cold from memory: timing rotates them, and dispatch avoids copying them.
     weight: bool = False
+    column_major: bool = False  # a matrix that is made, and best given, with its columns contiguous
+
+    def strides(self, shape: Sequence[int] | None = None) -> tuple[int, ...]:
+        """Of a fresh tensor; of one that has `shape`, with its leading dimensions not flattened."""
+        shape = self.shape if shape is None else shape
+        inner = shape[:-1] if self.column_major else shape
+        steps = tuple(math.prod(inner[axis + 1 :]) for axis in range(len(inner)))
+        return (*steps, math.prod(inner)) if self.column_major else steps
 
     @property
     def numel(self) -> int:
@@ -111,10 +119,26 @@ class Operator(ABC):
         """Arithmetic operations that the result needs."""
 
     @abstractmethod
-    def describe(
-        self, arguments: Sequence[Tensor | None], options: Mapping[str, OptionValue]
-    ) -> Call:
+    def describe(self, arguments: Sequence[Tensor | None], options: Mapping[str, object]) -> Call:
         """Check the public function's tensors against each other, and name their workload."""
+
+    def option_defaults(self, dtype: str) -> dict[str, OptionValue]:
+        return {name: option.default for name, option in self.options.items()}
+
+    def reconcile(self, dtype: str, given: Mapping[str, OptionValue]) -> Mapping[str, OptionValue]:
+        """Apply the rules between options, or raise `ValueError`."""
+        return given
+
+    def flaw(self, workload: Workload) -> str | None:
+        """Why the operator does not take these sizes, or None."""
+        return None
+
+    def kin(self, workload: Workload) -> list[Workload]:
+        """Workloads with other options, whose generated kernels also compute this one."""
+        return []
+
+    def named(self, workload: Workload, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+        return {t.name: tensor for t, tensor in zip(self.inputs(workload), inputs, strict=True)}
 
     def signed(self, function: PrimFunc, workload: Workload) -> PrimFunc:
         """A function that names every operand there can be, cut down to this workload's."""
@@ -129,7 +153,7 @@ class Operator(ABC):
         return sum(t.nbytes for t in (*self.inputs(workload), *self.outputs(workload)))
 
     def probes(self, workload: Workload) -> list[Workload]:
-        """Other sizes that a winner will serve, and so is verified at: ragged and smallest."""
+        """What else a winner will serve, and so is verified at: ragged, smallest and kin."""
         shape = workload.shape
         others = [
             {name: max(size - 3, 1) for name, size in shape.items()},
@@ -142,25 +166,38 @@ class Operator(ABC):
             {name: (size + 1) // 2 for name, size in shape.items()},
             dict.fromkeys(self.request_sizes, 1),
         ]
-        return [w for w in dict.fromkeys(map(workload.resized, others)) if w != workload]
+        probes = [workload.resized(sizes) for sizes in others]
+        probes += self.kin(probes[-1])[-1:]
+        return [w for w in dict.fromkeys(probes) if w != workload and not self.flaw(w)]
 
     def workload(
         self, shape: ShapeLike, dtype: object, options: Mapping[str, object] | None = None
     ) -> Workload:
         """Validate a user's description, in any accepted spelling, into the canonical form."""
-        sizes = tuple(parse_shape(shape, self.size_names).items())
+        sizes = parse_shape(shape, self.size_names)
         name = find_dtype(dtype)
         if name not in self.dtypes:
             raise ValueError(f"{self.name} takes dtype {', '.join(self.dtypes)}, not {dtype!r}")
-        return Workload(self.name, sizes, name, settings=self.settings(options or {}))
+        return self.checked(sizes, name, options or {})
 
-    def settings(self, options: Mapping[str, object]) -> tuple[tuple[str, OptionValue], ...]:
-        """Options in canonical form: parsed, sorted and without defaults."""
-        return tuple(
-            (name, value)
-            for name, value in sorted(self.parse_options(options).items())
-            if value != self.options[name].default
-        )
+    def checked(
+        self, sizes: Mapping[str, int], dtype: str, options: Mapping[str, object]
+    ) -> Workload:
+        """The workload with canonical options: parsed, sorted and without defaults."""
+        defaults = self.option_defaults(dtype)
+        values = sorted(self.reconcile(dtype, self.parse_options(options)).items())
+        settings = tuple((name, value) for name, value in values if value != defaults[name])
+        workload = Workload(self.name, tuple(sizes.items()), dtype, settings=settings)
+        if flaw := self.flaw(workload):
+            raise ValueError(flaw)
+        return workload
+
+    def with_options(self, workload: Workload, options: Mapping[str, object]) -> Workload:
+        return self.checked(workload.shape, workload.dtype, {**workload.options, **options})
+
+    def all_options(self, workload: Workload) -> dict[str, OptionValue]:
+        """A workload's options, defaults included."""
+        return self.option_defaults(workload.dtype) | workload.options
 
     def parse_options(self, options: Mapping[str, object]) -> dict[str, OptionValue]:
         """Options as values of their own types, defaults included."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+
+from tuner.ops.dtypes import find_dtype
 
 MAX_SIZE = 2**40
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
@@ -60,6 +62,26 @@ def parse_bool(name: str, value: object) -> bool:
     if truth is None:
         raise ValueError(f"option {name} must be true or false, not {value!r}")
     return truth
+
+
+def choice_parser(
+    choices: Sequence[str], aliases: Mapping[str, str] | None = None
+) -> Callable[[str, object], str]:
+    """A reader of one of some words. Python's None reads as `none`."""
+
+    def parse(name: str, value: object) -> str:
+        word = str(value).strip().lower().replace("-", "_")
+        word = (aliases or {}).get(word, word)
+        if word not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        return word
+
+    return parse
+
+
+def dtype_parser(choices: Sequence[str]) -> Callable[[str, object], str]:
+    """A reader of one of some types, in any spelling."""
+    return lambda name, value: choice_parser(choices)(name, find_dtype(value) or value)
 
 
 def _split_sizes(text: str) -> list[str]:

@@ -6,17 +6,27 @@ from collections.abc import Iterable
 from typing import Any
 
 from tuner.schedules.cpu.gemm import CpuGemm
+from tuner.schedules.cpu.quantize_rows import CpuQuantizeRows
 from tuner.schedules.cuda.gemm import SimtGemm, WmmaGemm
+from tuner.schedules.cuda.quantize_rows import PortableQuantizeRows
 from tuner.schedules.hopper.gemm import HopperGemm
+from tuner.schedules.hopper.gemv import HopperGemv
 from tuner.schedules.hopper.narrow_gemm import NarrowGemm
+from tuner.schedules.hopper.quantize_rows import HopperQuantizeRows
 from tuner.schedules.template import GENERATED, Template, TorchTemplate
+from tuner.schedules.vendor.cublaslt_gemm import CublasLtGemm
 from tuner.schedules.vendor.torch_gemm import TorchGemm
+from tuner.schedules.vendor.torch_quantize_rows import TorchQuantizeRows
 
 __all__ = ["GENERATED", "TEMPLATES", "parse_backends", "plain_template", "templates_of"]
 
 TEMPLATES: dict[str, Template[Any]] = {
     template.name: template
-    for template in (TorchGemm(), HopperGemm(), NarrowGemm(), WmmaGemm(), SimtGemm(), CpuGemm())
+    for template in (
+        *(TorchGemm(), CublasLtGemm(), HopperGemm(), NarrowGemm(), HopperGemv()),
+        *(WmmaGemm(), SimtGemm(), CpuGemm()),
+        *(TorchQuantizeRows(), HopperQuantizeRows(), PortableQuantizeRows(), CpuQuantizeRows()),
+    )
 }
 
 

@@ -58,7 +58,7 @@ def _split(nest: Any, matrices: list[tirx.Buffer]) -> tirx.Stmt:
         return load.source[0, row * (width // lanes) * lanes + column]
 
     interior = tvm_ffi.structural_map(block, (tvm.ir.Call, drop_check))
-    if gpu:
+    if gpu and int(loops[-1].extent) > 1:
         interior = tvm_ffi.structural_map(interior, (tvm.ir.TensorLoad, in_whole_vectors))
     unchecked = s_tir.SBlockRealize(nest.iter_values, True, interior)
     inside = _substitute(tirx.all(*checks), {loop.loop_var: loop.extent - 1 for loop in loops})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
@@ -18,14 +18,16 @@ class Knob:
     """One independent choice, with every value that it may take, in order."""
 
     name: str
-    values: tuple[KnobValue, ...]
+    values: Sequence[KnobValue]
 
     def allows(self, value: object) -> bool:
         """Types count too: in a table from elsewhere, `true` and `1.0` are not 1."""
-        return any(type(value) is type(known) and value == known for known in self.values)
+        return type(value) is type(self.values[0]) and value in self.values
 
     def parse(self, text: str) -> KnobValue:
         """A value from its spelling in a listing."""
+        if isinstance(self.values, range):
+            raise ValueError(f"knob {self.name} is chosen by a library, and cannot be set")
         spellings = {str(value).lower(): value for value in self.values}
         if text.lower() not in spellings:
             raise ValueError(f"knob {self.name} takes {', '.join(spellings)}, not {text!r}")
@@ -52,6 +54,11 @@ def knob(*values: KnobValue) -> Any:
     return dataclasses.field(metadata={"values": values})
 
 
+def numbered(limit: int, first: int = 0) -> Any:
+    """Declare a field that a library numbers. Its template lists its own configs."""
+    return dataclasses.field(metadata={"values": range(first, limit)})
+
+
 @dataclass(frozen=True)
 class Config:
     """A setting of a template's knobs. Subclasses add `knob` fields, and derive the rest."""
@@ -62,9 +69,10 @@ class Config:
         return tuple(Knob(f.name, f.metadata["values"]) for f in dataclasses.fields(cls))
 
     @classmethod
-    def space(cls) -> Iterator[Self]:
+    @cache
+    def space(cls) -> tuple[Self, ...]:
         """Every combination of values, valid or not."""
-        return itertools.starmap(cls, itertools.product(*(k.values for k in cls.knobs())))
+        return tuple(itertools.starmap(cls, itertools.product(*(k.values for k in cls.knobs()))))
 
     @classmethod
     def from_json(cls, values: object) -> Self:

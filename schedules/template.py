@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from tuner.ops import Operand, Workload, get_operator
+from tuner.ops.dtypes import DTYPES
 from tuner.ops.operator import Tolerance
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import Config
@@ -54,13 +55,17 @@ class Template(ABC, Generic[C]):
     def accepts(self, config: C, workload: Workload, device: Device) -> bool:
         return self.applies(workload, device) and self.flaw(config, workload, device) is None
 
+    def shortlist(self, workload: Workload, device: Device) -> Sequence[C]:
+        """What `configs` sifts. A large space may leave out, once, what no sizes would let in."""
+        return self.config_type.space()
+
     def configs(self, workload: Workload, device: Device) -> list[C]:
         """The space to search."""
         if not self.applies(workload, device):
             return []
         return [
             config
-            for config in self.config_type.space()
+            for config in self.shortlist(workload, device)
             if not self.flaw(config, workload, device) and not self.waste(config, workload, device)
         ]
 
@@ -74,7 +79,7 @@ class Template(ABC, Generic[C]):
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
         """Whether kernels take a tensor as it lies, `misalignment` bytes past a multiple of 16.
 
-        A fresh contiguous tensor is always taken; dispatch copies any other that is refused.
+        A fresh tensor, with `operand.strides()`, must be taken; dispatch copies one that is not.
         """
         return misalignment == 0 and is_contiguous(operand.shape, strides)
 
@@ -105,6 +110,23 @@ class GeneratedTemplate(Template[C]):
     def trace(self, config: C, workload: Workload, device: Device) -> PrimFunc:
         """The kernel's TIR. This is where TVM is first imported."""
 
+    def adapted(self, kernel: KernelFunction, workload: Workload) -> KernelFunction:
+        """A built kernel, given the bytes of those operands that it takes as bytes."""
+        op = get_operator(self.op)
+        types = [DTYPES[t.dtype] for t in (*op.inputs(workload), *op.outputs(workload))]
+        places = [at for at, dtype in enumerate(types) if dtype.kernel_name != dtype.long_name]
+        if not places:
+            return kernel
+        from torch import uint8
+
+        def on_bytes(*tensors: Tensor) -> object:
+            arguments = list(tensors)
+            for at in places:
+                arguments[at] = arguments[at].view(uint8)
+            return kernel(*arguments)
+
+        return on_bytes
+
 
 class VendorTemplate(Template[C]):
     """A library's kernel, measured and dispatched like ours."""
@@ -128,6 +150,12 @@ class TorchTemplate(VendorTemplate[Config]):
     @abstractmethod
     def function(self, workload: Workload) -> Callable[..., Tensor | tuple[Tensor, ...]]:
         """A differentiable function of the public function's tensors, as the caller gave them."""
+
+
+def is_as_made(operand: Operand, strides: tuple[int, ...]) -> bool:
+    """Whether these are the strides of a fresh tensor for the operand."""
+    order = -1 if operand.column_major else 1
+    return is_contiguous(operand.shape[::order], strides[::order])
 
 
 def is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:

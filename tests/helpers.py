@@ -77,6 +77,19 @@ def assert_linear(y, x, w, bias=None):
     )
 
 
+def same_bits(a, b):
+    return torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+
+
+def values_of(codes):
+    """In float64; fp4 by its table, low nibble first."""
+    if codes.dtype != torch.float4_e2m1fn_x2:
+        return codes.double()
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64, device=codes.device)
+    pairs = codes.view(torch.uint8).long()
+    return torch.cat([sizes, -sizes])[torch.stack([pairs % 16, pairs // 16], -1).flatten(-2)]
+
+
 def with_mounts(shell_script, status=0):
     """Run a shell script in a mount namespace of its own; `tuner` and `python` are commands."""
     if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:

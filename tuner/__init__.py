@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tuner.runtime.autotune import autotune
-    from tuner.runtime.functions import gemm
+    from tuner.runtime.functions import gemm, quantize_rows
     from tuner.runtime.kernel import Kernel, load
     from tuner.runtime.misses import MissError, MissWarning
 
 __version__ = "0.1.0"
-__all__ = ["Kernel", "MissError", "MissWarning", "autotune", "gemm", "load"]
+__all__ = ["Kernel", "MissError", "MissWarning", "autotune", "gemm", "load", "quantize_rows"]
 
 _HOMES = {
     "Kernel": "kernel",
@@ -22,6 +22,7 @@ _HOMES = {
     "autotune": "autotune",
     "gemm": "functions",
     "load": "kernel",
+    "quantize_rows": "functions",
 }
 
 

@@ -49,10 +49,11 @@ class Candidate:
     def serves(self, workload: Workload, tuned: Workload, device: Device) -> bool:
         """Whether the kernel that was built for `tuned` also computes `workload`."""
         template = self.template
-        return self.accepts(workload, device) and (
-            not isinstance(template, GeneratedTemplate)
-            or template.variant(workload, device) == template.variant(tuned, device)
-        )
+        if isinstance(template, GeneratedTemplate):
+            alike = template.variant(workload, device) == template.variant(tuned, device)
+        else:
+            alike = workload.settings == tuned.settings
+        return alike and self.accepts(workload, device)
 
     def scratch_bytes(self, workload: Workload, device: Device) -> int | None:
         return self.template.scratch_bytes(self.config, workload, device)
@@ -77,8 +78,8 @@ class Candidate:
         """The function to call: from its built library, or the vendor's."""
         if isinstance(self.template, VendorTemplate):
             return self.template.bind(self.config, workload, device)
-        assert library is not None
-        return load_kernel(library, device.target)
+        assert library is not None and isinstance(self.template, GeneratedTemplate)
+        return self.template.adapted(load_kernel(library, device.target), workload)
 
     def __str__(self) -> str:
         return f"{self.template.name} {format_pairs(self.config.to_json())}".rstrip()

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from tuner.ops import Operand, Workload
 from tuner.ops.gemm import mnk
 from tuner.schedules.device import Device
+from tuner.schedules.gemm_base import GemmTemplate
 from tuner.schedules.knobs import Config, knob
-from tuner.schedules.template import GeneratedTemplate, is_contiguous
+from tuner.schedules.template import is_contiguous
 from tuner.schedules.tiling import ceil_div, oversized, tile_features
 
 if TYPE_CHECKING:
@@ -52,17 +53,18 @@ class CpuGemmConfig(Config):
         return 4 * ((across + along) * self.tile_k + across * along)
 
 
-class CpuGemm(GeneratedTemplate[CpuGemmConfig]):
+class CpuGemm(GemmTemplate[CpuGemmConfig]):
     name = "cpu.gemm"
-    op = "gemm"
-    summary = "packed, vectorised and threaded; computes in fp32"
+    summary = "packed, vectorised and threaded; computes in fp32 or int32"
     targets = ("cpu",)
     config_type = CpuGemmConfig
     sources = (
         __name__,
-        "tuner.ops.gemm",
+        "tuner.ops.expressions",
+        "tuner.ops.gemm_declaration",
         "tuner.schedules.cpu.gemm_schedule",
         "tuner.schedules.edges",
+        "tuner.schedules.gemm_base",
         "tuner.schedules.toolchain.build",
         "tuner.schedules.toolchain.linker",
     )
@@ -108,7 +110,7 @@ class CpuGemm(GeneratedTemplate[CpuGemmConfig]):
             "estimate_us": 2 + features["waves"] * cycles / 3500,
         }
 
-    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+    def takes_matrix(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
         return is_contiguous(operand.shape, strides)
 
     def trace(self, config: CpuGemmConfig, workload: Workload, device: Device) -> PrimFunc:

@@ -1,4 +1,4 @@
-"""The portable GEMMs' spaces: tensor cores through wmma for 16-bit types, plain FMAs for fp32."""
+"""The portable GEMMs' spaces: tensor cores through wmma for 16-bit types, plain FMAs for others."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.dtypes import DTYPES
+from tuner.ops.dtypes import DTYPES, NARROW
 from tuner.ops.gemm import mnk
 from tuner.schedules.device import Device
+from tuner.schedules.gemm_base import GemmTemplate
 from tuner.schedules.knobs import Config, knob
-from tuner.schedules.template import GeneratedTemplate
 from tuner.schedules.tiling import ceil_div, oversized, slowest, tile_features
 
 if TYPE_CHECKING:
@@ -83,17 +83,18 @@ class SimtConfig(BlockTile):
 B = TypeVar("B", bound=BlockTile)
 
 
-class PortableGemm(GeneratedTemplate[B]):
+class PortableGemm(GemmTemplate[B]):
     """What the two forms share: one block per tile, staged through shared memory, any shape."""
 
-    op = "gemm"
     targets = ("cuda",)
     sources = (
         __name__,
-        "tuner.ops.gemm",
+        "tuner.ops.expressions",
+        "tuner.ops.gemm_declaration",
         "tuner.schedules.cuda.gemm_schedule",
         "tuner.schedules.cuda.wmma",
         "tuner.schedules.edges",
+        "tuner.schedules.gemm_base",
         "tuner.schedules.toolchain.build",
         "tuner.schedules.toolchain.nvrtc",
     )
@@ -164,9 +165,9 @@ class WmmaGemm(PortableGemm[WmmaConfig]):
 
 class SimtGemm(PortableGemm[SimtConfig]):
     name = "cuda.gemm_simt"
-    summary = "sm_80 or later, true fp32, any shape"
+    summary = "sm_80 or later, fp32, fp8, int8 and fp4 in fp32 or int32, any shape"
     config_type = SimtConfig
-    dtypes = ("fp32",)
+    dtypes = ("fp32", *NARROW)
     multiply_adds = 100
     shared_reads = 40
 

@@ -18,7 +18,7 @@ def schedule_wmma(config: WmmaConfig, workload: Workload) -> tirx.PrimFunc:
     """Each warp multiplies 16x16 fragments; the sums leave through shared memory."""
     dtype = DTYPES[workload.dtype]
     intrinsics = wmma.intrinsics(dtype.long_name)
-    sch, product, loads = _pad(config, workload)
+    sch, product, loads = _pad(config, workload, widened=False)
     warps_m, warps_n = config.tile_m // config.warp_m, config.tile_n // config.warp_n
     axes = (("threadIdx.y", warps_m * warps_n), ("threadIdx.x", 32))
 
@@ -77,7 +77,7 @@ def schedule_wmma(config: WmmaConfig, workload: Workload) -> tirx.PrimFunc:
 
 def schedule_simt(config: SimtConfig, workload: Workload) -> tirx.PrimFunc:
     """Each thread sums a small tile in registers, one outer product for each step of K."""
-    sch, product, loads = _pad(config, workload)
+    sch, product, loads = _pad(config, workload, widened=True)
     threads_m, threads_n = config.tile_m // config.thread_m, config.tile_n // config.thread_n
 
     i, j, r = sch.get_loops(product)
@@ -106,15 +106,24 @@ def schedule_simt(config: SimtConfig, workload: Workload) -> tirx.PrimFunc:
     return edges.split_edges(sch.mod["main"])
 
 
-def _pad(config: BlockTile, workload: Workload) -> tuple[s_tir.Schedule, Any, list[Any]]:
-    """The product on whole tiles, and the two blocks that zero-pad x and w into shared memory."""
+def _pad(
+    config: BlockTile, workload: Workload, widened: bool
+) -> tuple[s_tir.Schedule, Any, list[Any]]:
+    """The product on whole tiles, and the two blocks that zero-pad x and w into shared memory.
+
+    There they lie `widened` to 32 bits, or in their own type.
+    """
     sch = s_tir.Schedule(get_operator(workload.op).declare(workload))
     product = sch.get_sblock("product")
+    tile = [config.tile_m, config.tile_n, config.tile_k]
+    if widened:
+        sch.pad_einsum(product, tile)
     sch.compute_inline(sch.get_sblock("widen_x"))
     sch.compute_inline(sch.get_sblock("widen_w"))
-    sch.pad_einsum(product, [config.tile_m, config.tile_n, config.tile_k])
+    if not widened:
+        sch.pad_einsum(product, tile)
     sch.compute_inline(sch.get_consumers(product)[0])
-    loads = [sch.get_sblock("x_pad"), sch.get_sblock("w_pad")]
+    loads = [sch.get_sblock(f"{name}{'32' * widened}_pad") for name in "xw"]
     for load in loads:
         sch.set_scope(load, 0, wmma.SHARED)
     return sch, product, loads

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.gemm import mnk
+from tuner.ops.gemm_options import BLOCK
 from tuner.schedules.device import Device
 from tuner.schedules.hopper import base
-from tuner.schedules.hopper.base import TILE_K, HopperTemplate
+from tuner.schedules.hopper.base import HopperTemplate, Pipeline, pipeline_of
 from tuner.schedules.knobs import Config, knob
 from tuner.schedules.tiling import ceil_div, oversized, slowest, tile_features
 
@@ -32,6 +34,7 @@ class HopperGemmConfig(Config):
     # so that tiles in flight together share their operands in L2.
     group: int = knob(1, 4, 8, 16)
     ping_pong: bool = knob(False, True)  # two consumers take turns at tiles, not halves of one
+    evict_w: bool = knob(False, True)  # w is the first to leave L2
     early_start: bool = knob(False, True)  # programmatic dependent launch
 
     @property
@@ -48,51 +51,75 @@ class HopperGemmConfig(Config):
         """Instructions of 64 rows that cover one consumer's part of a tile."""
         return self.tile_m // 64 // (1 if self.ping_pong else self.consumers)
 
-    @property
-    def store_n(self) -> int:
-        """Columns in one store of the epilogue."""
-        return math.gcd(self.tile_n, 64)
+    def store_bytes(self, pipeline: Pipeline) -> int:
+        """Of each row, in one store of the epilogue."""
+        return math.gcd(self.tile_n * pipeline.out_bytes, 128)
 
-    @property
-    def stage_bytes(self) -> int:
-        return (self.tile_m + self.tile_n) * TILE_K * 2
+    def shared_bytes(self, pipeline: Pipeline) -> int:
+        """Each consumer warp has two slots of 16 rows of y."""
+        slots = self.consumers * 128 * self.store_bytes(pipeline)
+        return pipeline.shared_bytes(self.stages, self.tile_m, self.tile_n) + slots
 
-    @property
-    def shared_bytes(self) -> int:
-        """Two barriers go with each stage; each consumer warp has two slots of 16 rows of y."""
-        return self.stages * (self.stage_bytes + 16) + self.consumers * 128 * self.store_n * 2
+
+def _flaw(config: HopperGemmConfig, pipeline: Pipeline, device: Device) -> str | None:
+    if (config.slabs + pipeline.promotes) * config.tile_n // 2 > 192:
+        return "the sums do not fit in registers"
+    if config.shared_bytes(pipeline) > device.shared_bytes:
+        return "the stages do not fit in shared memory"
+    if config.ping_pong and (pipeline.promotes or pipeline.widens):
+        return "both consumers must work on each stage to keep the tensor cores busy"
+    if pipeline.blocked and config.tile_n - math.gcd(config.tile_n, BLOCK) > BLOCK:
+        return "a tile would span three of w's blocks"
+    if config.cluster > device.units:
+        return "the device has fewer SMs than one cluster"
+    return None
+
+
+def _waste(config: HopperGemmConfig, pipeline: Pipeline, device: Device) -> str | None:
+    """The pruning rules that hold at every size."""
+    if not config.early_start:
+        return "one block holds the SM, so the next call's cannot get in its way"
+    if config.cluster > 4:
+        return "a GPC's 16 or 18 SMs hold too few clusters of eight"
+    spare = device.shared_bytes - config.shared_bytes(pipeline)
+    if spare > 0.4 * device.shared_bytes and config.stages < STAGES[-2]:
+        return "one block holds the SM, so shared memory left idle hides no latency"
+    return None
+
+
+@cache
+def _shortlist(pipeline: Pipeline, device: Device, shared_bytes: int) -> list[HopperGemmConfig]:
+    """`shared_bytes` is for the cache's key, since a device's identity leaves it out."""
+    return [
+        config
+        for config in HopperGemmConfig.space()
+        if not _waste(config, pipeline, device) and not _flaw(config, pipeline, device)
+    ]
 
 
 class HopperGemm(HopperTemplate[HopperGemmConfig]):
     name = "hopper.gemm"
-    summary = "sm_90, fp16 and bf16: persistent, warp-specialised, TMA and wgmma"
+    summary = "sm_90: persistent, warp-specialised, TMA and wgmma"
     config_type = HopperGemmConfig
     sources = (
         __name__,
         "tuner.schedules.hopper.epilogue",
         "tuner.schedules.hopper.gemm_kernel",
         "tuner.schedules.hopper.scheduler",
+        *HopperTemplate.ring_parts,
         *HopperTemplate.shared_parts,
     )
 
     def flaw(self, config: HopperGemmConfig, workload: Workload, device: Device) -> str | None:
-        if config.slabs * config.tile_n // 2 > 192:
-            return "the sums do not fit in registers"
-        if config.shared_bytes > device.shared_bytes:
-            return "the stages do not fit in shared memory"
-        if config.cluster > device.units:
-            return "the device has fewer SMs than one cluster"
-        return None
+        return _flaw(config, pipeline_of(workload), device)
+
+    def shortlist(self, workload: Workload, device: Device) -> Sequence[HopperGemmConfig]:
+        return _shortlist(pipeline_of(workload), device, device.shared_bytes)
 
     def waste(self, config: HopperGemmConfig, workload: Workload, device: Device) -> str | None:
         m, n, _ = mnk(workload)
         rows = ceil_div(m, config.tile_m * config.cluster_m)
         columns = ceil_div(n, config.tile_n * config.cluster_n)
-        spare = device.shared_bytes - config.shared_bytes
-        if sum(s > config.stages for s in STAGES) > 1 and spare > 0.4 * device.shared_bytes:
-            return "one block holds the SM, so shared memory left idle hides no latency"
-        if config.cluster > 4:
-            return "a GPC's 16 or 18 SMs hold too few clusters of eight"
         if config.tile_m > 64 and oversized(config.tile_m, config.tile_m // 2, m):
             return "half of the tile is padding"
         if config.tile_n > 16 and oversized(config.tile_n, config.tile_n - 16, n):
@@ -107,39 +134,45 @@ class HopperGemm(HopperTemplate[HopperGemmConfig]):
             return "the second consumer would never get a tile"
         if config.group > 1 and (one_wave or rows <= config.group // 2 - (config.group == 4)):
             return "a smaller group puts the same tiles in flight together"
-        return None
+        if config.evict_w and rows > 1:
+            return "another row of tiles still needs w"
+        return _waste(config, pipeline_of(workload), device)
 
     def features(
         self, config: HopperGemmConfig, workload: Workload, device: Device
     ) -> Mapping[str, float]:
-        m, n, k = mnk(workload)
+        (m, n, k), pipeline = mnk(workload), pipeline_of(workload)
+        steps, store_bytes = ceil_div(k, pipeline.step_k), config.store_bytes(pipeline)
         span_m, span_n = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
         # Clusters do not cross GPCs, whose leftover SMs fit no cluster of four.
         slots = max(int(device.units * (0.92 if config.cluster == 4 else 1)) // config.cluster, 1)
         features = tile_features(workload, span_m, span_n, slots)
         rows, columns = ceil_div(m, span_m), ceil_div(n, span_n)
 
-        loaded = (config.tile_m / config.cluster_n + config.tile_n / config.cluster_m) * TILE_K * 2
+        loaded = config.tile_m / config.cluster_n + config.tile_n / config.cluster_m
         step = slowest(
-            *base.stage_cycles(config.tile_m, config.tile_n),
-            loaded / base.L2_BYTES_PER_CYCLE,
+            *pipeline.stage_cycles(config.tile_m, config.tile_n, config.consumers),
+            loaded * pipeline.loaded_bytes / base.L2_BYTES_PER_CYCLE,
             base.LOAD_CYCLES / (config.stages - 1),
         )
-        store = config.tile_m * config.tile_n / 8 / math.sqrt(config.store_n / 16) + 300
+        store = (
+            config.tile_m * config.tile_n * pipeline.out_bytes / math.sqrt(8 * store_bytes) + 300
+        )
         stores = 2 if config.ping_pong else features["waves"]  # that nothing hides
-        cycles = features["waves"] * ceil_div(k, TILE_K) * step + stores * store
+        cycles = features["waves"] * steps * step + stores * store
         cycles += 1200 * (config.cluster > 1)  # to start a cluster, and to keep it in step
 
         # Each wave reads its own rows of x and w from memory, unless L2 holds them all.
         height = min(max(config.group, slots / columns), rows, slots)
-        wave_bytes = (height * span_m + min(slots / height, columns) * span_n) * k * 2
+        wave_rows = height * span_m + min(slots / height, columns) * span_n
+        wave_bytes = wave_rows * steps * pipeline.loaded_bytes
         least = get_operator(self.op).traffic(workload)
         traffic = (
             least if least < device.cache_bytes else max(features["waves"] * wave_bytes, least)
         )
         return features | {
-            "shared_bytes": config.shared_bytes,
-            "store_n": config.store_n,
+            "shared_bytes": config.shared_bytes(pipeline),
+            "store_bytes": store_bytes,
             "traffic": traffic / least,
             "estimate_us": base.launch_us(config.early_start)
             + slowest(cycles / base.CYCLES_PER_US, traffic / base.MEMORY_BYTES_PER_US),

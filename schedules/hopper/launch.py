@@ -8,8 +8,14 @@ no data and cannot go stale.
 from tvm import tirx
 from tvm.script import tirx as T
 
+from tuner.ops import Workload, get_operator
 
-def starting_early(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+
+def entry(main: tirx.PrimFunc, workload: Workload, early_start: bool) -> tirx.PrimFunc:
+    """A traced kernel, with its workload's signature and its way of launching."""
+    kernel = get_operator(workload.op).signed(main, workload)
+    if not early_start:
+        return kernel
     # TVM spells it so.
     return kernel.with_attr("tirx.kernel_launch_params", ["tirx.use_programtic_dependent_launch"])
 

@@ -1,61 +1,146 @@
-"""A product's pipeline: stages of two K-major operands, and the loop that multiplies them."""
+"""A product's pipeline: stages of two K-major operands, and the loops that multiply them."""
 
 from collections.abc import Callable
 from typing import Any
 
 from tvm.script import tirx as T
 
-from tuner.schedules.hopper import wgmma
-from tuner.schedules.hopper.base import TILE_K
+from tuner.ops.gemm_options import GemmSpec
+from tuner.schedules.hopper import wgmma, widening
+from tuner.schedules.hopper.base import ROW_BYTES, pipeline_for
+from tuner.schedules.hopper.finish import PTX_TYPES
+
+PARTS = ROW_BYTES // wgmma.STEP_BYTES  # instructions that cover a stage
 
 
 @T.meta_class
 class Stages:
-    """Operand `a` gives the result its rows, in slabs of 64, and `b` its columns."""
+    """Operand `a` gives the result its rows, in slabs of 64, and `b` its columns.
 
-    def __init__(self, pool: Any, stages: int, a_rows: int, b_rows: int, dtype: str) -> None:
-        self.a_rows, self.b_rows, self.dtype = a_rows, b_rows, dtype
+    The `threads` that multiply must be consecutive, and start at a multiple of 128.
+    """
+
+    def __init__(
+        self, pool: Any, stages: int, a_rows: int, b_rows: int, spec: GemmSpec, threads: int
+    ) -> None:
+        self.a_rows, self.rows, self.threads = a_rows, a_rows + b_rows, threads
+        self.pipeline, self.ptx_type = pipeline_for(spec), PTX_TYPES[spec.dtype]
+        self.stage_bytes = self.rows * self.pipeline.loaded_bytes
         # Swizzled tiles need 1024-byte alignment. `align` counts from the pool's base, so static
         # shared memory, which would shift that base, must not be added to a kernel.
-        self.a = pool.alloc((stages, a_rows, TILE_K), dtype, align=1024)
-        self.b = pool.alloc((stages, b_rows, TILE_K), dtype, align=1024)
+        if self.pipeline.widens:
+            self.ready = pool.alloc((2, self.rows, ROW_BYTES), "uint8", align=1024)
+            self.turn = T.local_scalar("int32")
+        shape = (stages, self.rows, self.pipeline.loaded_bytes)
+        self.loaded = pool.alloc(shape, "uint8", align=8 * shape[2])
+        if not self.pipeline.widens:
+            self.ready = self.loaded
         self.a_descriptor = T.local_scalar("uint64")
         self.b_descriptor = T.local_scalar("uint64")
+
+    def a_box(self, stage: Any, row: Any = 0) -> Any:
+        return self.loaded.ptr_to([stage, row, 0])
+
+    def b_box(self, stage: Any, row: Any = 0) -> Any:
+        return self.loaded.ptr_to([stage, self.a_rows + row, 0])
 
     @T.inline
     def start(self, first_row: Any) -> None:
         """Consumer: its slabs begin at this row of `a`."""
-        wgmma.describe(self.a_descriptor, self.a.ptr_to([0, first_row, 0]))
-        wgmma.describe(self.b_descriptor, self.b.ptr_to([0, 0, 0]))
-
-    def operands(self, stage: Any, slab: Any, part: Any) -> tuple[Any, Any]:
-        a_at = (stage * self.a_rows + slab * wgmma.ROWS) * TILE_K + part * wgmma.STEP_K
-        b_at = stage * self.b_rows * TILE_K + part * wgmma.STEP_K
-        return wgmma.advanced(self.a_descriptor, a_at), wgmma.advanced(self.b_descriptor, b_at)
+        wgmma.describe(self.a_descriptor, self.ready.ptr_to([0, first_row, 0]))
+        wgmma.describe(self.b_descriptor, self.ready.ptr_to([0, self.a_rows, 0]))
+        if self.pipeline.widens:
+            self.turn = 0
 
     @T.inline
+    def issue(self, sums: Any, stage: Any, add: Any, first_slab: Any = 0) -> None:
+        """Start one batch: a stage's products, for as many slabs as `sums` has."""
+        a_tile: T.uint64 = wgmma.advanced(self.a_descriptor, stage * (self.rows * ROW_BYTES))
+        b_tile: T.uint64 = wgmma.advanced(self.b_descriptor, stage * (self.rows * ROW_BYTES))
+        wgmma.begin()
+        for part in T.unroll(PARTS):
+            for slab in T.unroll(sums.shape[0]):
+                along = T.meta_var(part * wgmma.STEP_BYTES)
+                down = T.meta_var((first_slab + slab) * wgmma.ROWS * ROW_BYTES)
+                a, b = T.meta_var(
+                    (wgmma.advanced(a_tile, down + along), wgmma.advanced(b_tile, along))
+                )
+                wgmma.multiply(sums, slab, a, b, self.ptx_type, T.Or(add, part > 0))
+        wgmma.commit()
+
     def multiply(
-        self, ring: Any, sums: Any, steps: Any, lane: Any, issued: Callable[[], None] | None = None
+        self,
+        ring: Any,
+        sums: Any,
+        steps: Any,
+        thread: Any,
+        scales: Any = None,
+        issued: Callable[[], None] = lambda: None,
     ) -> None:
         """Set `sums` to the product of the next `steps` stages, at least one.
 
-        `issued` runs once the last products have started, while the tensor cores are still busy.
+        `thread` counts the consumers' threads. `issued` runs once the last products have started.
         """
+        if self.pipeline.promotes:
+            self._promoting(ring, sums, steps, thread % 32, scales)
+            issued()
+        elif self.pipeline.widens:
+            self._widening(ring, sums, steps, thread)
+            issued()
+        else:
+            self._direct(ring, sums, steps, thread % 32, issued)
+
+    @T.inline
+    def _direct(self, ring: Any, sums: Any, steps: Any, lane: Any, issued: Any) -> None:
         previous: T.int32 = 0
         for step in T.serial(steps, unroll=False):
             ring.wait_full()
-            wgmma.begin()
-            for part in T.unroll(TILE_K // wgmma.STEP_K):
-                for slab in T.unroll(sums.shape[0]):
-                    a, b = T.meta_var(self.operands(ring.stage, slab, part))
-                    wgmma.multiply(sums, slab, a, b, self.b_rows, self.dtype, step + part > 0)
-            wgmma.commit()
+            self.issue(sums, ring.stage, step > 0)
             wgmma.wait(1)  # this stage's batch stays in flight while the last one's is released
             if step > 0:
                 ring.release(previous, lane)
             previous = ring.stage
             ring.advance()
-        if issued is not None:
-            issued()
+        issued()
         wgmma.wait(0)
         ring.release(previous, lane)
+
+    @T.inline
+    def _promoting(self, ring: Any, sums: Any, steps: Any, lane: Any, scales: Any) -> None:
+        """One warpgroup adds a stage's sums in fp32 while the tensor cores serve the other."""
+        slabs, count = T.meta_var((int(sums.shape[0]), int(sums.shape[1])))
+        partial = T.alloc_local((1, count), "float32")
+        for s in T.unroll(slabs * count):
+            sums[s // count, s % count] = T.float32(0)
+        for _ in T.serial(steps, unroll=False):
+            ring.wait_full()
+            for slab in T.unroll(slabs):
+                self.issue(partial, ring.stage, False, slab)
+                if scales is not None:
+                    scales.read(ring.stage, slab)
+                wgmma.wait(0)
+                if slab == slabs - 1:
+                    ring.release(ring.stage, lane, was_read=scales is not None)
+                # In PTX, which keeps these between the wait and the next batch.
+                for s in T.unroll(count):
+                    total = T.meta_var(sums[slab, s])
+                    if scales is None:
+                        T.ptx.add.f32(total, partial[0, s], total)
+                    else:
+                        T.ptx.fma.rn.f32(total, partial[0, s], scales.factor(s), total)
+            ring.advance()
+
+    @T.inline
+    def _widening(self, ring: Any, sums: Any, steps: Any, thread: Any) -> None:
+        """The consumers widen a stage into one buffer while the tensor cores read the other."""
+        for step in T.serial(steps, unroll=False):
+            ring.wait_full()
+            widening.widen(self.loaded, ring.stage, self.ready, self.turn, thread, self.threads)
+            T.ptx.fence.proxy.async_.shared__cta()  # or wgmma may read before the stores land
+            ring.release(ring.stage, thread % 32, was_read=True)
+            wgmma.wait(0)  # so that past the barrier, no warpgroup is reading the other buffer
+            T.ptx.bar.sync(T.uint32(3), T.uint32(self.threads))
+            self.issue(sums, self.turn, step > 0)
+            self.turn = self.turn ^ 1
+            ring.advance()
+        wgmma.wait(0)

@@ -10,7 +10,7 @@ from tuner.ops import Workload, get_operator
 from tuner.ops.gemm import mnk
 from tuner.schedules.device import Device
 from tuner.schedules.hopper import base
-from tuner.schedules.hopper.base import TILE_K, HopperTemplate
+from tuner.schedules.hopper.base import HopperTemplate, Pipeline, pipeline_of
 from tuner.schedules.knobs import Config, knob
 from tuner.schedules.tiling import ceil_div, oversized, slowest, tile_features
 
@@ -28,60 +28,71 @@ class NarrowGemmConfig(Config):
     tile_n: int = knob(64, 128)  # a warpgroup for each 64
     stages: int = knob(3, 4, 5, 6, 8, 10, 12, 16)
     split_k: int = knob(1, 2, 3, 4, 6, 8)  # the blocks of a cluster, which share one tile
+    evict_w: bool = knob(False, True)  # w is the first to leave L2
     early_start: bool = knob(False, True)  # programmatic dependent launch
-
-    @property
-    def stage_bytes(self) -> int:
-        return (self.tile_m + self.tile_n) * TILE_K * 2
 
     @property
     def sums_bytes(self) -> int:
         return self.tile_m * (self.tile_n + ROW_PADDING) * 4
 
-    @property
-    def shared_bytes(self) -> int:
-        """The partial sums take the stages' place."""
-        return self.stages * (self.stage_bytes + 16)
+    def stage_bytes(self, pipeline: Pipeline) -> int:
+        return (self.tile_m + self.tile_n) * pipeline.loaded_bytes
 
-    def resident(self, device: Device) -> int:
+    def shared_bytes(self, pipeline: Pipeline) -> int:
+        """The partial sums take the stages' place."""
+        return pipeline.shared_bytes(self.stages, self.tile_m, self.tile_n)
+
+    def resident(self, pipeline: Pipeline, device: Device) -> int:
         """Blocks that an SM holds; each costs it 1 KB of shared memory more than it asks for."""
-        registers = (self.tile_n * 2 + 32) * (self.tile_m // 2 + 32)
-        return min((device.shared_bytes + 1024) // (self.shared_bytes + 1024), 65536 // registers)
+        registers = (self.tile_n * 2 + 32) * (self.tile_m // 2 * (1 + pipeline.promotes) + 40)
+        by_memory = (device.shared_bytes + 1024) // (self.shared_bytes(pipeline) + 1024)
+        return max(min(by_memory, 65536 // registers), 1)
 
 
 class NarrowGemm(HopperTemplate[NarrowGemmConfig]):
     name = "hopper.narrow_gemm"
-    summary = "sm_90, fp16 and bf16, few rows: swapped operands and deterministic split-K"
+    summary = "sm_90, few rows: swapped operands and deterministic split-K"
     config_type = NarrowGemmConfig
-    sources = (__name__, "tuner.schedules.hopper.narrow_gemm_kernel", *HopperTemplate.shared_parts)
+    sources = (
+        __name__,
+        "tuner.schedules.hopper.narrow_gemm_kernel",
+        *HopperTemplate.ring_parts,
+        *HopperTemplate.shared_parts,
+    )
 
     def flaw(self, config: NarrowGemmConfig, workload: Workload, device: Device) -> str | None:
-        if config.shared_bytes > device.shared_bytes:
+        pipeline = pipeline_of(workload)
+        if pipeline.promotes and config.tile_m > 128:
+            return "the sums do not fit in registers"
+        if config.shared_bytes(pipeline) > device.shared_bytes:
             return "the stages do not fit in shared memory"
-        if config.sums_bytes > config.stages * config.stage_bytes:
+        if config.sums_bytes > config.stages * config.stage_bytes(pipeline):
             return "the partial sums do not fit in the stages' place"
-        if config.split_k > min(ceil_div(mnk(workload)[2], TILE_K), device.units):
+        if config.split_k > min(ceil_div(mnk(workload)[2], pipeline.step_k), device.units):
             return "each block of a cluster needs an SM, and a step of K"
         return None
 
     def waste(self, config: NarrowGemmConfig, workload: Workload, device: Device) -> str | None:
         m, n, k = mnk(workload)
         tiles = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n)
+        steps = ceil_div(k, pipeline_of(workload).step_k * config.split_k)
         if config.tile_m > 8 and oversized(config.tile_m, config.tile_m // 2, m):
             return "half of the tile is padding"
         if m > 4 * config.tile_m or (config.tile_m < 64 and m > config.tile_m):
             return "each row of tiles reads all of w again, with no multicast"
         if config.split_k > 1 and tiles * (config.split_k - 1) >= 4 * device.units:
             return "a smaller split already gives each SM four blocks"
-        if config.stages > 3 and config.stages > 2 * ceil_div(k, TILE_K * config.split_k):
+        if config.stages > 3 and config.stages > 2 * steps:
             return "half of the stages would never be filled"
+        if config.evict_w and m > config.tile_m:
+            return "another row of tiles still needs w"
         return None
 
     def features(
         self, config: NarrowGemmConfig, workload: Workload, device: Device
     ) -> Mapping[str, float]:
-        m, n, k = mnk(workload)
-        resident = config.resident(device)
+        (m, n, k), pipeline = mnk(workload), pipeline_of(workload)
+        resident = config.resident(pipeline, device)
         slots = max(device.units * resident // config.split_k, 1)
         features = tile_features(workload, config.tile_m, config.tile_n, slots)
         blocks = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n) * config.split_k
@@ -89,20 +100,21 @@ class NarrowGemm(HopperTemplate[NarrowGemmConfig]):
         per_sm = ceil_div(blocks, max(int(device.units * (0.92 if config.split_k > 2 else 1)), 1))
         in_flight = (config.stages - 1) * min(resident, per_sm)
         step = slowest(
-            *base.stage_cycles(config.tile_n, config.tile_m),
-            config.stage_bytes / base.L2_BYTES_PER_CYCLE,
+            *pipeline.stage_cycles(config.tile_n, config.tile_m, config.tile_n // 64),
+            config.stage_bytes(pipeline) / base.L2_BYTES_PER_CYCLE,
             base.LOAD_CYCLES / in_flight,
         )
         reduce = config.sums_bytes / (16 if config.split_k > 1 else 32)
-        cycles = per_sm * (ceil_div(k, TILE_K * config.split_k) * step + reduce) + 300
+        cycles = per_sm * (ceil_div(k, pipeline.step_k * config.split_k) * step + reduce) + 300
         memory_us = get_operator(self.op).traffic(workload) / base.MEMORY_BYTES_PER_US
+        tile_bytes = config.tile_n * pipeline.loaded_bytes
         return features | {
-            "shared_bytes": config.shared_bytes,
+            "shared_bytes": config.shared_bytes(pipeline),
             "blocks_per_sm": blocks / device.units,
             "resident_blocks": resident,
             # With a slot to spare, the next call sets itself up while this one runs.
             "spare_slots": resident - per_sm,
-            "bytes_in_flight": min(blocks, device.units) * in_flight * config.tile_n * TILE_K * 2,
+            "bytes_in_flight": min(blocks, device.units) * in_flight * tile_bytes,
             "estimate_us": base.launch_us(config.early_start)
             + slowest(cycles / base.CYCLES_PER_US, memory_us),
         }

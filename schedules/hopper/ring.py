@@ -9,7 +9,10 @@ from tvm.script import tirx as T
 class Ring:
     """A `full` and an `empty` barrier for each stage, and this thread's position among them."""
 
-    def __init__(self, pool: Any, stages: int, consumer_warps: int, cluster: int) -> None:
+    def __init__(
+        self, pool: Any, stages: int, consumer_warps: int, cluster: int, producers: int = 1
+    ) -> None:
+        self.producers = producers  # threads that arrive on each `full` barrier
         self.stages, self.consumer_warps, self.cluster = stages, consumer_warps, cluster
         self.full = pool.alloc((stages,), "uint64", align=8)
         self.empty = pool.alloc((stages,), "uint64", align=8)
@@ -21,7 +24,7 @@ class Ring:
         """Called by every thread of the cluster; `leader` is true in one thread of each block."""
         if leader:
             for s in T.unroll(self.stages):
-                T.ptx.mbarrier.init.shared.b64(self.full.ptr_to([s]), T.uint32(1))
+                T.ptx.mbarrier.init.shared.b64(self.full.ptr_to([s]), T.uint32(self.producers))
                 T.ptx.mbarrier.init.shared.b64(
                     self.empty.ptr_to([s]), T.uint32(self.consumer_warps * self.cluster)
                 )
@@ -74,8 +77,13 @@ class Ring:
         T.cuda.mbarrier_wait(self.barrier(), self.phase)
 
     @T.inline
-    def release(self, stage: Any, lane: Any) -> None:
-        """Consumer warp: tell every producer in the cluster that it has done with a stage."""
+    def release(self, stage: Any, lane: Any, was_read: bool = False) -> None:
+        """Consumer warp: tell every producer in the cluster that it has done with a stage.
+
+        `was_read` is for a stage that the lanes read themselves, and not only through wgmma.
+        """
+        if was_read:
+            T.cuda.warp_sync()
         if self.cluster == 1:
             T.ptx.mbarrier.arrive.shared.b64(self.empty.ptr_to([stage]), pred=lane == 0)
         else:

@@ -5,26 +5,28 @@ Loads fill what lies outside a matrix with zeros and stores skip it, so ragged e
 
 from typing import Any
 
-import tvm
 from tvm.script import tirx as T
+
+from tuner.schedules.hopper.operands import strides_of
 
 _SWIZZLE = {32: 1, 64: 2, 128: 3}  # bytes in a box's row -> CUtensorMapSwizzle
 _L2_PROMOTION_256B = 3
+_ROUND_TO_TF32 = 11  # CU_TENSOR_MAP_DATA_TYPE_TFLOAT32; wgmma would only truncate
 _LOAD = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _STORE = "cp.async.bulk.tensor.2d.global.shared::cta.tile.bulk_group"
 
 
 @T.inline
-def encode(tensor_map: Any, matrix: Any, row_stride: Any, rows: int, columns: int) -> None:
-    """On the host: describe a matrix, to be moved in swizzled boxes of `rows` x `columns`."""
-    itemsize = T.meta_var(tvm.DataType(str(matrix.dtype)).bits // 8)
+def encode(tensor_map: Any, matrix: Any, rows: int, row_bytes: int, tf32: bool = False) -> None:
+    """On the host: describe a matrix, to be moved in swizzled boxes of `rows` x `row_bytes`."""
+    itemsize, (height, width) = T.meta_var((matrix.dtype.bits // 8, matrix.shape))
     # A single row's stride is arbitrary in torch, but must still be legal here.
-    stride = T.meta_var(T.Select(matrix.shape[0] == 1, matrix.shape[1], row_stride))
+    stride = T.meta_var(T.Select(height == 1, width, strides_of(matrix)[0]))
     T.tensormap_encode_tiled(
-        tensor_map, matrix.data, matrix.shape[1], matrix.shape[0],  # innermost first
-        T.cast(stride, "int64") * itemsize, columns, rows, 1, 1,
-        descriptor_dtype=matrix.dtype, rank=2, swizzle=_SWIZZLE[columns * itemsize],
-        l2_promotion=_L2_PROMOTION_256B,
+        tensor_map, matrix.data, width, height,  # innermost first
+        T.cast(stride, "int64") * itemsize, row_bytes // itemsize, rows, 1, 1,
+        descriptor_dtype=matrix.dtype, rank=2, swizzle=_SWIZZLE[row_bytes],
+        l2_promotion=_L2_PROMOTION_256B, force_cu_dtype=_ROUND_TO_TF32 if tf32 else -1,
     )  # fmt: skip
 
 
@@ -40,17 +42,22 @@ def prefetch(tensor_map: Any, row: Any, column: Any) -> None:
     T.ptx["cp.async.bulk.prefetch.tensor.2d.L2.global"](T.address_of(tensor_map), column, row)
 
 
-@T.inline
 def load(
-    box: Any, tensor_map: Any, row: Any, column: Any, barrier: Any, sharers: int = 1, mask: Any = 0
+    box: Any,
+    tensor_map: Any,
+    row: Any,
+    column: Any,
+    barrier: Any,
+    mask: Any = None,
+    policy: Any = None,
 ) -> None:
-    """Load a box. With several sharers it lands in every block whose bit is set in `mask`."""
-    if sharers == 1:
-        T.ptx[_LOAD](box, T.address_of(tensor_map), column, row, barrier)
-    else:
-        T.ptx[_LOAD + ".multicast::cluster"](
-            box, T.address_of(tensor_map), column, row, barrier, T.cast(mask, "uint16")
-        )
+    """Load a box: into every block whose bit is set in `mask`, and under an L2 `policy`."""
+    name, extras = _LOAD, []
+    if mask is not None:
+        name, extras = f"{name}.multicast::cluster", [T.cast(mask, "uint16")]
+    if policy is not None:
+        name, extras = f"{name}.L2::cache_hint", [*extras, policy]
+    T.evaluate(T.ptx[name](box, T.address_of(tensor_map), column, row, barrier, *extras))
 
 
 @T.inline

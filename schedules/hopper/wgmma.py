@@ -1,12 +1,38 @@
 """Warpgroup matrix products on K-major tiles in shared memory, under the 128-byte swizzle."""
 
+from dataclasses import replace
 from typing import Any
 
+from tvm.backend.cuda.ptx import TABLE, PTXNamespace, register_table
 from tvm.script import tirx as T
 
-PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 ROWS = 64  # of one instruction's result
-STEP_K = 16  # of 16-bit elements
+STEP_BYTES = 32  # of each row of both operands
+
+
+def _int8_up_to_256_columns() -> PTXNamespace:
+    """TVM's table stops at 224, where the hardware does not."""
+    known = TABLE["wgmma_int_ss"]
+    slots = tuple(
+        replace(slot, choices=(*slot.choices, "m64n240k32", "m64n256k32"))
+        if slot.name == "shape"
+        else slot
+        for slot in known.slots
+    )
+    entries = {"wgmma_int_ss_wide": replace(known, name="wgmma_int_ss_wide", slots=slots)}
+    register_table(entries)
+    return PTXNamespace(entries)
+
+
+# For each operand type: its instructions, K in one of them, the sums' type, and the operands that
+# say that a and b are neither negated nor transposed.
+_FORMS = {
+    "f16": (T.ptx, 16, "f32", (1, 1, 0, 0)),
+    "bf16": (T.ptx, 16, "f32", (1, 1, 0, 0)),
+    "tf32": (T.ptx, 8, "f32", (1, 1)),
+    "e4m3": (T.ptx, 32, "f32", (1, 1)),
+    "s8": (_int8_up_to_256_columns(), 32, "s32", ()),
+}
 
 
 @T.inline
@@ -15,19 +41,19 @@ def describe(descriptor: Any, tile: Any) -> None:
     T.cuda.wgmma.encode_matrix_descriptor(T.address_of(descriptor), tile, 1, 64, 3)
 
 
-def advanced(descriptor: Any, elements: Any) -> Any:
-    """A descriptor moved on by 16-bit elements; it counts its address in units of 16 bytes."""
-    return descriptor + T.cast(elements // 8, "uint64")
+def advanced(descriptor: Any, nbytes: Any) -> Any:
+    """A descriptor moved on; it counts its address in units of 16 bytes."""
+    return descriptor + T.cast(T.cast(nbytes // 16, "uint32"), "uint64")
 
 
 @T.inline
-def multiply(sums: Any, slab: Any, a: Any, b: Any, columns: int, dtype: str, add: Any) -> None:
+def multiply(sums: Any, slab: Any, a: Any, b: Any, ptx_type: str, add: Any) -> None:
     """Start `sums[slab] += a @ b.T` for one step of K. Unless `add`, the sums are overwritten."""
-    ptx = T.meta_var(PTX_TYPES[dtype])
-    T.ptx[f"wgmma.mma_async.sync.aligned.m{ROWS}n{columns}k{STEP_K}.f32.{ptx}.{ptx}"](
-        *[sums[slab, j] for j in range(columns // 2)], a, b, add,
-        1, 1, 0, 0,  # a and b: not negated, not transposed
-    )  # fmt: skip
+    ptx, k, sum_type, flags = T.meta_var(_FORMS[ptx_type])
+    count = T.meta_var(int(sums.shape[1]))
+    ptx[f"wgmma.mma_async.sync.aligned.m{ROWS}n{2 * count}k{k}.{sum_type}.{ptx_type}.{ptx_type}"](
+        *[sums[slab, j] for j in range(count)], a, b, add, *flags
+    )
 
 
 @T.inline
@@ -49,15 +75,3 @@ def wait(pending: int) -> None:
 def position(index: Any, lane: Any) -> tuple[Any, Any]:
     """The row, among its warp's 16, and the column of a lane's sum number `index`."""
     return lane // 4 + index // 2 % 2 * 8, index // 4 * 8 + lane % 4 * 2 + index % 2
-
-
-@T.inline
-def round_pair(packed: Any, low: Any, high: Any, dtype: str) -> None:
-    """Round two sums into the halves of a uint32."""
-    T.ptx[f"cvt.rn.{PTX_TYPES[dtype]}x2.f32"](packed, high, low)
-
-
-def half_of(packed: Any, which: Any, dtype: str) -> Any:
-    """The low (0) or high (1) 16-bit value in a uint32, as fp32."""
-    bits = T.cast(packed >> T.cast(which * 16, "uint32"), "uint16")
-    return T.cast(T.reinterpret(dtype, bits), "float32")

@@ -222,9 +222,10 @@ def test_listings_import_nothing_heavy(tuned_cpu, command):
 
 
 def test_ops(run):
-    (row,) = json.loads(run("ops", "--format", "json").out)
-    assert (row["op"], row["sizes"], row["options"]) == ("gemm", ["m", "n", "k"], {"bias": False})
-    assert "hopper.gemm" in row["templates"]
+    gemm, quantize = json.loads(run("ops", "--format", "json").out)
+    assert (gemm["op"], gemm["sizes"], gemm["options"]["bias"]) == ("gemm", ["m", "n", "k"], False)
+    assert "hopper.gemm" in gemm["templates"]
+    assert (quantize["op"], quantize["options"]["out_dtype"]) == ("quantize_rows", "fp8")
 
 
 def test_doctor_passes_here():

@@ -5,11 +5,11 @@ import tvm
 from tests.helpers import GEMM, assert_linear, operands
 from tuner.measure.operands import compare
 from tuner.measure.results import WrongResultError
-from tuner.ops.dtypes import DTYPES
+from tuner.ops.dtypes import DTYPES, FLOATS
 
 
 @pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize("dtype", GEMM.dtypes)
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_the_declaration_runs_unscheduled(dtype, bias):
     workload = GEMM.workload((1, 1, 1), dtype, {"bias": bias})
     kernel = tvm.compile(GEMM.declare(workload), tvm.target.Target.from_device("cpu"))["main"]
@@ -28,7 +28,7 @@ def test_counts():
     assert GEMM.traffic(workload) == 2 * (10 + 15 + 3 + 6)
 
 
-@pytest.mark.parametrize("dtype", GEMM.dtypes)
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_the_tolerance_notices_one_lost_product(dtype):
     workload = GEMM.workload((32, 32, 18944), dtype)
     x, w = operands(32, 32, 18944, DTYPES[dtype].torch, "cpu")

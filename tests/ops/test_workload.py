@@ -76,14 +76,38 @@ def test_defaults_stay_out_of_the_key():
 @pytest.mark.parametrize(
     ("dtype", "options", "message"),
     [
-        ("float64", {}, "gemm takes dtype bf16, fp16, fp32, not 'float64'"),
+        ("float64", {}, "gemm takes dtype bf16, fp16, fp32, fp8, int8, fp4, not 'float64'"),
         ("bf16", {"bais": True}, "no option 'bais'; its options: bias"),
         ("bf16", {"bias": "maybe"}, "bias must be true or false"),
+        ("bf16", {"x_scale": "row"}, "are for fp8, int8, fp4, not bf16"),
+        ("int8", {"w_scale": "block"}, "block scales are for fp8, on both operands"),
+        ("fp8", {"x_scale": "row", "w_scale": "block"}, "block scales are for fp8, on both"),
+        ("fp8", {"out_dtype": "int32"}, "int32 is for int8 without scales"),
+        ("int8", {"out_dtype": "int32", "bias": True}, "int32 is for int8 without scales"),
+        ("fp4", {}, "K must be even, not 1"),
     ],
 )
 def test_bad_dtypes_and_options(dtype, options, message):
     with pytest.raises(ValueError, match=message):
         GEMM.workload((1, 1, 1), dtype, options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "given", "kept"),
+    [
+        ("fp8", {"x_scale": "Per_Row", "out_dtype": torch.bfloat16}, {}),
+        ("fp8", {"w_scale": "block", "fast_accum": 1}, {"w_scale": "block", "x_scale": "block"}),
+        ("fp16", {"allow_tf32": 1, "activation": "swish"}, {"activation": "silu"}),
+    ],
+)
+def test_one_computation_has_one_key(dtype, given, kept):
+    assert GEMM.workload((1, 1, 1), dtype, given).options == kept
+
+
+def test_int8_sums_cannot_overflow():
+    assert GEMM.workload((1, 1, 2**17 - 1), "int8").shape["k"] * 128**2 < 2**31
+    with pytest.raises(ValueError, match="K must be at most 131071, not 131072"):
+        GEMM.workload((1, 1, 2**17), "int8")
 
 
 def test_operator_names():

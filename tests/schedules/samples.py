@@ -1,38 +1,95 @@
 """Configs that between them take every branch of every generated template."""
 
-from tests.helpers import GEMM
+import pytest
+
 from tuner.candidates import Candidate
+from tuner.ops import OPERATORS
+from tuner.ops.parsing import parse_pairs
 from tuner.schedules import TEMPLATES
 
-# (template, dtype, bias, knobs in their declared order)
+T, F = True, False
+BLOCKS = "x_scale=block"
+# (template, dtype, options, knobs in their declared order)
 _SAMPLES = [
-    ("cpu.gemm", "fp32", True, ("n", 6, 2, 4, 2, 128)),
-    ("cpu.gemm", "fp16", False, ("m", 4, 3, 8, 1, 32)),
-    ("cpu.gemm", "bf16", True, ("n", 1, 1, 1, 1, 32)),
-    ("cpu.gemm", "bf16", True, ("m", 12, 1, 1, 4, 256)),
-    ("cuda.gemm_simt", "fp32", True, (128, 128, 16, 8, 8)),
-    ("cuda.gemm_simt", "fp32", False, (16, 32, 128, 1, 4)),
-    ("cuda.gemm_wmma", "bf16", True, (128, 128, 32, 64, 32)),
-    ("cuda.gemm_wmma", "fp16", False, (16, 16, 128, 16, 16)),
-    ("cuda.gemm_wmma", "fp16", True, (32, 64, 16, 16, 16)),
-    ("hopper.gemm", "bf16", True, (128, 256, 4, 2, 1, 8, False, True)),
-    ("hopper.gemm", "fp16", True, (256, 192, 3, 1, 2, 4, False, False)),
-    ("hopper.gemm", "fp16", False, (128, 112, 7, 2, 2, 16, True, True)),
-    ("hopper.gemm", "bf16", True, (64, 16, 16, 1, 4, 1, False, True)),
-    ("hopper.gemm", "bf16", True, (64, 96, 10, 1, 1, 4, True, False)),
-    ("hopper.narrow_gemm", "bf16", True, (8, 64, 16, 1, True)),
-    ("hopper.narrow_gemm", "fp16", True, (32, 128, 4, 3, True)),
-    ("hopper.narrow_gemm", "bf16", False, (256, 128, 3, 2, False)),
+    ("cpu.gemm", "fp32", "bias=1", ("n", 6, 2, 4, 2, 128)),
+    ("cpu.gemm", "fp16", "", ("m", 4, 3, 8, 1, 32)),
+    ("cpu.gemm", "bf16", "bias=1", ("n", 1, 1, 1, 1, 32)),
+    ("cpu.gemm", "bf16", "bias=1 activation=gelu out_dtype=fp32", ("m", 12, 1, 1, 4, 256)),
+    ("cpu.gemm", "fp8", "bias=1 activation=gelu", ("n", 6, 2, 4, 2, 128)),
+    ("cpu.gemm", "fp8", f"{BLOCKS} out_dtype=fp16 activation=silu", ("n", 4, 2, 4, 1, 32)),
+    ("cpu.gemm", "int8", "out_dtype=int32", ("m", 4, 2, 4, 1, 128)),
+    ("cpu.gemm", "fp4", "x_scale=tensor activation=relu", ("n", 4, 2, 4, 1, 32)),
+    ("cuda.gemm_simt", "fp32", "bias=1", (128, 128, 16, 8, 8)),
+    ("cuda.gemm_simt", "fp32", "", (16, 32, 128, 1, 4)),
+    ("cuda.gemm_simt", "fp8", f"{BLOCKS} bias=1 activation=gelu_tanh", (32, 64, 16, 2, 4)),
+    ("cuda.gemm_simt", "int8", "out_dtype=int32", (32, 64, 32, 2, 4)),
+    ("cuda.gemm_simt", "fp4", "out_dtype=fp32", (32, 64, 32, 2, 4)),
+    ("cuda.gemm_wmma", "bf16", "bias=1", (128, 128, 32, 64, 32)),
+    ("cuda.gemm_wmma", "fp16", "", (16, 16, 128, 16, 16)),
+    ("cuda.gemm_wmma", "fp16", "bias=1 activation=silu out_dtype=fp32", (32, 64, 16, 16, 16)),
+    ("hopper.gemm", "bf16", "bias=1", (128, 256, 4, 2, 1, 8, F, F, T)),
+    ("hopper.gemm", "fp16", "bias=1", (256, 192, 3, 1, 2, 4, F, F, F)),
+    ("hopper.gemm", "fp16", "", (128, 112, 7, 2, 2, 16, T, T, T)),
+    ("hopper.gemm", "bf16", "bias=1 activation=gelu", (64, 16, 16, 1, 4, 1, F, T, T)),
+    ("hopper.gemm", "bf16", "bias=1 activation=relu", (64, 96, 10, 1, 1, 4, T, F, F)),
+    ("hopper.gemm", "fp32", "allow_tf32=1 bias=1", (128, 128, 4, 2, 1, 4, F, F, T)),
+    ("hopper.gemm", "fp8", "bias=1 activation=silu", (256, 128, 4, 1, 2, 4, F, F, T)),
+    ("hopper.gemm", "fp8", "x_scale=tensor out_dtype=fp32", (128, 176, 4, 2, 1, 8, F, F, T)),
+    ("hopper.gemm", "fp8", "fast_accum=1 out_dtype=fp16", (128, 128, 5, 1, 1, 8, T, F, T)),
+    ("hopper.gemm", "fp8", f"{BLOCKS} bias=1", (128, 160, 5, 2, 1, 4, F, F, T)),
+    ("hopper.gemm", "fp8", f"{BLOCKS} out_dtype=fp32", (256, 128, 3, 1, 1, 1, F, F, F)),
+    ("hopper.gemm", "int8", "out_dtype=int32", (128, 256, 4, 2, 1, 8, F, F, T)),
+    ("hopper.gemm", "int8", "bias=1 activation=gelu_tanh", (128, 48, 8, 1, 1, 4, T, F, T)),
+    ("hopper.gemm", "fp4", "bias=1", (128, 144, 4, 2, 2, 4, F, F, T)),
+    ("hopper.gemm", "fp4", "out_dtype=fp32", (64, 64, 8, 1, 1, 1, F, F, F)),
+    ("hopper.narrow_gemm", "bf16", "bias=1", (8, 64, 16, 1, T, T)),
+    ("hopper.narrow_gemm", "fp16", "bias=1 activation=silu", (32, 128, 4, 3, F, T)),
+    ("hopper.narrow_gemm", "bf16", "", (256, 128, 3, 2, F, F)),
+    ("hopper.narrow_gemm", "fp32", "allow_tf32=1", (16, 64, 6, 2, F, T)),
+    ("hopper.narrow_gemm", "fp8", "bias=1 out_dtype=fp32", (128, 64, 4, 2, T, T)),
+    ("hopper.narrow_gemm", "fp8", BLOCKS, (16, 128, 5, 2, F, T)),
+    ("hopper.narrow_gemm", "int8", "", (256, 64, 3, 1, F, F)),
+    ("hopper.narrow_gemm", "int8", "out_dtype=int32", (64, 64, 4, 4, F, T)),
+    ("hopper.narrow_gemm", "fp4", "w_scale=tensor", (8, 128, 6, 2, T, T)),
+    ("hopper.gemv", "bf16", "bias=1", (8, 16, 8, 4, T, T)),
+    ("hopper.gemv", "fp16", "activation=gelu", (16, 32, 2, 2, F, F)),
+    ("hopper.gemv", "fp8", "bias=1 out_dtype=fp32", (16, 16, 16, 2, F, T)),
+    ("hopper.gemv", "int8", "out_dtype=int32", (8, 32, 4, 8, T, T)),
+    ("cpu.quantize_rows", "fp32", "", ("rows",)),
+    ("cpu.quantize_rows", "bf16", "out_dtype=int8 group_size=128", ("groups",)),
+    ("cpu.quantize_rows", "fp16", "out_dtype=fp4", ("none",)),
+    ("cpu.quantize_rows", "fp32", "out_dtype=fp4 scale=row", ("rows",)),
+    ("cuda.quantize_rows", "bf16", "", (256,)),
+    ("cuda.quantize_rows", "fp32", "out_dtype=fp4 group_size=32", (32,)),
+    ("cuda.quantize_rows", "fp16", "out_dtype=int8 scale=tensor", (64,)),
+    ("hopper.quantize_rows", "bf16", "", (256, 3, T)),
+    ("hopper.quantize_rows", "fp16", "group_size=128", (8, 2, F)),
+    ("hopper.quantize_rows", "fp32", "out_dtype=fp4", (64, 8, T)),
+    ("hopper.quantize_rows", "bf16", "out_dtype=int8 scale=row", (128, 4, T)),
 ]
 
 
-def samples(target):
+def samples(target, op=None):
     """Pairs of a candidate and a workload to build it for."""
     return [
         (
-            Candidate(TEMPLATES[name], TEMPLATES[name].config_type(*knobs)),
-            GEMM.workload((512, 512, 512), dtype, {"bias": bias}),
+            Candidate(template, template.config_type(*knobs)),
+            operator.workload([512] * len(operator.size_names), dtype, parse_pairs([options], "")),
         )
-        for name, dtype, bias, knobs in _SAMPLES
-        if target in TEMPLATES[name].targets
+        for name, dtype, options, knobs in _SAMPLES
+        for template in [TEMPLATES[name]]
+        for operator in [OPERATORS[template.op]]
+        if target in template.targets and op in (None, template.op)
     ]
+
+
+def for_samples(wanted=lambda candidate, workload: True):
+    """Run a test on the samples that it wants, each on its own target."""
+    cases = [
+        pytest.param(target, candidate, workload, marks=marks, id=name.replace(" ", ","))
+        for target, marks in (("cpu", ()), ("cuda", pytest.mark.gpu))
+        for candidate, workload in samples(target)
+        if wanted(candidate, workload)
+        for name in [f"{workload.dtype} {candidate}"]
+    ]
+    return pytest.mark.parametrize(("target", "candidate", "workload"), cases)

@@ -14,6 +14,9 @@ from tuner.schedules.toolchain.errors import CompileError
 EXPECTED = {
     "hopper.gemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "mbarrier"),
     "hopper.narrow_gemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "ld.shared"),
+    "hopper.gemv": ("mma.sync.aligned", "ld.global.L1::no_allocate"),
+    "hopper.quantize_rows": ("ld.global.v4",),
+    "cuda.quantize_rows": ("threadIdx.x",),
     "cuda.gemm_wmma": ("wmma::mma_sync", "__syncthreads"),
     "cuda.gemm_simt": ("__syncthreads",),
 }
@@ -42,12 +45,12 @@ def test_samples_compile_cleanly(candidate, workload):
     assert "Performance Loss" not in cubin.log  # wgmma serialised, or setmaxnreg ignored
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp32", "fp8", "int8", "fp4"])
 def test_configs_drawn_from_the_space_compile(dtype):
     workload, draw = GEMM.workload((512, 4096, 4096), dtype), random.Random(0)
     for template in templates_of("gemm", ["tvm"]):
         configs = template.configs(workload, H100)
-        for config in draw.sample(configs, min(len(configs), 5)):
+        for config in draw.sample(configs, min(len(configs), 3)):
             compile_for(Candidate(template, config), workload, H100)
 
 

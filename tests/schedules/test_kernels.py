@@ -5,70 +5,87 @@ import random
 import pytest
 import torch
 
-from tests.helpers import GEMM, assert_linear, operands
-from tests.schedules.samples import samples
+from tests.helpers import GEMM, assert_linear, operands, same_bits, values_of
+from tests.schedules.late_copy import written_late
+from tests.schedules.samples import for_samples
 from tuner.candidates import Candidate
-from tuner.ops.dtypes import DTYPES
-from tuner.ops.gemm import has_bias
+from tuner.measure.operands import Operands, compare
+from tuner.ops import get_operator
+from tuner.ops.dtypes import DTYPES, NARROW
+from tuner.ops.gemm_options import spec_of
+from tuner.ops.operator import Tolerance
+from tuner.ops.parsing import parse_pairs
 from tuner.schedules import templates_of
 from tuner.schedules.device import find_device
-from tuner.search_db import KernelStore
-from tuner.workers.compiler import CompilePool, default_jobs
 
-SHAPES = [
-    (1, 1, 1), (1, 8, 8), (37, 1001, 523), (129, 7, 1), (3, 264, 72), (257, 520, 1096),
-    (512, 512, 512), (2100, 4136, 136),
-]  # fmt: skip
-CASES = [
-    pytest.param(target, *sample, marks=marks, id=str(sample[0]).replace(" ", ","))
-    for target, marks in (("cpu", ()), ("cuda", pytest.mark.gpu))
-    for sample in samples(target)
-]
+SHAPES = {
+    "gemm": [
+        (1, 1, 1), (1, 8, 32), (37, 1001, 523), (129, 7, 2), (3, 264, 96), (37, 1002, 522),
+        (257, 520, 1120), (512, 512, 512), (2100, 4136, 288),
+    ],
+    "quantize_rows": [(1, 1), (1, 8), (37, 523), (129, 2), (70, 328), (35, 522), (1030, 512)],
+}  # fmt: skip
 
 
-@pytest.fixture(scope="module")
-def pool(tmp_path_factory):
-    store = KernelStore(tmp_path_factory.mktemp("kernels") / "tuner.db")
-    with CompilePool(store, default_jobs()) as pool:
-        yield pool
+def resized(workload, *sizes):
+    return workload.resized(dict(zip(workload.shape, sizes, strict=True)))
 
 
-def start_building(pool, pairs, device):
-    for candidate, workload in pairs:
-        if candidate.accepts(workload, device):
-            pool.build(candidate, workload, device)
+def is_linear(candidate, workload):
+    return (
+        workload.op == "gemm" and workload.dtype not in NARROW and {*workload.options} <= {"bias"}
+    )
 
 
-def load(pool, target, candidate, workload):
-    device = find_device(target)
-    if not candidate.accepts(workload, device):
-        pytest.skip(f"not for {device}")
-    start_building(pool, samples(target), device)
-    return candidate.load(workload, device, pool.build(candidate, workload, device).result())
+def check(kernel, workload, target):
+    """Between guard bands, against the operator's reference."""
+    data = Operands(workload, find_device(target), seed=0)
+    kernel(*data.arguments)
+    data.check(get_operator(workload.op).tolerance(workload))
+    return data
 
 
-def check(kernel, workload, shape, target):
+def raw(tensor):
+    """A view that torch can copy."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
+@for_samples()
+def test_awkward_sizes(kernel, target, candidate, workload):
+    op, device = get_operator(workload.op), find_device(target)
+    valid = [w for shape in SHAPES[op.name] if not op.flaw(w := resized(workload, *shape))]
+    taken = [sized for sized in valid if candidate.accepts(sized, device)]
+    assert len(taken) >= (3 if candidate.template.name.startswith("hopper") else len(valid))
+    for sized in (*taken, *op.kin(taken[-2])):
+        check(kernel, sized, target)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [("bf16", ""), ("fp32", ""), ("fp8", ""), ("fp8", "x_scale=block"), ("int8", ""), ("fp4", "")],
+)
+def test_configs_drawn_from_the_space(pool, target, dtype, options):
+    device, draw = find_device(target), random.Random(f"{dtype} {options}")
+    workload = GEMM.workload((300, 520, 544), dtype, parse_pairs([f"bias=1 {options}"], ""))
+    few_rows = resized(workload, 9, 520, 544)
+    built = [
+        (candidate, pool.build(candidate, workload, device))
+        for template in templates_of("gemm", ["tvm"])
+        for configs in [template.configs(workload, device) or template.configs(few_rows, device)]
+        for config in draw.sample(configs, min(len(configs), 10 if target == "cuda" else 2))
+        for candidate in [Candidate(template, config)]
+    ]
+    assert built
+    for candidate, library in built:
+        kernel = candidate.load(workload, device, library.result())
+        for sized in (workload, resized(workload, 2500, 2696, 544))[: 1 + (target == "cuda")]:
+            check(kernel, sized, target)
+
+
+@for_samples(is_linear)
+def test_nan_and_infinity_stay_in_their_rows(kernel, target, candidate, workload):
     dtype = DTYPES[workload.dtype].torch
-    inputs = operands(*shape, dtype, target, has_bias(workload))
-    y = torch.full(shape[:2], torch.nan, dtype=dtype, device=target)
-    kernel(*inputs, y)
-    assert_linear(y, *inputs)
-
-
-@pytest.mark.parametrize(("target", "candidate", "workload"), CASES)
-def test_awkward_sizes(pool, target, candidate, workload):
-    kernel, device = load(pool, target, candidate, workload), find_device(target)
-    resized = {shape: workload.resized(dict(zip("mnk", shape, strict=True))) for shape in SHAPES}
-    taken = [shape for shape in SHAPES if candidate.accepts(resized[shape], device)]
-    assert len(taken) >= (3 if candidate.template.name.startswith("hopper") else len(SHAPES))
-    for shape in taken:
-        check(kernel, workload, shape, target)
-
-
-@pytest.mark.parametrize(("target", "candidate", "workload"), CASES)
-def test_nan_and_infinity_stay_in_their_rows(pool, target, candidate, workload):
-    kernel, dtype = load(pool, target, candidate, workload), DTYPES[workload.dtype].torch
-    x, *rest = operands(70, 72, 200, dtype, target, has_bias(workload))
+    x, *rest = operands(70, 72, 200, dtype, target, spec_of(workload).bias)
     x[3, 199], x[69, 0] = torch.nan, torch.inf
     y = torch.zeros(70, 72, dtype=dtype, device=target)
     kernel(x, *rest, y)
@@ -78,64 +95,86 @@ def test_nan_and_infinity_stay_in_their_rows(pool, target, candidate, workload):
     assert_linear(y[finite], x[finite], *rest)
 
 
-@pytest.mark.parametrize(("target", "candidate", "workload"), CASES)
-def test_sums_may_pass_the_largest_half(pool, target, candidate, workload):
-    kernel, dtype = load(pool, target, candidate, workload), DTYPES[workload.dtype].torch
+@for_samples(is_linear)
+def test_sums_may_pass_the_largest_half(kernel, target, candidate, workload):
+    dtype = DTYPES[workload.dtype].torch
     x = torch.full((2, 1024), 256.0, dtype=dtype, device=target)
     w = torch.ones(8, 1024, dtype=dtype, device=target)
     w[:, 640:] = -1  # the running sum reaches 163,840 and comes back to 65,536 - 32
     w[:, 0] = 0.875
-    bias = [torch.zeros(8, dtype=dtype, device=target)] * has_bias(workload)
+    bias = [torch.zeros(8, dtype=dtype, device=target)] * spec_of(workload).bias
     y = torch.zeros(2, 8, dtype=dtype, device=target)
     kernel(x, w, *bias, y)
     assert torch.equal(y, torch.full_like(y, 65504))
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
-def test_configs_drawn_from_the_space(pool, target, dtype):
-    device, workload = find_device(target), GEMM.workload((300, 520, 264), dtype, {"bias": True})
-    draw = random.Random(0)
-    candidates = [
-        Candidate(template, config)
-        for template in templates_of("gemm", ["tvm"])
-        if (configs := template.configs(workload, device))
-        for config in draw.sample(configs, 24 if target == "cuda" else 4)
-    ]
-    start_building(pool, [(candidate, workload) for candidate in candidates], device)
-    for candidate in candidates:
-        kernel = load(pool, target, candidate, workload)
-        for shape in ((300, 520, 264), (2500, 2696, 264)):
-            check(kernel, workload, shape, target)
+@for_samples(lambda _, workload: workload.dtype in NARROW)
+def test_every_code_has_its_value(kernel, target, candidate, workload):
+    """Each row of x holds one byte, so each result is one product, or two of fp4."""
+    sized = resized(workload, 256, 256, 512)
+    x, w, *others, y = Operands(sized, find_device(target), seed=0).arguments
+    for codes in (x, w):
+        raw(codes).zero_()[:, 77] = torch.arange(256)
+        raw(codes)[values_of(codes).isnan().any(1)] = 0
+    for scale in others[spec_of(sized).bias :]:
+        scale.fill_(2**-5)
+    kernel(x, w, *others, y)
+    (expected,) = GEMM.reference(sized, (x, w, *others))
+    rounding = DTYPES[spec_of(sized).out_dtype].epsilon * 4
+    compare("y", y, expected, Tolerance(rounding, min(rounding, 2**-16)))
 
 
-@pytest.mark.parametrize(("target", "candidate", "workload"), CASES)
-def test_repeats_give_the_same_bits(pool, target, candidate, workload):
-    kernel, dtype = load(pool, target, candidate, workload), DTYPES[workload.dtype].torch
-    inputs = operands(40, 264, 2048, dtype, target, has_bias(workload))
-    results = torch.zeros(8, 40, 264, dtype=dtype, device=target)
+@for_samples(lambda _, workload: workload.op == "quantize_rows")
+def test_every_half_is_quantised_as_torch_does(kernel, target, candidate, workload):
+    """Neighbours share a row, so scales run from the least to the largest."""
+    op, sized = get_operator(workload.op), resized(workload, 256, 256)
+    arguments = Operands(sized, find_device(target), seed=0).arguments
+    x, count = arguments[0], len(op.inputs(sized))
+    patterns = torch.arange(2**16, device=target).short().view(256, 256)
+    x.copy_(patterns.view(x.dtype if x.itemsize == 2 else torch.bfloat16).nan_to_num(0, 0, 0))
+    kernel(*arguments)
+    for got, expected in zip(
+        arguments[count:], op.reference(sized, arguments[:count]), strict=True
+    ):
+        assert torch.equal(values_of(got), expected)
+
+
+@for_samples(lambda _, workload: workload.op == "gemm")
+def test_repeats_give_the_same_bits(kernel, target, candidate, workload):
+    *inputs, first = check(kernel, resized(workload, 40, 264, 2048), target).arguments
+    results = [torch.zeros_like(first) for _ in range(8)]
     module = torch.get_device_module(target)
     module.synchronize()
     for y, stream in zip(results, [module.Stream(), module.Stream()] * 4, strict=True):
         with module.stream(stream):
             kernel(*inputs, y)
     module.synchronize()
-    assert_linear(results[0], *inputs)
-    assert (results == results[0]).all()
+    assert all(same_bits(y, first) for y in results)
 
 
-@pytest.mark.parametrize(
-    ("target", "candidate", "workload"), [c for c in CASES if "hopper" in c.id]
-)
-def test_each_call_waits_for_the_one_that_writes_its_operands(pool, target, candidate, workload):
+def starts_early(candidate, workload):
+    return getattr(candidate.config, "early_start", False)
+
+
+@for_samples(starts_early)
+def test_an_early_start_sees_what_the_last_kernel_wrote(kernel, target, candidate, workload):
+    sized = resized(workload, *(24, 264, 512)[-len(workload.shape) :])
+    count = len(get_operator(sized.op).inputs(sized))
+    arguments = check(kernel, sized, target).arguments
+    expected = [raw(output).clone() for output in arguments[count:]]
+    for tensor in arguments[:count]:
+        with written_late(tensor):
+            kernel(*arguments)
+        assert all(map(same_bits, arguments[count:], expected))
+
+
+@for_samples(lambda *sample: is_linear(*sample) and "hopper" in sample[0].template.name)
+def test_each_call_waits_for_the_one_that_writes_its_operands(kernel, target, candidate, workload):
     """An early start overlaps calls: here each reads, as x, w or bias, what the last wrote."""
-    kernel, dtype = load(pool, target, candidate, workload), DTYPES[workload.dtype].torch
-    identity, start = (
-        torch.eye(512, dtype=dtype, device=target),
-        operands(512, 1, 512, dtype, target)[0],
-    )
-    a, b = torch.empty_like(start), torch.empty_like(start)
-    zeros = torch.zeros_like(start)
-    bias = [zeros[0]] * has_bias(workload)
+    dtype = DTYPES[workload.dtype].torch
+    identity = torch.eye(512, dtype=dtype, device=target)
+    start, a, b, zeros = torch.zeros(4, 512, 512, dtype=dtype, device=target)
+    bias = [zeros[0]] * spec_of(workload).bias
 
     def chain():
         for _ in range(8):

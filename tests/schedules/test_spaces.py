@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import A100, GEMM, H100, script
 from tuner.candidates import Candidate
+from tuner.ops.dtypes import NARROW
 from tuner.schedules import TEMPLATES, parse_backends, templates_of
 from tuner.schedules.cpu.gemm import CpuGemmConfig
 from tuner.schedules.device import Device
@@ -26,12 +27,12 @@ sizes = st.integers(1, 40) | st.integers(1, 5000).map(lambda n: n * 8) | st.inte
     sizes, sizes, sizes, st.sampled_from(GEMM.dtypes), st.sampled_from([H100, A100, ADA, AVX2, ARM])
 )
 def test_every_template_that_applies_has_configs_with_finite_features(m, n, k, dtype, device):
-    workload = GEMM.workload((m, n, k), dtype)
+    workload = GEMM.workload((m, n, min(2 * k, 2**16) if dtype in NARROW else k), dtype)
     templates = [t for t in templates_of("gemm", ["tvm"]) if t.applies(workload, device)]
     assert templates
     for template in templates:
         configs = template.configs(workload, device)
-        assert configs or (template.name == "hopper.narrow_gemm" and m > 1024)
+        assert configs or m > {"hopper.narrow_gemm": 512, "hopper.gemv": 16}[template.name]
         for config in configs[:: max(len(configs) // 20, 1)]:
             features = template.features(config, workload, device)
             assert all(map(math.isfinite, features.values()))
@@ -44,6 +45,9 @@ def test_every_template_that_applies_has_configs_with_finite_features(m, n, k, d
         ((1, 8, 8), "fp16", H100, True),
         ((64, 64, 68), "bf16", H100, False),
         ((64, 68, 64), "bf16", H100, False),
+        ((64, 72, 80), "fp8", H100, True),
+        ((64, 72, 72), "int8", H100, False),
+        ((64, 72, 80), "fp4", H100, False),
         ((64, 64, 64), "fp32", H100, False),
         ((64, 64, 64), "bf16", A100, False),
         ((2**31, 64, 64), "bf16", H100, False),
@@ -118,11 +122,11 @@ def test_spaces_need_neither_torch_nor_tvm():
         """
         import sys
         from tuner.ops import get_operator
-        from tuner.schedules import TEMPLATES
+        from tuner.schedules import templates_of
         from tuner.schedules.device import Device
         workload = get_operator("gemm").workload("64x64x64", "bf16")
         device = Device("cuda", "H100", "sm_90", 132, 227 << 10)
-        assert sum(len(t.configs(workload, device)) for t in TEMPLATES.values()) > 50
+        assert sum(len(t.configs(workload, device)) for t in templates_of("gemm", ["tvm"])) > 50
         print({"torch", "tvm", "numpy", "xgboost"} & sys.modules.keys())
         """
     )

@@ -10,7 +10,7 @@ from tuner.ops.parsing import parse_pairs
 from tuner.reports import formats
 from tuner.reports.filters import Filter
 from tuner.reports.listings import key_fields, row_order, stored_workload
-from tuner.schedules import TEMPLATES
+from tuner.schedules import GENERATED, TEMPLATES
 from tuner.schedules.device import find_device
 from tuner.schedules.toolchain.errors import ToolchainError
 from tuner.search.settings import Settings
@@ -39,7 +39,8 @@ def bench(
     format = formats.parse_format(format)
     wanted = Filter.parse(op, shape, dtype, option)
     knobs = parse_pairs(knob or (), "knob")
-    known = {k.name for template in TEMPLATES.values() for k in template.config_type.knobs()}
+    ours = [template for template in TEMPLATES.values() if template.backend == GENERATED]
+    known = {k.name for template in ours for k in template.config_type.knobs()}
     for name in knobs.keys() - known:
         raise ValueError(f"no template has a knob {name!r}; known: {', '.join(sorted(known))}")
     device, path = find_device(target), flags.chosen_database(context, db)

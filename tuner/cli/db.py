@@ -51,7 +51,7 @@ def show(
     option: flags.Options = None,
     target: Target = None,
     device: DeviceName = None,
-    top: Top = 10,
+    top: Top = 3,
     db: flags.Db = None,
     format: flags.Format = "table",
 ) -> None:

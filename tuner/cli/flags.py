@@ -29,7 +29,9 @@ Target = Annotated[
 ]
 Backends = Annotated[
     list[str] | None,
-    typer.Option("--backend", metavar="LIST", help="tvm (generated kernels), torch. Default: all."),
+    typer.Option(
+        "--backend", metavar="LIST", help="tvm (generated), cublaslt, torch. Default: all."
+    ),
 ]
 Db = Annotated[
     str | None,

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from tuner.ops import Workload, get_operator
+from tuner.ops.dtypes import DTYPES
 from tuner.schedules.device import Device
 
 _MAX_COPIES = 256
@@ -23,7 +24,7 @@ def bytes_needed(workload: Workload, device: Device) -> int:
     op = get_operator(workload.op)
     copies = weight_copies(workload, device)
     return sum(
-        t.nbytes * (copies if t.weight else 1) + 8 * t.numel
+        t.nbytes * (copies if t.weight else 1) + 8 * t.numel * DTYPES[t.dtype].per_element
         for t in (*op.inputs(workload), *op.outputs(workload))
     )
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tuner.measure.memory import weight_copies
 from tuner.measure.results import WrongResultError
-from tuner.ops import Operand, Workload, get_operator
+from tuner.ops import Operand, Workload, get_operator, narrow
 from tuner.ops.dtypes import DTYPES
 from tuner.ops.operator import Tolerance
 from tuner.schedules.device import Device
@@ -28,7 +28,9 @@ class Guarded:
         size = operand.nbytes + 2 * _GUARD_BYTES
         self._bytes = torch.full((size,), _POISON, dtype=torch.uint8, device=target)
         inner = self._bytes[_GUARD_BYTES:-_GUARD_BYTES]
-        self.tensor = inner.view(DTYPES[operand.dtype].torch).view(operand.shape)
+        self.tensor = inner.view(DTYPES[operand.dtype].torch).as_strided(
+            operand.shape, operand.strides()
+        )
 
     def poison(self) -> None:
         self._bytes.fill_(_POISON)
@@ -64,7 +66,7 @@ class Operands:
         """Argument lists that differ only in where their weights lie."""
         weights = {index for index, operand in enumerate(self._specs) if operand.weight}
         return [self.arguments] + [
-            [t.clone() if index in weights else t for index, t in enumerate(self.arguments)]
+            [_clone(t) if index in weights else t for index, t in enumerate(self.arguments)]
             for _ in range(weight_copies(self.workload, self.device) - 1)
         ]
 
@@ -83,9 +85,16 @@ class Operands:
             compare(output.name, output.tensor, expected, tolerance)
 
 
+def _clone(tensor: Tensor) -> Tensor:
+    """By its bytes, since torch cannot copy fp4."""
+    return tensor.view(torch.uint8).clone().view(tensor.dtype)
+
+
 def compare(name: str, got: Tensor, expected: Tensor, tolerance: Tolerance) -> None:
     """Element by element, since one score for a whole matrix would hide a few wrong ones."""
     count, first = 0, None
+    if got.element_size() == 1:
+        got = narrow.decode(got, torch.float32)
     chunks = zip(got.reshape(-1).split(_CHUNK), expected.reshape(-1).split(_CHUNK), strict=True)
     for index, (ours, theirs) in enumerate(chunks):
         excess = (ours - theirs).abs_().sub_(theirs.abs(), alpha=tolerance.relative)

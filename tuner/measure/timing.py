@@ -20,6 +20,7 @@ Launch = Callable[[Sequence[Tensor]], object]
 _GRAPH_US = 300  # a replay's own cost, a few microseconds, must vanish beside its kernels'
 _MAX_GRAPH_CALLS = 256
 _CPU_SAMPLE_S = 0.002
+_LEAST_ROUNDS = 7
 
 
 class GraphTimer:
@@ -96,13 +97,15 @@ def time_together(timers: Sequence[Timer], seconds: float) -> list[list[float]]:
     start = time.perf_counter()
     for read in [timer.sample() for timer in timers]:
         read()
-    rounds = min(max(round(seconds / (time.perf_counter() - start)), 7), 200)
+    rounds = min(max(round(seconds / (time.perf_counter() - start)), _LEAST_ROUNDS), 200)
     shuffle = random.Random(0).sample
-    order = [i for _ in range(rounds) for i in shuffle(range(len(timers)), len(timers))]
-    samples: list[list[float]] = [[] for _ in timers]
-    for index, read in [(index, timers[index].sample()) for index in order]:
-        samples[index].append(read())
-    return samples
+    reads: list[list[Callable[[], float]]] = [[] for _ in timers]
+    for done in range(rounds):
+        if done >= _LEAST_ROUNDS and time.perf_counter() - start > 2 * seconds:
+            break  # other work has taken the machine since the first round
+        for index in shuffle(range(len(timers)), len(timers)):
+            reads[index].append(timers[index].sample())
+    return [[read() for read in own] for own in reads]
 
 
 @cache

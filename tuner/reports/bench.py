@@ -1,4 +1,4 @@
-"""`tuner bench`: time stored winners again, interleaved with torch."""
+"""`tuner bench`: time stored winners again, interleaved with the vendors' kernels."""
 
 from __future__ import annotations
 
@@ -25,52 +25,68 @@ _RACE_S = 0.5
 
 BENCH = Listing(
     (*WORKLOAD_FIELDS, "device", "template", "config", "generated_us", "vendor_us", "speedup",
-     "tflops", "noise"),
-    (*WORKLOAD_COLUMNS, *TIME_COLUMNS, Column("TFLOP/s", "tflops", "{:.3g}"),
-     Column("generated kernel", describe_kernel)),
+     "vendor", "torch_us", "tflops", "noise"),
+    (*WORKLOAD_COLUMNS, *TIME_COLUMNS, Column("torch us", "torch_us", "{:.1f}"),
+     Column("TFLOP/s", "tflops", "{:.4g}"), Column("generated kernel", describe_kernel)),
 )  # fmt: skip
 
 
-def bench_row(session: Session, winner: Winner, knobs: Mapping[str, str]) -> Row:
-    """Verify and time a workload's best generated kernel beside its fastest vendor kernel.
+def bench_row(
+    session: Session,
+    winner: Winner,
+    knobs: Mapping[str, str],
+    also: Mapping[str, Mapping[str, str]] | None = None,
+    seconds: float = _RACE_S,
+) -> Row:
+    """Verify and time a workload's best generated kernel beside the fastest of each vendor.
 
     `knobs` overrides some of the generated config's values, where its template has those knobs.
+    Each entry of `also` is a further field of the row: the time with those overrides instead.
     """
     workload, device = stored_workload(winner.workload), session.device
     stored = (Candidate.of(standing.trial) for standing in winner.standings)
     usable = [c for c in stored if c and c.accepts(workload, device)]
-    ours = next((c for c in usable if c.generated), None)
-    if ours is None:
+    best = next((c for c in usable if c.generated), None)
+    if best is None:
         raise RuntimeError("no generated kernel is tuned for it; run `tuner search`")
-    ours = Candidate(ours.template, ours.config.changed(knobs))
-    if flaw := ours.template.flaw(ours.config, workload, device):
-        raise RuntimeError(f"{ours} is not valid: {flaw}")
+    ours = {
+        field: Candidate(best.template, best.config.changed(changes))
+        for field, changes in {"generated_us": knobs, **(also or {})}.items()
+    }
+    for candidate in ours.values():
+        if flaw := candidate.template.flaw(candidate.config, workload, device):
+            raise RuntimeError(f"{candidate} is not valid: {flaw}")
     plain = Candidate(plain_template(workload.op), Config())
-    vendors = dict.fromkeys([plain, *[c for c in usable if not c.generated][:1]])
-    rivals = [session.build(candidate, workload) for candidate in (ours, *vendors)]
-    for built in rivals:
-        session.measurer.verify(built, workload)
-    generated, *others = session.measurer.race(rivals, workload, _RACE_S)
-    vendor = min(others, key=lambda timing: timing.latency_us)
+    vendors = list({c.template: c for c in [plain, *usable[::-1]] if not c.generated}.values())
+    rivals = list(dict.fromkeys([*ours.values(), *vendors]))
+    built = [session.build(candidate, workload) for candidate in rivals]
+    for kernel in built:
+        session.measurer.verify(kernel, workload)
+    timings = dict(zip(rivals, session.measurer.race(built, workload, seconds), strict=True))
+    shown, vendor = ours["generated_us"], min(vendors, key=lambda c: timings[c].latency_us)
     row = key_fields(winner.device, winner.workload)
+    timed = {**ours, "vendor_us": vendor, "torch_us": plain}
     return row | {
-        "template": ours.template.name,
-        "config": ours.config.to_json(),
-        "generated_us": round(generated.latency_us, 3),
-        "vendor_us": round(vendor.latency_us, 3),
-        "speedup": round(vendor.latency_us / generated.latency_us, 4),
-        "tflops": round(tflops(row, generated.latency_us), 4),
-        "noise": round(generated.noise + vendor.noise, 4),
+        **{field: round(timings[candidate].latency_us, 3) for field, candidate in timed.items()},
+        "template": shown.template.name,
+        "config": shown.config.to_json(),
+        "scratch_bytes": shown.scratch_bytes(workload, device) or 0,
+        "vendor": vendor.template.backend,
+        "speedup": round(timings[vendor].latency_us / timings[shown].latency_us, 4),
+        "tflops": round(tflops(row, timings[shown].latency_us), 4),
+        "noise": round(timings[shown].noise + timings[vendor].noise, 4),
     }
 
 
 def summary(rows: Sequence[Row]) -> list[str]:
-    """A line for each operator and dtype."""
+    """For each operator and dtype: a line against the fastest vendor, and one against torch."""
     groups: dict[str, list[float]] = {}
     for row in rows:
-        groups.setdefault(f"{row['op']} {row['dtype']}", []).append(row["speedup"])
+        for peer in ("vendor", "torch"):
+            name = f"{row['op']} {row['dtype']}: generated over {peer}"
+            groups.setdefault(name, []).append(row[f"{peer}_us"] / row["generated_us"])
     return [
-        f"{name}: generated over vendor, geometric mean {statistics.geometric_mean(ratios):.3f}x,"
+        f"{name}, geometric mean {statistics.geometric_mean(ratios):.3f}x,"
         f" lowest {min(ratios):.3f}x, {sum(r < 1 for r in ratios)} of {len(ratios)} slower"
         for name, ratios in groups.items()
     ]

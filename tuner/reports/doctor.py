@@ -33,7 +33,7 @@ _PINS = {
 
 
 def doctor_rows(database: Path) -> list[Row]:
-    """Status is `ok`, `missing`, or `optional` for what only a GPU that is not here would need."""
+    """Status is `ok`, `missing`, or `optional` for what this machine can do without."""
     rows = [_check("python", platform.python_version)]
     rows += [_check(name, _package, name) for name in ("torch", *_PINS, "xgboost")]
     rows += [_check("CPU", _cpu), _check("C compiler", lambda: " ".join(linker.c_compiler()))]
@@ -44,6 +44,8 @@ def doctor_rows(database: Path) -> list[Row]:
     ]
     if gpu[0]["status"] == "ok":
         gpu.append(_check("CUDA runtime", lambda: loader.load_runtime("cuda") or "loads"))
+        library = _check("cuBLASLt", _package, "nvmath-python")
+        gpu.append(library if library["status"] == "ok" else library | {"status": "optional"})
     else:
         gpu = [row if row["status"] == "ok" else row | {"status": "optional"} for row in gpu]
     return [

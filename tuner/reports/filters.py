@@ -66,7 +66,7 @@ class Filter:
             and self.device in device["name"].lower()
             and (not shapes or any(sizes.items() <= shape.items() for sizes in shapes))
             and all(
-                options.get(name, OPERATORS[op].options[name].default) == value
+                (OPERATORS[op].option_defaults(workload["dtype"]) | options).get(name) == value
                 for name, value in self.options.get(op, {}).items()
             )
         )

@@ -51,7 +51,7 @@ TRIALS = Listing(
      "latency_us", "scratch_bytes", "error", "stale", "versions", "created_at"),
     (*WORKLOAD_COLUMNS, Column("rank", "rank", "{}"),
      Column("confirmed us", "confirmed_us", "{:.1f}"), Column("trial us", "latency_us", "{:.1f}"),
-     Column("status", "status"), _STALE, Column("scratch", "scratch_bytes", "{}", optional=True),
+     Column("status", "status"), _STALE, Column("workspace", "scratch_bytes", "{}", optional=True),
      Column("config", lambda row: ": ".join(filter(None, (describe_kernel(row), row["error"]))))),
 )  # fmt: skip
 MISSES = Listing(

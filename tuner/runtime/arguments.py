@@ -35,6 +35,8 @@ def check_tensors(op: Operator, arguments: Sequence[object], out: object) -> Non
 
 def check_out(op: Operator, call: Call, out: Tensor) -> None:
     """Raise unless `out` can take the call's one result."""
+    if len(call.result_shapes) > 1:
+        raise ValueError(f"out is for one result; {op.name} has {len(call.result_shapes)}")
     (shape,), (output,) = call.result_shapes, op.outputs(call.workload)
     if out.shape != shape:
         raise ValueError(f"out has shape {tuple(out.shape)}; it must be {shape}")

@@ -12,7 +12,7 @@ import torch
 from loguru import logger
 
 from tuner.candidates import Candidate, by_distance
-from tuner.ops import Workload
+from tuner.ops import Workload, get_operator
 from tuner.runtime.plans import Choice
 from tuner.schedules import TEMPLATES, parse_backends
 from tuner.schedules.device import Device
@@ -78,11 +78,12 @@ class Catalog:
 
     def _standings(self, workload: Workload, device: Device) -> Iterator[tuple[Workload, Standing]]:
         backends = parse_backends(os.environ.get("TUNER_BACKENDS"), "TUNER_BACKENDS")
-        for winner in self.winners(workload, device):
-            for standing in winner.standings:
-                template = TEMPLATES.get(standing.trial.template)
-                if template and (backends is None or template.backend in backends):
-                    yield workload.resized(winner.workload["shape"]), standing
+        for relative in (workload, *get_operator(workload.op).kin(workload)):
+            for winner in self.winners(relative, device):
+                for standing in winner.standings:
+                    template = TEMPLATES.get(standing.trial.template)
+                    if template and (backends is None or template.backend in backends):
+                        yield relative.resized(winner.workload["shape"]), standing
 
     def _load(
         self, standing: Standing, tuned: Workload, workload: Workload, device: Device
@@ -105,7 +106,9 @@ class Catalog:
                 # The knobs have changed, so only what was recorded is known of this kernel.
                 if library is None or workload != tuned:
                     return None
-                function, scratch = load_kernel(library, device.target), trial.scratch_bytes
+                assert isinstance(template, GeneratedTemplate)
+                function = template.adapted(load_kernel(library, device.target), workload)
+                scratch = trial.scratch_bytes
             else:
                 if candidate.generated and library is None:
                     library = store.find(candidate.kernel_name(workload, device))

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from tuner.ops import Operator, Workload
 from tuner.ops.operator import Call
-from tuner.ops.workload import OptionValue
 from tuner.runtime.arguments import check_out, check_tensors
 from tuner.runtime.catalog import Catalog, capturing, open_catalog
 from tuner.runtime.misses import miss_policy, miss_reporter
@@ -23,7 +22,7 @@ from tuner.schedules.device import Device, cpu_device, cuda_device
 from tuner.schedules.template import Template
 from tuner.search_db import database_path
 
-Options = tuple[tuple[str, OptionValue], ...]
+Options = tuple[tuple[str, object], ...]  # as the caller gave them
 
 _MAX_PLANS = 1 << 15
 _RECHECK_S = 0.5  # how often a miss looks for a new record
@@ -68,7 +67,11 @@ class Dispatcher:
             check_tensors(op, arguments, out)
             raise
         signature = tuple(signature)
-        plan = self._plans.get(signature)
+        try:
+            plan = self._plans.get(signature)
+        except TypeError:  # an option is a list, or the like
+            op.parse_options({name: value for name, value in options if value is not None})
+            raise
         if plan is None:
             with self._lock:
                 plan = self._plan(signature, op, arguments, out, options)
@@ -95,7 +98,7 @@ class Dispatcher:
         if tracked or 0 in call.workload.shape.values():
             plan = plain_plan(op, call, place)
         else:
-            plan = self._tuned_plan(signature, op, call, arguments, out)
+            plan = self._tuned_plan(signature, op, call, arguments, out, options)
             if capturing(device_of(place)):  # it may be a fallback, with nothing compiled
                 return plan
         if len(self._plans) >= _MAX_PLANS:
@@ -104,7 +107,13 @@ class Dispatcher:
         return plan
 
     def _tuned_plan(
-        self, signature: object, op: Operator, call: Call, arguments: Arguments, out: Tensor | None
+        self,
+        signature: object,
+        op: Operator,
+        call: Call,
+        arguments: Arguments,
+        out: Tensor | None,
+        options: Options,
     ) -> Plan:
         workload, place = call.workload, arguments[0].device
         device, catalog = device_of(place), open_catalog(database_path())
@@ -132,7 +141,7 @@ class Dispatcher:
                 recheck_at = time.monotonic() + _RECHECK_S
                 if catalog.stamp() != stamp:
                     with self._lock:
-                        plan = self._plan(signature, op, arguments, out, workload.settings)
+                        plan = self._plan(signature, op, arguments, out, options)
                     return plan(arguments, out)
             report()
             return plain(arguments, out)

@@ -2,20 +2,76 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from tuner.ops import get_operator
-from tuner.runtime.dispatch import DISPATCHER
+from tuner.runtime.dispatch import DISPATCHER, Options
 
 _call = DISPATCHER.call
-_GEMM = get_operator("gemm")
+_GEMM, _QUANTIZE_ROWS = get_operator("gemm"), get_operator("quantize_rows")
 
 
-def gemm(x: Tensor, w: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
-    """`x @ w.T + bias`, as `torch.nn.functional.linear`, by the fastest kernel in the database.
+def gemm(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    x_scale: Tensor | float | None = None,
+    w_scale: Tensor | float | None = None,
+    out_dtype: torch.dtype | str | None = None,
+    fast_accum: bool = False,
+    allow_tf32: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`activation(x @ w.T * scales + bias)`, by the fastest kernel in the database.
 
-    x is [..., K], w is [N, K], bias is [N] and the result is [..., N]. All are fp16, bf16 or fp32
-    alike, and on one device. With `out`, the result is written there.
+    x is [..., K], w is [N, K], bias is [N] and the result is [..., N], as in
+    `torch.nn.functional.linear`. With `out`, the result is written there.
+
+    x and w share a type: bf16, fp16, fp32, fp8 (e4m3), int8 or fp4. The last three take scales:
+    one for the tensor, one for each row or, for fp8, [..., K/128] and [N/128, K/128] for blocks.
+    `activation` is "relu", "gelu", "gelu_tanh" or "silu". `fast_accum` lets fp8 sums stay in the
+    tensor cores' 14 bits, and `allow_tf32` lets fp32 operands be rounded to TF32.
     """
-    result: Tensor = _call(_GEMM, (x, w, bias), out)
+    if x_scale is not None or w_scale is not None:
+        x_scale, w_scale = _as_tensor(x_scale, x), _as_tensor(w_scale, x)
+        if out_dtype is None and isinstance(out, Tensor):
+            out_dtype = out.dtype
+    options: Options = ()
+    if activation is not None or out_dtype is not None or fast_accum or allow_tf32:
+        options = (
+            ("activation", activation), ("out_dtype", out_dtype),
+            ("fast_accum", fast_accum), ("allow_tf32", allow_tf32),
+        )  # fmt: skip
+    result: Tensor = _call(_GEMM, (x, w, bias, x_scale, w_scale), out, options)
     return result
+
+
+def quantize_rows(
+    x: Tensor,
+    dtype: torch.dtype | str,
+    group_size: int | None = None,
+    scale: Tensor | float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """fp8, int8 or fp4 codes for x [..., K], and the scales that turn them back into x.
+
+    The scales are fp32: [..., 1], or [..., K / group_size] rounded up. A `scale` that is given, for
+    the tensor or for each row, is used instead and returned. fp4 codes are [..., K / 2] pairs.
+    """
+    if isinstance(scale, int | float) and not 0 < scale < torch.inf:
+        raise ValueError(f"scale is {scale}; it must be above zero and finite")
+    given = _as_tensor(scale, x)
+    options = (("out_dtype", dtype), ("group_size", group_size))
+    result = _call(_QUANTIZE_ROWS, (x, given), None, options)
+    return tuple(result) if given is None else (result, given)
+
+
+def _as_tensor(scale: Any, beside: object) -> Any:
+    """Anything but a number is left for dispatch to check."""
+    if isinstance(scale, int | float) and isinstance(beside, Tensor):
+        return torch.full((1,), scale, dtype=torch.float32, device=beside.device)
+    return scale

@@ -12,7 +12,7 @@ from tuner.ops import Operator, Workload, get_operator
 from tuner.ops.operator import Call
 from tuner.ops.parsing import ShapeLike
 from tuner.runtime.catalog import open_catalog
-from tuner.runtime.dispatch import TUNE, Dispatcher, device_of
+from tuner.runtime.dispatch import TUNE, Dispatcher, Options, device_of
 from tuner.runtime.misses import miss_reporter
 from tuner.runtime.plans import Arguments, Choice, Plan, kernel_plan
 from tuner.schedules import plain_template
@@ -34,6 +34,7 @@ class Kernel:
         self.config: dict[str, Any] = choice.config
         self.latency_us: float | None = choice.latency_us  # at the size that was tuned
         self._op = get_operator(workload.op)
+        self._options = tuple(self._op.all_options(workload).items())
         self._dispatcher = _FixedDispatcher(workload, device, choice)
 
     def __call__(self, *tensors: Tensor | None, out: Tensor | None = None, **named: Any) -> Any:
@@ -42,7 +43,7 @@ class Kernel:
             tensors += tuple(named.pop(name, None) for name in names[len(tensors) :])
             if named or len(tensors) > len(names):
                 raise TypeError(f"a {self._op.name} kernel takes only {', '.join(names)} and out")
-        return self._dispatcher.call(self._op, tensors, out, self.workload.settings)
+        return self._dispatcher.call(self._op, tensors, out, self._options)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.workload}: {self.template} {self.config}>"
@@ -54,7 +55,13 @@ class _FixedDispatcher(Dispatcher):
         self._workload, self._device, self._choice = workload, device, choice
 
     def _tuned_plan(
-        self, signature: object, op: Operator, call: Call, arguments: Arguments, out: Tensor | None
+        self,
+        signature: object,
+        op: Operator,
+        call: Call,
+        arguments: Arguments,
+        out: Tensor | None,
+        options: Options,
     ) -> Plan:
         loaded, choice = self._workload, self._choice
         device = device_of(arguments[0].device)
@@ -63,7 +70,10 @@ class _FixedDispatcher(Dispatcher):
         if call.workload != loaded:
             free = {name: call.workload.shape[name] for name in op.request_sizes}
             resized = choice.resized(call.workload, loaded, device)
-            if call.workload != loaded.resized(free) or resized is None:
+            if resized is None or loaded.resized(free) not in (
+                call.workload,
+                *op.kin(call.workload),
+            ):
                 raise ValueError(f"the tensors make {call.workload}; this kernel is for {loaded}")
             choice = resized
         return kernel_plan(op, call, choice, arguments, out)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -49,6 +48,8 @@ class Choice:
 
 def takes(template: Template[Any], operand: Operand, tensor: Tensor) -> bool:
     """Whether a kernel can use a tensor's own memory as this operand."""
+    if tensor.dtype != DTYPES[operand.dtype].torch:
+        return False
     try:
         view = tensor if tensor.shape == operand.shape else tensor.view(operand.shape)
     except RuntimeError:  # its leading dimensions do not flatten
@@ -108,7 +109,7 @@ def _allocating(
     function: KernelFunction, sources: Sources, outputs: Sequence[Operand], call: Call, target: str
 ) -> Plan:
     results = [
-        (_allocator(shape, DTYPES[operand.dtype].torch, target), operand.shape)
+        (_allocator(operand, shape, target), operand.shape)
         for shape, operand in zip(call.result_shapes, outputs, strict=True)
     ]
 
@@ -163,9 +164,13 @@ def _into(
 
 def _adapter(template: Template[Any], operand: Operand, tensor: Tensor) -> Adapter | None:
     shape = operand.shape
-    if not takes(template, operand, tensor):
-        return lambda t: t.clone(memory_format=torch.contiguous_format).view(shape)
-    return None if tensor.shape == shape else lambda t: t.view(*shape)
+    if takes(template, operand, tensor):
+        return None if tensor.shape == shape else lambda t: t.view(*shape)
+    allocate = _allocator(operand, tensor.shape, tensor.device.type)
+    if operand.dtype == "fp4":  # torch cannot copy it
+        as_bytes = torch.uint8
+        return lambda t: allocate().view(as_bytes).copy_(t.view(as_bytes)).view(t.dtype).view(shape)
+    return lambda t: allocate().copy_(t).view(shape)
 
 
 def _extent(tensor: Tensor) -> int:
@@ -174,19 +179,19 @@ def _extent(tensor: Tensor) -> int:
     return (last + 1) * tensor.element_size()
 
 
-def _allocator(shape: tuple[int, ...], dtype: torch.dtype, target: str) -> Callable[[], Tensor]:
+def _allocator(operand: Operand, shape: Sequence[int], target: str) -> Callable[[], Tensor]:
     """A maker of uninitialised tensors on the current device, from torch's allocator."""
     # What torch.compile's own code calls: it takes 1.5 us where torch.empty takes 3.2.
     direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{target}", None)
+    strides, dtype = operand.strides(shape), DTYPES[operand.dtype].torch
     if direct is None:
-        return partial(torch.empty, shape, dtype=dtype, device=target)
-    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=target)
     return partial(direct, tuple(shape), strides, dtype)
 
 
 def _with_scratch(function: KernelFunction, size: int, target: str) -> KernelFunction:
     """Allocated at every call, so that streams and graphs never share it."""
-    allocate = _allocator((size,), torch.uint8, target)
+    allocate = partial(torch.empty, size, dtype=torch.uint8, device=target)
     return lambda *tensors: function(*tensors, allocate())
 
 

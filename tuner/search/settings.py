@@ -6,7 +6,7 @@ import math
 import re
 from dataclasses import dataclass
 
-DEFAULT_TRIALS = 32
+DEFAULT_TRIALS = 40
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
 _SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600}
 _PART = r"(\d+\.?\d*|\.\d+)\s*([a-z]+|$)\s*"

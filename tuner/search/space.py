@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from tuner.search_db import Trial
 
 
 class Space:
-    """First the vendors' configs, then the seeds, a config of each template, and the ranker's."""
+    """The seeds, a config of each template, then the ranker's; and in turn with them, vendors'."""
 
     def __init__(
         self,
@@ -49,13 +50,12 @@ class Space:
             self._ranker.observe(self._index[candidate], latency_us)
 
     def _proposals(self, seeds: list[Candidate]) -> Iterator[Candidate]:
-        # However small the budget, a vendor's kernel and a generated one must both fit in it.
-        yield from self._vendor[:1]
-        for position, candidate in enumerate(self._generated_proposals(seeds)):
+        # However small the budget, both kinds must get their share of it.
+        generated = self._generated_proposals(seeds)
+        for candidate in self._vendor:
             yield candidate
-            if position == 0:
-                yield from self._vendor[1:]
-        yield from (candidate for candidate in self._vendor if candidate not in self._taken)
+            yield from itertools.islice(generated, 1)
+        yield from generated
 
     def _generated_proposals(self, seeds: list[Candidate]) -> Iterator[Candidate]:
         for candidate in seeds:

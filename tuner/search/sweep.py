@@ -71,6 +71,11 @@ def search(
         return _Sweep(session, workloads, end, on_progress).run()
 
 
+def search_in(session: Session, workloads: Sequence[Workload]) -> list[Outcome]:
+    """As `search`, with workers that are already there, and no time budget."""
+    return _Sweep(session, workloads, math.inf, lambda progress: None).run()
+
+
 class _Sweep:
     def __init__(
         self,
@@ -82,9 +87,7 @@ class _Sweep:
         self._session, self._workloads, self._end = session, workloads, end
         self._on_progress = on_progress
         self._next: dict[int, Trials] = {}
-        self._confirm_s = (
-            1.0  # how long the last confirmation took, which is kept back for the next
-        )
+        self._confirm_s = 1.0  # what the last confirmation took is kept back for the next
         self._worked = 0
         self._check_machine = cache(self._check)
 

@@ -1,0 +1,48 @@
+"""The values that fp8, int8 and fp4 codes stand for, in torch.
+
+fp4 is e2m1, two to a byte along the last dimension, low nibble first.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tuner.ops.dtypes import DTYPES
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+LARGEST = {"fp8": 448.0, "int8": 127.0, "fp4": 6.0}
+
+
+def decode(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    """The values of a tensor of any type; every floating-point `dtype` holds a code exactly."""
+    import torch
+
+    if codes.dtype != DTYPES["fp4"].torch:
+        return codes.to(dtype)
+    pairs = codes.view(torch.uint8)
+    nibbles = torch.stack((pairs & 15, pairs >> 4), -1).flatten(-2)
+    # Moved to the sign and the low exponent bits of an fp8, they read as 2^-6 of their value.
+    as_fp8 = ((nibbles & 8) << 4 | (nibbles & 7) << 2).view(DTYPES["fp8"].torch)
+    return as_fp8.to(dtype) * 64
+
+
+def encode(values: Tensor, dtype: str) -> Tensor:
+    """The nearest codes to fp32 values, ties to even, saturating. NaN is 0 but in fp8."""
+    import torch
+
+    largest = LARGEST[dtype]
+    if dtype == "fp8":
+        return values.clamp(-largest, largest).to(DTYPES[dtype].torch)
+    values = values.nan_to_num(0.0)
+    if dtype == "int8":
+        return values.round().clamp(-largest - 1, largest).to(torch.int8)
+    size = values.abs().clamp(max=largest)
+    # The codes are 0.5 apart up to 2, then 1 apart up to 4, then 2.
+    above_two = torch.where(size < 4, size.round() + 2, (size / 2).round() + 4)
+    nibbles = torch.where(size < 2, (size * 2).round(), above_two).to(torch.uint8)
+    nibbles |= (values < 0).to(torch.uint8) << 3
+    pairs = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+    return pairs.view(DTYPES[dtype].torch)

@@ -1,0 +1,26 @@
+import pytest
+
+from tests.schedules.samples import samples
+from tuner.schedules.device import find_device
+from tuner.search_db import KernelStore
+from tuner.workers.compiler import CompilePool, default_jobs
+
+
+@pytest.fixture(scope="session")
+def pool(tmp_path_factory):
+    store = KernelStore(tmp_path_factory.mktemp("kernels") / "tuner.db")
+    with CompilePool(store, default_jobs()) as pool:
+        yield pool
+
+
+@pytest.fixture
+def kernel(pool, target, candidate, workload):
+    """A sample's kernel. Its operator's other samples compile meanwhile."""
+    device = find_device(target)
+    if not candidate.accepts(workload, device):
+        pytest.skip(f"not for {device}")
+    library = pool.build(candidate, workload, device)
+    for other, other_workload in samples(target, workload.op):
+        if other.accepts(other_workload, device):
+            pool.build(other, other_workload, device)
+    return candidate.load(workload, device, library.result())

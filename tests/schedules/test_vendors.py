@@ -1,0 +1,109 @@
+"""The vendors' templates, and our fp8 accuracy beside cuBLASLt's."""
+
+import pytest
+import torch
+
+import tuner
+from tests.helpers import GEMM, H100, assert_linear, cli_json, operands
+from tuner.candidates import Candidate
+from tuner.measure import tasks
+from tuner.measure.operands import Operands
+from tuner.measure.results import Built
+from tuner.ops import get_operator
+from tuner.ops.parsing import parse_pairs
+from tuner.schedules import TEMPLATES, plain_template
+from tuner.schedules.device import find_device
+from tuner.schedules.knobs import Config
+
+CUBLASLT = TEMPLATES["vendor.cublaslt"]
+FUSED = [
+    ("bf16", "bias=1 activation=relu"),
+    ("fp16", "activation=gelu_tanh"),
+    ("bf16", "out_dtype=fp32"),
+    ("fp32", "bias=1"),
+    ("fp32", "allow_tf32=1"),
+    ("fp8", "bias=1"),
+    ("fp8", "x_scale=tensor w_scale=tensor out_dtype=fp32"),
+    ("fp8", "x_scale=tensor w_scale=tensor fast_accum=1"),
+    ("fp8", "x_scale=block"),
+    ("int8", "out_dtype=int32"),
+]
+
+
+def verify(candidates, workload, device):
+    tasks.prepare(workload, device, seed=0)
+    for candidate in candidates:
+        tasks.verify(Built(candidate, None))
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "options"),
+    [
+        *(("gemm", *pair) for pair in FUSED),
+        ("gemm", "int8", "x_scale=tensor activation=gelu"),
+        ("gemm", "fp4", "bias=1"),
+        ("quantize_rows", "bf16", "group_size=64 out_dtype=fp4"),
+        ("quantize_rows", "fp32", "scale=row"),
+    ],
+)
+def test_torch_computes_every_workload(target, op, dtype, options):
+    operator, torch_config = get_operator(op), Candidate(plain_template(op), Config())
+    shape = (64, 256, 512)[: len(operator.size_names)]
+    workload = operator.workload(shape, dtype, parse_pairs([options], "option"))
+    for sized in (workload, *operator.probes(workload)):
+        verify([torch_config], sized, find_device(target))
+
+
+def test_cublaslt_has_no_configs_for_a_gpu_that_is_not_here():
+    workload = GEMM.workload((64, 256, 512), "bf16")
+    assert CUBLASLT.configs(workload, find_device("cpu")) == []
+    assert CUBLASLT.configs(workload, type(H100)("cuda", "another", "sm_90", 1)) == []
+
+
+@pytest.mark.parametrize("value", [-1, 2**32, True, "1"])
+def test_stored_algorithms_are_checked(value):
+    stored = CUBLASLT.config_type(*[1] * 9).to_json()
+    assert CUBLASLT.config_type.from_json(stored).tile == 1
+    with pytest.raises(ValueError, match="knob tile is"):
+        CUBLASLT.config_type.from_json(stored | {"tile": value})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "options"), FUSED)
+def test_every_cublaslt_algorithm_is_right(dtype, options):
+    device = find_device("cuda")
+    workload = GEMM.workload((64, 512, 4096), dtype, parse_pairs([options], "option"))
+    candidates = [Candidate(CUBLASLT, config) for config in CUBLASLT.configs(workload, device)]
+    assert candidates
+    for sized in (workload, *GEMM.probes(workload)):
+        verify([c for c in candidates if c.serves(sized, workload, device)], sized, device)
+
+
+@pytest.mark.gpu
+def test_cublaslt_is_searched_listed_and_dispatched(monkeypatch):
+    (row,) = cli_json("search", "-op", "gemm", "--shape", "16x512x8192", "--backend", "cublaslt")
+    assert (row["backend"], row["generated_us"], row["trials"] > 1) == ("cublaslt", None, True)
+    assert [trial["scratch_bytes"] >= 0 for trial in cli_json("db", "show")] == [True] * 3
+    monkeypatch.setenv("TUNER_ON_MISS", "error")
+    x, w = operands(20, 512, 8192, torch.bfloat16, "cuda")
+    graph = torch.cuda.CUDAGraph()
+    assert_linear(tuner.gemm(x, w), x, w)
+    with torch.cuda.graph(graph):
+        y = tuner.gemm(x, w)
+    x.normal_()
+    graph.replay()
+    assert_linear(y, x, w)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [8, 1024])
+def test_fp8_sums_are_as_accurate_as_cublaslts(m, monkeypatch):
+    options = {"x_scale": "tensor", "w_scale": "tensor", "out_dtype": "fp32"}
+    workload = GEMM.workload((m, 2048, 8192), "fp8", options)
+    x, w, x_scale, w_scale, _ = Operands(workload, find_device("cuda"), seed=0).arguments
+    (expected,) = GEMM.reference(workload, (x, w, x_scale, w_scale))
+    monkeypatch.setenv("TUNER_BACKENDS", "tvm")
+    with tuner.autotune(trials=2, backends=["tvm"]):
+        ours = tuner.gemm(x, w, x_scale=x_scale, w_scale=w_scale, out_dtype=torch.float32)
+    theirs = torch._scaled_mm(x, w.T, x_scale, w_scale, out_dtype=torch.float32)
+    assert (ours - expected).norm() <= 1.05 * (theirs - expected).norm()

@@ -1,0 +1,45 @@
+import pytest
+
+from tests.helpers import GEMM, H100, finish, start
+from tools.benchmark import results
+from tools.benchmark.suites import SUITES
+
+
+def benchmark(folder, *arguments, status=0):
+    flags = ("--folder", folder, "--target", "cpu", "--trials", 2)
+    return finish(start("-m", "tools.benchmark", *arguments, *flags), status)
+
+
+def test_a_suite_is_tuned_measured_written_and_resumed(tmp_path):
+    benchmark(tmp_path, "gemm-int8", "--shape", "64x64x64")
+    (first,) = results.read(tmp_path / "gemm-int8.csv").values()
+    assert (first.shape, first.vendor, first.kernel.split()[0]) == ("64x64x64", "torch", "cpu.gemm")
+    benchmark(tmp_path, "gemm-int8", "--shape", "k=64", "--shape", "k=128")
+    kept, added = results.read(tmp_path / "gemm-int8.csv").values()
+    assert (kept, added.shape) == (first, "128x128x128")
+    page = (tmp_path / "gemm-int8.md").read_text()
+    assert "2 of the suite's 184 workloads" in page
+    assert f"| All | 2 | {(kept.speedup * added.speedup) ** 0.5:.3f} |" in page
+    assert (tmp_path / "gemm-int8.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["gemv"], "unknown suite 'gemv'"), (["gemm-bf16", "--shape", "m=3"], "no workload of that")],
+)
+def test_bad_input(tmp_path, arguments, message):
+    assert message in benchmark(tmp_path, *arguments, status=2).stderr
+
+
+def test_the_gemm_suites_hold_every_layer_and_square():
+    shapes = {tuple(w.shape.values()) for w in SUITES["gemm-fp8"].workloads()}
+    assert len(shapes) == 16 * 11 + 9 - 1  # one layer is square
+    assert {(1, 37888, 3584), (16384, 2048, 8192), (16384, 16384, 16384)} <= shapes
+
+
+def test_the_roofline_is_the_slower_of_arithmetic_and_memory():
+    assert results.floor_us(GEMM.workload((4096,) * 3, "bf16"), H100.name) == pytest.approx(
+        139, 0.01
+    )
+    one_row = GEMM.workload((1, 4096, 4096), "fp8")
+    assert results.floor_us(one_row, H100.name) == pytest.approx(5.0, 0.01)

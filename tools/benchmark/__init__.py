@@ -1,0 +1,1 @@
+"""Tune a suite of workloads, time them beside the vendors', and write the table and the plot."""

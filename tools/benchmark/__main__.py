@@ -1,0 +1,114 @@
+"""python -m tools.benchmark SUITE...
+
+It resumes: the database keeps the trials, and the CSV file the workloads that are measured.
+"""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tools.benchmark import report, results
+from tools.benchmark.results import Result
+from tools.benchmark.suites import SUITES
+from tuner.candidates import Candidate, best_standing
+from tuner.cli import flags, terminal
+from tuner.ops import Workload
+from tuner.ops.workload import format_shape
+from tuner.reports.bench import bench_row
+from tuner.reports.filters import Filter
+from tuner.schedules.device import Device, find_device
+from tuner.search.session import Session, open_session
+from tuner.search.settings import DEFAULT_TRIALS, Settings
+from tuner.search.sweep import search_in
+from tuner.search_db import database_path
+
+_LATE = {"early_start": "false"}
+_BATCH = 8  # workloads that are tuned, and then measured, together
+_RACE_S = 0.25
+
+
+def main(
+    suites: Annotated[list[str], typer.Argument(help=", ".join(SUITES))],
+    shape: flags.Shapes = None,
+    trials: Annotated[int, typer.Option(min=1, help="For each workload.")] = DEFAULT_TRIALS,
+    again: Annotated[bool, typer.Option("--again", help="Replace results already there.")] = False,
+    folder: Annotated[Path, typer.Option(help="Where results go.")] = Path("docs/benchmarks"),
+    target: flags.Target = None,
+    db: flags.Db = None,
+) -> None:
+    """Tune suites, time them beside the vendors', and write each one's table and plot.
+
+    --shape keeps only some of a suite's workloads, and may be partial: m=64.
+    """
+    chosen = {name: _select(name, shape) for name in suites}
+    device = find_device(target)
+    folder.mkdir(parents=True, exist_ok=True)
+    terminal.log_to_stderr()
+    failures = 0
+    with open_session(database_path(db), device, Settings(trials), write=True) as session:
+        for name, workloads in chosen.items():
+            path = folder / f"{name}.csv"
+            found = _earlier(path, device)
+            todo = [w for w in workloads if again or format_shape(w.shape) not in found]
+            for start in range(0, len(todo), _BATCH):
+                batch = todo[start : start + _BATCH]
+                measured = _measure(session, batch)
+                failures += len(batch) - len(measured)
+                found |= {result.shape: result for result in measured}
+                results.write(path, found)
+            if rows := list(found.values()):
+                report.write_page(folder, name, rows, len(SUITES[name].workloads()))
+                report.write_plot(folder, name, rows)
+                print(f"{name}\n{report.summary(rows)}")
+    if failures:
+        raise typer.Exit(1)
+
+
+def _select(name: str, shapes: list[str] | None) -> list[Workload]:
+    if name not in SUITES:
+        raise ValueError(f"unknown suite {name!r}; known: {', '.join(SUITES)}")
+    wanted, anywhere = Filter.parse([SUITES[name].op], shapes), {"target": None, "name": ""}
+    workloads = [w for w in SUITES[name].workloads() if wanted.matches(anywhere, w.to_json())]
+    if not workloads:
+        raise ValueError(f"{name} has no workload of that shape")
+    return workloads
+
+
+def _earlier(path: Path, device: Device) -> dict[str, Result]:
+    found = results.read(path)
+    for other in {result.device for result in found.values()} - {str(device)}:
+        raise ValueError(f"{path} holds results from {other}; choose another --folder")
+    return found
+
+
+def _measure(session: Session, workloads: Sequence[Workload]) -> list[Result]:
+    search_in(session, workloads)
+    winners = {
+        workload: winner
+        for workload in workloads
+        for winner in session.database.winners(**session.device.to_json(), **workload.to_json())
+    }
+    for workload, winner in winners.items():  # so that these compile side by side
+        standing = best_standing(winner, generated=True)
+        if best := standing and Candidate.of(standing.trial):
+            late = Candidate(best.template, best.config.changed(_LATE))
+            session.pool.build(late, workload, session.device)
+    measured = []
+    for workload, winner in winners.items():
+        try:
+            row = bench_row(session, winner, {}, {"late_us": _LATE}, _RACE_S)
+            measured.append(Result.of(workload, row))
+        except RuntimeError as error:
+            terminal.note(f"{workload}: failed: {error}")
+    return measured
+
+
+if __name__ == "__main__":
+    try:
+        typer.run(main)
+    except (ValueError, OSError) as error:
+        terminal.note(f"error: {error}")
+        sys.exit(2)

@@ -1,0 +1,69 @@
+"""A suite's page and plot, from its results."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import geometric_mean
+
+from tools.benchmark.results import Result
+
+_FEW_ROWS = 128
+
+
+def summary(results: Sequence[Result]) -> str:
+    """Speed-ups over the fastest vendor kernel, as a Markdown table."""
+    few = [result for result in results if result.sizes[0] <= _FEW_ROWS]
+    lines = [
+        "| Workloads | Count | Geometric mean | Lowest | Slower | Without early start | Lowest |",
+        "|---|---:|---:|---:|---:|---:|---:|",
+    ]
+    for name, group in (("All", results), (f"M ≤ {_FEW_ROWS}", few)):
+        if group:
+            early, late = [r.speedup for r in group], [r.late_speedup for r in group]
+            lines.append(
+                f"| {name} | {len(group)} | {geometric_mean(early):.3f} | {min(early):.3f}"
+                f" | {sum(ratio < 1 for ratio in early)}"
+                f" | {geometric_mean(late):.3f} | {min(late):.3f} |"
+            )
+    return "\n".join(lines)
+
+
+def write_page(folder: Path, name: str, results: Sequence[Result], total: int) -> None:
+    rows = [
+        f"| {r.shape} | {r.generated_us:.1f} | {r.vendor_us:.1f} | {r.vendor} | {r.speedup:.2f}"
+        f" | {r.late_speedup:.2f} | {f'{r.roofline:.0%}' if r.roofline else '-'}"
+        f" | {r.kernel.split()[0]} |"
+        for r in sorted(results, key=lambda result: result.sizes)
+    ]
+    lines = [
+        f"# {name}\n",
+        f"{len(results)} of the suite's {total} workloads, on {results[0].device}, by"
+        f" `python -m tools.benchmark {name}`. [{name}.csv]({name}.csv) has the configs.\n",
+        f"{summary(results)}\n",
+        f"![Speed-up over the fastest vendor kernel, by M]({name}.png)\n",
+        "| Shape | Generated µs | Vendor µs | Vendor | Speed-up | Without early start"
+        " | Of roofline | Template |",
+        "|---|---:|---:|---|---:|---:|---:|---|",
+        *rows,
+    ]
+    (folder / f"{name}.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def write_plot(folder: Path, name: str, results: Sequence[Result]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    speed, roofline = figure.subplots(1, 2)
+    rows = [result.sizes[0] for result in results]
+    speed.axhline(1, color="grey", linewidth=1)
+    speed.plot(rows, [r.speedup for r in results], "o", markersize=4, label="as tuned")
+    speed.plot(rows, [r.late_speedup for r in results], "x", markersize=4, label="no early start")
+    speed.set(ylabel="speed-up over the vendor", title=name)
+    roofline.plot(rows, [r.roofline for r in results], "o", markersize=4, label="generated")
+    vendors = [result.roofline / result.speedup for result in results]
+    roofline.plot(rows, vendors, "+", color="green", label="vendor")
+    roofline.set(ylabel="share of the roofline", ylim=(0, 1), title=results[0].device)
+    for axes in (speed, roofline):
+        axes.set_xscale("log", base=2)
+        axes.set_xlabel("M")
+        axes.legend()
+    figure.savefig(folder / f"{name}.png", dpi=80)
