@@ -39,6 +39,7 @@ class Template(ABC, Generic[C]):
     packages: ClassVar[tuple[str, ...]]
     # Raise this when kernels built earlier can no longer be called as the template now describes.
     convention: ClassVar[int] = 1
+    last_resort: ClassVar[bool] = False  # searched only where no other generated template applies
 
     def applies(self, workload: Workload, device: Device) -> bool:
         """Whether the algorithm can compute this workload here, whatever the config."""

@@ -87,6 +87,7 @@ class PortableGemm(GemmTemplate[B]):
     """What the two forms share: one block per tile, staged through shared memory, any shape."""
 
     targets = ("cuda",)
+    last_resort = True  # on sm_90 it is several times slower than wgmma, and slow to compile
     sources = (
         __name__,
         "tuner.ops.expressions",

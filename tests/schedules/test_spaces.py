@@ -15,6 +15,7 @@ from tuner.schedules import TEMPLATES, parse_backends, templates_of
 from tuner.schedules.cpu.gemm import CpuGemmConfig
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain import build
+from tuner.search.space import candidates_of
 
 AVX2 = Device("cpu", "older x86", "x86_64+sse4_2+avx+avx2+fma+f16c", 4)
 ARM = Device("cpu", "Neoverse", "aarch64+asimd", 64)
@@ -55,6 +56,19 @@ def test_every_template_that_applies_has_configs_with_finite_features(m, n, k, d
 )
 def test_what_tma_takes(shape, dtype, device, applies):
     assert HOPPER.applies(GEMM.workload(shape, dtype), device) == applies
+
+
+@pytest.mark.parametrize(
+    ("k", "device", "names"),
+    [
+        (64, H100, {"hopper.gemm", "hopper.narrow_gemm", "hopper.gemv"}),
+        (65, H100, {"cuda.gemm_wmma"}),
+        (64, A100, {"cuda.gemm_wmma"}),
+    ],
+)
+def test_portable_templates_are_a_last_resort(k, device, names):
+    found = candidates_of(templates_of("gemm", ["tvm"]), GEMM.workload((8, 64, k), "fp16"), device)
+    assert {candidate.template.name for candidate in found} == names
 
 
 def test_one_binary_serves_every_size_but_not_every_type_or_card():

@@ -16,16 +16,14 @@ def run(db, workloads, target="cpu", report=lambda progress: None, **settings):
 
 
 def test_trials_record_how_they_were_made(tuned, target):
-    vendor, *ours = stored_trials(tuned, TUNED, target)
-    assert (vendor.template, vendor.kernel, len(ours)) == ("vendor.torch_gemm", None, 3)
-    for trial in ours:
-        assert (trial.backend, trial.status) == ("tvm", "ok")
+    trials = stored_trials(tuned, TUNED, target)
+    assert [trial.status for trial in trials] == ["ok"] * 4
+    assert (trials[0].template, trials[0].kernel) == ("vendor.torch_gemm", None)
+    for trial in (trial for trial in trials if trial.backend == "tvm"):
         assert {"apache-tvm", "torch", "timing", "tir-tuner"} <= trial.provenance.versions.keys()
         assert ("nvrtc" in trial.provenance.versions) == (target == "cuda")
-    assert {s.trial.backend for s in stored_winner(tuned, TUNED, target).standings} == {
-        "tvm",
-        "torch",
-    }
+    backends = {s.trial.backend for s in stored_winner(tuned, TUNED, target).standings}
+    assert backends == {"tvm", "torch"} | ({"cublaslt"} if target == "cuda" else set())
 
 
 def test_a_spent_budget_does_nothing(tuned_cpu, monkeypatch):

@@ -14,6 +14,17 @@ from tuner.search.ranker import Ranker
 from tuner.search_db import Trial
 
 
+def candidates_of(
+    templates: Iterable[Template[Any]], workload: Workload, device: Device
+) -> list[Candidate]:
+    """Every config worth a trial."""
+    found: list[Candidate] = []
+    for template in sorted(templates, key=lambda template: template.last_resort):
+        if not (template.last_resort and any(candidate.generated for candidate in found)):
+            found += (Candidate(template, config) for config in template.configs(workload, device))
+    return found
+
+
 class Space:
     """The seeds, a config of each template, then the ranker's; and in turn with them, vendors'."""
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import cached_property
+from pathlib import Path
 
 from loguru import logger
 
@@ -16,7 +16,7 @@ from tuner.ops import Workload
 from tuner.schedules import templates_of
 from tuner.search.history import History
 from tuner.search.session import Session
-from tuner.search.space import Space
+from tuner.search.space import Space, candidates_of
 
 
 class Trials:
@@ -26,13 +26,9 @@ class Trials:
         self.workload, self._session = workload, session
         self.history = History(session.database, workload, session.device)
         self._templates = templates_of(workload.op, session.settings.backends)
-        self.candidates = [
-            Candidate(template, config)
-            for template in self._templates
-            for config in template.configs(workload, session.device)
-        ]
+        self.candidates = candidates_of(self._templates, workload, session.device)
         self._tried = {c: t for c, t in self.history.fresh.items() if c.template in self._templates}
-        self._queue: deque[Candidate] = deque()
+        self._queue: list[Candidate] = []
         self.done = 0
         untried = [candidate for candidate in self.candidates if candidate not in self._tried]
         # Ours and the vendors' each get a trial, even if the other kind has spent the budget.
@@ -67,20 +63,20 @@ class Trials:
     def run(self, deadline: float, limit: float, after_trial: Callable[[], None]) -> None:
         """Measure until the plan is done or the `deadline` has passed.
 
-        A generated kernel's first trial is waited for until the later `limit`.
+        The first trial of ours, and of a vendor's, is waited for until the later `limit`.
         """
         session = self._session
         while self.done < self.planned:
             self.compile_ahead()
             session.measurer.prepare(self.workload)
-            candidate = self._queue[0]
-            first = self.best_us(candidate.generated) is None
-            wait_s = (limit if first else deadline) - time.monotonic()
-            build = session.pool.build(candidate, self.workload, session.device)
-            if wait_s <= 0 or concurrent.futures.wait([build], min(wait_s, 3600)).not_done:
+            builds = {c: session.pool.build(c, self.workload, session.device) for c in self._queue}
+            lacking = {c: b for c, b in builds.items() if self.best_us(c.generated) is None}
+            wait_s = (limit if lacking else deadline) - time.monotonic()
+            candidate = _first_built(lacking or builds, wait_s)
+            if candidate is None:
                 return
             self._measure(candidate)
-            self._queue.popleft()
+            self._queue.remove(candidate)
             self.done += 1
             after_trial()
 
@@ -101,7 +97,8 @@ class Trials:
     @cached_property
     def _space(self) -> Space:
         session = self._session
-        seeds = [c for c in self.history.seeds() if c.template in self._templates]
+        searched = {candidate.template for candidate in self.candidates}
+        seeds = [c for c in self.history.seeds() if c.template in searched]
         return Space(
             self.candidates,
             self.workload,
@@ -110,3 +107,13 @@ class Trials:
             seeds,
             session.settings.seed,
         )
+
+
+def _first_built(
+    builds: Mapping[Candidate, Future[Path | None]], seconds: float
+) -> Candidate | None:
+    """So that one slow compilation does not hold up the trials behind it."""
+    if seconds <= 0:
+        return None
+    done = wait(builds.values(), min(seconds, 3600), FIRST_COMPLETED).done
+    return next((candidate for candidate, build in builds.items() if build in done), None)
