@@ -20,7 +20,7 @@ GENERATED = "tvm"  # the backend of every kernel that we compile; all others are
 
 C = TypeVar("C", bound=Config)
 
-# Takes the operator's inputs, its outputs and, if the template asks for it, a uint8 scratch tensor.
+# Takes the operator's inputs, its outputs and, if the template asks for it, an int8 scratch tensor.
 KernelFunction = Callable[..., object]
 
 

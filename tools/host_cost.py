@@ -52,11 +52,11 @@ def report(backend: str) -> None:
     x, w, bias = make(size, size), make(size, size), make(size)
     cases = {"2-D": (x, w), "bias": (x, w, bias), "3-D": (x.view(2, -1, size), w)}
     for name, tensors in cases.items():
-        with tuner.autotune(trials=3):
+        with tuner.autotune(trials=4):
             tuner.gemm(*tensors)
         functions: list[Callable[..., object]] = [tuner.gemm, torch.nn.functional.linear]
         ours, theirs = per_call_us([partial(function, *tensors) for function in functions])
-        print(f"{backend:5} {name:4}  tuner.gemm {ours:5.1f} us  linear {theirs:5.1f} us")
+        print(f"{backend:8} {name:4}  tuner.gemm {ours:5.1f} us  linear {theirs:5.1f} us")
 
 
 def main() -> None:
@@ -64,6 +64,8 @@ def main() -> None:
         os.environ.update(TUNER_DB=folder, TUNER_ON_MISS="error")
         report("tvm")
         report("torch")
+        if torch.cuda.is_available():
+            report("cublaslt")
         for arguments in (("--help",), ("db", "best")):
             print(f"tuner {' '.join(arguments)}: {start_up_s(*arguments):.2f} s")
 

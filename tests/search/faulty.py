@@ -46,7 +46,7 @@ class Faulty(VendorTemplate):
 
     def bind(self, config, workload, device):
         def kernel(x, w, y, scratch):
-            assert (scratch.dtype, scratch.shape) == (torch.uint8, (256,))
+            assert (scratch.dtype, scratch.shape) == (torch.int8, (256,))
             rows = len(x) // 2 if config.fault == "half" else len(x)
             torch.matmul(x[:rows], w.T, out=y[:rows])
             match config.fault:

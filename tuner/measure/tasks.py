@@ -81,8 +81,6 @@ def _current() -> Operands:
 
 def _launcher(built: Built) -> tuple[Launch, list[Guarded]]:
     """A kernel as a function of the operands, and the poisoned scratch that it is given."""
-    import torch
-
     from tuner.measure.operands import Guarded
 
     workload, device = _current().workload, _current().device
@@ -91,5 +89,4 @@ def _launcher(built: Built) -> tuple[Launch, list[Guarded]]:
     if size is None:
         return lambda arguments: function(*arguments), []
     guarded = Guarded(Operand("scratch", (size,), "int8"), device.target)
-    scratch = guarded.tensor.view(torch.uint8)
-    return lambda arguments: function(*arguments, scratch), [guarded]
+    return lambda arguments: function(*arguments, guarded.tensor), [guarded]

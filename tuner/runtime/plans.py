@@ -122,12 +122,13 @@ def _allocating(
     (allocate, flat_shape), count = results[0], len(sources)
     inputs_as_given = sources == [(at, None) for at in range(count)]
     result_as_made = flat_shape == call.result_shapes[0]
+    flatten = _viewer(flat_shape, outputs[0].strides())
 
     def run_one(arguments: Arguments, out: Tensor | None) -> Tensor:
         """The usual case, where each microsecond shows beside torch's own call."""
         result = allocate()
         inputs = arguments[:count] if inputs_as_given else _gather(sources, arguments)
-        function(*inputs, result if result_as_made else result.view(*flat_shape))
+        function(*inputs, result if result_as_made else flatten(result))
         return result
 
     return run_one if len(results) == 1 else run_many
@@ -165,7 +166,7 @@ def _into(
 def _adapter(template: Template[Any], operand: Operand, tensor: Tensor) -> Adapter | None:
     shape = operand.shape
     if takes(template, operand, tensor):
-        return None if tensor.shape == shape else lambda t: t.view(*shape)
+        return None if tensor.shape == shape else _viewer(shape, tensor.view(shape).stride())
     allocate = _allocator(operand, tensor.shape, tensor.device.type)
     if operand.dtype == "fp4":  # torch cannot copy it
         as_bytes = torch.uint8
@@ -189,9 +190,17 @@ def _allocator(operand: Operand, shape: Sequence[int], target: str) -> Callable[
     return partial(direct, tuple(shape), strides, dtype)
 
 
+def _viewer(shape: tuple[int, ...], strides: tuple[int, ...]) -> Adapter:
+    """A tensor's memory under another shape: torch.compile's call, a third cheaper than `view`."""
+    direct = getattr(torch._C._dynamo.guards, "_reinterpret_tensor", None)
+    if direct is None:
+        return lambda t: t.as_strided(shape, strides)
+    return lambda t: direct(t, shape, strides, 0)
+
+
 def _with_scratch(function: KernelFunction, size: int, target: str) -> KernelFunction:
     """Allocated at every call, so that streams and graphs never share it."""
-    allocate = partial(torch.empty, size, dtype=torch.uint8, device=target)
+    allocate = _allocator(Operand("scratch", (size,), "int8"), (size,), target)
     return lambda *tensors: function(*tensors, allocate())
 
 
