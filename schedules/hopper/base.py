@@ -69,6 +69,11 @@ def pipeline_of(workload: Workload) -> Pipeline:
     return pipeline_for(spec_of(workload))
 
 
+def usable_sms(sms: int, cluster: int) -> int:
+    """Clusters do not cross GPCs, whose leftover SMs fit none of more than two blocks."""
+    return sms if cluster <= 2 else max(int(sms * 0.92), 1)
+
+
 def launch_us(early_start: bool) -> float:
     return 2 if early_start else 3
 

@@ -28,7 +28,7 @@ class HopperGemmConfig(Config):
     tile_m: int = knob(64, 128, 256)
     tile_n: int = knob(*range(16, 257, 16))
     stages: int = knob(*STAGES)
-    cluster_m: int = knob(1, 2)  # blocks stacked along M; they share a tile of w by multicast
+    cluster_m: int = knob(1, 2, 4)  # blocks stacked along M; they share a tile of w by multicast
     cluster_n: int = knob(1, 2, 4)  # blocks side by side along N; they share a tile of x
     # Rasterisation: this many rows of clusters go down each column before the next column starts,
     # so that tiles in flight together share their operands in L2.
@@ -51,6 +51,10 @@ class HopperGemmConfig(Config):
         """Instructions of 64 rows that cover one consumer's part of a tile."""
         return self.tile_m // 64 // (1 if self.ping_pong else self.consumers)
 
+    def slots(self, sms: int) -> int:
+        """Clusters that run at once."""
+        return max(base.usable_sms(sms, self.cluster) // self.cluster, 1)
+
     def store_bytes(self, pipeline: Pipeline) -> int:
         """Of each row, in one store of the epilogue."""
         return math.gcd(self.tile_n * pipeline.out_bytes, 128)
@@ -70,19 +74,18 @@ def _flaw(config: HopperGemmConfig, pipeline: Pipeline, device: Device) -> str |
         return "both consumers must work on each stage to keep the tensor cores busy"
     if pipeline.blocked and config.tile_n - math.gcd(config.tile_n, BLOCK) > BLOCK:
         return "a tile would span three of w's blocks"
-    if config.cluster > device.units:
-        return "the device has fewer SMs than one cluster"
+    if config.cluster > min(device.units, 8):
+        return "a cluster has at most eight blocks, each on an SM of its own"
     return None
 
 
 def _waste(config: HopperGemmConfig, pipeline: Pipeline, device: Device) -> str | None:
     """The pruning rules that hold at every size."""
     if not config.early_start:
-        return "one block holds the SM, so the next call's cannot get in its way"
-    if config.cluster > 4:
-        return "a GPC's 16 or 18 SMs hold too few clusters of eight"
-    spare = device.shared_bytes - config.shared_bytes(pipeline)
-    if spare > 0.4 * device.shared_bytes and config.stages < STAGES[-2]:
+        return "the next call starts only after the last load, so it cannot get in the way"
+    share = config.shared_bytes(pipeline) / device.shared_bytes
+    leaves_half = config.consumers == 1 and 0.35 < share < 0.5  # for the next call's block
+    if share < 0.6 and config.stages < STAGES[-2] and not leaves_half:
         return "one block holds the SM, so shared memory left idle hides no latency"
     return None
 
@@ -129,7 +132,9 @@ class HopperGemm(HopperTemplate[HopperGemmConfig]):
             or n <= (config.cluster_n - 1) * config.tile_n
         ):
             return "a block of every cluster would lie outside y"
-        one_wave = rows * columns <= device.units // config.cluster
+        one_wave = rows * columns <= config.slots(device.units)
+        if config.cluster > 4 and not one_wave:
+            return "the SMs that clusters of eight leave idle cost more than multicast saves"
         if config.ping_pong and one_wave:
             return "the second consumer would never get a tile"
         if config.group > 1 and (one_wave or rows <= config.group // 2 - (config.group == 4)):
@@ -144,8 +149,7 @@ class HopperGemm(HopperTemplate[HopperGemmConfig]):
         (m, n, k), pipeline = mnk(workload), pipeline_of(workload)
         steps, store_bytes = ceil_div(k, pipeline.step_k), config.store_bytes(pipeline)
         span_m, span_n = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
-        # Clusters do not cross GPCs, whose leftover SMs fit no cluster of four.
-        slots = max(int(device.units * (0.92 if config.cluster == 4 else 1)) // config.cluster, 1)
+        slots = config.slots(device.units)
         features = tile_features(workload, span_m, span_n, slots)
         rows, columns = ceil_div(m, span_m), ceil_div(n, span_n)
 

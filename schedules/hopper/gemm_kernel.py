@@ -28,7 +28,8 @@ def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFu
     x_rows, w_rows = tile_m // cluster_n, tile_n // cluster_m  # what one block loads for all
     store_bytes = config.store_bytes(pipeline)
 
-    grid = TileScheduler(io.m, io.n, tile_m, tile_n, cluster_m, cluster_n, config.group, sms)
+    slots = config.slots(sms)
+    grid = TileScheduler(io.m, io.n, tile_m, tile_n, cluster_m, cluster_n, config.group, slots)
     stride = pipeline.loaded_bytes // DTYPES[spec.dtype].itemsize  # of a step, in elements
     steps = T.truncdiv(io.stored_k + stride - 1, stride)
 
@@ -51,6 +52,8 @@ def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFu
                     stages.b_box(ring.stage, w_row), w_map, column, at, full, w_sharers, policy
                 )
                 ring.advance()
+        if config.early_start:
+            launch.let_next_start()
         ring.drain()
 
     @T.inline

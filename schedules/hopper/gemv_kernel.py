@@ -15,7 +15,7 @@ from tuner.schedules.hopper import finish, launch
 from tuner.schedules.hopper.gemv import LOAD_BYTES, GemvConfig
 from tuner.schedules.hopper.operands import Operands, address, evict_first
 
-_PREFETCH_BYTES = 4096  # of each row of w, while the previous kernel finishes
+_PREFETCH_BYTES = 2048  # of each row of w, while the previous kernel finishes
 
 
 def trace(config: GemvConfig, workload: Workload) -> tirx.PrimFunc:
@@ -53,6 +53,9 @@ def trace(config: GemvConfig, workload: Workload) -> tirx.PrimFunc:
             for at in T.unroll(loads * x_octets):
                 own = T.meta_var(row + at // loads * 8 + lane // 4)
                 load("ld.global.v4.b32", xs, at, io.x, own, k + at % loads * width)
+            if config.early_start:
+                if first + warps * span >= io.stored_k:
+                    launch.let_next_start()
             T.cuda.warp_sync()  # keeps every load ahead of the first wait for one
             for step in T.unroll(2 * loads):
                 for tile in T.unroll(w_octets // 2 * x_octets):

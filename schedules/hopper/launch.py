@@ -22,6 +22,15 @@ def entry(main: tirx.PrimFunc, workload: Workload, early_start: bool) -> tirx.Pr
 
 @T.inline
 def wait_for_previous() -> None:
-    """Every thread calls this. The next kernel may then start, and wait in its turn."""
+    """Every thread calls this."""
     T.ptx.griddepcontrol.wait()
+
+
+@T.inline
+def let_next_start() -> None:
+    """One thread of each block is enough. It belongs after the block's last load has started.
+
+    The next kernel's prefetches then fill the gap in which memory would idle. Any earlier, they
+    only compete with this kernel's own loads.
+    """
     T.ptx.griddepcontrol.launch_dependents()

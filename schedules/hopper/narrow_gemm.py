@@ -96,8 +96,7 @@ class NarrowGemm(HopperTemplate[NarrowGemmConfig]):
         slots = max(device.units * resident // config.split_k, 1)
         features = tile_features(workload, config.tile_m, config.tile_n, slots)
         blocks = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n) * config.split_k
-        # Clusters do not cross GPCs, whose leftover SMs fit no large one.
-        per_sm = ceil_div(blocks, max(int(device.units * (0.92 if config.split_k > 2 else 1)), 1))
+        per_sm = ceil_div(blocks, base.usable_sms(device.units, config.split_k))
         in_flight = (config.stages - 1) * min(resident, per_sm)
         step = slowest(
             *pipeline.stage_cycles(config.tile_n, config.tile_m, config.tile_n // 64),

@@ -127,11 +127,10 @@ def trace(config: NarrowGemmConfig, workload: Workload) -> tirx.PrimFunc:
 
         if warp == warps and lane == 0:
             tma.prefetch_descriptor(x_map)
+            tma.prefetch_descriptor(w_map)
             if config.early_start:
                 for step in T.serial(T.min(steps, config.stages), unroll=False):
                     tma.prefetch(w_map, column, (first + step) * stride)
-            else:
-                tma.prefetch_descriptor(w_map)
         ring.initialise(warp == 0 and lane == 0)
         if config.early_start:
             launch.wait_for_previous()
@@ -152,6 +151,8 @@ def trace(config: NarrowGemmConfig, workload: Workload) -> tirx.PrimFunc:
                     tma.load(stages.a_box(ring.stage), w_map, column, at, full, policy=policy)
                     tma.load(stages.b_box(ring.stage), x_map, row, at, full)
                     ring.advance()
+                if config.early_start:
+                    launch.let_next_start()
         elif spec.blocked:
             scales.produce(ring, row, column, first, steps, lane)
             scales.drain()

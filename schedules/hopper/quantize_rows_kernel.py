@@ -88,6 +88,9 @@ def trace(config: HopperQuantizeConfig, workload: Workload) -> tirx.PrimFunc:
                     pred=at < end, preserve_dst=True,
                 )  # fmt: skip
 
+        if config.early_start:
+            launch.let_next_start()
+
         divisor = T.alloc_local((1,), "float32")
         if spec.computes_scale:
             largest = T.alloc_local((1,), "int32")

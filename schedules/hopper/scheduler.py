@@ -20,7 +20,7 @@ class TileScheduler:
     cluster_m: int
     cluster_n: int
     group: int
-    sms: int
+    slots: int  # clusters that the device holds at once
 
     @property
     def rows(self) -> Any:
@@ -37,7 +37,7 @@ class TileScheduler:
     @property
     def workers(self) -> Any:
         """Clusters in the grid."""
-        return T.min(self.tiles, self.sms // (self.cluster_m * self.cluster_n))
+        return T.min(self.tiles, self.slots)
 
     def origin(self, tile: Any, rank: Any) -> tuple[Any, Any]:
         """The first row and column of a block's part of a cluster tile."""
