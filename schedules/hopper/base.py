@@ -23,7 +23,7 @@ MAX_SIZE = 2**31 - 1024  # TMA coordinates are int32, and a cluster reaches up t
 CYCLES_PER_US = 1600
 MEMORY_BYTES_PER_US = 2.9e6
 L2_BYTES_PER_CYCLE = 48  # into one SM
-LOAD_CYCLES = 1300  # from issuing a load to its stage being free again
+LOAD_CYCLES = 1650  # from issuing a load to its stage being free again
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,6 @@ from tuner.ops.gemm_options import BLOCK
 from tuner.schedules.hopper import wgmma
 from tuner.schedules.hopper.operands import Operands, address
 
-ARRIVALS = 32  # on each stage's barrier, besides the producer's
-
 
 @T.meta_class
 class BlockScales:

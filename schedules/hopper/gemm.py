@@ -20,7 +20,7 @@ from tuner.schedules.tiling import ceil_div, oversized, slowest, tile_features
 if TYPE_CHECKING:
     from tvm.tirx import PrimFunc
 
-STAGES = (3, 4, 5, 6, 7, 8, 10, 12, 16)
+STAGES = (3, 4, 5, 6, 7, 8, 9, 10, 12, 16)
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ class HopperGemm(HopperTemplate[HopperGemmConfig]):
         )
         stores = 2 if config.ping_pong else features["waves"]  # that nothing hides
         cycles = features["waves"] * steps * step + stores * store
-        cycles += 1200 * (config.cluster > 1)  # to start a cluster, and to keep it in step
+        cycles += 600 * (config.cluster > 1)  # to start a cluster, and to keep it in step
 
         # Each wave reads its own rows of x and w from memory, unless L2 holds them all.
         height = min(max(config.group, slots / columns), rows, slots)

@@ -8,7 +8,7 @@ from tvm.script import tirx as T
 from tuner.ops import Workload
 from tuner.ops.dtypes import DTYPES
 from tuner.ops.gemm_options import spec_of
-from tuner.schedules.hopper import block_scales, finish, launch, tma, wgmma
+from tuner.schedules.hopper import finish, launch, tma, wgmma
 from tuner.schedules.hopper.base import pipeline_for
 from tuner.schedules.hopper.block_scales import BlockScales, RowFactors
 from tuner.schedules.hopper.epilogue import WARP_ROWS, TileVectors, Writer
@@ -65,8 +65,9 @@ def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFu
         scales.drain()
 
     @T.inline
-    def multiply_in_turn(ring: Any, stages: Any, sums: Any, tile: Any, me: Any, lane: Any) -> None:
+    def multiply_in_turn(ring: Any, stages: Any, sums: Any, tile: Any, thread: Any) -> None:
         """Ping-pong: one consumer multiplies a whole tile while the other stores its last."""
+        me = T.meta_var(thread // 128)
 
         @T.inline
         def hand_over() -> None:
@@ -77,7 +78,7 @@ def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFu
         if tile >= grid.workers:
             T.ptx.bar.sync(T.cast(1 + me, "uint32"), T.uint32(256))
             ring.skip(steps)
-        stages.multiply(ring, sums, steps, lane, issued=hand_over)
+        stages.multiply(ring, sums, steps, thread, issued=hand_over)
 
     @T.inline
     def consume(
@@ -103,7 +104,7 @@ def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFu
             column: T.int32 = grid.origin(tile, block % cluster)[1]
             vectors.fetch(row, column)
             if config.ping_pong:
-                multiply_in_turn(ring, stages, sums, tile, me, lane)
+                multiply_in_turn(ring, stages, sums, tile, warp * 32 + lane)
             else:
                 factors = T.meta_var(
                     RowFactors(scales, tile_n, warp_row + lane // 4, column)
@@ -138,9 +139,7 @@ def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFu
         writer = Writer(pool, warps, store_bytes, spec.out_dtype)
         stages = Stages(pool, config.stages, tile_m, tile_n, spec, warps * 32)
         scales = T.meta_var(BlockScales(pool, config.stages, tile_m, io) if spec.blocked else None)
-        ring = Ring(
-            pool, config.stages, warps // turns, cluster, 1 + block_scales.ARRIVALS * spec.blocked
-        )
+        ring = Ring(pool, config.stages, pipeline, warps // turns, cluster)
         pool.commit()
 
         if warp == 1 and lane == 0:

@@ -81,6 +81,7 @@ class HopperGemv(HopperTemplate[GemvConfig]):
             "resident_blocks": resident,
             "bytes_in_flight": min(blocks, device.units * resident) * span * config.tile_n,
             "estimate_us": base.launch_us(config.early_start)
+            - 1  # it has no ring to fill
             + slowest(waves * (trips * 0.7 + 0.2), memory_us * (1 + m / config.tile_n / 8)),
         }
 

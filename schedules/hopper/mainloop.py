@@ -82,31 +82,31 @@ class Stages:
         `thread` counts the consumers' threads. `issued` runs once the last products have started.
         """
         if self.pipeline.promotes:
-            self._promoting(ring, sums, steps, thread % 32, scales)
+            self._promoting(ring, sums, steps, thread, scales)
             issued()
         elif self.pipeline.widens:
             self._widening(ring, sums, steps, thread)
             issued()
         else:
-            self._direct(ring, sums, steps, thread % 32, issued)
+            self._direct(ring, sums, steps, thread, issued)
 
     @T.inline
-    def _direct(self, ring: Any, sums: Any, steps: Any, lane: Any, issued: Any) -> None:
+    def _direct(self, ring: Any, sums: Any, steps: Any, thread: Any, issued: Any) -> None:
         previous: T.int32 = 0
         for step in T.serial(steps, unroll=False):
             ring.wait_full()
             self.issue(sums, ring.stage, step > 0)
             wgmma.wait(1)  # this stage's batch stays in flight while the last one's is released
             if step > 0:
-                ring.release(previous, lane)
+                ring.release(previous, thread)
             previous = ring.stage
             ring.advance()
         issued()
         wgmma.wait(0)
-        ring.release(previous, lane)
+        ring.release(previous, thread)
 
     @T.inline
-    def _promoting(self, ring: Any, sums: Any, steps: Any, lane: Any, scales: Any) -> None:
+    def _promoting(self, ring: Any, sums: Any, steps: Any, thread: Any, scales: Any) -> None:
         """One warpgroup adds a stage's sums in fp32 while the tensor cores serve the other."""
         slabs, count = T.meta_var((int(sums.shape[0]), int(sums.shape[1])))
         partial = T.alloc_local((1, count), "float32")
@@ -120,7 +120,7 @@ class Stages:
                     scales.read(ring.stage, slab)
                 wgmma.wait(0)
                 if slab == slabs - 1:
-                    ring.release(ring.stage, lane, was_read=scales is not None)
+                    ring.release(ring.stage, thread)
                 # In PTX, which keeps these between the wait and the next batch.
                 for s in T.unroll(count):
                     total = T.meta_var(sums[slab, s])
@@ -137,7 +137,7 @@ class Stages:
             ring.wait_full()
             widening.widen(self.loaded, ring.stage, self.ready, self.turn, thread, self.threads)
             T.ptx.fence.proxy.async_.shared__cta()  # or wgmma may read before the stores land
-            ring.release(ring.stage, thread % 32, was_read=True)
+            ring.release(ring.stage, thread)
             wgmma.wait(0)  # so that past the barrier, no warpgroup is reading the other buffer
             T.ptx.bar.sync(T.uint32(3), T.uint32(self.threads))
             self.issue(sums, self.turn, step > 0)

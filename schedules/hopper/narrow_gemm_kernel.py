@@ -12,7 +12,7 @@ from tvm.script import tirx as T
 from tuner.ops import Workload
 from tuner.ops.dtypes import DTYPES
 from tuner.ops.gemm_options import spec_of
-from tuner.schedules.hopper import block_scales, finish, launch, tma, wgmma
+from tuner.schedules.hopper import finish, launch, tma, wgmma
 from tuner.schedules.hopper.base import pipeline_for
 from tuner.schedules.hopper.block_scales import BlockScales, ColumnFactors
 from tuner.schedules.hopper.mainloop import Stages
@@ -113,7 +113,7 @@ def trace(config: NarrowGemmConfig, workload: Workload) -> tirx.PrimFunc:
         pool.move_base_to(0)
         stages = Stages(pool, config.stages, tile_n, tile_m, spec, threads)
         scales = T.meta_var(BlockScales(pool, config.stages, tile_m, io) if spec.blocked else None)
-        ring = Ring(pool, config.stages, warps, 1, 1 + block_scales.ARRIVALS * spec.blocked)
+        ring = Ring(pool, config.stages, pipeline, warps)
         pool.commit()
 
         rank: T.let = block % split

@@ -4,16 +4,32 @@ from typing import Any
 
 from tvm.script import tirx as T
 
+from tuner.schedules.hopper.base import Pipeline
+
+_SCALE_ARRIVALS = 32  # the lanes that copy a stage's block scales
+
+
+@T.inline
+def _wait(barrier: Any, phase: Any) -> None:
+    """TVM's own wait lets the thread sleep, which wakes it later."""
+    done: T.uint32 = 0
+    while done == 0:
+        T.ptx.mbarrier.try_wait.parity.shared.b64(done, barrier, T.cast(phase, "uint32"))
+
 
 @T.meta_class
 class Ring:
     """A `full` and an `empty` barrier for each stage, and this thread's position among them."""
 
     def __init__(
-        self, pool: Any, stages: int, consumer_warps: int, cluster: int, producers: int = 1
+        self, pool: Any, stages: int, pipeline: Pipeline, consumer_warps: int, cluster: int = 1
     ) -> None:
-        self.producers = producers  # threads that arrive on each `full` barrier
-        self.stages, self.consumer_warps, self.cluster = stages, consumer_warps, cluster
+        self.stages, self.cluster = stages, cluster
+        self.lanes_read = pipeline.blocked or pipeline.widens  # a stage, and not only wgmma
+        # A wgmma is a whole warpgroup's, so its four warps can divide the peers between them.
+        self.team = 1 if self.lanes_read or cluster == 1 else 4
+        self.fills = 1 + _SCALE_ARRIVALS * pipeline.blocked
+        self.releases = consumer_warps * cluster // self.team
         self.full = pool.alloc((stages,), "uint64", align=8)
         self.empty = pool.alloc((stages,), "uint64", align=8)
         self.stage = T.local_scalar("int32")
@@ -24,10 +40,8 @@ class Ring:
         """Called by every thread of the cluster; `leader` is true in one thread of each block."""
         if leader:
             for s in T.unroll(self.stages):
-                T.ptx.mbarrier.init.shared.b64(self.full.ptr_to([s]), T.uint32(self.producers))
-                T.ptx.mbarrier.init.shared.b64(
-                    self.empty.ptr_to([s]), T.uint32(self.consumer_warps * self.cluster)
-                )
+                T.ptx.mbarrier.init.shared.b64(self.full.ptr_to([s]), T.uint32(self.fills))
+                T.ptx.mbarrier.init.shared.b64(self.empty.ptr_to([s]), T.uint32(self.releases))
             T.ptx.fence.mbarrier_init.release.cluster()
         if self.cluster > 1:
             T.cuda.cluster_sync()
@@ -56,7 +70,7 @@ class Ring:
     @T.inline
     def wait_empty(self) -> None:
         # On the first lap this waits for parity 1 of a fresh barrier, which returns at once.
-        T.cuda.mbarrier_wait(self.empty.ptr_to([self.stage]), self.phase ^ 1)
+        _wait(self.empty.ptr_to([self.stage]), self.phase ^ 1)
 
     @T.inline
     def acquire(self, nbytes: int) -> None:
@@ -74,21 +88,19 @@ class Ring:
 
     @T.inline
     def wait_full(self) -> None:
-        T.cuda.mbarrier_wait(self.barrier(), self.phase)
+        _wait(self.barrier(), self.phase)
 
     @T.inline
-    def release(self, stage: Any, lane: Any, was_read: bool = False) -> None:
-        """Consumer warp: tell every producer in the cluster that it has done with a stage.
-
-        `was_read` is for a stage that the lanes read themselves, and not only through wgmma.
-        """
-        if was_read:
+    def release(self, stage: Any, thread: Any) -> None:
+        """Consumer warp: tell the cluster's producers that it has done with a stage."""
+        if self.lanes_read:
             T.cuda.warp_sync()
+        peer = T.meta_var(thread % 32 * self.team + thread // 32 % self.team)
         if self.cluster == 1:
-            T.ptx.mbarrier.arrive.shared.b64(self.empty.ptr_to([stage]), pred=lane == 0)
+            T.ptx.mbarrier.arrive.shared.b64(self.empty.ptr_to([stage]), pred=peer == 0)
         else:
-            if lane < self.cluster:
+            if peer < self.cluster:
                 remote = T.local_scalar("uint32")
                 local: T.let = T.cuda.cvta_generic_to_shared(self.empty.ptr_to([stage]))
-                T.ptx.mapa.shared__cluster.u32(remote, local, T.cast(lane, "uint32"))
+                T.ptx.mapa.shared__cluster.u32(remote, local, T.cast(peer, "uint32"))
                 T.ptx.mbarrier.arrive.shared__cluster.b64(remote)
