@@ -28,7 +28,7 @@ def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFu
     x_rows, w_rows = tile_m // cluster_n, tile_n // cluster_m  # what one block loads for all
     store_bytes = config.store_bytes(pipeline)
 
-    slots = config.slots(sms)
+    slots, overlaps = config.slots(sms), config.slabs == 1 and tile_n <= 128
     grid = TileScheduler(io.m, io.n, tile_m, tile_n, cluster_m, cluster_n, config.group, slots)
     stride = pipeline.loaded_bytes // DTYPES[spec.dtype].itemsize  # of a step, in elements
     steps = T.truncdiv(io.stored_k + stride - 1, stride)
@@ -137,7 +137,7 @@ def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFu
         lane = T.lane_id([32])
         pool = T.SMEMPool()
         writer = Writer(pool, warps, store_bytes, spec.out_dtype)
-        stages = Stages(pool, config.stages, tile_m, tile_n, spec, warps * 32)
+        stages = Stages(pool, config.stages, tile_m, tile_n, spec, warps * 32, overlaps)
         scales = T.meta_var(BlockScales(pool, config.stages, tile_m, io) if spec.blocked else None)
         ring = Ring(pool, config.stages, pipeline, warps // turns, cluster)
         pool.commit()

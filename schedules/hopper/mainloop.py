@@ -11,18 +11,39 @@ from tuner.schedules.hopper.base import ROW_BYTES, pipeline_for
 from tuner.schedules.hopper.finish import PTX_TYPES
 
 PARTS = ROW_BYTES // wgmma.STEP_BYTES  # instructions that cover a stage
+_RUN = 4  # stages that overlap: ptxas serialises a batch that outlives a loop's iteration
+
+
+@T.inline
+def _promote(sums: Any, slab: Any, partial: Any, scales: Any) -> None:
+    """In PTX, which keeps these between the wait and the next batch."""
+    for s in T.unroll(partial.shape[1]):
+        total = T.meta_var(sums[slab, s])
+        if scales is None:
+            T.ptx.add.f32(total, partial[0, s], total)
+        else:
+            T.ptx.fma.rn.f32(total, partial[0, s], scales.factor(s), total)
 
 
 @T.meta_class
 class Stages:
     """Operand `a` gives the result its rows, in slabs of 64, and `b` its columns.
 
-    The `threads` that multiply must be consecutive, and start at a multiple of 128.
+    The `threads` that multiply must be consecutive, and start at a multiple of 128. `overlaps`
+    says that each has one slab, and the registers for two stages' fp8 sums beside its own.
     """
 
     def __init__(
-        self, pool: Any, stages: int, a_rows: int, b_rows: int, spec: GemmSpec, threads: int
+        self,
+        pool: Any,
+        stages: int,
+        a_rows: int,
+        b_rows: int,
+        spec: GemmSpec,
+        threads: int,
+        overlaps: bool,
     ) -> None:
+        self.overlaps = overlaps
         self.a_rows, self.rows, self.threads = a_rows, a_rows + b_rows, threads
         self.pipeline, self.ptx_type = pipeline_for(spec), PTX_TYPES[spec.dtype]
         self.stage_bytes = self.rows * self.pipeline.loaded_bytes
@@ -107,12 +128,15 @@ class Stages:
 
     @T.inline
     def _promoting(self, ring: Any, sums: Any, steps: Any, thread: Any, scales: Any) -> None:
-        """One warpgroup adds a stage's sums in fp32 while the tensor cores serve the other."""
+        """Each stage's sums start from zero, and are then added up in fp32."""
         slabs, count = T.meta_var((int(sums.shape[0]), int(sums.shape[1])))
-        partial = T.alloc_local((1, count), "float32")
         for s in T.unroll(slabs * count):
             sums[s // count, s % count] = T.float32(0)
-        for _ in T.serial(steps, unroll=False):
+        if self.overlaps:
+            for _ in T.serial(steps // _RUN, unroll=False):
+                self._overlapped_run(ring, sums, thread, scales)
+        partial = T.alloc_local((1, count), "float32")
+        for _ in T.serial(steps % _RUN if self.overlaps else steps, unroll=False):
             ring.wait_full()
             for slab in T.unroll(slabs):
                 self.issue(partial, ring.stage, False, slab)
@@ -121,14 +145,30 @@ class Stages:
                 wgmma.wait(0)
                 if slab == slabs - 1:
                     ring.release(ring.stage, thread)
-                # In PTX, which keeps these between the wait and the next batch.
-                for s in T.unroll(count):
-                    total = T.meta_var(sums[slab, s])
-                    if scales is None:
-                        T.ptx.add.f32(total, partial[0, s], total)
-                    else:
-                        T.ptx.fma.rn.f32(total, partial[0, s], scales.factor(s), total)
+                _promote(sums, slab, partial, scales)
             ring.advance()
+
+    def _overlapped_run(self, ring: Any, sums: Any, thread: Any, scales: Any) -> None:
+        """One stage is added up while the tensor cores multiply the next into other registers."""
+        partials = [T.alloc_local((1, int(sums.shape[1])), "float32") for _ in range(2)]
+
+        @T.inline
+        def turn(own: Any, following: Any) -> None:
+            stage: T.int32 = ring.stage
+            ring.advance()
+            if following is not None:
+                ring.wait_full()
+                self.issue(following, ring.stage, False)
+            if scales is not None:
+                scales.read(stage, 0)
+            wgmma.wait(int(following is not None))
+            ring.release(stage, thread)
+            _promote(sums, 0, own, scales)
+
+        ring.wait_full()
+        self.issue(partials[0], ring.stage, False)
+        for at in range(1, _RUN + 1):
+            turn(partials[1 - at % 2], partials[at % 2] if at < _RUN else None)
 
     @T.inline
     def _widening(self, ring: Any, sums: Any, steps: Any, thread: Any) -> None:

@@ -35,6 +35,11 @@ class NarrowGemmConfig(Config):
     def sums_bytes(self) -> int:
         return self.tile_m * (self.tile_n + ROW_PADDING) * 4
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether registers hold the fp8 sums of two stages."""
+        return self.tile_m <= 64
+
     def stage_bytes(self, pipeline: Pipeline) -> int:
         return (self.tile_m + self.tile_n) * pipeline.loaded_bytes
 
@@ -44,7 +49,8 @@ class NarrowGemmConfig(Config):
 
     def resident(self, pipeline: Pipeline, device: Device) -> int:
         """Blocks that an SM holds; each costs it 1 KB of shared memory more than it asks for."""
-        registers = (self.tile_n * 2 + 32) * (self.tile_m // 2 * (1 + pipeline.promotes) + 40)
+        copies = 1 + pipeline.promotes * (2 if self.overlaps else 1)
+        registers = (self.tile_n * 2 + 32) * (self.tile_m // 2 * copies + 40)
         by_memory = (device.shared_bytes + 1024) // (self.shared_bytes(pipeline) + 1024)
         return max(min(by_memory, 65536 // registers), 1)
 

@@ -111,7 +111,7 @@ def trace(config: NarrowGemmConfig, workload: Workload) -> tirx.PrimFunc:
         pool = T.SMEMPool()
         partial = pool.alloc((tile_m, tile_n + ROW_PADDING), sum_type, align=16)
         pool.move_base_to(0)
-        stages = Stages(pool, config.stages, tile_n, tile_m, spec, threads)
+        stages = Stages(pool, config.stages, tile_n, tile_m, spec, threads, config.overlaps)
         scales = T.meta_var(BlockScales(pool, config.stages, tile_m, io) if spec.blocked else None)
         ring = Ring(pool, config.stages, pipeline, warps)
         pool.commit()

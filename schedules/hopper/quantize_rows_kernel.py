@@ -15,6 +15,31 @@ from tuner.schedules.hopper.operands import address, argument, size
 from tuner.schedules.hopper.quantize_rows import VECTOR, HopperQuantizeConfig
 
 
+@T.inline
+def _divide(ratios: Any, divisor: Any, bounded: bool) -> None:
+    """Rounded as a division is, by Markstein's correction of a product with the reciprocal.
+
+    Both sides are first scaled to put the divisor near 1, so that the remainder cannot underflow.
+    Unless they are `bounded`, ratios are cut to a size that saturates every code.
+    """
+    exponent: T.let = T.reinterpret("int32", divisor) >> 23
+    if exponent > 0 and exponent < 254:
+        power: T.float32 = T.reinterpret("float32", 254 - exponent << 23)
+        near_one: T.float32 = divisor * power
+        reciprocal: T.float32 = T.float32(1) / near_one
+        for i in T.unroll(VECTOR):
+            scaled: T.float32 = ratios[i] * power
+            if not bounded:
+                T.ptx["min.NaN.f32"](scaled, scaled, T.float32(1024))
+                T.ptx["max.NaN.f32"](scaled, scaled, T.float32(-1024))
+            guess: T.float32 = scaled * reciprocal
+            T.ptx.fma.rn.f32(ratios[i], guess, near_one, -scaled)
+            T.ptx.fma.rn.f32(ratios[i], -ratios[i], reciprocal, guess)
+    else:
+        for i in T.unroll(VECTOR):
+            ratios[i] = ratios[i] / divisor
+
+
 def trace(config: HopperQuantizeConfig, workload: Workload) -> tirx.PrimFunc:
     spec = QuantizeSpec.of(workload)
     source, target = DTYPES[spec.dtype], DTYPES[spec.out_dtype]
@@ -109,7 +134,8 @@ def trace(config: HopperQuantizeConfig, workload: Workload) -> tirx.PrimFunc:
             column: T.let = first + v * team * VECTOR
             if column < end:
                 for i in T.unroll(VECTOR):
-                    ratios[i] = value(words, v, i) / divisor[0]
+                    ratios[i] = value(words, v, i)
+                _divide(ratios, divisor[0], spec.computes_scale)
                 encode(packed, ratios)
                 T.ptx["st.global.v2.b32" if out_words == 2 else "st.global.b32"](
                     address(codes, row, column // target.per_element),

@@ -38,6 +38,8 @@ _SAMPLES = [
     ("hopper.gemm", "fp8", "x_scale=tensor out_dtype=fp32", (128, 176, 4, 2, 1, 8, F, F, T)),
     ("hopper.gemm", "fp8", "fast_accum=1 out_dtype=fp16", (128, 128, 5, 1, 1, 8, T, F, T)),
     ("hopper.gemm", "fp8", f"{BLOCKS} bias=1", (128, 160, 5, 2, 1, 4, F, F, T)),
+    ("hopper.gemm", "fp8", BLOCKS, (128, 112, 3, 4, 1, 4, F, F, T)),
+    ("hopper.gemm", "fp8", "", (64, 128, 8, 2, 4, 1, F, T, T)),
     ("hopper.gemm", "fp8", f"{BLOCKS} out_dtype=fp32", (256, 128, 3, 1, 1, 1, F, F, F)),
     ("hopper.gemm", "int8", "out_dtype=int32", (128, 256, 4, 2, 1, 8, F, F, T)),
     ("hopper.gemm", "int8", "bias=1 activation=gelu_tanh", (128, 48, 8, 1, 1, 4, T, F, T)),

@@ -72,7 +72,9 @@ def test_configs_drawn_from_the_space(pool, target, dtype, options):
         (candidate, pool.build(candidate, workload, device))
         for template in templates_of("gemm", ["tvm"])
         for configs in [template.configs(workload, device) or template.configs(few_rows, device)]
-        for config in draw.sample(configs, min(len(configs), 10 if target == "cuda" else 2))
+        for config in draw.sample(
+            configs, min(len(configs), 10 if "hopper" in template.name else 2)
+        )
         for candidate in [Candidate(template, config)]
     ]
     assert built
