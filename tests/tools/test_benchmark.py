@@ -1,7 +1,7 @@
 import pytest
 
 from tests.helpers import GEMM, H100, finish, start
-from tools.benchmark import results
+from tools.benchmark import report, results
 from tools.benchmark.suites import SUITES
 
 
@@ -29,6 +29,19 @@ def test_a_suite_is_tuned_measured_written_and_resumed(tmp_path):
 )
 def test_bad_input(tmp_path, arguments, message):
     assert message in benchmark(tmp_path, *arguments, status=2).stderr
+
+
+@pytest.mark.parametrize("vendors", [("cublaslt", "torch"), ("torch",)])
+def test_rows_without_a_real_peer_do_not_count(tmp_path, vendors):
+    rows = [
+        results.Result(f"{m}x8x8", H100.name, 1, 2, 30**m, vendor, 0.5, 0, "hopper.gemm")
+        for m, vendor in enumerate(vendors, 1)
+    ]
+    report.write_page(tmp_path, "gemm-fp8-block", rows)
+    report.write_plot(tmp_path, "gemm-fp8-block", rows)
+    page = (tmp_path / "gemm-fp8-block.md").read_text()
+    assert ("| All | 1 | 30.000 |" in page) == ("cublaslt" in vendors)
+    assert all(f"| {row.shape} |" in page for row in rows)
 
 
 def test_the_gemm_suites_hold_every_layer_and_square():

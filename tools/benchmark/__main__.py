@@ -60,9 +60,9 @@ def main(
                 found |= {result.shape: result for result in measured}
                 results.write(path, found)
             if rows := list(found.values()):
-                report.write_page(folder, name, rows, len(SUITES[name].workloads()))
+                report.write_page(folder, name, rows)
                 report.write_plot(folder, name, rows)
-                print(f"{name}\n{report.summary(rows)}")
+                print(f"{name}\n{report.summary(name, rows)}")
     if failures:
         raise typer.Exit(1)
 

@@ -5,29 +5,37 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from tools.benchmark.results import Result
+from tools.benchmark.suites import SUITES
 
 _FEW_ROWS = 128
 
 
-def summary(results: Sequence[Result]) -> str:
+def _with_a_peer(name: str, results: Sequence[Result]) -> list[Result]:
+    return [result for result in results if SUITES[name].peer in (None, result.vendor)]
+
+
+def summary(name: str, results: Sequence[Result]) -> str:
     """Speed-ups over the fastest vendor kernel, as a Markdown table."""
+    results = _with_a_peer(name, results)
     few = [result for result in results if result.sizes[0] <= _FEW_ROWS]
     lines = [
         "| Workloads | Count | Geometric mean | Lowest | Slower | Without early start | Lowest |",
         "|---|---:|---:|---:|---:|---:|---:|",
     ]
-    for name, group in (("All", results), (f"M ≤ {_FEW_ROWS}", few)):
+    for label, group in (("All", results), (f"M ≤ {_FEW_ROWS}", few)):
         if group:
             early, late = [r.speedup for r in group], [r.late_speedup for r in group]
             lines.append(
-                f"| {name} | {len(group)} | {geometric_mean(early):.3f} | {min(early):.3f}"
+                f"| {label} | {len(group)} | {geometric_mean(early):.3f} | {min(early):.3f}"
                 f" | {sum(ratio < 1 for ratio in early)}"
                 f" | {geometric_mean(late):.3f} | {min(late):.3f} |"
             )
     return "\n".join(lines)
 
 
-def write_page(folder: Path, name: str, results: Sequence[Result], total: int) -> None:
+def write_page(folder: Path, name: str, results: Sequence[Result]) -> None:
+    suite = SUITES[name]
+    total = len(suite.workloads())
     rows = [
         f"| {r.shape} | {r.generated_us:.1f} | {r.vendor_us:.1f} | {r.vendor} | {r.speedup:.2f}"
         f" | {r.late_speedup:.2f} | {f'{r.roofline:.0%}' if r.roofline else '-'}"
@@ -38,7 +46,8 @@ def write_page(folder: Path, name: str, results: Sequence[Result], total: int) -
         f"# {name}\n",
         f"{len(results)} of the suite's {total} workloads, on {results[0].device}, by"
         f" `python -m tools.benchmark {name}`. [{name}.csv]({name}.csv) has the configs.\n",
-        f"{summary(results)}\n",
+        *([f"{suite.note}\n"] if suite.note else []),
+        f"{summary(name, results)}\n",
         f"![Speed-up over the fastest vendor kernel, by M]({name}.png)\n",
         "| Shape | Generated µs | Vendor µs | Vendor | Speed-up | Without early start"
         " | Of roofline | Template |",
@@ -51,6 +60,7 @@ def write_page(folder: Path, name: str, results: Sequence[Result], total: int) -
 def write_plot(folder: Path, name: str, results: Sequence[Result]) -> None:
     from matplotlib.figure import Figure
 
+    device, results = results[0].device, _with_a_peer(name, results)
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     speed, roofline = figure.subplots(1, 2)
     rows = [result.sizes[0] for result in results]
@@ -61,8 +71,10 @@ def write_plot(folder: Path, name: str, results: Sequence[Result]) -> None:
     roofline.plot(rows, [r.roofline for r in results], "o", markersize=4, label="generated")
     vendors = [result.roofline / result.speedup for result in results]
     roofline.plot(rows, vendors, "+", color="green", label="vendor")
-    roofline.set(ylabel="share of the roofline", ylim=(0, 1), title=results[0].device)
+    roofline.set(ylabel="share of the roofline", title=device)
+    roofline.set_ylim(0, max([1, *(result.roofline * 1.03 for result in results)]))
     for axes in (speed, roofline):
+        axes.set_xlim(0.7, 1.4 * max(rows, default=1))
         axes.set_xscale("log", base=2)
         axes.set_xlabel("M")
         axes.legend()
