@@ -24,7 +24,7 @@ FAULTS = {
 
 @dataclass(frozen=True)
 class FaultyConfig(Config):
-    fault: str = knob(*FAULTS, "illegal_access", "ragged_only", "none")
+    fault: str = knob(*FAULTS, "illegal_access", "ragged_only", "slow", "none")
 
 
 def shifted(tensor, elements):
@@ -64,6 +64,8 @@ class Faulty(VendorTemplate):
                     ctypes.string_at(0)
                 case "hangs":
                     time.sleep(3600)
+                case "slow":
+                    time.sleep(0.3)
                 case "illegal_access":
                     y[torch.tensor([10**9], device=y.device)] = 0
                 case "ragged_only":

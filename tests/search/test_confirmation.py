@@ -2,7 +2,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import GEMM, execute, stored_winner
+from tests.search.faulty import Faulty
 from tuner.measure.results import Timing
+from tuner.schedules import TEMPLATES
 from tuner.schedules.device import find_device
 from tuner.search.confirmation import rank
 from tuner.search.settings import Settings
@@ -31,20 +33,21 @@ def test_no_rank_is_held_by_a_clearly_slower_kernel(latencies, incumbents):
         assert latencies[i] <= allowance * min(latencies[j] for j in ranking[place:])
 
 
-def test_a_lucky_trial_loses_the_head_to_head(db):
-    """At M = 256, a block of one row packs w 256 times: no noise hides that."""
-    workload, device = GEMM.workload((256, 256, 256), "fp32"), find_device("cpu")
-    search([workload], device, db, Settings(trials=2))
+def test_a_lucky_trial_loses_the_head_to_head(db, monkeypatch):
+    """The lucky kernel sleeps, so that no load on the machine can hide which one is slower."""
+    monkeypatch.setitem(TEMPLATES, Faulty.name, Faulty("none"))
+    workload, device = GEMM.workload((16, 16, 16), "fp32"), find_device("cpu")
+    settings = Settings(backends=frozenset({"faulty"}))
+    search([workload], device, db, settings)
     incumbent = stored_winner(db, workload).standings[0].trial
-    slow = '{"row_tiles":1,"rows":1,"tile_k":32,"vector_axis":"n","vector_tiles":1,"vectors":1}'
     execute(
         db,
         "INSERT INTO trials SELECT NULL, 'lucky', device, workload, provenance, backend, template,"
         " ?, status, 0.001, NULL, NULL, NULL, '2999-01-01T00:00:00.000000+00:00'"
-        " FROM trials WHERE backend = 'tvm'",
-        slow,
+        " FROM trials",
+        '{"fault":"slow"}',
     )
-    search([workload], device, db, Settings(trials=2))
+    search([workload], device, db, settings)
     standings = stored_winner(db, workload).standings
     assert standings[-1].trial.uid == "lucky"
     assert standings[-1].latency_us > standings[0].latency_us
