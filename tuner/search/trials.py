@@ -28,7 +28,7 @@ class Trials:
         self._templates = templates_of(workload.op, session.settings.backends)
         self.candidates = candidates_of(self._templates, workload, session.device)
         self._tried = {c: t for c, t in self.history.fresh.items() if c.template in self._templates}
-        self._queue: list[Candidate] = []
+        self._queue: dict[Candidate, Future[Path | None]] = {}
         self.done = 0
         untried = [candidate for candidate in self.candidates if candidate not in self._tried]
         # Ours and the vendors' each get a trial, even if the other kind has spent the budget.
@@ -57,26 +57,23 @@ class Trials:
         while len(self._queue) < depth and not self.all_proposed:
             candidate = self._space.propose()
             assert candidate is not None
-            session.pool.build(candidate, self.workload, session.device)
-            self._queue.append(candidate)
+            self._queue[candidate] = session.pool.build(candidate, self.workload, session.device)
 
     def run(self, deadline: float, limit: float, after_trial: Callable[[], None]) -> None:
         """Measure until the plan is done or the `deadline` has passed.
 
         The first trial of ours, and of a vendor's, is waited for until the later `limit`.
         """
-        session = self._session
         while self.done < self.planned:
             self.compile_ahead()
-            session.measurer.prepare(self.workload)
-            builds = {c: session.pool.build(c, self.workload, session.device) for c in self._queue}
-            lacking = {c: b for c, b in builds.items() if self.best_us(c.generated) is None}
+            self._session.measurer.prepare(self.workload)
+            lacking = {c: b for c, b in self._queue.items() if self.best_us(c.generated) is None}
             wait_s = (limit if lacking else deadline) - time.monotonic()
-            candidate = _first_built(lacking or builds, wait_s)
+            candidate = _first_built(lacking or self._queue, wait_s)
             if candidate is None:
                 return
             self._measure(candidate)
-            self._queue.remove(candidate)
+            del self._queue[candidate]
             self.done += 1
             after_trial()
 
