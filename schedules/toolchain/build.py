@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm.script.parser.core.parser import ScriptMacro
 from tvm.target import Target
 
 from tuner.ops import Workload
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import Config
 from tuner.schedules.template import GeneratedTemplate
-from tuner.schedules.toolchain import linker, nvrtc
+from tuner.schedules.toolchain import linker, nvrtc, tracing
 from tuner.schedules.toolchain.errors import ToolchainError
 
 # The features that code generation may use, where LLVM's name differs from Linux's.
@@ -32,15 +30,7 @@ def _compile_cuda(source: str) -> bytes:
     return nvrtc.compile_cubin(source, str(Target.current().attrs["arch"])).code
 
 
-def _find_parser(_: object) -> object:
-    """As TVM's own, whose use of `inspect` at every inline call is three quarters of a trace."""
-    frame: Any = sys._getframe()
-    while ScriptMacro.parser_object_name not in frame.f_globals:
-        frame = frame.f_back
-    return frame.f_globals[ScriptMacro.parser_object_name]
-
-
-ScriptMacro._find_parser_def = _find_parser
+tracing.speed_up()
 
 
 def cpu_target(device: Device) -> Target:

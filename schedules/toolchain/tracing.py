@@ -1,0 +1,38 @@
+"""Faster forms of three parts of TVMScript's parser, which together are most of a trace."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from functools import cache
+from typing import Any
+
+from tvm.script.parser.core import doc
+from tvm.script.parser.core.diagnostics import Source
+from tvm.script.parser.core.parser import ScriptMacro
+from tvm.tirx.script.builder import ir
+
+
+def _find_parser(_: object) -> object:
+    """TVM's own reads the source of the whole stack, at every inline call."""
+    frame: Any = sys._getframe()
+    while ScriptMacro.parser_object_name not in frame.f_globals:
+        frame = frame.f_back
+    return frame.f_globals[ScriptMacro.parser_object_name]
+
+
+def _record_resource(value: object, skip_frames: int = 2) -> None:
+    """Likewise at every allocation, to note its line for an error message."""
+    if (scope := ir._current_meta_construction_scope()) is not None:
+        frame: Any = sys._getframe(2)
+        while frame.f_code.co_filename == ir.__file__:
+            frame = frame.f_back
+        code = frame.f_code
+        scope.record(value, inspect.Traceback(code.co_filename, frame.f_lineno, "", None, None))
+
+
+def speed_up() -> None:
+    parse = cache(doc.parse)
+    ScriptMacro._find_parser_def = _find_parser
+    ir._record_meta_resource = _record_resource
+    Source.as_ast = lambda source: parse(source.source)
