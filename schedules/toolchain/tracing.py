@@ -31,8 +31,15 @@ def _record_resource(value: object, skip_frames: int = 2) -> None:
         scope.record(value, inspect.Traceback(code.co_filename, frame.f_lineno, "", None, None))
 
 
+_parse_once = cache(doc.parse)
+
+
+def _syntax_tree(source: Source) -> object:
+    """TVM parses an inline function again at every call. It alters only nested definitions."""
+    return (_parse_once if source.source.count("def ") == 1 else doc.parse)(source.source)
+
+
 def speed_up() -> None:
-    parse = cache(doc.parse)
     ScriptMacro._find_parser_def = _find_parser
     ir._record_meta_resource = _record_resource
-    Source.as_ast = lambda source: parse(source.source)
+    Source.as_ast = _syntax_tree
