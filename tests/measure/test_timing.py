@@ -20,7 +20,8 @@ class Scripted:
 
 def test_weights_rotate_past_the_cache():
     copies = [weight_copies(GEMM.workload((1, n, 4096), "bf16"), H100) for n in (8, 4096, 40960)]
-    assert copies == [256, 5, 1]
+    assert copies == [150, 36, 4]
+    assert weight_copies(GEMM.workload((4096, 40960, 4096), "bf16"), H100) == 1
 
 
 def test_every_call_gets_other_weights_and_the_same_activations(target):
@@ -51,3 +52,9 @@ def test_rivals_are_interleaved_in_changing_order():
     rounds = [tuple(turns[start : start + 3]) for start in range(0, len(turns), 3)]
     assert all(sorted(one) == [1, 2, 3] for one in rounds)
     assert len(set(rounds)) > 2
+
+
+def test_a_race_spends_no_time_on_the_hopeless_or_on_what_is_settled():
+    timers = [Scripted(us, []) for us in (1, 1.05, 50)]
+    assert list(map(len, timing.time_together(timers, seconds=9))) == [200, 200, 1]
+    assert list(map(len, timing.time_together(timers, seconds=9, enough=0.01))) == [7, 7, 1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from pathlib import Path
 
@@ -10,11 +11,24 @@ from tuner.ops import Workload, get_operator
 from tuner.ops.dtypes import DTYPES
 from tuner.schedules.device import Device
 
+GRAPH_US = 300  # a replay's own cost, a few microseconds, must vanish beside its kernels'
 _MAX_COPIES = 256
 
 
+def floor_us(workload: Workload) -> float:
+    """The time of the fastest conceivable GPU kernel."""
+    op = get_operator(workload.op)
+    return max(op.flops(workload) / 1e9, op.traffic(workload) / 4e6, 2)
+
+
 def weight_copies(workload: Workload, device: Device) -> int:
-    """Copies of the weights that timing cycles through, so that none is found in the cache."""
+    """Copies of the weights that timing goes through, so that none is found in the cache.
+
+    On a GPU each call of a graph has its own: L2 keeps a part of any cycle that is marked to be
+    evicted first, however long the cycle is.
+    """
+    if device.target == "cuda":
+        return min(math.ceil(GRAPH_US / floor_us(workload)), _MAX_COPIES)
     weights = sum(t.nbytes for t in get_operator(workload.op).inputs(workload) if t.weight)
     return min(-(-3 * device.cache_bytes // weights), _MAX_COPIES) if weights else 1
 

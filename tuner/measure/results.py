@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tuner.candidates import Candidate
 
-TIMING_METHOD = "1"  # stored with every time; raise it when times stop being comparable
+TIMING_METHOD = "2"  # stored with every time; raise it when times stop being comparable
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -12,15 +11,16 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from tuner.measure.memory import GRAPH_US, floor_us
 from tuner.measure.operands import Operands
-from tuner.ops import get_operator
+from tuner.measure.results import Timing
 
 Launch = Callable[[Sequence[Tensor]], object]
 
-_GRAPH_US = 300  # a replay's own cost, a few microseconds, must vanish beside its kernels'
-_MAX_GRAPH_CALLS = 256
 _CPU_SAMPLE_S = 0.002
-_LEAST_ROUNDS = 7
+_LEAST_ROUNDS, _MOST_ROUNDS = 7, 200
+_HOPELESS = 4  # times slower than the fastest
+_LONG_US = 5000
 
 
 class GraphTimer:
@@ -29,18 +29,19 @@ class GraphTimer:
     def __init__(self, launch: Launch, operands: Operands) -> None:
         self._launch = launch  # it owns the scratch that the graph writes
         workload, rotation = operands.workload, operands.rotation
-        op = get_operator(workload.op)
-        # The same number of calls for every kernel of a workload, set by the fastest conceivable.
-        floor_us = max(op.flops(workload) / 1e9, op.traffic(workload) / 4e6, 2)
-        laps = math.ceil(_GRAPH_US / floor_us / len(rotation))
-        self._calls = len(rotation) * max(min(laps, _MAX_GRAPH_CALLS // len(rotation)), 1)
+        self._sweep = _sweep(operands.device.cache_bytes)
         self._graph = torch.cuda.CUDAGraph()
         # `torch.cuda.graph` would also collect garbage and empty the cache, at every trial.
         with torch.cuda.stream(_capture_stream()):
             torch.cuda.synchronize()
             launch(rotation[0])  # a library makes its handle and workspace for each stream
+            # Every kernel of a workload makes the same calls, unless it is hopelessly slow.
+            patience_us = _HOPELESS * floor_us(workload) + GRAPH_US
+            if len(rotation) > 1 and _eager_us(launch, rotation[-1]) > patience_us:
+                rotation = rotation[:1]
+            self._calls = len(rotation)
             self._graph.capture_begin()
-            for arguments in itertools.islice(itertools.cycle(rotation), self._calls):
+            for arguments in rotation:
                 launch(arguments)
             self._graph.capture_end()
         torch.cuda.synchronize()
@@ -48,6 +49,7 @@ class GraphTimer:
     def sample(self) -> Callable[[], float]:
         """Queue a replay; the result gives its microseconds per call."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._sweep.sum()  # reading it drives the last replay's weights out of L2
         start.record()
         self._graph.replay()
         end.record()
@@ -88,24 +90,50 @@ def time_alone(timer: Timer, best_us: float | None) -> list[float]:
     quickest = min(warm_up(), first())
     if best_us is not None and quickest > 1.5 * best_us:
         return [quickest]
-    reads = [timer.sample() for _ in range(6)]
+    reads = [timer.sample() for _ in range(2 if quickest > _LONG_US else 6)]
     return [first(), *(read() for read in reads)]
 
 
-def time_together(timers: Sequence[Timer], seconds: float) -> list[list[float]]:
+def time_together(timers: Sequence[Timer], seconds: float, enough: float = 0) -> list[list[float]]:
     """Samples of each timer, interleaved in shuffled rounds so that drift falls on all alike."""
-    start = time.perf_counter()
-    for read in [timer.sample() for timer in timers]:
-        read()
-    rounds = min(max(round(seconds / (time.perf_counter() - start)), _LEAST_ROUNDS), 200)
-    shuffle = random.Random(0).sample
-    reads: list[list[Callable[[], float]]] = [[] for _ in timers]
-    for done in range(rounds):
-        if done >= _LEAST_ROUNDS and time.perf_counter() - start > 2 * seconds:
-            break  # other work has taken the machine since the first round
-        for index in shuffle(range(len(timers)), len(timers)):
+    warm_up = [read() for read in [timer.sample() for timer in timers]]
+    reads = [[timer.sample()] for timer in timers]
+    firsts = [min(warm, own[0]()) for warm, own in zip(warm_up, reads, strict=True)]
+    rivals = [index for index, us in enumerate(firsts) if us < _HOPELESS * min(firsts)]
+    shuffle, start = random.Random(0).sample, time.perf_counter()
+    for done in range(1, _MOST_ROUNDS):
+        if done == _LEAST_ROUNDS and enough and _noise(reads) < enough:
+            break
+        if done >= _LEAST_ROUNDS and time.perf_counter() - start > seconds:
+            break
+        last = reads[rivals[0]][-1]
+        for index in shuffle(rivals, len(rivals)):
             reads[index].append(timers[index].sample())
+        last()  # the host stays one round ahead, so that its clock tells the device's time
     return [[read() for read in own] for own in reads]
+
+
+def _eager_us(launch: Launch, arguments: Sequence[Tensor]) -> float:
+    """The quicker of two calls, since the host may be held up in one."""
+    times = []
+    for _ in range(2):
+        start = time.perf_counter()
+        launch(arguments)
+        torch.cuda.current_stream().synchronize()
+        times.append((time.perf_counter() - start) * 1e6)
+    return min(times)
+
+
+def _noise(reads: Sequence[Sequence[Callable[[], float]]]) -> float:
+    """The most that any timer has that is near enough to the fastest to matter."""
+    timings = [Timing.of([read() for read in own]) for own in reads]
+    fastest = min(timing.latency_us for timing in timings)
+    return max(timing.noise for timing in timings if timing.latency_us < 1.1 * fastest)
+
+
+@cache
+def _sweep(cache_bytes: int) -> Tensor:
+    return torch.zeros(cache_bytes // 2, dtype=torch.float32, device="cuda")  # twice L2
 
 
 @cache
