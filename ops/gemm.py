@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from tuner.ops import gemm_arguments, gemm_options, narrow
+from tuner.ops import gemm_arguments, gemm_options, narrow, sparse_format
 from tuner.ops.dtypes import DTYPES, FLOATS, NARROW
-from tuner.ops.gemm_options import BLOCK, MAX_EXACT_K, spec_of
+from tuner.ops.gemm_options import BLOCK, MAX_EXACT_K, GemmSpec, spec_of
 from tuner.ops.operator import Call, Defaults, Operand, Operator, Tolerance
+from tuner.ops.packed import PackedWeight
+from tuner.ops.patterns import DENSE
 from tuner.ops.workload import OptionValue, Workload
 
 if TYPE_CHECKING:
@@ -34,12 +36,42 @@ def mnk(workload: Workload) -> tuple[int, int, int]:
     return m, n, k
 
 
+def x_columns(workload: Workload) -> int:
+    """Values in a row of x."""
+    k, spec = mnk(workload)[2], spec_of(workload)
+    return spec.pattern.lifted_k(k, spec.dtype) if spec.lifted else k
+
+
+def unpacked(workload: Workload, w: Tensor) -> Tensor:
+    """The operand w as the dense matrix that multiplies x."""
+    spec = spec_of(workload)
+    if not spec.sparse:
+        return w
+    pattern = None if spec.lifted else spec.pattern
+    return sparse_format.unpack(w, mnk(workload)[1], x_columns(workload), spec.dtype, pattern)
+
+
 def activated(y: Tensor, name: str) -> Tensor:
     from torch.nn import functional
 
     if name.startswith("gelu"):
         return functional.gelu(y, approximate="tanh" if name == "gelu_tanh" else "none")
     return y if name == "none" else functional.relu(y) if name == "relu" else functional.silu(y)
+
+
+def finished(
+    sums: Tensor,
+    spec: GemmSpec,
+    bias: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    w_scale: Tensor | None = None,
+) -> Tensor:
+    """Complete sums with their scales, bias and activation, not yet rounded."""
+    if x_scale is not None and not spec.blocked:
+        sums = sums * x_scale.reshape(-1, 1)
+    if w_scale is not None and not spec.blocked:
+        sums = sums * w_scale.reshape(1, -1)
+    return activated(sums if bias is None else sums + bias, spec.activation)
 
 
 def block_scaled(values: Tensor, scale: Tensor, rows: int) -> Tensor:
@@ -57,18 +89,22 @@ class Gemm(Operator):
     size_names = ("m", "n", "k")
     request_sizes = ("m",)
     dtypes = (*FLOATS, *NARROW)
+    sparse_dtypes = gemm_options.SPARSE_DTYPES
     options: ClassVar = gemm_options.OPTIONS
     defaults: ClassVar = {
         "cuda": Defaults("bf16", _GPU_SHAPES),
         "cpu": Defaults("fp32", _CPU_SHAPES),
     }
     arguments = ("x", "w", "bias", "x_scale", "w_scale")
+    packable = ("w",)
 
     def option_defaults(self, dtype: str) -> dict[str, OptionValue]:
         return super().option_defaults(dtype) | gemm_options.type_defaults(dtype)
 
-    def reconcile(self, dtype: str, given: Mapping[str, OptionValue]) -> Mapping[str, OptionValue]:
-        return gemm_options.reconcile(dtype, given)
+    def reconcile(
+        self, dtype: str, sparsity: str, given: Mapping[str, OptionValue]
+    ) -> Mapping[str, OptionValue]:
+        return gemm_options.reconcile(dtype, sparsity, given)
 
     def flaw(self, workload: Workload) -> str | None:
         k, dtype = mnk(workload)[2], workload.dtype
@@ -80,11 +116,13 @@ class Gemm(Operator):
 
     def kin(self, workload: Workload) -> list[Workload]:
         spec = spec_of(workload)
-        choices = [
+        choices: list[list[tuple[str, object]]] = [
             [(f"{side}_scale", layout) for layout in ("row", "tensor")]
             for side in "xw"
             if spec.scales_result(side)
         ]
+        if spec.sparse and spec.pattern.slides and not spec.blocked:
+            choices.append([("lifted", spec.lifted), ("lifted", not spec.lifted)])
         others = (
             self.with_options(workload, dict(layouts)) for layouts in itertools.product(*choices)
         )
@@ -92,11 +130,12 @@ class Gemm(Operator):
 
     def inputs(self, workload: Workload) -> tuple[Operand, ...]:
         (m, n, k), spec = mnk(workload), spec_of(workload)
-        stored_k, groups = k // DTYPES[spec.dtype].per_element, -(-k // BLOCK)
-        operands = [
-            Operand("x", (m, stored_k), spec.dtype),
-            Operand("w", (n, stored_k), spec.dtype, weight=True),
-        ]
+        stored_k, groups = x_columns(workload) // DTYPES[spec.dtype].per_element, -(-k // BLOCK)
+        w = Operand("w", (n, stored_k), spec.dtype, weight=True)
+        if spec.sparse:
+            shape = sparse_format.packed_shape(n, k, spec.dtype, spec.pattern)
+            w = Operand("w", shape, "int8", weight=True)
+        operands = [Operand("x", (m, stored_k), spec.dtype), w]
         if spec.bias:
             operands.append(Operand("bias", (n,), spec.bias_dtype))
         if spec.blocked:
@@ -121,33 +160,26 @@ class Gemm(Operator):
         import torch
 
         spec, given = spec_of(workload), self.named(workload, inputs)
-        x, w = (narrow.decode(given[name], torch.float64) for name in "xw")
+        x, w = (
+            narrow.decode(t, torch.float64) for t in (given["x"], unpacked(workload, given["w"]))
+        )
         if spec.blocked:
             x, w = block_scaled(x, given["x_scale"], 1), block_scaled(w, given["w_scale"], BLOCK)
-        y = x @ w.T
-        if spec.scales_result("x"):
-            y *= given["x_scale"][:, None]
-        if spec.scales_result("w"):
-            y *= given["w_scale"]
-        if spec.bias:
-            y += given["bias"]
-        return (activated(y, spec.activation),)
+        vectors = map(given.get, self.arguments[2:])
+        return (finished(x @ w.T, spec, *vectors),)
 
     def fill(self, workload: Workload, inputs: Sequence[Tensor], generator: Generator) -> None:
-        import torch
-
-        given, k = self.named(workload, inputs), mnk(workload)[2]
+        given, (_, n, k), spec = self.named(workload, inputs), mnk(workload), spec_of(workload)
         if "bias" in given:
             given["bias"].normal_(generator=generator)
-        if workload.dtype in FLOATS:
-            given["x"].normal_(generator=generator)
-            given["w"].normal_(std=k**-0.5, generator=generator)  # sums of unit variance
-            return
-        spread = _spread(workload)
-        for codes in (given["x"], given["w"]):
-            values = torch.empty(len(codes), k, device=codes.device)
-            drawn = narrow.encode(values.normal_(std=spread, generator=generator), workload.dtype)
-            codes.view(torch.uint8).copy_(drawn.view(torch.uint8))
+        spread, w = _spread(workload), given["w"]
+        if spec.sparse:
+            w = given["x"].new_empty((n, k // DTYPES[spec.dtype].per_element))
+        floats = spec.dtype in FLOATS
+        narrow.draw(given["x"], 1 if floats else spread, generator)
+        narrow.draw(w, k**-0.5 if floats else spread, generator)  # sums of unit variance
+        if spec.sparse:
+            given["w"].copy_(sparse_format.pack(w, spec.dtype, spec.pattern, prune=True))
         scales = [given[name] for name in ("x_scale", "w_scale") if name in given]
         for scale in scales:
             mean = (spread**2 * k**0.5) ** (-1 / len(scales))
@@ -172,11 +204,11 @@ class Gemm(Operator):
     def flops(self, workload: Workload) -> int:
         return 2 * math.prod(mnk(workload))
 
-    def describe(self, arguments: Sequence[Tensor | None], options: Mapping[str, object]) -> Call:
+    def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
         x, w, bias, x_scale, w_scale = arguments
         if x is None or w is None:
             raise TypeError(f"{'x' if x is None else 'w'} must be a torch.Tensor, not None")
-        dtype, n, k = gemm_arguments.check_operands(x, w, bias)
+        dtype, n, k = gemm_arguments.check_operands(x, w, bias, bool(options.get("lifted")))
         for name, tensor in zip(self.arguments[2:], arguments[2:], strict=True):
             gemm_arguments.check_float(name, tensor)
         rows = tuple(x.shape[:-1])
@@ -184,11 +216,13 @@ class Gemm(Operator):
         given |= gemm_arguments.scale_layouts(x_scale, w_scale, rows, n, k)
         given.setdefault("out_dtype", gemm_arguments.implied_out_dtype(dtype, bias, given))
         sizes = {"m": math.prod(rows), "n": n, "k": k}
-        return Call(self.checked(sizes, dtype, given | {"bias": bias is not None}), ((*rows, n),))
+        sparsity = w.pattern if isinstance(w, PackedWeight) else DENSE
+        workload = self.checked(sizes, dtype, given | {"bias": bias is not None}, sparsity)
+        return Call(workload, ((*rows, n),))
 
 
 def _spread(workload: Workload) -> float:
     """The deviation of test codes: small where no scale would keep their sums within fp16."""
     spec = spec_of(workload)
     unscaled = spec.x_scale == spec.w_scale == "none" and spec.out_dtype != "int32"
-    return 2.0 if unscaled else _CODE_SPREAD[spec.dtype]
+    return 2.0 if unscaled else _CODE_SPREAD.get(spec.dtype, 1.0)

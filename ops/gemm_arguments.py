@@ -8,12 +8,16 @@ from typing import TYPE_CHECKING
 
 from tuner.ops.dtypes import DTYPES, FLOATS, NARROW, find_dtype
 from tuner.ops.gemm_options import BLOCK
+from tuner.ops.packed import PackedWeight
+from tuner.ops.patterns import PATTERNS
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-def check_operands(x: Tensor, w: Tensor, bias: Tensor | None) -> tuple[str, int, int]:
+def check_operands(
+    x: Tensor, w: Tensor | PackedWeight, bias: Tensor | None, lifted: bool
+) -> tuple[str, int, int]:
     """The operands' type, N and K."""
     dtype = find_dtype(x.dtype)
     if dtype is None or dtype not in (*FLOATS, *NARROW):
@@ -21,17 +25,24 @@ def check_operands(x: Tensor, w: Tensor, bias: Tensor | None) -> tuple[str, int,
     for name, other in (("w", w), ("bias", bias if dtype in FLOATS else None)):
         if other is not None and other.dtype != x.dtype:
             raise TypeError(f"{name} has dtype {other.dtype}; it must match x, {x.dtype}")
-    if w.dim() != 2:
+    if len(w.shape) != 2:
         raise ValueError(f"w has shape {tuple(w.shape)}; it must be [N, K]")
     n, stored_k = w.shape
-    if x.shape[-1:] != (stored_k,):
+    k, width, hint = stored_k * DTYPES[dtype].per_element, stored_k, ""
+    if isinstance(w, PackedWeight) and PATTERNS[w.pattern].slides:
+        wide = PATTERNS[w.pattern].lifted_k(k, dtype) // DTYPES[dtype].per_element
+        width = wide if lifted else width
+        hint = (
+            f", once lifted for {w.pattern}" if lifted else f", or [..., {wide}] with lifted=True"
+        )
+    if x.shape[-1:] != (width,):
         raise ValueError(
-            f"x has shape {tuple(x.shape)}; it must be [..., {stored_k}]"
-            f" to match w [{n}, {stored_k}]"
+            f"x has shape {tuple(x.shape)}; it must be [..., {width}]"
+            f" to match w [{n}, {stored_k}]{hint}"
         )
     if bias is not None and bias.shape != (n,):
         raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be [{n}] to match w")
-    return dtype, n, stored_k * DTYPES[dtype].per_element
+    return dtype, n, k
 
 
 def check_float(name: str, tensor: Tensor | None) -> None:

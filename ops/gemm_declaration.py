@@ -5,16 +5,59 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tuner.ops import expressions
+from tuner.ops import expressions, sparse_format
 from tuner.ops.dtypes import DTYPES
 from tuner.ops.expressions import as_float, matrix
 from tuner.ops.gemm_options import BLOCK, GemmSpec
+from tuner.ops.patterns import step_k
+from tuner.ops.sparse_format import BLOCK_ROWS
+
+
+def _packed_bits(w: Any, row: Any, column: Any, dtype: str) -> Any:
+    """The bits at a lifted column of a sparse weight, as an int32."""
+    block, bits = sparse_format.block_of(dtype), DTYPES[dtype].bits
+    window, lane = column % step_k(dtype) // 4, T.cast(column % 4, "int32")
+
+    def byte(at: Any) -> Any:
+        return T.cast(w[row // BLOCK_ROWS, column // step_k(dtype), at], "int32") & 0xFF
+
+    def value(slot: int) -> Any:
+        strip, place = window * 2 // block.strip_values, window * 2 % block.strip_values
+        at = (strip * BLOCK_ROWS + row % BLOCK_ROWS) * block.strip_bytes + place * bits // 8
+        if bits == 16:
+            return byte(at + 2 * slot) | byte(at + 2 * slot + 1) << 8
+        return byte(at + slot) if bits == 8 else byte(at) >> 4 * slot & 15
+
+    both = byte(block.positions_at + row % BLOCK_ROWS * block.position_bytes + window // 2)
+    positions = both >> T.cast(window % 2 * 4, "int32")
+    second = T.Select(positions >> 2 & 3 == lane, value(1), 0)
+    return T.Select(positions & 3 == lane, value(0), second)
+
+
+def _value_of(bits: Any, dtype: str) -> Any:
+    if dtype == "bf16":
+        return T.reinterpret("float32", bits << 16)
+    if dtype == "fp16":
+        return as_float(T.reinterpret("float16", T.cast(bits, "uint16")))
+    if dtype == "int8":
+        return (bits ^ 0x80) - 0x80
+    return expressions.fp8_value(bits) if dtype == "fp8" else expressions.fp4_doubled(bits, 0)
 
 
 def declare(spec: GemmSpec) -> tirx.PrimFunc:
-    """It names every operand that there can be. A scale of one element serves every row."""
-    m, n, stored_k = (tirx.Var(name, "int64") for name in ("m", "n", "k"))
-    k = stored_k * DTYPES[spec.dtype].per_element
+    """It names every operand that there can be. A scale of one element serves every row.
+
+    With a sparse weight, the sum runs over the lifted K.
+    """
+    m, n, stored_k, blocks, steps = (
+        tirx.Var(name, "int64") for name in ["m", "n", "k", "blocks", "steps"]
+    )
+    x_k = stored_k * DTYPES[spec.dtype].per_element
+    w_shape: tuple[Any, ...] = (n, stored_k)
+    k, w_dtype = x_k, spec.dtype
+    if spec.sparse:
+        k, w_dtype = steps * step_k(spec.dtype), "int8"
+        w_shape = (blocks, steps, sparse_format.block_of(spec.dtype).nbytes)
     wide = "int32" if spec.whole_sums else "float32"
 
     def scales(handle: Any, name: str) -> Any:
@@ -30,6 +73,24 @@ def declare(spec: GemmSpec) -> tirx.PrimFunc:
             return T.cast(operand[row, r], wide)
         value = expressions.fp8_value(operand[row, r])
         return value * scale[scale_row, r // BLOCK] if spec.blocked else value
+
+    def source(r: Any) -> Any:
+        """x is narrower than the lifted K unless it comes lifted."""
+        return T.Select(x_k < k, spec.pattern.source(r), r) if spec.pattern.slides else r
+
+    def x_value(x: Any, i: Any, r: Any, scale: Any) -> Any:
+        if not spec.sparse:
+            return widened(x, i, r, scale, i)
+        inside = widened(x, i, T.min(source(r), x_k - 1), scale, i)
+        return T.Select(source(r) < x_k, inside, T.cast(0, wide))
+
+    def w_value(w: Any, j: Any, r: Any, scale: Any) -> Any:
+        if not spec.sparse:
+            return widened(w, j, r, scale, j // BLOCK)
+        value = _value_of(_packed_bits(w, j, r, spec.dtype), spec.dtype)
+        if spec.blocked:
+            return value * scale[j // BLOCK, T.min(source(r), x_k - 1) // BLOCK]
+        return value
 
     def finished(total: Any, i: Any, j: Any, bias: Any, x_scale: Any, w_scale: Any) -> Any:
         if spec.out_dtype == "int32":
@@ -54,7 +115,7 @@ def declare(spec: GemmSpec) -> tirx.PrimFunc:
     ) -> None:
         T.func_attr({"tirx.noalias": True})  # lets LLVM keep a tile of sums in registers
         x = matrix(x_, (m, stored_k), spec.dtype)
-        w = matrix(w_, (n, stored_k), spec.dtype)
+        w = matrix(w_, w_shape, w_dtype)
         bias = matrix(bias_, (n,), spec.bias_dtype)
         x_scale = scales(x_scale_, "x_scale")
         w_scale = scales(w_scale_, "w_scale")
@@ -65,11 +126,11 @@ def declare(spec: GemmSpec) -> tirx.PrimFunc:
         for i, r in T.grid(m, k):
             with T.sblock("widen_x"):
                 vi, vr = T.axis.remap("SS", [i, r])
-                x32[vi, vr] = widened(x, vi, vr, x_scale, vi)
+                x32[vi, vr] = x_value(x, vi, vr, x_scale)
         for j, r in T.grid(n, k):
             with T.sblock("widen_w"):
                 vj, vr = T.axis.remap("SS", [j, r])
-                w32[vj, vr] = widened(w, vj, vr, w_scale, vj // BLOCK)
+                w32[vj, vr] = w_value(w, vj, vr, w_scale)
         for i, j, r in T.grid(m, n, k):
             with T.sblock("product"):
                 vi, vj, vr = T.axis.remap("SSR", [i, j, r])

@@ -10,10 +10,12 @@ from typing import Any
 from tuner.ops.dtypes import FLOATS, NARROW
 from tuner.ops.operator import Option
 from tuner.ops.parsing import choice_parser, dtype_parser, parse_bool
+from tuner.ops.patterns import DENSE, PATTERNS, Pattern
 from tuner.ops.workload import OptionValue, Workload
 
 BLOCK = 128  # values along K, and rows of w, that share a block scale
 MAX_EXACT_K = {"int8": (2**31 - 1) // 128**2, "fp4": (2**31 - 1) // 12**2}  # sums are int32
+SPARSE_DTYPES = ("bf16", "fp16", *NARROW)
 
 _ACTIVATION = choice_parser(
     ("none", "relu", "gelu", "gelu_tanh", "silu"),
@@ -31,6 +33,7 @@ OPTIONS = {
     "out_dtype": Option("bf16", dtype_parser((*FLOATS, "int32")), "the type of y"),
     "fast_accum": Option(False, parse_bool, "fp8 sums may stay in the tensor cores' 14 bits"),
     "allow_tf32": Option(False, parse_bool, "fp32 operands may be rounded to TF32"),
+    "lifted": Option(False, parse_bool, "x comes lifted for a sliding pattern"),
 }
 
 
@@ -44,6 +47,7 @@ class GemmSpec:
     """All that a workload says besides its sizes."""
 
     dtype: str
+    sparsity: str
     bias: bool
     activation: str
     x_scale: str
@@ -51,6 +55,20 @@ class GemmSpec:
     out_dtype: str
     fast_accum: bool
     allow_tf32: bool
+    lifted: bool
+
+    @property
+    def sparse(self) -> bool:
+        return self.sparsity != DENSE
+
+    @property
+    def pattern(self) -> Pattern:
+        return PATTERNS[self.sparsity]
+
+    @property
+    def lifts(self) -> bool:
+        """Whether x has yet to be lifted."""
+        return self.sparse and self.pattern.slides and not self.lifted
 
     @property
     def bias_dtype(self) -> str:
@@ -71,23 +89,25 @@ class GemmSpec:
 
 
 def spec_of(workload: Workload) -> GemmSpec:
-    return _spec(workload.dtype, workload.settings)
+    return _spec(workload.dtype, workload.sparsity, workload.settings)
 
 
 @lru_cache(1024)
-def _spec(dtype: str, settings: tuple[tuple[str, OptionValue], ...]) -> GemmSpec:
+def _spec(dtype: str, sparsity: str, settings: tuple[tuple[str, OptionValue], ...]) -> GemmSpec:
     values: dict[str, Any] = {name: option.default for name, option in OPTIONS.items()}
     values |= type_defaults(dtype) | dict(settings)
-    return GemmSpec(dtype, **values)
+    return GemmSpec(dtype, sparsity, **values)
 
 
-def reconcile(dtype: str, given: Mapping[str, OptionValue]) -> dict[str, OptionValue]:
+def reconcile(
+    dtype: str, sparsity: str, given: Mapping[str, OptionValue]
+) -> dict[str, OptionValue]:
     """Add what the given options imply, drop what has no effect, and refuse what conflicts."""
     options = dict(given)
     exact = options.get("out_dtype") == "int32"
     if exact or "block" in (options.get("x_scale"), options.get("w_scale")):
         options = dict.fromkeys(("x_scale", "w_scale"), "none" if exact else "block") | options
-    spec = _spec(dtype, tuple(options.items()))
+    spec = _spec(dtype, sparsity, tuple(options.items()))
     layouts = {spec.x_scale, spec.w_scale}
     if dtype not in NARROW and layouts != {"none"}:
         raise ValueError(f"x_scale and w_scale are for {', '.join(NARROW)}, not {dtype}")
@@ -100,6 +120,10 @@ def reconcile(dtype: str, given: Mapping[str, OptionValue]) -> dict[str, OptionV
         raise ValueError("out_dtype int32 is for int8 without scales, bias or activation")
     if dtype != "fp8" or spec.blocked:
         options.pop("fast_accum", None)
+    if not (spec.sparse and spec.pattern.slides):
+        options.pop("lifted", None)
+    elif spec.lifted and spec.blocked:
+        raise ValueError("block scales are for an x that is not lifted")
     if dtype != "fp32":
         options.pop("allow_tf32", None)
     return options

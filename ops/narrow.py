@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tuner.ops.dtypes import DTYPES
+from tuner.ops.dtypes import DTYPES, find_dtype
 
 if TYPE_CHECKING:
     import torch
@@ -46,3 +46,16 @@ def encode(values: Tensor, dtype: str) -> Tensor:
     nibbles |= (values < 0).to(torch.uint8) << 3
     pairs = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
     return pairs.view(DTYPES[dtype].torch)
+
+
+def draw(matrix: Tensor, deviation: float, generator: torch.Generator) -> None:
+    """Fill a matrix of any type with the nearest values to normally distributed ones."""
+    import torch
+
+    dtype = DTYPES[str(find_dtype(matrix.dtype))]
+    if dtype.name not in LARGEST:
+        matrix.normal_(std=deviation, generator=generator)
+        return
+    values = torch.empty(len(matrix), matrix.shape[1] * dtype.per_element, device=matrix.device)
+    codes = encode(values.normal_(std=deviation, generator=generator), dtype.name)
+    matrix.view(torch.uint8).copy_(codes.view(torch.uint8))

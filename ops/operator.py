@@ -6,10 +6,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.ops.dtypes import DTYPES, find_dtype
 from tuner.ops.parsing import ShapeLike, parse_shape
+from tuner.ops.patterns import DENSE, parse_sparsity
 from tuner.ops.workload import OptionValue, Workload
 
 if TYPE_CHECKING:
@@ -86,9 +88,11 @@ class Operator(ABC):
     size_names: ClassVar[tuple[str, ...]]
     request_sizes: ClassVar[tuple[str, ...]]  # those that change from call to call
     dtypes: ClassVar[tuple[str, ...]]
+    sparse_dtypes: ClassVar[tuple[str, ...]] = ()  # those in which it takes a sparse weight
     options: ClassVar[Mapping[str, Option]] = {}
     defaults: ClassVar[Mapping[str, Defaults]]  # by target
     arguments: ClassVar[tuple[str, ...]]  # the public function's tensors, in its order
+    packable: ClassVar[tuple[str, ...]] = ()  # those of them that may be a `PackedWeight`
 
     @abstractmethod
     def inputs(self, workload: Workload) -> tuple[Operand, ...]:
@@ -119,13 +123,15 @@ class Operator(ABC):
         """Arithmetic operations that the result needs."""
 
     @abstractmethod
-    def describe(self, arguments: Sequence[Tensor | None], options: Mapping[str, object]) -> Call:
+    def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
         """Check the public function's tensors against each other, and name their workload."""
 
     def option_defaults(self, dtype: str) -> dict[str, OptionValue]:
         return {name: option.default for name, option in self.options.items()}
 
-    def reconcile(self, dtype: str, given: Mapping[str, OptionValue]) -> Mapping[str, OptionValue]:
+    def reconcile(
+        self, dtype: str, sparsity: str, given: Mapping[str, OptionValue]
+    ) -> Mapping[str, OptionValue]:
         """Apply the rules between options, or raise `ValueError`."""
         return given
 
@@ -140,17 +146,21 @@ class Operator(ABC):
     def named(self, workload: Workload, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
         return {t.name: tensor for t, tensor in zip(self.inputs(workload), inputs, strict=True)}
 
-    def signed(self, function: PrimFunc, workload: Workload) -> PrimFunc:
-        """A function that names every operand there can be, cut down to this workload's."""
+    def signed(
+        self, function: PrimFunc, workload: Workload, extras: Sequence[str] = ()
+    ) -> PrimFunc:
+        """A function that names every operand there can be, cut to this workload's and `extras`."""
         from tvm.tirx import PrimFunc
 
         by_name = {parameter.name: parameter for parameter in function.params}
         used = [by_name[t.name] for t in (*self.inputs(workload), *self.outputs(workload))]
-        return PrimFunc(used, function.body, function.ret_type, function.attrs)
+        return PrimFunc(
+            [*used, *map(by_name.get, extras)], function.body, function.ret_type, function.attrs
+        )
 
     def traffic(self, workload: Workload) -> int:
         """Bytes moved if each operand crosses the memory bus once."""
-        return sum(t.nbytes for t in (*self.inputs(workload), *self.outputs(workload)))
+        return _traffic(self, workload)
 
     def probes(self, workload: Workload) -> list[Workload]:
         """What else a winner will serve, and so is verified at: ragged, smallest and kin."""
@@ -171,29 +181,43 @@ class Operator(ABC):
         return [w for w in dict.fromkeys(probes) if w != workload and not self.flaw(w)]
 
     def workload(
-        self, shape: ShapeLike, dtype: object, options: Mapping[str, object] | None = None
+        self,
+        shape: ShapeLike,
+        dtype: object,
+        options: Mapping[str, object] | None = None,
+        sparsity: object = DENSE,
     ) -> Workload:
         """Validate a user's description, in any accepted spelling, into the canonical form."""
         sizes = parse_shape(shape, self.size_names)
         name = find_dtype(dtype)
         if name not in self.dtypes:
             raise ValueError(f"{self.name} takes dtype {', '.join(self.dtypes)}, not {dtype!r}")
-        return self.checked(sizes, name, options or {})
+        return self.checked(sizes, name, options or {}, parse_sparsity(sparsity))
 
     def checked(
-        self, sizes: Mapping[str, int], dtype: str, options: Mapping[str, object]
+        self,
+        sizes: Mapping[str, int],
+        dtype: str,
+        options: Mapping[str, object],
+        sparsity: str = DENSE,
     ) -> Workload:
         """The workload with canonical options: parsed, sorted and without defaults."""
+        if sparsity != DENSE and dtype not in self.sparse_dtypes:
+            taken = f"only in {', '.join(self.sparse_dtypes)}, not in {dtype}"
+            raise ValueError(
+                f"{self.name} takes sparsity {taken if self.sparse_dtypes else 'dense only'}"
+            )
         defaults = self.option_defaults(dtype)
-        values = sorted(self.reconcile(dtype, self.parse_options(options)).items())
+        values = sorted(self.reconcile(dtype, sparsity, self.parse_options(options)).items())
         settings = tuple((name, value) for name, value in values if value != defaults[name])
-        workload = Workload(self.name, tuple(sizes.items()), dtype, settings=settings)
+        workload = Workload(self.name, tuple(sizes.items()), dtype, sparsity, settings)
         if flaw := self.flaw(workload):
             raise ValueError(flaw)
         return workload
 
     def with_options(self, workload: Workload, options: Mapping[str, object]) -> Workload:
-        return self.checked(workload.shape, workload.dtype, {**workload.options, **options})
+        merged = {**workload.options, **options}
+        return self.checked(workload.shape, workload.dtype, merged, workload.sparsity)
 
     def all_options(self, workload: Workload) -> dict[str, OptionValue]:
         """A workload's options, defaults included."""
@@ -205,3 +229,9 @@ class Operator(ABC):
             known = ", ".join(self.options) or "none"
             raise ValueError(f"{self.name} has no option {name!r}; its options: {known}")
         return {name: self.options[name].parse(name, value) for name, value in options.items()}
+
+
+@lru_cache(64)
+def _traffic(op: Operator, workload: Workload) -> int:
+    """Every config's estimate asks for it."""
+    return sum(t.nbytes for t in (*op.inputs(workload), *op.outputs(workload)))

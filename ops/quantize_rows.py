@@ -12,6 +12,7 @@ from tuner.ops.dtypes import DTYPES, FLOATS, NARROW, find_dtype
 from tuner.ops.gemm_arguments import check_float, is_per_row
 from tuner.ops.operator import Call, Defaults, Operand, Operator, Option, Tolerance
 from tuner.ops.parsing import choice_parser, dtype_parser
+from tuner.ops.patterns import DENSE, PATTERNS, lift, parse_sparsity
 from tuner.ops.workload import OptionValue, Workload
 
 if TYPE_CHECKING:
@@ -31,6 +32,12 @@ def _parse_group_size(name: str, value: object) -> int:
     return int(text)
 
 
+def _parse_lift(name: str, value: object) -> str:
+    """2:4 needs no lifting."""
+    pattern = parse_sparsity(value)
+    return pattern if pattern != DENSE and PATTERNS[pattern].slides else "none"
+
+
 @dataclass(frozen=True)
 class QuantizeSpec:
     """All that a workload says besides its sizes."""
@@ -39,6 +46,7 @@ class QuantizeSpec:
     out_dtype: str
     group_size: int  # 0: the whole row
     scale: str  # "computed", or what shares a given one: "tensor" or "row"
+    lift: str  # "none", or the sliding pattern that the codes are lifted for
 
     @classmethod
     def of(cls, workload: Workload) -> QuantizeSpec:
@@ -48,6 +56,14 @@ class QuantizeSpec:
     @property
     def computes_scale(self) -> bool:
         return self.scale == "computed"
+
+    @property
+    def lifts(self) -> bool:
+        return self.lift != "none"
+
+    def columns(self, k: int) -> int:
+        """Codes in a row."""
+        return PATTERNS[self.lift].lifted_k(k, self.out_dtype) if self.lifts else k
 
 
 def quantized(x: Tensor, spec: QuantizeSpec, scale: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -64,9 +80,8 @@ def quantized(x: Tensor, spec: QuantizeSpec, scale: Tensor | None) -> tuple[Tens
         scale = (groups.abs().amax(2) / largest).float().clamp(min=SMALLEST_SCALE)
     else:
         scale = scale.float().reshape(-1, 1)
-    return narrow.encode(
-        (groups / scale[..., None]).float().flatten(1)[:, :k], spec.out_dtype
-    ), scale
+    codes = narrow.encode((groups / scale[..., None]).float().flatten(1)[:, :k], spec.out_dtype)
+    return lift(codes, PATTERNS[spec.lift]) if spec.lifts else codes, scale
 
 
 class QuantizeRows(Operator):
@@ -82,6 +97,7 @@ class QuantizeRows(Operator):
         "out_dtype": Option("fp8", dtype_parser(NARROW), "the type of the codes"),
         "group_size": Option(0, _parse_group_size, "columns that share a scale; 0 is all"),
         "scale": Option("computed", choice_parser(("computed", "tensor", "row")), "or given"),
+        "lift": Option("none", _parse_lift, "the sparsity of the weight that the codes are for"),
     }
     defaults: ClassVar = {
         "cuda": Defaults("bf16", [(m, k) for m in (64, 512, 4096) for k in (3584, 18944)]),
@@ -89,9 +105,15 @@ class QuantizeRows(Operator):
     }
     arguments = ("x", "scale")
 
-    def reconcile(self, dtype: str, given: Mapping[str, OptionValue]) -> Mapping[str, OptionValue]:
+    def reconcile(
+        self, dtype: str, sparsity: str, given: Mapping[str, OptionValue]
+    ) -> Mapping[str, OptionValue]:
         if given.get("group_size") and given.get("scale", "computed") != "computed":
             raise ValueError("group_size is for computed scales; give either it or scale")
+        if given.get("group_size") and given.get("lift", "none") != "none":
+            raise ValueError(
+                "lifted codes have a scale for each row; give either group_size or lift"
+            )
         return given
 
     def flaw(self, workload: Workload) -> str | None:
@@ -112,7 +134,8 @@ class QuantizeRows(Operator):
 
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
         spec, (m, k) = QuantizeSpec.of(workload), workload.shape.values()
-        codes = Operand("codes", (m, k // DTYPES[spec.out_dtype].per_element), spec.out_dtype)
+        stored_k = spec.columns(k) // DTYPES[spec.out_dtype].per_element
+        codes = Operand("codes", (m, stored_k), spec.out_dtype)
         groups = -(-k // spec.group_size) if spec.group_size else 1
         # Groups' scales lie as a block-scaled gemm reads them.
         scales = Operand("scales", (m, groups), "fp32", column_major=groups > 1)

@@ -8,6 +8,7 @@ from tvm.script import tirx as T
 from tuner.ops.dtypes import DTYPES
 from tuner.ops.expressions import as_float, matrix, nearest_code, size_bits
 from tuner.ops.narrow import LARGEST
+from tuner.ops.patterns import PATTERNS
 from tuner.ops.quantize_rows import SMALLEST_SCALE, QuantizeSpec
 
 
@@ -25,11 +26,18 @@ def declare(spec: QuantizeSpec) -> tirx.PrimFunc:
     size = T.int64(spec.group_size) if spec.group_size else k
     groups = (k + size - 1) // size if spec.group_size else T.int64(1)
 
+    def value(x: Any, i: Any, column: Any) -> Any:
+        if not spec.lifts:
+            return as_float(x[i, column])
+        return as_float(x[i, T.min(PATTERNS[spec.lift].source(column), k - 1)])
+
     def byte(x: Any, i: Any, first: Any, scale: Any) -> Any:
         # Not through a `Let`, inside which TVM reads a bf16's bits as an integer.
-        ratios = (as_float(x[i, first + at]) / scale for at in range(per_byte))
+        ratios = (value(x, i, first + at) / scale for at in range(per_byte))
         codes = [nearest_code(ratio, spec.out_dtype) for ratio in ratios]
         packed = codes[0] + codes[1] * 16 if per_byte == 2 else codes[0]
+        if spec.lifts:
+            packed = T.Select(PATTERNS[spec.lift].source(first) < k, packed, 0)
         return T.cast(packed, DTYPES[spec.out_dtype].kernel_name)
 
     @T.prim_func(s_tir=True)
@@ -50,11 +58,11 @@ def declare(spec: QuantizeSpec) -> tirx.PrimFunc:
                             vr = T.axis.remap("R", [r])
                             with T.init():
                                 largest[0] = T.min_value("int32")
-                            value = T.meta_var(as_float(x[vi, T.min(first + vr, k - 1)]))
-                            largest[0] = T.max(largest[0], size_bits(value))
+                            one = T.meta_var(as_float(x[vi, T.min(first + vr, k - 1)]))
+                            largest[0] = T.max(largest[0], size_bits(one))
                     with T.sblock("scale"):
                         scales[vi, vg] = scale_for(largest[0], spec.out_dtype)
-                for c in T.serial(size // per_byte):
+                for c in T.serial(stored_k if spec.lifts else size // per_byte):
                     with T.sblock("codes"):
                         vc = T.axis.remap("S", [c])
                         at = T.meta_var(first // per_byte + vc)

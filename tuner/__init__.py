@@ -3,33 +3,50 @@
 The public names load on first use, so that the command line starts without importing torch.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tuner.ops.sparse_weight import SparseWeight, sparsify
     from tuner.runtime.autotune import autotune
     from tuner.runtime.functions import gemm, quantize_rows
     from tuner.runtime.kernel import Kernel, load
     from tuner.runtime.misses import MissError, MissWarning
 
 __version__ = "0.1.0"
-__all__ = ["Kernel", "MissError", "MissWarning", "autotune", "gemm", "load", "quantize_rows"]
+__all__ = [
+    "Kernel",
+    "MissError",
+    "MissWarning",
+    "SparseWeight",
+    "autotune",
+    "gemm",
+    "load",
+    "quantize_rows",
+    "sparsify",
+]
 
 _HOMES = {
-    "Kernel": "kernel",
-    "MissError": "misses",
-    "MissWarning": "misses",
-    "autotune": "autotune",
-    "gemm": "functions",
-    "load": "kernel",
-    "quantize_rows": "functions",
+    "Kernel": "runtime.kernel",
+    "MissError": "runtime.misses",
+    "MissWarning": "runtime.misses",
+    "SparseWeight": "ops.sparse_weight",
+    "autotune": "runtime.autotune",
+    "gemm": "runtime.functions",
+    "load": "runtime.kernel",
+    "quantize_rows": "runtime.functions",
+    "sparsify": "ops.sparse_weight",
 }
+
+if sys.modules.get("torch"):  # so that `torch.load` knows the class under `weights_only`
+    import_module("tuner.ops.sparse_weight")
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'tuner' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"tuner.runtime.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(import_module(f"tuner.{_HOMES[name]}"), name)
     return value
 
 
