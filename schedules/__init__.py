@@ -13,8 +13,10 @@ from tuner.schedules.hopper.gemm import HopperGemm
 from tuner.schedules.hopper.gemv import HopperGemv
 from tuner.schedules.hopper.narrow_gemm import NarrowGemm
 from tuner.schedules.hopper.quantize_rows import HopperQuantizeRows
+from tuner.schedules.hopper.sparse_gemm import SparseGemm, SparseNarrowGemm
 from tuner.schedules.template import GENERATED, Template, TorchTemplate
 from tuner.schedules.vendor.cublaslt_gemm import CublasLtGemm
+from tuner.schedules.vendor.cusparselt_gemm import CusparseLtGemm
 from tuner.schedules.vendor.torch_gemm import TorchGemm
 from tuner.schedules.vendor.torch_quantize_rows import TorchQuantizeRows
 
@@ -23,8 +25,8 @@ __all__ = ["GENERATED", "TEMPLATES", "parse_backends", "plain_template", "templa
 TEMPLATES: dict[str, Template[Any]] = {
     template.name: template
     for template in (
-        *(TorchGemm(), CublasLtGemm(), HopperGemm(), NarrowGemm(), HopperGemv()),
-        *(WmmaGemm(), SimtGemm(), CpuGemm()),
+        *(TorchGemm(), CublasLtGemm(), CusparseLtGemm(), HopperGemm(), NarrowGemm(), HopperGemv()),
+        *(SparseGemm(), SparseNarrowGemm(), WmmaGemm(), SimtGemm(), CpuGemm()),
         *(TorchQuantizeRows(), HopperQuantizeRows(), PortableQuantizeRows(), CpuQuantizeRows()),
     )
 }

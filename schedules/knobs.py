@@ -101,5 +101,6 @@ class Config:
             for value in k.neighbours(getattr(self, k.name))
         ]
 
-    def features(self) -> dict[str, float]:
+    @cache  # noqa: B019 (a space's configs live as long as the process)
+    def features(self) -> Mapping[str, float]:
         return {k.name: k.feature(getattr(self, k.name)) for k in self.knobs()}

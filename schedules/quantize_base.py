@@ -24,6 +24,7 @@ class QuantizeTemplate(GeneratedTemplate[C]):
     shared_parts: ClassVar = (
         __name__,
         "tuner.ops.expressions",
+        "tuner.ops.patterns",
         "tuner.ops.quantize_rows_declaration",
         "tuner.schedules.toolchain.build",
     )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 from tuner.ops import Operand, Workload, get_operator
 from tuner.ops.dtypes import DTYPES
 from tuner.ops.operator import Tolerance
+from tuner.ops.packed import Derivation
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import Config
 
@@ -83,6 +84,14 @@ class Template(ABC, Generic[C]):
         A fresh tensor, with `operand.strides()`, must be taken; dispatch copies one that is not.
         """
         return misalignment == 0 and is_contiguous(operand.shape, strides)
+
+    def derivation(self, workload: Workload) -> Derivation | None:
+        """The layout that kernels take a packed weight in, if it is not the saved form."""
+        return None
+
+    def is_yardstick(self, workload: Workload) -> bool:
+        """Whether it is less accurate than the workload asks: timed as a peer, but never served."""
+        return False
 
     def tolerance(self, workload: Workload) -> Tolerance:
         """The operator's own, for every generated kernel."""

@@ -101,9 +101,13 @@ class Database:
         with self._explained():
             return [_trial(row) for row in self._connection.execute(query, values)]
 
-    def winners(self, **match: Any) -> list[Winner]:
+    def winners(self, with_standings: bool = True, **match: Any) -> list[Winner]:
         """The latest confirmations whose device and workload have the given fields."""
         where, values = _where(match)
+        if not with_standings:
+            query = f"SELECT {_KEYS} FROM winners n {_JOIN_KEYS.format('n')} {where}"
+            with self._explained():
+                return [Winner(*_keys(r), [], "") for r in self._connection.execute(query, values)]
         query = (
             f"SELECT {_KEYS}, {_TRIAL}, c.id, c.created_at AS confirmed_at,"
             " s.latency_us AS confirmed_us, noise"

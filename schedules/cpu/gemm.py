@@ -62,6 +62,8 @@ class CpuGemm(GemmTemplate[CpuGemmConfig]):
         __name__,
         "tuner.ops.expressions",
         "tuner.ops.gemm_declaration",
+        "tuner.ops.patterns",
+        "tuner.ops.sparse_format",
         "tuner.schedules.cpu.gemm_schedule",
         "tuner.schedules.edges",
         "tuner.schedules.gemm_base",

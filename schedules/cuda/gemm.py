@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar
 from tuner.ops import Workload, get_operator
 from tuner.ops.dtypes import DTYPES, NARROW
 from tuner.ops.gemm import mnk
+from tuner.ops.gemm_options import spec_of
 from tuner.schedules.device import Device
 from tuner.schedules.gemm_base import GemmTemplate
 from tuner.schedules.knobs import Config, knob
@@ -92,6 +93,8 @@ class PortableGemm(GemmTemplate[B]):
         __name__,
         "tuner.ops.expressions",
         "tuner.ops.gemm_declaration",
+        "tuner.ops.patterns",
+        "tuner.ops.sparse_format",
         "tuner.schedules.cuda.gemm_schedule",
         "tuner.schedules.cuda.wmma",
         "tuner.schedules.edges",
@@ -101,11 +104,15 @@ class PortableGemm(GemmTemplate[B]):
     )
     packages = ("apache-tvm", "nvrtc")
     dtypes: ClassVar[tuple[str, ...]]
+    unpacks: ClassVar[bool] = False  # a sparse weight of any type, as it loads it
     multiply_adds: ClassVar[int]  # an SM's peak per cycle
     shared_reads: ClassVar[int]  # elements per cycle, broadcasts included
 
     def applies(self, workload: Workload, device: Device) -> bool:
-        return device.capability >= 80 and workload.dtype in self.dtypes
+        sparse = spec_of(workload).sparse
+        return device.capability >= 80 and (
+            self.unpacks if sparse else workload.dtype in self.dtypes
+        )
 
     def flaw(self, config: B, workload: Workload, device: Device) -> str | None:
         m, n, _ = mnk(workload)
@@ -166,9 +173,10 @@ class WmmaGemm(PortableGemm[WmmaConfig]):
 
 class SimtGemm(PortableGemm[SimtConfig]):
     name = "cuda.gemm_simt"
-    summary = "sm_80 or later, fp32, fp8, int8 and fp4 in fp32 or int32, any shape"
+    summary = "sm_80 or later, fp32, narrow and sparse operands in fp32 or int32, any shape"
     config_type = SimtConfig
     dtypes = ("fp32", *NARROW)
+    unpacks = True
     multiply_adds = 100
     shared_reads = 40
 

@@ -1,7 +1,7 @@
 """The scales of block-scaled fp8, which travel through the ring beside their stage.
 
-A stage is one block of K. It needs a scale for each row of x's tile, and one or two for w's. A warp
-of their own copies them with cp.async, which unlike TMA takes any strides and any M.
+A stage is one block of K. It needs a scale for each row of x's tile, and one or two for w's. Warps
+of their own copy them with cp.async, which unlike TMA takes any strides and any M.
 """
 
 import math
@@ -16,22 +16,34 @@ from tuner.schedules.hopper.operands import Operands, address
 
 @T.meta_class
 class BlockScales:
-    def __init__(self, pool: Any, stages: int, tile_m: int, operands: Operands) -> None:
-        self.tile_m, self.operands = tile_m, operands
-        self.staged = pool.alloc((stages, tile_m + 4), "float32", align=16)
+    """The `warps` that copy take the stages in turn; there must be no more of them than stages."""
+
+    def __init__(self, pool: Any, config: Any, operands: Operands, warps: int) -> None:
+        self.tile_m, self.operands, self.warps = config.tile_m, operands, warps
+        self.staged = pool.alloc((config.stages, self.tile_m + 4), "float32", align=16)
+        self.until_turn = T.local_scalar("int32")
+
+    @T.inline
+    def start(self, warp: Any) -> None:
+        self.until_turn = warp
 
     @T.inline
     def produce(self, ring: Any, row: Any, column: Any, first: Any, steps: Any, lane: Any) -> None:
-        """The whole warp, for the tile at `row` and `column`, from step `first` on."""
+        """A whole warp, for the tile at `row` and `column`, from step `first` on."""
         x_scale, w_scale = T.meta_var((self.operands.x_scale, self.operands.w_scale))
         for step in T.serial(first, first + steps, unroll=False):
-            ring.wait_empty()
-            for i in T.unroll(-(-self.tile_m // 32)):
-                if i * 32 + lane < self.tile_m:
-                    self._copy(ring.stage, i * 32 + lane, x_scale, row + i * 32 + lane, step)
-            if lane < 2:
-                self._copy(ring.stage, self.tile_m + lane, w_scale, column // BLOCK + lane, step)
-            T.ptx.cp.async_.mbarrier.arrive.noinc.shared.b64(ring.barrier())
+            if self.until_turn == 0:
+                ring.wait_empty()
+                for i in T.unroll(-(-self.tile_m // 32)):
+                    if i * 32 + lane < self.tile_m:
+                        self._copy(ring.stage, i * 32 + lane, x_scale, row + i * 32 + lane, step)
+                if lane < 2:
+                    self._copy(
+                        ring.stage, self.tile_m + lane, w_scale, column // BLOCK + lane, step
+                    )
+                T.ptx.cp.async_.mbarrier.arrive.noinc.shared.b64(ring.barrier())
+                self.until_turn = self.warps
+            self.until_turn = self.until_turn - 1
             ring.advance()
 
     @T.inline

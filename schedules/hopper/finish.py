@@ -67,6 +67,8 @@ def finish(word: Any, spec: GemmSpec, total: Any, x_scale: Any, w_scale: Any, bi
         if spec.bias:
             value += widened(bias, spec.bias_dtype)
         value = activate(value, spec.activation, _sigmoid)
+        # Seeing only its bits used, NVVM would copy a sum to an integer while wgmma writes it.
+        T.ptx.mov.f32(value, value)
         T.ptx.mov.b32(word, T.reinterpret("uint32", value))
 
 

@@ -2,101 +2,63 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from math import gcd
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.gemm import mnk
 from tuner.ops.gemm_options import BLOCK
 from tuner.schedules.device import Device
 from tuner.schedules.hopper import base
-from tuner.schedules.hopper.base import HopperTemplate, Pipeline, pipeline_of
-from tuner.schedules.knobs import Config, knob
+from tuner.schedules.hopper.base import HopperTemplate, Pipeline, pipeline_of, steps_of
+from tuner.schedules.hopper.gemm_config import STAGES, HopperGemmConfig
 from tuner.schedules.tiling import ceil_div, oversized, slowest, tile_features
 
 if TYPE_CHECKING:
     from tvm.tirx import PrimFunc
 
-STAGES = (3, 4, 5, 6, 7, 8, 9, 10, 12, 16)
 
-
-@dataclass(frozen=True)
-class HopperGemmConfig(Config):
-    tile_m: int = knob(64, 128, 256)
-    tile_n: int = knob(*range(16, 257, 16))
-    stages: int = knob(*STAGES)
-    cluster_m: int = knob(1, 2, 4)  # blocks stacked along M; they share a tile of w by multicast
-    cluster_n: int = knob(1, 2, 4)  # blocks side by side along N; they share a tile of x
-    # Rasterisation: this many rows of clusters go down each column before the next column starts,
-    # so that tiles in flight together share their operands in L2.
-    group: int = knob(1, 4, 8, 16)
-    ping_pong: bool = knob(False, True)  # two consumers take turns at tiles, not halves of one
-    evict_w: bool = knob(False, True)  # w is the first to leave L2
-    early_start: bool = knob(False, True)  # programmatic dependent launch
-
-    @property
-    def cluster(self) -> int:
-        return self.cluster_m * self.cluster_n
-
-    @property
-    def consumers(self) -> int:
-        """Warpgroups that multiply."""
-        return 2 if self.ping_pong else min(self.tile_m // 64, 2)
-
-    @property
-    def slabs(self) -> int:
-        """Instructions of 64 rows that cover one consumer's part of a tile."""
-        return self.tile_m // 64 // (1 if self.ping_pong else self.consumers)
-
-    def slots(self, sms: int) -> int:
-        """Clusters that run at once."""
-        return max(base.usable_sms(sms, self.cluster) // self.cluster, 1)
-
-    def store_bytes(self, pipeline: Pipeline) -> int:
-        """Of each row, in one store of the epilogue."""
-        return math.gcd(self.tile_n * pipeline.out_bytes, 128)
-
-    def shared_bytes(self, pipeline: Pipeline) -> int:
-        """Each consumer warp has two slots of 16 rows of y."""
-        slots = self.consumers * 128 * self.store_bytes(pipeline)
-        return pipeline.shared_bytes(self.stages, self.tile_m, self.tile_n) + slots
-
-
-def _flaw(config: HopperGemmConfig, pipeline: Pipeline, device: Device) -> str | None:
-    if (config.slabs + pipeline.promotes) * config.tile_n // 2 > 192:
+@cache
+def _flaw(config: HopperGemmConfig, pipeline: Pipeline, sms: int, shared_bytes: int) -> str | None:
+    if (config.slabs + pipeline.promotes) * config.columns // 2 + 24 * pipeline.in_registers > 192:
         return "the sums do not fit in registers"
-    if config.shared_bytes(pipeline) > device.shared_bytes:
-        return "the stages do not fit in shared memory"
     if config.ping_pong and (pipeline.promotes or pipeline.widens):
         return "both consumers must work on each stage to keep the tensor cores busy"
-    if pipeline.blocked and config.tile_n - math.gcd(config.tile_n, BLOCK) > BLOCK:
+    if pipeline.blocked and config.tile_n - gcd(config.tile_n, BLOCK) > BLOCK:
         return "a tile would span three of w's blocks"
-    if config.cluster > min(device.units, 8):
+    if config.cluster > min(sms, 8):
         return "a cluster has at most eight blocks, each on an SM of its own"
+    if config.shared_bytes(pipeline) > shared_bytes:
+        return "the stages do not fit in shared memory"
     return None
 
 
-def _waste(config: HopperGemmConfig, pipeline: Pipeline, device: Device) -> str | None:
+def _waste(config: HopperGemmConfig, pipeline: Pipeline) -> str | None:
     """The pruning rules that hold at every size."""
     if not config.early_start:
         return "the next call starts only after the last load, so it cannot get in the way"
-    share = config.shared_bytes(pipeline) / device.shared_bytes
-    leaves_half = config.consumers == 1 and 0.35 < share < 0.5  # for the next call's block
-    if share < 0.6 and config.stages < STAGES[-2] and not leaves_half:
-        return "one block holds the SM, so shared memory left idle hides no latency"
+    if config.evict_w and config.group > 1:
+        return "a group has several rows of tiles, which all need w"
+    if config.group > 1 and config.group * config.tile_m * config.cluster_m not in range(768, 2049):
+        return "a wave that is far from square reads more from memory"
+    ring = pipeline.shared_bytes(config.stages, config.tile_m, config.tile_n)
+    share, deepest = ring / base.SHARED_BYTES, config.stages >= STAGES[-2]
+    if config.consumers == 2 and share * (1 + 2 / config.stages) < 1 and not deepest:
+        return "two more stages would fit, and hide more latency than the slots in their place"
+    leaves_half = 0.3 < share < 0.5 and config.shared_bytes(pipeline) < base.SHARED_BYTES / 2
+    if config.consumers == 1 and share < 0.6 and not deepest and not leaves_half:
+        return "shared memory left idle hides no latency, and holds no block of the next call"
     return None
 
 
 @cache
-def _shortlist(pipeline: Pipeline, device: Device, shared_bytes: int) -> list[HopperGemmConfig]:
-    """`shared_bytes` is for the cache's key, since a device's identity leaves it out."""
+def _shortlist(kind: type[HopperGemmConfig], pipeline: Pipeline) -> list[HopperGemmConfig]:
     return [
         config
-        for config in HopperGemmConfig.space()
-        if not _waste(config, pipeline, device) and not _flaw(config, pipeline, device)
+        for config in kind.space()
+        if not _waste(config, pipeline) and not _flaw(config, pipeline, 8, base.SHARED_BYTES)
     ]
 
 
@@ -104,29 +66,32 @@ class HopperGemm(HopperTemplate[HopperGemmConfig]):
     name = "hopper.gemm"
     summary = "sm_90: persistent, warp-specialised, TMA and wgmma"
     config_type = HopperGemmConfig
-    sources = (
+    sources: ClassVar = (
         __name__,
         "tuner.schedules.hopper.epilogue",
+        "tuner.schedules.hopper.gemm_config",
         "tuner.schedules.hopper.gemm_kernel",
         "tuner.schedules.hopper.scheduler",
+        "tuner.schedules.hopper.tile_vectors",
         *HopperTemplate.ring_parts,
         *HopperTemplate.shared_parts,
     )
 
     def flaw(self, config: HopperGemmConfig, workload: Workload, device: Device) -> str | None:
-        return _flaw(config, pipeline_of(workload), device)
+        return _flaw(config, pipeline_of(workload), device.units, device.shared_bytes)
 
     def shortlist(self, workload: Workload, device: Device) -> Sequence[HopperGemmConfig]:
-        return _shortlist(pipeline_of(workload), device, device.shared_bytes)
+        return _shortlist(self.config_type, pipeline_of(workload))
 
     def waste(self, config: HopperGemmConfig, workload: Workload, device: Device) -> str | None:
         m, n, _ = mnk(workload)
         rows = ceil_div(m, config.tile_m * config.cluster_m)
         columns = ceil_div(n, config.tile_n * config.cluster_n)
-        if config.tile_m > 64 and oversized(config.tile_m, config.tile_m // 2, m):
+        down, across = (n, m) if self.sparse else (m, n)
+        if config.rows > 64 and oversized(config.rows, config.rows // 2, down):
             return "half of the tile is padding"
-        if config.tile_n > 16 and oversized(config.tile_n, config.tile_n - 16, n):
-            return "a narrower tile covers N"
+        if config.columns > 16 and oversized(config.columns, config.columns - 16, across):
+            return "a narrower tile is enough"
         if (
             m <= (config.cluster_m - 1) * config.tile_m
             or n <= (config.cluster_n - 1) * config.tile_n
@@ -141,42 +106,44 @@ class HopperGemm(HopperTemplate[HopperGemmConfig]):
             return "a smaller group puts the same tiles in flight together"
         if config.evict_w and rows > 1:
             return "another row of tiles still needs w"
-        return _waste(config, pipeline_of(workload), device)
+        return _waste(config, pipeline_of(workload))
 
     def features(
         self, config: HopperGemmConfig, workload: Workload, device: Device
     ) -> Mapping[str, float]:
-        (m, n, k), pipeline = mnk(workload), pipeline_of(workload)
-        steps, store_bytes = ceil_div(k, pipeline.step_k), config.store_bytes(pipeline)
+        (m, n, _), pipeline, steps = mnk(workload), pipeline_of(workload), steps_of(workload)
         span_m, span_n = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
         slots = config.slots(device.units)
         features = tile_features(workload, span_m, span_n, slots)
         rows, columns = ceil_div(m, span_m), ceil_div(n, span_n)
 
-        loaded = config.tile_m / config.cluster_n + config.tile_n / config.cluster_m
+        x_bytes, w_bytes = (
+            pipeline.stage_bytes(config.tile_m, 0),
+            pipeline.stage_bytes(0, config.tile_n),
+        )
         step = slowest(
-            *pipeline.stage_cycles(config.tile_m, config.tile_n, config.consumers),
-            loaded * pipeline.loaded_bytes / base.L2_BYTES_PER_CYCLE,
+            *pipeline.stage_cycles(config.rows, config.columns, config.consumers),
+            base.load_cycles(x_bytes, config.cluster_n, w_bytes, config.cluster_m),
             base.LOAD_CYCLES / (config.stages - 1),
         )
-        store = (
-            config.tile_m * config.tile_n * pipeline.out_bytes / math.sqrt(8 * store_bytes) + 300
-        )
-        stores = 2 if config.ping_pong else features["waves"]  # that nothing hides
+        store = config.tile_m * config.tile_n * pipeline.out_bytes / 50 + 300
+        stores = 1.1 if config.ping_pong else features["waves"]  # that nothing hides
         cycles = features["waves"] * steps * step + stores * store
-        cycles += 600 * (config.cluster > 1)  # to start a cluster, and to keep it in step
+        cycles += 800 * (config.cluster > 1)  # to start a cluster, and to keep it in step
 
         # Each wave reads its own rows of x and w from memory, unless L2 holds them all.
         height = min(max(config.group, slots / columns), rows, slots)
-        wave_rows = height * span_m + min(slots / height, columns) * span_n
-        wave_bytes = wave_rows * steps * pipeline.loaded_bytes
+        width = min(slots / height, columns)
+        wave_bytes = steps * (
+            height * config.cluster_m * x_bytes + width * config.cluster_n * w_bytes
+        )
         least = get_operator(self.op).traffic(workload)
         traffic = (
             least if least < device.cache_bytes else max(features["waves"] * wave_bytes, least)
         )
         return features | {
             "shared_bytes": config.shared_bytes(pipeline),
-            "store_bytes": store_bytes,
+            "store_slots": config.store_slots(pipeline),
             "traffic": traffic / least,
             "estimate_us": base.launch_us(config.early_start)
             + slowest(cycles / base.CYCLES_PER_US, traffic / base.MEMORY_BYTES_PER_US),

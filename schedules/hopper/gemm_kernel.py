@@ -6,62 +6,64 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tuner.ops import Workload
-from tuner.ops.dtypes import DTYPES
 from tuner.ops.gemm_options import spec_of
-from tuner.schedules.hopper import finish, launch, tma, wgmma
-from tuner.schedules.hopper.base import pipeline_for
+from tuner.schedules.hopper import finish, launch, lifting, tma, wgmma
+from tuner.schedules.hopper.base import ROW_BYTES
 from tuner.schedules.hopper.block_scales import BlockScales, RowFactors
-from tuner.schedules.hopper.epilogue import WARP_ROWS, TileVectors, Writer
-from tuner.schedules.hopper.gemm import HopperGemmConfig
+from tuner.schedules.hopper.epilogue import TransposedWriter, Writer
+from tuner.schedules.hopper.gemm_config import HopperGemmConfig
 from tuner.schedules.hopper.mainloop import Stages
 from tuner.schedules.hopper.operands import Operands, evict_first
 from tuner.schedules.hopper.ring import Ring
-from tuner.schedules.hopper.scheduler import TileScheduler
+from tuner.schedules.hopper.scheduler import TileScheduler, Walk
+from tuner.schedules.hopper.sparse_mainloop import SparseStages
+from tuner.schedules.hopper.tile_vectors import TileVectors
 
 
 def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFunc:
     spec = spec_of(workload)
-    pipeline, io = pipeline_for(spec), Operands(spec)
-    tile_m, tile_n, cluster = config.tile_m, config.tile_n, config.cluster
-    cluster_m, cluster_n = config.cluster_m, config.cluster_n
+    io = Operands(spec)
+    pipeline, cluster, cluster_m = io.pipeline, config.cluster, config.cluster_m
     warps, turns = 4 * config.consumers, 2 if config.ping_pong else 1
-    x_rows, w_rows = tile_m // cluster_n, tile_n // cluster_m  # what one block loads for all
-    store_bytes = config.store_bytes(pipeline)
-
-    slots, overlaps = config.slots(sms), config.slabs == 1 and tile_n <= 128
-    grid = TileScheduler(io.m, io.n, tile_m, tile_n, cluster_m, cluster_n, config.group, slots)
-    stride = pipeline.loaded_bytes // DTYPES[spec.dtype].itemsize  # of a step, in elements
-    steps = T.truncdiv(io.stored_k + stride - 1, stride)
+    x_rows = config.tile_m // config.cluster_n  # that one block loads for all
+    boxes, store_slots = config.boxes(pipeline), config.store_slots(pipeline)
+    grid = TileScheduler(io.m, io.n, config, config.slots(sms))
 
     @T.inline
-    def produce(ring: Any, stages: Any, x_map: Any, w_map: Any, block: Any) -> None:
-        rank = T.meta_var(block % cluster)
-        x_row = T.meta_var(rank // cluster_m * x_rows)
-        w_row = T.meta_var(rank % cluster_m * w_rows)
-        x_sharers = T.meta_var(grid.same_rows(rank) if cluster_n > 1 else None)
-        w_sharers = T.meta_var(grid.same_columns(rank) if cluster_m > 1 else None)
-        policy = T.meta_var(evict_first() if config.evict_w else None)
+    def prefetch(stages: Any, w_source: Any, block: Any) -> None:
+        walk = Walk(grid, block % cluster)
+        walk.reach(block // cluster)
+        steps = T.meta_var(T.min(io.steps, config.stages))
+        stages.prefetch_w(w_source, walk.column, 0, steps, grid.w_share(block % cluster))
+
+    @T.inline
+    def produce(ring: Any, stages: Any, x_map: Any, w_source: Any, block: Any) -> None:
+        x_share, w_share = T.meta_var(
+            (grid.x_share(block % cluster), grid.w_share(block % cluster))
+        )
+        x_row, policy = T.meta_var(
+            (x_share.own * x_rows, evict_first() if config.evict_w else None)
+        )
+        walk = Walk(grid, block % cluster)
         for tile in T.serial(block // cluster, grid.tiles, step=grid.workers):
-            row: T.int32 = grid.origin(tile, rank)[0] + x_row
-            column: T.int32 = grid.origin(tile, rank)[1] + w_row
-            for step in T.serial(steps, unroll=False):
+            walk.reach(tile)
+            for step in T.serial(io.steps, unroll=False):
                 ring.acquire(stages.stage_bytes)
-                at, full = T.meta_var((step * stride, ring.barrier()))
-                tma.load(stages.a_box(ring.stage, x_row), x_map, row, at, full, x_sharers)
-                tma.load(
-                    stages.b_box(ring.stage, w_row), w_map, column, at, full, w_sharers, policy
-                )
+                box, at = T.meta_var((stages.x_box(ring.stage, x_row), step * io.stride))
+                tma.load(box, x_map, walk.row + x_row, at, ring.barrier(), x_share.mask)
+                stages.load_w(ring, w_source, walk.column, step, w_share, policy)
                 ring.advance()
         if config.early_start:
             launch.let_next_start()
         ring.drain()
 
     @T.inline
-    def produce_scales(ring: Any, scales: Any, block: Any, lane: Any) -> None:
+    def produce_scales(ring: Any, scales: Any, block: Any, warp: Any, lane: Any) -> None:
+        scales.start(warp)
+        walk = Walk(grid, block % cluster)
         for tile in T.serial(block // cluster, grid.tiles, step=grid.workers):
-            row: T.int32 = grid.origin(tile, block % cluster)[0]
-            column: T.int32 = grid.origin(tile, block % cluster)[1]
-            scales.produce(ring, row, column, 0, steps, lane)
+            walk.reach(tile)
+            scales.produce(ring, walk.row, walk.column, 0, io.steps, lane)
         scales.drain()
 
     @T.inline
@@ -77,56 +79,61 @@ def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFu
         # A barrier's phase is one bit, so a consumer must not wait on a stage two laps ahead.
         if tile >= grid.workers:
             T.ptx.bar.sync(T.cast(1 + me, "uint32"), T.uint32(256))
-            ring.skip(steps)
-        stages.multiply(ring, sums, steps, thread, issued=hand_over)
+            ring.skip(io.steps)
+        stages.multiply(ring, sums, io.steps, thread, issued=hand_over)
 
     @T.inline
     def consume(
-        ring: Any,
-        stages: Any,
-        scales: Any,
-        writer: Any,
-        y_map: Any,
-        block: Any,
-        warp: Any,
-        lane: Any,
+        ring: Any, stages: Any, scales: Any, writer: Any, block: Any, warp: Any, lane: Any
     ) -> None:
-        sums = T.alloc_local((config.slabs, tile_n // 2), finish.sum_type(spec))
-        vectors = TileVectors(io, config.slabs, tile_n, lane)
+        sums = T.alloc_local((config.slabs, config.columns // 2), finish.sum_type(spec))
+        vectors = TileVectors(io, sums, spec.sparse, lane)
         me: T.let = warp // 4
-        first_row = T.meta_var(0 if config.ping_pong else me * config.slabs * wgmma.ROWS)
-        warp_row = T.meta_var(first_row + warp % 4 * WARP_ROWS)
-        first_tile = T.meta_var(block // cluster + me % turns * grid.workers)
-        stages.start(first_row)
-        writer.start()
-        for tile in T.serial(first_tile, grid.tiles, step=grid.workers * turns):
-            row: T.int32 = grid.origin(tile, block % cluster)[0] + warp_row
-            column: T.int32 = grid.origin(tile, block % cluster)[1]
-            vectors.fetch(row, column)
+        first = T.meta_var(0 if config.ping_pong else me * config.slabs * wgmma.ROWS)
+        down, across = T.meta_var((0, first) if spec.sparse else (first, 0))
+        stages.start(first)
+        walk = Walk(grid, block % cluster)
+        for tile in T.serial(
+            block // cluster + me % turns * grid.workers, grid.tiles, step=grid.workers * turns
+        ):
+            walk.reach(tile)
+            vectors.fetch(walk.row + down, walk.column + across, warp)
             if config.ping_pong:
                 multiply_in_turn(ring, stages, sums, tile, warp * 32 + lane)
             else:
                 factors = T.meta_var(
-                    RowFactors(scales, tile_n, warp_row + lane // 4, column)
+                    RowFactors(scales, config.tile_n, down + warp % 4 * 16 + lane // 4, walk.column)
                     if spec.blocked
                     else None
                 )
-                stages.multiply(ring, sums, steps, warp * 32 + lane, factors)
-            for slab in T.unroll(config.slabs):
-                writer.write(sums, slab, vectors, y_map, row + slab * wgmma.ROWS, column, warp)
+                stages.multiply(ring, sums, io.steps, warp * 32 + lane, factors)
+            writer.write(sums, vectors, walk.row + down, walk.column + across, warp)
         writer.finish()
+
+    def make_stages(pool: Any) -> Any:
+        if spec.sparse:
+            return SparseStages(pool, config, spec, warps * 32)
+        return Stages(pool, config, spec, warps * 32, swapped=False)
 
     @T.prim_func
     def main(
-        x: T.handle, w: T.handle, bias: T.handle, x_scale: T.handle, w_scale: T.handle, y: T.handle
-    ) -> None:
-        io.match(x, w, bias, x_scale, w_scale, y)
+        x: T.handle, w: T.handle, bias: T.handle, x_scale: T.handle, w_scale: T.handle, y: T.handle,
+        scratch: T.handle, windows: T.int32,
+    ) -> None:  # fmt: skip
+        io.match(x, w, bias, x_scale, w_scale, y, scratch)
         x_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
         w_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
         y_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
-        tma.encode(x_map, io.x, x_rows, pipeline.loaded_bytes, spec.allow_tf32)
-        tma.encode(w_map, io.w, w_rows, pipeline.loaded_bytes, spec.allow_tf32)
-        tma.encode(y_map, io.y, WARP_ROWS, store_bytes)
+        rest_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
+        y_maps = T.meta_var({boxes[-1].width: rest_map, boxes[0].width: y_map})
+        w_source = T.meta_var(io.w if spec.sparse else w_map)
+        lifting.encode_x(x_map, io, windows, x_rows, config.early_start)
+        if not spec.sparse:
+            w_rows = T.meta_var(config.tile_n // cluster_m)
+            tma.encode(w_map, io.w, w_rows, pipeline.loaded_bytes, spec.allow_tf32)
+        tma.encode(y_map, io.y, boxes[0].rows, min(boxes[0].width, ROW_BYTES))
+        if len(y_maps) > 1:
+            tma.encode(rest_map, io.y, boxes[-1].rows, boxes[-1].width)
 
         T.device_entry()
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})  # setmaxnreg needs a register cap
@@ -136,20 +143,18 @@ def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFu
         warp = T.warp_id([4 + warps])
         lane = T.lane_id([32])
         pool = T.SMEMPool()
-        writer = Writer(pool, warps, store_bytes, spec.out_dtype)
-        stages = Stages(pool, config.stages, tile_m, tile_n, spec, warps * 32, overlaps)
-        scales = T.meta_var(BlockScales(pool, config.stages, tile_m, io) if spec.blocked else None)
+        writer = (TransposedWriter if spec.sparse else Writer)(
+            pool, warps, store_slots, boxes, y_maps
+        )
+        stages = make_stages(pool)
+        scales = T.meta_var(BlockScales(pool, config, io, 3) if spec.blocked else None)
         ring = Ring(pool, config.stages, pipeline, warps // turns, cluster)
         pool.commit()
 
         if warp == 1 and lane == 0:
-            tma.prefetch_descriptor(x_map)
-            tma.prefetch_descriptor(w_map)
-            tma.prefetch_descriptor(y_map)
+            tma.prefetch_descriptors(x_map, *[w_map][spec.sparse :], *y_maps.values())
             if config.early_start:
-                first_column: T.int32 = grid.origin(block // cluster, block % cluster)[1]
-                for step in T.serial(T.min(steps, config.stages), unroll=False):
-                    tma.prefetch(w_map, first_column + block % cluster_m * w_rows, step * stride)
+                prefetch(stages, w_source, block)
         ring.initialise(warp == 0 and lane == 0)
         if config.early_start:
             launch.wait_for_previous()
@@ -159,13 +164,12 @@ def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFu
                 T.ptx.setmaxnreg.dec.sync.aligned.u32(40)
             if warp == 0:
                 if T.cuda.elect_sync():
-                    produce(ring, stages, x_map, w_map, block)
+                    produce(ring, stages, x_map, w_source, block)
             elif spec.blocked:
-                if warp == 1:
-                    produce_scales(ring, scales, block, lane)
+                produce_scales(ring, scales, block, warp - 1, lane)
         else:
             if config.consumers == 2:
                 T.ptx.setmaxnreg.inc.sync.aligned.u32(232)
-            consume(ring, stages, scales, writer, y_map, block, warp - 4, lane)
+            consume(ring, stages, scales, writer, block, warp - 4, lane)
 
-    return launch.entry(main, workload, config.early_start)
+    return launch.entry(main, workload, config.early_start, io.extras)

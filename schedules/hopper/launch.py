@@ -5,15 +5,19 @@ output's memory. So before it a kernel may only set itself up and prefetch into 
 no data and cannot go stale.
 """
 
+from collections.abc import Sequence
+
 from tvm import tirx
 from tvm.script import tirx as T
 
 from tuner.ops import Workload, get_operator
 
 
-def entry(main: tirx.PrimFunc, workload: Workload, early_start: bool) -> tirx.PrimFunc:
+def entry(
+    main: tirx.PrimFunc, workload: Workload, early_start: bool, extras: Sequence[str] = ()
+) -> tirx.PrimFunc:
     """A traced kernel, with its workload's signature and its way of launching."""
-    kernel = get_operator(workload.op).signed(main, workload)
+    kernel = get_operator(workload.op).signed(main, workload, extras)
     if not early_start:
         return kernel
     # TVM spells it so.

@@ -5,17 +5,19 @@ from typing import Any
 
 from tvm.script import tirx as T
 
+from tuner.ops.dtypes import DTYPES
 from tuner.ops.gemm_options import GemmSpec
-from tuner.schedules.hopper import wgmma, widening
+from tuner.schedules.hopper import tma, wgmma, widening
 from tuner.schedules.hopper.base import ROW_BYTES, pipeline_for
 from tuner.schedules.hopper.finish import PTX_TYPES
+from tuner.schedules.hopper.ring import Turns
 
 PARTS = ROW_BYTES // wgmma.STEP_BYTES  # instructions that cover a stage
 _RUN = 4  # stages that overlap: ptxas serialises a batch that outlives a loop's iteration
 
 
 @T.inline
-def _promote(sums: Any, slab: Any, partial: Any, scales: Any) -> None:
+def promote(sums: Any, slab: Any, partial: Any, scales: Any) -> None:
     """In PTX, which keeps these between the wait and the next batch."""
     for s in T.unroll(partial.shape[1]):
         total = T.meta_var(sums[slab, s])
@@ -29,41 +31,47 @@ def _promote(sums: Any, slab: Any, partial: Any, scales: Any) -> None:
 class Stages:
     """Operand `a` gives the result its rows, in slabs of 64, and `b` its columns.
 
-    The `threads` that multiply must be consecutive, and start at a multiple of 128. `overlaps`
-    says that each has one slab, and the registers for two stages' fp8 sums beside its own.
+    `a` is x, unless they are `swapped`. The `threads` that multiply must be consecutive, and start
+    at a multiple of 128.
     """
 
-    def __init__(
-        self,
-        pool: Any,
-        stages: int,
-        a_rows: int,
-        b_rows: int,
-        spec: GemmSpec,
-        threads: int,
-        overlaps: bool,
-    ) -> None:
-        self.overlaps = overlaps
-        self.a_rows, self.rows, self.threads = a_rows, a_rows + b_rows, threads
+    def __init__(self, pool: Any, config: Any, spec: GemmSpec, threads: int, swapped: bool) -> None:
+        self.overlaps, self.threads, self.w_rows = config.overlaps, threads, config.tile_n
+        self.a_rows = config.tile_n if swapped else config.tile_m
+        self.x_first, self.w_first = self.a_rows * swapped, self.a_rows * (not swapped)
+        self.rows = config.tile_m + config.tile_n
         self.pipeline, self.ptx_type = pipeline_for(spec), PTX_TYPES[spec.dtype]
+        self.stride = self.pipeline.loaded_bytes // DTYPES[spec.dtype].itemsize
+        self.turns = Turns(self.pipeline.promotes and self.overlaps and threads == 256)
         self.stage_bytes = self.rows * self.pipeline.loaded_bytes
         # Swizzled tiles need 1024-byte alignment. `align` counts from the pool's base, so static
         # shared memory, which would shift that base, must not be added to a kernel.
         if self.pipeline.widens:
             self.ready = pool.alloc((2, self.rows, ROW_BYTES), "uint8", align=1024)
             self.turn = T.local_scalar("int32")
-        shape = (stages, self.rows, self.pipeline.loaded_bytes)
+        shape = (config.stages, self.rows, self.pipeline.loaded_bytes)
         self.loaded = pool.alloc(shape, "uint8", align=8 * shape[2])
         if not self.pipeline.widens:
             self.ready = self.loaded
         self.a_descriptor = T.local_scalar("uint64")
         self.b_descriptor = T.local_scalar("uint64")
 
-    def a_box(self, stage: Any, row: Any = 0) -> Any:
-        return self.loaded.ptr_to([stage, row, 0])
+    def x_box(self, stage: Any, row: Any = 0) -> Any:
+        return self.loaded.ptr_to([stage, self.x_first + row, 0])
 
-    def b_box(self, stage: Any, row: Any = 0) -> Any:
-        return self.loaded.ptr_to([stage, self.a_rows + row, 0])
+    @T.inline
+    def prefetch_w(self, w_map: Any, column: Any, first: Any, steps: Any, share: tma.Share) -> None:
+        """Start fetching this block's share of some steps into L2."""
+        own = T.meta_var(column + share.own * (self.w_rows // share.count))
+        for step in T.serial(steps, unroll=False):
+            tma.prefetch(w_map, own, (first + step) * self.stride)
+
+    def load_w(
+        self, ring: Any, w_map: Any, column: Any, step: Any, share: tma.Share, policy: Any
+    ) -> None:
+        own = share.own * (self.w_rows // share.count)
+        box = self.loaded.ptr_to([ring.stage, self.w_first + own, 0])
+        tma.load(box, w_map, column + own, step * self.stride, ring.barrier(), share.mask, policy)
 
     @T.inline
     def start(self, first_row: Any) -> None:
@@ -72,6 +80,7 @@ class Stages:
         wgmma.describe(self.b_descriptor, self.ready.ptr_to([0, self.a_rows, 0]))
         if self.pipeline.widens:
             self.turn = 0
+        self.turns.start(first_row > 0)
 
     @T.inline
     def issue(self, sums: Any, stage: Any, add: Any, first_slab: Any = 0) -> None:
@@ -145,8 +154,14 @@ class Stages:
                 wgmma.wait(0)
                 if slab == slabs - 1:
                     ring.release(ring.stage, thread)
-                _promote(sums, slab, partial, scales)
+                promote(sums, slab, partial, scales)
             ring.advance()
+
+    @T.inline
+    def _issue_in_turn(self, partial: Any, stage: Any, thread: Any) -> None:
+        self.turns.take(thread)
+        self.issue(partial, stage, False)
+        self.turns.give(thread)
 
     def _overlapped_run(self, ring: Any, sums: Any, thread: Any, scales: Any) -> None:
         """One stage is added up while the tensor cores multiply the next into other registers."""
@@ -158,15 +173,15 @@ class Stages:
             ring.advance()
             if following is not None:
                 ring.wait_full()
-                self.issue(following, ring.stage, False)
+                self._issue_in_turn(following, ring.stage, thread)
             if scales is not None:
                 scales.read(stage, 0)
             wgmma.wait(int(following is not None))
             ring.release(stage, thread)
-            _promote(sums, 0, own, scales)
+            promote(sums, 0, own, scales)
 
         ring.wait_full()
-        self.issue(partials[0], ring.stage, False)
+        self._issue_in_turn(partials[0], ring.stage, thread)
         for at in range(1, _RUN + 1):
             turn(partials[1 - at % 2], partials[at % 2] if at < _RUN else None)
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.gemm import mnk
 from tuner.schedules.device import Device
 from tuner.schedules.hopper import base
-from tuner.schedules.hopper.base import HopperTemplate, Pipeline, pipeline_of
+from tuner.schedules.hopper.base import HopperTemplate, Pipeline, pipeline_of, steps_of
 from tuner.schedules.knobs import Config, knob
 from tuner.schedules.tiling import ceil_div, oversized, slowest, tile_features
 
@@ -41,7 +41,7 @@ class NarrowGemmConfig(Config):
         return self.tile_m <= 64
 
     def stage_bytes(self, pipeline: Pipeline) -> int:
-        return (self.tile_m + self.tile_n) * pipeline.loaded_bytes
+        return pipeline.stage_bytes(self.tile_m, self.tile_n)
 
     def shared_bytes(self, pipeline: Pipeline) -> int:
         """The partial sums take the stages' place."""
@@ -59,7 +59,7 @@ class NarrowGemm(HopperTemplate[NarrowGemmConfig]):
     name = "hopper.narrow_gemm"
     summary = "sm_90, few rows: swapped operands and deterministic split-K"
     config_type = NarrowGemmConfig
-    sources = (
+    sources: ClassVar = (
         __name__,
         "tuner.schedules.hopper.narrow_gemm_kernel",
         *HopperTemplate.ring_parts,
@@ -74,17 +74,19 @@ class NarrowGemm(HopperTemplate[NarrowGemmConfig]):
             return "the stages do not fit in shared memory"
         if config.sums_bytes > config.stages * config.stage_bytes(pipeline):
             return "the partial sums do not fit in the stages' place"
-        if config.split_k > min(ceil_div(mnk(workload)[2], pipeline.step_k), device.units):
+        if config.split_k > min(steps_of(workload), device.units):
             return "each block of a cluster needs an SM, and a step of K"
         return None
 
     def waste(self, config: NarrowGemmConfig, workload: Workload, device: Device) -> str | None:
-        m, n, k = mnk(workload)
+        m, n, _ = mnk(workload)
         tiles = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n)
-        steps = ceil_div(k, pipeline_of(workload).step_k * config.split_k)
+        steps = ceil_div(steps_of(workload), config.split_k)
         if config.tile_m > 8 and oversized(config.tile_m, config.tile_m // 2, m):
             return "half of the tile is padding"
-        if m > 4 * config.tile_m or (config.tile_m < 64 and m > config.tile_m):
+        pipeline = pipeline_of(workload)
+        alone = pipeline.sparse and pipeline.blocked  # no other template takes these
+        if m > config.tile_m and (config.tile_m < 64 or (m > 4 * config.tile_m and not alone)):
             return "each row of tiles reads all of w again, with no multicast"
         if config.split_k > 1 and tiles * (config.split_k - 1) >= 4 * device.units:
             return "a smaller split already gives each SM four blocks"
@@ -97,7 +99,7 @@ class NarrowGemm(HopperTemplate[NarrowGemmConfig]):
     def features(
         self, config: NarrowGemmConfig, workload: Workload, device: Device
     ) -> Mapping[str, float]:
-        (m, n, k), pipeline = mnk(workload), pipeline_of(workload)
+        (m, n, _), pipeline = mnk(workload), pipeline_of(workload)
         resident = config.resident(pipeline, device)
         slots = max(device.units * resident // config.split_k, 1)
         features = tile_features(workload, config.tile_m, config.tile_n, slots)
@@ -110,9 +112,9 @@ class NarrowGemm(HopperTemplate[NarrowGemmConfig]):
             base.LOAD_CYCLES / in_flight,
         )
         reduce = config.sums_bytes / (16 if config.split_k > 1 else 32)
-        cycles = per_sm * (ceil_div(k, pipeline.step_k * config.split_k) * step + reduce) + 300
+        cycles = per_sm * (ceil_div(steps_of(workload), config.split_k) * step + reduce) + 300
         memory_us = get_operator(self.op).traffic(workload) / base.MEMORY_BYTES_PER_US
-        tile_bytes = config.tile_n * pipeline.loaded_bytes
+        tile_bytes = config.tile_n * pipeline.w_bytes
         return features | {
             "shared_bytes": config.shared_bytes(pipeline),
             "blocks_per_sm": blocks / device.units,

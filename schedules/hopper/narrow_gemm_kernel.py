@@ -10,28 +10,25 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tuner.ops import Workload
-from tuner.ops.dtypes import DTYPES
 from tuner.ops.gemm_options import spec_of
-from tuner.schedules.hopper import finish, launch, tma, wgmma
-from tuner.schedules.hopper.base import pipeline_for
+from tuner.schedules.hopper import finish, launch, lifting, tma, wgmma
 from tuner.schedules.hopper.block_scales import BlockScales, ColumnFactors
 from tuner.schedules.hopper.mainloop import Stages
 from tuner.schedules.hopper.narrow_gemm import ROW_PADDING, NarrowGemmConfig
 from tuner.schedules.hopper.operands import Operands, address, evict_first
 from tuner.schedules.hopper.ring import Ring
+from tuner.schedules.hopper.sparse_mainloop import SparseStages
 
 
 def trace(config: NarrowGemmConfig, workload: Workload) -> tirx.PrimFunc:
     spec = spec_of(workload)
-    pipeline, io, sum_type = pipeline_for(spec), Operands(spec), finish.sum_type(spec)
+    io, sum_type = Operands(spec), finish.sum_type(spec)
     tile_m, tile_n, split = config.tile_m, config.tile_n, config.split_k
     warps = tile_n // 16  # that multiply; the producer's comes after them, and then the scales'
     threads, per_row = warps * 32, tile_n // 4  # a thread finishes four columns at a time
     row_laps = -(-tile_m // threads)
 
     rows, columns = T.truncdiv(io.m - 1, tile_m) + 1, T.truncdiv(io.n - 1, tile_n) + 1
-    stride = pipeline.loaded_bytes // DTYPES[spec.dtype].itemsize  # of a step, in elements
-    all_steps = T.truncdiv(io.stored_k + stride - 1, stride)
 
     @T.inline
     def sync_cluster() -> None:
@@ -85,22 +82,30 @@ def trace(config: NarrowGemmConfig, workload: Workload) -> tirx.PrimFunc:
             for rank in T.unroll(1, split):
                 parts[0, c] += parts[rank, c]
             finish.finish(words[c], spec, parts[0, c], x_scale, w_scale[c], bias[c])
-        if pipeline.out_bytes == 4:
+        if io.pipeline.out_bytes == 4:
             T.ptx["st.global.v4.b32"](to, *[words[c] for c in range(4)])
         else:
             for c in T.unroll(2):
                 finish.round_pair(words[c], words[2 * c], words[2 * c + 1], spec.out_dtype)
             T.ptx["st.global.v2.b32"](to, words[0], words[1])
 
+    def make_stages(pool: Any) -> Any:
+        if spec.sparse:
+            return SparseStages(pool, config, spec, threads)
+        return Stages(pool, config, spec, threads, swapped=True)
+
     @T.prim_func
     def main(
-        x: T.handle, w: T.handle, bias: T.handle, x_scale: T.handle, w_scale: T.handle, y: T.handle
-    ) -> None:
-        io.match(x, w, bias, x_scale, w_scale, y)
+        x: T.handle, w: T.handle, bias: T.handle, x_scale: T.handle, w_scale: T.handle, y: T.handle,
+        scratch: T.handle, windows: T.int32,
+    ) -> None:  # fmt: skip
+        io.match(x, w, bias, x_scale, w_scale, y, scratch)
         x_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
         w_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
-        tma.encode(x_map, io.x, tile_m, pipeline.loaded_bytes, spec.allow_tf32)
-        tma.encode(w_map, io.w, tile_n, pipeline.loaded_bytes, spec.allow_tf32)
+        w_source = T.meta_var(io.w if spec.sparse else w_map)
+        lifting.encode_x(x_map, io, windows, tile_m, config.early_start)
+        if not spec.sparse:
+            tma.encode(w_map, io.w, tile_n, io.pipeline.loaded_bytes, spec.allow_tf32)
 
         T.device_entry()
         block = T.cta_id([rows * columns * split])
@@ -111,26 +116,24 @@ def trace(config: NarrowGemmConfig, workload: Workload) -> tirx.PrimFunc:
         pool = T.SMEMPool()
         partial = pool.alloc((tile_m, tile_n + ROW_PADDING), sum_type, align=16)
         pool.move_base_to(0)
-        stages = Stages(pool, config.stages, tile_n, tile_m, spec, threads, config.overlaps)
-        scales = T.meta_var(BlockScales(pool, config.stages, tile_m, io) if spec.blocked else None)
-        ring = Ring(pool, config.stages, pipeline, warps)
+        stages = make_stages(pool)
+        scales = T.meta_var(BlockScales(pool, config, io, 1) if spec.blocked else None)
+        ring = Ring(pool, config.stages, io.pipeline, warps)
         pool.commit()
 
         rank: T.let = block % split
         row: T.int32 = T.truncmod(block // split, rows) * tile_m
         column: T.int32 = T.truncdiv(block // split, rows) * tile_n
-        first: T.int32 = all_steps * rank // split
-        steps: T.int32 = all_steps * (rank + 1) // split - first
+        first: T.int32 = io.steps * rank // split
+        steps: T.int32 = io.steps * (rank + 1) // split - first
         j: T.let = lane % per_row * 4
         x_scales = T.alloc_local((row_laps,), "uint32")
         w_scales, biases = T.alloc_local((4,), "uint32"), T.alloc_local((4,), "uint32")
 
         if warp == warps and lane == 0:
-            tma.prefetch_descriptor(x_map)
-            tma.prefetch_descriptor(w_map)
+            tma.prefetch_descriptors(x_map, *[w_map][spec.sparse :])
             if config.early_start:
-                for step in T.serial(T.min(steps, config.stages), unroll=False):
-                    tma.prefetch(w_map, column, (first + step) * stride)
+                stages.prefetch_w(w_source, column, first, T.min(steps, config.stages), tma.Share())
         ring.initialise(warp == 0 and lane == 0)
         if config.early_start:
             launch.wait_for_previous()
@@ -147,13 +150,14 @@ def trace(config: NarrowGemmConfig, workload: Workload) -> tirx.PrimFunc:
                 policy = T.meta_var(evict_first() if config.evict_w else None)
                 for step in T.serial(steps, unroll=False):
                     ring.acquire(stages.stage_bytes)
-                    at, full = T.meta_var(((first + step) * stride, ring.barrier()))
-                    tma.load(stages.a_box(ring.stage), w_map, column, at, full, policy=policy)
-                    tma.load(stages.b_box(ring.stage), x_map, row, at, full)
+                    stages.load_w(ring, w_source, column, first + step, tma.Share(), policy)
+                    at = T.meta_var((first + step) * io.stride)
+                    tma.load(stages.x_box(ring.stage), x_map, row, at, ring.barrier())
                     ring.advance()
                 if config.early_start:
                     launch.let_next_start()
         elif spec.blocked:
+            scales.start(0)
             scales.produce(ring, row, column, first, steps, lane)
             scales.drain()
 
@@ -168,4 +172,4 @@ def trace(config: NarrowGemmConfig, workload: Workload) -> tirx.PrimFunc:
         if split > 1:
             sync_cluster()  # a block's shared memory goes when it exits
 
-    return launch.entry(main, workload, config.early_start)
+    return launch.entry(main, workload, config.early_start, io.extras)

@@ -1,5 +1,6 @@
 """The arguments of a Hopper kernel. Sizes and strides are run-time values."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from tvm import tirx
@@ -8,7 +9,8 @@ from tvm.script.ir_builder import IRBuilder
 
 from tuner.ops.dtypes import DTYPES
 from tuner.ops.gemm_options import GemmSpec
-from tuner.schedules.hopper.base import TMA_ALIGNMENT
+from tuner.ops.sparse_format import block_of
+from tuner.schedules.hopper.base import TMA_ALIGNMENT, pipeline_for
 
 
 def size(name: str) -> tirx.Var:
@@ -20,6 +22,16 @@ def argument(
 ) -> Any:
     kind = DTYPES[dtype].kernel_name
     return IRBuilder.name(name, T.match_buffer(handle, shape, kind, strides=strides, align=align))
+
+
+@dataclass(frozen=True)
+class View:
+    """A contiguous matrix in another argument's memory."""
+
+    data: Any
+    shape: tuple[Any, Any]
+    dtype: Any
+    strides = None
 
 
 def strides_of(matrix: Any) -> Any:
@@ -45,14 +57,27 @@ class Operands:
     """Every operand that a GEMM can have; `Operator.signed` drops those that a workload lacks."""
 
     def __init__(self, spec: GemmSpec) -> None:
-        self.spec = spec
+        self.spec, self.pipeline = spec, pipeline_for(spec)
         self.m, self.n, self.stored_k = map(size, "mnk")  # K in torch's elements: pairs, for fp4
+        self.stride = self.pipeline.loaded_bytes // DTYPES[spec.dtype].itemsize  # of a step of x
+        self.steps = T.truncdiv(self.stored_k + self.stride - 1, self.stride)
+        self.extras: tuple[str, ...] = ()  # the kernel's parameters beyond the operator's
+        if spec.sparse:
+            self.steps, self.extras = size("steps"), ("scratch", "windows")
 
-    def match(self, x: Any, w: Any, bias: Any, x_scale: Any, w_scale: Any, y: Any) -> None:
+    def match(
+        self, x: Any, w: Any, bias: Any, x_scale: Any, w_scale: Any, y: Any, scratch: Any = None
+    ) -> None:
         """Bind the kernel's handles."""
         spec, m, n, k = self.spec, self.m, self.n, self.stored_k
         self.x = argument("x", x, (m, k), spec.dtype, (size("x_stride"), 1))
-        self.w = argument("w", w, (n, k), spec.dtype, (size("w_stride"), 1))
+        if spec.sparse:
+            shape = (size("blocks"), self.steps, block_of(spec.dtype).nbytes)
+            self.w = argument("w", w, shape, "int8")
+            whole = argument("scratch", scratch, (tirx.Var("scratch_bytes", "int64"),), "int8")
+            self.lifted = View(whole.data, (m, self.steps * self.stride), self.x.dtype)
+        else:
+            self.w = argument("w", w, (n, k), spec.dtype, (size("w_stride"), 1))
         self.bias = argument("bias", bias, (n,), spec.bias_dtype)
         self.x_scale = self._scales("x_scale", x_scale)
         self.w_scale = self._scales("w_scale", w_scale)

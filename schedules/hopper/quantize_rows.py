@@ -44,6 +44,9 @@ class HopperQuantizeRows(QuantizeTemplate[HopperQuantizeConfig]):
     sources = (
         __name__,
         "tuner.schedules.hopper.launch",
+        "tuner.schedules.hopper.lifting",
+        "tuner.schedules.hopper.tma",
+        "tuner.schedules.hopper.widening",
         "tuner.schedules.hopper.quantize_rows_kernel",
         "tuner.schedules.toolchain.nvrtc",
         *QuantizeTemplate.shared_parts,

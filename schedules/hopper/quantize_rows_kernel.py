@@ -8,9 +8,10 @@ from tvm.script import tirx as T
 from tuner.ops import Workload
 from tuner.ops.dtypes import DTYPES
 from tuner.ops.expressions import nearest_code, size_bits
+from tuner.ops.patterns import PATTERNS
 from tuner.ops.quantize_rows import QuantizeSpec
 from tuner.ops.quantize_rows_declaration import scale_for
-from tuner.schedules.hopper import finish, launch
+from tuner.schedules.hopper import finish, launch, lifting
 from tuner.schedules.hopper.operands import address, argument, size
 from tuner.schedules.hopper.quantize_rows import VECTOR, HopperQuantizeConfig
 
@@ -82,6 +83,19 @@ def trace(config: HopperQuantizeConfig, workload: Workload) -> tirx.PrimFunc:
                 code = T.meta_var(nearest_code(ratios[i], spec.out_dtype) & (1 << target.bits) - 1)
                 packed[i * target.bits // 32] |= T.cast(code << i * target.bits % 32, "uint32")
 
+    @T.inline
+    def store_lifted(codes: Any, staged: Any, own: Any, row: Any, thread: Any) -> None:
+        """From the row's codes in shared memory, four windows at a time."""
+        words, pair = T.alloc_local((2 * out_words,), "uint32"), T.meta_var(2 // target.per_element)
+        for at in T.serial(thread % team, codes.shape[1] // (8 * pair), step=team):
+            lifting.gather(
+                words, at * 4, PATTERNS[spec.lift].windows, k // 2, 8 * pair, "shared",
+                lambda source: staged.ptr_to([own, source * pair]),
+            )  # fmt: skip
+            T.ptx[f"st.global.v{2 * out_words}.b32"](
+                address(codes, row, at * 8 * pair), *[words[i] for i in range(2 * out_words)]
+            )
+
     @T.prim_func
     def main(x_: T.handle, scale_: T.handle, codes_: T.handle, scales_: T.handle) -> None:
         x = argument("x", x_, (m, k), spec.dtype)
@@ -94,8 +108,16 @@ def trace(config: HopperQuantizeConfig, workload: Workload) -> tirx.PrimFunc:
         lane = T.lane_id([32])
         pool = T.SMEMPool()
         of_warps = pool.alloc((warps,), "int32", align=16)
+        staged = T.meta_var(
+            pool.alloc(
+                (config.threads // team, config.span // target.per_element), "uint8", align=16
+            )
+            if spec.lifts
+            else None
+        )
         pool.commit()
-        group: T.int32 = block * (config.threads // team) + (warp * 32 + lane) // team
+        own = T.meta_var((warp * 32 + lane) // team)
+        group: T.int32 = block * (config.threads // team) + own
         row: T.int32 = T.truncdiv(group, groups)
         first: T.int32 = T.truncmod(group, groups) * length + (warp * 32 + lane) % team * VECTOR
         end: T.int32 = T.Select(row < m, T.min((T.truncmod(group, groups) + 1) * length, k), 0)
@@ -137,9 +159,16 @@ def trace(config: HopperQuantizeConfig, workload: Workload) -> tirx.PrimFunc:
                     ratios[i] = value(words, v, i)
                 _divide(ratios, divisor[0], spec.computes_scale)
                 encode(packed, ratios)
-                T.ptx["st.global.v2.b32" if out_words == 2 else "st.global.b32"](
-                    address(codes, row, column // target.per_element),
+                byte, kind = T.meta_var(
+                    (column // target.per_element, "v2.b32" if out_words == 2 else "b32")
+                )
+                T.ptx[f"st.{'shared' if spec.lifts else 'global'}.{kind}"](
+                    staged.ptr_to([own, byte]) if spec.lifts else address(codes, row, byte),
                     *[packed[i] for i in range(out_words)],
                 )
+        if spec.lifts:
+            T.cuda.cta_sync()
+            if row < m:
+                store_lifted(codes, staged, own, row, warp * 32 + lane)
 
     return launch.entry(main, workload, config.early_start)

@@ -7,6 +7,7 @@ from tvm.script import tirx as T
 from tuner.schedules.hopper.base import Pipeline
 
 _SCALE_ARRIVALS = 32  # the lanes that copy a stage's block scales
+_TURNS = 4  # the first of two named barriers
 
 
 @T.inline
@@ -104,3 +105,29 @@ class Ring:
                 local: T.let = T.cuda.cvta_generic_to_shared(self.empty.ptr_to([stage]))
                 T.ptx.mapa.shared__cluster.u32(remote, local, T.cast(peer, "uint32"))
                 T.ptx.mbarrier.arrive.shared__cluster.b64(remote)
+
+
+class Turns:
+    """Makes two warpgroups start their batches in turn, if it is `needed`.
+
+    Left alone they fall into step, and then both add up their sums while neither multiplies.
+    """
+
+    def __init__(self, needed: bool) -> None:
+        self.needed = needed
+
+    @T.inline
+    def start(self, second: Any) -> None:
+        if self.needed:
+            if second:
+                T.ptx.bar.arrive(T.uint32(_TURNS), T.uint32(256))
+
+    @T.inline
+    def take(self, thread: Any) -> None:
+        if self.needed:
+            T.ptx.bar.sync(T.cast(_TURNS + thread // 128, "uint32"), T.uint32(256))
+
+    @T.inline
+    def give(self, thread: Any) -> None:
+        if self.needed:
+            T.ptx.bar.arrive(T.cast(_TURNS + 1 - thread // 128, "uint32"), T.uint32(256))

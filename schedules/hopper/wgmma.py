@@ -26,7 +26,7 @@ def _int8_up_to_256_columns() -> PTXNamespace:
 
 # For each operand type: its instructions, K in one of them, the sums' type, and the operands that
 # say that a and b are neither negated nor transposed.
-_FORMS = {
+FORMS = {
     "f16": (T.ptx, 16, "f32", (1, 1, 0, 0)),
     "bf16": (T.ptx, 16, "f32", (1, 1, 0, 0)),
     "tf32": (T.ptx, 8, "f32", (1, 1)),
@@ -41,6 +41,12 @@ def describe(descriptor: Any, tile: Any) -> None:
     T.cuda.wgmma.encode_matrix_descriptor(T.address_of(descriptor), tile, 1, 64, 3)
 
 
+@T.inline
+def describe_strips(descriptor: Any, slab: Any) -> None:
+    """Of 64 rows in strips of 16 bytes, with no swizzle: 8 rows of a strip lie together."""
+    T.cuda.wgmma.encode_matrix_descriptor(T.address_of(descriptor), slab, ROWS, 8, 0)
+
+
 def advanced(descriptor: Any, nbytes: Any) -> Any:
     """A descriptor moved on; it counts its address in units of 16 bytes."""
     return descriptor + T.cast(T.cast(nbytes // 16, "uint32"), "uint64")
@@ -49,7 +55,7 @@ def advanced(descriptor: Any, nbytes: Any) -> Any:
 @T.inline
 def multiply(sums: Any, slab: Any, a: Any, b: Any, ptx_type: str, add: Any) -> None:
     """Start `sums[slab] += a @ b.T` for one step of K. Unless `add`, the sums are overwritten."""
-    ptx, k, sum_type, flags = T.meta_var(_FORMS[ptx_type])
+    ptx, k, sum_type, flags = T.meta_var(FORMS[ptx_type])
     count = T.meta_var(int(sums.shape[1]))
     ptx[f"wgmma.mma_async.sync.aligned.m{ROWS}n{2 * count}k{k}.{sum_type}.{ptx_type}.{ptx_type}"](
         *[sums[slab, j] for j in range(count)], a, b, add, *flags

@@ -10,7 +10,7 @@ _NEGATIVE = (0xFDFEFF00, 0xF4F8FAFC)
 
 
 @T.inline
-def _four(result: Any, nibbles: Any) -> None:
+def four(result: Any, nibbles: Any) -> None:
     """The low four nibbles, as four bytes.
 
     A selector with its top bit set gives 0xFF or 0 by the chosen byte's sign. So the first lookup
@@ -37,7 +37,7 @@ def widen(packed: Any, stage: Any, wide: Any, turn: Any, thread: Any, threads: i
                 packed.ptr_to([stage, row, (place ^ (row // 2 % 4)) * 16]),
             )
             for i in T.unroll(8):
-                _four(result[i], source[i // 2] >> T.cast(i % 2 * 16, "uint32"))
+                four(result[i], source[i // 2] >> T.cast(i % 2 * 16, "uint32"))
             for half in T.unroll(2):
                 T.ptx.st.shared.v4.b32(
                     wide.ptr_to([turn, row, ((place * 2 + half) ^ (row % 8)) * 16]),

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.schedules.kernel import Kernel
 from tests.schedules.samples import samples
 from tuner.schedules.device import find_device
 from tuner.search_db import KernelStore
@@ -23,4 +24,4 @@ def kernel(pool, target, candidate, workload):
     for other, other_workload in samples(target, workload.op):
         if other.accepts(other_workload, device):
             pool.build(other, other_workload, device)
-    return candidate.load(workload, device, library.result())
+    return Kernel(candidate, workload, device, library.result())

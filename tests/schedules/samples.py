@@ -9,7 +9,7 @@ from tuner.schedules import TEMPLATES
 
 T, F = True, False
 BLOCKS = "x_scale=block"
-# (template, dtype, options, knobs in their declared order)
+# (template, dtype and any sparsity, options, knobs in their declared order)
 _SAMPLES = [
     ("cpu.gemm", "fp32", "bias=1", ("n", 6, 2, 4, 2, 128)),
     ("cpu.gemm", "fp16", "", ("m", 4, 3, 8, 1, 32)),
@@ -19,6 +19,11 @@ _SAMPLES = [
     ("cpu.gemm", "fp8", f"{BLOCKS} out_dtype=fp16 activation=silu", ("n", 4, 2, 4, 1, 32)),
     ("cpu.gemm", "int8", "out_dtype=int32", ("m", 4, 2, 4, 1, 128)),
     ("cpu.gemm", "fp4", "x_scale=tensor activation=relu", ("n", 4, 2, 4, 1, 32)),
+    ("cpu.gemm", "fp16 4:6", "bias=1", ("n", 4, 2, 4, 1, 128)),
+    ("cpu.gemm", "fp8 6:8", BLOCKS, ("m", 4, 1, 4, 1, 32)),
+    ("cpu.gemm", "fp4 2:4", "", ("n", 4, 1, 4, 1, 32)),
+    ("cuda.gemm_simt", "bf16 2_inf", "bias=1", (32, 32, 16, 2, 4)),
+    ("cuda.gemm_simt", "int8 10:12", "", (32, 32, 16, 2, 2)),
     ("cuda.gemm_simt", "fp32", "bias=1", (128, 128, 16, 8, 8)),
     ("cuda.gemm_simt", "fp32", "", (16, 32, 128, 1, 4)),
     ("cuda.gemm_simt", "fp8", f"{BLOCKS} bias=1 activation=gelu_tanh", (32, 64, 16, 2, 4)),
@@ -54,6 +59,17 @@ _SAMPLES = [
     ("hopper.narrow_gemm", "int8", "", (256, 64, 3, 1, F, F)),
     ("hopper.narrow_gemm", "int8", "out_dtype=int32", (64, 64, 4, 4, F, T)),
     ("hopper.narrow_gemm", "fp4", "w_scale=tensor", (8, 128, 6, 2, T, T)),
+    ("hopper.sparse_gemm", "bf16 2:4", "bias=1", (192, 256, 4, 1, 2, 4, F, F, T)),
+    ("hopper.sparse_gemm", "fp16 6:8", "activation=silu", (176, 128, 7, 2, 1, 4, T, F, T)),
+    ("hopper.sparse_gemm", "bf16 2_inf", "out_dtype=fp32", (48, 64, 5, 4, 2, 1, F, T, F)),
+    ("hopper.sparse_gemm", "fp8 4:6", "bias=1", (192, 128, 6, 2, 1, 4, F, F, T)),
+    ("hopper.sparse_gemm", "fp8 2:4", "out_dtype=fp32", (80, 256, 3, 1, 1, 8, F, F, T)),
+    ("hopper.sparse_gemm", "int8 14:16", "out_dtype=int32", (256, 128, 5, 1, 2, 4, F, F, T)),
+    ("hopper.sparse_gemm", "fp4 8:10", "bias=1", (128, 256, 4, 2, 2, 4, F, F, T)),
+    ("hopper.sparse_narrow_gemm", "bf16 4:6", "bias=1", (64, 128, 6, 2, T, T)),
+    ("hopper.sparse_narrow_gemm", "fp8 2:4", BLOCKS, (32, 128, 4, 1, F, T)),
+    ("hopper.sparse_narrow_gemm", "fp8 6:8", "", (16, 64, 3, 3, F, F)),
+    ("hopper.sparse_narrow_gemm", "fp4 2:4", "", (8, 64, 16, 2, T, T)),
     ("hopper.gemv", "bf16", "bias=1", (8, 16, 8, 4, T, T)),
     ("hopper.gemv", "fp16", "activation=gelu", (16, 32, 2, 2, F, F)),
     ("hopper.gemv", "fp8", "bias=1 out_dtype=fp32", (16, 16, 16, 2, F, T)),
@@ -62,13 +78,17 @@ _SAMPLES = [
     ("cpu.quantize_rows", "bf16", "out_dtype=int8 group_size=128", ("groups",)),
     ("cpu.quantize_rows", "fp16", "out_dtype=fp4", ("none",)),
     ("cpu.quantize_rows", "fp32", "out_dtype=fp4 scale=row", ("rows",)),
+    ("cpu.quantize_rows", "bf16", "out_dtype=fp4 lift=4:6", ("rows",)),
     ("cuda.quantize_rows", "bf16", "", (256,)),
+    ("cuda.quantize_rows", "bf16", "lift=2_inf", (64,)),
     ("cuda.quantize_rows", "fp32", "out_dtype=fp4 group_size=32", (32,)),
     ("cuda.quantize_rows", "fp16", "out_dtype=int8 scale=tensor", (64,)),
     ("hopper.quantize_rows", "bf16", "", (256, 3, T)),
     ("hopper.quantize_rows", "fp16", "group_size=128", (8, 2, F)),
     ("hopper.quantize_rows", "fp32", "out_dtype=fp4", (64, 8, T)),
     ("hopper.quantize_rows", "bf16", "out_dtype=int8 scale=row", (128, 4, T)),
+    ("hopper.quantize_rows", "bf16", "lift=6:8", (32, 3, T)),
+    ("hopper.quantize_rows", "fp16", "out_dtype=fp4 lift=14:16", (256, 2, F)),
 ]
 
 
@@ -77,9 +97,12 @@ def samples(target, op=None):
     return [
         (
             Candidate(template, template.config_type(*knobs)),
-            operator.workload([512] * len(operator.size_names), dtype, parse_pairs([options], "")),
+            operator.workload(
+                [512] * len(operator.size_names), dtype, parse_pairs([options], ""), *sparsity
+            ),
         )
-        for name, dtype, options, knobs in _SAMPLES
+        for name, kind, options, knobs in _SAMPLES
+        for dtype, *sparsity in [kind.split()]
         for template in [TEMPLATES[name]]
         for operator in [OPERATORS[template.op]]
         if target in template.targets and op in (None, template.op)
@@ -93,6 +116,6 @@ def for_samples(wanted=lambda candidate, workload: True):
         for target, marks in (("cpu", ()), ("cuda", pytest.mark.gpu))
         for candidate, workload in samples(target)
         if wanted(candidate, workload)
-        for name in [f"{workload.dtype} {candidate}"]
+        for name in [f"{workload.dtype} {workload.sparsity} {candidate}"]
     ]
     return pytest.mark.parametrize(("target", "candidate", "workload"), cases)

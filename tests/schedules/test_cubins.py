@@ -14,6 +14,8 @@ from tuner.schedules.toolchain.errors import CompileError
 EXPECTED = {
     "hopper.gemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "mbarrier"),
     "hopper.narrow_gemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "ld.shared"),
+    "hopper.sparse_gemm": ("wgmma.mma_async.sp", "cp.async.bulk.shared"),
+    "hopper.sparse_narrow_gemm": ("wgmma.mma_async.sp", "cp.async.bulk.shared"),
     "hopper.gemv": ("mma.sync.aligned", "ld.global.L1::no_allocate"),
     "hopper.quantize_rows": ("ld.global.v4",),
     "cuda.quantize_rows": ("threadIdx.x",),
@@ -43,6 +45,7 @@ def test_samples_compile_cleanly(candidate, workload):
     cubin = compile_for(candidate, workload, device)
     assert cubin.spilled_bytes == 0
     assert "Performance Loss" not in cubin.log  # wgmma serialised, or setmaxnreg ignored
+    assert "wait is injected" not in cubin.log
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32", "fp8", "int8", "fp4"])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.helpers import GEMM, assert_linear, operands, same_bits, values_of
+from tests.schedules.kernel import Kernel
 from tests.schedules.late_copy import written_late
 from tests.schedules.samples import for_samples
 from tuner.candidates import Candidate
@@ -15,6 +16,7 @@ from tuner.ops.dtypes import DTYPES, NARROW
 from tuner.ops.gemm_options import spec_of
 from tuner.ops.operator import Tolerance
 from tuner.ops.parsing import parse_pairs
+from tuner.ops.sparse_weight import sparsify
 from tuner.schedules import templates_of
 from tuner.schedules.device import find_device
 
@@ -32,16 +34,15 @@ def resized(workload, *sizes):
 
 
 def is_linear(candidate, workload):
-    return (
-        workload.op == "gemm" and workload.dtype not in NARROW and {*workload.options} <= {"bias"}
-    )
+    plain = workload.op == "gemm" and workload.sparsity == "dense"
+    return plain and workload.dtype not in NARROW and {*workload.options} <= {"bias"}
 
 
 def check(kernel, workload, target):
     """Between guard bands, against the operator's reference."""
-    data = Operands(workload, find_device(target), seed=0)
+    data, kernel = Operands(workload, find_device(target), seed=0), kernel.at(workload)
     kernel(*data.arguments)
-    data.check(get_operator(workload.op).tolerance(workload))
+    data.check(get_operator(workload.op).tolerance(workload), kernel.scratch)
     return data
 
 
@@ -61,12 +62,20 @@ def test_awkward_sizes(kernel, target, candidate, workload):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "options"),
-    [("bf16", ""), ("fp32", ""), ("fp8", ""), ("fp8", "x_scale=block"), ("int8", ""), ("fp4", "")],
+    ("dtype", "options", "sparsity"),
+    [
+        *((dtype, "", "dense") for dtype in ("bf16", "fp32", "fp8", "int8", "fp4")),
+        ("fp8", "x_scale=block", "dense"),
+        ("bf16", "", "2:4"),
+        ("int8", "", "6:8"),
+        pytest.param("fp8", "", "2:4", marks=pytest.mark.gpu),
+        pytest.param("fp4", "", "4:6", marks=pytest.mark.gpu),
+    ],
 )
-def test_configs_drawn_from_the_space(pool, target, dtype, options):
+def test_configs_drawn_from_the_space(pool, target, dtype, options, sparsity):
     device, draw = find_device(target), random.Random(f"{dtype} {options}")
-    workload = GEMM.workload((300, 520, 544), dtype, parse_pairs([f"bias=1 {options}"], ""))
+    given = parse_pairs([f"bias=1 {options}"], "")
+    workload = GEMM.workload((300, 520, 544), dtype, given, sparsity)
     few_rows = resized(workload, 9, 520, 544)
     built = [
         (candidate, pool.build(candidate, workload, device))
@@ -79,7 +88,7 @@ def test_configs_drawn_from_the_space(pool, target, dtype, options):
     ]
     assert built
     for candidate, library in built:
-        kernel = candidate.load(workload, device, library.result())
+        kernel = Kernel(candidate, workload, device, library.result())
         for sized in (workload, resized(workload, 2500, 2696, 544))[: 1 + (target == "cuda")]:
             check(kernel, sized, target)
 
@@ -115,12 +124,14 @@ def test_every_code_has_its_value(kernel, target, candidate, workload):
     """Each row of x holds one byte, so each result is one product, or two of fp4."""
     sized = resized(workload, 256, 256, 512)
     x, w, *others, y = Operands(sized, find_device(target), seed=0).arguments
-    for codes in (x, w):
+    dense = torch.empty_like(x)
+    for codes in (x, dense):
         raw(codes).zero_()[:, 77] = torch.arange(256)
         raw(codes)[values_of(codes).isnan().any(1)] = 0
+    raw(w).copy_(sparsify(dense, sized.sparsity).data if spec_of(sized).sparse else raw(dense))
     for scale in others[spec_of(sized).bias :]:
         scale.fill_(2**-5)
-    kernel(x, w, *others, y)
+    kernel.at(sized)(x, w, *others, y)
     (expected,) = GEMM.reference(sized, (x, w, *others))
     rounding = DTYPES[spec_of(sized).out_dtype].epsilon * 4
     compare("y", y, expected, Tolerance(rounding, min(rounding, 2**-16)))
@@ -143,7 +154,8 @@ def test_every_half_is_quantised_as_torch_does(kernel, target, candidate, worklo
 
 @for_samples(lambda _, workload: workload.op == "gemm")
 def test_repeats_give_the_same_bits(kernel, target, candidate, workload):
-    *inputs, first = check(kernel, resized(workload, 40, 264, 2048), target).arguments
+    sized = resized(workload, 40, 264, 2048)
+    (*inputs, first), kernel = check(kernel, sized, target).arguments, kernel.at(sized)
     results = [torch.zeros_like(first) for _ in range(8)]
     module = torch.get_device_module(target)
     module.synchronize()
@@ -162,7 +174,7 @@ def starts_early(candidate, workload):
 def test_an_early_start_sees_what_the_last_kernel_wrote(kernel, target, candidate, workload):
     sized = resized(workload, *(24, 264, 512)[-len(workload.shape) :])
     count = len(get_operator(sized.op).inputs(sized))
-    arguments = check(kernel, sized, target).arguments
+    arguments, kernel = check(kernel, sized, target).arguments, kernel.at(sized)
     expected = [raw(output).clone() for output in arguments[count:]]
     for tensor in arguments[:count]:
         with written_late(tensor):

@@ -118,6 +118,7 @@ def test_neighbours_differ_by_one_step():
 def test_sources_list_every_part_that_shapes_the_kernel(template):
     """Or an edit to that part would leave old trials looking fresh."""
     neutral = {"device", "knobs", "template", "tiling", "toolchain", "toolchain.errors"}
+    neutral |= {"toolchain.tracing", "vendor.bindings"}
     for module in template.sources:
         tree = ast.parse(Path(importlib.util.find_spec(module).origin).read_text())
         for node in ast.walk(tree):

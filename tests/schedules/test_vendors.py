@@ -15,7 +15,7 @@ from tuner.schedules import TEMPLATES, plain_template
 from tuner.schedules.device import find_device
 from tuner.schedules.knobs import Config
 
-CUBLASLT = TEMPLATES["vendor.cublaslt"]
+CUBLASLT, CUSPARSELT = TEMPLATES["vendor.cublaslt"], TEMPLATES["vendor.cusparselt"]
 FUSED = [
     ("bf16", "bias=1 activation=relu"),
     ("fp16", "activation=gelu_tanh"),
@@ -42,6 +42,10 @@ def verify(candidates, workload, device):
         *(("gemm", *pair) for pair in FUSED),
         ("gemm", "int8", "x_scale=tensor activation=gelu"),
         ("gemm", "fp4", "bias=1"),
+        ("gemm", "bf16 2:4", "bias=1"),
+        ("gemm", "fp8 4:6", "lifted=1"),
+        ("gemm", "fp8 6:8", "x_scale=block"),
+        ("quantize_rows", "fp16", "out_dtype=fp4 lift=2_inf"),
         ("quantize_rows", "bf16", "group_size=64 out_dtype=fp4"),
         ("quantize_rows", "fp32", "scale=row"),
     ],
@@ -49,7 +53,8 @@ def verify(candidates, workload, device):
 def test_torch_computes_every_workload(target, op, dtype, options):
     operator, torch_config = get_operator(op), Candidate(plain_template(op), Config())
     shape = (64, 256, 512)[: len(operator.size_names)]
-    workload = operator.workload(shape, dtype, parse_pairs([options], "option"))
+    dtype, *sparsity = dtype.split()
+    workload = operator.workload(shape, dtype, parse_pairs([options], "option"), *sparsity)
     for sized in (workload, *operator.probes(workload)):
         verify([torch_config], sized, find_device(target))
 
@@ -77,6 +82,42 @@ def test_every_cublaslt_algorithm_is_right(dtype, options):
     assert candidates
     for sized in (workload, *GEMM.probes(workload)):
         verify([c for c in candidates if c.serves(sized, workload, device)], sized, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "sparsity", "options"),
+    [
+        ("bf16", "2:4", ""),
+        ("fp16", "6:8", "bias=1 activation=gelu"),
+        ("fp8", "2:4", "x_scale=none w_scale=none"),
+        ("fp8", "4:6", "bias=1 fast_accum=1"),
+        ("int8", "2:4", "out_dtype=int32"),
+        ("int8", "6:8", "x_scale=none w_scale=none"),
+        ("fp4", "2_inf", "lifted=1"),
+    ],
+)
+def test_every_cusparselt_algorithm_is_right(dtype, sparsity, options):
+    device = find_device("cuda")
+    workload = GEMM.workload((64, 512, 4096), dtype, parse_pairs([options], "option"), sparsity)
+    candidates = [Candidate(CUSPARSELT, config) for config in CUSPARSELT.configs(workload, device)]
+    assert (
+        len({c.config.algorithm for c in candidates})
+        > 1
+        < len({c.config.splits for c in candidates})
+    )
+    for sized in (workload, *GEMM.probes(workload)):
+        verify([c for c in candidates if c.serves(sized, workload, device)], sized, device)
+
+
+@pytest.mark.gpu
+def test_cusparselts_fp8_is_timed_but_serves_only_fast_accum(monkeypatch):
+    asked = ("-op", "gemm", "--shape", "64x512x512", "--dtype", "fp8", "--sparsity", "2:4")
+    (row,) = cli_json("search", *asked, "--backend", "cusparselt,torch", "--trials", 3)
+    assert row["backend"] == "torch"
+    monkeypatch.setenv("TUNER_BACKENDS", "cusparselt")
+    with pytest.warns(tuner.MissWarning):
+        tuner.load("gemm", (64, 512, 512), "fp8", sparsity="2:4")
 
 
 @pytest.mark.gpu

@@ -23,6 +23,16 @@ def test_a_suite_is_tuned_measured_written_and_resumed(tmp_path):
     assert (tmp_path / "gemm-int8.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_sliding_pipeline_is_timed_whole(tmp_path, target, monkeypatch):
+    if target == "cpu":  # compiling the peer takes half a minute there
+        monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    flags = ("--shape", "64x2048x2048", "--folder", tmp_path, "--target", target, "--trials", 2)
+    finish(start("-m", "tools.benchmark", "sliding-int8-6-8", *flags))
+    (row,) = results.read(tmp_path / "sliding-int8-6-8.csv").values()
+    assert row.vendor == {"cpu": "torch", "cuda": "cusparselt"}[target]
+    assert min(row.generated_us, row.late_us, row.vendor_us) > 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [(["gemv"], "unknown suite 'gemv'"), (["gemm-bf16", "--shape", "m=3"], "no workload of that")],

@@ -4,15 +4,16 @@ It resumes: the database keeps the trials, and the CSV file the workloads that a
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tools.benchmark import report, results
-from tools.benchmark.results import Result
-from tools.benchmark.suites import SUITES
+from tools.benchmark.results import LATE, RACE_S, Result
+from tools.benchmark.suites import SUITES, Suite
 from tuner.candidates import Candidate, best_standing
 from tuner.cli import flags, terminal
 from tuner.ops import Workload
@@ -21,19 +22,17 @@ from tuner.reports.bench import bench_row
 from tuner.reports.filters import Filter
 from tuner.schedules.device import Device, find_device
 from tuner.search.session import Session, open_session
-from tuner.search.settings import DEFAULT_TRIALS, Settings
+from tuner.search.settings import Settings
 from tuner.search.sweep import search_in
 from tuner.search_db import database_path
 
-_LATE = {"early_start": "false"}
-_BATCH = 8  # workloads that are tuned, and then measured, together
-_RACE_S = 0.25
+_BATCH = 24  # workloads that are tuned, and then measured, together
 
 
 def main(
     suites: Annotated[list[str], typer.Argument(help=", ".join(SUITES))],
     shape: flags.Shapes = None,
-    trials: Annotated[int, typer.Option(min=1, help="For each workload.")] = DEFAULT_TRIALS,
+    trials: Annotated[int | None, typer.Option(min=1, help="As in tuner search.")] = None,
     again: Annotated[bool, typer.Option("--again", help="Replace results already there.")] = False,
     folder: Annotated[Path, typer.Option(help="Where results go.")] = Path("docs/benchmarks"),
     target: flags.Target = None,
@@ -55,7 +54,7 @@ def main(
             todo = [w for w in workloads if again or format_shape(w.shape) not in found]
             for start in range(0, len(todo), _BATCH):
                 batch = todo[start : start + _BATCH]
-                measured = _measure(session, batch)
+                measured = _measure(session, SUITES[name], batch)
                 failures += len(batch) - len(measured)
                 found |= {result.shape: result for result in measured}
                 results.write(path, found)
@@ -84,7 +83,24 @@ def _earlier(path: Path, device: Device) -> dict[str, Result]:
     return found
 
 
-def _measure(session: Session, workloads: Sequence[Workload]) -> list[Result]:
+def _measure(session: Session, suite: Suite, workloads: Sequence[Workload]) -> list[Result]:
+    if suite.pipeline:
+        from tools.benchmark import pipelines
+
+        races = pipelines.tune(session, workloads)
+    else:
+        races = _tune(session, workloads)
+    measured = []
+    for workload, race in races.items():
+        try:
+            measured.append(race())
+        except RuntimeError as error:
+            terminal.note(f"{workload}: failed: {error}")
+    return measured
+
+
+def _tune(session: Session, workloads: Sequence[Workload]) -> dict[Workload, Callable[[], Result]]:
+    """What times each workload that then has a winner."""
     search_in(session, workloads)
     winners = {
         workload: winner
@@ -94,16 +110,15 @@ def _measure(session: Session, workloads: Sequence[Workload]) -> list[Result]:
     for workload, winner in winners.items():  # so that these compile side by side
         standing = best_standing(winner, generated=True)
         if best := standing and Candidate.of(standing.trial):
-            late = Candidate(best.template, best.config.changed(_LATE))
+            late = Candidate(best.template, best.config.changed(LATE))
             session.pool.build(late, workload, session.device)
-    measured = []
-    for workload, winner in winners.items():
-        try:
-            row = bench_row(session, winner, {}, {"late_us": _LATE}, _RACE_S)
-            measured.append(Result.of(workload, row))
-        except RuntimeError as error:
-            terminal.note(f"{workload}: failed: {error}")
-    return measured
+
+    def race(workload: Workload) -> Result:
+        return Result.of(
+            workload, bench_row(session, winners[workload], {}, {"late_us": LATE}, RACE_S)
+        )
+
+    return {workload: partial(race, workload) for workload in winners}
 
 
 if __name__ == "__main__":

@@ -5,8 +5,12 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from tuner.ops import Workload, get_operator
+from tuner.ops.patterns import DENSE, PATTERNS
 from tuner.ops.workload import format_pairs, format_shape
 from tuner.reports.formats import Row
+
+LATE = {"early_start": "false"}  # the knobs behind `late_us`
+RACE_S = 0.2
 
 # From the data sheets: bytes, and dense bf16 operations, in a microsecond.
 _PEAKS = {"NVIDIA H100 80GB HBM3": (3.35e6, 989e6), "NVIDIA H200": (4.8e6, 989e6)}
@@ -54,6 +58,9 @@ def floor_us(workload: Workload, device: str) -> float:
         return 0
     op, (bytes_per_us, flops_per_us) = get_operator(workload.op), _PEAKS[device]
     arithmetic = op.flops(workload) / (flops_per_us * _RATES[workload.dtype])
+    if workload.sparsity != DENSE:  # twice the rate, over the lifted K
+        k = workload.shape["k"]
+        arithmetic *= PATTERNS[workload.sparsity].lifted_k(k, workload.dtype) / k / 2
     return max(arithmetic, op.traffic(workload) / bytes_per_us)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tuner.ops import Workload, get_operator
+from tuner.ops.patterns import DENSE
 
 # (N, K) of the qkv, o, gate+up and down projections.
 LAYERS = {
@@ -16,6 +17,7 @@ _SIZES = [2**power for power in range(6, 15)]
 _ROWS = [1, 16, *_SIZES]
 _ALL_LAYERS = [layer for layers in LAYERS.values() for layer in layers]
 _GEMMS = [*((m, n, k) for m in _ROWS for n, k in _ALL_LAYERS), *((s, s, s) for s in _SIZES)]
+_SPARSE = [(m, n, k) for m in _SIZES for n, k in _ALL_LAYERS]
 _ACTIVATIONS = [(m, k) for m in _ROWS for k in sorted({k for _, k in _ALL_LAYERS})]
 
 
@@ -27,10 +29,13 @@ class Suite:
     options: Mapping[str, object] = field(default_factory=dict)
     note: str = ""  # what a reader of its page must know of the peer
     peer: str | None = None  # the only vendor whose rows count in the summary
+    sparsity: str = DENSE
+    pipeline: bool = False  # timed from bf16 activations, with the quantising
 
     def workloads(self) -> list[Workload]:
         op = get_operator(self.op)
-        return list(dict.fromkeys(op.workload(s, self.dtype, self.options) for s in self.shapes))
+        described = self.dtype, self.options, self.sparsity
+        return list(dict.fromkeys(op.workload(shape, *described) for shape in self.shapes))
 
 
 _BLOCK = """cuBLASLt's block-scaled mode needs M to be a multiple of 4. Elsewhere the vendor is
@@ -38,6 +43,17 @@ torch on unpacked weights, which is no peer, so the summary and the plot leave t
 _FP4 = "No library multiplies fp4 on Hopper: the vendor is torch, which unpacks it at every call."
 _QUANTIZE = """The vendor is eager torch, with a kernel for each step, so the roofline says more
 than the speed-up. It assumes that x comes from memory, and an x that stays in L2 can pass it."""
+_ACCURATE = """Generated kernels move their sums to fp32 after every 128 products. cuSPARSELt
+cannot, so it is less accurate here; sparse-fp8-fast compares like with like."""
+_PIPELINE = """Times run from bf16 activations to a bf16 result. The vendor's side is a compiled
+quantise-and-lift, cuSPARSELt's best algorithm and a compiled rescale. The roofline is the
+GEMM's alone."""
+_UNSCALED = {"x_scale": "none", "w_scale": "none"}  # cuSPARSELt fuses no fp8 scales on Hopper
+
+
+def _sparse(dtype: str, options: Mapping[str, object], note: str = "") -> Suite:
+    return Suite("gemm", dtype, _SPARSE, options, note, "cusparselt", "2:4")
+
 
 # fp8's scales are per tensor and int8's result is int32, because cuBLASLt is strongest there.
 SUITES = {
@@ -47,5 +63,16 @@ SUITES = {
     "gemm-fp8-block": Suite("gemm", "fp8", _GEMMS, {"x_scale": "block"}, _BLOCK, "cublaslt"),
     "gemm-int8": Suite("gemm", "int8", _GEMMS, {"out_dtype": "int32"}),
     "gemm-fp4": Suite("gemm", "fp4", _GEMMS, note=_FP4),
+    "sparse-bf16": _sparse("bf16", {}),
+    "sparse-fp8": _sparse("fp8", _UNSCALED, _ACCURATE),
+    "sparse-fp8-fast": _sparse("fp8", {**_UNSCALED, "fast_accum": True}),
+    "sparse-int8": _sparse("int8", {"out_dtype": "int32"}),
+    **{
+        f"sliding-{dtype}-{pattern.replace(':', '-')}": Suite(
+            "gemm", dtype, _SPARSE, {"lifted": True}, _PIPELINE, "cusparselt", pattern, True
+        )
+        for dtype in ("fp8", "int8")
+        for pattern in ("4:6", "6:8", "14:16")
+    },
     "quantize-rows": Suite("quantize_rows", "bf16", _ACTIVATIONS, note=_QUANTIZE),
 }

@@ -26,6 +26,7 @@ def bench(
     op: flags.Ops = None,
     shape: flags.Shapes = None,
     dtype: flags.Dtypes = None,
+    sparsity: flags.Sparsities = None,
     option: flags.Options = None,
     target: flags.Target = None,
     knob: Knobs = None,
@@ -37,7 +38,7 @@ def bench(
     It verifies and times this device's tuned workloads again, and stores nothing.
     """
     format = formats.parse_format(format)
-    wanted = Filter.parse(op, shape, dtype, option)
+    wanted = Filter.parse(op, shape, dtype, option, sparsities=sparsity)
     knobs = parse_pairs(knob or (), "knob")
     ours = [template for template in TEMPLATES.values() if template.backend == GENERATED]
     known = {k.name for template in ours for k in template.config_type.knobs()}

@@ -1,13 +1,16 @@
 """`tuner db`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tuner.cli import flags, terminal
+from tuner.ops.patterns import DENSE
 from tuner.reports import formats, listings
 from tuner.reports.filters import Filter
+from tuner.reports.pivot import by_sparsity
 from tuner.schedules import parse_backends
 from tuner.search_db import Database
 from tuner.search_db.location import misses_path
@@ -15,6 +18,9 @@ from tuner.search_db.location import misses_path
 Target = Annotated[str | None, typer.Option(metavar="cuda|cpu", help="Default: both.")]
 DeviceName = Annotated[
     str | None, typer.Option(metavar="TEXT", help="Part of a name, such as h100.")
+]
+Pivot = Annotated[
+    str | None, typer.Option(metavar="sparsity", help="Each pattern's speed-up over dense.")
 ]
 Top = Annotated[int, typer.Option(metavar="N", min=1, help="Configs of each backend.")]
 
@@ -24,10 +30,12 @@ def best(
     op: flags.Ops = None,
     shape: flags.Shapes = None,
     dtype: flags.Dtypes = None,
+    sparsity: flags.Sparsities = None,
     option: flags.Options = None,
     target: Target = None,
     device: DeviceName = None,
     backend: flags.Backends = None,
+    pivot: Pivot = None,
     db: flags.Db = None,
     format: flags.Format = "table",
 ) -> None:
@@ -35,12 +43,25 @@ def best(
 
     --shape may give only some sizes (m=64). --backend keeps the workloads that it wins.
     """
-    wanted = Filter.parse(op, shape, dtype, option, target, device)
+    wanted = Filter.parse(op, shape, dtype, option, target, device, sparsity)
     backends, path = parse_backends(backend, "--backend"), flags.chosen_database(context, db)
+    if pivot is not None and pivot.strip().lower() != "sparsity":
+        raise ValueError(f"--pivot takes sparsity, not {pivot!r}")
     with Database(path) as database:
         rows = listings.best_rows(database, wanted.matches)
-    rows = [row for row in rows if backends is None or row["backend"] in backends]
-    _print(listings.BEST, rows, format, path, "winners; `tuner search -op gemm` makes some")
+        rows = [row for row in rows if backends is None or row["backend"] in backends]
+        if pivot is not None:
+            dense = replace(wanted, sparsities=frozenset([DENSE]))
+            rows += listings.best_rows(database, dense.matches)
+    if pivot is None:
+        _print(listings.BEST, rows, format, path, "winners; `tuner search -op gemm` makes some")
+        return
+    listing, rows = by_sparsity(rows)
+    _print(listing, rows, format, path, "sparse winners; search with --sparsity dense,2:4")
+    if any(row["dense_us"] is None for row in rows):
+        terminal.note(
+            "some shapes have no dense winner to compare with; search with --sparsity dense"
+        )
 
 
 def show(
@@ -48,6 +69,7 @@ def show(
     op: flags.Ops = None,
     shape: flags.Shapes = None,
     dtype: flags.Dtypes = None,
+    sparsity: flags.Sparsities = None,
     option: flags.Options = None,
     target: Target = None,
     device: DeviceName = None,
@@ -56,7 +78,7 @@ def show(
     format: flags.Format = "table",
 ) -> None:
     """List a workload's top configs and its failures."""
-    wanted = Filter.parse(op, shape, dtype, option, target, device)
+    wanted = Filter.parse(op, shape, dtype, option, target, device, sparsity)
     path = flags.chosen_database(context, db)
     with Database(path) as database:
         rows = listings.trial_rows(database, wanted.matches, top)

@@ -19,6 +19,10 @@ Dtypes = Annotated[
     list[str] | None,
     typer.Option("--dtype", metavar="LIST", help="Types of the activations, such as bf16,fp16."),
 ]
+Sparsities = Annotated[
+    list[str] | None,
+    typer.Option("--sparsity", metavar="LIST", help="Of the weight, such as dense,2:4,6:8."),
+]
 Options = Annotated[
     list[str] | None,
     typer.Option("--option", metavar="NAME=VALUE", help="Such as bias=true. Repeats."),
@@ -30,7 +34,9 @@ Target = Annotated[
 Backends = Annotated[
     list[str] | None,
     typer.Option(
-        "--backend", metavar="LIST", help="tvm (generated), cublaslt, torch. Default: all."
+        "--backend",
+        metavar="LIST",
+        help="tvm (generated), cublaslt, cusparselt, torch. Default: all.",
     ),
 ]
 Db = Annotated[

@@ -9,14 +9,20 @@ import typer
 from tuner.cli import flags, terminal
 from tuner.ops import OPERATORS, Workload, get_operator
 from tuner.ops.parsing import parse_pairs, split_list
+from tuner.ops.patterns import DENSE
 from tuner.reports import formats, listings
 from tuner.schedules import parse_backends
 from tuner.schedules.device import find_device, parse_target
-from tuner.search.settings import DEFAULT_TRIALS, Settings, parse_duration
+from tuner.search.settings import GENERATED_TRIALS, Settings, parse_duration
 from tuner.search_db import Database
 
 Trials = Annotated[
-    int, typer.Option(metavar="N", help="For each workload, earlier runs' included.")
+    int | None,
+    typer.Option(
+        metavar="N",
+        help=f"For each workload, earlier runs' included. Default: {GENERATED_TRIALS} of ours,"
+        " and every vendor config.",
+    ),
 ]
 TimeBudget = Annotated[
     str | None, typer.Option(metavar="TIME", help="For this run, such as 90s or 5m.")
@@ -31,9 +37,10 @@ def search(
     op: flags.Ops = None,
     shape: flags.Shapes = None,
     dtype: flags.Dtypes = None,
+    sparsity: flags.Sparsities = None,
     option: flags.Options = None,
     target: flags.Target = None,
-    trials: Trials = DEFAULT_TRIALS,
+    trials: Trials = None,
     time_budget: TimeBudget = None,
     backend: flags.Backends = None,
     seed: Seed = 0,
@@ -56,7 +63,7 @@ def search(
         jobs=jobs,
     )
     path = flags.chosen_database(context, db)
-    asked = (op or [], shape or [], dtype or [], option or [])
+    asked = (op or [], shape or [], dtype or [], sparsity or [], option or [])
     # Bad flags are refused before torch is imported to look for a GPU.
     workloads = list_workloads(*asked, "cpu" if target is None else parse_target(target))
     if target is None:
@@ -84,16 +91,22 @@ def search(
 
 
 def list_workloads(
-    ops: list[str], shapes: list[str], dtypes: list[str], options: list[str], target: str
+    ops: list[str],
+    shapes: list[str],
+    dtypes: list[str],
+    sparsities: list[str],
+    options: list[str],
+    target: str,
 ) -> list[Workload]:
     """Every combination of the flags' values, each once."""
     if not ops:
         raise ValueError(f"name an operator with -op; known: {', '.join(OPERATORS)}")
     settings = parse_pairs(options, "option")
     workloads = (
-        op.workload(shape, dtype, settings)
+        op.workload(shape, dtype, settings, sparsity)
         for op in map(get_operator, split_list(ops, "-op"))
         for dtype in split_list(dtypes, "--dtype") or [op.defaults[target].dtype]
+        for sparsity in split_list(sparsities, "--sparsity") or [DENSE]
         for shape in shapes or op.defaults[target].shapes
     )
     return list(dict.fromkeys(workloads))

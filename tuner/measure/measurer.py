@@ -80,11 +80,18 @@ class Measurer:
         with self._quiet():
             return self._run(workload, 8, tasks.time_alone, built, best_us)
 
-    def race(self, rivals: Sequence[Built], workload: Workload, seconds: float) -> list[Timing]:
-        """Time verified kernels against each other, interleaved, for about `seconds`."""
+    def race(
+        self, rivals: Sequence[Built], workload: Workload, seconds: float, enough: float = 0
+    ) -> list[Timing]:
+        """Time verified kernels against each other, interleaved, for about `seconds`.
+
+        It ends early if the first rounds leave less noise than `enough`.
+        """
         self.prepare(workload)
         with self._quiet():
-            return self._run(workload, 8 * len(rivals), tasks.time_together, rivals, seconds)
+            return self._run(
+                workload, 8 * len(rivals), tasks.time_together, rivals, seconds, enough
+            )
 
     def _run(self, workload: Workload, calls: int, task: Callable[..., R], *args: Any) -> R:
         flops = get_operator(workload.op).flops(workload)

@@ -13,6 +13,7 @@ from tuner.measure.results import WrongResultError
 from tuner.ops import Operand, Workload, get_operator, narrow
 from tuner.ops.dtypes import DTYPES
 from tuner.ops.operator import Tolerance
+from tuner.ops.packed import Derivation
 from tuner.schedules.device import Device
 
 _GUARD_BYTES = 1 << 18
@@ -59,6 +60,7 @@ class Operands:
         op.fill(workload, inputs, torch.Generator(device.target).manual_seed(seed))
         self._checksums = [guarded.checksum() for guarded in self._inputs]
         self._expected = op.reference(workload, inputs)
+        self._derived: dict[Derivation, dict[int, Tensor]] = {}
         self.arguments = [*inputs, *(guarded.tensor for guarded in self._outputs)]
 
     @cached_property
@@ -69,6 +71,18 @@ class Operands:
             [_clone(t) if index in weights else t for index, t in enumerate(self.arguments)]
             for _ in range(weight_copies(self.workload, self.device) - 1)
         ]
+
+    def derived(self, derivation: Derivation) -> dict[int, Tensor]:
+        """Each copy of the weights in another layout, by the `id` of the copy."""
+        if derivation not in self._derived:
+            weights = [index for index, operand in enumerate(self._specs) if operand.weight]
+            made = {index: derivation.make(self.arguments[index]) for index in weights}
+            self._derived[derivation] = {
+                id(arguments[index]): made[index].clone() if turn else made[index]
+                for turn, arguments in enumerate(self.rotation)
+                for index in weights
+            }
+        return self._derived[derivation]
 
     def poison_outputs(self) -> None:
         for output in self._outputs:

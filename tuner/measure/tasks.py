@@ -11,8 +11,12 @@ from tuner.ops import Operand, Workload
 from tuner.schedules.device import Device
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from tuner.measure.operands import Guarded, Operands
     from tuner.measure.timing import Launch
+
+_MOST_CACHED_BYTES = 8 << 30  # beyond this, earlier workloads' memory goes back to other programs
 
 # The driver imports this module only to name its functions, so torch is imported inside them.
 _operands: Operands | None = None
@@ -40,6 +44,8 @@ def prepare(workload: Workload, device: Device, seed: int) -> None:
     _operands = None
     needed = bytes_needed(workload, device)
     if device.target == "cuda":
+        if torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
+            torch.cuda.empty_cache()
         idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         free = torch.cuda.mem_get_info()[0] + idle
     else:
@@ -67,11 +73,11 @@ def time_alone(built: Built, best_us: float | None) -> Timing:
     return Timing.of(timing.time_alone(timing.make_timer(launch, _current()), best_us))
 
 
-def time_together(rivals: Sequence[Built], seconds: float) -> list[Timing]:
+def time_together(rivals: Sequence[Built], seconds: float, enough: float) -> list[Timing]:
     from tuner.measure import timing
 
     timers = [timing.make_timer(_launcher(built)[0], _current()) for built in rivals]
-    return [Timing.of(samples) for samples in timing.time_together(timers, seconds)]
+    return [Timing.of(samples) for samples in timing.time_together(timers, seconds, enough)]
 
 
 def _current() -> Operands:
@@ -85,8 +91,12 @@ def _launcher(built: Built) -> tuple[Launch, list[Guarded]]:
 
     workload, device = _current().workload, _current().device
     function = built.candidate.load(workload, device, built.library)
+    derivation = built.candidate.template.derivation(workload)
+    derived = _current().derived(derivation) if derivation else {}
     size = built.candidate.scratch_bytes(workload, device)
-    if size is None:
-        return lambda arguments: function(*arguments), []
-    guarded = Guarded(Operand("scratch", (size,), "int8"), device.target)
-    return lambda arguments: function(*arguments, guarded.tensor), [guarded]
+    scratch = [] if size is None else [Guarded(Operand("scratch", (size,), "int8"), device.target)]
+
+    def launch(arguments: Sequence[Tensor]) -> object:
+        return function(*[derived.get(id(t), t) for t in arguments], *[s.tensor for s in scratch])
+
+    return launch, scratch

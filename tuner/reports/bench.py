@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from tuner.candidates import Candidate
+from tuner.ops.patterns import DENSE
 from tuner.reports.formats import Column, Listing, Row
 from tuner.reports.listings import (
     TIME_COLUMNS,
@@ -79,11 +80,12 @@ def bench_row(
 
 
 def summary(rows: Sequence[Row]) -> list[str]:
-    """For each operator and dtype: a line against the fastest vendor, and one against torch."""
+    """For each kind of workload: a line against the fastest vendor, and one against torch."""
     groups: dict[str, list[float]] = {}
     for row in rows:
+        kind = f"{row['op']} {row['dtype']} {row['sparsity']}".removesuffix(f" {DENSE}")
         for peer in ("vendor", "torch"):
-            name = f"{row['op']} {row['dtype']}: generated over {peer}"
+            name = f"{kind}: generated over {peer}"
             groups.setdefault(name, []).append(row[f"{peer}_us"] / row["generated_us"])
     return [
         f"{name}, geometric mean {statistics.geometric_mean(ratios):.3f}x,"

@@ -44,7 +44,7 @@ def doctor_rows(database: Path) -> list[Row]:
     ]
     if gpu[0]["status"] == "ok":
         gpu.append(_check("CUDA runtime", lambda: loader.load_runtime("cuda") or "loads"))
-        library = _check("cuBLASLt", _package, "nvmath-python")
+        library = _check("cuBLASLt, cuSPARSELt", _package, "nvmath-python")
         gpu.append(library if library["status"] == "ok" else library | {"status": "optional"})
     else:
         gpu = [row if row["status"] == "ok" else row | {"status": "optional"} for row in gpu]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from tuner.ops import OPERATORS, Operator, get_operator
 from tuner.ops.dtypes import parse_dtype
 from tuner.ops.parsing import parse_pairs, parse_shape, parse_size, split_list
+from tuner.ops.patterns import parse_sparsity
 from tuner.ops.workload import OptionValue
 from tuner.schedules.device import parse_target
 from tuner.search_db.records import Json
@@ -24,6 +25,7 @@ class Filter:
     # By operator: the sizes (all or some) of which one set must match, and the options.
     shapes: dict[str, list[dict[str, int]]] = field(default_factory=dict)
     options: dict[str, dict[str, OptionValue]] = field(default_factory=dict)
+    sparsities: frozenset[str] = frozenset()
 
     @classmethod
     def parse(
@@ -34,6 +36,7 @@ class Filter:
         options: Sequence[str] | None = None,
         target: str | None = None,
         device: str | None = None,
+        sparsities: Sequence[str] | None = None,
     ) -> Filter:
         """From flags as typed. Shapes and options select the operators that they make sense for."""
         named = [get_operator(name) for name in split_list(ops or (), "-op")]
@@ -54,6 +57,7 @@ class Filter:
             (device or "").strip().lower(),
             by_shape,
             by_option,
+            frozenset(map(parse_sparsity, split_list(sparsities or (), "--sparsity"))),
         )
 
     def matches(self, device: Json, workload: Json) -> bool:
@@ -62,6 +66,7 @@ class Filter:
         return (
             (not self.ops or op in self.ops)
             and (not self.dtypes or workload["dtype"] in self.dtypes)
+            and (not self.sparsities or workload["sparsity"] in self.sparsities)
             and self.target in (None, device["target"])
             and self.device in device["name"].lower()
             and (not shapes or any(sizes.items() <= shape.items() for sizes in shapes))

@@ -71,7 +71,8 @@ def tflops(row: Row, latency_us: float) -> float:
 
 def stored_workload(fields: Json) -> Workload:
     """A stored workload of a known operator, validated."""
-    return OPERATORS[fields["op"]].workload(fields["shape"], fields["dtype"], fields["options"])
+    described = (fields[name] for name in ("shape", "dtype", "options", "sparsity"))
+    return OPERATORS[fields["op"]].workload(*described)
 
 
 def key_fields(device: Json, workload: Json) -> Row:

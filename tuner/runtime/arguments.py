@@ -10,6 +10,7 @@ from torch import Tensor
 from tuner.ops import Operator
 from tuner.ops.dtypes import DTYPES
 from tuner.ops.operator import Call
+from tuner.ops.packed import PackedWeight
 from tuner.schedules.device import TARGETS
 
 
@@ -19,6 +20,8 @@ def check_tensors(op: Operator, arguments: Sequence[object], out: object) -> Non
     for name, value in zip((*op.arguments, "out"), (*arguments, out), strict=True):
         if value is None:
             continue
+        if isinstance(value, PackedWeight) and name in op.packable:
+            value = value.data
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
         if value.layout != torch.strided or value.is_nested:

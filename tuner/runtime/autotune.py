@@ -14,12 +14,12 @@ from tuner.runtime.catalog import Catalog
 from tuner.runtime.dispatch import DISPATCHER, TUNE
 from tuner.schedules import GENERATED, parse_backends
 from tuner.schedules.device import Device
-from tuner.search.settings import DEFAULT_TRIALS, Settings
+from tuner.search.settings import Settings
 
 
 @contextmanager
 def autotune(
-    trials: int = DEFAULT_TRIALS, backends: str | Iterable[str] | None = None, *, seed: int = 0
+    trials: int | None = None, backends: str | Iterable[str] | None = None, *, seed: int = 0
 ) -> Iterator[None]:
     """Inside this block, on this thread, a call first tunes its workload if that is not yet tuned.
 

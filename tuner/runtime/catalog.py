@@ -82,7 +82,9 @@ class Catalog:
             for winner in self.winners(relative, device):
                 for standing in winner.standings:
                     template = TEMPLATES.get(standing.trial.template)
-                    if template and (backends is None or template.backend in backends):
+                    if template is None or template.is_yardstick(workload):
+                        continue
+                    if backends is None or template.backend in backends:
                         yield relative.resized(winner.workload["shape"]), standing
 
     def _load(

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tuner.ops import Operator, Workload
 from tuner.ops.operator import Call
+from tuner.ops.packed import PackedWeight
 from tuner.runtime.arguments import check_out, check_tensors
 from tuner.runtime.catalog import Catalog, capturing, open_catalog
 from tuner.runtime.misses import miss_policy, miss_reporter
@@ -59,6 +60,8 @@ class Dispatcher:
             for t in arguments if out is None else (*arguments, out):
                 if t is None:
                     signature.append(None)
+                elif isinstance(t, PackedWeight):
+                    signature += (t.format, t.data.device)
                 else:
                     signature += (
                         t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.requires_grad,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tuner.ops import get_operator
+from tuner.ops.sparse_weight import SparseWeight
 from tuner.runtime.dispatch import DISPATCHER, Options
 
 _call = DISPATCHER.call
@@ -16,7 +17,7 @@ _GEMM, _QUANTIZE_ROWS = get_operator("gemm"), get_operator("quantize_rows")
 
 def gemm(
     x: Tensor,
-    w: Tensor,
+    w: Tensor | SparseWeight,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
@@ -25,6 +26,7 @@ def gemm(
     out_dtype: torch.dtype | str | None = None,
     fast_accum: bool = False,
     allow_tf32: bool = False,
+    lifted: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """`activation(x @ w.T * scales + bias)`, by the fastest kernel in the database.
@@ -36,16 +38,18 @@ def gemm(
     one for the tensor, one for each row or, for fp8, [..., K/128] and [N/128, K/128] for blocks.
     `activation` is "relu", "gelu", "gelu_tanh" or "silu". `fast_accum` lets fp8 sums stay in the
     tensor cores' 14 bits, and `allow_tf32` lets fp32 operands be rounded to TF32.
+
+    w may come from `sparsify`. `lifted` says that x comes from `quantize_rows(lift=w.pattern)`.
     """
     if x_scale is not None or w_scale is not None:
         x_scale, w_scale = _as_tensor(x_scale, x), _as_tensor(w_scale, x)
         if out_dtype is None and isinstance(out, Tensor):
             out_dtype = out.dtype
     options: Options = ()
-    if activation is not None or out_dtype is not None or fast_accum or allow_tf32:
+    if activation is not None or out_dtype is not None or fast_accum or allow_tf32 or lifted:
         options = (
             ("activation", activation), ("out_dtype", out_dtype),
-            ("fast_accum", fast_accum), ("allow_tf32", allow_tf32),
+            ("fast_accum", fast_accum), ("allow_tf32", allow_tf32), ("lifted", lifted),
         )  # fmt: skip
     result: Tensor = _call(_GEMM, (x, w, bias, x_scale, w_scale), out, options)
     return result
@@ -56,16 +60,20 @@ def quantize_rows(
     dtype: torch.dtype | str,
     group_size: int | None = None,
     scale: Tensor | float | None = None,
+    *,
+    lift: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """fp8, int8 or fp4 codes for x [..., K], and the scales that turn them back into x.
 
     The scales are fp32: [..., 1], or [..., K / group_size] rounded up. A `scale` that is given, for
     the tensor or for each row, is used instead and returned. fp4 codes are [..., K / 2] pairs.
+
+    With `lift`, the codes are laid out for a weight of that sparsity, and `gemm(lifted=True)`.
     """
     if isinstance(scale, int | float) and not 0 < scale < torch.inf:
         raise ValueError(f"scale is {scale}; it must be above zero and finite")
     given = _as_tensor(scale, x)
-    options = (("out_dtype", dtype), ("group_size", group_size))
+    options = (("out_dtype", dtype), ("group_size", group_size), ("lift", lift))
     result = _call(_QUANTIZE_ROWS, (x, given), None, options)
     return tuple(result) if given is None else (result, given)
 

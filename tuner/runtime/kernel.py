@@ -11,6 +11,7 @@ from tuner.candidates import Candidate
 from tuner.ops import Operator, Workload, get_operator
 from tuner.ops.operator import Call
 from tuner.ops.parsing import ShapeLike
+from tuner.ops.patterns import DENSE
 from tuner.runtime.catalog import open_catalog
 from tuner.runtime.dispatch import TUNE, Dispatcher, Options, device_of
 from tuner.runtime.misses import miss_reporter
@@ -37,7 +38,7 @@ class Kernel:
         self._options = tuple(self._op.all_options(workload).items())
         self._dispatcher = _FixedDispatcher(workload, device, choice)
 
-    def __call__(self, *tensors: Tensor | None, out: Tensor | None = None, **named: Any) -> Any:
+    def __call__(self, *tensors: Any, out: Tensor | None = None, **named: Any) -> Any:
         names = self._op.arguments
         if len(tensors) != len(names) or named:
             tensors += tuple(named.pop(name, None) for name in names[len(tensors) :])
@@ -84,6 +85,7 @@ def load(
     shape: ShapeLike,
     dtype: str | torch.dtype,
     *,
+    sparsity: str = DENSE,
     device: str | torch.device | None = None,
     **options: object,
 ) -> Kernel:
@@ -91,7 +93,7 @@ def load(
 
     `device` defaults to the current GPU, or else the CPU. A miss is reported here, once.
     """
-    workload = get_operator(op).workload(shape, dtype, options)
+    workload = get_operator(op).workload(shape, dtype, options, sparsity)
     kind, _, number = ("" if device is None else str(device)).partition(":")
     hardware, index = find_device(parse_target(kind) if kind else None), 0
     if hardware.target == "cuda":

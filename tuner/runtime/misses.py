@@ -13,6 +13,7 @@ from pathlib import Path
 from loguru import logger
 
 from tuner.ops import Workload, get_operator
+from tuner.ops.patterns import DENSE
 from tuner.ops.workload import format_pairs, format_shape
 from tuner.schedules.device import Device
 from tuner.search_db import Database, DatabaseError
@@ -90,6 +91,8 @@ def miss_reporter(workload: Workload, device: Device, database: Path) -> Callabl
     path, key = misses_path(database), (device, workload)
     command = f"tuner search --target {device.target} -op {workload.op}"
     command += f" --shape {format_shape(workload.shape)} --dtype {workload.dtype}"
+    if workload.sparsity != DENSE:
+        command += f" --sparsity {workload.sparsity}"
     if workload.options:
         command += f" --option {format_pairs(workload.options, ',')}"
     allowed = os.environ.get("TUNER_BACKENDS")

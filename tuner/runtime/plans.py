@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -14,13 +15,14 @@ from tuner.candidates import Candidate
 from tuner.ops import Operand, Operator, Workload
 from tuner.ops.dtypes import DTYPES
 from tuner.ops.operator import Call
+from tuner.ops.packed import PackedWeight
 from tuner.schedules import plain_template
 from tuner.schedules.device import Device
 from tuner.schedules.template import KernelFunction, Template, TorchTemplate
 
 Arguments = Sequence[Any]  # the public function's tensors, with None for those left out
 Plan = Callable[[Arguments, Tensor | None], Any]
-Adapter = Callable[[Tensor], Tensor]
+Adapter = Callable[[Any], Tensor]
 Sources = list[tuple[int, Adapter | None]]  # for each input: its argument, and how to fit it
 
 
@@ -46,8 +48,10 @@ class Choice:
         )
 
 
-def takes(template: Template[Any], operand: Operand, tensor: Tensor) -> bool:
+def takes(template: Template[Any], operand: Operand, tensor: Tensor | PackedWeight) -> bool:
     """Whether a kernel can use a tensor's own memory as this operand."""
+    if isinstance(tensor, PackedWeight):
+        return True
     if tensor.dtype != DTYPES[operand.dtype].torch:
         return False
     try:
@@ -83,7 +87,7 @@ def kernel_plan(
     if choice.scratch_bytes is not None:
         function = _with_scratch(function, choice.scratch_bytes, device.type)
     sources = [
-        (at, _adapter(choice.template, operand, arguments[at]))
+        (at, _adapter(choice.template, call.workload, operand, arguments[at]))
         for operand in op.inputs(call.workload)
         for at in [op.arguments.index(operand.name)]
     ]
@@ -149,7 +153,8 @@ def _into(
     out: Tensor,
     allocating: Plan,
 ) -> Plan:
-    extents, out_extent = [(at, _extent(arguments[at])) for at, _ in sources], _extent(out)
+    plain = [at for at, _ in sources if isinstance(arguments[at], Tensor)]
+    extents, out_extent = [(at, _extent(arguments[at])) for at in plain], _extent(out)
     flat, copied = out.shape == output.shape, _copied(allocating)
 
     def run(arguments: Arguments, out: Any) -> Any:
@@ -163,7 +168,12 @@ def _into(
     return run
 
 
-def _adapter(template: Template[Any], operand: Operand, tensor: Tensor) -> Adapter | None:
+def _adapter(
+    template: Template[Any], workload: Workload, operand: Operand, tensor: Tensor | PackedWeight
+) -> Adapter | None:
+    if isinstance(tensor, PackedWeight):
+        derivation = template.derivation(workload)
+        return methodcaller("derived", derivation) if derivation else attrgetter("data")
     shape = operand.shape
     if takes(template, operand, tensor):
         return None if tensor.shape == shape else _viewer(shape, tensor.view(shape).stride())

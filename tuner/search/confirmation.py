@@ -18,9 +18,9 @@ from tuner.search_db import Standing
 K = TypeVar("K")
 
 MIN_GAIN = 0.01  # to unseat an incumbent, however steady the samples look
-_FASTEST = 5
+_FASTEST = 6
 _WITHIN = 1.25  # trials are timed apart, while clocks drift, but not by this much
-_RACE_S = 0.3
+_RACE_S = 0.25
 
 
 def confirm(session: Session, workload: Workload) -> None:
@@ -39,11 +39,13 @@ def confirm(session: Session, workload: Workload) -> None:
         failed |= set(waiting) - verified.keys()
     if not finalists:
         return
-    timings = session.measurer.race([passed[c] for c in finalists], workload, _RACE_S)
+    timings = session.measurer.race([passed[c] for c in finalists], workload, _RACE_S, MIN_GAIN / 3)
     by_candidate = dict(zip(finalists, timings, strict=True))
+    ranking = rank(by_candidate, history.incumbents)
+    winner = next((c for c in ranking if not c.template.is_yardstick(workload)), ranking[0])
     standings = [
         Standing(history.fresh[c], by_candidate[c].latency_us, by_candidate[c].noise)
-        for c in rank(by_candidate, history.incumbents)
+        for c in dict.fromkeys([winner, *ranking])
     ]
     keys = session.device.to_json(), workload.to_json()
     session.database.add_confirmation(*keys, standings, measuring_versions())

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
+
 from tuner.candidates import Candidate, by_distance, is_stale
 from tuner.ops import Workload
+from tuner.ops.patterns import DENSE
 from tuner.schedules.device import Device
 from tuner.search_db import Database, Trial
 
 _STALE_SEEDS = 4
+_NEIGHBOURS = 24  # that are looked at
 _NEIGHBOUR_SEEDS = 3
 
 
@@ -45,16 +50,21 @@ class History:
             key=lambda trial: trial.latency_us or 0,
         )
         seeds = [*self.incumbents, *filter(None, map(self._usable, stale[:_STALE_SEEDS]))]
-        family = {**self._workload.to_json(), **self._device.to_json()}
-        for varying in ("shape", "dtype", "options"):
-            del family[varying]
-        near: list[Candidate] = []
-        for winner in by_distance(self._database.winners(**family), self._workload, within=16):
-            usable = (self._usable(standing.trial) for standing in winner.standings)
-            best = next((c for c in usable if c and c.generated), None)
-            if best and not best.template.waste(best.config, self._workload, self._device):
-                near.append(best)
-        return list(dict.fromkeys([*seeds, *list(dict.fromkeys(near))[:_NEIGHBOUR_SEEDS]]))
+        near = itertools.islice(self._neighbours(), _NEIGHBOURS)
+        fitting = (c for c in near if not c.template.waste(c.config, self._workload, self._device))
+        return list(dict.fromkeys([*seeds, *list(dict.fromkeys(fitting))[:_NEIGHBOUR_SEEDS]]))
+
+    def _neighbours(self) -> Iterator[Candidate]:
+        """The nearest workloads' best generated kernels that take this one."""
+        workload, device = self._workload, self._device.to_json()
+        others = self._database.winners(with_standings=False, op=workload.op, **device)
+        # Of two that are as near, the one of this type is more likely to be compiled already.
+        others.sort(key=lambda other: other.workload["dtype"] != workload.dtype)
+        for other in by_distance(others, workload, within=16):
+            if (other.workload["sparsity"] == DENSE) == (workload.sparsity == DENSE):
+                winners = self._database.winners(**device, **other.workload)
+                usable = (self._usable(s.trial) for winner in winners for s in winner.standings)
+                yield from itertools.islice((c for c in usable if c and c.generated), 1)
 
     def _usable(self, trial: Trial) -> Candidate | None:
         candidate = Candidate.of(trial)

@@ -21,6 +21,7 @@ _PARAMETERS = {
     "nthread": 1,  # the other cores are compiling
 }
 _ROUNDS = 30
+_FREE_BONUS = 0.02
 _MIN_TRIALS = 3  # before which the estimates alone rank the space
 
 
@@ -28,7 +29,8 @@ class Ranker:
     """XGBoost learns by how much each config's latency differs from its analytical estimate.
 
     Configs are indices into `features`. Proposals take turns: the model's favourite, the best
-    neighbour of a leader, and one that explores.
+    neighbour of a leader, and one that explores. The `free` configs need no compiling, which is
+    most of a trial's cost, so they go first where there is little to choose.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class Ranker:
         features: Sequence[Mapping[str, float]],
         neighbours: Callable[[int], Iterable[int]],
         seed: int,
+        free: Sequence[int] = (),
     ) -> None:
         names = sorted({name for row in features for name in row})
         self._features = np.array(
@@ -45,6 +48,9 @@ class Ranker:
         self._neighbours = neighbours
         self._random = random.Random(seed)
         self._tiebreak = np.random.default_rng(seed).uniform(0, 1e-4, len(features))
+        self._free = np.zeros(len(features), dtype=bool)
+        self._free[list(free)] = True
+        self._tiebreak -= _FREE_BONUS * self._free
         self._open = np.ones(len(features), dtype=bool)
         self._latencies: dict[int, float | None] = {}
         self._predicted: np.ndarray | None = None
@@ -122,5 +128,7 @@ class Ranker:
     def _explorer(self) -> int:
         """A random config, log-uniform in rank: any can come up, and hopeless ones seldom do."""
         indices = np.flatnonzero(self._open)
+        if (free := indices[self._free[indices]]).size > 32 and self._random.random() < 0.75:
+            indices = free
         ranked = indices[np.argsort(self.predict()[indices])]
         return int(ranked[int(len(ranked) ** self._random.uniform(0.4, 1)) - 1])

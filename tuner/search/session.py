@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import tuner
 from tuner.candidates import Candidate
@@ -13,6 +14,7 @@ from tuner.measure.measurer import Measurer, TrialError
 from tuner.measure.results import TIMING_METHOD, Built
 from tuner.ops import Workload
 from tuner.schedules.device import Device
+from tuner.schedules.template import GeneratedTemplate, Template
 from tuner.schedules.toolchain.errors import CompileError
 from tuner.schedules.versions import package_version, source_hash, template_versions
 from tuner.search.settings import Settings
@@ -27,6 +29,15 @@ class Session:
     database: Database
     pool: CompilePool
     measurer: Measurer
+    # The generated kernels that have had a trial, by the `variant` that they were built for.
+    _tried: dict[str, set[Candidate]] = field(default_factory=dict)
+
+    def built_for(self, template: Template[Any], workload: Workload) -> set[Candidate]:
+        """A template's candidates that earlier workloads have left compiled for this one."""
+        if not isinstance(template, GeneratedTemplate):
+            return set()
+        key = repr((template.name, template.variant(workload, self.device)))
+        return self._tried.setdefault(key, set())
 
     def build(self, candidate: Candidate, workload: Workload) -> Built:
         """Wait for a candidate's kernel, or raise `TrialError`."""
@@ -40,6 +51,7 @@ class Session:
     ) -> Trial:
         """Commit a trial: its latency, or its failure."""
         template = candidate.template
+        self.built_for(template, workload).add(candidate)
         versions = measuring_versions() | template_versions(template)
         failure = outcome if isinstance(outcome, TrialError) else None
         trial = Trial(

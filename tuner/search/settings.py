@@ -6,7 +6,7 @@ import math
 import re
 from dataclasses import dataclass
 
-DEFAULT_TRIALS = 40
+GENERATED_TRIALS = 32
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
 _SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600}
 _PART = r"(\d+\.?\d*|\.\d+)\s*([a-z]+|$)\s*"
@@ -14,7 +14,9 @@ _PART = r"(\d+\.?\d*|\.\d+)\s*([a-z]+|$)\s*"
 
 @dataclass(frozen=True)
 class Settings:
-    trials: int = DEFAULT_TRIALS  # for each workload, counting those already in the database
+    # For each workload, counting those already in the database. None: GENERATED_TRIALS of ours,
+    # and one of each of the vendors' configs.
+    trials: int | None = None
     time_budget_s: float | None = None  # for this run, over all its workloads
     backends: frozenset[str] | None = None  # None: all
     seed: int = 0
@@ -26,7 +28,7 @@ class Settings:
         limits = {"trials": (1, 10**6), "seed": (0, 2**63 - 1), "jobs": (1, 1024)}
         for name, (low, high) in limits.items():
             value = getattr(self, name)
-            if value is None and name == "jobs":
+            if value is None and name != "seed":
                 continue
             if isinstance(value, bool) or not isinstance(value, int):
                 raise TypeError(f"{name} must be an int, not {value!r}")

@@ -36,6 +36,8 @@ class Space:
         tried: Mapping[Candidate, Trial],
         seeds: Iterable[Candidate],
         seed: int,
+        most_generated: int,
+        built: Iterable[Candidate],
     ) -> None:
         seeds = [candidate for candidate in seeds if candidate.generated]
         self._vendor = [c for c in candidates if not c.generated and c not in tried]
@@ -44,10 +46,13 @@ class Space:
         self._taken = set(tried)
         self._templates = list(dict.fromkeys(c.template for c in self._generated))
         features = [self._features(c, workload, device) for c in self._generated]
-        self._ranker = Ranker(features, self._neighbours, seed)
+        free = [self._index[candidate] for candidate in built if candidate in self._index]
+        self._ranker = Ranker(features, self._neighbours, seed, free)
         for candidate, trial in tried.items():
             self.observe(candidate, trial.latency_us)
-        self._order = self._proposals(seeds)
+        self._order = self._proposals(
+            itertools.islice(self._generated_proposals(seeds), most_generated)
+        )
 
     def propose(self) -> Candidate | None:
         """The next candidate, or None once all have been proposed."""
@@ -60,9 +65,8 @@ class Space:
         if candidate in self._index:
             self._ranker.observe(self._index[candidate], latency_us)
 
-    def _proposals(self, seeds: list[Candidate]) -> Iterator[Candidate]:
+    def _proposals(self, generated: Iterator[Candidate]) -> Iterator[Candidate]:
         # However small the budget, both kinds must get their share of it.
-        generated = self._generated_proposals(seeds)
         for candidate in self._vendor:
             yield candidate
             yield from itertools.islice(generated, 1)

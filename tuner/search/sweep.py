@@ -26,6 +26,8 @@ from tuner.search.trials import Trials
 from tuner.search_db import Winner
 from tuner.workers.compiler import check_toolchain
 
+_MOST_WAITING = 3
+
 
 class Result(StrEnum):
     TUNED = "tuned"
@@ -86,69 +88,76 @@ class _Sweep:
     ) -> None:
         self._session, self._workloads, self._end = session, workloads, end
         self._on_progress = on_progress
-        self._next: dict[int, Trials] = {}
+        self._open: dict[int, Trials] = {}  # by position: begun, and not yet confirmed
+        self._outcomes: dict[int, Outcome] = {}
         self._confirm_s = 1.0  # what the last confirmation took is kept back for the next
         self._worked = 0
         self._check_machine = cache(self._check)
 
     def run(self) -> list[Outcome]:
-        outcomes = []
-        for position, workload in enumerate(self._workloads):
-            try:
-                outcome = self._tune(position)
-            except TooBigError as error:
-                outcome = Outcome(workload, Result.SKIPPED, str(error))
-            except ToolchainError:
-                raise
-            except RuntimeError as error:
-                outcome = Outcome(workload, Result.FAILED, str(error))
+        """While a workload's last kernels compile, the next ones' trials go ahead."""
+        for position in range(len(self._workloads)):
+            self._attempt(self._begin, position)
+            last = position == len(self._workloads) - 1
+            for waiting, trials in list(self._open.items()):
+                if last or not trials.compiling or len(self._open) > _MOST_WAITING:
+                    self._attempt(self._finish, waiting)
+        return [self._outcomes[position] for position in range(len(self._workloads))]
+
+    def _attempt(self, step: Callable[[int], Outcome | None], position: int) -> None:
+        workload = self._workloads[position]
+        try:
+            outcome = step(position)
+        except TooBigError as error:
+            outcome = Outcome(workload, Result.SKIPPED, str(error))
+        except ToolchainError:
+            raise
+        except RuntimeError as error:
+            outcome = Outcome(workload, Result.FAILED, str(error))
+        if outcome is not None:
             level = "WARNING" if outcome.result in (Result.SKIPPED, Result.FAILED) else "INFO"
             logger.log(
                 level, ": ".join(filter(None, (str(workload), outcome.result, outcome.detail)))
             )
-            outcomes.append(outcome)
-        return outcomes
+            self._open.pop(position, None)
+            self._outcomes[position] = outcome
 
-    def _tune(self, position: int) -> Outcome:
-        session, workload = self._session, self._workloads[position]
-        trials = self._trials(position)
-        del self._next[position]
+    def _begin(self, position: int) -> Outcome | None:
+        workload = self._workloads[position]
+        trials = Trials(self._session, workload)
         if not trials.candidates:
             return Outcome(workload, Result.FAILED, "no template of these backends takes it")
         if not trials.planned and not trials.history.unconfirmed:
             return _verdict(trials, trials.history.winner, Result.UNCHANGED)
-        now = time.monotonic()
-        if now >= self._end:
+        if time.monotonic() >= self._end:
             return Outcome(workload, Result.OUT_OF_TIME, "the time budget is spent")
         self._check_machine()
-        deadline = now + (self._end - now) / (len(self._workloads) - position) - self._confirm_s
-        self._report(position, trials)
-        trials.run(deadline, self._end, lambda: self._report(position, trials))
+        self._open[position] = trials
+        self._report(trials)
+        if self._end < math.inf:  # each has a share of the time to itself
+            return self._finish(position)
+        trials.run(math.inf, math.inf, lambda: self._report(trials), patient=False)
+        return None
 
+    def _finish(self, position: int) -> Outcome:
+        session, trials, now = self._session, self._open[position], time.monotonic()
+        deadline = now + (self._end - now) / (len(self._workloads) - position) - self._confirm_s
+        trials.run(deadline, self._end, lambda: self._report(trials), patient=True)
         if not trials.done and not trials.history.unconfirmed:
-            return Outcome(workload, Result.OUT_OF_TIME, "the time budget is spent")
+            return Outcome(trials.workload, Result.OUT_OF_TIME, "the time budget is spent")
         now = time.monotonic()
-        confirm(session, workload)
+        confirm(session, trials.workload)
         self._confirm_s = time.monotonic() - now
         self._worked += 1
-        winner = History(session.database, workload, session.device).winner
+        winner = History(session.database, trials.workload, session.device).winner
         return _verdict(trials, winner, Result.TUNED)
 
-    def _trials(self, position: int) -> Trials:
-        if position not in self._next:
-            self._next[position] = Trials(self._session, self._workloads[position])
-        return self._next[position]
-
-    def _report(self, position: int, trials: Trials) -> None:
-        # The pool would otherwise idle through this workload's last trials and its confirmation.
-        if trials.all_proposed and position + 1 < len(self._workloads):
-            self._trials(position + 1).compile_ahead()
+    def _report(self, trials: Trials) -> None:
         left = None if self._end == math.inf else max(self._end - time.monotonic(), 0)
-        part = trials.done / max(trials.planned, 1)
+        part = sum(each.done / max(each.planned, 1) for each in self._open.values())
         best = trials.best_us(generated=True), trials.best_us(generated=False)
-        self._on_progress(
-            Progress(trials.workload, position + part, self._worked + part, *best, left)
-        )
+        done = len(self._outcomes) + part
+        self._on_progress(Progress(trials.workload, done, self._worked + part, *best, left))
 
     def _check(self) -> None:
         session = self._session

@@ -16,6 +16,7 @@ from tuner.ops import Workload
 from tuner.schedules import templates_of
 from tuner.search.history import History
 from tuner.search.session import Session
+from tuner.search.settings import GENERATED_TRIALS
 from tuner.search.space import Space, candidates_of
 
 
@@ -31,11 +32,15 @@ class Trials:
         self._queue: dict[Candidate, Future[Path | None]] = {}
         self.done = 0
         untried = [candidate for candidate in self.candidates if candidate not in self._tried]
-        # Ours and the vendors' each get a trial, even if the other kind has spent the budget.
-        absent = {c.generated for c in untried} - {c.generated for c in self._tried}
-        self.planned = min(
-            max(session.settings.trials - len(self._tried), len(absent)), len(untried)
-        )
+        if session.settings.trials is None:
+            left = max(GENERATED_TRIALS - sum(c.generated for c in self._tried), 0)
+            self._most_generated = min(left, sum(c.generated for c in untried))
+            self.planned = self._most_generated + sum(not c.generated for c in untried)
+        else:
+            # Ours and the vendors' each get a trial, even if the other kind has spent the budget.
+            absent = {c.generated for c in untried} - {c.generated for c in self._tried}
+            left = max(session.settings.trials - len(self._tried), len(absent))
+            self._most_generated = self.planned = min(left, len(untried))
 
     def best_us(self, generated: bool) -> float | None:
         """The fastest trial so far of our kernels, or of the vendors'."""
@@ -50,24 +55,40 @@ class Trials:
     def all_proposed(self) -> bool:
         return self.done + len(self._queue) >= self.planned
 
-    def compile_ahead(self) -> None:
+    @property
+    def compiling(self) -> bool:
+        return not all(build.done() for build in self._queue.values())
+
+    def _compile_ahead(self) -> None:
         """Keep the pool busy; no further ahead, since the model learns from each trial."""
         session = self._session
-        depth = min(session.pool.jobs + 1, max(session.settings.trials // 2, 2))
+        depth = min(
+            session.pool.jobs + 1, max((session.settings.trials or GENERATED_TRIALS) // 2, 2)
+        )
         while len(self._queue) < depth and not self.all_proposed:
             candidate = self._space.propose()
             assert candidate is not None
             self._queue[candidate] = session.pool.build(candidate, self.workload, session.device)
 
-    def run(self, deadline: float, limit: float, after_trial: Callable[[], None]) -> None:
+    def run(
+        self, deadline: float, limit: float, after_trial: Callable[[], None], patient: bool
+    ) -> None:
         """Measure until the plan is done or the `deadline` has passed.
 
         The first trial of ours, and of a vendor's, is waited for until the later `limit`.
+        Unless `patient`, it returns once there is nothing to do but wait for the compilers.
         """
         while self.done < self.planned:
-            self.compile_ahead()
+            self._compile_ahead()
+            if (
+                not patient
+                and self.all_proposed
+                and not any(b.done() for b in self._queue.values())
+            ):
+                return
             self._session.measurer.prepare(self.workload)
-            lacking = {c: b for c, b in self._queue.items() if self.best_us(c.generated) is None}
+            untimed = {kind for kind in (True, False) if patient and self.best_us(kind) is None}
+            lacking = {c: b for c, b in self._queue.items() if c.generated in untimed}
             wait_s = (limit if lacking else deadline) - time.monotonic()
             candidate = _first_built(lacking or self._queue, wait_s)
             if candidate is None:
@@ -103,6 +124,8 @@ class Trials:
             self._tried,
             seeds,
             session.settings.seed,
+            self._most_generated,
+            {c for template in searched for c in session.built_for(template, self.workload)},
         )
 
 

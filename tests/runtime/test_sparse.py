@@ -1,0 +1,123 @@
+"""`tuner.gemm` on sparse weights, by generated kernels and by torch."""
+
+import pytest
+import torch
+from torch import bfloat16, int8
+from torch import float4_e2m1fn_x2 as fp4
+from torch import float8_e4m3fn as fp8
+
+import tuner
+from tests.helpers import assert_linear, cli, cli_json, operands, same_bits, values_of
+from tests.runtime.test_quantized import assert_near, backend, shared_db  # noqa: F401
+from tuner.ops.dtypes import find_dtype
+from tuner.ops.packed import Derivation
+from tuner.ops.patterns import PATTERNS, lift
+from tuner.ops.quantize_rows import QuantizeSpec, quantized
+
+M, N, K = 40, 272, 384
+served = pytest.mark.usefixtures("backend")
+
+
+def pruned(m, n, k, pattern, device, bias=False):
+    x, w, *rest = operands(m, n, k, bfloat16, device, bias)
+    return x, tuner.sparsify(w, pattern, prune=True), *rest
+
+
+@served
+@pytest.mark.parametrize("pattern", ["2:4", "4:6"])
+def test_it_is_the_dense_product(target, pattern):
+    x, w, bias = pruned(M, N, K, pattern, target, bias=True)
+    wide = torch.cat([x, x], 1)
+    for given in (x, x.view(2, 20, K), wide[:, 1 : K + 1], x.T.contiguous().T):
+        y = tuner.gemm(given, w, bias)
+        assert y.is_contiguous()
+        assert_near(y, given.double() @ w.to_dense().double().T + bias, bfloat16)
+    assert tuner.gemm(x[:0], w, bias).shape == (0, N)
+    out = torch.empty(M, N, dtype=bfloat16, device=target)
+    assert tuner.gemm(x, w, bias, out=out) is out
+    kernel = tuner.load("gemm", (M, N, K), "bf16", sparsity=pattern, device=target, bias=True)
+    assert_linear(kernel(x[:33], w, bias), x[:33], w.to_dense(), bias)
+    assert w.nbytes == w.data.nbytes
+
+
+@served
+@pytest.mark.parametrize(("dtype", "pattern"), [(int8, "2_inf"), (fp4, "14:16")])
+def test_lifting_while_quantising_gives_the_same_product(target, dtype, pattern):
+    x, w = operands(M, N, K, bfloat16, target)
+    spec = QuantizeSpec("bf16", find_dtype(dtype), 0, "computed", "none")
+    (codes, w_scale), (plain, x_scale) = (quantized(t.float(), spec, None) for t in (w, x))
+    w = tuner.sparsify(codes, pattern, prune=True)
+    lifted, same_scale = tuner.quantize_rows(x, dtype, lift=pattern)
+    assert same_bits(lifted, lift(plain, PATTERNS[pattern]))
+    assert torch.equal(x_scale, same_scale)
+    expected = (values_of(plain) * x_scale) @ (values_of(w.to_dense()) * w_scale).T
+    for given in (plain, lifted):
+        y = tuner.gemm(given, w, x_scale=x_scale, w_scale=w_scale, lifted=given is lifted)
+        assert_near(y, expected, bfloat16)
+
+
+def test_arguments_must_match_the_weight():
+    x, w = pruned(3, 8, 64, "6:8", "cpu")
+    with pytest.raises(ValueError, match=r"\[\.\.\., 64\] .* or \[\.\.\., 128\] with lifted=True"):
+        tuner.gemm(x.repeat(1, 2), w)
+    with pytest.raises(ValueError, match=r"\[\.\.\., 128\] .* once lifted for 6:8"):
+        tuner.gemm(x, w, lifted=True)
+    with pytest.raises(TypeError, match=r"w has dtype torch.bfloat16; it must match x"):
+        tuner.gemm(x.half(), w)
+    with pytest.raises(TypeError, match=r"x must be a torch.Tensor, not SparseWeight"):
+        tuner.gemm(w, w)
+    with pytest.raises(ValueError, match="w is on meta"):
+        tuner.gemm(x, w.to("meta"))
+    with pytest.raises(ValueError, match="either group_size or lift"):
+        tuner.quantize_rows(x, fp8, group_size=32, lift="6:8")
+
+
+def test_a_miss_names_its_pattern_and_gradients_flow():
+    x, w = pruned(3, 8, 64, "2_6", "cpu")
+    with pytest.warns(tuner.MissWarning, match="--dtype bf16 --sparsity 4:6"):
+        tuner.gemm(x, w)
+    tuner.gemm(x.requires_grad_(), w).sum().backward()
+    torch.testing.assert_close(x.grad[0], w.to_dense().sum(0))
+
+
+def test_a_weight_keeps_one_derived_layout_and_never_saves_it():
+    _, w = pruned(1, 8, 64, "2:4", "cpu")
+    for copies in (2, 3):
+        layout = Derivation(f"{copies}", lambda data, copies=copies: data.repeat(copies, 1, 1))
+        assert w.derived(layout) is w.derived(layout)
+        assert w.nbytes == (1 + copies) * w.data.nbytes
+    assert tuner.SparseWeight.from_state_dict(w.state_dict()).nbytes == w.data.nbytes
+
+
+def test_search_and_the_pivot_table(target):
+    asked = ("-op", "gemm", "--shape", "16x128x256", "--dtype", "bf16", "--target", target)
+    cli("search", *asked, "--sparsity", "2_8", "--trials", 2)
+    assert "no dense winner" in cli("db", "best", "--pivot", "sparsity").stderr
+    dense, sparse = sorted(
+        cli_json("search", *asked, "--sparsity", "dense,6:8", "--trials", 2),
+        key=lambda row: row["sparsity"] != "dense",
+    )
+    gain = dense["latency_us"] / sparse["latency_us"]
+    (row,) = cli_json("db", "best", "--pivot", "sparsity", "--sparsity", "2_8")
+    assert (row["dense_us"], row["6:8"]) == (dense["latency_us"], round(gain, 3))
+    assert row["vendor_wins"] == ["6:8"] * (sparse["backend"] != "tvm")
+    table = cli("db", "best", "--pivot", "sparsity").stdout
+    assert f"{row['6:8']:.2f}x" in table
+    assert ("loss" in table) == (row["6:8"] < 1)
+    assert "2:8 is not 2_8" in cli("search", *asked, "--sparsity", "2:8", status=2).stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["tvm", "cusparselt"])
+def test_graphs_replay_with_new_activations(name, monkeypatch):
+    monkeypatch.setenv("TUNER_ON_MISS", "error")
+    x, w, bias = pruned(M, N, K, "6:8", "cuda", bias=True)
+    with tuner.autotune(trials=2, backends=[name]):
+        assert_linear(tuner.gemm(x, w, bias), x, w.to_dense(), bias)
+    assert (w.nbytes > w.data.nbytes) == (name == "cusparselt")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = tuner.gemm(x, w, bias)
+    x.normal_()
+    graph.replay()
+    assert_linear(y, x, w.to_dense(), bias)
