@@ -90,7 +90,8 @@ def time_alone(timer: Timer, best_us: float | None) -> list[float]:
     quickest = min(warm_up(), first())
     if best_us is not None and quickest > 1.5 * best_us:
         return [quickest]
-    reads = [timer.sample() for _ in range(2 if quickest > _LONG_US else 6)]
+    is_long = isinstance(timer, GraphTimer) and quickest > _LONG_US
+    reads = [timer.sample() for _ in range(2 if is_long else 6)]
     return [first(), *(read() for read in reads)]
 
 
@@ -98,8 +99,9 @@ def time_together(timers: Sequence[Timer], seconds: float, enough: float = 0) ->
     """Samples of each timer, interleaved in shuffled rounds so that drift falls on all alike."""
     warm_up = [read() for read in [timer.sample() for timer in timers]]
     reads = [[timer.sample()] for timer in timers]
-    firsts = [min(warm, own[0]()) for warm, own in zip(warm_up, reads, strict=True)]
-    rivals = [index for index, us in enumerate(firsts) if us < _HOPELESS * min(firsts)]
+    pairs = [sorted((warm, own[0]())) for warm, own in zip(warm_up, reads, strict=True)]
+    to_beat = min(slower for _, slower in pairs)  # so that one lucky sample drops nobody
+    rivals = [index for index, (quicker, _) in enumerate(pairs) if quicker <= _HOPELESS * to_beat]
     shuffle, start = random.Random(0).sample, time.perf_counter()
     for done in range(1, _MOST_ROUNDS):
         if done == _LEAST_ROUNDS and enough and _noise(reads) < enough:
