@@ -1,13 +1,21 @@
 """What to compute: the operators, and the workloads that name one problem of each."""
 
+from tuner.ops.dot import Dot
+from tuner.ops.elementwise import Add, Axpy, Gelu, Silu, Swiglu
+from tuner.ops.gating import TopkGating
 from tuner.ops.gemm import Gemm
 from tuner.ops.operator import Operand, Operator
 from tuner.ops.quantize_rows import QuantizeRows
+from tuner.ops.rows import LayerNorm, RmsNorm, Softmax
 from tuner.ops.workload import Workload
 
-__all__ = ["OPERATORS", "Operand", "Operator", "Workload", "get_operator"]
+__all__ = ["ELEMENTWISE", "OPERATORS", "ROWS", "Operand", "Operator", "Workload", "get_operator"]
 
-OPERATORS: dict[str, Operator] = {op.name: op for op in (Gemm(), QuantizeRows())}
+ELEMENTWISE = (Silu(), Gelu(), Swiglu(), Add(), Axpy())
+ROWS = (RmsNorm(), LayerNorm(), Softmax())
+OPERATORS: dict[str, Operator] = {
+    op.name: op for op in (Gemm(), QuantizeRows(), TopkGating(), *ROWS, *ELEMENTWISE, Dot())
+}
 
 
 def get_operator(name: str) -> Operator:

@@ -30,6 +30,11 @@ class Operand:
     weight: bool = False
     column_major: bool = False  # a matrix that is made, and best given, with its columns contiguous
 
+    @classmethod
+    def scalar(cls, name: str) -> Operand:
+        """A Python number. It is no part of a workload, so one kernel takes any."""
+        return cls(name, (), "fp32")
+
     def strides(self, shape: Sequence[int] | None = None) -> tuple[int, ...]:
         """Of a fresh tensor; of one that has `shape`, with its leading dimensions not flattened."""
         shape = self.shape if shape is None else shape
@@ -91,7 +96,9 @@ class Operator(ABC):
     sparse_dtypes: ClassVar[tuple[str, ...]] = ()  # those in which it takes a sparse weight
     options: ClassVar[Mapping[str, Option]] = {}
     defaults: ClassVar[Mapping[str, Defaults]]  # by target
-    arguments: ClassVar[tuple[str, ...]]  # the public function's tensors, in its order
+    arguments: ClassVar[tuple[str, ...]]  # the public function's tensors and numbers, in its order
+    # Those of them that are numbers, each with its value in tests and in calls that leave it out.
+    scalars: ClassVar[Mapping[str, float]] = {}
     packable: ClassVar[tuple[str, ...]] = ()  # those of them that may be a `PackedWeight`
 
     @abstractmethod
@@ -176,6 +183,8 @@ class Operator(ABC):
             {name: (size + 1) // 2 for name, size in shape.items()},
             dict.fromkeys(self.request_sizes, 1),
         ]
+        if len(shape) == 1:  # its one size must also be ragged and aligned
+            others.insert(0, {name: max(size - 16, 1) for name, size in shape.items()})
         probes = [workload.resized(sizes) for sizes in others]
         probes += self.kin(probes[-1])[-1:]
         return [w for w in dict.fromkeys(probes) if w != workload and not self.flaw(w)]
@@ -222,6 +231,10 @@ class Operator(ABC):
     def all_options(self, workload: Workload) -> dict[str, OptionValue]:
         """A workload's options, defaults included."""
         return self.option_defaults(workload.dtype) | workload.options
+
+    def call_options(self, workload: Workload) -> dict[str, object]:
+        """What `describe` must be told, beside the tensors, to name this workload."""
+        return {**self.all_options(workload)}
 
     def parse_options(self, options: Mapping[str, object]) -> dict[str, OptionValue]:
         """Options as values of their own types, defaults included."""

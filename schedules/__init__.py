@@ -5,29 +5,47 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from tuner.ops import ELEMENTWISE, ROWS
+from tuner.schedules.cpu.elementwise import CpuElementwise
+from tuner.schedules.cpu.gating import CpuGating
 from tuner.schedules.cpu.gemm import CpuGemm
 from tuner.schedules.cpu.quantize_rows import CpuQuantizeRows
+from tuner.schedules.cpu.rows import CpuRows
+from tuner.schedules.cuda.elementwise import PortableElementwise
+from tuner.schedules.cuda.gating import PortableGating
 from tuner.schedules.cuda.gemm import SimtGemm, WmmaGemm
 from tuner.schedules.cuda.quantize_rows import PortableQuantizeRows
+from tuner.schedules.cuda.rows import PortableRows
+from tuner.schedules.hopper.dot import HopperDot
+from tuner.schedules.hopper.elementwise import HopperElementwise
+from tuner.schedules.hopper.gating import HopperGating
 from tuner.schedules.hopper.gemm import HopperGemm
 from tuner.schedules.hopper.gemv import HopperGemv
 from tuner.schedules.hopper.narrow_gemm import NarrowGemm
 from tuner.schedules.hopper.quantize_rows import HopperQuantizeRows
+from tuner.schedules.hopper.rows import HopperRows
 from tuner.schedules.hopper.sparse_gemm import SparseGemm, SparseNarrowGemm
 from tuner.schedules.template import GENERATED, Template, TorchTemplate
 from tuner.schedules.vendor.cublaslt_gemm import CublasLtGemm
 from tuner.schedules.vendor.cusparselt_gemm import CusparseLtGemm
+from tuner.schedules.vendor.torch_elementwise import TorchElementwise
 from tuner.schedules.vendor.torch_gemm import TorchGemm
 from tuner.schedules.vendor.torch_quantize_rows import TorchQuantizeRows
+from tuner.schedules.vendor.torch_rows import TorchDot, TorchGating, TorchRows
 
 __all__ = ["GENERATED", "TEMPLATES", "parse_backends", "plain_template", "templates_of"]
 
+_ELEMENTWISE = (TorchElementwise, HopperElementwise, PortableElementwise, CpuElementwise)
 TEMPLATES: dict[str, Template[Any]] = {
     template.name: template
     for template in (
         *(TorchGemm(), CublasLtGemm(), CusparseLtGemm(), HopperGemm(), NarrowGemm(), HopperGemv()),
         *(SparseGemm(), SparseNarrowGemm(), WmmaGemm(), SimtGemm(), CpuGemm()),
         *(TorchQuantizeRows(), HopperQuantizeRows(), PortableQuantizeRows(), CpuQuantizeRows()),
+        *(kind(op.name) for op in ELEMENTWISE for kind in _ELEMENTWISE),
+        *(kind(op.name) for op in ROWS for kind in (TorchRows, HopperRows, PortableRows, CpuRows)),
+        *(kind("dot") for kind in (TorchDot, HopperDot, PortableRows, CpuRows)),
+        *(TorchGating("topk_gating"), HopperGating(), PortableGating(), CpuGating()),
     )
 }
 

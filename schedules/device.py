@@ -108,3 +108,8 @@ def cpu_device(threads: int) -> Device:
     name = facts.get("model name") or f"{platform.machine()} {facts.get('cpu part', 'CPU')}"
     arch = "+".join([platform.machine(), *(f for f in _CPU_FEATURES if f in flags)])
     return Device("cpu", name, arch, threads)
+
+
+def vector_lanes(device: Device) -> int:
+    """fp32 values in a vector register."""
+    return 16 if device.has("avx512f") else 8 if device.has("avx") else 4

@@ -28,8 +28,8 @@ KernelFunction = Callable[..., object]
 class Template(ABC, Generic[C]):
     """One algorithm for an operator on one kind of hardware."""
 
-    name: ClassVar[str]  # stored in the database
-    op: ClassVar[str]
+    name: str  # stored in the database
+    op: str
     backend: ClassVar[str]
     summary: ClassVar[str]
     targets: ClassVar[tuple[str, ...]]
@@ -138,6 +138,15 @@ class GeneratedTemplate(Template[C]):
         return on_bytes
 
 
+class FamilyTemplate(GeneratedTemplate[C]):
+    """A skeleton that several operators share. Each has an instance of its own."""
+
+    family: ClassVar[str]  # the first part of its name
+
+    def __init__(self, op: str) -> None:
+        self.op, self.name = op, f"{self.family}.{op}"
+
+
 class VendorTemplate(Template[C]):
     """A library's kernel, measured and dispatched like ours."""
 
@@ -160,6 +169,10 @@ class TorchTemplate(VendorTemplate[Config]):
     @abstractmethod
     def function(self, workload: Workload) -> Callable[..., Tensor | tuple[Tensor, ...]]:
         """A differentiable function of the public function's tensors, as the caller gave them."""
+
+    def timed(self, workload: Workload) -> KernelFunction | None:
+        """What to time in place of `bind`'s kernel, if that copies results which a call returns."""
+        return None
 
 
 def is_as_made(operand: Operand, strides: tuple[int, ...]) -> bool:

@@ -1,4 +1,4 @@
-"""How a GEMM's output tiles fall on a device, as features for the cost model."""
+"""How a workload's rows and tiles fall on a device, as features for the cost model."""
 
 from __future__ import annotations
 
@@ -8,6 +8,12 @@ from tuner.ops.gemm import mnk
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def extents(workload: Workload) -> tuple[int, int]:
+    """Rows, and the elements in each. A vector is one row."""
+    sizes = list(workload.shape.values())
+    return (1, sizes[0]) if len(sizes) == 1 else (sizes[0], sizes[1])
 
 
 def oversized(tile: int, smaller: int, size: int) -> bool:

@@ -10,22 +10,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tuner.ops.sparse_weight import SparseWeight, sparsify
     from tuner.runtime.autotune import autotune
+    from tuner.runtime.elementwise import add, axpy, gelu, silu, swiglu
     from tuner.runtime.functions import gemm, quantize_rows
     from tuner.runtime.kernel import Kernel, load
     from tuner.runtime.misses import MissError, MissWarning
+    from tuner.runtime.reductions import dot, layer_norm, rms_norm, softmax, topk_gating
 
 __version__ = "0.1.0"
 __all__ = [
-    "Kernel",
-    "MissError",
-    "MissWarning",
-    "SparseWeight",
-    "autotune",
-    "gemm",
-    "load",
-    "quantize_rows",
-    "sparsify",
-]
+    "Kernel", "MissError", "MissWarning", "SparseWeight", "add", "autotune", "axpy", "dot", "gelu",
+    "gemm", "layer_norm", "load", "quantize_rows", "rms_norm", "silu", "softmax", "sparsify",
+    "swiglu", "topk_gating",
+]  # fmt: skip
 
 _HOMES = {
     "Kernel": "runtime.kernel",
@@ -37,6 +33,10 @@ _HOMES = {
     "load": "runtime.kernel",
     "quantize_rows": "runtime.functions",
     "sparsify": "ops.sparse_weight",
+    **dict.fromkeys(("add", "axpy", "gelu", "silu", "swiglu"), "runtime.elementwise"),
+    **dict.fromkeys(
+        ("dot", "layer_norm", "rms_norm", "softmax", "topk_gating"), "runtime.reductions"
+    ),
 }
 
 if sys.modules.get("torch"):  # so that `torch.load` knows the class under `weights_only`

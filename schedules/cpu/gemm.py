@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tuner.ops import Operand, Workload
 from tuner.ops.gemm import mnk
-from tuner.schedules.device import Device
+from tuner.schedules.device import Device, vector_lanes
 from tuner.schedules.gemm_base import GemmTemplate
 from tuner.schedules.knobs import Config, knob
 from tuner.schedules.template import is_contiguous
@@ -16,11 +16,6 @@ from tuner.schedules.tiling import ceil_div, oversized, tile_features
 
 if TYPE_CHECKING:
     from tvm.tirx import PrimFunc
-
-
-def vector_lanes(device: Device) -> int:
-    """fp32 values in a vector register."""
-    return 16 if device.has("avx512f") else 8 if device.has("avx") else 4
 
 
 def vector_registers(device: Device) -> int:

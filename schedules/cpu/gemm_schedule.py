@@ -4,8 +4,8 @@ from tvm import s_tir, tirx
 
 from tuner.ops import Workload, get_operator
 from tuner.schedules import edges
-from tuner.schedules.cpu.gemm import CpuGemmConfig, vector_lanes
-from tuner.schedules.device import Device
+from tuner.schedules.cpu.gemm import CpuGemmConfig
+from tuner.schedules.device import Device, vector_lanes
 
 
 def schedule(config: CpuGemmConfig, workload: Workload, device: Device) -> tirx.PrimFunc:

@@ -43,7 +43,14 @@ def widened(bits: Any, dtype: str) -> Any:
     return as_float(T.reinterpret(DTYPES[dtype].long_name, T.cast(bits, "uint16")))
 
 
-def _sigmoid(value: Any) -> Any:
+def exp(value: Any) -> Any:
+    """By the hardware's power of two."""
+    power = T.local_scalar("float32")
+    T.evaluate(T.ptx.ex2.approx.ftz.f32(power, value * T.float32(math.log2(math.e))))
+    return power.scalar
+
+
+def sigmoid(value: Any) -> Any:
     """Within two units in the last place, and with none of an exact division's branches."""
     power, result = T.local_scalar("float32"), T.local_scalar("float32")
     T.evaluate(T.ptx.ex2.approx.ftz.f32(power, value * T.float32(-math.log2(math.e))))
@@ -66,7 +73,7 @@ def finish(word: Any, spec: GemmSpec, total: Any, x_scale: Any, w_scale: Any, bi
             value *= widened(w_scale, "fp32")
         if spec.bias:
             value += widened(bias, spec.bias_dtype)
-        value = activate(value, spec.activation, _sigmoid)
+        value = activate(value, spec.activation, sigmoid)
         # Seeing only its bits used, NVVM would copy a sum to an integer while wgmma writes it.
         T.ptx.mov.f32(value, value)
         T.ptx.mov.b32(word, T.reinterpret("uint32", value))

@@ -17,7 +17,10 @@ def entry(
     main: tirx.PrimFunc, workload: Workload, early_start: bool, extras: Sequence[str] = ()
 ) -> tirx.PrimFunc:
     """A traced kernel, with its workload's signature and its way of launching."""
-    kernel = get_operator(workload.op).signed(main, workload, extras)
+    return launched(get_operator(workload.op).signed(main, workload, extras), early_start)
+
+
+def launched(kernel: tirx.PrimFunc, early_start: bool) -> tirx.PrimFunc:
     if not early_start:
         return kernel
     # TVM spells it so.

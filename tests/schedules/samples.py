@@ -89,7 +89,55 @@ _SAMPLES = [
     ("hopper.quantize_rows", "bf16", "out_dtype=int8 scale=row", (128, 4, T)),
     ("hopper.quantize_rows", "bf16", "lift=6:8", (32, 3, T)),
     ("hopper.quantize_rows", "fp16", "out_dtype=fp4 lift=14:16", (256, 2, F)),
+    ("cpu.silu", "fp32", "", (4, T)),
+    ("cpu.gelu", "fp32", "", (2, F)),
+    ("cpu.gelu", "bf16", "approximate=tanh", (1, T)),
+    ("cpu.swiglu", "fp16", "", (2, T)),
+    ("cpu.add", "bf16", "", (8, F)),
+    ("cpu.axpy", "fp32", "", (1, T)),
+    ("cuda.silu", "fp16", "", (128, 1)),
+    ("cuda.gelu", "fp32", "", (256, 2)),
+    ("cuda.swiglu", "bf16", "", (128, 4)),
+    ("cuda.add", "fp32", "", (512, 8)),
+    ("cuda.axpy", "bf16", "", (128, 2)),
+    ("hopper.silu", "fp32", "", (64, 1, T)),
+    ("hopper.gelu", "bf16", "", (128, 2, T)),
+    ("hopper.gelu", "fp32", "approximate=tanh", (128, 1, F)),
+    ("hopper.swiglu", "bf16", "", (256, 2, T)),
+    ("hopper.add", "fp16", "", (512, 4, F)),
+    ("hopper.axpy", "fp32", "", (128, 2, T)),
+    ("cpu.rms_norm", "fp32", "weight=0", (8, F)),
+    ("cpu.rms_norm", "bf16", "residual=1", (2, T)),
+    ("cpu.layer_norm", "fp32", "", (4, T)),
+    ("cpu.softmax", "fp32", "", (4, T)),
+    ("cpu.softmax", "fp16", "", (1, F)),
+    ("cuda.rms_norm", "bf16", "residual=1", (256,)),
+    ("cuda.layer_norm", "fp32", "", (1024,)),
+    ("cuda.softmax", "fp16", "", (32,)),
+    ("hopper.rms_norm", "bf16", "residual=1", (128, 4, 1, T)),
+    ("hopper.rms_norm", "fp32", "weight=0", (16, 8, 1, F)),
+    ("hopper.layer_norm", "fp32", "", (1024, 8, 8, T)),
+    ("hopper.layer_norm", "fp16", "bias=0", (64, 2, 1, T)),
+    ("hopper.softmax", "bf16", "", (256, 3, 2, T)),
+    ("cpu.dot", "fp32", "", (4, T)),
+    ("cpu.dot", "bf16", "", (2, F)),
+    ("cuda.dot", "fp16", "", (512,)),
+    ("hopper.dot", "bf16", "", (1, 1024, 2, T)),
+    ("hopper.dot", "fp32", "", (8, 128, 4, T)),
+    ("hopper.dot", "fp16", "", (256, 256, 1, F)),
+    ("cpu.topk_gating", "fp32", "", (T,)),
+    ("cpu.topk_gating", "bf16", "renormalize=1", (F,)),
+    ("cuda.topk_gating", "fp16", "", (32,)),
+    ("hopper.topk_gating", "fp16", "", (32, 4, "rounds", T)),
+    ("hopper.topk_gating", "fp32", "renormalize=1", (8, 16, "rounds", F)),
+    ("hopper.topk_gating", "bf16", "renormalize=1", (512, 2, "counting", T)),
+    ("hopper.topk_gating", "fp32", "", (64, 3, "counting", T)),
 ]
+
+
+def sizes_for(op, sizes=(512, 512, 512)):
+    """The last few of these, where the operator takes them."""
+    return (sizes[0], 128, 8) if op.name == "topk_gating" else sizes[-len(op.size_names) :]
 
 
 def samples(target, op=None):
@@ -97,9 +145,7 @@ def samples(target, op=None):
     return [
         (
             Candidate(template, template.config_type(*knobs)),
-            operator.workload(
-                [512] * len(operator.size_names), dtype, parse_pairs([options], ""), *sparsity
-            ),
+            operator.workload(sizes_for(operator), dtype, parse_pairs([options], ""), *sparsity),
         )
         for name, kind, options, knobs in _SAMPLES
         for dtype, *sparsity in [kind.split()]

@@ -29,7 +29,7 @@ def compile_for(candidate, workload, device):
     source = source.imports[0].inspect_source()
     cubin = nvrtc.compile_cubin(source, candidate.template.cuda_arch(device))
     assert cubin.code.startswith(b"\x7fELF")
-    assert all(word in source for word in EXPECTED[candidate.template.name])
+    assert all(word in source for word in EXPECTED.get(candidate.template.name, ["threadIdx.x"]))
     return cubin
 
 

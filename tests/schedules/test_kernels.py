@@ -8,7 +8,7 @@ import torch
 from tests.helpers import GEMM, assert_linear, operands, same_bits, values_of
 from tests.schedules.kernel import Kernel
 from tests.schedules.late_copy import written_late
-from tests.schedules.samples import for_samples
+from tests.schedules.samples import for_samples, sizes_for
 from tuner.candidates import Candidate
 from tuner.measure.operands import Operands, compare
 from tuner.ops import get_operator
@@ -26,6 +26,14 @@ SHAPES = {
         (5, 136, 1056), (257, 520, 1120), (512, 512, 512), (2100, 4136, 288),
     ],
     "quantize_rows": [(1, 1), (1, 8), (37, 523), (129, 2), (70, 328), (35, 522), (1030, 512)],
+    "topk_gating": [(1, 2, 1), (70, 7, 7), (37, 100, 32), (70_000, 8, 2), (9, 1024, 32)],
+    **dict.fromkeys(
+        ("rms_norm", "layer_norm", "softmax", "swiglu"),
+        ((1, 1), (1, 8), (37, 523), (70_000, 8), (35, 504), (9, 4096), (3, 12280), (2, 262144)),
+    ),
+    **dict.fromkeys(
+        ("silu", "gelu", "add", "axpy", "dot"), ((1,), (8,), (523,), (4104,), (1_000_008,))
+    ),
 }  # fmt: skip
 
 
@@ -172,11 +180,11 @@ def starts_early(candidate, workload):
 
 @for_samples(starts_early)
 def test_an_early_start_sees_what_the_last_kernel_wrote(kernel, target, candidate, workload):
-    sized = resized(workload, *(24, 264, 512)[-len(workload.shape) :])
+    sized = resized(workload, *sizes_for(get_operator(workload.op), (24, 264, 512)))
     count = len(get_operator(sized.op).inputs(sized))
     arguments, kernel = check(kernel, sized, target).arguments, kernel.at(sized)
     expected = [raw(output).clone() for output in arguments[count:]]
-    for tensor in arguments[:count]:
+    for tensor in filter(torch.is_tensor, arguments[:count]):
         with written_late(tensor):
             kernel(*arguments)
         assert all(map(same_bits, arguments[count:], expected))

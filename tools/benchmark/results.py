@@ -14,7 +14,7 @@ RACE_S = 0.2
 
 # From the data sheets: bytes, and dense bf16 operations, in a microsecond.
 _PEAKS = {"NVIDIA H100 80GB HBM3": (3.35e6, 989e6), "NVIDIA H200": (4.8e6, 989e6)}
-_RATES = {"bf16": 1, "fp16": 1, "fp8": 2, "int8": 2, "fp4": 2}  # fp4 runs as int8
+_RATES = {"bf16": 1, "fp16": 1, "fp32": 67 / 989, "fp8": 2, "int8": 2, "fp4": 2}  # fp4 runs as int8
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,12 @@ _ROWS = [1, 16, *_SIZES]
 _ALL_LAYERS = [layer for layers in LAYERS.values() for layer in layers]
 _GEMMS = [*((m, n, k) for m in _ROWS for n, k in _ALL_LAYERS), *((s, s, s) for s in _SIZES)]
 _SPARSE = [(m, n, k) for m in _SIZES for n, k in _ALL_LAYERS]
+_GATING = [(tokens, 128, 8) for tokens in (1, 4, 64, 512, 4096, 32768)]
+_MATRICES = [*((m, 4096) for m in (1, 64, 1024, 16384)), (16384, 128), (64, 262144)]
+_VECTORS = [(4**power,) for power in range(6, 14)]
+_CPU_MATRICES = [(m, 4096) for m in (1, 16, 256, 4096)]
+_OF_MATRICES = ("rms_norm", "layer_norm", "softmax", "swiglu")
+_OF_VECTORS = ("silu", "gelu", "add", "axpy", "dot")
 _ACTIVATIONS = [(m, k) for m in _ROWS for k in sorted({k for _, k in _ALL_LAYERS})]
 
 
@@ -73,6 +79,16 @@ SUITES = {
         )
         for dtype in ("fp8", "int8")
         for pattern in ("4:6", "6:8", "14:16")
+    },
+    "gating": Suite("topk_gating", "fp16", _GATING),
+    **{name.replace("_", "-"): Suite(name, "bf16", _MATRICES) for name in _OF_MATRICES},
+    **{name: Suite(name, "bf16", _VECTORS) for name in _OF_VECTORS},
+    **{
+        f"cpu-{name.replace('_', '-')}": Suite(name, "fp32", _CPU_MATRICES) for name in _OF_MATRICES
+    },
+    **{
+        f"cpu-{name}": Suite(name, "fp32", [(m * k,) for m, k in _CPU_MATRICES])
+        for name in _OF_VECTORS
     },
     "quantize-rows": Suite("quantize_rows", "bf16", _ACTIVATIONS, note=_QUANTIZE),
 }

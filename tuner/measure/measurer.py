@@ -22,6 +22,9 @@ _STATUSES: dict[type[Exception], Status] = {
     WorkerTimeoutError: Status.TIMEOUT,
 }
 _SLOWEST_FLOPS = {"cuda": 1e11, "cpu": 2e8}  # a kernel slower than this counts as hung
+# For glibc. Otherwise a CPU kernel that allocates its result would be timed with its page faults,
+# against others that are given theirs.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 class TrialError(RuntimeError):
@@ -49,7 +52,7 @@ class Measurer:
     ) -> None:
         self._device, self._index, self._seed, self._patience_s = device, index, seed, patience_s
         self._quiet = quiet if device.target == "cpu" else nullcontext
-        self._worker = Worker()
+        self._worker = Worker(_KEEP_FREED_MEMORY)
 
     def __enter__(self) -> Self:
         return self

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,9 +55,10 @@ class Operands:
         self.workload, self.device = workload, device
         op = get_operator(workload.op)
         self._specs = op.inputs(workload)
-        self._inputs = [Guarded(operand, device.target) for operand in self._specs]
+        self._inputs = [Guarded(operand, device.target) for operand in self._specs if operand.shape]
         self._outputs = [Guarded(operand, device.target) for operand in op.outputs(workload)]
-        inputs = [guarded.tensor for guarded in self._inputs]
+        given: dict[str, Any] = {**op.scalars, **{each.name: each.tensor for each in self._inputs}}
+        inputs = [given[operand.name] for operand in self._specs]
         op.fill(workload, inputs, torch.Generator(device.target).manual_seed(seed))
         self._checksums = [guarded.checksum() for guarded in self._inputs]
         self._expected = op.reference(workload, inputs)

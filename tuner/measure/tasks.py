@@ -9,6 +9,7 @@ from tuner.measure.memory import bytes_needed, format_bytes, host_bytes_free
 from tuner.measure.results import Built, Timing, TooBigError
 from tuner.ops import Operand, Workload
 from tuner.schedules.device import Device
+from tuner.schedules.template import TorchTemplate
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -69,14 +70,14 @@ def verify(built: Built) -> None:
 def time_alone(built: Built, best_us: float | None) -> Timing:
     from tuner.measure import timing
 
-    launch, _ = _launcher(built)
+    launch, _ = _launcher(built, timed=True)
     return Timing.of(timing.time_alone(timing.make_timer(launch, _current()), best_us))
 
 
 def time_together(rivals: Sequence[Built], seconds: float, enough: float) -> list[Timing]:
     from tuner.measure import timing
 
-    timers = [timing.make_timer(_launcher(built)[0], _current()) for built in rivals]
+    timers = [timing.make_timer(_launcher(built, timed=True)[0], _current()) for built in rivals]
     return [Timing.of(samples) for samples in timing.time_together(timers, seconds, enough)]
 
 
@@ -85,12 +86,14 @@ def _current() -> Operands:
     return _operands
 
 
-def _launcher(built: Built) -> tuple[Launch, list[Guarded]]:
+def _launcher(built: Built, timed: bool = False) -> tuple[Launch, list[Guarded]]:
     """A kernel as a function of the operands, and the poisoned scratch that it is given."""
     from tuner.measure.operands import Guarded
 
     workload, device = _current().workload, _current().device
     function = built.candidate.load(workload, device, built.library)
+    if timed and isinstance(built.candidate.template, TorchTemplate):
+        function = built.candidate.template.timed(workload) or function
     derivation = built.candidate.template.derivation(workload)
     derived = _current().derived(derivation) if derivation else {}
     size = built.candidate.scratch_bytes(workload, device)

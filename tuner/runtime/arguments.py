@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +20,7 @@ def check_tensors(op: Operator, arguments: Sequence[object], out: object) -> Non
     """Raise unless each argument is absent or a dense tensor, and all are on one device."""
     first: tuple[str, torch.device] | None = None
     for name, value in zip((*op.arguments, "out"), (*arguments, out), strict=True):
-        if value is None:
+        if value is None or name in op.scalars:
             continue
         if isinstance(value, PackedWeight) and name in op.packable:
             value = value.data
@@ -34,6 +36,13 @@ def check_tensors(op: Operator, arguments: Sequence[object], out: object) -> Non
             raise ValueError(
                 f"{name} is on {value.device}; it must be with {first[0]}, on {first[1]}"
             )
+
+
+def as_number(name: str, value: Any) -> float:
+    """A tensor would have to be read back from its device, so it is refused."""
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    return float(value)
 
 
 def check_out(op: Operator, call: Call, out: Tensor) -> None:

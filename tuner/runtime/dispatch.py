@@ -18,7 +18,7 @@ from tuner.ops.packed import PackedWeight
 from tuner.runtime.arguments import check_out, check_tensors
 from tuner.runtime.catalog import Catalog, capturing, open_catalog
 from tuner.runtime.misses import miss_policy, miss_reporter
-from tuner.runtime.plans import Arguments, Plan, kernel_plan, plain_plan, takes
+from tuner.runtime.plans import Arguments, Plan, kernel_plan, place_of, plain_plan, takes
 from tuner.schedules.device import Device, cpu_device, cuda_device
 from tuner.schedules.template import Template
 from tuner.search_db import database_path
@@ -58,8 +58,8 @@ class Dispatcher:
         ]  # fmt: skip
         try:
             for t in arguments if out is None else (*arguments, out):
-                if t is None:
-                    signature.append(None)
+                if t is None or t.__class__ is float:
+                    signature.append(t.__class__)
                 elif isinstance(t, PackedWeight):
                     signature += (t.format, t.data.device)
                 else:
@@ -92,9 +92,9 @@ class Dispatcher:
         if out is not None:
             check_out(op, call, out)
         miss_policy()  # a mistyped value must not wait for the first miss to show
-        place = arguments[0].device
+        place = place_of(arguments)
         tracked = _grad_enabled() and any(
-            t.requires_grad for t in (*arguments, out) if t is not None
+            getattr(t, "requires_grad", False) for t in (*arguments, out)
         )
         if tracked and out is not None:
             raise ValueError("out cannot be used where a gradient is needed; use torch.no_grad()")
@@ -118,7 +118,7 @@ class Dispatcher:
         out: Tensor | None,
         options: Options,
     ) -> Plan:
-        workload, place = call.workload, arguments[0].device
+        workload, place = call.workload, place_of(arguments)
         device, catalog = device_of(place), open_catalog(database_path())
         if (tune := _tuning()) and not capturing(device):
             tune(catalog, workload, device, place.index or 0)

@@ -12,10 +12,11 @@ from tuner.ops import Operator, Workload, get_operator
 from tuner.ops.operator import Call
 from tuner.ops.parsing import ShapeLike
 from tuner.ops.patterns import DENSE
+from tuner.runtime.arguments import as_number
 from tuner.runtime.catalog import open_catalog
 from tuner.runtime.dispatch import TUNE, Dispatcher, Options, device_of
 from tuner.runtime.misses import miss_reporter
-from tuner.runtime.plans import Arguments, Choice, Plan, kernel_plan
+from tuner.runtime.plans import Arguments, Choice, Plan, kernel_plan, place_of
 from tuner.schedules import plain_template
 from tuner.schedules.device import Device, find_device, parse_target
 from tuner.schedules.knobs import Config
@@ -35,7 +36,7 @@ class Kernel:
         self.config: dict[str, Any] = choice.config
         self.latency_us: float | None = choice.latency_us  # at the size that was tuned
         self._op = get_operator(workload.op)
-        self._options = tuple(self._op.all_options(workload).items())
+        self._options = tuple(self._op.call_options(workload).items())
         self._dispatcher = _FixedDispatcher(workload, device, choice)
 
     def __call__(self, *tensors: Any, out: Tensor | None = None, **named: Any) -> Any:
@@ -44,6 +45,13 @@ class Kernel:
             tensors += tuple(named.pop(name, None) for name in names[len(tensors) :])
             if named or len(tensors) > len(names):
                 raise TypeError(f"a {self._op.name} kernel takes only {', '.join(names)} and out")
+        if scalars := self._op.scalars:
+            tensors = tuple(
+                as_number(name, scalars[name] if given is None else given)
+                if name in scalars
+                else given
+                for name, given in zip(names, tensors, strict=True)
+            )
         return self._dispatcher.call(self._op, tensors, out, self._options)
 
     def __repr__(self) -> str:
@@ -65,7 +73,7 @@ class _FixedDispatcher(Dispatcher):
         options: Options,
     ) -> Plan:
         loaded, choice = self._workload, self._choice
-        device = device_of(arguments[0].device)
+        device = device_of(place_of(arguments))
         if device.arch != self._device.arch:
             raise ValueError(f"the tensors are on {device}; this kernel is for {self._device}")
         if call.workload != loaded:

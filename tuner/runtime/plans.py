@@ -48,6 +48,11 @@ class Choice:
         )
 
 
+def place_of(arguments: Arguments) -> torch.device:
+    place: torch.device = next(t.device for t in arguments if hasattr(t, "device"))
+    return place
+
+
 def takes(template: Template[Any], operand: Operand, tensor: Tensor | PackedWeight) -> bool:
     """Whether a kernel can use a tensor's own memory as this operand."""
     if isinstance(tensor, PackedWeight):
@@ -80,7 +85,7 @@ def kernel_plan(
     op: Operator, call: Call, choice: Choice, arguments: Arguments, out: Tensor | None
 ) -> Plan:
     """Run a kernel on tensors laid out like these, copying those that it cannot take."""
-    device = arguments[0].device
+    device = place_of(arguments)
     if isinstance(choice.template, TorchTemplate) and out is None:
         return plain_plan(op, call, device)
     function = choice.function
@@ -171,6 +176,8 @@ def _into(
 def _adapter(
     template: Template[Any], workload: Workload, operand: Operand, tensor: Tensor | PackedWeight
 ) -> Adapter | None:
+    if not operand.shape:
+        return None
     if isinstance(tensor, PackedWeight):
         derivation = template.derivation(workload)
         return methodcaller("derived", derivation) if derivation else attrgetter("data")

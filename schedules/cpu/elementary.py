@@ -1,0 +1,67 @@
+"""exp and erf as polynomials in TIR. TVM's own become scalar calls on a CPU; these vectorise."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.script import tirx as T
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves no bits for a fraction
+_LN2_HIGH = 0.693359375  # of few bits, so that its product with a whole number is exact
+# Weighted least-squares fits at Chebyshev nodes, highest power first.
+_EXP = (
+    0.00137488231,
+    0.00836962837,
+    0.0416696463,
+    0.166665125,
+    0.499999879,
+)  # (exp(r) - 1 - r) / r^2, to 1e-8
+_LOG_TAIL = (
+    4.24087334e-06,
+    -2.25061977e-05,
+    -0.000342928282,
+    0.00520438102,
+    -0.0365875893,
+    -0.318237926,
+    -0.797892096,
+    -0.693147057,
+)  # the log of the normal tail, over 0 to 5.7
+
+
+def _horner(x: Any, coefficients: Sequence[float]) -> Any:
+    total = T.float32(coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = total * x + T.float32(coefficient)
+    return total
+
+
+def _exp(x: Any) -> Any:
+    """Within 2e-7. It is zero from -87.7 down and infinite from 88.4 up; NaN stays NaN."""
+    x = T.Select(x < T.float32(-88), T.float32(-88), T.Select(x > T.float32(89), T.float32(89), x))
+    # Through the bits, or TVM would simplify the rounding away.
+    power = (
+        T.reinterpret("int32", x * T.float32(math.log2(math.e)) + T.float32(_ROUNDER)) - 0x4B400000
+    )
+    whole = T.cast(power, "float32")
+    rest = x - whole * T.float32(_LN2_HIGH) - whole * T.float32(math.log(2) - _LN2_HIGH)
+    return _horner(rest, (*_EXP, 1, 1)) * T.reinterpret("float32", power + 127 << 23)
+
+
+def _erf(x: Any) -> Any:
+    """Within 2e-7."""
+    size = T.min(T.abs(x) * T.float32(math.sqrt(2)), T.float32(5.7))
+    value = T.float32(1) - T.float32(2) * _exp(_horner(size, _LOG_TAIL))
+    return T.Select(x < T.float32(0), -value, value)
+
+
+def expanded(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """With every exp and erf written out."""
+
+    def expand(call: tvm.ir.Call) -> Any:
+        polynomial = {"exp": _exp, "erf": _erf}.get(getattr(call.op, "name", "").split(".")[-1])
+        return polynomial(call.args[0]) if polynomial else call
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, expand)))

@@ -1,0 +1,97 @@
+"""Row reductions on a CPU: each pass is vectorised along a row, which stays in cache."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tuner.ops import Workload, get_operator
+from tuner.schedules.device import Device, vector_lanes
+from tuner.schedules.knobs import Config, knob
+from tuner.schedules.rows_base import RowsTemplate, blocks_of
+from tuner.schedules.tiling import extents
+
+if TYPE_CHECKING:
+    from tvm import s_tir
+    from tvm.tirx import PrimFunc
+
+
+@dataclass(frozen=True)
+class CpuRowsConfig(Config):
+    vectors: int = knob(1, 2, 4, 8)  # each has partial totals of its own
+    parallel: bool = knob(False, True)  # over rows, or over parts of a lone vector
+
+
+class CpuRows(RowsTemplate[CpuRowsConfig]):
+    family = "cpu"
+    summary = "vectorised passes over each row, while it is in cache"
+    targets = ("cpu",)
+    config_type = CpuRowsConfig
+    sources = (
+        __name__,
+        "tuner.schedules.cpu.elementary",
+        "tuner.schedules.edges",
+        "tuner.schedules.toolchain.linker",
+        *RowsTemplate.shared_parts,
+    )
+    packages = ("apache-tvm",)
+
+    def waste(self, config: CpuRowsConfig, workload: Workload, device: Device) -> str | None:
+        if config.parallel and device.units == 1:
+            return "there is one thread"
+        if config.vectors > 1 and config.vectors * vector_lanes(device) > extents(workload)[1]:
+            return "the row is too short for any of it to be vectorised"
+        return None
+
+    def features(
+        self, config: CpuRowsConfig, workload: Workload, device: Device
+    ) -> Mapping[str, float]:
+        (rows, width), op = extents(workload), get_operator(self.op)
+        span = config.vectors * vector_lanes(device)
+        tail = width % span / width  # is not vectorised
+        arithmetic = op.flops(workload) * (tail + 1 / vector_lanes(device)) / 4000
+        alone_us = arithmetic * (1 + 1 / config.vectors) + rows * span / 500
+        parts = device.units if len(workload.shape) == 1 else min(device.units, rows)
+        return {"estimate_us": 1 + (1.5 + alone_us / parts if config.parallel else alone_us)}
+
+    def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
+        return {**super().variant(workload, device), "threads": device.units}
+
+    def trace(self, config: CpuRowsConfig, workload: Workload, device: Device) -> PrimFunc:
+        from tvm import s_tir
+
+        from tuner.schedules import edges
+        from tuner.schedules.cpu import elementary
+
+        sch = s_tir.Schedule(get_operator(self.op).declare(workload))
+        row, span = sch.get_sblock("row"), config.vectors * vector_lanes(device)
+        lone = len(workload.shape) == 1
+        for name, block in list(blocks_of(sch, row)):
+            if name.startswith("reduce"):
+                parts = device.units if config.parallel and lone else 1
+                edges.mark(sch, _vectorise_reduction(sch, block, span, parts))
+            elif name in ("add", "keep", "result"):
+                _, lane = sch.split(sch.get_loops(block)[0], [None, span])
+                sch.vectorize(lane)
+                edges.mark(sch, lane)
+        if config.parallel and not lone:
+            sch.parallel(sch.get_loops(row)[0])
+        return elementary.expanded(edges.split_edges(sch.mod["main"]))
+
+
+def _vectorise_reduction(sch: s_tir.Schedule, block: Any, span: int, parts: int) -> Any:
+    """Each lane of each part gets its own total, and those are combined last. Returns the lanes."""
+    part, step, lane = sch.split(sch.get_loops(block)[0], [parts, None, span])
+    sch.reorder(step, part, lane)
+    partial = sch.rfactor(sch.fuse(part, lane), 0)
+    step, both = sch.get_loops(partial)
+    part, lane = sch.split(both, [parts, span])
+    sch.reorder(part, step, lane)
+    if parts > 1:
+        # Or the threads would keep their running totals side by side in memory.
+        sch.reverse_compute_at(sch.cache_write(partial, 0, "local"), part)
+        sch.parallel(part)
+    sch.vectorize(lane)
+    sch.decompose_reduction(partial, step)
+    return lane

@@ -1,0 +1,24 @@
+"""What the templates of `topk_gating` have in common."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tuner.ops import Operand
+from tuner.schedules.template import C, GeneratedTemplate, is_contiguous
+
+if TYPE_CHECKING:
+    pass
+
+
+class GatingTemplate(GeneratedTemplate[C]):
+    op = "topk_gating"
+    shared_parts = (
+        __name__,
+        "tuner.ops.expressions",
+        "tuner.ops.gating_declaration",
+        "tuner.schedules.toolchain.build",
+    )
+
+    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        return is_contiguous(operand.shape, strides)

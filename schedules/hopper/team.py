@@ -1,0 +1,80 @@
+"""The threads that share a row, from a few lanes up to a cluster, and their reductions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm.script import tirx as T
+
+_ALL_LANES = 2**32 - 1
+
+
+@T.inline
+def across_lanes(totals: Any, lanes: int, combine: Callable[[Any, Any], Any]) -> None:
+    """Give each run of `lanes` lanes the combination of its values, with the same bits in each."""
+    other = T.alloc_local((1,), totals.dtype)
+    for step in T.unroll(lanes.bit_length() - 1):
+        for i in T.unroll(totals.shape[0]):
+            distance = T.meta_var(T.cast(1 << step, "uint32"))
+            T.ptx.shfl_sync.bfly.b32(
+                other[0], totals[i], distance, T.uint32(31), T.uint32(_ALL_LANES)
+            )
+            totals[i] = combine(totals[i], other[0])
+
+
+@T.meta_class
+class Team:
+    """`threads` of each of `cluster` blocks. All of a block's threads reduce, `times` at most.
+
+    A team of fewer than `block_threads` shares its block with others, and has no cluster.
+    """
+
+    def __init__(
+        self, pool: Any, threads: int, block_threads: int, cluster: int, times: int, dtype: str
+    ) -> None:
+        self.threads, self.cluster, self.warps = threads, cluster, threads // 32 * cluster
+        self.partials = pool.alloc((times, 2, block_threads // 32 * cluster), dtype, align=16)
+
+    @T.inline
+    def start(self) -> None:
+        """No block may write to a peer that has not started."""
+        if self.cluster > 1:
+            T.ptx.barrier.cluster.arrive.aligned()
+
+    @T.inline
+    def reduce(
+        self, totals: Any, turn: int, combine: Any, identity: Any, thread: Any, rank: Any = 0
+    ) -> None:
+        """Replace up to two `totals` with the whole team's. `turn` counts the calls."""
+        across_lanes(totals, min(self.threads, 32), combine)
+        if self.threads * self.cluster > 32:
+            lane, warp = T.meta_var((thread % 32, thread // 32))
+            self._publish(totals, turn, lane, rank * (self.threads // 32) + warp)
+            first = T.meta_var(warp - warp % (self.threads // 32))
+            for i in T.unroll(totals.shape[0]):
+                totals[i] = identity
+                for lap in T.unroll(-(-self.warps // 32)):
+                    own = T.meta_var(self.partials[turn, i, first + lap * 32 + lane % self.warps])
+                    totals[i] = combine(totals[i], own)
+            across_lanes(totals, min(self.warps, 32), combine)
+
+    @T.inline
+    def _publish(self, totals: Any, turn: int, lane: Any, at: Any) -> None:
+        if self.cluster == 1:
+            if lane == 0:
+                for i in T.unroll(totals.shape[0]):
+                    self.partials[turn, i, at] = totals[i]
+            T.cuda.cta_sync()
+        else:
+            if turn == 0:
+                T.ptx.barrier.cluster.wait.aligned()
+            if lane < self.cluster:
+                remote = T.local_scalar("uint32")
+                for i in T.unroll(totals.shape[0]):
+                    local: T.let = T.cuda.cvta_generic_to_shared(
+                        self.partials.ptr_to([turn, i, at])
+                    )
+                    T.ptx.mapa.shared__cluster.u32(remote, local, T.cast(lane, "uint32"))
+                    T.ptx.st.shared__cluster.b32(remote, totals[i])
+            T.cuda.warp_sync()
+            T.ptx.barrier.cluster.arrive.aligned()
+            T.ptx.barrier.cluster.wait.aligned()

@@ -1,0 +1,87 @@
+"""The norms, softmax, activations and gating, at the edges of their types."""
+
+import pytest
+import torch
+
+from tests.schedules.samples import for_samples
+from tests.schedules.test_kernels import resized
+from tuner.measure.operands import Operands
+from tuner.ops import get_operator
+from tuner.ops.dtypes import DTYPES
+from tuner.schedules.device import find_device
+
+
+def of(*ops):
+    return for_samples(lambda _, workload: workload.op in ops)
+
+
+def run(kernel, workload, target, change):
+    """The results and their references, once `change` has rewritten the first input."""
+    op, arguments = get_operator(workload.op), Operands(workload, find_device(target), 0).arguments
+    count = len(op.inputs(workload))
+    change(arguments[0])
+    kernel.at(workload)(*arguments)
+    return arguments[count:], op.reference(workload, arguments[:count])
+
+
+def assert_matches(got, expected, workload):
+    tolerance = get_operator(workload.op).tolerance(workload)
+    torch.testing.assert_close(
+        got.double(), expected.to(got.dtype).double() if got.itemsize == 2 else expected,
+        rtol=tolerance.relative, atol=tolerance.absolute, equal_nan=True,
+    )  # fmt: skip
+
+
+@of("silu", "gelu")
+def test_activations_over_the_whole_range(kernel, target, candidate, workload):
+    every = torch.arange(2**16).short().view(torch.bfloat16).float()
+    values = torch.cat([every.nan_to_num(torch.nan, 0, 0), torch.linspace(-20, 20, 2**16)])
+    values = values.clamp(*(s * torch.finfo(DTYPES[workload.dtype].torch).max for s in (-1, 1)))
+    sized = resized(workload, len(values))
+    (got,), (expected,) = run(kernel, sized, target, lambda x: x.copy_(values))
+    assert_matches(got, expected, sized)
+
+
+@of("rms_norm", "layer_norm", "softmax")
+def test_large_values_match_float64(kernel, target, candidate, workload):
+    def change(x):
+        largest = torch.finfo(x.dtype).max
+        x[0] = torch.linspace(-1, 1, 64) * largest
+        x[1] = largest
+        x[2] += 2000
+        x[3] = 0
+        x[4, 5] = largest
+        x[5] *= 2.0**-14
+
+    sized = resized(workload, 6, 64)
+    (got, *_), (expected, *_) = run(kernel, sized, target, change)
+    assert expected.isfinite().all()
+    assert_matches(got, expected, sized)
+
+
+@of("rms_norm", "layer_norm", "softmax")
+def test_nan_stays_in_its_row_and_masks_give_zero(kernel, target, candidate, workload):
+    def change(x):
+        x[1, 63] = torch.nan
+        if workload.op == "softmax":
+            x[2, 1:] = x[3] = -torch.inf
+
+    sized = resized(workload, 6, 64)
+    (got, *_), (expected, *_) = run(kernel, sized, target, change)
+    assert got[1].isnan().all()
+    assert_matches(got, expected, sized)
+
+
+@of("topk_gating")
+def test_gating_of_logits_that_are_not_finite_or_are_equal(kernel, target, candidate, workload):
+    nan, inf = torch.nan, torch.inf
+    rows = [
+        [nan] * 6, [-inf] * 6, [nan, 0, nan, 0, -inf, nan], [0, inf, 9, inf, 0, 0],
+        [-0.0, 0.0, -0.0, 0.0, 0.0, 0.0],
+    ]  # fmt: skip
+    sized = resized(workload, 5, 6, 3)
+    (weights, ids), _ = run(kernel, sized, target, lambda x: x.copy_(torch.tensor(rows)))
+    assert ids.tolist() == [[0, 1, 2], [0, 1, 2], [1, 3, 0], [1, 3, 2], [0, 1, 2]]
+    even = [1 / 3 if workload.options else 1 / 6] * 3
+    expected = [*even, *even, 0.5, 0.5, 0, 0.5, 0.5, 0, *even]
+    assert weights.flatten().tolist() == pytest.approx(expected, rel=1e-5)
