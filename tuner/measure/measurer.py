@@ -52,7 +52,7 @@ class Measurer:
     ) -> None:
         self._device, self._index, self._seed, self._patience_s = device, index, seed, patience_s
         self._quiet = quiet if device.target == "cpu" else nullcontext
-        self._worker = Worker(_KEEP_FREED_MEMORY)
+        self._worker = Worker(_KEEP_FREED_MEMORY if device.target == "cpu" else None)
 
     def __enter__(self) -> Self:
         return self
