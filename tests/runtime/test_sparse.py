@@ -25,13 +25,17 @@ def pruned(m, n, k, pattern, device, bias=False):
 
 @served
 @pytest.mark.parametrize("pattern", ["2:4", "4:6"])
-def test_it_is_the_dense_product(target, pattern):
+def test_it_is_the_dense_product(target, pattern, request):
     x, w, bias = pruned(M, N, K, pattern, target, bias=True)
     wide = torch.cat([x, x], 1)
+    # torch's own bf16 product on a GPU rounds more coarsely than our kernels may.
+    coarse = target == "cuda" and request.node.callspec.params["backend"] == "torch"
     for given in (x, x.view(2, 20, K), wide[:, 1 : K + 1], x.T.contiguous().T):
         y = tuner.gemm(given, w, bias)
         assert y.is_contiguous()
         assert_near(y, given.double() @ w.to_dense().double().T + bias, bfloat16)
+        if not coarse:
+            assert_linear(y, given, w.to_dense(), bias)
     assert tuner.gemm(x[:0], w, bias).shape == (0, N)
     out = torch.empty(M, N, dtype=bfloat16, device=target)
     assert tuner.gemm(x, w, bias, out=out) is out
