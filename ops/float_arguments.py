@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from tuner.ops.dtypes import FLOATS, find_dtype
+from tuner.ops.dtypes import find_dtype
+from tuner.ops.gemm_arguments import check_float
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,8 +25,7 @@ def check_alike(tensors: Mapping[str, Tensor | None]) -> tuple[str, tuple[int, .
 
 def check_like(name: str, tensor: Tensor, lead: str, first: Tensor, shape: tuple[int, ...]) -> None:
     """Raise unless a tensor has the type of the first, whose name is `lead`, and this shape."""
-    if find_dtype(first.dtype) not in FLOATS:
-        raise TypeError(f"{lead} has dtype {first.dtype}; it must be {', '.join(FLOATS)}")
+    check_float(lead, first)
     if tensor.dtype != first.dtype:
         raise TypeError(f"{name} has dtype {tensor.dtype}; it must match {lead}, {first.dtype}")
     if tensor.shape != shape:

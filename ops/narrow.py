@@ -16,14 +16,23 @@ if TYPE_CHECKING:
 LARGEST = {"fp8": 448.0, "int8": 127.0, "fp4": 6.0}
 
 
+def split_nibbles(pairs: Tensor) -> Tensor:
+    import torch
+
+    return torch.stack((pairs & 15, pairs >> 4), -1).flatten(-2)
+
+
+def join_nibbles(nibbles: Tensor) -> Tensor:
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+
+
 def decode(codes: Tensor, dtype: torch.dtype) -> Tensor:
     """The values of a tensor of any type; every floating-point `dtype` holds a code exactly."""
     import torch
 
     if codes.dtype != DTYPES["fp4"].torch:
         return codes.to(dtype)
-    pairs = codes.view(torch.uint8)
-    nibbles = torch.stack((pairs & 15, pairs >> 4), -1).flatten(-2)
+    nibbles = split_nibbles(codes.view(torch.uint8))
     # Moved to the sign and the low exponent bits of an fp8, they read as 2^-6 of their value.
     as_fp8 = ((nibbles & 8) << 4 | (nibbles & 7) << 2).view(DTYPES["fp8"].torch)
     return as_fp8.to(dtype) * 64
@@ -44,8 +53,7 @@ def encode(values: Tensor, dtype: str) -> Tensor:
     above_two = torch.where(size < 4, size.round() + 2, (size / 2).round() + 4)
     nibbles = torch.where(size < 2, (size * 2).round(), above_two).to(torch.uint8)
     nibbles |= (values < 0).to(torch.uint8) << 3
-    pairs = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
-    return pairs.view(DTYPES[dtype].torch)
+    return join_nibbles(nibbles).view(DTYPES[dtype].torch)
 
 
 def draw(matrix: Tensor, deviation: float, generator: torch.Generator) -> None:

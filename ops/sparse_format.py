@@ -13,6 +13,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from tuner.ops.dtypes import DTYPES
+from tuner.ops.narrow import join_nibbles, split_nibbles
 from tuner.ops.patterns import Pattern, step_k
 
 if TYPE_CHECKING:
@@ -100,14 +101,14 @@ def _codes(stored: Tensor, dtype: str) -> Tensor:
     if DTYPES[dtype].bits == 16:
         return stored.view(torch.int16)
     codes = stored.view(torch.uint8)
-    return torch.stack((codes & 15, codes >> 4), -1).flatten(-2) if dtype == "fp4" else codes
+    return split_nibbles(codes) if dtype == "fp4" else codes
 
 
 def _bytes(codes: Tensor, dtype: str) -> Tensor:
     import torch
 
     if dtype == "fp4":
-        return codes[..., 0::2] | codes[..., 1::2] << 4
+        return join_nibbles(codes)
     return codes.contiguous().view(torch.uint8)
 
 

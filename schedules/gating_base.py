@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from tuner.ops import Operand
 from tuner.schedules.template import C, GeneratedTemplate, is_contiguous
-
-if TYPE_CHECKING:
-    pass
 
 
 class GatingTemplate(GeneratedTemplate[C]):

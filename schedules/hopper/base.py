@@ -51,7 +51,6 @@ class Box:
 class Pipeline:
     """What a workload's types make of the stages between TMA and wgmma."""
 
-    step_k: int  # values of K in a stage; of the lifted K, if w is sparse
     loaded_bytes: int  # of each row of x in a stage
     w_bytes: int  # likewise
     promotes: bool  # fp8: sums leave the tensor cores' 14 bits for fp32 after 128 products
@@ -87,7 +86,6 @@ def pipeline_for(spec: GemmSpec) -> Pipeline:
     widens = spec.dtype == "fp4" and not spec.sparse
     loaded_bytes = ROW_BYTES // (1 + widens)
     return Pipeline(
-        step_k=step_k(spec.dtype),
         loaded_bytes=loaded_bytes,
         w_bytes=block_of(spec.dtype).nbytes // BLOCK_ROWS if spec.sparse else loaded_bytes,
         promotes=spec.dtype == "fp8" and not spec.fast_accum,
