@@ -99,6 +99,9 @@ def _launcher(built: Built, timed: bool = False) -> tuple[Launch, list[Guarded]]
     size = built.candidate.scratch_bytes(workload, device)
     scratch = [] if size is None else [Guarded(Operand("scratch", (size,), "int8"), device.target)]
 
+    if not derived and not scratch:  # on a CPU, whatever a launch does is timed
+        return lambda arguments: function(*arguments), scratch
+
     def launch(arguments: Sequence[Tensor]) -> object:
         return function(*[derived.get(id(t), t) for t in arguments], *[s.tensor for s in scratch])
 
