@@ -27,9 +27,11 @@ def schedule(config: CpuGemmConfig, workload: Workload, device: Device) -> tirx.
     i, j, r = sch.get_loops(product)
     across, along = (i, j) if along_n else (j, i)
     across_task, row_tile, row = sch.split(across, [None, config.row_tiles, config.rows])
-    along_task, vector_tile, lane = sch.split(along, [None, config.vector_tiles, width])
+    along_task, vector_tile, vector, lane = sch.split(
+        along, [None, config.vector_tiles, config.vectors, lanes]
+    )
     r_block, r_step = sch.split(r, [None, config.tile_k])
-    sch.reorder(along_task, across_task, r_block, vector_tile, row_tile, r_step, row, lane)
+    sch.reorder(along_task, across_task, r_block, vector_tile, row_tile, r_step, row, vector, lane)
     sch.compute_at(pack_rows, r_block, preserve_unit_loops=True)
     sch.compute_at(pack_vectors, r_block, preserve_unit_loops=True)
     sch.reverse_compute_at(epilogue, across_task, preserve_unit_loops=True)
@@ -60,6 +62,7 @@ def schedule(config: CpuGemmConfig, workload: Workload, device: Device) -> tirx.
 
     sch.parallel(sch.fuse(along_task, across_task))
     sch.unroll(row)
+    sch.unroll(vector)  # LLVM would take one vector of three registers apart
     sch.vectorize(lane)
     sch.decompose_reduction(product, r_block)
     return edges.split_edges(sch.mod["main"])
