@@ -1,5 +1,6 @@
 """What to compute: the operators, and the workloads that name one problem of each."""
 
+from tuner.ops.cosine import CosineTopk
 from tuner.ops.dot import Dot
 from tuner.ops.elementwise import Add, Axpy, Gelu, Silu, Swiglu
 from tuner.ops.gating import TopkGating
@@ -14,7 +15,8 @@ __all__ = ["ELEMENTWISE", "OPERATORS", "ROWS", "Operand", "Operator", "Workload"
 ELEMENTWISE = (Silu(), Gelu(), Swiglu(), Add(), Axpy())
 ROWS = (RmsNorm(), LayerNorm(), Softmax())
 OPERATORS: dict[str, Operator] = {
-    op.name: op for op in (Gemm(), QuantizeRows(), TopkGating(), *ROWS, *ELEMENTWISE, Dot())
+    op.name: op
+    for op in (Gemm(), QuantizeRows(), TopkGating(), *ROWS, *ELEMENTWISE, Dot(), CosineTopk())
 }
 
 

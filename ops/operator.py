@@ -150,6 +150,16 @@ class Operator(ABC):
         """Workloads with other options, whose generated kernels also compute this one."""
         return []
 
+    def settled(
+        self,
+        workload: Workload,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        expected: Sequence[Tensor],
+    ) -> Sequence[Tensor]:
+        """The reference, with a kernel's own choices wherever rounding may decide either way."""
+        return expected
+
     def named(self, workload: Workload, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
         return {t.name: tensor for t, tensor in zip(self.inputs(workload), inputs, strict=True)}
 

@@ -6,16 +6,20 @@ from collections.abc import Iterable
 from typing import Any
 
 from tuner.ops import ELEMENTWISE, ROWS
+from tuner.schedules.cosine_base import ALGORITHMS
+from tuner.schedules.cpu.cosine import CpuCosine
 from tuner.schedules.cpu.elementwise import CpuElementwise
 from tuner.schedules.cpu.gating import CpuGating
 from tuner.schedules.cpu.gemm import CpuGemm
 from tuner.schedules.cpu.quantize_rows import CpuQuantizeRows
 from tuner.schedules.cpu.rows import CpuRows
+from tuner.schedules.cuda.cosine import PortableCosine
 from tuner.schedules.cuda.elementwise import PortableElementwise
 from tuner.schedules.cuda.gating import PortableGating
 from tuner.schedules.cuda.gemm import SimtGemm, WmmaGemm
 from tuner.schedules.cuda.quantize_rows import PortableQuantizeRows
 from tuner.schedules.cuda.rows import PortableRows
+from tuner.schedules.hopper.cosine import HopperCosine
 from tuner.schedules.hopper.dot import HopperDot
 from tuner.schedules.hopper.elementwise import HopperElementwise
 from tuner.schedules.hopper.gating import HopperGating
@@ -31,7 +35,7 @@ from tuner.schedules.vendor.cusparselt_gemm import CusparseLtGemm
 from tuner.schedules.vendor.torch_elementwise import TorchElementwise
 from tuner.schedules.vendor.torch_gemm import TorchGemm
 from tuner.schedules.vendor.torch_quantize_rows import TorchQuantizeRows
-from tuner.schedules.vendor.torch_rows import TorchDot, TorchGating, TorchRows
+from tuner.schedules.vendor.torch_rows import TorchCosine, TorchDot, TorchGating, TorchRows
 
 __all__ = ["GENERATED", "TEMPLATES", "parse_backends", "plain_template", "templates_of"]
 
@@ -46,6 +50,12 @@ TEMPLATES: dict[str, Template[Any]] = {
         *(kind(op.name) for op in ROWS for kind in (TorchRows, HopperRows, PortableRows, CpuRows)),
         *(kind("dot") for kind in (TorchDot, HopperDot, PortableRows, CpuRows)),
         *(TorchGating("topk_gating"), HopperGating(), PortableGating(), CpuGating()),
+        TorchCosine("cosine_topk"),
+        *(
+            kind(algorithm)
+            for kind in (HopperCosine, PortableCosine, CpuCosine)
+            for algorithm in ALGORITHMS
+        ),
     )
 }
 

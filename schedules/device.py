@@ -113,3 +113,7 @@ def cpu_device(threads: int) -> Device:
 def vector_lanes(device: Device) -> int:
     """fp32 values in a vector register."""
     return 16 if device.has("avx512f") else 8 if device.has("avx") else 4
+
+
+def vector_registers(device: Device) -> int:
+    return 16 if device.has("x86_64") and not device.has("avx512f") else 32

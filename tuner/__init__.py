@@ -14,13 +14,20 @@ if TYPE_CHECKING:
     from tuner.runtime.functions import gemm, quantize_rows
     from tuner.runtime.kernel import Kernel, load
     from tuner.runtime.misses import MissError, MissWarning
-    from tuner.runtime.reductions import dot, layer_norm, rms_norm, softmax, topk_gating
+    from tuner.runtime.reductions import (
+        cosine_topk,
+        dot,
+        layer_norm,
+        rms_norm,
+        softmax,
+        topk_gating,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
-    "Kernel", "MissError", "MissWarning", "SparseWeight", "add", "autotune", "axpy", "dot", "gelu",
-    "gemm", "layer_norm", "load", "quantize_rows", "rms_norm", "silu", "softmax", "sparsify",
-    "swiglu", "topk_gating",
+    "Kernel", "MissError", "MissWarning", "SparseWeight", "add", "autotune", "axpy", "cosine_topk",
+    "dot", "gelu", "gemm", "layer_norm", "load", "quantize_rows", "rms_norm", "silu", "softmax",
+    "sparsify", "swiglu", "topk_gating",
 ]  # fmt: skip
 
 _HOMES = {
@@ -35,7 +42,8 @@ _HOMES = {
     "sparsify": "ops.sparse_weight",
     **dict.fromkeys(("add", "axpy", "gelu", "silu", "swiglu"), "runtime.elementwise"),
     **dict.fromkeys(
-        ("dot", "layer_norm", "rms_norm", "softmax", "topk_gating"), "runtime.reductions"
+        ("cosine_topk", "dot", "layer_norm", "rms_norm", "softmax", "topk_gating"),
+        "runtime.reductions",
     ),
 }
 

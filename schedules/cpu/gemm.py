@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tuner.ops import Operand, Workload
 from tuner.ops.gemm import mnk
-from tuner.schedules.device import Device, vector_lanes
+from tuner.schedules.device import Device, vector_lanes, vector_registers
 from tuner.schedules.gemm_base import GemmTemplate
 from tuner.schedules.knobs import Config, knob
 from tuner.schedules.template import is_contiguous
@@ -16,10 +16,6 @@ from tuner.schedules.tiling import ceil_div, oversized, tile_features
 
 if TYPE_CHECKING:
     from tvm.tirx import PrimFunc
-
-
-def vector_registers(device: Device) -> int:
-    return 16 if device.has("x86_64") and not device.has("avx512f") else 32
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from tuner.schedules.rows_base import RowsTemplate, blocks_of
 from tuner.schedules.tiling import extents
 
 if TYPE_CHECKING:
-    from tvm import s_tir
     from tvm.tirx import PrimFunc
 
 
@@ -31,6 +30,7 @@ class CpuRows(RowsTemplate[CpuRowsConfig]):
     sources = (
         __name__,
         "tuner.schedules.cpu.elementary",
+        "tuner.schedules.cpu.reduction",
         "tuner.schedules.edges",
         "tuner.schedules.toolchain.linker",
         *RowsTemplate.shared_parts,
@@ -63,6 +63,7 @@ class CpuRows(RowsTemplate[CpuRowsConfig]):
 
         from tuner.schedules import edges
         from tuner.schedules.cpu import elementary
+        from tuner.schedules.cpu.reduction import vectorise_reduction
 
         sch = s_tir.Schedule(get_operator(self.op).declare(workload))
         row, span = sch.get_sblock("row"), config.vectors * vector_lanes(device)
@@ -70,7 +71,7 @@ class CpuRows(RowsTemplate[CpuRowsConfig]):
         for name, block in list(blocks_of(sch, row)):
             if name.startswith("reduce"):
                 parts = device.units if config.parallel and lone else 1
-                edges.mark(sch, _vectorise_reduction(sch, block, span, parts))
+                vectorise_reduction(sch, block, span, parts)
             elif name in ("add", "keep", "result"):
                 _, lane = sch.split(sch.get_loops(block)[0], [None, span])
                 sch.vectorize(lane)
@@ -78,20 +79,3 @@ class CpuRows(RowsTemplate[CpuRowsConfig]):
         if config.parallel and not lone:
             sch.parallel(sch.get_loops(row)[0])
         return elementary.expanded(edges.split_edges(sch.mod["main"]))
-
-
-def _vectorise_reduction(sch: s_tir.Schedule, block: Any, span: int, parts: int) -> Any:
-    """Each lane of each part gets its own total, and those are combined last. Returns the lanes."""
-    part, step, lane = sch.split(sch.get_loops(block)[0], [parts, None, span])
-    sch.reorder(step, part, lane)
-    partial = sch.rfactor(sch.fuse(part, lane), 0)
-    step, both = sch.get_loops(partial)
-    part, lane = sch.split(both, [parts, span])
-    sch.reorder(part, step, lane)
-    if parts > 1:
-        # Or the threads would keep their running totals side by side in memory.
-        sch.reverse_compute_at(sch.cache_write(partial, 0, "local"), part)
-        sch.parallel(part)
-    sch.vectorize(lane)
-    sch.decompose_reduction(partial, step)
-    return lane

@@ -21,12 +21,6 @@ def trace(config: HopperDotConfig, workload: Workload) -> tirx.PrimFunc:
         return address(View(tensor.data, (n // lanes, lanes), tensor.dtype), vector, 0)
 
     @T.inline
-    def wait() -> None:
-        if config.early_start:
-            launch.wait_for_previous()
-            launch.let_next_start()
-
-    @T.inline
     def store(out: Any, total: Any) -> None:
         word: T.uint32 = T.reinterpret("uint32", total)
         if dtype != "fp32":
@@ -41,7 +35,7 @@ def trace(config: HopperDotConfig, workload: Workload) -> tirx.PrimFunc:
             pool = T.SMEMPool()
             team = Team(pool, threads, threads, 1, 1, "float32")
             pool.commit()
-            wait()
+            launch.take_over(config.early_start)
             words, total = T.alloc_local((2 * count, 4), "uint32"), T.alloc_local((1,), "float32")
             total[0] = T.float32(0)
             span = T.meta_var(threads * count)
@@ -71,7 +65,7 @@ def trace(config: HopperDotConfig, workload: Workload) -> tirx.PrimFunc:
         with T.attr({"tirx.device_entry": True}):
             T.cta_id([1])
             lane = T.thread_id([32])
-            wait()
+            launch.take_over(config.early_start)
             laps = T.meta_var(-(-blocks // 32))
             parts, total = T.alloc_local((laps,), "float32"), T.alloc_local((1,), "float32")
             for lap in T.unroll(laps):

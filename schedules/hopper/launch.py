@@ -41,3 +41,11 @@ def let_next_start() -> None:
     only compete with this kernel's own loads.
     """
     T.ptx.griddepcontrol.launch_dependents()
+
+
+@T.inline
+def take_over(early_start: bool) -> None:
+    """Both at once, for a kernel whose successor prefetches nothing."""
+    if early_start:
+        wait_for_previous()
+        let_next_start()

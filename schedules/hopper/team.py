@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm.script import tirx as T
 
-_ALL_LANES = 2**32 - 1
+ALL_LANES = 2**32 - 1
 
 
 @T.inline
@@ -16,7 +16,7 @@ def across_lanes(totals: Any, lanes: int, combine: Callable[[Any, Any], Any]) ->
         for i in T.unroll(totals.shape[0]):
             distance = T.meta_var(T.cast(1 << step, "uint32"))
             T.ptx.shfl_sync.bfly.b32(
-                other[0], totals[i], distance, T.uint32(31), T.uint32(_ALL_LANES)
+                other[0], totals[i], distance, T.uint32(31), T.uint32(ALL_LANES)
             )
             totals[i] = combine(totals[i], other[0])
 

@@ -1,4 +1,4 @@
-"""The public norms, activations, vector operators and gating, by generated kernels and by torch."""
+"""The public norms, activations, vector operators and selections, generated and by torch."""
 
 import pytest
 import torch
@@ -18,6 +18,7 @@ TUNED = [
     ("rms_norm", (M, K), {"residual": True}),
     ("layer_norm", (M, K), {"bias": False}),
     ("gating", (M, K, 4), {"renormalize": True}),
+    ("cosine_topk", (M, M, K, 4), {}),
 ]
 
 
@@ -92,6 +93,15 @@ def test_gating(draw):
         near(weights, expected.values / expected.values.sum(-1, keepdim=True))
 
 
+def test_cosine_topk(draw):
+    vectors = draw(K, M).T
+    for queries in layouts(draw):
+        distances, ids = tuner.cosine_topk(queries, vectors, 4)
+        expected = torch.cosine_similarity(queries[..., None, :], vectors, dim=-1).topk(4)
+        assert torch.equal(ids, expected.indices.int())
+        near(distances, 1 - expected.values)
+
+
 def test_out_may_be_an_operand(draw):
     x, y = draw(M, K), draw(M, K)
     expected = 0.5 * x + y
@@ -108,15 +118,21 @@ def test_loaded_kernels_take_numbers_and_other_sizes(draw, target):
     near(norm(x, weight, eps=2), functional.rms_norm(x, [K], weight, 2))
     gating = tuner.load("gating", (M, K, 4), "fp32", device=target, renormalize=True)
     assert torch.equal(gating(x)[1], x.topk(4).indices.int())
+    nearest = tuner.load("cosine_topk", (M, M, K, 4), "fp32", device=target)
+    assert nearest(x[7], x)[1][0] == 7
 
 
 def test_empty_tensors_and_gradients_run_on_torch(draw):
     assert tuner.rms_norm(draw(0, K), draw(K)).shape == tuner.silu(draw(0, K)).shape == (0, K)
     assert tuner.topk_gating(draw(0, K), 4)[1].shape == (0, 4)
+    assert tuner.cosine_topk(draw(2, 0, K), draw(M, K), 4)[1].shape == (2, 0, 4)
     assert tuner.dot(draw(0), draw(0)) == 0
     x = draw(M, K).requires_grad_()
     tuner.axpy(3, x, tuner.add(x, x)).sum().backward()
     assert (x.grad == 5).all()
+    query = draw(K)
+    (ours,) = torch.autograd.grad(tuner.cosine_topk(query, x, 1)[0], x)
+    near(ours, *torch.autograd.grad(1 - torch.cosine_similarity(query, x).max(), x))
 
 
 def test_the_halves_of_one_tensor_are_not_copied(databases, monkeypatch):
@@ -149,6 +165,10 @@ X = torch.zeros(2, 8)
         (lambda: tuner.topk_gating(X, 9), ValueError, "k is 9; with 8 experts"),
         (lambda: tuner.topk_gating(X, 2.0), TypeError, "k must be an int"),
         (lambda: tuner.topk_gating(torch.zeros(1025), 2), ValueError, "1 to 1024 experts"),
+        (lambda: tuner.cosine_topk(X, X, 3), ValueError, "k is 3; .* at most the 2 vectors"),
+        (lambda: tuner.cosine_topk(X, X.repeat(99, 1), 129), ValueError, "from 1 to 128"),
+        (lambda: tuner.cosine_topk(X, X.T, 1), ValueError, r"\(8, 2\); it must be \[N, 8\]"),
+        (lambda: tuner.cosine_topk(X, X.half(), 1), TypeError, "vectors has dtype torch.float16"),
     ],
 )
 def test_bad_arguments(call, error, message):

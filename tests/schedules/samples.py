@@ -132,12 +132,21 @@ _SAMPLES = [
     ("hopper.topk_gating", "fp32", "renormalize=1", (8, 16, "rounds", F)),
     ("hopper.topk_gating", "bf16", "renormalize=1", (512, 2, "counting", T)),
     ("hopper.topk_gating", "fp32", "", (64, 3, "counting", T)),
+    ("cpu.cosine_streaming", "fp32", "", (2, 2, 48, 64, 4)),
+    ("cpu.cosine_gemm", "bf16", "", (3, 1, 192, 16, 2)),
+    ("cuda.cosine_streaming", "fp16", "", (32, 4)),
+    ("cuda.cosine_gemm", "fp32", "", (16, 1)),
+    ("hopper.cosine_streaming", "fp32", "", (16, 32, 8, 4, 1, 1, T)),
+    ("hopper.cosine_streaming", "bf16", "", (64, 32, 4, 1, 4, 4, F)),
+    ("hopper.cosine_gemm", "fp32", "", (32, 16, 16, 1, 8, 2, T)),
+    ("hopper.cosine_gemm", "fp16", "", (8, 16, 4, 2, 1, 4, F)),
 ]
 
 
 def sizes_for(op, sizes=(512, 512, 512)):
     """The last few of these, where the operator takes them."""
-    return (sizes[0], 128, 8) if op.name == "topk_gating" else sizes[-len(op.size_names) :]
+    own = {"topk_gating": (sizes[0], 128, 8), "cosine_topk": (*sizes, 10)}
+    return own.get(op.name, sizes[-len(op.size_names) :])
 
 
 def samples(target, op=None):

@@ -1,4 +1,4 @@
-"""The norms, softmax, activations and gating, at the edges of their types."""
+"""The norms, softmax, activations, gating and cosine top-k, at the edges of their types."""
 
 import pytest
 import torch
@@ -85,3 +85,20 @@ def test_gating_of_logits_that_are_not_finite_or_are_equal(kernel, target, candi
     even = [1 / 3 if workload.options else 1 / 6] * 3
     expected = [*even, *even, 0.5, 0.5, 0, 0.5, 0.5, 0, *even]
     assert weights.flatten().tolist() == pytest.approx(expected, rel=1e-5)
+
+
+@of("cosine_topk")
+def test_cosines_of_zero_huge_tiny_and_equal_vectors(kernel, target, candidate, workload):
+    sized, limits = resized(workload, 3, 700, 8, 6), torch.finfo(DTYPES[workload.dtype].torch)
+    queries, vectors, distances, ids = Operands(sized, find_device(target), 0).arguments
+    queries[0], queries[1], queries[2] = limits.max, 0, torch.nan
+    vectors[:] = -1
+    vectors[0, 0], vectors[1, 7], vectors[650] = torch.nan, torch.inf, 0
+    vectors[699], vectors[300], vectors[5] = 1, limits.tiny, limits.max / (2 - limits.eps)
+    vectors[400, :6] = limits.max
+    vectors[400, 6:] = -limits.max
+    vectors[9, :3] = 1
+    kernel.at(sized)(queries, vectors, distances, ids)
+    assert ids.tolist() == [[5, 300, 699, 400, 650, 9], [2, 3, 4, 5, 6, 7], [0, 1, 2, 3, 4, 5]]
+    expected = [0, 0, 0, 0.5, 1, 1.25, *[1] * 6, *[2] * 6]
+    assert distances.flatten().tolist() == pytest.approx(expected, abs=1e-6)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import A100, GEMM, H100, script
 from tuner.candidates import Candidate
+from tuner.ops import get_operator
 from tuner.ops.dtypes import NARROW
 from tuner.schedules import TEMPLATES, parse_backends, templates_of
 from tuner.schedules.cpu.gemm import CpuGemmConfig
@@ -69,6 +70,16 @@ def test_what_tma_takes(shape, dtype, device, applies):
 def test_portable_templates_are_a_last_resort(k, device, names):
     found = candidates_of(templates_of("gemm", ["tvm"]), GEMM.workload((8, 64, k), "fp16"), device)
     assert {candidate.template.name for candidate in found} == names
+
+
+@pytest.mark.parametrize("device", [H100, A100, AVX2, ARM], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 8, 1), (1200, 1024, 128, 10), (10**4, 10**6, 128, 128)])
+def test_both_cosine_algorithms_compete_in_bounded_memory(shape, device):
+    workload = get_operator("cosine_topk").workload(shape, "fp32")
+    found = candidates_of(templates_of("cosine_topk", ["tvm"]), workload, device)
+    assert {candidate.template.stores_scores for candidate in found} == {False, True}
+    assert max(candidate.scratch_bytes(workload, device) for candidate in found) < 2**31
+    assert all(c.template.features(c.config, workload, device)["estimate_us"] > 0 for c in found)
 
 
 def test_one_binary_serves_every_size_but_not_every_type_or_card():

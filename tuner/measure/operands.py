@@ -97,7 +97,10 @@ class Operands:
         for guarded, checksum in zip(self._inputs, self._checksums, strict=True):
             if guarded.checksum() != checksum:
                 raise WrongResultError(f"wrote to its input {guarded.name}")
-        for output, expected in zip(self._outputs, self._expected, strict=True):
+        inputs, outputs = self.arguments[: len(self._specs)], self.arguments[len(self._specs) :]
+        op = get_operator(self.workload.op)
+        settled = op.settled(self.workload, inputs, outputs, self._expected)
+        for output, expected in zip(self._outputs, settled, strict=True):
             compare(output.name, output.tensor, expected, tolerance)
 
 

@@ -12,8 +12,8 @@ from tuner.runtime.arguments import as_number
 from tuner.runtime.dispatch import DISPATCHER
 
 _call = DISPATCHER.call
-_RMS_NORM, _LAYER_NORM, _SOFTMAX, _DOT, _GATING = map(
-    get_operator, ("rms_norm", "layer_norm", "softmax", "dot", "topk_gating")
+_RMS_NORM, _LAYER_NORM, _SOFTMAX, _DOT, _GATING, _COSINE = map(
+    get_operator, ("rms_norm", "layer_norm", "softmax", "dot", "topk_gating", "cosine_topk")
 )
 
 
@@ -66,9 +66,22 @@ def topk_gating(logits: Tensor, k: int, renormalize: bool = False) -> tuple[Tens
 
     Both are [..., k], largest first. With `renormalize`, each token's weights sum to one.
     """
-    try:
-        options = (("k", operator.index(k)), ("renormalize", renormalize))
-    except TypeError:
-        raise TypeError(f"k must be an int, not {k!r}") from None
+    options = (("k", _as_k(k)), ("renormalize", renormalize))
     results: tuple[Tensor, Tensor] = _call(_GATING, (logits,), None, options)
     return results
+
+
+def cosine_topk(queries: Tensor, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """For queries [..., dim] and vectors [N, dim]: the k least `1 - cosine`, and int32 indices.
+
+    Both are [..., k], nearest first; distances are fp32. A zero vector is at distance 1 from all.
+    """
+    results: tuple[Tensor, Tensor] = _call(_COSINE, (queries, vectors), None, (("k", _as_k(k)),))
+    return results
+
+
+def _as_k(k: Any) -> int:
+    try:
+        return operator.index(k)
+    except TypeError:
+        raise TypeError(f"k must be an int, not {k!r}") from None

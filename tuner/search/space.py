@@ -15,13 +15,14 @@ from tuner.search_db import Trial
 
 
 def candidates_of(
-    templates: Iterable[Template[Any]], workload: Workload, device: Device
+    templates: Sequence[Template[Any]], workload: Workload, device: Device
 ) -> list[Candidate]:
     """Every config worth a trial."""
     found: list[Candidate] = []
-    for template in sorted(templates, key=lambda template: template.last_resort):
-        if not (template.last_resort and any(candidate.generated for candidate in found)):
-            found += (Candidate(template, config) for config in template.configs(workload, device))
+    for last_resort in (False, True):
+        if not any(candidate.generated for candidate in found):
+            some = (template for template in templates if template.last_resort == last_resort)
+            found += (Candidate(t, config) for t in some for config in t.configs(workload, device))
     return found
 
 

@@ -1,0 +1,48 @@
+"""Cosine distances in torch, a block at a time so that memory is bounded.
+
+They are in float64, where no norm overflows and a library's order of summing breaks no tie.
+"""
+
+import torch
+from torch import Tensor
+
+_BLOCK = 1 << 22  # values
+_GRID = 2**28  # distances are compared as multiples of its inverse
+
+
+def _units(rows: Tensor) -> Tensor:
+    """Rows of length one, or of zeros. One that is not finite gets a NaN."""
+    wide = rows.double()
+    zero = (wide.abs() < torch.finfo(torch.float32).tiny).all(-1, keepdim=True)
+    return wide / torch.where(zero, torch.inf, wide.norm(dim=-1, keepdim=True))
+
+
+def _distances(cosines: Tensor) -> Tensor:
+    return (1 - cosines).nan_to_num(2).clamp(0, 2)
+
+
+@torch.no_grad()
+def nearest(queries: Tensor, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """fp32 distances and int32 ids, for two matrices."""
+    # A distance's bits above its vector's index: `topk` alone would break ties anyhow.
+    best = torch.full((len(queries), k), 2**63 - 1, device=queries.device)
+    most_rows = max(_BLOCK // max(vectors.shape[1], 1), 1)
+    width = min(most_rows, len(vectors), 1 << 14)
+    height = min(most_rows, _BLOCK // width)
+    for first in range(0, len(vectors), width):
+        units = _units(vectors[first : first + width]).T
+        ids = torch.arange(first, first + units.shape[1], device=best.device)
+        for some, theirs in zip(queries.split(height), best.split(height), strict=True):
+            rounded = _distances(_units(some) @ units).mul_(_GRID).round_().div_(_GRID).float()
+            keys = torch.add(ids, rounded.view(torch.int32), alpha=2**32)
+            theirs.copy_(torch.cat([theirs, keys], 1).topk(k, largest=False).values)
+    return (best >> 32).int().view(torch.float32), best.int()
+
+
+def distances_to(queries: Tensor, vectors: Tensor, ids: Tensor) -> Tensor:
+    """From each query to the vectors that its row of ids names. It can be differentiated."""
+    height = max(_BLOCK // max(ids.shape[1] * vectors.shape[1], 1), 1)
+    blocks = zip(queries.split(height), ids.split(height), strict=True)
+    return torch.cat(
+        [_distances((_units(some)[:, None] * _units(vectors[own])).sum(-1)) for some, own in blocks]
+    )
