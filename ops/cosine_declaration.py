@@ -129,10 +129,10 @@ def declare(dtype: str, tiling: Tiling, scratch: bool = True) -> tirx.PrimFunc:
                     if vector_tile == part * layout.part_tiles:
                         for place in T.serial(k):
                             T.buffer_store(lists[0], T.float32(VACANT), [at + place])
-                    for g in T.serial(T.int64(tile_n // GROUP)):
+                    for g in T.serial(T.int64(tile_n // GROUP), unroll=False):
                         nearest: T.float32 = least[g, vi]
                         if nearest < lists[0][at + k - 1]:
-                            for r in T.serial(T.int64(GROUP)):
+                            for r in T.serial(T.int64(GROUP), unroll=False):
                                 j = T.meta_var(g * GROUP + r)
                                 _insert(lists, at, k, read(j, vi), vector_tile * tile_n + j)
 
@@ -153,7 +153,7 @@ def declare(dtype: str, tiling: Tiling, scratch: bool = True) -> tirx.PrimFunc:
             with T.serial(steps) as step, T.sblock("tile"):
                 column = T.axis.opaque(layout.vector_tiles, before + step, "int64")
                 if scores is None:
-                    tile, place = _floats(tile_n, tile_m), []
+                    tile, place = _floats(tile_n, tile_m), list[Any]()
                     score(sides, row, column, partial(_store, tile, place))
                 else:
                     tile, place = scores, [row, column]
