@@ -33,9 +33,12 @@ class Pass:
     number: Callable[..., Any]  # of the row and of each term's total
     update: Callable[[Row, Any], Any] = lambda row, value: value  # applied first, and lasting
     keeps: bool = False  # whether the updated values are dearer to compute again than to store
+    # For the online form of a second pass: a term's total over `count` values, once the first
+    # pass's number has moved. It takes the row, the term, the total, the count, and old less new.
+    rebase: Callable[..., Any] | None = None
 
 
-def _squares(update: Callable[[Row, Any], Any]) -> Pass:
+def _squares(update: Callable[[Row, Any], Any], rebase: Callable[..., Any] | None = None) -> Pass:
     """Its number is what normalises the updated values."""
 
     def factor(row: Row, plain: Any, tiny: Any) -> Any:
@@ -45,7 +48,7 @@ def _squares(update: Callable[[Row, Any], Any]) -> Pass:
     def square(scale: float) -> Callable[[Any], Any]:
         return lambda value: (value * T.float32(scale)) * (value * T.float32(scale))
 
-    return Pass("sum", (square(1 / _SMALL), square(_TINY)), factor, update)
+    return Pass("sum", (square(1 / _SMALL), square(_TINY)), factor, update, rebase=rebase)
 
 
 def _shifted(row: Row, value: Any) -> Any:
@@ -62,7 +65,10 @@ RECIPES = {
     "rms_norm": (_squares(lambda row, value: value * T.float32(_SMALL)),),
     "layer_norm": (
         Pass("sum", (_itself,), lambda row, total: total / row.width, _shifted),
-        _squares(lambda row, value: value - row.numbers[0]),
+        _squares(
+            lambda row, value: value - row.numbers[0],
+            lambda row, term, total, count, moved: total + count * term(moved),
+        ),
     ),
     "softmax": (
         Pass("max", (_itself,), lambda row, largest: largest),
@@ -72,6 +78,7 @@ RECIPES = {
             lambda row, total: T.float32(1) / total,
             lambda row, value: row.exp(value - row.numbers[0]),
             keeps=True,
+            rebase=lambda row, term, total, count, moved: total * row.exp(moved),
         ),
     ),
 }

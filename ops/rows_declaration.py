@@ -12,14 +12,15 @@ from tuner.ops.blocks import reduce_block, single_block, write_block
 from tuner.ops.dtypes import DTYPES
 from tuner.ops.expressions import as_float, matrix
 from tuner.ops.row_recipes import RECIPES, Row, combine, finished, identity
+from tuner.ops.rows_online import find_numbers
 from tuner.ops.workload import Workload
 
 
-def declare(workload: Workload) -> tirx.PrimFunc:
+def declare(workload: Workload, online_lanes: int = 0) -> tirx.PrimFunc:
     """It names every operand that there can be.
 
     A row has the reductions `reduce0`, `reduce1`, … and the maps `add`, `keep` and `result`.
-    Each pass ends in a block for its number.
+    Each pass ends in a block for its number. With `online_lanes`, two passes share one read.
     """
     m, k = (tirx.Var(name, "int64") for name in "mk")
     dtype, kind = workload.dtype, DTYPES[workload.dtype].long_name
@@ -28,8 +29,12 @@ def declare(workload: Workload) -> tirx.PrimFunc:
     def passes(row: Row, value: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """The last updated value, by column."""
         count = 0
+        if online_lanes:
+            find_numbers(RECIPES[workload.op], row, value, k, online_lanes)
         for step in RECIPES[workload.op]:
             value = partial(_then, value, partial(step.update, row))
+            if online_lanes:
+                continue
             if step.keeps:
                 kept = T.sblock_alloc_buffer((k,), "float32")
                 write_block("keep", k, kept, (), value)

@@ -18,7 +18,7 @@ from tuner.schedules.cuda.elementwise import PortableElementwise
 from tuner.schedules.cuda.gating import PortableGating
 from tuner.schedules.cuda.gemm import SimtGemm, WmmaGemm
 from tuner.schedules.cuda.quantize_rows import PortableQuantizeRows
-from tuner.schedules.cuda.rows import PortableRows
+from tuner.schedules.cuda.rows import OnlineRows, PortableRows
 from tuner.schedules.hopper.cosine import HopperCosine
 from tuner.schedules.hopper.dot import HopperDot
 from tuner.schedules.hopper.elementwise import HopperElementwise
@@ -48,6 +48,7 @@ TEMPLATES: dict[str, Template[Any]] = {
         *(TorchQuantizeRows(), HopperQuantizeRows(), PortableQuantizeRows(), CpuQuantizeRows()),
         *(kind(op.name) for op in ELEMENTWISE for kind in _ELEMENTWISE),
         *(kind(op.name) for op in ROWS for kind in (TorchRows, HopperRows, PortableRows, CpuRows)),
+        *(OnlineRows("layer_norm"), OnlineRows("softmax")),
         *(kind("dot") for kind in (TorchDot, HopperDot, PortableRows, CpuRows)),
         *(TorchGating("topk_gating"), HopperGating(), PortableGating(), CpuGating()),
         TorchCosine("cosine_topk"),

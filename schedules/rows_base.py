@@ -27,6 +27,7 @@ class RowsTemplate(FamilyTemplate[C]):
         "tuner.ops.expressions",
         "tuner.ops.row_recipes",
         "tuner.ops.rows_declaration",
+        "tuner.ops.rows_online",
         "tuner.schedules.toolchain.build",
     )
 

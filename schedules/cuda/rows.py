@@ -45,10 +45,13 @@ class PortableRows(RowsTemplate[PortableRowsConfig]):
         waves = ceil_div(rows, device.units * min(2048 // threads, 32))
         return {"waves": waves, "estimate_us": 2 + waves * (1 + 0.4 * ceil_div(width, threads))}
 
+    def declared(self, config: PortableRowsConfig, workload: Workload) -> PrimFunc:
+        return get_operator(self.op).declare(workload)
+
     def trace(self, config: PortableRowsConfig, workload: Workload, device: Device) -> PrimFunc:
         from tvm import s_tir
 
-        sch = s_tir.Schedule(get_operator(self.op).declare(workload))
+        sch = s_tir.Schedule(self.declared(config, workload))
         row = sch.get_sblock("row")
         sch.bind(sch.get_loops(row)[0], "blockIdx.x")
         blocks = dict(blocks_of(sch, row))
@@ -56,10 +59,24 @@ class PortableRows(RowsTemplate[PortableRowsConfig]):
         for name in [name for name in blocks if name.startswith(("keep", "number"))]:
             sch.compute_inline(blocks.pop(name))
         for name, block in blocks.items():
-            if name.startswith("reduce"):
+            if name.startswith(("reduce", "lane")):
                 sch.set_scope(block, 0, "shared")
             for loop in sch.get_loops(block):
                 step, thread = sch.split(loop, [None, config.threads_per_row])
                 sch.reorder(thread, step)
                 sch.bind(thread, "threadIdx.x")
         return sch.mod["main"]
+
+
+class OnlineRows(PortableRows):
+    """For the operators of two passes; one of a single pass reads its row only twice anyway."""
+
+    summary = "sm_80 or later, any size: one read for a row's statistics, and one for its result"
+
+    def __init__(self, op: str) -> None:
+        self.op, self.name = op, f"cuda.online_{op}"
+
+    def declared(self, config: PortableRowsConfig, workload: Workload) -> PrimFunc:
+        from tuner.ops.rows_declaration import declare
+
+        return get_operator(self.op).signed(declare(workload, config.threads_per_row), workload)

@@ -114,6 +114,8 @@ _SAMPLES = [
     ("cuda.rms_norm", "bf16", "residual=1", (256,)),
     ("cuda.layer_norm", "fp32", "", (1024,)),
     ("cuda.softmax", "fp16", "", (32,)),
+    ("cuda.online_layer_norm", "fp32", "", (32,)),
+    ("cuda.online_softmax", "bf16", "", (512,)),
     ("hopper.rms_norm", "bf16", "residual=1", (128, 4, 1, T)),
     ("hopper.rms_norm", "fp32", "weight=0", (16, 8, 1, F)),
     ("hopper.layer_norm", "fp32", "", (1024, 8, 8, T)),
