@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.ops.dtypes import DTYPES, find_dtype
@@ -97,7 +97,7 @@ class Operator(ABC):
     options: ClassVar[Mapping[str, Option]] = {}
     defaults: ClassVar[Mapping[str, Defaults]]  # by target
     arguments: ClassVar[tuple[str, ...]]  # the public function's tensors and numbers, in its order
-    # Those of them that are numbers, each with its value in tests and in calls that leave it out.
+    # Those of them that are numbers, each with its value in tests. After a tensor, it is a default.
     scalars: ClassVar[Mapping[str, float]] = {}
     packable: ClassVar[tuple[str, ...]] = ()  # those of them that may be a `PackedWeight`
 
@@ -132,6 +132,11 @@ class Operator(ABC):
     @abstractmethod
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
         """Check the public function's tensors against each other, and name their workload."""
+
+    @cached_property
+    def lead(self) -> int:
+        """The place of the first tensor among `arguments`."""
+        return next(at for at, name in enumerate(self.arguments) if name not in self.scalars)
 
     def option_defaults(self, dtype: str) -> dict[str, OptionValue]:
         return {name: option.default for name, option in self.options.items()}

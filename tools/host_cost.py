@@ -1,4 +1,4 @@
-"""Host time per call of `tuner.gemm` and of torch's `linear`, and the command line's start-up.
+"""Host time per call of the public functions, and the command line's start-up.
 
     python -m tools.host_cost
 
@@ -18,6 +18,11 @@ from functools import partial
 import torch
 
 import tuner
+from tuner.measure.operands import Operands
+from tuner.ops import get_operator
+from tuner.runtime.catalog import open_catalog
+from tuner.schedules.device import find_device
+from tuner.search_db import database_path
 
 CALLS, ROUNDS = 200, 101
 
@@ -59,6 +64,42 @@ def report(backend: str) -> None:
         print(f"{backend:8} {name:4}  tuner.gemm {ours:5.1f} us  linear {theirs:5.1f} us")
 
 
+def report_small_operators() -> None:
+    """What a public function adds to its CPU kernel, at 4K elements."""
+    os.environ["TUNER_BACKENDS"] = "tvm"
+    (x, y, out), (weight, bias) = torch.randn(3, 1, 4096), torch.randn(2, 4096)
+    calls: dict[str, tuple[object, ...]] = {
+        "silu": (x,), "gelu": (x,), "swiglu": (x, y), "add": (x, y), "axpy": (0.5, x, y),
+        "dot": (weight, bias), "softmax": (x,), "rms_norm": (x, weight),
+        "layer_norm": (x, weight, bias), "topk_gating": (x.view(32, 128), 8),
+    }  # fmt: skip
+    device, catalog = find_device("cpu"), open_catalog(database_path())
+    for name, arguments in calls.items():
+        op, public = get_operator(name), partial(getattr(tuner, name), *arguments)
+        with tuner.autotune(trials=4):
+            result = public()
+        shape = {1: (4096,), 2: (1, 4096), 3: (32, 128, 8)}[len(op.size_names)]
+        workload = op.workload(shape, "fp32")
+        choice = catalog.choose(workload, device)
+        assert choice
+        forms = [partial(choice.function, *Operands(workload, device, 0).arguments), public]
+        if not isinstance(result, tuple):
+            forms.append(partial(public, out=out if result.dim() else result))
+        kernel, *others = per_call_us(forms)
+        added = " us, or with out= ".join(f"{other - kernel:.1f}" for other in others)
+        print(f"{name:12} kernel {kernel:5.1f} us; the function adds {added} us")
+
+
+def report_alternation() -> None:
+    """Two pools of threads would spin against each other."""
+    x, ours, theirs = torch.randn(3, 1 << 18)
+    with tuner.autotune(trials=8):
+        tuner.gelu(x)
+    first, second = partial(tuner.gelu, x, out=ours), partial(torch.exp, x, out=theirs)
+    alone, other, both = per_call_us([first, second, lambda: (first(), second())])
+    print(f"tuner.gelu {alone:.0f} us and torch.exp {other:.0f} us; in turn {both:.0f} us")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(TUNER_DB=folder, TUNER_ON_MISS="error")
@@ -66,6 +107,8 @@ def main() -> None:
         report("torch")
         if torch.cuda.is_available():
             report("cublaslt")
+        report_small_operators()
+        report_alternation()
         for arguments in (("--help",), ("db", "best")):
             print(f"tuner {' '.join(arguments)}: {start_up_s(*arguments):.2f} s")
 

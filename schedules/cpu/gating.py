@@ -25,7 +25,12 @@ class CpuGating(GatingTemplate[CpuGatingConfig]):
     summary = "k rounds of vectorised maxima for each token"
     targets = ("cpu",)
     config_type = CpuGatingConfig
-    sources = (__name__, "tuner.schedules.cpu.elementary", *GatingTemplate.shared_parts)
+    sources = (
+        __name__,
+        "tuner.schedules.cpu.elementary",
+        "tuner.schedules.toolchain.linker",
+        *GatingTemplate.shared_parts,
+    )
     packages = ("apache-tvm",)
 
     def features(

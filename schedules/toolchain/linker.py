@@ -41,6 +41,34 @@ static int launch(Body body, void *data, int tasks) {
 void tuner_use_openmp(void) { __TVMBackendParallelLaunch = launch; }
 """
 
+# A second entry to a CPU kernel, which shows it each tensor under another shape: a view from torch
+# costs as much as a small kernel. `layouts` has each argument's rank (or -1), shape and strides.
+_RESHAPER = r"""
+#include <tvm/ffi/c_api.h>
+
+int __tvm_ffi_main(void *, const TVMFFIAny *, int32_t, TVMFFIAny *);
+
+int __tvm_ffi_reshaped(void *self, const TVMFFIAny *given, int32_t count, TVMFFIAny *result) {
+  int64_t *layouts = (int64_t *)given[0].v_int64;
+  TVMFFIAny arguments[count];
+  DLTensor views[count];
+  for (int i = 1; i < count; i++) {
+    int rank = *layouts++;
+    arguments[i] = given[i];
+    if (rank < 0) continue;
+    int is_object = given[i].type_index == kTVMFFITensor;
+    views[i] = *(DLTensor *)((char *)given[i].v_ptr + is_object * sizeof(TVMFFIObject));
+    views[i].ndim = rank;
+    views[i].shape = layouts;
+    views[i].strides = layouts + rank;
+    layouts += 2 * rank;
+    arguments[i].type_index = kTVMFFIDLTensorPtr;
+    arguments[i].v_ptr = &views[i];
+  }
+  return __tvm_ffi_main(self, arguments + 1, count - 1, result);
+}
+"""
+
 
 def c_compiler() -> list[str]:
     """The command of the C compiler: `CC`, or the first usual name on the path."""
@@ -54,14 +82,16 @@ def c_compiler() -> list[str]:
     raise ToolchainError(f"{problem}; install one (apt-get install gcc), or set CC")
 
 
-def link(library: str, objects: Sequence[str], threaded: bool) -> None:
+def link(library: str, objects: Sequence[str], on_cpu: bool) -> None:
     """Link a kernel. TVM's runtime and OpenMP stay undefined, and resolve when it is loaded."""
     command = [*c_compiler(), "-shared", "-fPIC", "-O2", "-o", library, *objects]
-    if threaded:
-        command += ["-x", "c", "-"]
+    if on_cpu:
+        from tvm_ffi.libinfo import include_paths
+
+        command += [*(f"-I{folder}" for folder in include_paths()), "-x", "c", "-"]
     done = subprocess.run(
         [*command, "-lm"],
-        input=_OPENMP_LAUNCHER,
+        input=_OPENMP_LAUNCHER + _RESHAPER,
         capture_output=True,
         text=True,
         env={**os.environ, "LC_ALL": "C"},

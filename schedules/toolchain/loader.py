@@ -5,12 +5,18 @@ from __future__ import annotations
 import ctypes
 import importlib.util
 import sys
-from functools import cache
+from array import array
+from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
 
 from tuner.schedules.template import KernelFunction
 from tuner.schedules.toolchain.errors import ToolchainError
 from tuner.schedules.toolchain.nvrtc import CUDA_FIX
+
+View = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
+
+_RESHAPERS: dict[KernelFunction, KernelFunction] = {}  # by the kernel that each is an entry to
 
 
 def _load_global(library: str | Path, fix: str) -> None:
@@ -45,7 +51,22 @@ def load_kernel(path: Path, target: str) -> KernelFunction:
     load_runtime(target)
     import tvm_ffi
 
-    function: KernelFunction = tvm_ffi.load_module(str(path))["main"]
+    module = tvm_ffi.load_module(str(path))
+    function: KernelFunction = module["main"]
     if target == "cpu":
         ctypes.CDLL(str(path)).tuner_use_openmp()
+    if module.implements_function("reshaped"):
+        _RESHAPERS[function] = module["reshaped"]
     return function
+
+
+def reshaping(kernel: KernelFunction, views: Sequence[View | None]) -> KernelFunction | None:
+    """A kernel that sees each argument through its view, at no cost; None if it cannot."""
+    if kernel not in _RESHAPERS:
+        return None
+    layouts = array("q")
+    for view in views:
+        layouts.extend([-1] if view is None else [len(view[0]), *view[0], *view[1]])
+    reshaped = partial(_RESHAPERS[kernel], layouts.buffer_info()[0])
+    reshaped.layouts = layouts  # type: ignore[attr-defined]  # keeps their memory alive
+    return reshaped

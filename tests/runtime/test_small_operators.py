@@ -111,11 +111,27 @@ def test_out_may_be_an_operand(draw):
     near(tuner.dot(x.flatten(), x.flatten(), out=draw(())), x.square().sum())
 
 
+def test_a_call_is_not_taken_for_an_earlier_one_of_its_size(draw):
+    x, weight = draw(M, K), draw(K)
+    for _ in range(2):
+        near(tuner.rms_norm(x, weight), functional.rms_norm(x, [K], weight, 1e-6))
+        assert len(tuner.rms_norm(x, weight, residual=draw(M, K))) == 2
+        assert tuner.rms_norm(x, weight.clone().requires_grad_()).requires_grad
+        with pytest.raises(tuner.MissError):
+            tuner.rms_norm(x, None)
+        with pytest.raises(TypeError, match=r"weight has dtype torch\.int32"):
+            tuner.rms_norm(x, weight.int())
+        with pytest.raises(ValueError, match="out has shape"):
+            tuner.rms_norm(x, weight, out=draw(K, M))
+
+
 def test_loaded_kernels_take_numbers_and_other_sizes(draw, target):
     x, weight = draw(M - 5, K), draw(K)
     norm = tuner.load("rms_norm", (M, K), "fp32", device=target)
     near(norm(x, weight), functional.rms_norm(x, [K], weight, 1e-6))
     near(norm(x, weight, eps=2), functional.rms_norm(x, [K], weight, 2))
+    with pytest.raises(TypeError, match="a must be a number, not NoneType"):
+        tuner.load("axpy", (M * K,), "fp32", device=target)(x=x, y=x)
     gating = tuner.load("gating", (M, K, 4), "fp32", device=target, renormalize=True)
     assert torch.equal(gating(x)[1], x.topk(4).indices.int())
     nearest = tuner.load("cosine_topk", (M, M, K, 4), "fp32", device=target)
@@ -154,6 +170,7 @@ X = torch.zeros(2, 8)
     [
         (lambda: tuner.add(X, X[0]), ValueError, r"y has shape \(8,\); it must be \(2, 8\)"),
         (lambda: tuner.add(X, 1.0), TypeError, "y must be a torch.Tensor, not float"),
+        (lambda: tuner.silu(None), TypeError, "x must be a torch.Tensor, not None"),
         (lambda: tuner.silu(X.int()), TypeError, "x has dtype torch.int32; it must be bf16"),
         (lambda: tuner.gelu(X, "erf?"), ValueError, "approximate"),
         (lambda: tuner.axpy(X, X, X), TypeError, "a must be a number, not Tensor"),

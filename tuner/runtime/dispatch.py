@@ -19,6 +19,7 @@ from tuner.runtime.arguments import check_out, check_tensors
 from tuner.runtime.catalog import Catalog, capturing, open_catalog
 from tuner.runtime.misses import miss_policy, miss_reporter
 from tuner.runtime.plans import Arguments, Plan, kernel_plan, place_of, plain_plan, takes
+from tuner.runtime.shortcuts import Shortcut, shortcut_to
 from tuner.schedules.device import Device, cpu_device, cuda_device
 from tuner.schedules.template import Template
 from tuner.search_db import database_path
@@ -26,6 +27,7 @@ from tuner.search_db import database_path
 Options = tuple[tuple[str, object], ...]  # as the caller gave them
 
 _MAX_PLANS = 1 << 15
+_SHORTCUTS = 4  # that a call tries, among those for its settings and its size
 _RECHECK_S = 0.5  # how often a miss looks for a new record
 
 # Set inside `tuner.autotune`, to what tunes a workload on a device with an index.
@@ -42,37 +44,49 @@ def device_of(device: torch.device) -> Device:
     return cuda_device(device.index) if device.type == "cuda" else cpu_device(_threads())
 
 
+def _signature(settings: object, operands: Arguments) -> tuple[object, ...]:
+    parts = [settings]
+    for t in operands:
+        if t is None or t.__class__ is float:
+            parts.append(t.__class__)
+        elif isinstance(t, PackedWeight):
+            parts += (t.format, t.data.device)
+        else:
+            parts += (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.requires_grad)
+    return tuple(parts)
+
+
 class Dispatcher:
     """Keeps a plan for each signature: all about a call that could change how it runs."""
 
     def __init__(self) -> None:
         self._plans: dict[object, Plan] = {}
+        self._shortcuts: dict[object, tuple[Shortcut, ...]] = {}
         self._lock = threading.RLock()
 
     def call(
         self, op: Operator, arguments: Arguments, out: Tensor | None, options: Options = ()
     ) -> Any:
-        signature: Any = [
-            op, options, _variable(b"TUNER_DB"), _variable(b"TUNER_BACKENDS"),
-            _tuning(), _grad_enabled(), _threads(),
-        ]  # fmt: skip
+        operands = arguments if out is None else (*arguments, out)
         try:
-            for t in arguments if out is None else (*arguments, out):
-                if t is None or t.__class__ is float:
-                    signature.append(t.__class__)
-                elif isinstance(t, PackedWeight):
-                    signature += (t.format, t.data.device)
+            settings = (
+                op, options, _variable(b"TUNER_DB"), _variable(b"TUNER_BACKENDS"), _tuning(),
+                _grad_enabled(), _threads(), out is None, getattr(arguments[op.lead], "nbytes", 0),
+            )  # fmt: skip
+            for absent, tensors, guard, known in self._shortcuts.get(settings, ()):
+                for at in absent:
+                    if operands[at] is not None:
+                        break
                 else:
-                    signature += (
-                        t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.requires_grad,
-                    )  # fmt: skip
-        except (AttributeError, RuntimeError):
+                    if guard(*tensors(operands)):
+                        plan: Plan | None = known
+                        break
+            else:
+                signature = _signature(settings, operands)
+                plan = self._plans.get(signature)
+        except (AttributeError, RuntimeError, TypeError):
             check_tensors(op, arguments, out)
-            raise
-        signature = tuple(signature)
-        try:
-            plan = self._plans.get(signature)
-        except TypeError:  # an option is a list, or the like
+            # An option may be a list, or the like.
             op.parse_options({name: value for name, value in options if value is not None})
             raise
         if plan is None:
@@ -83,9 +97,10 @@ class Dispatcher:
     def forget(self) -> None:
         """Choose again at the next call of each signature."""
         self._plans.clear()
+        self._shortcuts.clear()
 
     def _plan(
-        self, signature: object, op: Operator, arguments: Arguments, out: Any, options: Options
+        self, signature: Any, op: Operator, arguments: Arguments, out: Any, options: Options
     ) -> Plan:
         check_tensors(op, arguments, out)
         call = op.describe(arguments, dict(options))
@@ -107,6 +122,10 @@ class Dispatcher:
         if len(self._plans) >= _MAX_PLANS:
             self.forget()
         self._plans[signature] = plan
+        operands = arguments if out is None else (*arguments, out)
+        if place.type == "cpu" and (shortcut := shortcut_to(plan, operands)):
+            key = signature[0]
+            self._shortcuts[key] = (shortcut, *self._shortcuts.get(key, ()))[:_SHORTCUTS]
         return plan
 
     def _tuned_plan(

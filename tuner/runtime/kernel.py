@@ -47,10 +47,10 @@ class Kernel:
                 raise TypeError(f"a {self._op.name} kernel takes only {', '.join(names)} and out")
         if scalars := self._op.scalars:
             tensors = tuple(
-                as_number(name, scalars[name] if given is None else given)
+                as_number(name, scalars[name] if given is None and at > self._op.lead else given)
                 if name in scalars
                 else given
-                for name, given in zip(names, tensors, strict=True)
+                for at, (name, given) in enumerate(zip(names, tensors, strict=True))
             )
         return self._dispatcher.call(self._op, tensors, out, self._options)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import attrgetter, methodcaller
+from operator import attrgetter, itemgetter, methodcaller
 from typing import Any
 
 import torch
@@ -19,11 +19,12 @@ from tuner.ops.packed import PackedWeight
 from tuner.schedules import plain_template
 from tuner.schedules.device import Device
 from tuner.schedules.template import KernelFunction, Template, TorchTemplate
+from tuner.schedules.toolchain.loader import View, reshaping
 
 Arguments = Sequence[Any]  # the public function's tensors, with None for those left out
 Plan = Callable[[Arguments, Tensor | None], Any]
 Adapter = Callable[[Any], Tensor]
-Sources = list[tuple[int, Adapter | None]]  # for each input: its argument, and how to fit it
+Gather = Callable[[Arguments], Sequence[Any]]  # a kernel's inputs, from the caller's arguments
 
 
 @dataclass(frozen=True)
@@ -88,21 +89,31 @@ def kernel_plan(
     device = place_of(arguments)
     if isinstance(choice.template, TorchTemplate) and out is None:
         return plain_plan(op, call, device)
-    function = choice.function
-    if choice.scratch_bytes is not None:
-        function = _with_scratch(function, choice.scratch_bytes, device.type)
-    sources = [
-        (at, _adapter(choice.template, call.workload, operand, arguments[at]))
-        for operand in op.inputs(call.workload)
-        for at in [op.arguments.index(operand.name)]
+    template, outputs = choice.template, op.outputs(call.workload)
+    places = [op.arguments.index(operand.name) for operand in op.inputs(call.workload)]
+    fits = [
+        _fit(template, call.workload, operand, arguments[at])
+        for operand, at in zip(op.inputs(call.workload), places, strict=True)
     ]
-    outputs = op.outputs(call.workload)
-    plan = _allocating(function, sources, outputs, call, device.type)
+    gather = _gatherer(places, [adapter for adapter, _ in fits])
+
+    def bound(results: Sequence[View | None]) -> KernelFunction:
+        views, size = [*(view for _, view in fits), *results], choice.scratch_bytes
+        if size is None:
+            return _viewing(choice.function, views)
+        return _with_scratch(_viewing(choice.function, [*views, None]), size, device.type)
+
+    made = list(zip(outputs, call.result_shapes, strict=True))
+    plan = _allocating(
+        bound([None if t.shape == shape else (t.shape, t.strides()) for t, shape in made]),
+        gather,
+        [_allocator(operand, shape, device.type) for operand, shape in made],
+    )
     if out is not None:
-        direct = takes(choice.template, outputs[0], out)
-        plan = (
-            _into(function, sources, outputs[0], arguments, out, plan) if direct else _copied(plan)
-        )
+        plan = _copied(plan)
+        if takes(template, outputs[0], out):
+            function = bound([_view(outputs[0], out)])
+            plan = _into(function, gather, arguments, out, plan)
     return (
         _on_device(plan, device)
         if device.type == "cuda" and torch.cuda.device_count() > 1
@@ -110,37 +121,52 @@ def kernel_plan(
     )
 
 
-def _gather(sources: Sources, arguments: Arguments) -> list[Tensor]:
-    return [arguments[at] if adapt is None else adapt(arguments[at]) for at, adapt in sources]
+def _gatherer(places: Sequence[int], adapters: Sequence[Adapter | None]) -> Gather:
+    if any(adapters):
+        sources = list(zip(places, adapters, strict=True))
+        return lambda given: [given[at] if fit is None else fit(given[at]) for at, fit in sources]
+    return picker(places)
+
+
+def picker(places: Sequence[int]) -> Gather:
+    """Unlike a plain `itemgetter`, it gives a sequence for one place too."""
+    if len(places) == 1:
+        return itemgetter(slice(places[0], places[0] + 1))
+    return itemgetter(*places)
+
+
+def _viewing(function: KernelFunction, views: Sequence[View | None]) -> KernelFunction:
+    """A kernel that takes its tensors in the caller's shapes."""
+    viewers = [(at, _viewer(*view)) for at, view in enumerate(views) if view]
+    if not viewers:
+        return function
+
+    def through_torch(*tensors: Tensor) -> object:
+        flat = list(tensors)
+        for at, view in viewers:
+            flat[at] = view(flat[at])
+        return function(*flat)
+
+    return reshaping(function, views) or through_torch
 
 
 def _allocating(
-    function: KernelFunction, sources: Sources, outputs: Sequence[Operand], call: Call, target: str
+    function: KernelFunction, gather: Gather, allocators: Sequence[Callable[[], Tensor]]
 ) -> Plan:
-    results = [
-        (_allocator(operand, shape, target), operand.shape)
-        for shape, operand in zip(call.result_shapes, outputs, strict=True)
-    ]
-
-    def run_many(arguments: Arguments, out: Tensor | None) -> tuple[Tensor, ...]:
-        made = tuple(allocate() for allocate, _ in results)
-        flat = (tensor.view(shape) for tensor, (_, shape) in zip(made, results, strict=True))
-        function(*_gather(sources, arguments), *flat)
-        return made
-
-    (allocate, flat_shape), count = results[0], len(sources)
-    inputs_as_given = sources == [(at, None) for at in range(count)]
-    result_as_made = flat_shape == call.result_shapes[0]
-    flatten = _viewer(flat_shape, outputs[0].strides())
+    first, second = allocators[0], allocators[-1]  # no operator has more results
 
     def run_one(arguments: Arguments, out: Tensor | None) -> Tensor:
         """The usual case, where each microsecond shows beside torch's own call."""
-        result = allocate()
-        inputs = arguments[:count] if inputs_as_given else _gather(sources, arguments)
-        function(*inputs, result if result_as_made else flatten(result))
+        result = first()
+        function(*gather(arguments), result)
         return result
 
-    return run_one if len(results) == 1 else run_many
+    def run_two(arguments: Arguments, out: Tensor | None) -> tuple[Tensor, ...]:
+        results = (first(), second())
+        function(*gather(arguments), *results)
+        return results
+
+    return run_one if len(allocators) == 1 else run_two
 
 
 def _copied(allocating: Plan) -> Plan:
@@ -151,44 +177,43 @@ def _copied(allocating: Plan) -> Plan:
 
 
 def _into(
-    function: KernelFunction,
-    sources: Sources,
-    output: Operand,
-    arguments: Arguments,
-    out: Tensor,
-    allocating: Plan,
+    function: KernelFunction, gather: Gather, arguments: Arguments, out: Tensor, copied: Plan
 ) -> Plan:
-    plain = [at for at, _ in sources if isinstance(arguments[at], Tensor)]
-    extents, out_extent = [(at, _extent(arguments[at])) for at in plain], _extent(out)
-    flat, copied = out.shape == output.shape, _copied(allocating)
+    extents = [(at, -_extent(t)) for at, t in enumerate(arguments) if isinstance(t, Tensor)]
+    out_extent = _extent(out)
 
     def run(arguments: Arguments, out: Any) -> Any:
         start = out.data_ptr()
-        for at, extent in extents:
-            if -extent < arguments[at].data_ptr() - start < out_extent:
+        for at, before in extents:
+            if before < arguments[at].data_ptr() - start < out_extent:
                 return copied(arguments, out)  # the kernel would overwrite what it has yet to read
-        function(*_gather(sources, arguments), out if flat else out.view(*output.shape))
+        function(*gather(arguments), out)
         return out
 
     return run
 
 
-def _adapter(
+def _fit(
     template: Template[Any], workload: Workload, operand: Operand, tensor: Tensor | PackedWeight
-) -> Adapter | None:
+) -> tuple[Adapter | None, View | None]:
+    """What makes an argument into memory that the kernel takes, and how it must see that."""
     if not operand.shape:
-        return None
+        return None, None
     if isinstance(tensor, PackedWeight):
         derivation = template.derivation(workload)
-        return methodcaller("derived", derivation) if derivation else attrgetter("data")
-    shape = operand.shape
+        return methodcaller("derived", derivation) if derivation else attrgetter("data"), None
     if takes(template, operand, tensor):
-        return None if tensor.shape == shape else _viewer(shape, tensor.view(shape).stride())
-    allocate = _allocator(operand, tensor.shape, tensor.device.type)
+        return None, _view(operand, tensor)
+    allocate, shape = _allocator(operand, tensor.shape, tensor.device.type), operand.shape
     if operand.dtype == "fp4":  # torch cannot copy it
-        as_bytes = torch.uint8
-        return lambda t: allocate().view(as_bytes).copy_(t.view(as_bytes)).view(t.dtype).view(shape)
-    return lambda t: allocate().copy_(t).view(shape)
+        raw = torch.uint8
+        return lambda t: allocate().view(raw).copy_(t.view(raw)).view(t.dtype).view(shape), None
+    return lambda t: allocate().copy_(t).view(shape), None
+
+
+def _view(operand: Operand, tensor: Tensor) -> View | None:
+    shape = operand.shape
+    return None if tensor.shape == shape else (shape, tensor.view(shape).stride())
 
 
 def _extent(tensor: Tensor) -> int:

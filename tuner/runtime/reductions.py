@@ -66,7 +66,7 @@ def topk_gating(logits: Tensor, k: int, renormalize: bool = False) -> tuple[Tens
 
     Both are [..., k], largest first. With `renormalize`, each token's weights sum to one.
     """
-    options = (("k", _as_k(k)), ("renormalize", renormalize))
+    options = (("k", k if k.__class__ is int else _as_k(k)), ("renormalize", renormalize))
     results: tuple[Tensor, Tensor] = _call(_GATING, (logits,), None, options)
     return results
 
@@ -76,7 +76,9 @@ def cosine_topk(queries: Tensor, vectors: Tensor, k: int) -> tuple[Tensor, Tenso
 
     Both are [..., k], nearest first; distances are fp32. A zero vector is at distance 1 from all.
     """
-    results: tuple[Tensor, Tensor] = _call(_COSINE, (queries, vectors), None, (("k", _as_k(k)),))
+    results: tuple[Tensor, Tensor] = _call(
+        _COSINE, (queries, vectors), None, (("k", k if k.__class__ is int else _as_k(k)),)
+    )
     return results
 
 

@@ -1,0 +1,33 @@
+"""A quick way back to a CPU call's plan.
+
+Reading a signature from Python takes a microsecond for each tensor, as long as a small kernel runs.
+torch.compile's guard checks all of them in one call. It ignores alignment, as CPU kernels do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.ops.packed import PackedWeight
+from tuner.runtime.plans import Gather, Plan, picker
+
+# The operands that must be absent, what picks the tensors, their guard, and the plan that it leads
+# to. It is a plain tuple, since Python unpacks those fastest.
+Shortcut = tuple[Sequence[int], Gather, Callable[..., bool], Plan]
+
+
+def shortcut_to(plan: Plan, operands: Sequence[Any]) -> Shortcut | None:
+    """For operands just like these; None where a guard cannot tell."""
+    guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+    if guards is None or any(isinstance(operand, PackedWeight) for operand in operands):
+        return None
+    tensors = picker([at for at, operand in enumerate(operands) if isinstance(operand, Tensor)])
+    if any(tensor.__class__ not in (Tensor, torch.nn.Parameter) for tensor in tensors(operands)):
+        return None
+    guard = guards(*tensors(operands), dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    absent = [at for at, operand in enumerate(operands) if operand is None]
+    return absent, tensors, guard.check, plan
