@@ -33,6 +33,16 @@ def test_a_sliding_pipeline_is_timed_whole(tmp_path, target, monkeypatch):
     assert min(row.generated_us, row.late_us, row.vendor_us) > 0
 
 
+def test_a_selection_is_raced_against_the_usual_code(tmp_path, target, monkeypatch):
+    if target == "cpu":
+        monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    flags = ("--shape", "tokens=4", "--folder", tmp_path, "--target", target, "--trials", 2)
+    finish(start("-m", "tools.benchmark", "gating", *flags))
+    (row,) = results.read(tmp_path / "gating.csv").values()
+    assert (row.shape, row.vendor.removesuffix(".compile")) == ("4x128x8", "torch")
+    assert min(row.generated_us, row.late_us, row.vendor_us) > 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [(["gemv"], "unknown suite 'gemv'"), (["gemm-bf16", "--shape", "m=3"], "no workload of that")],

@@ -6,7 +6,9 @@ It resumes: the database keeps the trials, and the CSV file the workloads that a
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Annotated
 
 import typer
@@ -46,7 +48,7 @@ def main(
     device = find_device(target)
     folder.mkdir(parents=True, exist_ok=True)
     terminal.log_to_stderr()
-    failures = 0
+    failures, everything = 0, []
     with open_session(database_path(db), device, Settings(trials), write=True) as session:
         for name, workloads in chosen.items():
             path = folder / f"{name}.csv"
@@ -62,6 +64,10 @@ def main(
                 report.write_page(folder, name, rows)
                 report.write_plot(folder, name, rows)
                 print(f"{name}\n{report.summary(name, rows)}")
+                everything += report.with_a_peer(name, rows)
+    if len(chosen) > 1 and everything:
+        ratios = [result.speedup for result in everything]
+        print(f"all: geometric mean {geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}")
     if failures:
         raise typer.Exit(1)
 
@@ -84,12 +90,9 @@ def _earlier(path: Path, device: Device) -> dict[str, Result]:
 
 
 def _measure(session: Session, suite: Suite, workloads: Sequence[Workload]) -> list[Result]:
-    if suite.pipeline:
-        from tools.benchmark import pipelines
-
-        races = pipelines.tune(session, workloads)
-    else:
-        races = _tune(session, workloads)
+    # Those that race in this process import torch.
+    tune = import_module(f"tools.benchmark.{suite.race}").tune if suite.race else _tune
+    races = tune(session, workloads)
     measured = []
     for workload, race in races.items():
         try:

@@ -7,16 +7,14 @@ peer is a compiled quantise-and-lift, the vendor's best product, and a compiled 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from tools.benchmark.results import LATE, RACE_S, Result
-from tuner.candidates import Candidate, best_standing
+from tools.benchmark import winners
+from tools.benchmark.results import LATE, Result
 from tuner.measure import timing
 from tuner.measure.operands import Operands, compare
-from tuner.measure.results import Timing
 from tuner.ops import Workload, get_operator
 from tuner.ops.dtypes import DTYPES
 from tuner.ops.gemm import mnk, x_columns
@@ -59,17 +57,18 @@ def _race(session: Session, workload: Workload) -> Result:
 
     def ours(knobs: Mapping[str, str]) -> timing.Launch:
         quantize, product = (
-            _load(session, part, Candidate(best.template, best.config.changed(knobs)))
-            for part in (_quantizing(workload), workload)
-            for best in [_winner(session, part)]
+            winners.load_ours(session, part, knobs) for part in (_quantizing(workload), workload)
         )
         return lambda arguments: (quantize(x, codes, x_scale[:, None]), product(*arguments))
 
     torch.compiler.reset()  # or it gives up after a few shapes
     lifted = torch.compile(_lifter(workload), dynamic=False)
     rescaled = torch.compile(_rescaled, dynamic=False)
-    vendor, sums = _winner(session, _unscaled(workload), generated=False), torch.empty_like(y)
-    product = _load(session, _unscaled(workload), vendor)
+    vendor, sums = (
+        winners.winner(session, _unscaled(workload), generated=False),
+        torch.empty_like(y),
+    )
+    product = winners.load(session, _unscaled(workload), vendor)
     derivation = vendor.template.derivation(workload)
     weights = data.derived(derivation) if derivation else {}
 
@@ -79,7 +78,7 @@ def _race(session: Session, workload: Workload) -> Result:
         result: Tensor = rescaled(sums, own_scale, w_scale)
         return result
 
-    launches = (ours({}), ours(LATE), peer)
+    launches = ours({}), ours(LATE)
     launches[0](data.arguments)
     # A compiled division may round a few codes the other way.
     compare(
@@ -88,30 +87,7 @@ def _race(session: Session, workload: Workload) -> Result:
         y.double(),
         Tolerance(2**-5, float(y.float().std()) / 8),
     )
-    samples = timing.time_together([timing.make_timer(f, data) for f in launches], RACE_S)
-    times = (round(Timing.of(own).latency_us, 3) for own in samples)
-    best = _winner(session, workload)
-    row: dict[str, Any] = dict(zip(("generated_us", "late_us", "vendor_us"), times, strict=True))
-    row |= {"device": str(session.device), "vendor": vendor.template.backend, "scratch_bytes": 0}
-    return Result.of(
-        workload, row | {"template": best.template.name, "config": best.config.to_json()}
-    )
-
-
-def _winner(session: Session, workload: Workload, generated: bool = True) -> Candidate:
-    for winner in session.database.winners(**session.device.to_json(), **workload.to_json()):
-        standing = best_standing(winner, generated)
-        if standing and (candidate := Candidate.of(standing.trial)):
-            return candidate
-    raise RuntimeError(f"{workload} has no winner")
-
-
-def _load(session: Session, workload: Workload, candidate: Candidate) -> Callable[..., object]:
-    device = session.device
-    kernel = candidate.load(workload, device, session.build(candidate, workload).library)
-    size = candidate.scratch_bytes(workload, device)
-    scratch = [] if size is None else [torch.empty(size, dtype=torch.int8, device=device.target)]
-    return lambda *tensors: kernel(*tensors, *scratch)
+    return winners.race(session, data, launches, {vendor.template.backend: peer})
 
 
 def _lifter(workload: Workload) -> Callable[[Tensor], tuple[Tensor, Tensor]]:

@@ -10,13 +10,13 @@ from tools.benchmark.suites import SUITES
 _FEW_ROWS = 128
 
 
-def _with_a_peer(name: str, results: Sequence[Result]) -> list[Result]:
+def with_a_peer(name: str, results: Sequence[Result]) -> list[Result]:
     return [result for result in results if SUITES[name].peer in (None, result.vendor)]
 
 
 def summary(name: str, results: Sequence[Result]) -> str:
     """Speed-ups over the fastest vendor kernel, as a Markdown table."""
-    results = _with_a_peer(name, results)
+    results = with_a_peer(name, results)
     few = [result for result in results if result.sizes[0] <= _FEW_ROWS]
     lines = [
         "| Workloads | Count | Geometric mean | Lowest | Slower | Without early start | Lowest |",
@@ -60,7 +60,7 @@ def write_page(folder: Path, name: str, results: Sequence[Result]) -> None:
 def write_plot(folder: Path, name: str, results: Sequence[Result]) -> None:
     from matplotlib.figure import Figure
 
-    device, results = results[0].device, _with_a_peer(name, results)
+    device, results = results[0].device, with_a_peer(name, results)
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     speed, roofline = figure.subplots(1, 2)
     rows = [result.sizes[0] for result in results]

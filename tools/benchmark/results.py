@@ -57,7 +57,9 @@ def floor_us(workload: Workload, device: str) -> float:
     if device not in _PEAKS:
         return 0
     op, (bytes_per_us, flops_per_us) = get_operator(workload.op), _PEAKS[device]
-    arithmetic = op.flops(workload) / (flops_per_us * _RATES[workload.dtype])
+    # Cosine top-k takes fp32 to the tensor cores, as three products of halves.
+    split = (workload.op, workload.dtype) == ("cosine_topk", "fp32")
+    arithmetic = op.flops(workload) / (flops_per_us * (1 / 3 if split else _RATES[workload.dtype]))
     if workload.sparsity != DENSE:  # twice the rate, over the lifted K
         k = workload.shape["k"]
         arithmetic *= PATTERNS[workload.sparsity].lifted_k(k, workload.dtype) / k / 2

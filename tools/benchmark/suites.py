@@ -19,7 +19,12 @@ _ALL_LAYERS = [layer for layers in LAYERS.values() for layer in layers]
 _GEMMS = [*((m, n, k) for m in _ROWS for n, k in _ALL_LAYERS), *((s, s, s) for s in _SIZES)]
 _SPARSE = [(m, n, k) for m in _SIZES for n, k in _ALL_LAYERS]
 _GATING = [(tokens, 128, 8) for tokens in (1, 4, 64, 512, 4096, 32768)]
-_MATRICES = [*((m, 4096) for m in (1, 64, 1024, 16384)), (16384, 128), (64, 262144)]
+_MATRICES = [*((m, 4096) for m in (1, 64, 1024, 16384)), (16384, 128), (64, 50257), (64, 262144)]
+_COSINES = [
+    (1, 100_000, 384, 10), (16, 100_000, 384, 10), (1200, 1024, 128, 10), (1200, 1024, 128, 100),
+    (1000, 100_000, 128, 10), (5000, 5000, 512, 10), (5000, 5000, 512, 100),
+    (16384, 16384, 1024, 10), (10_000, 1_000_000, 128, 10),
+]  # fmt: skip
 _VECTORS = [(4**power,) for power in range(6, 14)]
 _CPU_MATRICES = [(m, 4096) for m in (1, 16, 256, 4096)]
 _OF_MATRICES = ("rms_norm", "layer_norm", "softmax", "swiglu")
@@ -36,7 +41,7 @@ class Suite:
     note: str = ""  # what a reader of its page must know of the peer
     peer: str | None = None  # the only vendor whose rows count in the summary
     sparsity: str = DENSE
-    pipeline: bool = False  # timed from bf16 activations, with the quantising
+    race: str | None = None  # the module that times it, if its peer is no template
 
     def workloads(self) -> list[Workload]:
         op = get_operator(self.op)
@@ -75,14 +80,22 @@ SUITES = {
     "sparse-int8": _sparse("int8", {"out_dtype": "int32"}),
     **{
         f"sliding-{dtype}-{pattern.replace(':', '-')}": Suite(
-            "gemm", dtype, _SPARSE, {"lifted": True}, _PIPELINE, "cusparselt", pattern, True
+            "gemm", dtype, _SPARSE, {"lifted": True}, _PIPELINE, "cusparselt", pattern, "pipelines"
         )
         for dtype in ("fp8", "int8")
         for pattern in ("4:6", "6:8", "14:16")
     },
-    "gating": Suite("topk_gating", "fp16", _GATING),
-    **{name.replace("_", "-"): Suite(name, "bf16", _MATRICES) for name in _OF_MATRICES},
-    **{name: Suite(name, "bf16", _VECTORS) for name in _OF_VECTORS},
+    "gating": Suite("topk_gating", "fp16", _GATING, race="usual"),
+    "cosine-topk": Suite("cosine_topk", "fp32", _COSINES, race="usual"),
+    "cpu-cosine-topk": Suite("cosine_topk", "fp32", _COSINES[:6], race="usual"),
+    "cpu-gating": Suite(
+        "topk_gating", "fp32", [(m * k // 128, 128, 8) for m, k in _CPU_MATRICES], race="usual"
+    ),
+    **{
+        name.replace("_", "-"): Suite(name, "bf16", _MATRICES, race="usual")
+        for name in _OF_MATRICES
+    },
+    **{name: Suite(name, "bf16", _VECTORS, race="usual") for name in _OF_VECTORS},
     **{
         f"cpu-{name.replace('_', '-')}": Suite(name, "fp32", _CPU_MATRICES) for name in _OF_MATRICES
     },

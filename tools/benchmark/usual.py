@@ -1,0 +1,68 @@
+"""A small operator against torch as people write it, both eager and through `torch.compile`.
+
+The torch templates of the two selections take care over ties and values that are not finite, and
+so are slower than the usual code. That would make them weak peers.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from tools.benchmark import winners
+from tools.benchmark.results import LATE, Result
+from tuner.measure.operands import Operands
+from tuner.ops import Workload, get_operator
+from tuner.schedules import plain_template
+from tuner.search.session import Session
+from tuner.search.sweep import search_in
+
+
+def _gating(logits: Tensor, k: int) -> object:
+    return logits.float().softmax(-1).topk(k)
+
+
+def _cosine(queries: Tensor, vectors: Tensor, k: int) -> object:
+    cosines, ids = (normalize(queries) @ normalize(vectors).T).topk(k)
+    return 1 - cosines, ids
+
+
+_SELECTIONS: dict[str, Callable[..., object]] = {"topk_gating": _gating, "cosine_topk": _cosine}
+
+
+def tune(session: Session, workloads: Sequence[Workload]) -> dict[Workload, Callable[[], Result]]:
+    """Tune these. Each function then times one."""
+    search_in(session, workloads)
+    return {workload: partial(_race, session, workload) for workload in workloads}
+
+
+def _race(session: Session, workload: Workload) -> Result:
+    op, data = get_operator(workload.op), Operands(workload, session.device, seed=0)
+    ours = [winners.load_ours(session, workload, knobs) for knobs in ({}, LATE)]
+    for kernel in ours:
+        data.poison_outputs()
+        kernel(*data.arguments)
+        data.check(op.tolerance(workload))
+    inputs = op.named(workload, data.arguments[: len(op.inputs(workload))])
+    for tensor in filter(torch.is_tensor, inputs.values()):
+        tensor.normal_()  # the extreme values of test data could slow a peer down
+    arguments = [inputs.get(name) for name in op.arguments]
+
+    usual: Callable[..., object] = plain_template(op.name).function(workload)
+    if op.name in _SELECTIONS:
+        usual = partial(_SELECTIONS[op.name], k=workload.shape["k"])
+    torch.compiler.reset()  # or it gives up after a few shapes
+    forms = {"torch": usual, "torch.compile": torch.compile(usual, dynamic=False)}
+    peers = {name: partial(_call, form, arguments) for name, form in forms.items()}
+    launches = [partial(_call, kernel, data.arguments) for kernel in ours]
+    for launch in peers.values():
+        launch(())  # compiles
+    return winners.race(session, data, launches, peers)
+
+
+def _call(function: Callable[..., object], arguments: Sequence[Any], _: object) -> object:
+    """No operand is a weight, so there is no rotation to follow."""
+    return function(*arguments)

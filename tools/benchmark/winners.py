@@ -1,0 +1,58 @@
+"""Stored winners, for races in this process against code that is no template."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from tools.benchmark.results import RACE_S, Result
+from tuner.candidates import Candidate, best_standing
+from tuner.measure import timing
+from tuner.measure.operands import Operands
+from tuner.measure.results import Timing
+from tuner.ops import Workload
+from tuner.search.session import Session
+
+
+def winner(session: Session, workload: Workload, generated: bool = True) -> Candidate:
+    for stored in session.database.winners(**session.device.to_json(), **workload.to_json()):
+        standing = best_standing(stored, generated)
+        if standing and (candidate := Candidate.of(standing.trial)):
+            return candidate
+    raise RuntimeError(f"{workload} has no winner")
+
+
+def load(session: Session, workload: Workload, candidate: Candidate) -> Callable[..., object]:
+    device = session.device
+    kernel = candidate.load(workload, device, session.build(candidate, workload).library)
+    size = candidate.scratch_bytes(workload, device)
+    scratch = [] if size is None else [torch.empty(size, dtype=torch.int8, device=device.target)]
+    return lambda *tensors: kernel(*tensors, *scratch)
+
+
+def load_ours(
+    session: Session, workload: Workload, knobs: Mapping[str, str]
+) -> Callable[..., object]:
+    """The best generated kernel, with these knobs changed."""
+    best = winner(session, workload)
+    return load(session, workload, Candidate(best.template, best.config.changed(knobs)))
+
+
+def race(
+    session: Session,
+    data: Operands,
+    ours: Sequence[timing.Launch],
+    peers: Mapping[str, timing.Launch],
+) -> Result:
+    """Ours, as tuned and without an early start, against the fastest of the peers."""
+    timers = [timing.make_timer(launch, data) for launch in (*ours, *peers.values())]
+    samples = timing.time_together(timers, RACE_S)
+    generated_us, late_us, *theirs = (round(Timing.of(own).latency_us, 3) for own in samples)
+    vendor_us, vendor = min(zip(theirs, peers, strict=True))
+    best = winner(session, data.workload)
+    row = {
+        "generated_us": generated_us, "late_us": late_us, "vendor_us": vendor_us, "vendor": vendor,
+        "device": str(session.device), "template": best.template.name,
+        "config": best.config.to_json(),
+        "scratch_bytes": best.scratch_bytes(data.workload, session.device) or 0,
+    }  # fmt: skip
+    return Result.of(data.workload, row)
