@@ -11,24 +11,13 @@ from tvm.script import tirx as T
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves no bits for a fraction
 _LN2_HIGH = 0.693359375  # of few bits, so that its product with a whole number is exact
-# Weighted least-squares fits at Chebyshev nodes, highest power first.
-_EXP = (
-    0.00137488231,
-    0.00836962837,
-    0.0416696463,
-    0.166665125,
-    0.499999879,
-)  # (exp(r) - 1 - r) / r^2, to 1e-8
-_LOG_TAIL = (
-    4.24087334e-06,
-    -2.25061977e-05,
-    -0.000342928282,
-    0.00520438102,
-    -0.0365875893,
-    -0.318237926,
-    -0.797892096,
-    -0.693147057,
-)  # the log of the normal tail, over 0 to 5.7
+# Weighted fits at Chebyshev nodes, highest power first. (exp(r) - 1 - r) / r^2, to 1e-8:
+_EXP = (0.00137488231, 0.00836962837, 0.0416696463, 0.166665125, 0.499999879)
+# The fourth root of erfc, from 0 to 4:
+_ERFC_ROOT = (
+    -6.28517979e-05, 0.000766401332, -0.00284258154, -0.000412257281, 0.0182565513, 0.0155189927,
+    -0.119357731, -0.28209684, 1,
+)  # fmt: skip
 
 
 def _horner(x: Any, coefficients: Sequence[float]) -> Any:
@@ -51,10 +40,10 @@ def _exp(x: Any) -> Any:
 
 
 def _erf(x: Any) -> Any:
-    """Within 2e-7."""
-    size = T.min(T.abs(x) * T.float32(math.sqrt(2)), T.float32(5.7))
-    value = T.float32(1) - T.float32(2) * _exp(_horner(size, _LOG_TAIL))
-    return T.Select(x < T.float32(0), -value, value)
+    """Within 6e-7, and exactly one in size from 4 on."""
+    root = _horner(T.min(T.abs(x), T.float32(4)), _ERFC_ROOT)
+    size = T.reinterpret("int32", T.float32(1) - (root * root) * (root * root))
+    return T.reinterpret("float32", size ^ T.reinterpret("int32", x) >> 31 << 31)
 
 
 def expanded(func: tirx.PrimFunc) -> tirx.PrimFunc:
