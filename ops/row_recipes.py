@@ -33,6 +33,8 @@ class Pass:
     number: Callable[..., Any]  # of the row and of each term's total
     update: Callable[[Row, Any], Any] = lambda row, value: value  # applied first, and lasting
     keeps: bool = False  # whether the updated values are dearer to compute again than to store
+    # Of the first term's total: whether `number` will ignore the second's.
+    suffices: Callable[[Any], Any] | None = None
     # For the online form of a second pass: a term's total over `count` values, once the first
     # pass's number has moved. It takes the row, the term, the total, the count, and old less new.
     rebase: Callable[..., Any] | None = None
@@ -41,14 +43,19 @@ class Pass:
 def _squares(update: Callable[[Row, Any], Any], rebase: Callable[..., Any] | None = None) -> Pass:
     """Its number is what normalises the updated values."""
 
+    def fits(plain: Any) -> Any:
+        return plain < T.float32(3e38)
+
     def factor(row: Row, plain: Any, tiny: Any) -> Any:
         usual = T.float32(1 / _SMALL) / T.sqrt(plain / row.width + row.eps)
-        return T.Select(plain < T.float32(3e38), usual, T.float32(_TINY) / T.sqrt(tiny / row.width))
+        return T.Select(fits(plain), usual, T.float32(_TINY) / T.sqrt(tiny / row.width))
 
     def square(scale: float) -> Callable[[Any], Any]:
         return lambda value: (value * T.float32(scale)) * (value * T.float32(scale))
 
-    return Pass("sum", (square(1 / _SMALL), square(_TINY)), factor, update, rebase=rebase)
+    return Pass(
+        "sum", (square(1 / _SMALL), square(_TINY)), factor, update, suffices=fits, rebase=rebase
+    )
 
 
 def _shifted(row: Row, value: Any) -> Any:

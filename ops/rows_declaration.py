@@ -16,11 +16,12 @@ from tuner.ops.rows_online import find_numbers
 from tuner.ops.workload import Workload
 
 
-def declare(workload: Workload, online_lanes: int = 0) -> tirx.PrimFunc:
+def declare(workload: Workload, online_lanes: int = 0, skips: bool = True) -> tirx.PrimFunc:
     """It names every operand that there can be.
 
     A row has the reductions `reduce0`, `reduce1`, … and the maps `add`, `keep` and `result`.
     Each pass ends in a block for its number. With `online_lanes`, two passes share one read.
+    With `skips`, a total that will be ignored is taken over no values.
     """
     m, k = (tirx.Var(name, "int64") for name in "mk")
     dtype, kind = workload.dtype, DTYPES[workload.dtype].long_name
@@ -39,11 +40,14 @@ def declare(workload: Workload, online_lanes: int = 0) -> tirx.PrimFunc:
                 kept = T.sblock_alloc_buffer((k,), "float32")
                 write_block("keep", k, kept, (), value)
                 value = kept.__getitem__
-            totals = []
+            totals: list[Any] = []
             for term in step.terms:
                 reducer = partial(combine, step.reducer), identity(step.reducer)
+                extent = k
+                if skips and totals and step.suffices:
+                    extent = T.Select(step.suffices(totals[0]), T.int64(0), k)
                 totals.append(
-                    reduce_block(f"reduce{count}", k, partial(_then, value, term), *reducer)
+                    reduce_block(f"reduce{count}", extent, partial(_then, value, term), *reducer)
                 )
                 count += 1
             number = step.number(row, *totals)

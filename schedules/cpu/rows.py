@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class CpuRowsConfig(Config):
     vectors: int = knob(1, 2, 4, 8)  # each has partial totals of its own
     parallel: bool = knob(False, True)  # over rows, or over parts of a lone vector
+    prefetch: bool = knob(False, True)  # of the next row
 
 
 class CpuRows(RowsTemplate[CpuRowsConfig]):
@@ -30,6 +31,7 @@ class CpuRows(RowsTemplate[CpuRowsConfig]):
     sources = (
         __name__,
         "tuner.schedules.cpu.elementary",
+        "tuner.schedules.cpu.prefetch",
         "tuner.schedules.cpu.reduction",
         "tuner.schedules.edges",
         "tuner.schedules.toolchain.linker",
@@ -40,6 +42,8 @@ class CpuRows(RowsTemplate[CpuRowsConfig]):
     def waste(self, config: CpuRowsConfig, workload: Workload, device: Device) -> str | None:
         if config.parallel and device.units == 1:
             return "there is one thread"
+        if config.prefetch and extents(workload)[0] == 1:
+            return "there is no next row"
         if config.vectors > 1 and config.vectors * vector_lanes(device) > extents(workload)[1]:
             return "the row is too short for any of it to be vectorised"
         return None
@@ -62,7 +66,7 @@ class CpuRows(RowsTemplate[CpuRowsConfig]):
         from tvm import s_tir
 
         from tuner.schedules import edges
-        from tuner.schedules.cpu import elementary
+        from tuner.schedules.cpu import elementary, prefetch
         from tuner.schedules.cpu.reduction import vectorise_reduction
 
         sch = s_tir.Schedule(get_operator(self.op).declare(workload))
@@ -73,9 +77,13 @@ class CpuRows(RowsTemplate[CpuRowsConfig]):
                 parts = device.units if config.parallel and lone else 1
                 vectorise_reduction(sch, block, span, parts)
             elif name in ("add", "keep", "result"):
-                _, lane = sch.split(sch.get_loops(block)[0], [None, span])
+                step, lane = sch.split(sch.get_loops(block)[0], [None, span])
                 sch.vectorize(lane)
                 edges.mark(sch, lane)
+                if name == "result" and config.prefetch:
+                    prefetch.mark(sch, step, span)
         if config.parallel and not lone:
             sch.parallel(sch.get_loops(row)[0])
-        return elementary.expanded(edges.split_edges(sch.mod["main"]))
+        func = sch.mod["main"]
+        func = prefetch.next_row(func, func.params[0], sch.get(row).iter_vars[0].var)
+        return elementary.expanded(edges.split_edges(func))

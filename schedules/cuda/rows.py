@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tuner.ops import Workload, get_operator
+from tuner.ops import ROWS, Workload, get_operator
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import Config, knob
 from tuner.schedules.rows_base import RowsTemplate, blocks_of
@@ -28,6 +28,7 @@ class PortableRows(RowsTemplate[PortableRowsConfig]):
     config_type = PortableRowsConfig
     sources = (__name__, "tuner.schedules.toolchain.nvrtc", *RowsTemplate.shared_parts)
     packages = ("apache-tvm", "nvrtc")
+    online = False
 
     def applies(self, workload: Workload, device: Device) -> bool:
         return device.capability >= 80 and extents(workload)[0] < 2**31
@@ -46,7 +47,14 @@ class PortableRows(RowsTemplate[PortableRowsConfig]):
         return {"waves": waves, "estimate_us": 2 + waves * (1 + 0.4 * ceil_div(width, threads))}
 
     def declared(self, config: PortableRowsConfig, workload: Workload) -> PrimFunc:
-        return get_operator(self.op).declare(workload)
+        from tuner.ops.rows_declaration import declare
+
+        op = get_operator(self.op)
+        if op not in ROWS:
+            return op.declare(workload)
+        # TVM cannot place barriers around a loop whose extent is in shared memory.
+        rows = declare(workload, config.threads_per_row * self.online, skips=False)
+        return op.signed(rows, workload)
 
     def trace(self, config: PortableRowsConfig, workload: Workload, device: Device) -> PrimFunc:
         from tvm import s_tir
@@ -72,11 +80,7 @@ class OnlineRows(PortableRows):
     """For the operators of two passes; one of a single pass reads its row only twice anyway."""
 
     summary = "sm_80 or later, any size: one read for a row's statistics, and one for its result"
+    online = True
 
     def __init__(self, op: str) -> None:
         self.op, self.name = op, f"cuda.online_{op}"
-
-    def declared(self, config: PortableRowsConfig, workload: Workload) -> PrimFunc:
-        from tuner.ops.rows_declaration import declare
-
-        return get_operator(self.op).signed(declare(workload, config.threads_per_row), workload)
