@@ -37,17 +37,34 @@ def distance_of(cosine: Any) -> Any:
 
 
 @T.inline
+def _make_room(lists: Any, at: Any, place: Any, distance: Any, count: int) -> None:
+    """Move farther entries down into `place`, `count` at a time."""
+    distances, ids = T.meta_var(lists)
+    moved, moved_ids = T.meta_var([T.alloc_local((count,), entries.dtype) for entries in lists])
+    while T.And(place[0] - count >= at, distances[T.max(place[0] - count, at)] > distance):
+        first: T.int64 = place[0] - count
+        for i in T.unroll(count):
+            moved[i] = distances[first + i]
+            moved_ids[i] = ids[first + i]
+        for i in T.unroll(count):
+            distances[first + 1 + i] = moved[i]
+        for i in T.unroll(count):
+            ids[first + 1 + i] = moved_ids[i]
+        place[0] = first
+
+
+@T.inline
 def _insert(lists: Any, at: Any, k: Any, value: Any, index: Any) -> None:
     distances, ids = T.meta_var(lists)
     distance: T.float32 = value  # TVM cannot place barriers for shared memory in a condition
     if distance < distances[at + k - 1]:
-        place: T.int64 = at + k - 1
-        while T.And(place > at, distances[T.max(place - 1, at)] > distance):
-            distances[place] = distances[place - 1]
-            ids[place] = ids[place - 1]
-            place = place - 1
-        distances[place] = distance
-        ids[place] = T.cast(index, "int32")
+        place = T.alloc_local((1,), "int64")
+        place[0] = at + k - 1
+        if k > 16:
+            _make_room(lists, at, place, distance, 8)
+        _make_room(lists, at, place, distance, 1)
+        distances[place[0]] = distance
+        ids[place[0]] = T.cast(index, "int32")
 
 
 def _floats(*shape: Any) -> Any:

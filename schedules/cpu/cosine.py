@@ -78,7 +78,7 @@ class CpuCosine(CosineTemplate[CpuCosineConfig]):
         tile = ceil_div(dim, config.tile_dim) * (multiply + pack)
         tile += across * along * (0.7 + 0.5 * self.stores_scores)
         inserted = insertions(k, vectors / config.parts) * config.parts
-        cycles = layout.query_tiles * layout.vector_tiles * tile + queries * inserted * (40 + k)
+        cycles = layout.query_tiles * layout.vector_tiles * tile + queries * inserted * (80 + k / 2)
         tasks = layout.query_tiles * (layout.vector_tiles if self.stores_scores else config.parts)
         share = ceil_div(tasks, device.units) / tasks
         measure = (queries + vectors) * (60 + 2 * dim / lanes) / device.units
