@@ -46,14 +46,14 @@ def nearest_code(value: Any, dtype: str) -> Any:
     """As an int32."""
     is_nan = size_bits(value) > 0x7F800000
     if dtype == "int8":
-        rounded = _nearest_integer(T.min(T.max(value, T.float32(-128)), T.float32(127)))
+        rounded = nearest_integer(T.min(T.max(value, T.float32(-128)), T.float32(127)))
         return T.Select(is_nan, 0, rounded)
     fraction, bias, nan = (3, 7, _FP8_NAN) if dtype == "fp8" else (1, 1, 0)
     size = T.min(T.abs(value), T.float32(LARGEST[dtype]))
     bits, dropped = T.reinterpret("int32", size), 23 - fraction
     to_even = bits + (1 << dropped - 1) - 1 + (bits >> dropped & 1)
     normal = (to_even >> dropped) - ((127 - bias) << fraction)
-    subnormal = _nearest_integer(size * T.float32(2.0 ** (bias - 1 + fraction)))
+    subnormal = nearest_integer(size * T.float32(2.0 ** (bias - 1 + fraction)))
     code = T.Select(size < T.float32(2.0 ** (1 - bias)), subnormal, normal)
     negative = T.reinterpret("int32", value) < 0 if dtype == "fp8" else value < T.float32(0)
     return T.Select(is_nan, nan, T.Select(negative, code + (1 << DTYPES[dtype].bits - 1), code))
@@ -64,7 +64,7 @@ def size_bits(value: Any) -> Any:
     return T.reinterpret("int32", value) & 0x7FFFFFFF
 
 
-def _nearest_integer(value: Any) -> Any:
+def nearest_integer(value: Any) -> Any:
     """Of a small fp32: adding 1.5 * 2^23 leaves no bits for a fraction."""
     return T.reinterpret("int32", value + T.float32(1.5 * 2**23)) - 0x4B400000
 

@@ -39,6 +39,7 @@ class CpuCosine(CosineTemplate[CpuCosineConfig]):
     sources = (
         __name__,
         "tuner.schedules.cpu.cosine_schedule",
+        "tuner.schedules.cpu.packing",
         "tuner.schedules.cpu.reduction",
         "tuner.schedules.edges",
         "tuner.schedules.toolchain.linker",

@@ -5,6 +5,7 @@ from tvm import s_tir, tirx
 from tuner.ops.cosine_declaration import declare
 from tuner.ops.cosine_tiling import Tiling
 from tuner.schedules import edges
+from tuner.schedules.cpu import packing
 from tuner.schedules.cpu.cosine import CpuCosineConfig
 from tuner.schedules.cpu.reduction import vectorise_reduction
 from tuner.schedules.device import Device, vector_lanes
@@ -36,7 +37,6 @@ def _multiply(sch: s_tir.Schedule, config: CpuCosineConfig, device: Device) -> N
     """A register tile, over blocks of unit vectors that are made a `tile_dim` at a time."""
     product, lanes = sch.get_sblock("product"), vector_lanes(device)
     queries, vectors = sch.get_sblock("unit_queries"), sch.get_sblock("unit_vectors")
-    width = config.registers * lanes
     j, i, r = sch.get_loops(product)
     row_tile, row = sch.split(j, [None, config.rows(device)])
     panel, register, lane = sch.split(i, [None, config.registers, lanes])
@@ -44,22 +44,8 @@ def _multiply(sch: s_tir.Schedule, config: CpuCosineConfig, device: Device) -> N
     sch.reorder(r_block, panel, row_tile, r_step, row, register, lane)
     sch.compute_at(queries, r_block, preserve_unit_loops=True)
     sch.compute_at(vectors, r_block, preserve_unit_loops=True)
-
-    sch.transform_layout(queries, ("write", 0), lambda i, r: (i // width, r, i % width))
-    i, r = sch.get_loops(queries)[-2:]
-    i_outer, i_inner = sch.split(i, [None, lanes])
-    r_outer, r_inner = sch.split(r, [None, 8])
-    sch.reorder(i_outer, r_outer, r_inner, i_inner)
-    sch.unroll(r_inner)
-    sch.vectorize(i_inner)
-    edges.mark(sch, r_inner)
-
-    _, r_inner = sch.split(sch.get_loops(vectors)[-1], [None, lanes])
-    sch.vectorize(r_inner)
-    edges.mark(sch, r_inner)
-    # An odd number of cache lines between rows, or all of a tile's rows land in one L1 set.
-    sch.storage_align(vectors, 0, axis=0, factor=32, offset=16)
-
+    packing.pack_panels(sch, queries, config.registers * lanes, lanes)
+    packing.pack_rows(sch, vectors, lanes)
     sch.unroll(row)
     sch.unroll(register)
     sch.vectorize(lane)

@@ -9,7 +9,8 @@ import tvm_ffi
 from tvm import tirx
 from tvm.script import tirx as T
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves no bits for a fraction
+from tuner.ops.expressions import nearest_integer
+
 _LN2_HIGH = 0.693359375  # of few bits, so that its product with a whole number is exact
 # Weighted fits at Chebyshev nodes, highest power first. (exp(r) - 1 - r) / r^2, to 1e-8:
 _EXP = (0.00137488231, 0.00836962837, 0.0416696463, 0.166665125, 0.499999879)
@@ -30,10 +31,7 @@ def _horner(x: Any, coefficients: Sequence[float]) -> Any:
 def _exp(x: Any) -> Any:
     """Within 2e-7. It is zero from -87.7 down and infinite from 88.4 up; NaN stays NaN."""
     x = T.Select(x < T.float32(-88), T.float32(-88), T.Select(x > T.float32(89), T.float32(89), x))
-    # Through the bits, or TVM would simplify the rounding away.
-    power = (
-        T.reinterpret("int32", x * T.float32(math.log2(math.e)) + T.float32(_ROUNDER)) - 0x4B400000
-    )
+    power = nearest_integer(x * T.float32(math.log2(math.e)))
     whole = T.cast(power, "float32")
     rest = x - whole * T.float32(_LN2_HIGH) - whole * T.float32(math.log(2) - _LN2_HIGH)
     return _horner(rest, (*_EXP, 1, 1)) * T.reinterpret("float32", power + 127 << 23)

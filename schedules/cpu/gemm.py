@@ -56,6 +56,7 @@ class CpuGemm(GemmTemplate[CpuGemmConfig]):
         "tuner.ops.patterns",
         "tuner.ops.sparse_format",
         "tuner.schedules.cpu.gemm_schedule",
+        "tuner.schedules.cpu.packing",
         "tuner.schedules.edges",
         "tuner.schedules.gemm_base",
         "tuner.schedules.toolchain.build",

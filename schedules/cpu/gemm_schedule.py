@@ -4,6 +4,7 @@ from tvm import s_tir, tirx
 
 from tuner.ops import Workload, get_operator
 from tuner.schedules import edges
+from tuner.schedules.cpu import packing
 from tuner.schedules.cpu.gemm import CpuGemmConfig
 from tuner.schedules.device import Device, vector_lanes
 
@@ -36,21 +37,8 @@ def schedule(config: CpuGemmConfig, workload: Workload, device: Device) -> tirx.
     sch.compute_at(pack_vectors, r_block, preserve_unit_loops=True)
     sch.reverse_compute_at(epilogue, across_task, preserve_unit_loops=True)
 
-    # The register tile reads its vectors from one contiguous panel.
-    sch.transform_layout(pack_vectors, ("write", 0), lambda v, r: (v // width, r, v % width))
-    v, r = sch.get_loops(pack_vectors)[-2:]
-    v_outer, v_inner = sch.split(v, [None, lanes])
-    r_outer, r_inner = sch.split(r, [None, 8])
-    sch.reorder(v_outer, r_outer, r_inner, v_inner)
-    sch.unroll(r_inner)
-    sch.vectorize(v_inner)
-    edges.mark(sch, r_inner)
-
-    _, r_inner = sch.split(sch.get_loops(pack_rows)[-1], [None, lanes])
-    sch.vectorize(r_inner)
-    edges.mark(sch, r_inner)
-    # An odd number of cache lines between rows, or all of a tile's rows land in one L1 set.
-    sch.storage_align(pack_rows, 0, axis=0, factor=32, offset=16)
+    packing.pack_panels(sch, pack_vectors, width, lanes)
+    packing.pack_rows(sch, pack_rows, lanes)
 
     if along_n:
         _, j_inner = sch.split(sch.get_loops(epilogue)[-1], [None, lanes])
