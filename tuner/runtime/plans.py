@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -153,20 +154,20 @@ def _viewing(function: KernelFunction, views: Sequence[View | None]) -> KernelFu
 def _allocating(
     function: KernelFunction, gather: Gather, allocators: Sequence[Callable[[], Tensor]]
 ) -> Plan:
-    first, second = allocators[0], allocators[-1]  # no operator has more results
+    allocate = allocators[0]
 
     def run_one(arguments: Arguments, out: Tensor | None) -> Tensor:
         """The usual case, where each microsecond shows beside torch's own call."""
-        result = first()
+        result = allocate()
         function(*gather(arguments), result)
         return result
 
-    def run_two(arguments: Arguments, out: Tensor | None) -> tuple[Tensor, ...]:
-        results = (first(), second())
+    def run_many(arguments: Arguments, out: Tensor | None) -> tuple[Tensor, ...]:
+        results = tuple(map(operator.call, allocators))
         function(*gather(arguments), *results)
         return results
 
-    return run_one if len(allocators) == 1 else run_two
+    return run_one if len(allocators) == 1 else run_many
 
 
 def _copied(allocating: Plan) -> Plan:
