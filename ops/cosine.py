@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.ops.cosine_tiling import Tiling
 from tuner.ops.dtypes import DTYPES, FLOATS
-from tuner.ops.float_arguments import check_alike
+from tuner.ops.float_arguments import check_alike, check_like
 from tuner.ops.operator import Call, Defaults, Operand, Operator, Tolerance
 from tuner.ops.workload import Workload
 
@@ -120,10 +120,7 @@ class CosineTopk(Operator):
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
         queries, vectors = arguments
         (dtype, shape), (_, matrix) = map(check_alike, ({"queries": queries}, {"vectors": vectors}))
-        if vectors.dtype != queries.dtype:
-            raise TypeError(
-                f"vectors has dtype {vectors.dtype}; it must match queries, {queries.dtype}"
-            )
+        check_like("vectors", vectors, "queries", queries, matrix)
         if not shape:
             raise ValueError("queries has shape (); it must be [..., dim]")
         if matrix[1:] != shape[-1:]:

@@ -30,12 +30,8 @@ def declare(workload: Workload, online_lanes: int = 0, skips: bool = True) -> ti
     def passes(row: Row, value: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """The last updated value, by column."""
         count = 0
-        if online_lanes:
-            find_numbers(RECIPES[workload.op], row, value, k, online_lanes)
         for step in RECIPES[workload.op]:
             value = partial(_then, value, partial(step.update, row))
-            if online_lanes:
-                continue
             if step.keeps:
                 kept = T.sblock_alloc_buffer((k,), "float32")
                 write_block("keep", k, kept, (), value)
@@ -52,6 +48,13 @@ def declare(workload: Workload, online_lanes: int = 0, skips: bool = True) -> ti
                 count += 1
             number = step.number(row, *totals)
             row.numbers.append(single_block(f"number{len(row.numbers)}", number))
+        return value
+
+    def online(row: Row, value: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """As `passes`, in one read."""
+        find_numbers(RECIPES[workload.op], row, value, k, online_lanes)
+        for step in RECIPES[workload.op]:
+            value = partial(_then, value, partial(step.update, row))
         return value
 
     def one_row(i: Any, x: Any, residual: Any, out: Any, total: Any, eps: Any, **last: Any) -> None:
@@ -74,7 +77,7 @@ def declare(workload: Workload, online_lanes: int = 0, skips: bool = True) -> ti
                 lambda j: T.cast(as_float(x[i, j]) + as_float(residual[i, j]), kind),
             )
         row = Row(as_float(k), source(0), eps, T.exp)
-        value = passes(row, source)
+        value = (online if online_lanes else passes)(row, source)
         write_block("result", k, out, (i,), result)
 
     @T.prim_func(s_tir=True)
