@@ -32,6 +32,7 @@ class PortableCosine(CosineTemplate[PortableCosineConfig]):
     sources = (
         __name__,
         "tuner.schedules.cuda.cosine_schedule",
+        "tuner.schedules.cuda.threads",
         "tuner.schedules.toolchain.nvrtc",
         *CosineTemplate.shared_parts,
     )

@@ -1,11 +1,10 @@
 """Cosine top-k on any GPU, scheduled from the declaration. Each stage is a launch."""
 
-from typing import Any
-
 from tvm import s_tir, tirx
 
 from tuner.ops.cosine_declaration import declare
 from tuner.ops.cosine_tiling import Tiling
+from tuner.schedules.cuda.threads import spread
 
 _SIDE = 4  # of a thread's square of sums
 
@@ -18,25 +17,19 @@ def schedule(tiling: Tiling, dtype: str) -> tirx.PrimFunc:
             block = sch.get_sblock(f"{side}_{step}")
             if step != "factors":
                 sch.set_scope(block, 0, "shared")
-            _spread(sch, sch.get_loops(block), 32)
+            spread(sch, sch.fuse(*sch.get_loops(block)), 32)
     _multiply(sch, tiling, threads)
 
     least = sch.get_sblock("least")
     sch.set_scope(least, 0, "shared")
-    _spread(sch, sch.get_loops(least)[:2], threads)
-    _spread(sch, sch.get_loops(sch.get_sblock("select")), threads)
+    spread(sch, sch.fuse(*sch.get_loops(least)[:2]), threads)
+    spread(sch, sch.fuse(*sch.get_loops(sch.get_sblock("select"))), threads)
     for stage in ("queries", "vectors", *["multiply"] * tiling.stores_scores, "search"):
         sch.bind(sch.fuse(*sch.get_loops(sch.get_sblock(stage))), "blockIdx.x")
     block, thread = sch.split(sch.get_loops(sch.get_sblock("merge"))[0], [None, 32])
     sch.bind(block, "blockIdx.x")
     sch.bind(thread, "threadIdx.x")
     return sch.mod["main"]
-
-
-def _spread(sch: s_tir.Schedule, loops: list[Any], threads: int) -> None:
-    step, thread = sch.split(sch.fuse(*loops), [None, threads])
-    sch.reorder(thread, step)
-    sch.bind(thread, "threadIdx.x")
 
 
 def _multiply(sch: s_tir.Schedule, tiling: Tiling, threads: int) -> None:
@@ -55,7 +48,7 @@ def _multiply(sch: s_tir.Schedule, tiling: Tiling, threads: int) -> None:
     for units in map(sch.get_sblock, ("unit_queries", "unit_vectors")):
         sch.set_scope(units, 0, "shared")
         sch.compute_at(units, r_block)
-        _spread(sch, sch.get_loops(units)[-2:], threads)
+        spread(sch, sch.fuse(*sch.get_loops(units)[-2:]), threads)
         # Transposed, so that a thread's values for one step lie side by side.
         sch.transform_layout(units, ("write", 0), lambda row, r: (r, row))
         sch.storage_align(units, 0, axis=0, factor=8, offset=4)

@@ -27,7 +27,12 @@ class PortableQuantizeRows(QuantizeTemplate[PortableQuantizeConfig]):
     summary = "sm_80 or later, any shape: two passes over each group"
     targets = ("cuda",)
     config_type = PortableQuantizeConfig
-    sources = (__name__, "tuner.schedules.toolchain.nvrtc", *QuantizeTemplate.shared_parts)
+    sources = (
+        __name__,
+        "tuner.schedules.cuda.threads",
+        "tuner.schedules.toolchain.nvrtc",
+        *QuantizeTemplate.shared_parts,
+    )
     packages = ("apache-tvm", "nvrtc")
 
     def applies(self, workload: Workload, device: Device) -> bool:
@@ -51,6 +56,8 @@ class PortableQuantizeRows(QuantizeTemplate[PortableQuantizeConfig]):
     def trace(self, config: PortableQuantizeConfig, workload: Workload, device: Device) -> PrimFunc:
         from tvm import s_tir
 
+        from tuner.schedules.cuda.threads import spread
+
         sch = s_tir.Schedule(get_operator(self.op).declare(workload))
         sch.bind(sch.fuse(*sch.get_loops(sch.get_sblock("group"))), "blockIdx.x")
         computes = QuantizeSpec.of(workload).computes_scale
@@ -58,7 +65,5 @@ class PortableQuantizeRows(QuantizeTemplate[PortableQuantizeConfig]):
             sch.set_scope(sch.get_sblock("largest"), 0, "shared")
         for name in ("largest", "codes") if computes else ("codes",):
             (values,) = sch.get_loops(sch.get_sblock(name))
-            step, thread = sch.split(values, [None, config.threads_per_row])
-            sch.reorder(thread, step)
-            sch.bind(thread, "threadIdx.x")
+            spread(sch, values, config.threads_per_row)
         return sch.mod["main"]

@@ -26,7 +26,12 @@ class PortableRows(RowsTemplate[PortableRowsConfig]):
     summary = "sm_80 or later, any size: a block for each row, which it reads at every pass"
     targets = ("cuda",)
     config_type = PortableRowsConfig
-    sources = (__name__, "tuner.schedules.toolchain.nvrtc", *RowsTemplate.shared_parts)
+    sources = (
+        __name__,
+        "tuner.schedules.cuda.threads",
+        "tuner.schedules.toolchain.nvrtc",
+        *RowsTemplate.shared_parts,
+    )
     packages = ("apache-tvm", "nvrtc")
     online = False
 
@@ -59,6 +64,8 @@ class PortableRows(RowsTemplate[PortableRowsConfig]):
     def trace(self, config: PortableRowsConfig, workload: Workload, device: Device) -> PrimFunc:
         from tvm import s_tir
 
+        from tuner.schedules.cuda.threads import spread
+
         sch = s_tir.Schedule(self.declared(config, workload))
         row = sch.get_sblock("row")
         sch.bind(sch.get_loops(row)[0], "blockIdx.x")
@@ -70,9 +77,7 @@ class PortableRows(RowsTemplate[PortableRowsConfig]):
             if name.startswith(("reduce", "lane")):
                 sch.set_scope(block, 0, "shared")
             for loop in sch.get_loops(block):
-                step, thread = sch.split(loop, [None, config.threads_per_row])
-                sch.reorder(thread, step)
-                sch.bind(thread, "threadIdx.x")
+                spread(sch, loop, config.threads_per_row)
         return sch.mod["main"]
 
 

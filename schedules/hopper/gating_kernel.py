@@ -12,7 +12,7 @@ from tuner.ops.gating_declaration import ABSENT, key_of, logit_of
 from tuner.schedules.hopper import finish, launch
 from tuner.schedules.hopper.gating import HopperGatingConfig
 from tuner.schedules.hopper.operands import address, argument, size
-from tuner.schedules.hopper.team import Team, across_lanes
+from tuner.schedules.hopper.team import ALL_LANES, Team, across_lanes
 
 _INDEX = 1023  # the bits of a 16-bit logit's key that are free for its expert's index
 
@@ -30,7 +30,7 @@ def trace(config: HopperGatingConfig, workload: Workload) -> tirx.PrimFunc:
     @T.inline
     def warp_max(best: Any) -> None:
         if team_threads == 32:
-            T.ptx.redux_sync.max.s32(best[0], best[0], T.uint32(2**32 - 1))
+            T.ptx.redux_sync.max.s32(best[0], best[0], T.uint32(ALL_LANES))
         else:
             across_lanes(best, team_threads, T.max)
 

@@ -48,9 +48,7 @@ def _lift(io: Operands, windows: Any, early_start: bool) -> None:
         thread = T.thread_id([THREADS])
         row: T.int32 = T.truncdiv(block, per_row)
         vector: T.int32 = (block - row * per_row) * THREADS + thread
-        if early_start:
-            launch.wait_for_previous()
-            launch.let_next_start()
+        launch.take_over(early_start)
         words, wide = (
             T.alloc_local((4 // dtype.per_element,), "uint32"),
             T.alloc_local((4,), "uint32"),
