@@ -13,13 +13,16 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Annotated, Any
+from unittest import mock
 
 import torch
 import transformers
 import typer
 from torch import Tensor
+from transformers import masking_utils
 
 import tuner
 from tools.running import run
@@ -108,7 +111,7 @@ def main(
     terminal.note(str(tuner.patch(patched)))
     os.environ["TUNER_ON_MISS"] = "error"
     rows: list[Row] = []
-    with torch.no_grad():
+    with torch.no_grad(), _without_needless_masks():
         for name, case in cases.items():
             steps = {
                 "stock": case.step(stock, stock),
@@ -124,6 +127,14 @@ def main(
     if not all(row["patched_error"] <= _MOST_ERROR * row["stock_error"] + 1e-4 for row in rows):
         terminal.note("error: the patched model's logits are further from fp32's than rounding is")
         raise typer.Exit(1)
+
+
+def _without_needless_masks() -> AbstractContextManager[object]:
+    """Under capture, older transformers mask even a plain prefill, which would slow the peers."""
+    original = masking_utils.is_tracing
+    return mock.patch.object(
+        masking_utils, "is_tracing", lambda tensor=None: tensor is not None and original(tensor)
+    )
 
 
 def _race(steps: dict[str, Step], expected: Tensor, rounds: int) -> Row:

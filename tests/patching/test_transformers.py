@@ -209,6 +209,21 @@ def test_decoding_replays_from_a_cuda_graph(family, fallbacks):
     assert fallbacks == []
 
 
+@pytest.mark.gpu
+def test_a_captured_prefill_calls_what_an_eager_one_does(db):
+    stock, ids = build("llama", "cuda"), prompts(2, 8, device="cuda")["input_ids"]
+    model, graph = patched(stock)[0], torch.cuda.CUDAGraph()
+    model(ids)
+    with torch.cuda.graph(graph):
+        logits = model(ids).logits
+    graph.replay()
+    assert_near(logits, stock(ids).logits)
+    flush_misses()
+    with Database(db) as database:
+        called = [workload for _, workload, _ in database.misses() if workload["op"] == "attention"]
+    assert [workload["options"] for workload in called] == [{"causal": True}]
+
+
 def test_the_benchmark_times_each_case(target, db, monkeypatch, capsys):
     monkeypatch.setenv("TUNER_ON_MISS", "error")
     build(

@@ -8,6 +8,7 @@ makes a new tensor without them, which then goes to SDPA.
 from __future__ import annotations
 
 import inspect
+import math
 import sys
 from typing import Any
 
@@ -47,6 +48,8 @@ def tuned_mask(**given: Any) -> Tensor | None:
     queries, keys, window = given["q_length"], given["kv_length"], given.get("local_size")
     if queries == 1:  # decoding is tuned with bounds, whether a batch needs them or not
         given["allow_is_causal_skip"] = False
+    elif _needs_no_mask(given):
+        return None
     mask: Tensor | None = masking_utils.sdpa_mask(**given)
     if mask is None:
         return None
@@ -70,6 +73,16 @@ def tuned_mask(**given: Any) -> Tensor | None:
     mask = mask.contiguous()  # or `generate` would copy it
     mask.tuner_bounds = starts.int(), lens.int(), window, used  # type: ignore[attr-defined]
     return mask
+
+
+def _needs_no_mask(given: dict[str, Any]) -> bool:
+    """Some transformers make one only under capture, where the call would then be a miss."""
+    return (
+        not torch.compiler.is_compiling()
+        and given.get("allow_is_causal_skip", True)
+        and given.get("attention_mask") is None
+        and given["q_length"] == given["kv_length"] < (given.get("local_size") or math.inf)
+    )
 
 
 def _can_read(mask: Tensor) -> bool:
