@@ -37,6 +37,14 @@ def test_narrow_types(target):
     assert_near(y, values_of(x) @ values_of(w).T / 8, torch.bfloat16)
 
 
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_torch_takes_one_that_is_laid_out_as_on_a_gpu(activation, monkeypatch):
+    monkeypatch.setenv("TUNER_ON_MISS", "ignore")
+    x, w = operands(3, 8, 16, torch.float32, "cpu")
+    packed = tuner.PrepackedWeight.around(w, tuner.prepack(w).packing)
+    assert torch.equal(*(tuner.gemm(x, each, activation=activation) for each in (packed, w)))
+
+
 @pytest.mark.parametrize(("n", "k"), [(0, 8), (8, 0)])
 def test_empty_weights(n, k):
     y = tuner.gemm(torch.ones(2, k), tuner.prepack(torch.ones(n, k)))
