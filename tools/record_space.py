@@ -1,10 +1,11 @@
-"""Measure every config of a template on some shapes, for `replay_search.py`.
+"""Measure every config of some templates on some shapes, for `replay_search.py`.
 
 python -m tools.record_space OUT.csv hopper.gemm --dtype bf16 --shape 512x4096x4096 ...
 """
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,6 +20,8 @@ from tuner.ops.parsing import parse_pairs
 from tuner.ops.patterns import DENSE
 from tuner.schedules import GENERATED, TEMPLATES
 from tuner.schedules.device import find_device
+from tuner.schedules.knobs import KnobValue
+from tuner.schedules.template import Template
 from tuner.search.session import Session, open_session
 from tuner.search.settings import Settings
 from tuner.search_db import database_path
@@ -41,9 +44,16 @@ def _measure(
     return times | {b.candidate: t.latency_us for b, t in zip(verified, timings, strict=True)}
 
 
+def _kept(template: Template[Any], given: Mapping[str, str]) -> dict[str, set[KnobValue]]:
+    knobs = {k.name: k for k in template.config_type.knobs()}
+    for name in given.keys() - knobs.keys():
+        raise ValueError(f"{template.name} has no knob {name!r}; it has {', '.join(knobs)}")
+    return {name: set(map(knobs[name].parse, texts.split("/"))) for name, texts in given.items()}
+
+
 def main(
     out: Path,
-    template: str,
+    templates: list[str],
     shape: Annotated[list[str], typer.Option(help="Repeats.")],
     dtype: str = "bf16",
     sparsity: str = DENSE,
@@ -54,25 +64,25 @@ def main(
     db: flags.Db = None,
 ) -> None:
     """Write the space as CSV. Only kernels are added to the database's folder."""
-    if template not in TEMPLATES or TEMPLATES[template].backend != GENERATED:
-        raise ValueError(f"{template!r} is no generated template; see `tuner ops`")
-    chosen, device = TEMPLATES[template], find_device(target)
-    knobs, kept = {k.name: k for k in chosen.config_type.knobs()}, {}
-    for name, texts in parse_pairs(knob or (), "knob").items():
-        if name not in knobs:
-            raise ValueError(f"{template} has no knob {name!r}; it has {', '.join(knobs)}")
-        kept[name] = set(map(knobs[name].parse, texts.split("/")))
+    for name in templates:
+        if name not in TEMPLATES or TEMPLATES[name].backend != GENERATED:
+            raise ValueError(f"{name!r} is no generated template; see `tuner ops`")
+    chosen, device = [TEMPLATES[name] for name in templates], find_device(target)
+    if len({template.op for template in chosen}) > 1:
+        raise ValueError("the templates must be of one operator")
+    kept = {template: _kept(template, parse_pairs(knob or (), "knob")) for template in chosen}
     described = dtype, parse_pairs(option or (), "option"), sparsity, device.target
     plan = {
         workload: [
-            Candidate(chosen, config)
-            for config in chosen.configs(workload, device)
-            if all(getattr(config, name) in values for name, values in kept.items())
+            Candidate(template, config)
+            for template in chosen
+            for config in template.configs(workload, device)
+            if all(getattr(config, name) in values for name, values in kept[template].items())
         ]
-        for workload in (get_operator(chosen.op).workload(each, *described) for each in shape)
+        for workload in (get_operator(chosen[0].op).workload(each, *described) for each in shape)
     }
     if empty := [workload for workload, candidates in plan.items() if not candidates]:
-        raise ValueError(f"{template} has no such config for {empty[0]} on {device}")
+        raise ValueError(f"there is no such config for {empty[0]} on {device}")
     recorded = []
     with open_session(database_path(db), device, Settings(), write=False) as session:
         for workload, candidates in plan.items():

@@ -1,7 +1,8 @@
 """Exhaustively measured spaces, as CSV: a column for each knob, and `ms_NAME` for each measurement.
 
 A time is `fail` if the config did not run, and empty if it is no part of that space. Our own files
-start with `#` and JSON that names the template, the workload and the device; NAME is then a shape.
+start with `#` and JSON that names the workload and the device. NAME is then a shape, and the
+template is named there too, or in a column.
 """
 
 import csv
@@ -42,24 +43,20 @@ class _Foreign(Template[Config]):
 
 
 def write(path: Path, spaces: Sequence[Recorded]) -> None:
-    """Of one template, on workloads that differ only in shape."""
+    """Of workloads that differ only in shape."""
     candidates = list(dict.fromkeys(c for space in spaces for c in space.times))
-    first, workload = candidates[0], spaces[0].workload.to_json()
+    workload = spaces[0].workload.to_json()
     del workload["shape"]
-    about = {
-        "template": first.template.name,
-        "workload": workload,
-        "device": vars(spaces[0].device),
-    }
+    knobs = list(dict.fromkeys(name for c in candidates for name in c.config.to_json()))
     with path.open("w", newline="") as file:
-        print("#", json.dumps(about), file=file)
+        print("#", json.dumps({"workload": workload, "device": vars(spaces[0].device)}), file=file)
         writer = csv.writer(file, lineterminator="\n")
         shapes = (f"ms_{format_shape(space.workload.shape)}" for space in spaces)
-        writer.writerow([*first.config.to_json(), *shapes])
+        writer.writerow(["template", *knobs, *shapes])
         for c in candidates:
             times = (s.times.get(c, "") for s in spaces)
             cells = ("fail" if us is None else us and f"{float(us) / 1e3:.4g}" for us in times)
-            writer.writerow([*c.config.to_json().values(), *cells])
+            writer.writerow([c.template.name, *map(c.config.to_json().get, knobs), *cells])
 
 
 def read(path: Path) -> dict[str, Recorded]:
@@ -71,7 +68,7 @@ def read(path: Path) -> dict[str, Recorded]:
     if not columns or None in rows[0] or len(columns) == len(rows[0]):
         raise ValueError(f"{path} must have a column for each knob, and times in ms_NAME")
     knobs = [{name: row[name].strip() for name in rows[0] if name not in columns} for row in rows]
-    candidates = _ours(about["template"], knobs) if about else _foreign(knobs)
+    candidates = [_ours({**about, **row}) for row in knobs] if about else _foreign(knobs)
     spaces = {}
     for column in columns:
         cells = zip(candidates, (row[column].strip() for row in rows), strict=True)
@@ -101,11 +98,10 @@ def _time(path: Path, column: str, cell: str) -> float | None:
     raise ValueError(f"{path}: {column} has {cell!r}; a time is above zero, `fail` or empty")
 
 
-def _ours(name: str, rows: Sequence[Mapping[str, str]]) -> list[Candidate]:
-    template = TEMPLATES[name]
-    knobs = template.config_type.knobs()
-    configs = ({k.name: k.parse(row[k.name]) for k in knobs} for row in rows)
-    return [Candidate(template, template.config_type(**config)) for config in configs]
+def _ours(row: Mapping[str, str]) -> Candidate:
+    template = TEMPLATES[row["template"]]
+    config = {k.name: k.parse(row[k.name]) for k in template.config_type.knobs()}
+    return Candidate(template, template.config_type(**config))
 
 
 def _foreign(rows: Sequence[Mapping[str, str]]) -> list[Candidate]:
