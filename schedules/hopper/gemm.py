@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
 from math import gcd
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -18,6 +18,9 @@ from tuner.schedules.tiling import ceil_div, oversized, slowest, tile_features
 
 if TYPE_CHECKING:
     from tvm.tirx import PrimFunc
+
+_MOST_SIFTED = 1024
+_SIFTED: dict[Hashable, list[HopperGemmConfig]] = {}
 
 
 @cache
@@ -62,6 +65,19 @@ def _shortlist(kind: type[HopperGemmConfig], pipeline: Pipeline) -> list[HopperG
     ]
 
 
+@cache
+def _step_cycles(config: HopperGemmConfig, pipeline: Pipeline) -> tuple[float, int, int]:
+    """What one stage takes, and its bytes of x and of w."""
+    x_bytes = pipeline.stage_bytes(config.tile_m, 0)
+    w_bytes = pipeline.stage_bytes(0, config.tile_n)
+    cycles = slowest(
+        *pipeline.stage_cycles(config.rows, config.columns, config.consumers),
+        base.load_cycles(x_bytes, config.cluster_n, w_bytes, config.cluster_m),
+        base.LOAD_CYCLES / (config.stages - 1),
+    )
+    return cycles, x_bytes, w_bytes
+
+
 class HopperGemm(HopperTemplate[HopperGemmConfig]):
     name = "hopper.gemm"
     summary = "sm_90: persistent, warp-specialised, TMA and wgmma"
@@ -82,6 +98,17 @@ class HopperGemm(HopperTemplate[HopperGemmConfig]):
 
     def shortlist(self, workload: Workload, device: Device) -> Sequence[HopperGemmConfig]:
         return _shortlist(self.config_type, pipeline_of(workload))
+
+    def configs(self, workload: Workload, device: Device) -> list[HopperGemmConfig]:
+        """Sifting takes long, and depends on neither K nor the pattern."""
+        if not self.applies(workload, device):
+            return []
+        key = self.config_type, mnk(workload)[:2], pipeline_of(workload), device
+        if key not in _SIFTED:
+            if len(_SIFTED) >= _MOST_SIFTED:
+                _SIFTED.clear()
+            _SIFTED[key] = super().configs(workload, device)
+        return list(_SIFTED[key])
 
     def waste(self, config: HopperGemmConfig, workload: Workload, device: Device) -> str | None:
         m, n, _ = mnk(workload)
@@ -117,15 +144,7 @@ class HopperGemm(HopperTemplate[HopperGemmConfig]):
         features = tile_features(workload, span_m, span_n, slots)
         rows, columns = ceil_div(m, span_m), ceil_div(n, span_n)
 
-        x_bytes, w_bytes = (
-            pipeline.stage_bytes(config.tile_m, 0),
-            pipeline.stage_bytes(0, config.tile_n),
-        )
-        step = slowest(
-            *pipeline.stage_cycles(config.rows, config.columns, config.consumers),
-            base.load_cycles(x_bytes, config.cluster_n, w_bytes, config.cluster_m),
-            base.LOAD_CYCLES / (config.stages - 1),
-        )
+        step, x_bytes, w_bytes = _step_cycles(config, pipeline)
         store = config.tile_m * config.tile_n * pipeline.out_bytes / 50 + 300
         stores = 1.1 if config.ping_pong else features["waves"]  # that nothing hides
         cycles = features["waves"] * steps * step + stores * store

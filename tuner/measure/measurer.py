@@ -53,6 +53,7 @@ class Measurer:
         self._device, self._index, self._seed, self._patience_s = device, index, seed, patience_s
         self._quiet = quiet if device.target == "cpu" else nullcontext
         self._worker = Worker(_KEEP_FREED_MEMORY if device.target == "cpu" else None)
+        self._prepared: Workload | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -62,6 +63,9 @@ class Measurer:
 
     def prepare(self, workload: Workload) -> None:
         """Make a workload's operands and reference, or raise `TooBigError`."""
+        if self._worker.running and self._prepared == workload:
+            return
+        self._prepared = None
         try:
             if not self._worker.running:
                 self._worker.call(tasks.start, self._device, self._index)
@@ -71,9 +75,11 @@ class Measurer:
         except RuntimeError as error:
             self._worker.stop()
             raise RuntimeError(f"could not prepare the operands: {error}") from error
+        self._prepared = workload
 
     def release(self) -> None:
         """Give the operands' memory back, and keep the worker."""
+        self._prepared = None
         with suppress(RuntimeError):  # a worker that has died holds none
             if self._worker.running:
                 self._worker.call(tasks.release)

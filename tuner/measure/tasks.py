@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from tuner.measure.operands import Guarded, Operands
     from tuner.measure.timing import Launch
 
-_MOST_CACHED_BYTES = 8 << 30  # beyond this, earlier workloads' memory goes back to other programs
+_MOST_CACHED = (
+    0.4  # of the GPU's memory; beyond this, earlier workloads' goes back to other programs
+)
 
 # The driver imports this module only to name its functions, so torch is imported inside them.
 _operands: Operands | None = None
@@ -47,7 +49,7 @@ def prepare(workload: Workload, device: Device, seed: int) -> None:
     _operands = None
     needed = bytes_needed(workload, device)
     if device.target == "cuda":
-        if torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
+        if torch.cuda.memory_reserved() > _MOST_CACHED * torch.cuda.mem_get_info()[1]:
             torch.cuda.empty_cache()
         idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         free = torch.cuda.mem_get_info()[0] + idle

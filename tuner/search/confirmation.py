@@ -1,4 +1,4 @@
-"""Choose a workload's winner: verify the finalists further, then time them head to head."""
+"""Choose a workload's winner: time the finalists head to head, and verify them further."""
 
 from __future__ import annotations
 
@@ -21,28 +21,38 @@ K = TypeVar("K")
 MIN_GAIN = 0.01  # to unseat an incumbent, however steady the samples look
 _FASTEST, _FAMILIES = 4, 5
 _WITHIN = 1.25  # trials are timed apart, while clocks drift, but not by this much
-_RACE_S = 0.25
+_RACE_S, _BRIEF_RACE_S = 0.25, 0.04
 
 
-def confirm(session: Session, workload: Workload, settled: bool = False) -> None:
-    """Record a confirmation, unless no trial has succeeded."""
+def confirm(
+    session: Session, workload: Workload, settled: bool = False, brief: bool = False
+) -> None:
+    """Record a confirmation, unless no trial has succeeded.
+
+    A `brief` one keeps only each template's first, since all that it keeps must pass the probes.
+    """
     # Read again, for the trials that other processes have added meanwhile.
     history = History(session.database, workload, session.device)
-    passed: dict[Candidate, Built] = {}
-    failed: set[Candidate] = set()
-    while True:
-        finalists = choose_finalists(history, failed)
-        waiting = [candidate for candidate in finalists if candidate not in passed]
-        if not waiting:
-            break
-        verified = _verify(session, workload, waiting)
-        passed |= verified
-        failed |= set(waiting) - verified.keys()
-    if not finalists:
-        return
-    timings = session.measurer.race([passed[c] for c in finalists], workload, _RACE_S, MIN_GAIN / 3)
-    by_candidate = dict(zip(finalists, timings, strict=True))
-    record_race(session, workload, by_candidate, history.fresh, history.incumbents, settled)
+    seconds, failed = _BRIEF_RACE_S if brief else _RACE_S, set[Candidate]()
+
+    def fail(candidate: Candidate, error: TrialError) -> None:
+        failure = TrialError(error.status, f"as a finalist, {error}")
+        logger.warning("{} failed {}", candidate, failure)
+        session.record(candidate, workload, failure)
+        failed.add(candidate)
+
+    while finalists := choose_finalists(history, failed, brief):
+        built = _verified(session, workload, [workload], dict.fromkeys(finalists), fail)
+        if failed.intersection(finalists):
+            continue
+        raced = session.measurer.race(list(built.values()), workload, seconds, MIN_GAIN / 3)
+        timings = dict(zip(built, raced, strict=True))
+        if brief:
+            timings = {c: timings[c] for c in _firsts(rank(timings, history.incumbents))}
+        probed(session, workload, dict.fromkeys(timings), fail)
+        if not failed.intersection(finalists):
+            record_race(session, workload, timings, history.fresh, history.incumbents, settled)
+            return
 
 
 def record_race(
@@ -64,8 +74,13 @@ def record_race(
     session.database.add_confirmation(*keys, standings, measuring_versions(), settled)
 
 
-def choose_finalists(history: History, failed: set[Candidate]) -> list[Candidate]:
-    """The fastest few of each backend, the best of each template, and the incumbents of each."""
+def choose_finalists(
+    history: History, failed: set[Candidate], brief: bool = False
+) -> list[Candidate]:
+    """The fastest few of each backend, the best of each template, and the incumbents of each.
+
+    If `brief`, a backend that is far behind sends only the last two kinds.
+    """
     latency = {
         c: t.latency_us for c, t in history.fresh.items() if t.latency_us and c not in failed
     }
@@ -73,12 +88,16 @@ def choose_finalists(history: History, failed: set[Candidate]) -> list[Candidate
     finalists = []
     for backend in dict.fromkeys(c.template.backend for c in ordered):
         own = [c for c in ordered if c.template.backend == backend]
-        finalists += contenders([c for c in own if latency[c] <= _WITHIN * latency[own[0]]])
+        limit = _WITHIN * latency[ordered[0] if brief else own[0]]
+        finalists += contenders([c for c in own if latency[c] <= limit])
     # A slower template may be the only one that takes a nearby size.
     incumbents = [c for c in history.incumbents if c in latency]
-    for group in (ordered, incumbents):
-        finalists += {c.template: c for c in reversed(group)}.values()
-    return list(dict.fromkeys(finalists))
+    return list(dict.fromkeys([*finalists, *_firsts(ordered), *_firsts(incumbents)]))
+
+
+def _firsts(ordered: Sequence[Candidate]) -> list[Candidate]:
+    """Of each template."""
+    return list({c.template: c for c in reversed(ordered)}.values())
 
 
 def contenders(ordered: Sequence[Candidate]) -> list[Candidate]:
@@ -109,19 +128,6 @@ def _beats(challenger: Timing, incumbent: Timing) -> bool:
     return challenger.latency_us * (1 + margin) < incumbent.latency_us
 
 
-def _verify(
-    session: Session, workload: Workload, finalists: Sequence[Candidate]
-) -> dict[Candidate, Built]:
-    """Those that are right at the other sizes they would serve; the rest get a failed trial."""
-
-    def record(candidate: Candidate, error: TrialError) -> None:
-        failure = TrialError(error.status, f"as a finalist, {error}")
-        logger.warning("{} failed {}", candidate, failure)
-        session.record(candidate, workload, failure)
-
-    return probed(session, workload, dict.fromkeys(finalists), record)
-
-
 def probed(
     session: Session,
     workload: Workload,
@@ -129,14 +135,27 @@ def probed(
     on_failure: Callable[[Candidate, TrialError], None],
 ) -> dict[Candidate, Built]:
     """Those that are right at every size they would serve. One without a library is built."""
+    probes = [*get_operator(workload.op).probes(workload), workload]
+    return _verified(session, workload, probes, libraries, on_failure)
+
+
+def _verified(
+    session: Session,
+    workload: Workload,
+    probes: Sequence[Workload],
+    libraries: Mapping[Candidate, Path | None],
+    on_failure: Callable[[Candidate, TrialError], None],
+) -> dict[Candidate, Built]:
     passed, out = {}, set()
-    for probe in (*get_operator(workload.op).probes(workload), workload):
+    for probe in probes:
         for candidate, library in libraries.items():
             if candidate in out or not candidate.serves(probe, workload, session.device):
                 continue
+            if probe != workload and candidate.template.is_yardstick(probe):  # it never serves
+                continue
             try:
                 built = Built(candidate, library) if library else session.build(candidate, workload)
-                session.measurer.verify(built, probe)
+                session.verify(built, probe)
                 passed[candidate] = built
             except TrialError as error:
                 on_failure(candidate, TrialError(error.status, f"at {probe}: {error}"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import tuner
@@ -29,6 +29,7 @@ class Session:
     pool: CompilePool
     measurer: Measurer
     memory: Memory
+    _verified: set[tuple[Built, Workload]] = field(default_factory=set, init=False)
 
     def build(self, candidate: Candidate, workload: Workload) -> Built:
         """Wait for a candidate's kernel, or raise `TrialError`."""
@@ -36,6 +37,12 @@ class Session:
             return Built(candidate, self.pool.build(candidate, workload, self.device).result())
         except CompileError as error:
             raise TrialError(Status.COMPILE_ERROR, str(error)) from error
+
+    def verify(self, built: Built, workload: Workload) -> None:
+        """Raise `TrialError` unless it is right. The operands never change, so once is enough."""
+        if (built, workload) not in self._verified:
+            self.measurer.verify(built, workload)
+            self._verified.add((built, workload))
 
     def record(
         self, candidate: Candidate, workload: Workload, outcome: float | TrialError

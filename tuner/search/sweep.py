@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -24,7 +25,7 @@ from tuner.search.trials import Trials
 from tuner.search_db import Winner
 from tuner.workers.compiler import check_toolchain
 
-_MOST_WAITING = 3
+_MOST_OPEN = 8
 _LOOKING_S = 2  # past the budget, for telling which workloads are tuned already
 _FIRST_TRIALS = 8  # of every workload, before any gets more of a time budget
 
@@ -81,13 +82,19 @@ class _Sweep:
         return [self._outcomes[position] for position in range(len(self._workloads))]
 
     def _run_overlapped(self) -> None:
-        """While a workload's last kernels compile, the next ones' trials go ahead."""
-        for position in range(len(self._workloads)):
-            self._attempt(position, self._begin)
-            last = position == len(self._workloads) - 1
-            for waiting, trials in list(self._open.items()):
-                if last or not trials.compiling or len(self._open) > _MOST_WAITING:
-                    self._attempt(waiting, self._finish)
+        """While one workload's kernels compile, the others' trials go ahead.
+
+        Each change of workload costs its operands, so one gets its turn when all it needs is built.
+        """
+        unopened, jobs = deque(range(len(self._workloads))), self._session.pool.jobs
+        while unopened or self._open:
+            compiling = {position: trials.compiling for position, trials in self._open.items()}
+            if ready := [position for position, count in compiling.items() if not count]:
+                self._attempt(ready[0], self._advance)
+            elif unopened and len(compiling) < _MOST_OPEN and sum(compiling.values()) < jobs:
+                self._attempt(unopened.popleft(), self._opened)
+            else:
+                self._attempt(min(compiling), self._advance)
 
     def _run_within_budget(self) -> None:
         """A few trials for all, longest first; then the rest of the time by what each may save."""
@@ -140,12 +147,14 @@ class _Sweep:
         self._report(trials)
         return None
 
-    def _begin(self, position: int) -> Outcome | None:
-        if outcome := self._opened(position):
-            return outcome
+    def _advance(self, position: int) -> Outcome | None:
+        """Until its next trial would wait for a compiler. If it is waiting now, past that one."""
         trials = self._open[position]
-        trials.run(math.inf, math.inf, lambda: self._report(trials), patient=False)
-        return None
+        run = partial(trials.run, math.inf, math.inf, lambda: self._report(trials))
+        if trials.compiling:
+            run(patient=True, most=trials.done + 1)
+        run(patient=False)
+        return self._finish(position) if trials.done >= trials.planned else None
 
     def _alone(self, position: int, share: float, most: float = math.inf) -> Outcome:
         """With a share of the time that is left, all to itself."""
@@ -159,7 +168,7 @@ class _Sweep:
         if not trials.done and not trials.history.unconfirmed:
             return Outcome(trials.workload, Result.OUT_OF_TIME, "the time budget is spent")
         now, is_whole = time.monotonic(), trials.done == trials.planned
-        confirm(session, trials.workload, is_whole and trials.may_settle)
+        confirm(session, trials.workload, is_whole and trials.may_settle, trials.is_brief)
         self._confirm_s = time.monotonic() - now
         self._worked += position not in self._outcomes
         if not is_whole and trials.saving_us:

@@ -49,7 +49,7 @@ class Trials:
         if settings.trials is None:
             left = max(GENERATED_TRIALS - sum(c.generated for c in self._tried), 0)
             self._generated_left = min(left, self._generated_left)
-            if self._stops_early and self._vendors and self._experience.knows(workload):
+            if self._vendors and self.is_brief:
                 offered = [candidate for candidate in self.candidates if not candidate.generated]
                 worthwhile = self._experience.worthwhile(workload, offered)
                 self._vendors = [c for c in worthwhile if c not in self._tried]
@@ -69,12 +69,9 @@ class Trials:
         return any(candidate.generated for candidate in self._tried)
 
     @property
-    def all_proposed(self) -> bool:
-        return self.done + len(self._queue) >= self.planned
-
-    @property
-    def compiling(self) -> bool:
-        return not all(build.done() for build in self._queue.values())
+    def compiling(self) -> int:
+        """How many of its kernels."""
+        return sum(not build.done() for build in self._queue.values())
 
     @property
     def saving_us(self) -> float:
@@ -87,14 +84,15 @@ class Trials:
         depth = min(
             session.pool.jobs + 1, max((session.settings.trials or GENERATED_TRIALS) // 2, 2)
         )
-        if self._is_brief:
+        if self.is_brief:
             depth = min(depth, _BRIEF_DEPTH)
-        while len(self._queue) < depth and not self.all_proposed:
+        while len(self._queue) < depth and self.done + len(self._queue) < self.planned:
             candidate = self._propose()
             self._queue[candidate] = session.pool.build(candidate, self.workload, session.device)
 
     @cached_property
-    def _is_brief(self) -> bool:
+    def is_brief(self) -> bool:
+        """Whether its neighbours have taught the search enough to cut it short."""
         return self._stops_early and self._experience.knows(self.workload)
 
     def _propose(self) -> Candidate:
@@ -123,8 +121,7 @@ class Trials:
         """
         while self.done < min(self.planned, most):
             self._compile_ahead()
-            waits = not any(build.done() for build in self._queue.values())
-            if waits and not patient and (self.all_proposed or self._is_brief):
+            if not patient and self.compiling == len(self._queue):
                 return
             self._session.measurer.prepare(self.workload)
             untimed = {kind for kind in (True, False) if patient and self.best_us(kind) is None}
@@ -143,8 +140,9 @@ class Trials:
         outcome: float | TrialError
         try:
             built = session.build(candidate, workload)
-            session.measurer.verify(built, workload)
-            best_us = self.best_us(candidate.generated)
+            session.verify(built, workload)
+            kinds = (True, False) if self.is_brief else (candidate.generated,)
+            best_us = min(filter(None, map(self.best_us, kinds)), default=None)
             outcome = session.measurer.time(built, workload, best_us).latency_us
         except TrialError as error:
             logger.warning("{}: {} failed ({}): {}", workload, candidate, error.status, error)
