@@ -1,13 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.helpers import GEMM, execute, stored_winner
+from tests.helpers import GEMM, execute, stored_trials, stored_winner
 from tests.search.faulty import Faulty
 from tuner.candidates import Candidate
 from tuner.measure.results import Timing
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import find_device
-from tuner.search.confirmation import contenders, rank
+from tuner.search.confirmation import confirm, contenders, rank
+from tuner.search.session import open_session
 from tuner.search.settings import Settings
 from tuner.search.sweep import search
 
@@ -63,3 +64,18 @@ def test_a_lucky_trial_loses_the_head_to_head(db, monkeypatch):
     assert standings[-1].trial.uid == "lucky"
     assert standings[-1].latency_us > standings[0].latency_us
     assert incumbent in [standing.trial for standing in standings[:-1]]
+
+
+def test_a_brief_one_keeps_each_templates_first_that_passes_the_probes(db, monkeypatch):
+    """The kernel that wins the race is wrong at ragged sizes."""
+    monkeypatch.setitem(TEMPLATES, Faulty.name, Faulty("ragged_only", "slow"))
+    workload, device = GEMM.workload((16, 16, 16), "fp32"), find_device("cpu")
+    template = TEMPLATES[Faulty.name]
+    with open_session(db, device, Settings(), write=True) as session:
+        for config in template.configs(workload, device):
+            session.record(Candidate(template, config), workload, 1.0)
+        confirm(session, workload, brief=True)
+    (standing,) = stored_winner(db, workload).standings
+    assert standing.trial.config == {"fault": "slow"}
+    failure = stored_trials(db, workload)[-1]
+    assert (failure.config, failure.status) == ({"fault": "ragged_only"}, "wrong_result")

@@ -22,7 +22,9 @@ def test_with_tuned_neighbours_a_default_search_stops_early_and_stays_stopped(db
     assert results(db, [new]) == [Result.TUNED]
     count = len(stored_trials(db, new))
     assert 6 <= count < 28
-    assert stored_winner(db, new).settled
+    winner = stored_winner(db, new)
+    assert winner.settled
+    assert len(winner.standings) == len(winner.leaders)
     assert results(db, [new]) == [Result.UNCHANGED]
     results(db, [new], trials=count + 1)
     assert len(stored_trials(db, new)) == count + 1
