@@ -7,6 +7,7 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -21,6 +22,9 @@ _CPU_SAMPLE_S = 0.002
 _LEAST_ROUNDS, _MOST_ROUNDS = 7, 200
 _HOPELESS = 4  # times slower than the fastest
 _LONG_US = 5000
+# A workload's graphs share the memory of their temporaries. With a pool each they would fill the
+# GPU, since torch cannot take back a dead graph's during a capture.
+_FIRST_GRAPHS: WeakKeyDictionary[Operands, torch.cuda.CUDAGraph] = WeakKeyDictionary()
 
 
 class GraphTimer:
@@ -40,12 +44,14 @@ class GraphTimer:
             if len(rotation) > 1 and _eager_us(launch, rotation[-1]) > patience_us:
                 rotation = rotation[:1]
             self._calls = len(rotation)
-            self._graph.capture_begin()
+            first = _FIRST_GRAPHS.get(operands)
+            self._graph.capture_begin(first.pool() if first else None)
             try:
                 for arguments in rotation:
                     launch(arguments)
             finally:  # a capture left open would fail all later work in this process
                 self._graph.capture_end()
+        _FIRST_GRAPHS.setdefault(operands, self._graph)
         torch.cuda.synchronize()
 
     def sample(self) -> Callable[[], float]:

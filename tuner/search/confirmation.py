@@ -12,6 +12,7 @@ from tuner.candidates import Candidate
 from tuner.measure.measurer import TrialError
 from tuner.measure.results import Built, Timing
 from tuner.ops import Workload, get_operator
+from tuner.schedules import plain_template
 from tuner.search.history import History
 from tuner.search.session import Session, measuring_versions
 from tuner.search_db import Standing, Trial
@@ -146,12 +147,14 @@ def _verified(
     libraries: Mapping[Candidate, Path | None],
     on_failure: Callable[[Candidate, TrialError], None],
 ) -> dict[Candidate, Built]:
-    passed, out = {}, set()
+    passed, out, plain = {}, set(), plain_template(workload.op)
     for probe in probes:
         for candidate, library in libraries.items():
             if candidate in out or not candidate.serves(probe, workload, session.device):
                 continue
-            if probe != workload and candidate.template.is_yardstick(probe):  # it never serves
+            # A yardstick never serves, and torch serves every miss whatever is found here.
+            is_moot = candidate.template.is_yardstick(probe) or candidate.template is plain
+            if is_moot and probe != workload:
                 continue
             try:
                 built = Built(candidate, library) if library else session.build(candidate, workload)

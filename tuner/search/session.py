@@ -48,10 +48,15 @@ class Session:
         self, candidate: Candidate, workload: Workload, outcome: float | TrialError
     ) -> Trial:
         """Commit a trial: its latency, or its failure."""
+        trial = self.trial(candidate, workload, outcome)
+        self.database.add_trial(self.device.to_json(), workload.to_json(), trial)
+        return trial
+
+    def trial(self, candidate: Candidate, workload: Workload, outcome: float | TrialError) -> Trial:
         template = candidate.template
         versions = measuring_versions() | template_versions(template)
         failure = outcome if isinstance(outcome, TrialError) else None
-        trial = Trial(
+        return Trial(
             backend=template.backend,
             template=template.name,
             config=candidate.config.to_json(),
@@ -62,8 +67,6 @@ class Session:
             scratch_bytes=candidate.scratch_bytes(workload, self.device),
             kernel=candidate.kernel_name(workload, self.device),
         )
-        self.database.add_trial(self.device.to_json(), workload.to_json(), trial)
-        return trial
 
 
 @contextmanager

@@ -20,8 +20,10 @@ from tuner.search.history import History
 from tuner.search.session import Session
 from tuner.search.settings import GENERATED_TRIALS
 from tuner.search.space import Space, candidates_of
+from tuner.search_db.records import Batch, Trial
 
 _BRIEF_DEPTH = 3  # kernels compiled ahead for a search that will soon stop
+_UNSAVED_S = 0.5  # such a search commits its trials together, since a commit takes as long as one
 
 
 class Trials:
@@ -33,6 +35,8 @@ class Trials:
         self._templates = templates_of(workload.op, settings.backends)
         self._tried = {c: t for c, t in self.history.fresh.items() if c.template in self._templates}
         self._queue: dict[Candidate, Future[Path | None]] = {}
+        self._unsaved: list[Trial] = []
+        self._saved_at = time.monotonic()
         self._stops_early = settings.stop_early and settings.trials is None
         self.done = self.planned = self._generated_left = 0
         # Whether finishing the plan leaves nothing for another default search to do.
@@ -119,21 +123,30 @@ class Trials:
         The first trial of ours, and of a vendor's, is waited for until the later `limit`.
         Unless `patient`, it returns once there is nothing to do but wait for the compilers.
         """
-        while self.done < min(self.planned, most):
-            self._compile_ahead()
-            if not patient and self.compiling == len(self._queue):
-                return
-            self._session.measurer.prepare(self.workload)
-            untimed = {kind for kind in (True, False) if patient and self.best_us(kind) is None}
-            lacking = {c: b for c, b in self._queue.items() if c.generated in untimed}
-            wait_s = (limit if lacking else deadline) - time.monotonic()
-            candidate = _first_built(lacking or self._queue, wait_s)
-            if candidate is None:
-                return
-            self._measure(candidate)
-            del self._queue[candidate]
-            self.done += 1
-            after_trial()
+        try:
+            while self.done < min(self.planned, most):
+                self._compile_ahead()
+                if not patient and self.compiling == len(self._queue):
+                    return
+                self._session.measurer.prepare(self.workload)
+                untimed = {kind for kind in (True, False) if patient and self.best_us(kind) is None}
+                lacking = {c: b for c, b in self._queue.items() if c.generated in untimed}
+                wait_s = (limit if lacking else deadline) - time.monotonic()
+                candidate = _first_built(lacking or self._queue, wait_s)
+                if candidate is None:
+                    return
+                self._measure(candidate)
+                del self._queue[candidate]
+                self.done += 1
+                after_trial()
+        finally:
+            self._save()
+
+    def _save(self) -> None:
+        unsaved, self._unsaved, self._saved_at = self._unsaved, [], time.monotonic()
+        if unsaved:
+            keys = self._session.device.to_json(), self.workload.to_json()
+            self._session.database.merge([Batch(*keys, unsaved, [])])
 
     def _measure(self, candidate: Candidate) -> None:
         session, workload = self._session, self.workload
@@ -147,7 +160,10 @@ class Trials:
         except TrialError as error:
             logger.warning("{}: {} failed ({}): {}", workload, candidate, error.status, error)
             outcome = error
-        trial = self._tried[candidate] = session.record(candidate, workload, outcome)
+        trial = self._tried[candidate] = session.trial(candidate, workload, outcome)
+        self._unsaved.append(trial)
+        if not self.is_brief or time.monotonic() > self._saved_at + _UNSAVED_S:
+            self._save()
         if candidate.generated:
             self._space.observe(candidate, trial.latency_us)
             if self._stops_early and self._generated_left and self._space.settled:
