@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from tests.helpers import GEMM, H100
@@ -38,6 +39,16 @@ def test_every_call_gets_other_weights_and_the_same_activations(target):
     assert len({x for x, _, _ in seen}) == 1
     assert len({w for _, w, _ in seen}) == len(data.rotation) > 1
     data.check(GEMM.tolerance(data.workload))
+
+
+@pytest.mark.gpu
+def test_a_workloads_graphs_share_their_temporaries():
+    data = Operands(GEMM.workload((8, 8, 8), "fp32"), find_device("cuda"), seed=0)
+    reserved = []
+    for _ in range(4):
+        timing.make_timer(lambda _: torch.zeros(2**24, device="cuda"), data).sample()()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[0]
 
 
 def test_a_slow_candidate_is_dropped_early():

@@ -1,4 +1,4 @@
-"""The search against measured times. The fixture is a part of cpu.gemm's space, on an AMD Zen 3."""
+"""The search against measured times. RECORDED is a part of cpu.gemm's space, on an AMD Zen 3."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,7 @@ import pytest
 
 from tests.helpers import ROOT, finish, start
 from tools import spaces
+from tools.benchmark.suites import LAYERS
 from tools.replay_search import replay
 
 RECORDED = Path(__file__).parent / "fixtures" / "cpu-gemm.csv"
@@ -45,6 +46,14 @@ def test_other_shapes_give_a_head_start(bare):
         for transfer in (False, True)
     )
     assert taught > cold + 0.05
+
+
+def test_three_models_teach_the_search_a_fourth_on_an_h100():
+    found = spaces.read(RECORDED.with_name("h100-gemm-fp8.csv"))
+    fourth = [f"ms_{m}x{n}x{k}" for n, k in LAYERS["qwen2.5-7b"] for m in (64, 512)]
+    shares = replay(found, fourth, trials=8, seeds=1, transfer=True)
+    assert shares["guided"] >= 0.98
+    assert shares["random"] < 0.9
 
 
 def test_a_failed_config_costs_a_trial_and_an_absent_one_does_not(tmp_path):
