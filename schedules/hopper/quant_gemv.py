@@ -38,9 +38,14 @@ class HopperQuantConfig(Config):
         return self.warps * (ring + self.tile_m * (self.tile_n + 4) * 4) + 32
 
     @property
+    def least_blocks(self) -> int:
+        """That an SM's registers must hold. The smallest tile needs only 80 of them for a lane."""
+        return max(24 // self.warps, 1) if (self.tile_m, self.tile_n) == (1, 32) else 1
+
+    @property
     def registers(self) -> int:
         """About the most that ptxas takes."""
-        return 76 + self.tile_n + self.tile_m
+        return 80 if self.least_blocks > 1 else 76 + self.tile_n + self.tile_m
 
 
 class HopperQuantGemv(QuantTemplate[HopperQuantConfig]):

@@ -58,7 +58,7 @@ def trace(config: HopperQuantConfig, workload: Workload) -> tirx.PrimFunc:
         w = argument("w", w_, (stored_panels, steps, format.words, PANEL), "int32")
         y = argument("y", y_, (m, n), dtype, align=DTYPES[dtype].itemsize)
         T.device_entry()
-        T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})
+        T.attr({"tirx.launch_bounds_min_blocks_per_sm": config.least_blocks})
         block = T.cta_id([rows * columns])
         warp = T.warp_id([warps])
         lane = T.lane_id([32])
