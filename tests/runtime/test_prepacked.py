@@ -14,18 +14,27 @@ served = pytest.mark.usefixtures("backend")
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((40, 272, 384), torch.float32), ((37, 1001, 523), torch.bfloat16)]
 )
-def test_it_is_the_plain_product(target, shape, dtype):
+def test_it_is_the_plain_product(target, shape, dtype, request):
     x, w, bias = operands(*shape, dtype, target, bias=True)
+
+    def check(y, given):
+        # torch's own bf16 product on a GPU rounds more coarsely than our kernels may.
+        coarse = target == "cuda" and request.node.callspec.params["backend"] == "torch"
+        if coarse and dtype == torch.bfloat16:
+            assert_near(y, given.double() @ w.double().T + bias, dtype)
+        else:
+            assert_linear(y, given, w, bias)
+
     source = w.T.contiguous().T
     packed = tuner.prepack(source)
     source.zero_()
     assert tuner.prepack(packed) is packed
     assert same_bits(packed.to_dense(), w)
     for given in (x, x[None], x.T.contiguous().T):
-        assert_linear(tuner.gemm(given, packed, bias), given, w, bias)
+        check(tuner.gemm(given, packed, bias), given)
     assert tuner.gemm(x[:0], packed, bias).shape == (0, len(w))
     kernel = tuner.load("gemm", shape, dtype, device=target, bias=True, prepacked=True)
-    assert_linear(kernel(x[:33], packed, bias), x[:33], w, bias)
+    check(kernel(x[:33], packed, bias), x[:33])
 
 
 @served

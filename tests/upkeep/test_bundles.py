@@ -11,8 +11,12 @@ import tuner
 from tests.helpers import GEMM, H100, assert_linear, execute, operands, with_mounts
 from tests.records import store_race
 from tools import ship_tables
+from tools.benchmark.suites import LAYERS
+from tuner.runtime.lookup import Lookup
 from tuner.schedules.device import Device
-from tuner.search_db import bundles
+from tuner.search_db import bundles, shipped
+from tuner.sources.entries import Request
+from tuner.sources.listing import list_workloads
 
 SERVER = """
 import sys
@@ -92,6 +96,15 @@ def test_shipped_tables_serve_until_the_database_has_its_own(
     store_race(own, workload, 20, 21)
     assert run_json("db", "best", "--device", "h100")[0]["generated_us"] == 20
     assert run_json("explain", "--shape", "60x4096x4096", "--device", "h100")[0]["latency_us"] == 20
+
+
+def test_the_h100_table_serves_every_preset_with_a_generated_kernel(db, monkeypatch):
+    monkeypatch.delenv("TUNER_TABLES")
+    monkeypatch.setenv("TUNER_BACKENDS", "tvm")
+    lookup, workloads = Lookup(db), list_workloads(Request("cuda"), model_names=list(LAYERS))
+    offers = [lookup.serving(workload, H100) for workload in workloads]
+    assert [offer and offer.tuned for offer in offers] == workloads
+    assert sum(path.stat().st_size for path in shipped.FOLDER.iterdir()) < ship_tables.MOST_BYTES
 
 
 def test_stale_tables_are_not_shipped(db, tmp_path):
