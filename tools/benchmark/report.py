@@ -25,6 +25,7 @@ def summary(name: str, results: Sequence[Result]) -> str:
     """Speed-ups over the fastest vendor kernel, as a Markdown table."""
     results = with_a_peer(name, results)
     few = [result for result in results if result.sizes[0] <= _FEW_ROWS]
+    few = [] if few == results else few
     lines = [
         "| Workloads | Count | Geometric mean | Lowest | Slower | Without early start | Lowest |",
         "|---|---:|---:|---:|---:|---:|---:|",
