@@ -22,12 +22,13 @@ from tools.spaces import Recorded, Times
 from tuner.search.experience import Experience
 from tuner.search.settings import GENERATED_TRIALS
 from tuner.search.space import Space
+from tuner.search.survey import Table
 
 
 def search(
     recorded: Recorded, experience: Experience, trials: int, seed: int, stop_early: bool = False
 ) -> Times:
-    space = Space(list(recorded.times), recorded.workload, recorded.device, experience, seed)
+    space = Space(Table.of([*recorded.times], recorded.workload, recorded.device), experience, seed)
     tried: Times = {}
     while len(tried) < trials and not (stop_early and space.settled):
         if (candidate := space.propose()) is None:

@@ -3,9 +3,11 @@ import time
 import pytest
 
 from tests.helpers import GEMM, execute, stored_trials, stored_winner
+from tuner.measure.measurer import Measurer
 from tuner.schedules.device import find_device
 from tuner.search.outcomes import Result
 from tuner.search.settings import Settings, parse_duration
+from tuner.search.survey import Table
 from tuner.search.sweep import search
 
 TUNED = GEMM.workload((64, 128, 256), "fp32")
@@ -62,6 +64,30 @@ def test_a_new_shape_starts_from_its_neighbour(tuned_cpu):
     assert stored_trials(tuned_cpu, larger)[1].config == next(
         s.trial.config for s in standings if s.trial.backend == "tvm"
     )
+
+
+def test_later_workloads_are_surveyed_during_a_race(db, monkeypatch):
+    """A CPU's race leaves that out, so here it comes first."""
+    race, tabulate, racing, ahead = Measurer.race, Table.of, [], []
+
+    def race_after(self, *arguments):
+        racing.append(arguments[1])
+        arguments[-1]()
+        racing.pop()
+        return race(self, *arguments)
+
+    def counted(candidates, workload, device):
+        ahead.append((workload, bool(racing)))
+        if workload == broken:
+            raise RuntimeError("no features")
+        return tabulate(candidates, workload, device)
+
+    first, second, broken = (TUNED.resized({"m": m}) for m in (64, 65, 66))
+    monkeypatch.setattr("tuner.search.sweep._MOST_OPEN", 1)
+    monkeypatch.setattr(Measurer, "race", race_after)
+    monkeypatch.setattr(Table, "of", counted)
+    assert run(db, [first, second, broken], trials=2) == [Result.TUNED] * 2 + [Result.FAILED]
+    assert ahead == [(first, False), (second, True), (broken, True), (broken, False)]
 
 
 def test_a_time_budget_ends_the_search_with_a_confirmed_winner(db):

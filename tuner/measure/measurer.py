@@ -96,23 +96,36 @@ class Measurer:
             return self._run(workload, 8, tasks.time_alone, built, best_us)
 
     def race(
-        self, rivals: Sequence[Built], workload: Workload, seconds: float, enough: float = 0
+        self,
+        rivals: Sequence[Built],
+        workload: Workload,
+        seconds: float,
+        enough: float = 0,
+        meanwhile: Callable[[], None] | None = None,
     ) -> list[Timing]:
         """Time verified kernels against each other, interleaved, for about `seconds`.
 
-        It ends early if the first rounds leave less noise than `enough`.
+        It ends early if the first rounds leave less noise than `enough`. `meanwhile` is called
+        during a race on a GPU, and never on a CPU, where it would take a core from the kernels.
         """
         self.prepare(workload)
+        race = tasks.time_together, rivals, seconds, enough
+        meanwhile = None if self._device.target == "cpu" else meanwhile
         with self._quiet():
-            return self._run(
-                workload, 8 * len(rivals), tasks.time_together, rivals, seconds, enough
-            )
+            return self._run(workload, 8 * len(rivals), *race, meanwhile=meanwhile)
 
-    def _run(self, workload: Workload, calls: int, task: Callable[..., R], *args: Any) -> R:
+    def _run(
+        self,
+        workload: Workload,
+        calls: int,
+        task: Callable[..., R],
+        *args: Any,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> R:
         flops = get_operator(workload.op).flops(workload)
         timeout = self._patience_s + calls * flops / _SLOWEST_FLOPS[self._device.target]
         try:
-            return self._worker.call(task, *args, timeout=timeout)
+            return self._worker.call(task, *args, timeout=timeout, meanwhile=meanwhile)
         except ToolchainError:
             raise
         except RuntimeError as error:

@@ -26,11 +26,16 @@ _RACE_S, _BRIEF_RACE_S = 0.25, 0.04
 
 
 def confirm(
-    session: Session, workload: Workload, settled: bool = False, brief: bool = False
+    session: Session,
+    workload: Workload,
+    settled: bool = False,
+    brief: bool = False,
+    meanwhile: Callable[[], None] | None = None,
 ) -> None:
     """Record a confirmation, unless no trial has succeeded.
 
     A `brief` one keeps only each template's first, since all that it keeps must pass the probes.
+    `meanwhile` is as in `Measurer.race`.
     """
     # Read again, for the trials that other processes have added meanwhile.
     history = History(session.database, workload, session.device)
@@ -46,7 +51,7 @@ def confirm(
         built = _verified(session, workload, [workload], dict.fromkeys(finalists), fail)
         if failed.intersection(finalists):
             continue
-        raced = session.measurer.race(list(built.values()), workload, seconds, MIN_GAIN / 3)
+        raced = session.measurer.race([*built.values()], workload, seconds, MIN_GAIN / 3, meanwhile)
         timings = dict(zip(built, raced, strict=True))
         if brief:
             timings = {c: timings[c] for c in _firsts(rank(timings, history.incumbents))}

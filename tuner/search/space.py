@@ -2,35 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from tuner.candidates import Candidate
-from tuner.ops import Workload
-from tuner.schedules.device import Device
-from tuner.schedules.template import Template
-from tuner.search import features
 from tuner.search.experience import Experience
-from tuner.search.ranker import Ranker, as_matrix
+from tuner.search.ranker import Ranker
+from tuner.search.survey import Table
 
 _LEAST_TRIALS, _PATIENCE = 5, 3  # before a search settles; and the last of them without a gain
 _WORTHWHILE = 0.01
-
-
-def candidates_of(
-    templates: Sequence[Template[Any]], workload: Workload, device: Device
-) -> list[Candidate]:
-    """Every config worth a trial."""
-    found: list[Candidate] = []
-    for last_resort in (False, True):
-        if not any(candidate.generated for candidate in found):
-            some = (template for template in templates if template.last_resort == last_resort)
-            found += (Candidate(t, config) for t in some for config in t.configs(workload, device))
-    return found
 
 
 class Space:
@@ -38,32 +21,26 @@ class Space:
 
     def __init__(
         self,
-        candidates: Sequence[Candidate],
-        workload: Workload,
-        device: Device,
+        table: Table,
         experience: Experience,
         seed: int,
         seeds: Iterable[Candidate] = (),
         built: Iterable[Candidate] = (),
     ) -> None:
-        templates = {candidate.template for candidate in candidates}
+        workload, templates = table.workload, {candidate.template for candidate in table.rows}
         seeds = [c for c in (*seeds, *experience.seeds(workload)) if c.template in templates]
-        self._candidates = list(dict.fromkeys([*candidates, *seeds]))
-        self._index = {candidate: index for index, candidate in enumerate(self._candidates)}
+        table = table.including(seeds)
+        self._candidates, self._index = list(table.rows), table.rows
         self._taken: set[Candidate] = set()
         self._latencies: list[float] = []
         self.trusted = experience.knows(workload)
 
-        derived = [features.derived(c, workload, device) for c in self._candidates]
-        (knob_names, knobs), (names, others) = (
-            _named(rows)
-            for rows in (list(map(features.of_knobs, self._candidates)), [d[0] for d in derived])
-        )
-        prior = np.array([estimate for _, estimate in derived]) + experience.model.correction(
-            workload, device, [*knob_names, *names], np.column_stack([knobs, others])
+        parts = table.knobs, table.derived
+        prior = table.estimates + experience.model.correction(
+            workload, table.device, table.names, np.column_stack(parts)
         )
         free = [self._index[candidate] for candidate in built if candidate in self._index]
-        self._ranker = Ranker(knobs, others, prior, self._neighbours, seed, free, self.trusted)
+        self._ranker = Ranker(*parts, prior, self._neighbours, seed, free, self.trusted)
         self._order = self._proposals(seeds)
 
     def propose(self) -> Candidate | None:
@@ -112,8 +89,3 @@ class Space:
         centre = self._candidates[index]
         near = (Candidate(centre.template, config) for config in centre.config.neighbours())
         return [self._index[candidate] for candidate in near if candidate in self._index]
-
-
-def _named(rows: Sequence[Mapping[str, float]]) -> tuple[list[str], np.ndarray]:
-    names = list(dict.fromkeys(itertools.chain(*rows)))
-    return names, as_matrix(rows, names)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from contextlib import suppress
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 from tuner.candidates import best_standing
 from tuner.measure.memory import floor_us
 from tuner.measure.results import TooBigError
 from tuner.ops import Workload
-from tuner.schedules import GENERATED
+from tuner.schedules import GENERATED, templates_of
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.errors import ToolchainError
 from tuner.search.confirmation import confirm
@@ -21,6 +23,7 @@ from tuner.search.history import History
 from tuner.search.outcomes import Outcome, Progress, Result
 from tuner.search.session import Session, open_session
 from tuner.search.settings import Settings
+from tuner.search.survey import Survey
 from tuner.search.trials import Trials
 from tuner.search_db import Winner
 from tuner.workers.compiler import check_toolchain
@@ -73,6 +76,9 @@ class _Sweep:
         self._worked = 0
         self._savings: dict[int, float] = {}  # of those that the budget has cut short
         self._check_machine = cache(self._check)
+        self._unopened: deque[int] = deque()  # of an overlapped run
+        self._survey = lru_cache(2 * _MOST_OPEN)(self._new_survey)
+        self._surveyed = -1  # the last position that was surveyed ahead
 
     def run(self) -> list[Outcome]:
         if self._end < math.inf:
@@ -86,7 +92,8 @@ class _Sweep:
 
         Each change of workload costs its operands, so one gets its turn when all it needs is built.
         """
-        unopened, jobs = deque(range(len(self._workloads))), self._session.pool.jobs
+        unopened, jobs = self._unopened, self._session.pool.jobs
+        unopened.extend(range(len(self._workloads)))
         while unopened or self._open:
             compiling = {position: trials.compiling for position, trials in self._open.items()}
             if ready := [position for position, count in compiling.items() if not count]:
@@ -135,7 +142,7 @@ class _Sweep:
         workload = self._workloads[position]
         if time.monotonic() >= self._end + _LOOKING_S:
             return Outcome(workload, Result.OUT_OF_TIME, "the time budget is spent")
-        trials = Trials(self._session, workload)
+        trials = Trials(self._session, self._survey(position))
         if not trials.candidates:
             return Outcome(workload, Result.FAILED, "no template of these backends takes it")
         if not trials.planned and not trials.history.unconfirmed:
@@ -168,13 +175,27 @@ class _Sweep:
         if not trials.done and not trials.history.unconfirmed:
             return Outcome(trials.workload, Result.OUT_OF_TIME, "the time budget is spent")
         now, is_whole = time.monotonic(), trials.done == trials.planned
-        confirm(session, trials.workload, is_whole and trials.may_settle, trials.is_brief)
+        settled = is_whole and trials.may_settle
+        confirm(session, trials.workload, settled, trials.is_brief, self._survey_ahead)
         self._confirm_s = time.monotonic() - now
         self._worked += position not in self._outcomes
         if not is_whole and trials.saving_us:
             self._savings[position] = trials.saving_us
         winner = History(session.database, trials.workload, session.device).winner
         return _verdict(trials, winner, Result.TUNED)
+
+    def _new_survey(self, position: int) -> Survey:
+        workload, session = self._workloads[position], self._session
+        templates = templates_of(workload.op, session.settings.backends)
+        return Survey(templates, workload, session.device)
+
+    def _survey_ahead(self) -> None:
+        """Work out the next workload's features while a race runs. Its errors wait for its turn."""
+        soon = itertools.islice(self._unopened, _MOST_OPEN)
+        if (position := next((at for at in soon if at > self._surveyed), None)) is not None:
+            self._surveyed = position
+            with suppress(Exception):
+                _ = self._survey(position).table
 
     def _report(self, trials: Trials) -> None:
         left = None if self._end == math.inf else max(self._end - time.monotonic(), 0)

@@ -13,13 +13,12 @@ from loguru import logger
 
 from tuner.candidates import Candidate
 from tuner.measure.measurer import TrialError
-from tuner.ops import Workload
-from tuner.schedules import templates_of
 from tuner.search.experience import Experience
 from tuner.search.history import History
 from tuner.search.session import Session
 from tuner.search.settings import GENERATED_TRIALS
-from tuner.search.space import Space, candidates_of
+from tuner.search.space import Space
+from tuner.search.survey import Survey
 from tuner.search_db.records import Batch, Trial
 
 _BRIEF_DEPTH = 3  # kernels compiled ahead for a search that will soon stop
@@ -29,11 +28,13 @@ _UNSAVED_S = 0.5  # such a search commits its trials together, since a commit ta
 class Trials:
     """What is left of one workload's budget, and the candidates that are compiling for it."""
 
-    def __init__(self, session: Session, workload: Workload) -> None:
-        self.workload, self._session, settings = workload, session, session.settings
+    def __init__(self, session: Session, survey: Survey) -> None:
+        self._session, self._survey, settings = session, survey, session.settings
+        self.workload = workload = survey.workload
         self.history = History(session.database, workload, session.device)
-        self._templates = templates_of(workload.op, settings.backends)
-        self._tried = {c: t for c, t in self.history.fresh.items() if c.template in self._templates}
+        self._tried = {
+            c: t for c, t in self.history.fresh.items() if c.template in survey.templates
+        }
         self._queue: dict[Candidate, Future[Path | None]] = {}
         self._unsaved: list[Trial] = []
         self._saved_at = time.monotonic()
@@ -45,7 +46,7 @@ class Trials:
         if self.may_settle and winner and winner.settled and self.history.is_current:
             self.candidates = list(self._tried)
             return
-        self.candidates = candidates_of(self._templates, workload, session.device)
+        self.candidates = survey.candidates
         untried = [candidate for candidate in self.candidates if candidate not in self._tried]
         self._vendors = [candidate for candidate in untried if not candidate.generated]
         self._generated_left = len(untried) - len(self._vendors)
@@ -176,12 +177,8 @@ class Trials:
 
     @cached_property
     def _space(self) -> Space:
-        session, workload = self._session, self.workload
-        ours = [candidate for candidate in self.candidates if candidate.generated]
-        seed, built = session.settings.seed, session.memory.built(workload)
-        space = Space(
-            ours, workload, session.device, self._experience, seed, self.history.seeds(), built
-        )
+        seed, built = self._session.settings.seed, self._session.memory.built(self.workload)
+        space = Space(self._survey.table, self._experience, seed, self.history.seeds(), built)
         for candidate, trial in self._tried.items():
             space.observe(candidate, trial.latency_us)
         return space

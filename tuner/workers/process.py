@@ -54,12 +54,20 @@ class Worker:
     def running(self) -> bool:
         return self._process is not None and self._process.poll() is None
 
-    def call(self, function: Callable[..., R], *args: Any, timeout: float | None = None) -> R:
-        """Run a module-level function there. What it raises is raised here."""
+    def call(
+        self,
+        function: Callable[..., R],
+        *args: Any,
+        timeout: float | None = None,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> R:
+        """Run a module-level function there, and `meanwhile` here. Its errors are raised here."""
         if not self.running:
             self._start()
         try:
             self._pipe.send((function, args))
+            if meanwhile:
+                meanwhile()
             if not self._pipe.poll(timeout):
                 raise WorkerTimeoutError(f"no result within {timeout:.3g} s")
             failed, value = self._pipe.recv()
