@@ -35,9 +35,10 @@ class Space:
         self._latencies: list[float] = []
         self.trusted = experience.knows(workload)
 
-        parts = table.knobs, table.derived
+        parts = table.knobs.values, table.derived.values
+        names = [*table.knobs.names, *table.derived.names]
         prior = table.estimates + experience.model.correction(
-            workload, table.device, table.names, np.column_stack(parts)
+            workload, table.device, names, np.column_stack(parts)
         )
         free = [self._index[candidate] for candidate in built if candidate in self._index]
         self._ranker = Ranker(*parts, prior, self._neighbours, seed, free, self.trusted)

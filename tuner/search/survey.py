@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -31,29 +31,45 @@ def candidates_of(
 
 
 @dataclass(frozen=True)
+class Columns:
+    """Named features, with NaN for what a row lacks."""
+
+    names: list[str]
+    values: np.ndarray
+
+    def extended(self, rows: Sequence[Mapping[str, float]]) -> Columns:
+        names = list(dict.fromkeys(itertools.chain(self.names, *rows)))
+        widening = (0, 0), (0, len(names) - len(self.names))
+        widened = np.pad(self.values, widening, constant_values=np.nan)
+        return Columns(names, np.vstack([widened, as_matrix(rows, names)]))
+
+
+@dataclass(frozen=True)
 class Table:
     """A row for each of some generated candidates."""
 
     rows: dict[Candidate, int]
-    names: list[str]  # of the knobs' columns, and then of the derived ones
-    knobs: np.ndarray
-    derived: np.ndarray
+    knobs: Columns
+    derived: Columns
     estimates: np.ndarray  # as logs
     workload: Workload
     device: Device
 
     @classmethod
     def of(cls, candidates: Sequence[Candidate], workload: Workload, device: Device) -> Table:
-        derived = [features.derived(candidate, workload, device) for candidate in candidates]
-        knob_names, knobs = _named(list(map(features.of_knobs, candidates)))
-        names, others = _named([own for own, _ in derived])
-        rows = {candidate: row for row, candidate in enumerate(candidates)}
-        estimates = np.array([estimate for _, estimate in derived])
-        return cls(rows, [*knob_names, *names], knobs, others, estimates, workload, device)
+        empty = Columns([], as_matrix([], []))
+        return cls({}, empty, empty, np.empty(0), workload, device).including(candidates)
 
     def including(self, candidates: Sequence[Candidate]) -> Table:
         new = [candidate for candidate in dict.fromkeys(candidates) if candidate not in self.rows]
-        return Table.of([*self.rows, *new], self.workload, self.device) if new else self
+        derived = [features.derived(candidate, self.workload, self.device) for candidate in new]
+        return replace(
+            self,
+            rows=self.rows | {candidate: row for row, candidate in enumerate(new, len(self.rows))},
+            knobs=self.knobs.extended(list(map(features.of_knobs, new))),
+            derived=self.derived.extended([own for own, _ in derived]),
+            estimates=np.append(self.estimates, [estimate for _, estimate in derived]),
+        )
 
 
 @dataclass(frozen=True)
@@ -72,8 +88,3 @@ class Survey:
     def table(self) -> Table:
         ours = [candidate for candidate in self.candidates if candidate.generated]
         return Table.of(ours, self.workload, self.device)
-
-
-def _named(rows: Sequence[Mapping[str, float]]) -> tuple[list[str], np.ndarray]:
-    names = list(dict.fromkeys(itertools.chain(*rows)))
-    return names, as_matrix(rows, names)
