@@ -51,11 +51,7 @@ def shares(session: Session, workload: Workload, swept: Winner) -> dict[str, flo
     if reference is None:
         raise ValueError(f"the reference search found no winner for {workload}")
     short, long = _kernels(swept), _kernels(reference)
-    rivals = list(dict.fromkeys([*short.values(), *long.values()]))
-    built = [session.build(candidate, workload) for candidate in rivals]
-    for kernel in built:
-        session.verify(kernel, workload)
-    timings = dict(zip(rivals, session.measurer.race(built, workload, _RACE_S), strict=True))
+    timings = session.race([*short.values(), *long.values()], workload, _RACE_S)
     return {
         name: round(timings[long[name]].latency_us / timings[candidate].latency_us, 4)
         for name, candidate in short.items()

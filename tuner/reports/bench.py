@@ -59,11 +59,7 @@ def bench_row(
             raise RuntimeError(f"{candidate} is not valid: {flaw}")
     plain = Candidate(plain_template(workload.op), Config())
     vendors = list({c.template: c for c in [plain, *usable[::-1]] if not c.generated}.values())
-    rivals = list(dict.fromkeys([*ours.values(), *vendors]))
-    built = [session.build(candidate, workload) for candidate in rivals]
-    for kernel in built:
-        session.measurer.verify(kernel, workload)
-    timings = dict(zip(rivals, session.measurer.race(built, workload, seconds), strict=True))
+    timings = session.race([*ours.values(), *vendors], workload, seconds)
     shown, vendor = ours["generated_us"], min(vendors, key=lambda c: timings[c].latency_us)
     row = key_fields(winner.device, winner.workload)
     timed = {**ours, "vendor_us": vendor, "torch_us": plain}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +10,7 @@ from pathlib import Path
 import tuner
 from tuner.candidates import Candidate
 from tuner.measure.measurer import Measurer, TrialError
-from tuner.measure.results import TIMING_METHOD, Built
+from tuner.measure.results import TIMING_METHOD, Built, Timing
 from tuner.ops import Workload
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.errors import CompileError
@@ -43,6 +43,16 @@ class Session:
         if (built, workload) not in self._verified:
             self.measurer.verify(built, workload)
             self._verified.add((built, workload))
+
+    def race(
+        self, candidates: Iterable[Candidate], workload: Workload, seconds: float
+    ) -> dict[Candidate, Timing]:
+        """Build each, verify it afresh and time them interleaved, or raise `TrialError`."""
+        built = {c: self.build(c, workload) for c in dict.fromkeys(candidates)}
+        for kernel in built.values():
+            self.measurer.verify(kernel, workload)
+        timings = self.measurer.race(list(built.values()), workload, seconds)
+        return dict(zip(built, timings, strict=True))
 
     def record(
         self, candidate: Candidate, workload: Workload, outcome: float | TrialError
