@@ -79,3 +79,20 @@ class Uncompilable(CpuGemm):
 
     def trace(self, config, workload, device):
         raise ValueError("this schedule is impossible")
+
+
+@dataclass(frozen=True)
+class SluggishConfig(Config):
+    algorithm: int = knob(0, 1)
+
+
+class Sluggish(VendorTemplate):
+    name, op, backend, summary = "tests.sluggish", "gemm", "sluggish", "right, and equally slow"
+    targets, config_type, sources, packages = ("cpu",), SluggishConfig, (__name__,), ()
+
+    def bind(self, config, workload, device):
+        def kernel(x, w, y):
+            time.sleep(0.02)
+            y.copy_(x.float() @ w.float().T)
+
+        return kernel

@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from tests.helpers import GEMM, execute, stored_trials, stored_winner
+from tests.search.faulty import Sluggish
+from tuner.schedules import TEMPLATES
 from tuner.schedules.device import find_device
 from tuner.search.outcomes import Outcome, Result, summary
 from tuner.search.settings import Settings
@@ -28,6 +30,17 @@ def test_with_tuned_neighbours_a_default_search_stops_early_and_stays_stopped(db
     assert results(db, [new]) == [Result.UNCHANGED]
     results(db, [new], trials=count + 1)
     assert len(stored_trials(db, new)) == count + 1
+
+
+def test_a_vendor_far_behind_gets_only_the_config_that_was_best_nearby(db, monkeypatch):
+    monkeypatch.setitem(TEMPLATES, Sluggish.name, Sluggish())
+    *known, new = (GEMM.workload((1, n, 512), "fp16") for n in (512, 576, 640, 704))
+    backends = frozenset(["tvm", "sluggish"])
+    results(db, known, trials=4, backends=backends)
+    assert results(db, [new], backends=backends) == [Result.TUNED]
+    theirs = [sum(t.backend == "sluggish" for t in stored_trials(db, w)) for w in (known[0], new)]
+    assert theirs == [2, 1]
+    assert [s.trial.backend for s in stored_winner(db, new).leaders][-1] == "sluggish"
 
 
 def test_another_devices_winner_is_tried_first_but_never_served(tuned_cpu):

@@ -1,13 +1,17 @@
 import time
+from contextlib import nullcontext
 
+import numpy as np
 import pytest
 
 from tests.helpers import GEMM, execute, stored_trials, stored_winner
 from tuner.measure.measurer import Measurer
+from tuner.schedules import templates_of
 from tuner.schedules.device import find_device
+from tuner.search import features
 from tuner.search.outcomes import Result
 from tuner.search.settings import Settings, parse_duration
-from tuner.search.survey import Table
+from tuner.search.survey import Survey
 from tuner.search.sweep import search
 
 TUNED = GEMM.workload((64, 128, 256), "fp32")
@@ -66,28 +70,43 @@ def test_a_new_shape_starts_from_its_neighbour(tuned_cpu):
     )
 
 
-def test_later_workloads_are_surveyed_during_a_race(db, monkeypatch):
-    """A CPU's race leaves that out, so here it comes first."""
-    race, tabulate, racing, ahead = Measurer.race, Table.of, [], []
+def test_later_workloads_are_surveyed_while_a_gpu_is_waited_for(db, monkeypatch):
+    """A CPU's measurer does no chores, so here they come before each race."""
+    race, derived, chores, racing, calls = Measurer.race, features.derived, [], [], []
 
     def race_after(self, *arguments):
-        racing.append(arguments[1])
-        arguments[-1]()
+        racing.append(True)
+        while chores[0]():
+            pass
         racing.pop()
         return race(self, *arguments)
 
-    def counted(candidates, workload, device):
-        ahead.append((workload, bool(racing)))
+    def counted(candidate, workload, device):
+        calls.append((workload, bool(racing)))
         if workload == broken:
             raise RuntimeError("no features")
-        return tabulate(candidates, workload, device)
+        return derived(candidate, workload, device)
 
     first, second, broken = (TUNED.resized({"m": m}) for m in (64, 65, 66))
     monkeypatch.setattr("tuner.search.sweep._MOST_OPEN", 1)
+    monkeypatch.setattr(Measurer, "meanwhile", lambda _, chore: nullcontext(chores.append(chore)))
     monkeypatch.setattr(Measurer, "race", race_after)
-    monkeypatch.setattr(Table, "of", counted)
+    monkeypatch.setattr(features, "derived", counted)
     assert run(db, [first, second, broken], trials=2) == [Result.TUNED] * 2 + [Result.FAILED]
-    assert ahead == [(first, False), (second, True), (broken, True), (broken, False)]
+    assert (first, True) not in calls
+    assert calls.count((second, True)) > 100 > calls.count((second, False))
+    assert [ahead for workload, ahead in calls if workload == broken] == [True, False]
+
+
+def test_a_survey_in_pieces_equals_one_made_at_once():
+    whole, pieces = (Survey(templates_of("gemm"), TUNED, find_device("cpu")) for _ in range(2))
+    assert sum(iter(pieces.advance, False)) > 1
+    assert pieces.table.rows == whole.table.rows
+    for ours, theirs in zip(
+        *((s.table.knobs, s.table.derived) for s in (pieces, whole)), strict=True
+    ):
+        assert ours.names == theirs.names
+        np.testing.assert_array_equal(ours.values, theirs.values)
 
 
 def test_a_time_budget_ends_the_search_with_a_confirmed_winner(db):

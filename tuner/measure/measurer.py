@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Self, TypeVar
 
 from tuner.measure import tasks
@@ -54,12 +54,25 @@ class Measurer:
         self._quiet = quiet if device.target == "cpu" else nullcontext
         self._worker = Worker(_KEEP_FREED_MEMORY if device.target == "cpu" else None)
         self._prepared: Workload | None = None
+        self._chore: Callable[[], bool] | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._worker.stop()
+
+    @contextmanager
+    def meanwhile(self, chore: Callable[[], bool]) -> Iterator[None]:
+        """Fill the waits for a GPU with a chore that does a little, and says if it found work.
+
+        On a CPU it is never called, since it would take a core from the kernels.
+        """
+        self._chore = None if self._device.target == "cpu" else chore
+        try:
+            yield
+        finally:
+            self._chore = None
 
     def prepare(self, workload: Workload) -> None:
         """Make a workload's operands and reference, or raise `TooBigError`."""
@@ -69,7 +82,9 @@ class Measurer:
         try:
             if not self._worker.running:
                 self._worker.call(tasks.start, self._device, self._index)
-            self._worker.call(tasks.prepare, workload, self._device, self._seed)
+            self._worker.call(
+                tasks.prepare, workload, self._device, self._seed, meanwhile=self._chore
+            )
         except TooBigError:
             raise
         except RuntimeError as error:
@@ -96,36 +111,23 @@ class Measurer:
             return self._run(workload, 8, tasks.time_alone, built, best_us)
 
     def race(
-        self,
-        rivals: Sequence[Built],
-        workload: Workload,
-        seconds: float,
-        enough: float = 0,
-        meanwhile: Callable[[], None] | None = None,
+        self, rivals: Sequence[Built], workload: Workload, seconds: float, enough: float = 0
     ) -> list[Timing]:
         """Time verified kernels against each other, interleaved, for about `seconds`.
 
-        It ends early if the first rounds leave less noise than `enough`. `meanwhile` is called
-        during a race on a GPU, and never on a CPU, where it would take a core from the kernels.
+        It ends early if the first rounds leave less noise than `enough`.
         """
         self.prepare(workload)
-        race = tasks.time_together, rivals, seconds, enough
-        meanwhile = None if self._device.target == "cpu" else meanwhile
         with self._quiet():
-            return self._run(workload, 8 * len(rivals), *race, meanwhile=meanwhile)
+            return self._run(
+                workload, 8 * len(rivals), tasks.time_together, rivals, seconds, enough
+            )
 
-    def _run(
-        self,
-        workload: Workload,
-        calls: int,
-        task: Callable[..., R],
-        *args: Any,
-        meanwhile: Callable[[], None] | None = None,
-    ) -> R:
+    def _run(self, workload: Workload, calls: int, task: Callable[..., R], *args: Any) -> R:
         flops = get_operator(workload.op).flops(workload)
         timeout = self._patience_s + calls * flops / _SLOWEST_FLOPS[self._device.target]
         try:
-            return self._worker.call(task, *args, timeout=timeout, meanwhile=meanwhile)
+            return self._worker.call(task, *args, timeout=timeout, meanwhile=self._chore)
         except ToolchainError:
             raise
         except RuntimeError as error:

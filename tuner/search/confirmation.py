@@ -26,16 +26,11 @@ _RACE_S, _BRIEF_RACE_S = 0.25, 0.04
 
 
 def confirm(
-    session: Session,
-    workload: Workload,
-    settled: bool = False,
-    brief: bool = False,
-    meanwhile: Callable[[], None] | None = None,
+    session: Session, workload: Workload, settled: bool = False, brief: bool = False
 ) -> None:
     """Record a confirmation, unless no trial has succeeded.
 
     A `brief` one keeps only each template's first, since all that it keeps must pass the probes.
-    `meanwhile` is as in `Measurer.race`.
     """
     # Read again, for the trials that other processes have added meanwhile.
     history = History(session.database, workload, session.device)
@@ -51,7 +46,7 @@ def confirm(
         built = _verified(session, workload, [workload], dict.fromkeys(finalists), fail)
         if failed.intersection(finalists):
             continue
-        raced = session.measurer.race([*built.values()], workload, seconds, MIN_GAIN / 3, meanwhile)
+        raced = session.measurer.race([*built.values()], workload, seconds, MIN_GAIN / 3)
         timings = dict(zip(built, raced, strict=True))
         if brief:
             timings = {c: timings[c] for c in _firsts(rank(timings, history.incumbents))}
@@ -155,11 +150,11 @@ def _verified(
     passed, out, plain = {}, set(), plain_template(workload.op)
     for probe in probes:
         for candidate, library in libraries.items():
-            if candidate in out or not candidate.serves(probe, workload, session.device):
-                continue
             # A yardstick never serves, and torch serves every miss whatever is found here.
             is_moot = candidate.template.is_yardstick(probe) or candidate.template is plain
-            if is_moot and probe != workload:
+            if candidate in out or (is_moot and probe != workload):
+                continue
+            if not candidate.serves(probe, workload, session.device):
                 continue
             try:
                 built = Built(candidate, library) if library else session.build(candidate, workload)

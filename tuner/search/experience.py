@@ -6,6 +6,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -65,8 +66,10 @@ class Experience:
         )
         return len(list(itertools.islice(alike, _TRUSTED_FROM))) == _TRUSTED_FROM
 
-    def worthwhile(self, workload: Workload, vendors: Sequence[Candidate]) -> list[Candidate]:
-        """Those that were near the best of their like nearby, and those not known there."""
+    def worthwhile(
+        self, workload: Workload, vendors: Sequence[Candidate]
+    ) -> tuple[list[Candidate], list[Candidate]]:
+        """Those that were near the best of their like nearby, best first; and those not known."""
         witnesses: list[Mapping[Candidate, float]] = [
             self._vendors[other]
             for device, other in self._nearest(workload, _NEAR)
@@ -84,7 +87,7 @@ class Experience:
             for at, c in enumerate(known[:_VENDOR_KEPT])
             if not at or slowdowns[c] < _VENDOR_WITHIN
         ]
-        return kept + [c for c in vendors if not slowdowns[c]]
+        return kept, [c for c in vendors if not slowdowns[c]]
 
     def _nearest(self, workload: Workload, within: float) -> Iterator[Key]:
         """This device's first, and among equals those of this type, which may be compiled."""
@@ -111,6 +114,7 @@ class Experience:
         )
 
 
+@lru_cache(1 << 13)
 def _kind(workload: Workload) -> tuple[object, ...]:
     """Workloads of one kind run the same instructions."""
     narrow = DTYPES[workload.dtype].bits != 16 and workload.dtype

@@ -17,6 +17,8 @@ from tuner.schedules.template import Template
 from tuner.search import features
 from tuner.search.ranker import as_matrix
 
+_PIECE = 32  # rows: about a millisecond of work
+
 
 def candidates_of(
     templates: Sequence[Template[Any]], workload: Workload, device: Device
@@ -72,19 +74,30 @@ class Table:
         )
 
 
-@dataclass(frozen=True)
 class Survey:
     """Each part is worked out once. For a GEMM on a GPU, that takes as long as a short race."""
 
-    templates: Sequence[Template[Any]]
-    workload: Workload
-    device: Device
+    def __init__(
+        self, templates: Sequence[Template[Any]], workload: Workload, device: Device
+    ) -> None:
+        self.templates, self.workload, self._device = templates, workload, device
+        self._table = Table.of([], workload, device)
 
     @cached_property
     def candidates(self) -> list[Candidate]:
-        return candidates_of(self.templates, self.workload, self.device)
+        return candidates_of(self.templates, self.workload, self._device)
+
+    @property
+    def table(self) -> Table:
+        self.advance(len(self._ours))
+        return self._table
+
+    def advance(self, rows: int = _PIECE) -> bool:
+        """Work out a little more of the table, and say whether there is more to do."""
+        done = len(self._table.rows)
+        self._table = self._table.including(self._ours[done : done + rows])
+        return done + rows < len(self._ours)
 
     @cached_property
-    def table(self) -> Table:
-        ours = [candidate for candidate in self.candidates if candidate.generated]
-        return Table.of(ours, self.workload, self.device)
+    def _ours(self) -> list[Candidate]:
+        return [candidate for candidate in dict.fromkeys(self.candidates) if candidate.generated]

@@ -84,7 +84,8 @@ class _Sweep:
         if self._end < math.inf:
             self._run_within_budget()
         else:
-            self._run_overlapped()
+            with self._session.measurer.meanwhile(self._survey_ahead):
+                self._run_overlapped()
         return [self._outcomes[position] for position in range(len(self._workloads))]
 
     def _run_overlapped(self) -> None:
@@ -176,7 +177,7 @@ class _Sweep:
             return Outcome(trials.workload, Result.OUT_OF_TIME, "the time budget is spent")
         now, is_whole = time.monotonic(), trials.done == trials.planned
         settled = is_whole and trials.may_settle
-        confirm(session, trials.workload, settled, trials.is_brief, self._survey_ahead)
+        confirm(session, trials.workload, settled, trials.is_brief)
         self._confirm_s = time.monotonic() - now
         self._worked += position not in self._outcomes
         if not is_whole and trials.saving_us:
@@ -189,13 +190,16 @@ class _Sweep:
         templates = templates_of(workload.op, session.settings.backends)
         return Survey(templates, workload, session.device)
 
-    def _survey_ahead(self) -> None:
-        """Work out the next workload's features while a race runs. Its errors wait for its turn."""
+    def _survey_ahead(self) -> bool:
+        """Work out a few of a later workload's features. Its errors wait for its turn."""
         soon = itertools.islice(self._unopened, _MOST_OPEN)
-        if (position := next((at for at in soon if at > self._surveyed), None)) is not None:
-            self._surveyed = position
-            with suppress(Exception):
-                _ = self._survey(position).table
+        if (position := next((at for at in soon if at > self._surveyed), None)) is None:
+            return False
+        with suppress(Exception):
+            if self._survey(position).advance():
+                return True
+        self._surveyed = position
+        return True
 
     def _report(self, trials: Trials) -> None:
         left = None if self._end == math.inf else max(self._end - time.monotonic(), 0)

@@ -59,15 +59,18 @@ class Worker:
         function: Callable[..., R],
         *args: Any,
         timeout: float | None = None,
-        meanwhile: Callable[[], None] | None = None,
+        meanwhile: Callable[[], bool] | None = None,
     ) -> R:
-        """Run a module-level function there, and `meanwhile` here. Its errors are raised here."""
+        """Run a module-level function there. Its errors are raised here.
+
+        `meanwhile` is called here again and again, until there is an answer or it returns False.
+        """
         if not self.running:
             self._start()
         try:
             self._pipe.send((function, args))
-            if meanwhile:
-                meanwhile()
+            while meanwhile and meanwhile() and not self._pipe.poll():
+                pass
             if not self._pipe.poll(timeout):
                 raise WorkerTimeoutError(f"no result within {timeout:.3g} s")
             failed, value = self._pipe.recv()
