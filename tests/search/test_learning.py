@@ -1,17 +1,22 @@
 """What one workload's trials do for another's, in real searches."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from tests.helpers import GEMM, execute, stored_trials, stored_winner
 from tests.search.faulty import Sluggish
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import find_device
+from tuner.schedules.toolchain.errors import CompileError
 from tuner.search.outcomes import Outcome, Result, summary
 from tuner.search.settings import Settings
 from tuner.search.sweep import search
 from tuner.search_db import Database
+from tuner.workers.compiler import CompilePool
 
 TUNED = GEMM.workload((64, 128, 256), "fp32")
+*KNOWN, NEW = (GEMM.workload((1, n, 512), "fp16") for n in (512, 576, 640, 704))
 
 
 def results(db, workloads, **settings):
@@ -19,28 +24,53 @@ def results(db, workloads, **settings):
 
 
 def test_with_tuned_neighbours_a_default_search_stops_early_and_stays_stopped(db):
-    *known, new = (GEMM.workload((1, n, 512), "fp16") for n in (512, 576, 640, 704))
-    results(db, known, trials=6)
-    assert results(db, [new]) == [Result.TUNED]
-    count = len(stored_trials(db, new))
+    results(db, KNOWN, trials=6)
+    assert results(db, [NEW]) == [Result.TUNED]
+    count = len(stored_trials(db, NEW))
     assert 6 <= count < 28
-    winner = stored_winner(db, new)
+    winner = stored_winner(db, NEW)
     assert winner.settled
     assert len(winner.standings) == len(winner.leaders)
-    assert results(db, [new]) == [Result.UNCHANGED]
-    results(db, [new], trials=count + 1)
-    assert len(stored_trials(db, new)) == count + 1
+    assert results(db, [NEW]) == [Result.UNCHANGED]
+    results(db, [NEW], trials=count + 1)
+    assert len(stored_trials(db, NEW)) == count + 1
 
 
 def test_a_vendor_far_behind_gets_only_the_config_that_was_best_nearby(db, monkeypatch):
     monkeypatch.setitem(TEMPLATES, Sluggish.name, Sluggish())
-    *known, new = (GEMM.workload((1, n, 512), "fp16") for n in (512, 576, 640, 704))
     backends = frozenset(["tvm", "sluggish"])
-    results(db, known, trials=4, backends=backends)
-    assert results(db, [new], backends=backends) == [Result.TUNED]
-    theirs = [sum(t.backend == "sluggish" for t in stored_trials(db, w)) for w in (known[0], new)]
+    results(db, KNOWN, trials=4, backends=backends)
+    assert results(db, [NEW], backends=backends) == [Result.TUNED]
+    theirs = [sum(t.backend == "sluggish" for t in stored_trials(db, w)) for w in (KNOWN[0], NEW)]
     assert theirs == [2, 1]
-    assert [s.trial.backend for s in stored_winner(db, new).leaders][-1] == "sluggish"
+    assert [s.trial.backend for s in stored_winner(db, NEW).leaders][-1] == "sluggish"
+
+
+def test_a_brief_search_overtakes_long_ones_that_wait_for_compilers(db, monkeypatch):
+    results(db, KNOWN, trials=2)
+    first, second = (TUNED.resized({"m": m}) for m in (64, 65))
+    build, overtaken, opened = CompilePool.build, threading.Event(), {}
+
+    def stall():
+        overtaken.wait(20)
+        raise CompileError("it took too long")
+
+    def stalling(self, candidate, workload, device):
+        if candidate.generated and workload != NEW:
+            return threads.submit(stall)
+        return build(self, candidate, workload, device)
+
+    def report(progress):
+        opened[progress.workload] = None
+        if progress.workload == NEW:
+            overtaken.set()
+
+    monkeypatch.setattr(CompilePool, "build", stalling)
+    monkeypatch.setattr("tuner.search.trials.GENERATED_TRIALS", 2)
+    with ThreadPoolExecutor() as threads:
+        outcomes = search([first, second, NEW], find_device("cpu"), db, Settings(jobs=1), report)
+    assert list(opened) == [first, NEW, second]
+    assert [o.result for o in outcomes] == [Result.FAILED, Result.FAILED, Result.TUNED]
 
 
 def test_another_devices_winner_is_tried_first_but_never_served(tuned_cpu):

@@ -75,17 +75,16 @@ class Operands:
             for _ in range(weight_copies(self.workload, self.device) - 1)
         ]
 
-    def derived(self, derivation: Derivation) -> dict[int, Tensor]:
-        """Each copy of the weights in another layout, by the `id` of the copy."""
-        if derivation not in self._derived:
-            weights = [index for index, operand in enumerate(self._specs) if operand.weight]
-            made = {index: derivation.make(self.arguments[index]) for index in weights}
-            self._derived[derivation] = {
-                id(arguments[index]): made[index].clone() if turn else made[index]
-                for turn, arguments in enumerate(self.rotation)
-                for index in weights
-            }
-        return self._derived[derivation]
+    def derived(self, derivation: Derivation, rotated: bool = True) -> dict[int, Tensor]:
+        """The weights in another layout, by their `id`s; if `rotated`, each copy of them."""
+        made = self._derived.setdefault(derivation, {})
+        weights = [index for index, operand in enumerate(self._specs) if operand.weight]
+        for arguments in self.rotation if rotated else [self.arguments]:
+            for index in weights:
+                if id(weight := arguments[index]) not in made:
+                    first = made.get(id(self.arguments[index]))
+                    made[id(weight)] = derivation.make(weight) if first is None else first.clone()
+        return made
 
     def poison_outputs(self) -> None:
         for output in self._outputs:

@@ -119,7 +119,7 @@ def _launcher(built: Built, timed: bool = False) -> tuple[Launch, list[Guarded]]
     if timed and isinstance(built.candidate.template, TorchTemplate):
         function = built.candidate.template.timed(workload) or function
     derivation = built.candidate.template.derivation(workload)
-    derived = _current().derived(derivation) if derivation else {}
+    derived = _current().derived(derivation, timed) if derivation else {}
     size = built.candidate.scratch_bytes(workload, device)
     scratch = [] if size is None else [Guarded(Operand("scratch", (size,), "int8"), device.target)]
 

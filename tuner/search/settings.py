@@ -37,6 +37,10 @@ class Settings:
             if not low <= value <= high:
                 raise ValueError(f"{name} must be from {low} to {high}, not {value}")
 
+    @property
+    def stops_early(self) -> bool:
+        return self.stop_early and self.trials is None
+
 
 def parse_duration(text: str) -> float:
     """Seconds in `90`, `90s`, `1.5m`, `2 minutes` or `1h30m`."""

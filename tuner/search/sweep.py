@@ -29,6 +29,7 @@ from tuner.search_db import Winner
 from tuner.workers.compiler import check_toolchain
 
 _MOST_OPEN = 8
+_MOST_OVERTAKEN = 256
 _LOOKING_S = 2  # past the budget, for telling which workloads are tuned already
 _FIRST_TRIALS = 8  # of every workload, before any gets more of a time budget
 
@@ -77,8 +78,9 @@ class _Sweep:
         self._savings: dict[int, float] = {}  # of those that the budget has cut short
         self._check_machine = cache(self._check)
         self._unopened: deque[int] = deque()  # of an overlapped run
-        self._survey = lru_cache(2 * _MOST_OPEN)(self._new_survey)
-        self._surveyed = -1  # the last position that was surveyed ahead
+        self._survey = lru_cache(4 * _MOST_OPEN)(self._new_survey)
+        self._surveyed: set[int] = set()  # ahead of their turns
+        self._unfamiliar: set[int] = set()  # as of the last search at full length
 
     def run(self) -> list[Outcome]:
         if self._end < math.inf:
@@ -101,8 +103,25 @@ class _Sweep:
                 self._attempt(ready[0], self._advance)
             elif unopened and len(compiling) < _MOST_OPEN and sum(compiling.values()) < jobs:
                 self._attempt(unopened.popleft(), self._opened)
+            elif (position := self._overtaker()) is not None:
+                unopened.remove(position)
+                self._attempt(position, self._opened)
             else:
                 self._attempt(min(compiling), self._advance)
+
+    def _overtaker(self) -> int | None:
+        """A later workload whose search will be brief, for while long ones wait for compilers."""
+        brief = sum(trials.is_brief for trials in self._open.values())
+        if brief >= min(len(self._open), _MOST_OPEN) or not self._session.settings.stops_early:
+            return None
+        experience = cache(self._session.memory.experience)
+        for position in itertools.islice(self._unopened, _MOST_OVERTAKEN):
+            if position not in self._unfamiliar:
+                workload = self._workloads[position]
+                if experience(workload.op).knows(workload):
+                    return position
+                self._unfamiliar.add(position)
+        return None
 
     def _run_within_budget(self) -> None:
         """A few trials for all, longest first; then the rest of the time by what each may save."""
@@ -180,6 +199,8 @@ class _Sweep:
         confirm(session, trials.workload, settled, trials.is_brief)
         self._confirm_s = time.monotonic() - now
         self._worked += position not in self._outcomes
+        if not trials.is_brief:
+            self._unfamiliar.clear()
         if not is_whole and trials.saving_us:
             self._savings[position] = trials.saving_us
         winner = History(session.database, trials.workload, session.device).winner
@@ -193,12 +214,12 @@ class _Sweep:
     def _survey_ahead(self) -> bool:
         """Work out a few of a later workload's features. Its errors wait for its turn."""
         soon = itertools.islice(self._unopened, _MOST_OPEN)
-        if (position := next((at for at in soon if at > self._surveyed), None)) is None:
+        if (position := next((at for at in soon if at not in self._surveyed), None)) is None:
             return False
         with suppress(Exception):
             if self._survey(position).advance():
                 return True
-        self._surveyed = position
+        self._surveyed.add(position)
         return True
 
     def _report(self, trials: Trials) -> None:

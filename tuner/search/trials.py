@@ -39,7 +39,7 @@ class Trials:
         self._queue: dict[Candidate, Future[Path | None]] = {}
         self._unsaved: list[Trial] = []
         self._saved_at = time.monotonic()
-        self._stops_early = settings.stop_early and settings.trials is None
+        self._stops_early = settings.stops_early
         self.done = self.planned = self._generated_left = 0
         # Whether finishing the plan leaves nothing for another default search to do.
         self.may_settle = self._stops_early and settings.backends is None
