@@ -117,31 +117,35 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
             return panels[column, r, vector * lanes + lane]
 
         def multiply(
-            name: str, into: Any, tile_at: Any, word: Callable[[Any, Any], Any], hints: Any
+            name: str, into: Any, places: tuple[Any, Any], word: Callable[[Any, Any], Any]
         ) -> None:
-            """Add this block of K to a row of tiles."""
+            """Add this block of K to a row of tiles, which comes from one place and goes to one."""
             with _each(name, vector_tiles) as column:
                 shape = into.shape[2:]
                 tile = _buffer(wide, *map(int, shape))
 
                 def loaded(*at: Any) -> Any:
-                    kept = into[(tile_at, column, *at)]
+                    kept = into[(places[0], column, *at)]
                     return tile, T.if_then_else(start > 0, kept, T.cast(0, wide)), at
 
-                _nest(f"{name}_load", shape, loaded)
-                with _each(f"{name}_line", T.ceildiv(depth, _LINE)) as line:
-                    count = T.min(depth - line * _LINE, _LINE)
+                def steps(part: str, first_word: Any, count: Any) -> None:
                     with T.serial(count) as step:
-                        machine.prefetch(hints(column, line * _LINE, step))
-                        with _each(f"{name}_product", *shape) as (row, vector, lane):
-                            r = line * _LINE + T.axis.reduce(count, step, "int64")
+                        machine.prefetch(hints(column, first_word, step) if into is sums else [])
+                        with _each(f"{name}_{part}", *shape) as (row, vector, lane):
+                            r = first_word + T.axis.reduce(count, step, "int64")
                             total = tile[row, vector, lane]
                             with T.init():  # a line goes on from the last
                                 T.buffer_store(tile, total, [row, vector, lane])
                             other = panel_word(column, vector, r, lane)
                             total = machine.multiply_add(total, word(row, r), other)
                             T.buffer_store(tile, total, [row, vector, lane])
-                _nest(f"{name}_save", shape, lambda *at: (into, tile[at], [tile_at, column, *at]))
+
+                _nest(f"{name}_load", shape, loaded)
+                with _each(f"{name}_line", depth // _LINE) as line:
+                    steps("product", line * _LINE, T.int64(_LINE))
+                with _each(f"{name}_end", 1):  # a reduction must be its scope's only writer
+                    steps("rest", depth // _LINE * _LINE, depth % _LINE)
+                _nest(f"{name}_save", shape, lambda *at: (into, tile[at], [places[1], column, *at]))
 
         def broadcast(row: Any, r: Any) -> Any:
             return plain[
@@ -157,7 +161,7 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
                 )
                 return [prepacked(column * vectors + vector, ahead, 0) for vector in own]
             later = first_row + (row_tile + 1) * across.tile + step
-            is_last = start + tile_k >= words  # then it is the next task's first
+            # After the last block comes the next task's first.
             vector = (column + T.Select(is_last, vector_tiles, T.int64(0))) * vectors
             vector += row_tile % vectors
             ahead = T.Select(is_last, T.int64(0), start + tile_k)
@@ -168,27 +172,39 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
                 else source[first + vector * lanes + step, ahead + line],
             ]
 
+        def finish(row_tiles: Any, place: Callable[[Any], tuple[Any, Any]]) -> None:
+            """Write some rows of tiles. `place` gives one's number in the task, and in `sums`."""
+            with _each("epilogue", row_tiles, across.tile, vector_tiles, vectors, lanes) as loops:
+                at, row, column, vector, lane = loops
+                row_tile, kept_at = place(at)
+                i = first_row + row_tile * across.tile + row
+                j = first + (column * vectors + vector) * lanes + lane
+                total = sums[kept_at, column, row, vector, lane]
+                if spec.whole_sums:  # both may have wrapped around
+                    extra = excess[0, column, 0, vector, lane]
+                    total = T.cast(T.cast(total, "uint32") - T.cast(extra, "uint32"), "int32")
+                with T.If(T.And(i < across_size, j < along_size)), T.Then():
+                    store(total, *((i, j) if blocking.along_n else (j, i)))
+
+        # TVM allocates a buffer around its uses, so without this each block would get new ones.
+        for kept in (sums, excess)[: 1 + spec.whole_sums]:
+            with _each("outlast", 1) as zero:
+                T.buffer_store(kept, T.cast(0, wide), [zero] * 5)
         with _each("block", T.ceildiv(words, tile_k)) as block:
             start = block * tile_k
-            depth = T.min(words - start, tile_k)
+            depth, is_last = T.min(words - start, tile_k), start + tile_k >= words
             panels = None if spec.prepacked else pack(source, first, vector_tiles, start, depth)
-            with _each("row_tile", row_tiles) as row_tile:
-                multiply("tile", sums, row_tile, lambda row, r: broadcast(row, r) ^ flip, hints)
             if spec.whole_sums:
-                multiply("excess", excess, 0, lambda *_: flip, lambda *_: [])
-
-        with _each("epilogue", row_tiles, across.tile, vector_tiles, vectors, lanes) as loops:
-            row_tile, row, column, vector, lane = loops
-            i = first_row + row_tile * across.tile + row
-            j = first + (column * vectors + vector) * lanes + lane
-            total = sums[row_tile, column, row, vector, lane]
-            if spec.whole_sums:  # both may have wrapped around
-                both = (
-                    T.cast(each, "uint32") for each in (total, excess[0, column, 0, vector, lane])
-                )
-                total = T.cast(next(both) - next(both), "int32")
-            with T.If(T.And(i < across_size, j < along_size)), T.Then():
-                store(total, *((i, j) if blocking.along_n else (j, i)))
+                multiply("excess", excess, (0, 0), lambda *_: flip)
+            with _each("row_tile", row_tiles) as row_tile:
+                # Whole rows of y go out at once, through the first tiles' place, which is in cache.
+                to = T.Select(is_last, T.int64(0), row_tile) if blocking.along_n else row_tile
+                multiply("tile", sums, (row_tile, to), lambda row, r: broadcast(row, r) ^ flip)
+                if blocking.along_n:
+                    with T.If(is_last), T.Then():
+                        finish(1, lambda _: (row_tile, 0))
+        if not blocking.along_n:
+            finish(row_tiles, lambda at: (at, at))
 
     def stages(x: Any, w: Any, y: Any, *vectors: Any) -> None:
         def store(total: Any, i: Any, j: Any) -> None:

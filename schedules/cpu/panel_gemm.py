@@ -112,11 +112,14 @@ class PanelGemm(CpuGemmTemplate[PanelConfig]):
         tiles = (row_tiles + spec_of(workload).whole_sums / 2) * width / blocking.along.tile
         multiply = tiles * (step * words + ceil_div(words, depth) * (3 * sums + 40))
         fetch = words * (width * (0.05 if spec_of(workload).prepacked else 0.6) + rows * 0.08)
-        store = rows * width * (2 if config.vector_axis == "m" else 0.4)
-        working = 4 * width * (depth + rows)
+        store = rows * width * (5 if config.vector_axis == "m" else 0.4)
+        keeps_sums = config.vector_axis == "m" or depth < words
+        working = 4 * width * (depth + rows * keeps_sums)
         cycles = (multiply + fetch + store) * (1 + 0.03 * max(working / 2**19 - 1, 0))
         # Up to Zen 3 a prefetch fills L1, where rows a multiple of 4 KB apart evict each other.
-        cycles *= 1 if config.prefetch == device.has("avx512f") else 1.1
+        # On a Skylake it slows every tile that is used more than once.
+        helps = device.has("avx512f") and (across <= config.rows or "AMD" in device.name)
+        cycles *= 1 if config.prefetch == helps else 1.1
         traffic_us = memory_us(get_operator(self.op).traffic(workload), device)
         return {
             "waves": waves,

@@ -14,6 +14,8 @@ from tuner.ops.gemm_words import Machine, declare
 from tuner.schedules import edges
 from tuner.schedules.cpu import elementary, prefetch, words
 
+_UNROLLED = 2  # steps of K; 4 and 16 are no faster
+
 
 def _prefetch(places: Iterable[Any]) -> None:
     for place in places:
@@ -72,13 +74,15 @@ def schedule(blocking: Blocking, workload: Workload, prefetching: bool) -> tirx.
     declared = declare(spec, blocking, machine)
     sch = s_tir.Schedule(get_operator(workload.op).signed(declared, workload))
     for tile in ("tile", "excess")[: 1 + spec.whole_sums]:
-        for stage in ("load", "product", "save"):
+        for stage in ("load", "product", "rest", "save"):
             row, vector, lane = sch.get_loops(sch.get_sblock(f"{tile}_{stage}"))[-3:]
             sch.unroll(row)
             sch.unroll(vector)
             sch.vectorize(lane)
-        product = sch.get_sblock(f"{tile}_product")
-        sch.decompose_reduction(product, sch.get_loops(product)[0])
+        product, rest = (sch.get_sblock(f"{tile}_{stage}") for stage in ("product", "rest"))
+        for block in (product, rest):
+            sch.decompose_reduction(block, sch.get_loops(block)[0])
+        sch.unroll(sch.split(sch.get_loops(product)[0], [None, _UNROLLED])[1])
     if not spec.prepacked:
         row, word = sch.get_loops(sch.get_sblock("gather"))
         sch.unroll(row)
