@@ -117,7 +117,11 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
             return panels[column, r, vector * lanes + lane]
 
         def multiply(
-            name: str, into: Any, places: tuple[Any, Any], word: Callable[[Any, Any], Any]
+            name: str,
+            into: Any,
+            places: tuple[Any, Any],
+            word: Callable[[Any, Any], Any],
+            hints: Any,
         ) -> None:
             """Add this block of K to a row of tiles, which comes from one place and goes to one."""
             with _each(name, vector_tiles) as column:
@@ -130,7 +134,7 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
 
                 def steps(part: str, first_word: Any, count: Any) -> None:
                     with T.serial(count) as step:
-                        machine.prefetch(hints(column, first_word, step) if into is sums else [])
+                        machine.prefetch(hints(column, first_word, step))
                         with _each(f"{name}_{part}", *shape) as (row, vector, lane):
                             r = first_word + T.axis.reduce(count, step, "int64")
                             total = tile[row, vector, lane]
@@ -195,11 +199,13 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
             depth, is_last = T.min(words - start, tile_k), start + tile_k >= words
             panels = None if spec.prepacked else pack(source, first, vector_tiles, start, depth)
             if spec.whole_sums:
-                multiply("excess", excess, (0, 0), lambda *_: flip)
+                multiply("excess", excess, (0, 0), lambda *_: flip, lambda *_: [])
             with _each("row_tile", row_tiles) as row_tile:
                 # Whole rows of y go out at once, through the first tiles' place, which is in cache.
                 to = T.Select(is_last, T.int64(0), row_tile) if blocking.along_n else row_tile
-                multiply("tile", sums, (row_tile, to), lambda row, r: broadcast(row, r) ^ flip)
+                multiply(
+                    "tile", sums, (row_tile, to), lambda row, r: broadcast(row, r) ^ flip, hints
+                )
                 if blocking.along_n:
                     with T.If(is_last), T.Then():
                         finish(1, lambda _: (row_tile, 0))
