@@ -11,7 +11,7 @@ from tuner.schedules.device import find_device
 from tuner.search import features
 from tuner.search.outcomes import Result
 from tuner.search.settings import Settings, parse_duration
-from tuner.search.survey import Survey
+from tuner.search.survey import Survey, candidates_of
 from tuner.search.sweep import search
 
 TUNED = GEMM.workload((64, 128, 256), "fp32")
@@ -94,7 +94,9 @@ def test_later_workloads_are_surveyed_while_a_gpu_is_waited_for(db, monkeypatch)
     monkeypatch.setattr(features, "derived", counted)
     assert run(db, [first, second, broken], trials=2) == [Result.TUNED] * 2 + [Result.FAILED]
     assert (first, True) not in calls
-    assert calls.count((second, True)) > 100 > calls.count((second, False))
+    ours = candidates_of(templates_of("gemm", ["tvm"]), second, find_device("cpu"))
+    assert calls.count((second, True)) == len(ours)
+    assert (second, False) not in calls
     assert [ahead for workload, ahead in calls if workload == broken] == [True, False]
 
 
