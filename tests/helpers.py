@@ -7,7 +7,7 @@ import subprocess
 import sys
 import textwrap
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -57,6 +57,16 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.05)
+
+
+def processes_with(part, text):
+    """The ids of those whose `environ` or `cmdline` holds this text."""
+    found = set()
+    for path in Path("/proc").glob(f"[0-9]*/{part}"):
+        with suppress(OSError):
+            if text.encode() in path.read_bytes():
+                found.add(int(path.parent.name))
+    return found
 
 
 def operands(m, n, k, dtype, device, bias=False):

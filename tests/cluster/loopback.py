@@ -8,7 +8,7 @@ import struct
 import sys
 from pathlib import Path
 
-from tests.helpers import finish, start, wait_until
+from tests.helpers import finish, processes_with, start, wait_until
 from tuner.search_db import Database, database_path
 
 _SET_FLAGS, _UP_AND_RUNNING = 0x8914, 0x41
@@ -18,6 +18,14 @@ def unroutable_packets():
     lines = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines())
     names, counts = (line for line in lines if line[0] == "Ip:")
     return int(counts[names.index("OutNoRoutes")])
+
+
+def agents_niceness():
+    ours = f"RAY_TMPDIR={os.environ['RAY_TMPDIR']}"
+    return {
+        os.getpriority(os.PRIO_PROCESS, process)
+        for process in processes_with("environ", ours) & processes_with("cmdline", "ray::_Actor")
+    }
 
 
 def local(*arguments):
@@ -43,7 +51,8 @@ def two_nodes(*arguments):
             with Database(database_path()) as database:
                 return len(database.trial_counts()) >= 2 or search.poll() is not None
 
-        wait_until(begun)
+        wait_until(begun, seconds=300)
+        assert agents_niceness() == {os.nice(0)}
         cluster.remove_node(second, allow_graceful=False)
         return finish(search)
     finally:

@@ -2,8 +2,6 @@
 
 import signal
 import uuid
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
@@ -12,6 +10,7 @@ from tests.helpers import (
     cli_json,
     execute,
     finish,
+    processes_with,
     start,
     stored_trials,
     wait_until,
@@ -20,14 +19,6 @@ from tests.helpers import (
 
 WORKLOAD = GEMM.workload((48, 64, 96), "fp32")
 SEARCH = ("search", "--target", "cpu", "-op", "gemm", "--shape", "48x64x96")
-
-
-def marked_processes(mark):
-    found = []
-    for path in Path("/proc").glob("[0-9]*/environ"):
-        with suppress(OSError):
-            found += [path.parent.name] * (mark.encode() in path.read_bytes())
-    return found
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
@@ -40,10 +31,10 @@ def test_a_killed_search_keeps_its_trials_leaves_no_process_and_resumes(
     process = start("-m", "tuner", *command, env={"TEST_MARK": mark})
     signal.signal(signal.SIGINT, before)
     wait_until(lambda: len(stored_trials(db, WORKLOAD)) >= 3)
-    assert len(marked_processes(mark)) >= 3
+    assert len(processes_with("environ", mark)) >= 3
     process.send_signal(number)
     done = finish(process, status)
-    wait_until(lambda: not marked_processes(mark), seconds=10)
+    wait_until(lambda: not processes_with("environ", mark), seconds=10)
     assert "Traceback" not in done.stderr
 
     kept = stored_trials(db, WORKLOAD)

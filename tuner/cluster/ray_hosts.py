@@ -17,6 +17,8 @@ from typing import Any
 from tuner.cluster.hosts import Host, HostLostError, R, Seat
 
 _START_S, _CALL_S, _CONNECT_S = 120, 600, 5
+# At Ray's niceness of 15, any other program on the node would starve an agent and skew its times.
+_FULL_PRIORITY = {"runtime_env": {"env_vars": {"RAY_worker_niceness": "0"}}}
 
 
 class _Actor:
@@ -37,7 +39,7 @@ class RayHost(Host):
         timeout = _CALL_S if self._actor else _START_S
         if self._actor is None:
             place = NodeAffinitySchedulingStrategy(self._node, soft=False)
-            options = {**self._resources, "scheduling_strategy": place}
+            options = {**self._resources, **_FULL_PRIORITY, "scheduling_strategy": place}
             self._actor = ray.remote(_Actor).options(**options).remote()
         try:
             result: R = ray.get(self._actor.call.remote(function, *arguments), timeout=timeout)
