@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -123,7 +124,8 @@ def compare(name: str, got: Tensor, expected: Tensor, tolerance: Tolerance) -> N
         count += int(wrong.sum())
         first = index * _CHUNK + int(wrong.byte().argmax()) if first is None else first
     if first is not None:
-        at = tuple(int(i) for i in torch.unravel_index(torch.tensor(first), got.shape))
+        # torch's own would import SymPy, and a busy machine would then report a timeout.
+        at = tuple(int(i) for i in np.unravel_index(first, got.shape))
         raise WrongResultError(
             f"{count} of {got.numel()} elements of {name} are wrong; the first, at {list(at)},"
             f" is {float(got[at]):.6g} and should be {float(expected[at]):.6g}"
