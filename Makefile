@@ -11,9 +11,9 @@ run: $(READY)
 	$(BIN)/tuner search -op gemm > /dev/null
 	$(BIN)/tuner db best
 
-# Tests marked `gpu` run where there is a GPU.
+# Tests marked `gpu` run where there is a GPU. A thread that spins would take another test's core.
 test: $(READY)
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ from importlib import import_module
 
 
 def import_lightly(name: str, *others: str) -> None:
-    """Without `others`, and without ml_dtypes, which takes 0.7 s to load.
+    """Without `others`, and without ml_dtypes, whose release 0.7 takes 0.9 s to load.
 
     TVM then cannot convert NumPy arrays of narrow types, so this is only for a process that is
     ours, or that serves a bundle.

@@ -1,5 +1,6 @@
 """The `tuner` command: its subcommands, and how errors become exit statuses."""
 
+import atexit
 import errno
 import gc
 import os
@@ -60,6 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     if arguments is None:  # a process of our own, where a long listing would go half on collecting
         gc.set_threshold(YOUNG_OBJECTS)
+        atexit.register(gc.freeze)  # or the exit spends a third of a second collecting torch
     given = list(sys.argv[1:] if arguments is None else arguments)
     words = [word for word in given if word != "--debug"]  # accepted anywhere
     if words in ([], ["db"]):

@@ -121,6 +121,7 @@ class CompilePool:
 def _import_compiler() -> None:
     # TVM imports torch if it can, which would double this process's start-up time and memory.
     import_lightly("tuner.schedules.toolchain.build", "torch")
+    import_lightly("tvm.contrib.tvmjs", "torch")  # which TVM would, at the first library's export
 
 
 def _compile(candidate: Candidate, workload: Workload, device: Device) -> bytes:

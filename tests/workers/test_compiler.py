@@ -1,0 +1,22 @@
+from tests.helpers import script
+
+
+def test_a_compiler_goes_without_the_packages_that_are_slow_to_import():
+    done = script(
+        """
+        import sys
+        from tuner.candidates import Candidate
+        from tuner.ops import get_operator
+        from tuner.schedules import templates_of
+        from tuner.schedules.device import cpu_device
+        from tuner.workers import compiler
+
+        compiler._import_compiler()
+        workload, device = get_operator("add").workload((64,), "fp32"), cpu_device(1)
+        template = next(t for t in templates_of("add", ["tvm"]) if t.applies(workload, device))
+        candidate = Candidate(template, template.configs(workload, device)[0])
+        print(compiler._compile(candidate, workload, device)[1:4].decode())
+        print(*sys.modules.keys() & {"torch", "ml_dtypes"})
+        """
+    )
+    assert done.stdout.split() == ["ELF"]
