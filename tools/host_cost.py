@@ -8,8 +8,6 @@ does, so on a GPU the clock sees only the host.
 
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -18,6 +16,7 @@ from functools import partial
 import torch
 
 import tuner
+from tools.running import python_output, start_up_s
 from tuner.measure.operands import Operands
 from tuner.ops import get_operator
 from tuner.runtime.catalog import open_catalog
@@ -39,15 +38,6 @@ def per_call_us(calls: Sequence[Callable[[], object]]) -> list[float]:
                 call()
             own.append((time.perf_counter() - start) / CALLS * 1e6)
     return [statistics.median(own) for own in samples]
-
-
-def start_up_s(*arguments: str) -> float:
-    times = []
-    for _ in range(5):
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "tuner", *arguments], check=True, capture_output=True)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
 
 
 def report(backend: str) -> None:
@@ -108,12 +98,9 @@ def first_call_s(folder: str) -> float:
         "x.sum().item(); start = time.perf_counter(); import tuner; tuner.gemm(x, x).sum().item();"
         "print(time.perf_counter() - start)"
     )
-    run = partial(subprocess.run, check=True, capture_output=True)
-    run([sys.executable, "-m", "tuner", "bundle", folder])
-    served = {**os.environ, "TUNER_DB": folder, "TUNER_BACKENDS": "tvm"}
-    return statistics.median(
-        float(run([sys.executable, "-c", code], env=served).stdout) for _ in range(5)
-    )
+    python_output("-m", "tuner", "bundle", folder)
+    served = {"TUNER_DB": folder, "TUNER_BACKENDS": "tvm"}
+    return statistics.median(float(python_output("-c", code, **served)) for _ in range(5))
 
 
 def main() -> None:
