@@ -25,6 +25,7 @@ from tuner.search_db.records import (
 )
 from tuner.search_db.rows import JOIN_KEYS, JOIN_STANDINGS, KEYS, STANDING, TRIAL
 from tuner.search_db.schema import DatabaseError
+from tuner.search_db.summaries import Summary, T, summarise
 
 
 class Database:
@@ -178,35 +179,15 @@ class Database:
         with self._explained():
             return [json.loads(shape) for (shape,) in self._connection.execute(query, values)]
 
-    def leaders(self, wanted: Callable[[Json, Json], bool]) -> list[tuple[Winner, int]]:
-        """Wanted winners with only each backend's first standing, and their numbers of trials."""
-        query = (
-            f"SELECT {KEYS}, confirmation, (SELECT count(*) FROM trials t"
-            " WHERE t.device = n.device AND t.workload = n.workload) AS trials"
-            f" FROM winners n {JOIN_KEYS.format('n')}"
-        )
-        firsts = (
-            "SELECT confirmation, min(rank) AS place FROM standings s"
-            " CROSS JOIN trials t ON t.id = s.trial"
-            " WHERE confirmation IN (SELECT value FROM json_each(?)) GROUP BY confirmation, backend"
-        )
-        details = (
-            f"SELECT {STANDING}, c.id, {TRIAL} FROM ({firsts}) f"
-            f" {JOIN_STANDINGS.format('f.confirmation')} WHERE rank = place ORDER BY c.id, rank"
-        )
-        found: dict[int, tuple[Winner, int]] = {}
+    def summaries(
+        self, wanted: Callable[[Json, Json], bool], backend: str, describe: Callable[[Trial], T]
+    ) -> list[Summary[T]]:
+        """The wanted winners in brief, with `backend` as ours.
+
+        Few kernels win many workloads, so each is described once, by any one of its trials.
+        """
         with self._explained():
-            chosen = {
-                row["confirmation"]: (keys, row["trials"])
-                for row in self._connection.execute(query)
-                if wanted(*(keys := rows.as_keys(row)))
-            }
-            for row in self._connection.execute(details, [json.dumps([*chosen])]):
-                if (race := row["id"]) not in found:
-                    keys, count = chosen[race]
-                    found[race] = rows.as_winner(keys, row), count
-                found[race][0].standings.append(rows.as_standing(row))
-        return list(found.values())
+            return summarise(self._connection, wanted, backend, describe)
 
     def trial_counts(self) -> list[tuple[Json, Json, int]]:
         """Every (device, workload) that has trials, with their number."""

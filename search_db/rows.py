@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import sqlite3
 from collections.abc import Mapping
@@ -72,7 +71,8 @@ def as_trial(row: sqlite3.Row) -> Trial:
 
 def _decoded(text: str) -> Any:
     """Few configs and options make up many rows. Each gets a copy of its own."""
-    return copy.copy(_parsed(text))
+    value = _parsed(text)
+    return value.copy() if isinstance(value, dict | list) else value
 
 
 _parsed = lru_cache(maxsize=1 << 14)(json.loads)

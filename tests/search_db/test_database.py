@@ -1,12 +1,16 @@
+import itertools
+import random
 import sqlite3
 import textwrap
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests.helpers import A100, GEMM, H100, execute, finish, start
+from tuner.candidates import best_standing
 from tuner.search_db import (
     Database,
     DatabaseError,
@@ -16,6 +20,7 @@ from tuner.search_db import (
     database_path,
     schema,
 )
+from tuner.search_db.records import Batch, Confirmation
 
 DEVICE, WORKLOAD = H100.to_json(), GEMM.workload((64, 128, 256), "bf16").to_json()
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -236,3 +241,43 @@ def test_odd_characters_in_a_path(tmp_path):
     with Database(path, write=True) as database:
         confirm(database, trial(1.0))
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_summaries_agree_with_the_whole_winners(db):
+    draw, described = random.Random(0), []
+
+    def kernel(each):
+        return each.backend, each.config["tile_m"], each.provenance.source
+
+    def describe(each):
+        described.append(kernel(each))
+        return kernel(each)
+
+    with Database(db, write=True) as database:
+        for m, device in itertools.product(range(1, 21), (DEVICE, A100.to_json())):
+            trials = [
+                replace(
+                    trial(draw.random()),
+                    backend=draw.choice(["tvm", "torch", "cublaslt"]),
+                    config={"tile_m": draw.choice([64, 128])},
+                    provenance=Provenance(draw.choice("ab"), 1, {}),
+                )
+                for _ in range(4 + m % 3)
+            ]
+            races = [
+                Confirmation([Standing(t, draw.random(), 0) for t in draw.sample(trials, size)], {})
+                for size in (2, draw.randint(1, 4))
+            ]
+            workload = GEMM.workload((m, 8, 8), "bf16").to_json()
+            database.merge([Batch(device, workload, trials, races)])
+        found = database.summaries(lambda _, workload: workload["shape"]["m"] > 1, "tvm", describe)
+        assert len(found) == 38
+        assert len(described) == len(set(described))
+        for summary in found:
+            (winner,) = database.winners(**summary.device, **summary.workload)
+            first, ours, theirs = winner.standings[0], *map(partial(best_standing, winner), (1, 0))
+            assert summary.trials == 4 + summary.workload["shape"]["m"] % 3
+            assert (summary.winner, summary.winner_us) == (kernel(first.trial), first.latency_us)
+            assert summary.ours == (ours and kernel(ours.trial))
+            assert summary.our_us == (ours and ours.latency_us)
+            assert summary.their_us == (theirs and theirs.latency_us)

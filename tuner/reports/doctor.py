@@ -95,7 +95,7 @@ def _gpu() -> str:
 
 def _database(path: Path) -> str:
     with Database(path) as database:
-        winners = len(database.leaders(lambda *keys: True))
+        winners = len(database.tuned_shapes({}))
     state = f"schema {len(MIGRATIONS)}, {winners} winners" if path.exists() else "not made yet"
     return f"{path}: {state}{_read_only(path, 'a search needs another --db')}"
 

@@ -15,8 +15,11 @@ from typing import Any
 from tuner.ops.workload import format_pairs, format_shape
 
 Row = dict[str, Any]
+Line = Sequence[str]
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
+_FORMULAS = tuple("=+-@")
+_MARKDOWN = str.maketrans({mark: f"\\{mark}" for mark in "|<\\"})
 _LEAST_WIDTH = 16  # of a column that wraps
 
 
@@ -30,14 +33,14 @@ class Column:
     optional: bool = False  # left out when it is empty in every row
 
     def text(self, row: Row) -> str:
-        value = (
-            _flat(self.value, row[self.value]) if isinstance(self.value, str) else self.value(row)
-        )
-        if value is None:
-            return "" if self.optional else "-"
+        return self.texts([row])[0]
+
+    def texts(self, rows: Sequence[Row]) -> list[str]:
+        values = _flat(self.value, rows) if isinstance(self.value, str) else map(self.value, rows)
+        show, nothing = (self.number or "{}").format, "" if self.optional else "-"
+        texts = [nothing if value is None else show(value) for value in values]
         # Stored text may come from anyone's table, and must not drive the terminal.
-        text = (self.number or "{}").format(value)
-        return text if text.isprintable() else _CONTROLS.sub(" ", text)
+        return texts if "".join(texts).isprintable() else [_CONTROLS.sub(" ", t) for t in texts]
 
 
 @dataclass(frozen=True)
@@ -60,38 +63,45 @@ def write(listing: Listing, rows: Sequence[Row], format_name: str) -> None:
     _WRITERS[parse_format(format_name)](listing, rows)
 
 
-def _flat(name: str, value: object) -> object:
-    if isinstance(value, dict):
-        return format_shape(value) if name == "shape" else format_pairs(value)
-    if isinstance(value, list):
-        return " ".join(map(str, value))
-    return str(value).lower() if isinstance(value, bool) else value
+def _flat(name: str, rows: Sequence[Row]) -> list[object]:
+    """A field of every row, as one cell holds it."""
+    by_type: dict[type, Callable[[Any], str]] = {
+        dict: format_shape if name == "shape" else format_pairs,
+        list: lambda items: " ".join(map(str, items)),
+        bool: lambda flag: str(flag).lower(),
+    }
+    values = [row[name] for row in rows]
+    return [flatten(v) if (flatten := by_type.get(type(v))) else v for v in values]
 
 
 def _json(listing: Listing, rows: Sequence[Row]) -> None:
-    print(json.dumps([{name: row[name] for name in listing.fields} for row in rows], indent=2))
+    """A row to a line. Python indents five times as slowly."""
+    lines = (json.dumps({name: row[name] for name in listing.fields}) for row in rows)
+    print("[", ",".join(f"\n  {line}" for line in lines), "\n]" if rows else "]", sep="")
 
 
 def _csv(listing: Listing, rows: Sequence[Row]) -> None:
     def cell(value: object) -> object:
         """A spreadsheet would run text that starts like a formula."""
-        return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@")) else value
+        return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULAS) else value
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(listing.fields)
-    writer.writerows([cell(_flat(name, row[name])) for name in listing.fields] for row in rows)
+    writer.writerows(zip(*(map(cell, _flat(name, rows)) for name in listing.fields), strict=True))
 
 
-def shown_columns(columns: Sequence[Column], rows: Sequence[Row]) -> list[Column]:
-    return [c for c in columns if not c.optional or any(c.text(row) for row in rows)]
+def cells(columns: Sequence[Column], rows: Sequence[Row]) -> tuple[list[Column], list[Line]]:
+    """The columns that are shown, and each row's text in them."""
+    texts = {column: column.texts(rows) for column in columns}
+    shown = [column for column in columns if not column.optional or any(texts[column])]
+    return shown, list(zip(*map(texts.__getitem__, shown), strict=True))
 
 
 def _markdown(listing: Listing, rows: Sequence[Row]) -> None:
-    columns = shown_columns(listing.columns, rows)
-    if "device" in listing.fields:
-        columns.insert(0, Column("device", "device"))
+    device = [Column("device", "device")] * ("device" in listing.fields)
+    columns, texts = cells([*device, *listing.columns], rows)
     lines = [[c.title for c in columns], ["---:" if c.number else "---" for c in columns]]
-    lines += [[re.sub(r"([|<\\])", r"\\\1", c.text(row)) for c in columns] for row in rows]
+    lines += [[text.translate(_MARKDOWN) for text in line] for line in texts]
     print("\n".join(f"| {' | '.join(line)} |" for line in lines))
 
 
@@ -101,29 +111,28 @@ def _table(listing: Listing, rows: Sequence[Row]) -> None:
     from rich.text import Text
 
     console = Console()
-    heading = Column("device", lambda row: row.get("device", ""))
-    for device, group in itertools.groupby(rows, heading.text):
-        members = list(group)
-        columns = shown_columns(listing.columns, members)
-        cells = [[c.title for c in columns], *([c.text(row) for c in columns] for row in members)]
-        titles, *lines = _aligned(columns, cells, console.width if sys.stdout.isatty() else None)
+    room = console.width if sys.stdout.isatty() else None
+    for name, group in itertools.groupby(rows, lambda row: row.get("device", "")):
+        device = _CONTROLS.sub(" ", name)
+        columns, texts = cells(listing.columns, list(group))
+        titles, *lines = _aligned(columns, [[c.title for c in columns], *texts], room)
         rule = ("─" if console.encoding.startswith("utf") else "-") * max(
             len(part) for line in (titles, *lines) for part in line.split("\n")
         )
         for line in filter(None, (device, titles)):
             console.print(Text(line, style="bold"), soft_wrap=True)
-        print(rule, *lines, sep="\n")
+        print("\n".join([rule, *lines]))
 
 
-def _aligned(columns: Sequence[Column], cells: list[list[str]], room: int | None) -> Iterator[str]:
+def _aligned(columns: Sequence[Column], lines: Sequence[Line], room: int | None) -> Iterator[str]:
     """Only the last column wraps. A terminal that is narrower still at least cuts no figure."""
-    widths = [max(map(len, texts)) for texts in zip(*cells, strict=True)]
+    widths = [max(map(len, texts)) for texts in zip(*lines, strict=True)]
     pattern = "  ".join(
         f"{{:{'>' if c.number else '<'}{width}}}" for c, width in zip(columns, widths, strict=True)
     )
     indent = sum(widths[:-1]) + 2 * len(widths[:-1])
     left = widths[-1] if room is None else max(room - indent, _LEAST_WIDTH)
-    for *texts, last in cells:
+    for *texts, last in lines:
         if len(last) > left:
             last = f"\n{' ' * indent}".join(textwrap.wrap(last, left, break_on_hyphens=False))
         yield pattern.format(*texts, last).rstrip()

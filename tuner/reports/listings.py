@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from dataclasses import fields
+from functools import cache
 from typing import Any
 
-from tuner.candidates import Candidate, best_standing, is_stale
+from tuner.candidates import Candidate, is_stale
 from tuner.ops import OPERATORS, stored_workload
 from tuner.ops.workload import format_pairs
 from tuner.reports.formats import Column, Listing, Row
+from tuner.schedules import GENERATED
 from tuner.schedules.device import Device
 from tuner.schedules.template import Counts
 from tuner.search_db import Database, Trial
@@ -82,34 +84,25 @@ def key_fields(device: Json, workload: Json) -> Row:
     op, shape = OPERATORS.get(workload["op"]), workload["shape"]
     if op and shape.keys() == set(op.size_names):
         shape = {name: shape[name] for name in op.size_names}
-    return {**workload, "shape": shape, "device": str(Device(**device))}
+    return {**workload, "shape": shape, "device": _device_name(**device)}
 
 
 def best_rows(database: Database, match: Match) -> list[Row]:
-    known: dict[tuple[object, ...], Row] = {}
+    def describe(trial: Trial) -> Row:
+        return kernel_fields(trial) | {"stale": is_stale(trial)}
 
-    def about(trial: Trial) -> Row:
-        """Few kernels win many workloads, so each is checked once."""
-        origin = trial.provenance
-        described = repr((trial.config, origin.versions))
-        key = trial.backend, trial.template, described, origin.source, origin.convention
-        if key not in known:
-            known[key] = kernel_fields(trial) | {"stale": is_stale(trial)}
-        return known[key]
-
-    rows = []
-    for winner, trials in database.leaders(match):
-        first = winner.standings[0]
-        ours, theirs = best_standing(winner, True), best_standing(winner, False)
-        times: Row = {
-            "latency_us": _rounded(first.latency_us),
-            "generated_us": _rounded(ours.latency_us if ours else None),
-            "vendor_us": _rounded(theirs.latency_us if theirs else None),
-            "trials": trials,
+    rows = [
+        {
+            **key_fields(race.device, race.workload),
+            **race.winner,
+            "stale": race.winner["stale"] or bool(race.ours and race.ours["stale"]),
+            "latency_us": _rounded(race.winner_us),
+            "generated_us": _rounded(race.our_us),
+            "vendor_us": _rounded(race.their_us),
+            "trials": race.trials,
         }
-        row = key_fields(winner.device, winner.workload) | about(first.trial) | times
-        row["stale"] |= bool(ours and about(ours.trial)["stale"])
-        rows.append(row)
+        for race in database.summaries(match, GENERATED, describe)
+    ]
     return sorted(rows, key=row_order)
 
 
@@ -162,6 +155,11 @@ def kernel_fields(trial: Trial) -> Row:
     candidate = Candidate.of(trial)
     config = candidate.config.to_json() if candidate else trial.config
     return {"backend": trial.backend, "template": trial.template, "config": config}
+
+
+@cache
+def _device_name(**device: Any) -> str:
+    return str(Device(**device))
 
 
 def _counts(trial: Trial, device: Json, workload: Json) -> Row:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from tuner.reports.formats import Column, Row, shown_columns
+from tuner.reports.formats import Column, Row, cells
 
 FILTERS = ("device", "op", "dtype", "sparsity")
 
@@ -32,18 +32,17 @@ def filtered_by(row: Row, names: Iterable[str] = FILTERS) -> dict[str, object]:
 
 def table(columns: Sequence[Column], rows: Sequence[Row]) -> Markup:
     """A row's `tone` becomes its class."""
-    columns = shown_columns(columns, rows)
-    if len({row["device"] for row in rows}) > 1:
-        columns.insert(0, Column("device", "device"))
+    device = [Column("device", "device")] * (len({row["device"] for row in rows}) > 1)
+    columns, lines = cells([*device, *columns], rows)
     kinds = ["number" if column.number else None for column in columns]
     head = tag("tr", *(tag("th", c.title, class_=k) for c, k in zip(columns, kinds, strict=True)))
     body = (
         tag(
             "tr",
-            *(tag("td", c.text(row), class_=k) for c, k in zip(columns, kinds, strict=True)),
+            *(tag("td", text, class_=k) for text, k in zip(line, kinds, strict=True)),
             class_=row.get("tone"),
             **filtered_by(row),
         )
-        for row in rows
+        for row, line in zip(rows, lines, strict=True)
     )
     return tag("div", tag("table", tag("thead", head), tag("tbody", *body)), class_="scroll")
