@@ -19,7 +19,8 @@ from tuner.ops.prepacked_format import per_word
 from tuner.ops.quant_formats import PANEL
 
 _LINE = 16  # words in a line of the cache
-_AHEAD_WORDS = 128  # in a panel that is read only once
+# How many words ahead are fetched into L1: of a panel, of a row, and of panels that are read once.
+_PANEL_AHEAD, _ROW_AHEAD, _STREAM_AHEAD = 16, 32, 512
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Machine:
     # A sum, plus the products of a broadcast word and a panel's. It reads int8 of the first as
     # unsigned, so they come with 128 added.
     multiply_add: Callable[[Any, Any, Any], Any]
-    prefetch: Callable[[Iterable[Any]], None]  # of some elements
+    prefetch: Callable[[Any, int], None] | None  # of an element, into a level of the cache
 
 
 @contextmanager
@@ -49,6 +50,15 @@ def _buffer(dtype: str, *shape: int) -> Any:
     return T.sblock_alloc_buffer([T.int64(size) for size in shape], dtype)
 
 
+def _opaque(*values: Any) -> list[Any]:
+    """Through memory, or TVM would write them out in every index, and take seconds over it."""
+    kept = _buffer("int64", len(values))
+    with _each("keep", 1):
+        for at, value in enumerate(values):
+            T.buffer_store(kept, value, [at])
+    return [T.Bind(kept[at]) for at in range(len(values))]
+
+
 def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFunc:
     """K must be whole words. Rows past an operand's end repeat its last."""
     m, n, k, stored_panels, stored_words = (
@@ -58,6 +68,7 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
     across_size, along_size = (m, n) if blocking.along_n else (n, m)
     words, vectors = k // per_word(spec.dtype), along.tile // lanes
     wide = "int32" if spec.whole_sums else "float32"
+    is_stream = spec.prepacked and across.most_tiles == 1  # each panel is read once
     flip = T.int32(-0x7F7F7F80 * spec.whole_sums)
 
     def as_words(operand: Any) -> Any:
@@ -65,6 +76,11 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
             (*operand.shape[:2], PANEL) if len(operand.shape) == 3 else (operand.shape[0], words)
         )
         return T.decl_buffer(shape, "int32", operand.data, align=1)
+
+    def prefetch(level: int, places: Iterable[Any]) -> None:
+        if machine.prefetch:
+            for place in places:
+                machine.prefetch(place, level)
 
     def pack(source: Any, first: Any, tiles: Any, start: Any, depth: Any) -> Any:
         """A square at a time, with zeros beyond K."""
@@ -82,7 +98,7 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
                 inside = start + at * lanes + r < words
                 return square, T.if_then_else(inside, word(lane, at * lanes + r), 0), [lane, r]
 
-            machine.prefetch(word(lane, at * lanes + 64) for lane in range(lanes))
+            prefetch(2, (word(lane, at * lanes + 64) for lane in range(lanes)))
             _nest("gather", (lanes, lanes), gathered)
             _nest(
                 "transpose",
@@ -97,12 +113,11 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
 
     def task(index: Any, x: Any, w: Any, store: Callable[[Any, Any, Any], Any]) -> None:
         plain, source = (x, w) if blocking.along_n else (w, x)
-        first_row, row_tiles = map(
-            T.Bind, across.share(across_size, index % across.tasks(across_size))
+        first_row, row_tiles, first, vector_tiles = _opaque(
+            *across.share(across_size, index % across.tasks(across_size)),
+            *along.share(along_size, index // across.tasks(across_size)),
         )
-        first, vector_tiles = map(
-            T.Bind, along.share(along_size, index // across.tasks(across_size))
-        )
+        (turn,) = _opaque(T.ceildiv(along.tile, row_tiles))  # lines that a row of tiles fetches
         sums = _buffer(wide, across.most_tiles, along.most_tiles, across.tile, vectors, lanes)
         excess = _buffer(wide, 1, along.most_tiles, 1, vectors, lanes)  # what `flip` has added
 
@@ -117,11 +132,7 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
             return panels[column, r, vector * lanes + lane]
 
         def multiply(
-            name: str,
-            into: Any,
-            places: tuple[Any, Any],
-            word: Callable[[Any, Any], Any],
-            hints: Any,
+            name: str, into: Any, places: tuple[Any, Any], word: Callable[[Any, Any], Any]
         ) -> None:
             """Add this block of K to a row of tiles, which comes from one place and goes to one."""
             with _each(name, vector_tiles) as column:
@@ -134,7 +145,7 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
 
                 def steps(part: str, first_word: Any, count: Any) -> None:
                     with T.serial(count) as step:
-                        machine.prefetch(hints(column, first_word, step))
+                        fetch_panel(column, first_word + step)
                         with _each(f"{name}_{part}", *shape) as (row, vector, lane):
                             r = first_word + T.axis.reduce(count, step, "int64")
                             total = tile[row, vector, lane]
@@ -146,6 +157,8 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
 
                 _nest(f"{name}_load", shape, loaded)
                 with _each(f"{name}_line", depth // _LINE) as line:
+                    if into is sums and machine.prefetch and not is_stream:
+                        fetch_rows_and_next_block(column, line * _LINE)
                     steps("product", line * _LINE, T.int64(_LINE))
                 with _each(f"{name}_end", 1):  # a reduction must be its scope's only writer
                     steps("rest", depth // _LINE * _LINE, depth % _LINE)
@@ -156,25 +169,21 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
                 T.min(first_row + row_tile * across.tile + row, across_size - 1), start + r
             ]
 
-        def hints(column: Any, line: Any, step: Any) -> list[Any]:
-            """A line of the rows to come; and the rows of tiles take turns at the next block."""
-            if spec.prepacked and across.most_tiles == 1:
-                ahead, own = (
-                    start + line + step + _AHEAD_WORDS // vectors,
-                    range(0, vectors, PANEL // lanes),
-                )
-                return [prepacked(column * vectors + vector, ahead, 0) for vector in own]
-            later = first_row + (row_tile + 1) * across.tile + step
+        def fetch_panel(column: Any, r: Any) -> None:
+            ahead = _STREAM_AHEAD // vectors if is_stream else _PANEL_AHEAD
+            lines = range(0, vectors, _LINE // lanes)
+            prefetch(1, (panel_word(column, vector, r + ahead, 0) for vector in lines))
+
+        def fetch_rows_and_next_block(column: Any, r: Any) -> None:
+            """The rows of tiles share the next block out, since a burst of misses would stall."""
+            prefetch(1, (broadcast(row, r + _ROW_AHEAD) for row in range(across.tile)))
             # After the last block comes the next task's first.
-            vector = (column + T.Select(is_last, vector_tiles, T.int64(0))) * vectors
-            vector += row_tile % vectors
-            ahead = T.Select(is_last, T.int64(0), start + tile_k)
-            return [
-                plain[later, start + line],
-                prepacked(vector, ahead + line + step, 0)
-                if spec.prepacked
-                else source[first + vector * lanes + step, ahead + line],
-            ]
+            later = first + (column + T.Select(is_last, vector_tiles, T.int64(0))) * along.tile
+            ahead = T.Select(is_last, T.int64(0), start + tile_k) + r
+            with T.serial(T.min(turn, along.tile - row_tile * turn)) as at:
+                j = later + row_tile * turn + at
+                place = (j // PANEL, ahead + j % PANEL, 0) if spec.prepacked else (j, ahead)
+                prefetch(2, [source[place]])
 
         def finish(row_tiles: Any, place: Callable[[Any], tuple[Any, Any]]) -> None:
             """Write some rows of tiles. `place` gives one's number in the task, and in `sums`."""
@@ -199,13 +208,11 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
             depth, is_last = T.min(words - start, tile_k), start + tile_k >= words
             panels = None if spec.prepacked else pack(source, first, vector_tiles, start, depth)
             if spec.whole_sums:
-                multiply("excess", excess, (0, 0), lambda *_: flip, lambda *_: [])
+                multiply("excess", excess, (0, 0), lambda *_: flip)
             with _each("row_tile", row_tiles) as row_tile:
                 # Whole rows of y go out at once, through the first tiles' place, which is in cache.
                 to = T.Select(is_last, T.int64(0), row_tile) if blocking.along_n else row_tile
-                multiply(
-                    "tile", sums, (row_tile, to), lambda row, r: broadcast(row, r) ^ flip, hints
-                )
+                multiply("tile", sums, (row_tile, to), lambda row, r: broadcast(row, r) ^ flip)
                 if blocking.along_n:
                     with T.If(is_last), T.Then():
                         finish(1, lambda _: (row_tile, 0))

@@ -117,9 +117,7 @@ class PanelGemm(CpuGemmTemplate[PanelConfig]):
         working = 4 * width * (depth + rows * keeps_sums)
         cycles = (multiply + fetch + store) * (1 + 0.03 * max(working / 2**19 - 1, 0))
         # Up to Zen 3 a prefetch fills L1, where rows a multiple of 4 KB apart evict each other.
-        # On a Skylake it slows every tile that is used more than once.
-        helps = device.has("avx512f") and (across <= config.rows or "AMD" in device.name)
-        cycles *= 1 if config.prefetch == helps else 1.1
+        cycles *= 1 if config.prefetch == device.has("avx512f") else 1.05
         traffic_us = memory_us(get_operator(self.op).traffic(workload), device)
         return {
             "waves": waves,

@@ -1,6 +1,5 @@
 """The panel GEMM, scheduled from its declaration."""
 
-from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -17,9 +16,8 @@ from tuner.schedules.cpu import elementary, prefetch, words
 _UNROLLED = 2  # steps of K; 4 and 16 are no faster
 
 
-def _prefetch(places: Iterable[Any]) -> None:
-    for place in places:
-        T.evaluate(prefetch.hint(place, level=2))
+def _prefetch(place: Any, level: int) -> None:
+    T.evaluate(prefetch.hint(place, level))
 
 
 @cache
@@ -70,7 +68,7 @@ def _transposition(lanes: int) -> str:
 
 def schedule(blocking: Blocking, workload: Workload, prefetching: bool) -> tirx.PrimFunc:
     spec = spec_of(workload)
-    machine = Machine(words.MULTIPLY_ADD[spec.dtype], _prefetch if prefetching else lambda _: None)
+    machine = Machine(words.MULTIPLY_ADD[spec.dtype], _prefetch if prefetching else None)
     declared = declare(spec, blocking, machine)
     sch = s_tir.Schedule(get_operator(workload.op).signed(declared, workload))
     for tile in ("tile", "excess")[: 1 + spec.whole_sums]:
