@@ -51,18 +51,20 @@ def _race(
     for name, turn in theirs.items():
         compare(f"{name}'s y", turn(0), data.arguments[-1].double(), tolerance)  # type: ignore[arg-type]
 
-    read, flops = peaks.reading(device), 0
+    read, flops = peaks.reading(device), {}
     turns: dict[str, Turn] = {
         "ours": lambda at: kernel(*data.rotation[at]),
         "memory": lambda at: read(data.rotation[at][1]),
     }
     if workload.op == "gemm" and TEMPLATES["cpu.panel_gemm"].applies(workload, device):
-        multiply, flops = peaks.arithmetic(device, workload.dtype)
-        turns["arithmetic"] = lambda at: multiply()
+        for dtype in dict.fromkeys((workload.dtype, "fp32")):  # some CPUs widen bf16 faster
+            multiply, flops[dtype] = peaks.arithmetic(device, dtype)
+            turns[dtype] = partial(lambda loop, at: loop(), multiply)
     times = _time({**turns, **theirs}, len(data.rotation), threaded=device.units > 1)
     floor_us = times["memory"] * op.traffic(workload) / data.arguments[1].nbytes
     if flops:
-        floor_us = max(floor_us, times["arithmetic"] * op.flops(workload) / flops)
+        each_us = min(times[dtype] / made for dtype, made in flops.items())
+        floor_us = max(floor_us, each_us * op.flops(workload))
     result = winners.result(session, workload, [times["ours"]] * 2, {n: times[n] for n in theirs})
     return replace(result, roofline=round(floor_us / times["ours"], 3))
 
