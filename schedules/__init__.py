@@ -40,6 +40,7 @@ from tuner.schedules.hopper.sparse_gemm import SparseGemm, SparseNarrowGemm
 from tuner.schedules.template import GENERATED, Template, TorchTemplate
 from tuner.schedules.vendor.cublaslt_gemm import CublasLtGemm
 from tuner.schedules.vendor.cusparselt_gemm import CusparseLtGemm
+from tuner.schedules.vendor.onednn_gemm import OneDnnGemm
 from tuner.schedules.vendor.torch_attention import CudnnAttention, FlashAttention, TorchAttention
 from tuner.schedules.vendor.torch_elementwise import TorchElementwise
 from tuner.schedules.vendor.torch_gemm import TorchGemm
@@ -56,7 +57,7 @@ TEMPLATES: dict[str, Template[Any]] = {
     for template in (
         *(TorchGemm(), CublasLtGemm(), CusparseLtGemm(), HopperGemm(), NarrowGemm(), HopperGemv()),
         *(SparseGemm(), SparseNarrowGemm(), WmmaGemm(), SimtGemm()),
-        *(PanelGemm(), CpuGemv(), CpuGemm()),
+        *(OneDnnGemm(), PanelGemm(), CpuGemv(), CpuGemm()),
         *(TorchQuantizeRows(), HopperQuantizeRows(), PortableQuantizeRows(), CpuQuantizeRows()),
         *(TorchQuantGemv(), HopperQuantGemv(), PortableQuantGemv(), CpuQuantGemv()),
         *(TorchDequantize(), PortableDequantize(), CpuDequantize()),

@@ -1,5 +1,7 @@
 """The vendors' templates, and our fp8 accuracy beside cuBLASLt's."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -16,6 +18,8 @@ from tuner.schedules.device import find_device
 from tuner.schedules.knobs import Config
 
 CUBLASLT, CUSPARSELT = TEMPLATES["vendor.cublaslt"], TEMPLATES["vendor.cusparselt"]
+ONEDNN, CPU = Candidate(TEMPLATES["vendor.onednn_gemm"], Config()), find_device("cpu")
+needs_vnni = pytest.mark.skipif(not CPU.has("avx512_vnni"), reason="needs AVX-512 VNNI")
 FUSED = [
     ("bf16", "bias=1 activation=relu"),
     ("fp16", "activation=gelu_tanh"),
@@ -57,6 +61,27 @@ def test_torch_computes_every_workload(target, op, dtype, options):
     workload = operator.workload(shape, dtype, parse_pairs([options], "option"), *sparsity)
     for sized in (workload, *operator.probes(workload)):
         verify([torch_config], sized, find_device(target))
+
+
+@needs_vnni
+@pytest.mark.parametrize("options", ["out_dtype=int32", "bias=1 x_scale=tensor activation=gelu"])
+def test_onednn_is_right_at_awkward_sizes(options):
+    for shape in itertools.product((1, 37), (1, 2, 130), (1, 2, 523)):
+        workload = GEMM.workload(shape, "int8", parse_pairs([options], "option"))
+        assert ONEDNN.accepts(workload, CPU) == (shape[2] > 1)
+        verify([ONEDNN] * (shape[2] > 1), workload, CPU)
+
+
+@needs_vnni
+def test_onednn_serves_exact_sums(run_json, monkeypatch):
+    flags = ("--shape", "2x32x4096", "--dtype", "int8", "--option", "out_dtype=int32")
+    (row,) = run_json("search", "--target", "cpu", "-op", "gemm", *flags, "--backend", "onednn")
+    assert row["backend"] == "onednn"
+    monkeypatch.setenv("TUNER_ON_MISS", "error")
+    x, w = (torch.randint(2, (rows, 4096)).mul(255).sub(128).char() for rows in (4, 32))
+    for given in (x, x.view(2, 2, -1), x[::2], x[0, :, None].T):
+        expected = given.long() @ w.long().T
+        assert torch.equal(tuner.gemm(given, w, out_dtype=torch.int32).long(), expected)
 
 
 def test_cublaslt_has_no_configs_for_a_gpu_that_is_not_here():

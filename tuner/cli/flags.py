@@ -43,7 +43,7 @@ Backends = Annotated[
     typer.Option(
         "--backend",
         metavar="LIST",
-        help="tvm (generated), cublaslt, cusparselt, cudnn, flash, torch. Default: all.",
+        help="tvm (generated), cublaslt, cusparselt, cudnn, flash, onednn, torch. Default: all.",
     ),
 ]
 Db = Annotated[
