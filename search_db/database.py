@@ -162,7 +162,7 @@ class Database:
         with self._explained():
             for row in self._connection.execute(query, values):
                 if row["id"] not in winners:
-                    winners[row["id"]] = rows.as_winner(rows.as_keys(row), row)
+                    winners[row["id"]] = rows.as_winner(row)
                 winners[row["id"]].standings.append(rows.as_standing(row))
         return list(winners.values())
 

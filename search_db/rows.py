@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import sqlite3
 from collections.abc import Mapping
@@ -53,9 +54,9 @@ def as_keys(row: sqlite3.Row) -> tuple[Json, Json]:
     }
 
 
-def as_winner(keys: tuple[Json, Json], row: sqlite3.Row) -> Winner:
+def as_winner(row: sqlite3.Row) -> Winner:
     """Its standings are left to add."""
-    return Winner(*keys, [], row["confirmed_at"], bool(row["settled"]))
+    return Winner(*as_keys(row), [], row["confirmed_at"], bool(row["settled"]))
 
 
 def as_standing(row: sqlite3.Row) -> Standing:
@@ -71,8 +72,7 @@ def as_trial(row: sqlite3.Row) -> Trial:
 
 def _decoded(text: str) -> Any:
     """Few configs and options make up many rows. Each gets a copy of its own."""
-    value = _parsed(text)
-    return value.copy() if isinstance(value, dict | list) else value
+    return copy.copy(_parsed(text))
 
 
 _parsed = lru_cache(maxsize=1 << 14)(json.loads)

@@ -67,9 +67,8 @@ def summarise(
     for row in connection.execute(_SUMMARIES, {"races": json.dumps([*chosen]), "backend": backend}):
         race, trials, our_us, their_us, our_trial = row[:5]
         ours = None if our_trial is None else kernel(our_trial, row[5:9])
-        if row[9] is None:
-            winner, winner_us = kernel(our_trial, row[5:9]), our_us
-        else:
-            winner, winner_us = kernel(row[9], row[10:]), their_us
+        they_won = row[9] is not None
+        winner, winner_us = (kernel(row[9], row[10:]), their_us) if they_won else (ours, our_us)
+        assert winner is not None
         found.append(Summary(*chosen[race], trials, winner, winner_us, ours, our_us, their_us))
     return found

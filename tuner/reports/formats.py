@@ -75,7 +75,7 @@ def _flat(name: str, rows: Sequence[Row]) -> list[object]:
 
 
 def _json(listing: Listing, rows: Sequence[Row]) -> None:
-    """A row to a line. Python indents five times as slowly."""
+    """A row to a line, since indenting would take the slow encoder."""
     lines = (json.dumps({name: row[name] for name in listing.fields}) for row in rows)
     print("[", ",".join(f"\n  {line}" for line in lines), "\n]" if rows else "]", sep="")
 
@@ -112,9 +112,10 @@ def _table(listing: Listing, rows: Sequence[Row]) -> None:
 
     console = Console()
     room = console.width if sys.stdout.isatty() else None
-    for name, group in itertools.groupby(rows, lambda row: row.get("device", "")):
-        device = _CONTROLS.sub(" ", name)
-        columns, texts = cells(listing.columns, list(group))
+    heading = Column("device", lambda row: row.get("device", ""))
+    for _, group in itertools.groupby(rows, lambda row: row.get("device")):
+        members = list(group)
+        device, (columns, texts) = heading.text(members[0]), cells(listing.columns, members)
         titles, *lines = _aligned(columns, [[c.title for c in columns], *texts], room)
         rule = ("─" if console.encoding.startswith("utf") else "-") * max(
             len(part) for line in (titles, *lines) for part in line.split("\n")
