@@ -28,7 +28,8 @@ class Experience:
     def __init__(self, device: Device) -> None:
         self.model, self._device = CostModel(), device
         self._leaders: dict[Key, list[Candidate]] = {}
-        self._sizes: list[list[float]] = []  # of each of those, as logs
+        self._places = np.empty(0)  # of each of those, in a row
+        self._codes: dict[object, int] = {}
         self._vendors: dict[Workload, dict[Candidate, float]] = defaultdict(dict)
 
     def add_trials(
@@ -40,7 +41,7 @@ class Experience:
 
     def add_winner(self, device: Device, workload: Workload, ranking: Sequence[Candidate]) -> None:
         if (device, workload) not in self._leaders:
-            self._sizes.append([math.log(size) for _, size in workload.sizes])
+            self._places = np.append(self._places, self._place(device, workload))
         self._leaders[device, workload] = [c for c in ranking if c.generated]
 
     def seeds(self, workload: Workload) -> list[Candidate]:
@@ -93,25 +94,22 @@ class Experience:
         """This device's first, and among equals those of this type, which may be compiled."""
         if not self._leaders:
             return iter(())
-        apart = np.abs(np.array(self._sizes) - [math.log(size) for _, size in workload.sizes])
-        keys, distances = list(self._leaders), apart.sum(axis=1)
-
-        def order(at: int) -> tuple[bool, float]:
-            device, other = keys[at]
-            unlike = 2 * (_kind(other) != _kind(workload)) + 0.2 * (
-                other.sparsity != workload.sparsity
-            )
-            return device != self._device, distances[at] + unlike + 0.01 * (
-                other.settings != workload.settings
-            )
-
+        keys = list(self._leaders)
+        offsets = np.abs(self._places.reshape(len(keys), -1) - self._place(self._device, workload))
+        device, kind, sparsity, settings = offsets[:, :4].T > 0
+        apart = offsets[:, 4:]
+        distances = apart.sum(axis=1)
         near = np.flatnonzero(apart.max(axis=1) <= within)
         near = near[np.argsort(distances[near], kind="stable")[:400]]
-        return (
-            keys[at]
-            for at in sorted(near.tolist(), key=order)
-            if keys[at] != (self._device, workload)
-        )
+        distances = distances + (2 * kind + 0.2 * sparsity) + 0.01 * settings
+        ordered = (keys[at] for at in near[np.lexsort((distances[near], device[near]))])
+        return (key for key in ordered if key != (self._device, workload))
+
+    def _place(self, device: Device, workload: Workload) -> list[float]:
+        """Codes for what is either the same or not, and then the sizes as logs."""
+        traits = device, _kind(workload), workload.sparsity, workload.settings
+        codes = [self._codes.setdefault(trait, len(self._codes)) for trait in traits]
+        return [*codes, *(math.log(size) for _, size in workload.sizes)]
 
 
 @lru_cache(1 << 13)
