@@ -13,7 +13,9 @@ import torch
 
 from tests.helpers import GEMM, cli, cli_json, execute, script, start, stored_winner
 from tuner.candidates import Candidate, best_standing
+from tuner.cli.terminal import Forecast
 from tuner.schedules.device import find_device
+from tuner.search.outcomes import Progress
 
 SEARCH = ("search", "--target", "cpu", "-op", "gemm")
 BEST_FIELDS = [
@@ -66,6 +68,20 @@ def test_a_terminal_gets_a_progress_bar():
     assert re.search(
         r"━.*best [\d.]+ us, vendor [\d.]+ us \([\d.]+x\), \d:\d\d:\d\d left", shown.decode()
     )
+
+
+def test_the_time_left_forgets_a_slow_start():
+    forecast, workload = Forecast(1000), GEMM.workload((8, 8, 8), "fp32")
+
+    def left(done, elapsed_s, budget_s=None):
+        progress = Progress(workload, done, done, None, None, budget_s)
+        return forecast.seconds_left(progress, elapsed_s)
+
+    assert left(0.02, 14) is None
+    assert left(0.5, 20, budget_s=70) == 70
+    assert left(10, 100) == pytest.approx(9900, rel=0.2)
+    steady = [left(done, 95 + done / 2) for done in range(11, 401)]
+    assert steady[-1] == pytest.approx(300)
 
 
 def test_dry_run_lists_each_workload_once_and_touches_nothing(run, db):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from tuner.search.outcomes import Progress
 
 _PIPED_EVERY_S = 10
+_TELLING = 8  # workloads, or a quarter of all, before their pace says anything
 
 
 def note(text: str) -> None:
@@ -27,17 +29,32 @@ def log_to_stderr() -> None:
     logger.add(lambda line: note(line.rstrip()), level="INFO", format="{message}")
 
 
-def describe(progress: Progress, total: int, elapsed_s: float) -> str:
+class Forecast:
+    """The time left, at the pace of the later half of the run: its start waits for compilers."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._marks = total, deque([(0.0, 0.0)])
+
+    def seconds_left(self, progress: Progress, elapsed_s: float) -> float | None:
+        marks, least = self._marks, min(self._total / 4, _TELLING)
+        marks.append((elapsed_s, progress.worked))
+        while marks[1][0] < elapsed_s / 2 and progress.worked - marks[1][1] >= least:
+            marks.popleft()
+        estimates = [] if progress.seconds_left is None else [progress.seconds_left]
+        since_s, before = marks[0]
+        if (worked := progress.worked - before) >= least:
+            estimates.append((elapsed_s - since_s) / worked * (self._total - progress.done))
+        return min(estimates, default=None)
+
+
+def describe(progress: Progress, seconds_left: float | None) -> str:
     """The best so far against the vendor, and the time left."""
     ours, theirs = progress.generated_us, progress.vendor_us
     parts = [f"best {ours:.1f} us"] if ours else []
     if theirs:
         parts.append(f"vendor {theirs:.1f} us" + (f" ({theirs / ours:.2f}x)" if ours else ""))
-    estimates = [] if progress.seconds_left is None else [progress.seconds_left]
-    if progress.worked > 0:
-        estimates.append(elapsed_s / progress.worked * (total - progress.done))
-    if estimates:
-        parts.append(f"{timedelta(seconds=round(min(estimates)))} left")
+    if seconds_left is not None:
+        parts.append(f"{timedelta(seconds=round(seconds_left))} left")
     return ", ".join(parts)
 
 
@@ -54,6 +71,7 @@ def progress_bar(total: int) -> Iterator[Callable[[Progress], None]]:
         bars.TextColumn("{task.fields[state]}"),
     )
     started = logged = time.monotonic()
+    forecast = Forecast(total)
     # Drawn only between trials: a thread that redraws would disturb a CPU kernel's timing.
     with bars.Progress(
         *columns,
@@ -67,7 +85,8 @@ def progress_bar(total: int) -> Iterator[Callable[[Progress], None]]:
         def show(progress: Progress) -> None:
             nonlocal logged
             now = time.monotonic()
-            name, state = str(progress.workload), describe(progress, total, now - started)
+            left = forecast.seconds_left(progress, now - started)
+            name, state = str(progress.workload), describe(progress, left)
             bar.update(task, completed=progress.done, description=name, state=state, refresh=True)
             if not console.is_terminal and state and now - logged > _PIPED_EVERY_S:
                 logged = now
