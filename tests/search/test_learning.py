@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from tests.helpers import GEMM, execute, stored_trials, stored_winner
-from tests.search.faulty import Sluggish
+from tests.search.faulty import Sluggish, SluggishConfig
+from tuner.candidates import Candidate
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import find_device
 from tuner.schedules.toolchain.errors import CompileError
+from tuner.search.experience import Experience
 from tuner.search.outcomes import Outcome, Result, summary
 from tuner.search.settings import Settings
 from tuner.search.sweep import search
@@ -44,6 +46,20 @@ def test_a_vendor_far_behind_gets_only_the_config_that_was_best_nearby(db, monke
     theirs = [sum(t.backend == "sluggish" for t in stored_trials(db, w)) for w in (KNOWN[0], NEW)]
     assert theirs == [2, 1]
     assert [s.trial.backend for s in stored_winner(db, NEW).leaders][-1] == "sluggish"
+
+
+def test_a_vendors_config_is_judged_only_where_it_met_another():
+    """One that is best at many rows is then tried alone at fewer, which says nothing of it."""
+    device = find_device("cpu")
+    experience = Experience(device)
+    few, many = (Candidate(Sluggish(), SluggishConfig(algorithm)) for algorithm in (0, 1))
+    races = {16: [(few, 1), (many, 9)], 96: [(many, 9)], 1024: [(few, 20), (many, 10)]}
+    for m, trials in races.items():
+        experience.add_trials(device, TUNED.resized({"m": m}), trials)
+        experience.add_winner(device, TUNED.resized({"m": m}), [])
+    assert experience.worthwhile(TUNED, [many, few]) == ([few], [])
+    assert experience.worthwhile(TUNED.resized({"m": 384}), [few, many]) == ([many], [])
+    assert experience.worthwhile(TUNED.resized({"m": 128}), [few, many]) == ([], [few, many])
 
 
 def test_a_brief_search_overtakes_long_ones_that_wait_for_compilers(db, monkeypatch):

@@ -71,22 +71,24 @@ class Experience:
         self, workload: Workload, vendors: Sequence[Candidate]
     ) -> tuple[list[Candidate], list[Candidate]]:
         """Those that were near the best of their like nearby, best first; and those not known."""
+        # A config that was tried alone beat nothing, yet would vouch for itself at any size.
         witnesses: list[Mapping[Candidate, float]] = [
-            self._vendors[other]
+            own
             for device, other in self._nearest(workload, _NEAR)
-            if device == self._device and _kind(other) == _kind(workload) and other in self._vendors
+            if device == self._device and _kind(other) == _kind(workload)
+            if len(own := self._vendors.get(other, {})) > 1
         ]
 
-        def slowdown(candidate: Candidate) -> float:
+        def slowdowns_of(candidate: Candidate) -> list[float]:
             ratios = (own[candidate] / min(own.values()) for own in witnesses if candidate in own)
-            return min(itertools.islice(ratios, _VENDOR_WITNESSES), default=0.0)
+            return list(itertools.islice(ratios, _VENDOR_WITNESSES))
 
-        slowdowns = {candidate: slowdown(candidate) for candidate in vendors}
-        known = sorted((c for c in vendors if slowdowns[c]), key=slowdowns.__getitem__)
+        slowdowns = {candidate: slowdowns_of(candidate) for candidate in vendors}
+        known = sorted((c for c in vendors if slowdowns[c]), key=lambda c: sorted(slowdowns[c]))
         kept = [
             c
             for at, c in enumerate(known[:_VENDOR_KEPT])
-            if not at or slowdowns[c] < _VENDOR_WITHIN
+            if not at or min(slowdowns[c]) < _VENDOR_WITHIN
         ]
         return kept, [c for c in vendors if not slowdowns[c]]
 
