@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -58,13 +58,7 @@ class Experience:
 
     def knows(self, workload: Workload) -> bool:
         """Whether this device has tuned enough workloads like it for the model to be trusted."""
-        alike = (
-            other
-            for device, other in self._nearest(workload, _NEAR)
-            if device == self._device
-            and self._leaders[device, other]
-            and _kind(other) == _kind(workload)
-        )
+        alike = (other for other in self._alike(workload) if self._leaders[self._device, other])
         return len(list(itertools.islice(alike, _TRUSTED_FROM))) == _TRUSTED_FROM
 
     def worthwhile(
@@ -72,25 +66,28 @@ class Experience:
     ) -> tuple[list[Candidate], list[Candidate]]:
         """Those that were near the best of their like nearby, best first; and those not known."""
         # A config that was tried alone beat nothing, yet would vouch for itself at any size.
-        witnesses: list[Mapping[Candidate, float]] = [
-            own
-            for device, other in self._nearest(workload, _NEAR)
-            if device == self._device and _kind(other) == _kind(workload)
-            if len(own := self._vendors.get(other, {})) > 1
-        ]
+        nearby = (self._vendors.get(other, {}) for other in self._alike(workload))
+        witnesses = [own for own in nearby if len(own) > 1]
 
         def slowdowns_of(candidate: Candidate) -> list[float]:
+            """Least first."""
             ratios = (own[candidate] / min(own.values()) for own in witnesses if candidate in own)
-            return list(itertools.islice(ratios, _VENDOR_WITNESSES))
+            return sorted(itertools.islice(ratios, _VENDOR_WITNESSES))
 
         slowdowns = {candidate: slowdowns_of(candidate) for candidate in vendors}
-        known = sorted((c for c in vendors if slowdowns[c]), key=lambda c: sorted(slowdowns[c]))
+        known = sorted((c for c in vendors if slowdowns[c]), key=slowdowns.__getitem__)
         kept = [
             c
             for at, c in enumerate(known[:_VENDOR_KEPT])
-            if not at or min(slowdowns[c]) < _VENDOR_WITHIN
+            if not at or slowdowns[c][0] < _VENDOR_WITHIN
         ]
         return kept, [c for c in vendors if not slowdowns[c]]
+
+    def _alike(self, workload: Workload) -> Iterator[Workload]:
+        """This device's tuned workloads of the same kind and near it, nearest first."""
+        for device, other in self._nearest(workload, _NEAR):
+            if device == self._device and _kind(other) == _kind(workload):
+                yield other
 
     def _nearest(self, workload: Workload, within: float) -> Iterator[Key]:
         """This device's first, and among equals those of this type, which may be compiled."""
