@@ -23,6 +23,8 @@ from tuner.search_db import KernelStore
 from tuner.workers.process import Worker
 
 _TIMEOUT_S = 300
+# A compiler that can see a GPU opens a context on it, which takes 0.5 GB from the operands.
+_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def default_jobs() -> int:
@@ -98,7 +100,7 @@ class CompilePool:
         check_toolchain(device)
         self._store.check_writable()
         if not hasattr(self._own, "worker"):
-            self._own.worker = Worker({"TMPDIR": self._temporary.name, "OMP_NUM_THREADS": "1"})
+            self._own.worker = Worker(_ENVIRONMENT | {"TMPDIR": self._temporary.name})
             self._workers.append(self._own.worker)
         worker: Worker = self._own.worker
         if not worker.running:
