@@ -33,7 +33,7 @@ def source(tmp_path):
     folder, caches = tmp_path / "source", shutil.ignore_patterns("__pycache__")
     for name in FOLDERS:
         shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=caches)
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, folder)
     return folder
 
@@ -67,6 +67,23 @@ def test_a_wheel_holds_every_file_and_works(source, tmp_path):
     with zipfile.ZipFile(path) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info" not in name} == expected
     assert_it_works(path, tmp_path)
+
+
+@pytest.mark.parametrize("installed", ["xgboost", None])
+def test_the_xgboost_that_is_there_is_not_overwritten(source, tmp_path, installed):
+    venv.create(fresh := tmp_path / "fresh", symlinks=True)
+    if installed:
+        (record := next(fresh.glob("lib/*/site-packages")) / "xgboost-3.0.dist-info").mkdir()
+        (record / "METADATA").write_text("Metadata-Version: 2.1\nName: xgboost\nVersion: 3.0\n")
+    flags = "--dry-run", "--no-deps", "--no-index", "--no-build-isolation", "-q", "--report", "-"
+    tools = {"PYTHONPATH": sysconfig.get_path("purelib")}
+    report = run(
+        fresh / "bin/python", "-m", "pip", "install", *flags, source, cwd=tmp_path, **tools
+    )
+    required = json.loads(report)["install"][0]["metadata"]["requires_dist"]
+    assert [name for name in required if "xgboost" in name] == [
+        f"{installed or 'xgboost-cpu'}>=2.1"
+    ]
 
 
 def test_a_git_url_works(source, tmp_path):
