@@ -25,17 +25,19 @@ def _distances(cosines: Tensor) -> Tensor:
 def nearest(queries: Tensor, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """fp32 distances and int32 ids, for two matrices."""
     # A distance's bits above its vector's index: `topk` alone would break ties anyhow.
-    best = torch.full((len(queries), k), 2**63 - 1, device=queries.device)
     most_rows = max(_BLOCK // max(vectors.shape[1], 1), 1)
     width = min(most_rows, len(vectors), 1 << 14)
     height = min(most_rows, _BLOCK // width)
+    blocks = queries.split(height)
+    bests = [torch.full((len(some), k), 2**63 - 1, device=queries.device) for some in blocks]
     for first in range(0, len(vectors), width):
         units = _units(vectors[first : first + width]).T
-        ids = torch.arange(first, first + units.shape[1], device=best.device)
-        for some, theirs in zip(queries.split(height), best.split(height), strict=True):
+        ids = torch.arange(first, first + units.shape[1], device=queries.device)
+        for at, some in enumerate(blocks):
             rounded = _distances(_units(some) @ units).mul_(_GRID).round_().div_(_GRID).float()
             keys = torch.add(ids, rounded.view(torch.int32), alpha=2**32)
-            theirs.copy_(torch.cat([theirs, keys], 1).topk(k, largest=False).values)
+            bests[at] = torch.cat([bests[at], keys], 1).topk(k, largest=False).values
+    best = torch.cat(bests)
     return (best >> 32).int().view(torch.float32), best.int()
 
 

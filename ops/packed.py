@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _LOCK = threading.Lock()
-# By the id of a weight's `data`, which is all of it that a compiled graph holds.
-_DERIVED: dict[int, tuple[Derivation, Tensor]] = {}
+# By the id of a weight's `data`, which is all of it that a compiled graph holds: how a layout was
+# made, the version of `data` then, and the layout. None once it has been dropped.
+_DERIVED: dict[int, tuple[Derivation, int, Tensor] | None] = {}
+_OWN_USES = 2  # of a storage: its one tensor, and the Python object that asks
 
 
 @dataclass(frozen=True)
@@ -44,23 +46,40 @@ class PackedWeight:
     def nbytes(self) -> int:
         """Of the saved form, and of a layout that a kernel has derived from it."""
         kept = _DERIVED.get(id(self.data))
-        return self.data.nbytes + (kept[1].nbytes if kept else 0)
+        return self.data.nbytes + (kept[2].nbytes if kept else 0)
 
-    def derived(self, derivation: Derivation) -> Tensor:
-        """Made at first use. Only the latest layout is kept."""
-        key = id(self.data)
-        if (kept := _DERIVED.get(key)) and kept[0] == derivation:
-            return kept[1]
+    @property
+    def is_watched(self) -> bool:
+        """Whether every write to `data` would be noticed, so that a copy may stand for it.
+
+        Another tensor on its memory can be written unseen, and a graph replays with no check.
+        """
         import torch
 
-        if self.data.is_cuda and torch.cuda.is_current_stream_capturing():
-            return derivation.make(self.data)  # it holds nothing until the graph is replayed
+        data = self.data
+        if data.is_inference() or (data.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return False
+        return bool(torch._C._storage_Use_Count(data.untyped_storage()._cdata) == _OWN_USES)
+
+    def derived(self, derivation: Derivation) -> Tensor:
+        """Made at first use, and again after `data` is written. Only the latest layout is kept."""
+        key, made_from = id(self.data), (derivation, self.data._version)
+        if (kept := _DERIVED.get(key)) and kept[:2] == made_from:
+            return kept[2]
+        import torch
+
         with _LOCK:
-            if not (kept := _DERIVED.get(key)):
+            if key not in _DERIVED:
                 weakref.finalize(self.data, _DERIVED.pop, key, None)
-            if not kept or kept[0] != derivation:
-                kept = derivation, derivation.make(self.data)
+            if not (kept := _DERIVED.get(key)) or kept[:2] != made_from:
+                kept = *made_from, derivation.make(self.data)
                 if self.data.is_cuda:  # the next call may be on another stream
                     torch.cuda.current_stream(self.device).synchronize()
                 _DERIVED[key] = kept
-        return kept[1]
+        return kept[2]
+
+    def shared(self) -> Tensor:
+        """`data` for another's hands. No copy of it is trusted until they have let it go."""
+        if id(self.data) in _DERIVED:
+            _DERIVED[id(self.data)] = None
+        return self.data.detach()

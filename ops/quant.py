@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 X_GROUP = 32  # activations that share a scale
 X_WORDS = 12  # that a kernel keeps for them: eight of codes, the scale, and sums of the codes
 
+_LEAST_LARGEST = 2.0**-120  # 127 over anything less would overflow
 _LAYERS = ((4096, 4096), (14336, 4096), (4096, 14336))
 
 
@@ -31,6 +32,17 @@ def decoded(workload: Workload, w: Tensor) -> Any:
     from tuner.ops import quant_blocks
 
     return quant_blocks.decoded(format_of(workload), w, workload.shape["n"], workload.shape["k"])
+
+
+def rounded(x: Tensor) -> Tensor:
+    """The fp32 values that x [..., K] stands for as int8. Derivatives pass straight through."""
+    wide = x.float()
+    groups = wide.detach().unflatten(-1, (x.shape[-1] // X_GROUP, X_GROUP))
+    largest = groups.abs().amax(-1, keepdim=True).clamp(min=_LEAST_LARGEST)
+    # As kernels do: they divide 127 in fp32, and round the exact product, in one multiply-add.
+    codes = (groups.double() * (largest.new_full((), 127) / largest)).round().float()
+    values: Tensor = (codes * (largest * (1 / 127))).flatten(-2)
+    return values + (wide - wide.detach())
 
 
 class QuantOperator(Operator):
@@ -80,7 +92,7 @@ class QuantOperator(Operator):
 
 
 class QuantGemv(QuantOperator):
-    """Kernels round x to int8, with a scale for each 32 values, and sum products as integers."""
+    """x is rounded to int8, with a scale for each 32 values. Kernels sum products as integers."""
 
     name, aliases = "quant_gemv", ("qgemv",)
     summary = "y[m, n] = x[m, k] @ w[n, k].T, for w in one of ggml's formats"
@@ -107,16 +119,15 @@ class QuantGemv(QuantOperator):
     def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         import torch
 
-        x, slabs = inputs[0].double(), decoded(workload, inputs[1])
+        x, slabs = rounded(inputs[0]).double(), decoded(workload, inputs[1])
         return (torch.cat([x @ values.double().T for _, values in slabs], 1),)
 
     def fill(self, workload: Workload, inputs: Sequence[Tensor], generator: Generator) -> None:
-        """x loses nothing by its rounding to int8, so the tolerance need not allow for that."""
+        """Groups of x differ in size, and a few have an outlier that coarsens their rounding."""
         groups = inputs[0].view(-1, X_GROUP)
-        groups.random_(-127, 128, generator=generator)
-        largest = groups.abs().argmax(1, keepdim=True)
-        groups.scatter_(1, largest, (groups.gather(1, largest) < 0).to(groups.dtype) * -254 + 127)
-        groups *= groups.new_empty((len(groups), 1)).random_(-8, -5, generator=generator).exp2()
+        groups.normal_(generator=generator)
+        groups[3::64, 5] *= 8
+        groups *= groups.new_empty((len(groups), 1)).uniform_(0.25, 1, generator=generator)
         self._draw(workload, inputs[1], generator)
 
     def tolerance(self, workload: Workload) -> Tolerance:

@@ -49,7 +49,8 @@ class SavedWeight(PackedWeight, ABC):
         """The same weight on a device."""
         if isinstance(device, torch.dtype | Tensor):
             raise TypeError(f"to() takes a device, not {device!r}; pack a converted weight")
-        data = self.data.to(device, non_blocking=non_blocking)
+        with torch.inference_mode(False):  # so that writes to it are counted
+            data = self.data.to(device, non_blocking=non_blocking)
         return self if data is self.data else self._holding(data)
 
     def _holding(self, data: Tensor) -> Self:

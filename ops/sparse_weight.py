@@ -34,7 +34,7 @@ class SparseWeight(SavedWeight):
 
     def _saved(self) -> tuple[list[int], Tensor]:
         n, k, dtype, pattern = self.format
-        return [n, k, _SAVED_TYPES.index(dtype), PATTERNS[pattern].length], self.data
+        return [n, k, _SAVED_TYPES.index(dtype), PATTERNS[pattern].length], self.shared()
 
     @classmethod
     def _loaded(cls, numbers: list[int], data: Tensor, name: str) -> Self | None:
@@ -52,7 +52,7 @@ class SparseWeight(SavedWeight):
             )
         # Kernels read it in place, and a view into a mapped file may lie anywhere.
         in_place = data.is_contiguous() and data.data_ptr() % 16 == 0
-        return cls(data if in_place else data.contiguous().clone(), n, k, dtype, pattern)
+        return cls(data.detach() if in_place else data.contiguous().clone(), n, k, dtype, pattern)
 
     def __repr__(self) -> str:
         n, k, dtype, pattern = self.format
@@ -70,5 +70,6 @@ def sparsify(w: Tensor, pattern: str, prune: bool = False) -> SparseWeight:
         raise TypeError(f"w has dtype {w.dtype}; sparsify takes {', '.join(SPARSE_DTYPES)}")
     if name == DENSE:
         raise ValueError(f"pattern is {pattern!r}; it must be {', '.join(PATTERNS)}")
-    data = sparse_format.pack(w.detach(), dtype, PATTERNS[name], bool(prune))
+    with torch.inference_mode(False):  # so that writes to it are counted
+        data = sparse_format.pack(w.detach(), dtype, PATTERNS[name], bool(prune)).detach()
     return SparseWeight(data, len(w), w.shape[1] * DTYPES[dtype].per_element, dtype, name)

@@ -105,6 +105,10 @@ class Template(ABC, Generic[C]):
         """The layout that kernels take a packed weight in, if it is not the saved form."""
         return None
 
+    def plans_each_shape(self, workload: Workload, device: Device) -> bool:
+        """Whether a new shape takes its library so long that it serves only the one it won at."""
+        return False
+
     def is_yardstick(self, workload: Workload) -> bool:
         """Whether it is less accurate than the workload asks: timed as a peer, but never served."""
         return False

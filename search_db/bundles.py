@@ -12,19 +12,22 @@ from tuner.search_db.schema import DatabaseError
 FORMAT, MANIFEST = 1, "bundle.json"
 
 
-def is_bundle(database: Path) -> bool:
-    """Whether a database is a bundle's. One that this release cannot read is refused."""
-    path = database.with_name(MANIFEST)
+def bundle_format(database: Path) -> object:
+    """What the manifest says, or None if the database is no bundle's."""
     try:
-        version = json.loads(path.read_bytes())["tir-tuner bundle"]
+        version = json.loads(database.with_name(MANIFEST).read_bytes())["tir-tuner bundle"]
     except (OSError, ValueError, KeyError, TypeError):
-        return False
-    if database.name == FILE_NAME and version != FORMAT:
+        return None
+    return version if database.name == FILE_NAME else None
+
+
+def check_format(database: Path) -> None:
+    """Raise if the database is in a bundle that this release cannot read."""
+    if (version := bundle_format(database)) not in (None, FORMAT):
         raise DatabaseError(
-            f"{path.parent} is a bundle of format {version}, and this release reads {FORMAT};"
+            f"{database.parent} is a bundle of format {version}, and this release reads {FORMAT};"
             " upgrade tir-tuner"
         )
-    return database.name == FILE_NAME
 
 
 def check_folder(folder: Path) -> None:
@@ -32,8 +35,9 @@ def check_folder(folder: Path) -> None:
     database = folder / FILE_NAME
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file; a bundle is a folder")
+    check_format(database)
     for path in (database, folder / MANIFEST):
-        if path.exists() and not is_bundle(database):
+        if path.exists() and bundle_format(database) is None:
             raise ValueError(f"{path} is there already, and is no bundle's; choose another folder")
 
 

@@ -7,11 +7,10 @@ import json
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Self
 
-from tuner.search_db import rows, schema
+from tuner.search_db import merging, rows, schema
 from tuner.search_db.records import (
     Batch,
     Confirmation,
@@ -20,11 +19,10 @@ from tuner.search_db.records import (
     Standing,
     Trial,
     Winner,
-    new_id,
     timestamp,
 )
 from tuner.search_db.rows import JOIN_KEYS, JOIN_STANDINGS, KEYS, STANDING, TRIAL
-from tuner.search_db.schema import DatabaseError
+from tuner.search_db.schema import DatabaseError, LockedError
 from tuner.search_db.summaries import Summary, T, summarise
 
 
@@ -34,10 +32,18 @@ class Database:
     A device is `{target, name, arch, units}`, a workload `{op, shape, dtype, sparsity, options}`.
     """
 
-    def __init__(self, path: Path, write: bool = False) -> None:
+    def __init__(
+        self,
+        path: Path,
+        write: bool = False,
+        *,
+        wait_s: float = schema.LOCK_WAIT_S,
+        serving: bool = False,
+    ) -> None:
+        """It waits `wait_s` for another's lock. If `serving`, only winners and misses are used."""
         self.path = path
         with self._explained():
-            self._connection = schema.connect(path, write)
+            self._connection = schema.connect(path, write, wait_s, serving)
 
     def __enter__(self) -> Self:
         return self
@@ -51,8 +57,7 @@ class Database:
             self._connection.execute(f"PRAGMA application_id = {schema.APPLICATION_ID}")
 
     def add_trial(self, device: Json, workload: Json, trial: Trial) -> None:
-        with self._writing():
-            self._add_trial(self._ids(device, workload), trial)
+        self.merge([Batch(device, workload, [trial], [])])
 
     def add_confirmation(
         self,
@@ -61,60 +66,61 @@ class Database:
         standings: Sequence[Standing],
         versions: Json,
         settled: bool = False,
+        supersedes: Iterable[str] | None = None,
     ) -> None:
-        """Record a head-to-head run, winner first, as the workload's latest."""
+        """Record a race, winner first. By default it supersedes all that are stored by now."""
         with self._writing():
-            ids = self._ids(device, workload)
-            # Later than all that it supersedes, even what came from a machine with a fast clock.
-            (latest,) = self._connection.execute(
-                "SELECT max(at) FROM (SELECT created_at AS at FROM trials"
-                " WHERE device = :device AND workload = :workload UNION ALL"
-                " SELECT created_at FROM winners n JOIN confirmations c ON c.id = n.confirmation"
-                " WHERE n.device = :device AND n.workload = :workload)",
-                ids,
-            ).fetchone()
-            now = timestamp()
-            if latest is not None and latest >= now:
-                now = timestamp(datetime.fromisoformat(latest) + timedelta(microseconds=1))
-            self._add_confirmation(
-                ids, Confirmation([*standings], versions, settled, new_id(), now)
-            )
+            if supersedes is None:
+                supersedes = merging.known_uids(self._batch(device, workload, 0))
+            race = Confirmation([*standings], versions, settled, supersedes=sorted(supersedes))
+            # Its trials go along, in case one has been pruned since it was read.
+            self._merge(Batch(device, workload, [s.trial for s in standings], [race]))
 
     def merge(self, batches: Iterable[Batch]) -> int:
         """Add the records that are not here yet, all or none, and count them."""
-        added = 0
         with self._writing():
-            for batch in batches:
-                ids = self._ids(batch.device, batch.workload)
-                for trial in batch.trials:
-                    if not self._has("trials", trial.uid):
-                        self._add_trial(ids, trial)
-                        added += 1
-                for confirmation in batch.confirmations:
-                    if not self._has("confirmations", confirmation.uid):
-                        self._add_confirmation(ids, confirmation)
-                        added += 1
-        return added
+            return sum(map(self._merge, batches))
+
+    def settle(self, device: Json, workload: Json) -> None:
+        """Bring back any kernel that the first release let a worse race displace."""
+        stored = [winner.standings for winner in self.winners(**device, **workload)]
+        if (race := merging.deciding_race(self.batch(device, workload, 0))) and (
+            stored != [race.standings]
+        ):
+            with self._writing():
+                self._settle(device, workload)
 
     def underlay(self, batches: Iterable[Batch]) -> None:
-        """From now on read a copy in memory, with these wherever the file has no winner."""
+        """From now on read a copy in memory, with these wherever the file has not met them."""
+
+        def is_news(batch: Batch) -> bool:
+            theirs, own = merging.winner_of(batch), self.winners(**batch.device, **batch.workload)
+            return not own or bool(theirs and own[0].overlooks(theirs))
+
         with self._explained():
             self._connection = schema.in_memory(self._connection)
-        self.merge([b for b in batches if not self.winners(**b.device, **b.workload)])
+        self.merge(list(filter(is_news, batches)))
 
-    def remove(self, trials: Iterable[str]) -> None:
-        """Drop superseded confirmations, and these trials unless a winner ranks them."""
-        old = "NOT IN (SELECT confirmation FROM winners)"
+    def remove(self, keys: Iterable[tuple[Json, Json]], trials: Iterable[str]) -> None:
+        """Drop these workloads' superseded races, and those of these trials that decide nothing."""
+        listed, races, needed = "IN (SELECT value FROM json_each(?))", [], set()
         with self._writing():
+            for key in keys:  # read under the lock, since a search may have added to them
+                self._settle(*key)
+                batch = self._batch(*key, 0)
+                kept = merging.winner_alone(batch)
+                races += [
+                    race.uid for race in batch.confirmations if race not in kept.confirmations
+                ]
+                needed |= {trial.uid for trial in kept.trials}
             run = self._connection.execute
-            run(f"DELETE FROM standings WHERE confirmation {old}")
-            run(f"DELETE FROM confirmations WHERE id {old}")
+            self._drop_races(f"uid {listed}", [json.dumps(races)])
             # Each deletion looks for rows that refer to it, which takes this index to be quick.
             run("CREATE INDEX pruning ON standings (trial)")
             run(
-                "DELETE FROM trials WHERE uid IN (SELECT value FROM json_each(?))"
+                f"DELETE FROM trials WHERE uid {listed}"
                 " AND id NOT IN (SELECT trial FROM standings)",
-                [json.dumps([*trials])],
+                [json.dumps([uid for uid in trials if uid not in needed])],
             )
             run("DROP INDEX pruning")
         with self._explained():
@@ -139,19 +145,13 @@ class Database:
                     self._ids(device, workload) | {"calls": calls, "now": timestamp()},
                 )
 
-    def trials(self, device: Json, workload: Json, most: int | None = None) -> list[Trial]:
-        """A workload's trials on a device, oldest first; or the first `most` that were stored."""
-        where, values = rows.matching(device | workload)
-        query = (
-            f"SELECT {TRIAL} FROM trials t {JOIN_KEYS.format('t')}"
-            f" JOIN provenances p ON p.id = t.provenance {where}"
-            f" ORDER BY {f't.id LIMIT {most:d}' if most else 't.created_at, t.id'}"
-        )
+    def trials(self, device: Json, workload: Json) -> list[Trial]:
+        """A workload's trials on a device, oldest first."""
         with self._explained():
-            return [rows.as_trial(row) for row in self._connection.execute(query, values)]
+            return self._trials(device | workload, "ORDER BY t.created_at, t.id")
 
     def winners(self, **match: Any) -> list[Winner]:
-        """The latest confirmations whose device and workload have the given fields."""
+        """Those whose device and workload have the given fields."""
         where, values = rows.matching(match)
         query = (
             f"SELECT {KEYS}, c.id, {STANDING}, {TRIAL}"
@@ -189,6 +189,13 @@ class Database:
         with self._explained():
             return summarise(self._connection, wanted, backend, describe)
 
+    def devices(self, **match: Any) -> list[Json]:
+        """Those that have the given fields."""
+        where, values = rows.matching(match)
+        query = f"SELECT target, name, arch, units FROM devices {where}"
+        with self._explained():
+            return list(map(dict, self._connection.execute(query, values)))
+
     def trial_counts(self) -> list[tuple[Json, Json, int]]:
         """Every (device, workload) that has trials, with their number."""
         counts = "(SELECT device, workload, count(*) AS n FROM trials GROUP BY device, workload)"
@@ -223,24 +230,71 @@ class Database:
             )
 
     def batch(self, device: Json, workload: Json, most: int | None = None) -> Batch:
-        """A workload's records; with `most`, that many trials and the winning race's own."""
-        where, values = rows.matching(device | workload)
+        """A workload's records; with `most`, its finalists, failures and that many trials."""
+        with self._explained():
+            return self._batch(device, workload, most)
+
+    def _batch(self, device: Json, workload: Json, most: int | None) -> Batch:
+        key = device | workload
+        where, values = rows.matching(key)
         query = (
-            f"SELECT {STANDING}, c.uid AS race, c.versions AS measured_by, {TRIAL}"
-            f" FROM {'winners' if most else 'confirmations'} n {JOIN_KEYS.format('n')}"
-            f" {JOIN_STANDINGS.format('n.confirmation' if most else 'n.id')} {where}"
-            " ORDER BY c.created_at, c.uid, rank"
+            f"SELECT {STANDING}, c.uid AS race, c.versions AS measured_by, c.supersedes, {TRIAL}"
+            f" FROM confirmations n {JOIN_KEYS.format('n')} {JOIN_STANDINGS.format('n.id')}"
+            f" {where} AND NOT c.merged ORDER BY c.created_at, c.uid, rank"
         )
         races: dict[str, Confirmation] = {}
-        with self._explained():
-            for row in self._connection.execute(query, values):
-                if row["race"] not in races:
-                    about = json.loads(row["measured_by"]), bool(row["settled"]), row["race"]
-                    races[row["race"]] = Confirmation([], *about, row["confirmed_at"])
-                races[row["race"]].standings.append(rows.as_standing(row))
-        finalists = (standing.trial for race in races.values() for standing in race.standings)
-        trials = {trial.uid: trial for trial in (*self.trials(device, workload, most), *finalists)}
-        return Batch(device, workload, list(trials.values()), list(races.values()))
+        for row in self._connection.execute(query, values):
+            if row["race"] not in races:
+                races[row["race"]] = rows.as_confirmation(row)
+            races[row["race"]].standings.append(rows.as_standing(row))
+        if most is None:
+            trials = self._trials(key, "ORDER BY t.created_at, t.id")
+        else:
+            trials = self._trials(key, f"ORDER BY t.id LIMIT {most:d}") if most else []
+            trials += self._trials(key, "AND status != 'ok' ORDER BY t.id")
+        trials += (standing.trial for race in races.values() for standing in race.standings)
+        return Batch(device, workload, [*{t.uid: t for t in trials}.values()], [*races.values()])
+
+    def _trials(self, key: Json, clauses: str) -> list[Trial]:
+        where, values = rows.matching(key)
+        query = (
+            f"SELECT {TRIAL} FROM trials t {JOIN_KEYS.format('t')}"
+            f" JOIN provenances p ON p.id = t.provenance {where} {clauses}"
+        )
+        return [rows.as_trial(row) for row in self._connection.execute(query, values)]
+
+    def _merge(self, batch: Batch) -> int:
+        ids, added, matters = self._ids(batch.device, batch.workload), 0, False
+        for trial in batch.trials:
+            if not self._has("trials", trial.uid):
+                self._add_trial(ids, trial)
+                added, matters = added + 1, matters or merging.disqualifies(trial)
+        for race in batch.confirmations:
+            if not self._has("confirmations", race.uid):
+                self._add_confirmation(ids, race)
+                added, matters = added + 1, True
+        if matters:
+            self._settle(batch.device, batch.workload)
+        return added
+
+    def _settle(self, device: Json, workload: Json) -> None:
+        """Make the winner what the records say."""
+        ids, own = self._ids(device, workload), "device = :device AND workload = :workload"
+        race = merging.deciding_race(self._batch(device, workload, 0))
+        self._connection.execute(f"DELETE FROM winners WHERE {own}", ids)
+        self._drop_races(f"{own} AND merged", ids)
+        if race is not None:
+            if not self._has("confirmations", race.uid):
+                self._add_confirmation(ids | {"merged": 1}, race)
+            self._connection.execute(
+                "INSERT INTO winners SELECT device, workload, id FROM confirmations WHERE uid = ?",
+                [race.uid],
+            )
+
+    def _drop_races(self, where: str, values: Any) -> None:
+        chosen, run = f"FROM confirmations WHERE {where}", self._connection.execute
+        run(f"DELETE FROM standings WHERE confirmation IN (SELECT id {chosen})", values)
+        run(f"DELETE {chosen}", values)
 
     def _add_trial(self, ids: Json, trial: Trial) -> None:
         origin = vars(trial.provenance) | {"versions": rows.encode(trial.provenance.versions)}
@@ -249,6 +303,7 @@ class Database:
 
     def _add_confirmation(self, ids: Json, race: Confirmation) -> None:
         row = vars(race) | ids | {"versions": rows.encode(race.versions)}
+        row["supersedes"] = None if race.supersedes is None else rows.encode(race.supersedes)
         del row["standings"]
         number = self._insert("confirmations", row)
         self._connection.executemany(
@@ -303,9 +358,10 @@ class Database:
                 raise OSError(number, str(error), str(self.path)) from error
             fix = {
                 sqlite3.SQLITE_CORRUPT: "it is damaged: restore a copy, or move it aside",
-                sqlite3.SQLITE_BUSY: "another program has held its lock for minutes",
+                sqlite3.SQLITE_BUSY: "another program is holding its lock",
             }.get(code, "check its permissions, or choose another file with --db or TUNER_DB")
-            raise DatabaseError(f"cannot use the database {self.path} ({error}); {fix}") from error
+            kind = LockedError if code == sqlite3.SQLITE_BUSY else DatabaseError
+            raise kind(f"cannot use the database {self.path} ({error}); {fix}") from error
         except OSError as error:
             if error.errno == errno.ENOSPC:
                 raise

@@ -69,7 +69,9 @@ def lines(batch: Batch) -> list[str]:
             {"latency_us": each.latency_us, "noise": each.noise, "trial": each.trial.uid}
             for each in race.standings
         ]
-        own = vars(race) | {"standings": standings}
+        own = {name: v for name, v in vars(race).items() if v is not None} | {
+            "standings": standings
+        }
         records.append({"created_at": race.created_at, "record": "confirmation", **own})
     start = key_text(batch.device, batch.workload)
     return sorted(f"{start},{_compact(record | {'format': FORMAT})[1:]}\n" for record in records)
@@ -145,7 +147,8 @@ def _parsed(line: str) -> Json:
         )
     if (kind := str(record.get("record"))) not in _RECORDS:
         raise ValueError(f"record must be {' or '.join(_RECORDS)}")
-    record = _checked(record, _RECORDS[kind] | {"record": str}, "")
+    optional = {"supersedes": [str]} if record.get("supersedes") is not None else {}
+    record = _checked(record, _RECORDS[kind] | {"record": str} | optional, "")
     device, workload = record["device"], record["workload"]
     if not re.fullmatch(r"cuda sm_\d{2,3}|cpu .*", f"{device['target']} {device['arch']}"):
         raise ValueError("device must have the target cpu, or cuda and an arch such as sm_90")
@@ -203,6 +206,5 @@ def _confirmation(
         standings.append(Standing(trial, entry["latency_us"], entry["noise"]))
     if not standings:
         raise ValueError(f"{place}: a confirmation needs standings")
-    return Confirmation(
-        standings, *map(record.__getitem__, ("versions", "settled", "uid", "created_at"))
-    )
+    own: Json = {name: record.get(name) for name in Confirmation.__dataclass_fields__}
+    return replace(Confirmation(**own), standings=standings)

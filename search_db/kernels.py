@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import hashlib
 import os
 import re
 import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -58,6 +61,31 @@ class KernelStore:
             partial.unlink(missing_ok=True)
         return path
 
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keep every file beside the database from being pruned, by any process."""
+        with ExitStack() as stack:
+            with suppress(OSError):  # where nothing can be written, nothing is pruned
+                self.folders[0].mkdir(parents=True, exist_ok=True)
+            with suppress(OSError):
+                stack.enter_context(_locked(self.folders[-1], fcntl.LOCK_SH))
+            yield
+
+    @contextmanager
+    def unused(self) -> Iterator[list[Path] | None]:
+        """The files beside the database, for pruning; None while any process may need them."""
+        folder, files = self.folders[-1], []
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(_locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB))
+                files = [*folder.glob("*.so"), *folder.glob("*.partial")]
+            except FileNotFoundError:
+                pass
+            except BlockingIOError:
+                yield None
+                return
+            yield files
+
     def check_writable(self) -> None:
         """Make the folder for new kernels, or raise an `OSError` that gives the fix."""
         folder = self.folders[0]
@@ -68,6 +96,17 @@ class KernelStore:
         except OSError as error:
             advice = f"{error.strerror} (TUNER_CACHE chooses another folder for kernels)"
             raise OSError(error.errno, advice, str(folder)) from error
+
+
+@contextmanager
+def _locked(folder: Path, kind: int) -> Iterator[None]:
+    """Linux lets the lock go however the process ends."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, kind)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 @cache

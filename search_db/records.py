@@ -71,7 +71,7 @@ class Standing:
 
 @dataclass(frozen=True)
 class Winner:
-    """A workload's latest confirmation on a device. The winner itself is the first standing."""
+    """The best that is known of a workload on a device. The winner is the first standing."""
 
     device: Json
     workload: Json
@@ -87,6 +87,12 @@ class Winner:
             firsts.setdefault(standing.trial.template, standing)
         return list(firsts.values())
 
+    def overlooks(self, other: Winner) -> bool:
+        """Whether the other's winner is faster, and from a backend that was not in this race."""
+        ours, theirs = self.standings[0], other.standings[0]
+        met = {standing.trial.backend for standing in self.standings}
+        return theirs.trial.backend not in met and theirs.latency_us < ours.latency_us
+
 
 @dataclass(frozen=True)
 class Confirmation:
@@ -97,6 +103,9 @@ class Confirmation:
     settled: bool = False  # a default search of every backend ended with it, expecting no gain
     uid: str = field(default_factory=new_id)
     created_at: str = field(default_factory=timestamp)
+    # The uids of the earlier races that its search knew of, and of the trials that it weighed and
+    # does not rank. None for a race from before schema 3, which does not say.
+    supersedes: list[str] | None = None
 
 
 class Mark(NamedTuple):
@@ -113,16 +122,4 @@ class Batch:
     device: Json
     workload: Json
     trials: list[Trial]
-    confirmations: list[Confirmation]  # oldest first
-
-    @property
-    def winner(self) -> Winner:
-        """Of a batch that has a confirmation."""
-        race = self.confirmations[-1]
-        return Winner(self.device, self.workload, race.standings, race.created_at, race.settled)
-
-    def winner_alone(self) -> Batch:
-        """Only the latest confirmation, and the trials that it ranks."""
-        races = self.confirmations[-1:]
-        trials = [standing.trial for race in races for standing in race.standings]
-        return Batch(self.device, self.workload, trials, races)
+    confirmations: list[Confirmation]

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from tuner.search_db.records import Json, Provenance, Standing, Trial, Winner
+from tuner.search_db.records import Confirmation, Json, Provenance, Standing, Trial, Winner
 
 _DEVICE = ("target", "name", "arch", "units")
 _WORKLOAD = ("op", "shape", "dtype", "sparsity", "options")
@@ -57,6 +57,12 @@ def as_keys(row: sqlite3.Row) -> tuple[Json, Json]:
 def as_winner(row: sqlite3.Row) -> Winner:
     """Its standings are left to add."""
     return Winner(*as_keys(row), [], row["confirmed_at"], bool(row["settled"]))
+
+
+def as_confirmation(row: sqlite3.Row) -> Confirmation:
+    """Its standings are left to add."""
+    about = json.loads(row["measured_by"]), bool(row["settled"]), row["race"], row["confirmed_at"]
+    return Confirmation([], *about, json.loads(row["supersedes"] or "null"))
 
 
 def as_standing(row: sqlite3.Row) -> Standing:

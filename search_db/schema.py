@@ -9,7 +9,8 @@ from pathlib import Path
 
 APPLICATION_ID = 0x54495254  # "TIRT"
 _SQLITE_MAGIC = b"SQLite format 3\0"
-_LOCK_WAIT_S = 300
+LOCK_WAIT_S = 300
+_SERVES_FROM = 2  # the version since which winners and misses have been stored as they are now
 
 # Step n takes a file from version n to n + 1. A released step is never edited.
 MIGRATIONS: list[tuple[str, ...]] = [
@@ -73,6 +74,13 @@ MIGRATIONS: list[tuple[str, ...]] = [
         "ALTER TABLE confirmations ADD COLUMN settled INTEGER NOT NULL DEFAULT 0",
         "CREATE INDEX confirmations_by_workload ON confirmations (device, workload)",
     ),
+    (
+        "ALTER TABLE confirmations ADD COLUMN supersedes TEXT",
+        # No race: the standings of several, kept only while they are the winner's.
+        "ALTER TABLE confirmations ADD COLUMN merged INTEGER NOT NULL DEFAULT 0",
+        "DROP TRIGGER keep_winner",
+        "CREATE INDEX winners_by_confirmation ON winners (confirmation)",  # for deleting a race
+    ),
 ]
 
 
@@ -80,12 +88,17 @@ class DatabaseError(ValueError):
     """A database cannot be used. The message names the file, which is left as it was."""
 
 
-def connect(path: Path, write: bool) -> sqlite3.Connection:
+class LockedError(DatabaseError):
+    """Another program has held a database's lock for longer than we would wait."""
+
+
+def connect(path: Path, write: bool, wait_s: float, serving: bool) -> sqlite3.Connection:
     """Open a database at the current version.
 
     A reader never changes the file's contents: a missing file reads as empty, and an older one is
     migrated in memory. The journal stays in rollback mode, since WAL works neither on a read-only
-    mount nor over NFS.
+    mount nor over NFS. A `serving` process needs only winners and misses, and so neither copies nor
+    migrates a file that has those as they are now.
     """
     if write:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -94,9 +107,9 @@ def connect(path: Path, write: bool) -> sqlite3.Connection:
     if path.exists() and not path.is_file():
         raise DatabaseError(f"{path} is not a regular file; choose another with --db or TUNER_DB")
     # `rw` falls back to reading on a read-only mount, and can undo a killed writer's transaction.
-    connection = _open(f"{path.absolute().as_uri()}?mode={'rwc' if write else 'rw'}")
+    connection = _open(f"{path.absolute().as_uri()}?mode={'rwc' if write else 'rw'}", wait_s)
     try:
-        if _version(connection, path) == len(MIGRATIONS):
+        if _version(connection, path) >= (_SERVES_FROM if serving else len(MIGRATIONS)):
             return connection
         if write:
             return _migrated(connection, path)
@@ -129,8 +142,8 @@ def transaction(connection: sqlite3.Connection) -> Iterator[None]:
         yield
 
 
-def _open(uri: str) -> sqlite3.Connection:
-    connection = sqlite3.connect(uri, timeout=_LOCK_WAIT_S, isolation_level=None, uri=True)
+def _open(uri: str, wait_s: float = 0) -> sqlite3.Connection:
+    connection = sqlite3.connect(uri, timeout=wait_s, isolation_level=None, uri=True)
     connection.row_factory = sqlite3.Row
     connection.execute("PRAGMA foreign_keys = ON")
     return connection

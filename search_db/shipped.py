@@ -11,7 +11,8 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from tuner.search_db import exports
-from tuner.search_db.records import Batch, Json
+from tuner.search_db.merging import winner_of
+from tuner.search_db.records import Batch, Json, Winner
 
 FOLDER, SUFFIX = Path(__file__).with_name("tables"), ".jsonl.gz"
 
@@ -27,6 +28,10 @@ class Entry:
     @cached_property
     def batch(self) -> Batch:
         return exports.read(self.lines)[0]
+
+    @cached_property
+    def winner(self) -> Winner | None:
+        return winner_of(self.batch)
 
 
 def file_name(text: str) -> str:

@@ -16,6 +16,7 @@ from tuner.candidates import is_stale
 from tuner.cli import flags, terminal
 from tuner.reports.filters import Filter
 from tuner.search_db import Database, database_path, shipped
+from tuner.search_db.merging import deciding_race, winner_alone, winner_of
 from tuner.search_db.records import Batch
 from tuner.upkeep.exchange import winners_of, write_lines
 
@@ -30,7 +31,7 @@ def main(
     """A table for each matching device. Stale winners are refused."""
     with Database(flags.existing(database_path(db))) as database:
         found = winners_of(database, Filter.parse(device=device).matches)
-        batches = list(map(_leaders, found))
+        batches = [_leaders(batch) for batch in found if winner_of(batch)]
     if not batches:
         raise ValueError(f"there is no winner for a device with {device!r} in its name")
     if stale := sum(any(map(is_stale, batch.trials)) for batch in batches):
@@ -45,11 +46,12 @@ def main(
 
 
 def _leaders(batch: Batch) -> Batch:
-    """The latest race, cut to each template's first. Being another record, it has another id."""
-    race = batch.confirmations[-1]
+    """The deciding race, cut to each template's first. Being another record, it has another id."""
+    race, winner = deciding_race(batch), winner_of(batch)
+    assert race and winner
     uid = hashlib.sha256(race.uid.encode()).hexdigest()[:32]
-    cut = replace(race, standings=batch.winner.leaders, uid=uid)
-    return replace(batch, confirmations=[cut]).winner_alone()
+    cut = replace(race, standings=winner.leaders, uid=uid, supersedes=[])
+    return winner_alone(replace(batch, confirmations=[cut]))
 
 
 if __name__ == "__main__":

@@ -47,6 +47,8 @@ class Candidate:
     def serves(self, workload: Workload, tuned: Workload, device: Device) -> bool:
         """Whether the kernel that was built for `tuned` also computes `workload`."""
         template = self.template
+        if workload != tuned and template.plans_each_shape(workload, device):
+            return False
         if not self.accepts(workload, device):
             return False
         if isinstance(template, GeneratedTemplate):
@@ -95,6 +97,11 @@ def is_stale(trial: Trial) -> bool:
     return (then.source, then.convention) != (source_hash(template), template.convention) or any(
         then.versions.get(name) != now for name, now in template_versions(template).items()
     )
+
+
+def is_foreign(trial: Trial) -> bool:
+    """Whether its template is a plugin's that is not loaded, so that nothing here can judge it."""
+    return trial.template not in TEMPLATES
 
 
 def verified_kernel(trial: Trial, workload: Workload) -> str | None:

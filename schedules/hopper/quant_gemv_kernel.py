@@ -95,6 +95,7 @@ def trace(config: HopperQuantConfig, workload: Workload) -> tirx.PrimFunc:
                     launch.let_next_start()
             ring.wait(full.ptr_to([warp, stage]), T.truncdiv(turn, stages) & 1)
             multiply(products, rings, warp, stage, trip)
+            T.ptx.fence.proxy.async_.shared__cta()  # or the next copy may overtake a lane's loads
             T.cuda.warp_sync()
             if lane == 0 and trip + stages * warps < trips:
                 fill(rings, full, warp, stage, w, panel, trip + stages * warps)

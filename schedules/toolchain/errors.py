@@ -1,7 +1,11 @@
-"""Failures of the toolchain, apart by whose fault they are."""
+"""Failures, apart by whose fault they are."""
 
 
-class ToolchainError(RuntimeError):
+class MachineError(RuntimeError):
+    """This machine could not do the work just now, which says nothing against any config."""
+
+
+class ToolchainError(MachineError):
     """This machine lacks something that compiling or loading needs. The message gives the fix."""
 
 

@@ -21,7 +21,7 @@ from tests.helpers import (
     stored_trials,
 )
 from tuner.runtime.misses import flush_misses
-from tuner.search_db import Database, DatabaseError
+from tuner.search_db import Database
 
 SHAPE = (64, 128, 256)
 
@@ -139,12 +139,6 @@ def test_a_mistyped_variable_is_named(tuned_cpu, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=f"{name}.*{value}"):
         tuner.gemm(*fp32(*SHAPE))
-
-
-def test_a_file_that_is_no_database_is_named(db):
-    db.write_text("not a database, but long enough to have a header")
-    with pytest.raises(DatabaseError, match=str(db)):
-        tuner.gemm(*fp32(2, 3, 4))
 
 
 X, W = torch.ones(2, 4), torch.ones(3, 4)

@@ -35,6 +35,20 @@ def test_the_error_is_no_worse_than_ggmls(target, format):
 
 
 @served
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_x_is_rounded_alike_whatever_serves(target, dtype):
+    """Outliers make the rounding coarse, and halves of them lie on its ties."""
+    (w, values), x = recorded("q8_0", target), torch.randn(40, 16, 32, device=target)
+    x[..., 0] = 127 * 2.0 ** torch.randint(-2, 1, (40, 16), device=target)
+    x[..., 1] = x[..., 0] / 2
+    x = x.to(dtype)
+    steps = x[..., :1].double() / 127
+    expected = ((x / steps).round() * steps).flatten(1) @ values.T
+    y = tuner.quant_gemv(x.flatten(1), w).double()
+    torch.testing.assert_close(y, expected, rtol=torch.finfo(dtype).eps, atol=1e-5 * expected.std())
+
+
+@served
 def test_any_layout_and_any_number_of_rows(target):
     w, values = recorded("q4_k", target)
     x = torch.randn(40, 512, dtype=torch.bfloat16, device=target)

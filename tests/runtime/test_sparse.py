@@ -116,6 +116,38 @@ def test_a_vendor_with_its_own_layout_is_searched_and_served(monkeypatch):
     assert_linear(tuner.gemm(x[:33], other, bias), x[:33], other.to_dense(), bias)
 
 
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [("cpu", "unpacking"), pytest.param("cuda", "cusparselt", marks=pytest.mark.gpu)],
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_vendors_copy_follows_every_write_to_the_weight(target, name, mode, monkeypatch):
+    monkeypatch.setitem(TEMPLATES, Unpacking.name, Unpacking())
+    monkeypatch.setenv("TUNER_ON_MISS", "error")
+
+    def overwrite(tensors, write):
+        other = pruned(M, N, K, "2:4", target, bias=True)[1]
+        write(tensors["data"], other.state_dict()["data"])
+        return other.to_dense()
+
+    def assert_served(dense, from_copy):
+        assert_linear(tuner.gemm(x, w, bias), x, dense, bias)
+        assert (w.nbytes > w.data.nbytes) == from_copy
+
+    with mode(), tuner.autotune(trials=1, backends=[name]):
+        x, w, bias = pruned(M, N, K, "2:4", target, bias=True)
+        assert_served(w.to_dense(), True)
+        assert_served(overwrite({"data": w.data}, torch.Tensor.copy_), True)
+        for write in (torch.Tensor.copy_, lambda ours, theirs: ours.data.copy_(theirs)):
+            assert_served(overwrite(w.state_dict(), write), True)
+        held = w.state_dict()
+        for _ in range(2):
+            assert_served(overwrite(held, write), False)
+        w = tuner.SparseWeight.from_state_dict(held)
+        for _ in range(2):
+            assert_served(overwrite(held, write), False)
+
+
 def test_search_and_the_pivot_table(run, run_json, target):
     asked = ("-op", "gemm", "--shape", "16x128x256", "--dtype", "bf16", "--target", target)
     run("search", *asked, "--sparsity", "2_8", "--trials", 2)
@@ -136,7 +168,7 @@ def test_search_and_the_pivot_table(run, run_json, target):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["tvm", "cusparselt"])
-def test_graphs_replay_with_new_activations(name, monkeypatch):
+def test_graphs_replay_with_new_activations_and_weights(name, monkeypatch):
     monkeypatch.setenv("TUNER_ON_MISS", "error")
     x, w, bias = pruned(M, N, K, "6:8", "cuda", bias=True)
     with tuner.autotune(trials=2, backends=[name]):
@@ -146,5 +178,6 @@ def test_graphs_replay_with_new_activations(name, monkeypatch):
     with torch.cuda.graph(graph):
         y = tuner.gemm(x, w, bias)
     x.normal_()
+    w.state_dict()["data"].copy_(pruned(M, N, K, "6:8", "cuda", bias=True)[1].data)
     graph.replay()
     assert_linear(y, x, w.to_dense(), bias)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tuner
-from tests.helpers import GEMM, H100, assert_linear, cli_json, operands
+from tests.helpers import GEMM, H100, assert_linear, cli_json, execute, operands
 from tuner.candidates import Candidate
 from tuner.measure import tasks
 from tuner.measure.operands import Operands
@@ -173,3 +173,47 @@ def test_fp8_sums_are_as_accurate_as_cublaslts(m, monkeypatch):
         ours = tuner.gemm(x, w, x_scale=x_scale, w_scale=w_scale, out_dtype=torch.float32)
     theirs = torch._scaled_mm(x, w.T, x_scale, w_scale, out_dtype=torch.float32)
     assert (ours - expected).norm() <= 1.05 * (theirs - expected).norm()
+
+
+def test_libraries_that_plan_each_shape_serve_only_the_one_that_they_won_at():
+    tuned = get_operator("attention").workload((1, 32, 8, 1, 4096, 128), "bf16")
+    for name, takes_others in (("cudnn", False), ("torch", False), ("flash", True)):
+        candidate = Candidate(TEMPLATES[f"vendor.{name}_attention"], Config())
+        assert candidate.serves(tuned, tuned, H100)
+        assert candidate.serves(tuned.resized({"keys": 4097}), tuned, H100) == takes_others
+
+
+def test_cudnn_never_decodes_on_blackwell():
+    cudnn, card = TEMPLATES["vendor.cudnn_attention"], type(H100)("cuda", "B200", "sm_100", 148)
+    decoding = get_operator("attention").workload((1, 32, 4, 1, 4096, 128), "bf16")
+    assert not cudnn.applies(decoding, card)
+    assert cudnn.applies(decoding.resized({"queries": 4096}), card)
+
+
+@pytest.mark.gpu
+def test_a_loaded_cudnn_winner_leaves_other_lengths_to_the_next_finalist(db, monkeypatch):
+    monkeypatch.setenv("TUNER_ON_MISS", "error")
+    q, k = (torch.randn(1, 4, n, 64, device="cuda").bfloat16() for n in (1, 300))
+    with tuner.autotune(backends=["cudnn", "flash"]):
+        tuner.attention(q, k[:, :, :256], k[:, :, :256])
+    cudnn = "SELECT id FROM trials WHERE backend = 'cudnn'"
+    execute(db, f"UPDATE standings SET rank = -1 WHERE trial IN ({cudnn})")
+    kernel = tuner.load("attention", (1, 4, 4, 1, 256, 64), "bf16")
+    assert kernel.backend == "cudnn"
+    for call, keys in itertools.product((kernel, tuner.attention), (255, 300)):
+        cache = k[:, :, :keys]
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            out = call(q, cache, cache)
+        assert not any("cudnn" in event.name for event in profile.events())
+        expected = (q.float() @ cache.float().mT / 8).softmax(-1) @ cache.float()
+        torch.testing.assert_close(out.float(), expected, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.gpu
+def test_a_miss_decodes_without_cudnn_where_that_errs(monkeypatch):
+    monkeypatch.setenv("TUNER_ON_MISS", "ignore")
+    monkeypatch.setattr("tuner.schedules.vendor.torch_attention._cudnn_errs", lambda *_: True)
+    q, k = (torch.randn(2, h, n, 64, device="cuda").bfloat16() for h, n in ((4, 1), (2, 77)))
+    wide = k.float().repeat_interleave(2, 1)
+    expected = (q.float() @ wide.mT / 8).softmax(-1) @ wide
+    torch.testing.assert_close(tuner.attention(q, k, k).float(), expected, rtol=0.02, atol=0.02)

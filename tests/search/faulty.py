@@ -1,6 +1,7 @@
 """Templates that go wrong in every way that a real one might. Workers import them from here."""
 
 import ctypes
+import signal
 import time
 from dataclasses import dataclass
 
@@ -20,11 +21,12 @@ FAULTS = {
     "crashes": ("crash", "SIGSEGV"),
     "hangs": ("timeout", "no result within"),
 }
+_OF_MEMORY = ("starved", "killed", "greedy")
 
 
 @dataclass(frozen=True)
 class FaultyConfig(Config):
-    fault: str = knob(*FAULTS, "illegal_access", "ragged_only", "slow", "none")
+    fault: str = knob(*FAULTS, "illegal_access", "ragged_only", "slow", "none", *_OF_MEMORY)
 
 
 def shifted(tensor, elements):
@@ -62,6 +64,12 @@ class Faulty(VendorTemplate):
                     raise RuntimeError("no such launch")
                 case "crashes":
                     ctypes.string_at(0)
+                case "starved":
+                    torch.empty(2**60, dtype=torch.uint8)
+                case "killed":  # as by Linux, when memory runs out
+                    signal.raise_signal(signal.SIGKILL)
+                case "greedy":
+                    x.new_empty(2**40)
                 case "hangs":
                     time.sleep(3600)
                 case "slow":

@@ -28,7 +28,8 @@ def test_a_killed_search_keeps_its_trials_leaves_no_process_and_resumes(
     mark, command = uuid.uuid4().hex, (*SEARCH, "--trials", "14")
     # A shell's background job ignores SIGINT, and its children would too.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    process = start("-m", "tuner", *command, env={"TEST_MARK": mark})
+    (temporary := db.with_name("temporary")).mkdir()
+    process = start("-m", "tuner", *command, env={"TEST_MARK": mark, "TMPDIR": temporary})
     signal.signal(signal.SIGINT, before)
     wait_until(lambda: len(stored_trials(db, WORKLOAD)) >= 3)
     assert len(processes_with("environ", mark)) >= 3
@@ -36,6 +37,7 @@ def test_a_killed_search_keeps_its_trials_leaves_no_process_and_resumes(
     done = finish(process, status)
     wait_until(lambda: not processes_with("environ", mark), seconds=10)
     assert "Traceback" not in done.stderr
+    assert list(temporary.glob("tuner-*")) == []
 
     kept = stored_trials(db, WORKLOAD)
     assert 3 <= len(kept) < 14

@@ -65,12 +65,12 @@ def test_merging_is_a_union_in_any_order(db, tmp_path):
             start = database.mark()
             assert (database.merge(order), database.merge(order)) == (6, 0)
             times = {w.device["units"]: w.standings[0].latency_us for w in database.winners()}
-            assert times == {132: 2.0, 114: 3.0}
+            assert times == {132: 1.0, 114: 3.0}
             assert (len(database.changed(start)), database.changed(database.mark())) == (2, [])
             assert database.batch(DEVICE, WORKLOAD).trials == batches[0].trials + batches[1].trials
 
 
-def test_the_latest_confirmation_wins_not_the_lowest_time(db):
+def test_a_race_supersedes_those_that_its_search_knew_whatever_their_times(db):
     future = trial(1.0, created_at="2999-01-01T00:00:00.000000+00:00")  # a machine's fast clock
     later = trial(9.0)
     with Database(db, write=True) as database:
@@ -79,13 +79,6 @@ def test_the_latest_confirmation_wins_not_the_lowest_time(db):
         (winner,) = database.winners()
     assert winner.standings == [Standing(later, 9.0, 0.01)]
     assert execute(db, "SELECT count(*) FROM confirmations") == [(2,)]
-
-
-def test_an_older_confirmation_that_arrives_later_does_not_win(db):
-    with Database(db, write=True) as database:
-        confirm(database, trial(9.0))
-    execute(db, "INSERT INTO confirmations VALUES (2, 'x', 1, 1, '{}', '2001-01-01T00:00:00', 0)")
-    assert execute(db, "SELECT confirmation FROM winners") == [(1,)]
 
 
 def test_each_device_has_its_own_winners(db):
@@ -101,7 +94,7 @@ def test_a_failed_write_leaves_nothing_behind(db):
     with Database(db, write=True) as database:
         confirm(database, trial(2.0))
         with pytest.raises(DatabaseError):
-            database.add_confirmation(DEVICE, WORKLOAD, [Standing(trial(1.0), 1.0, 0)], {})
+            database.add_confirmation(DEVICE, WORKLOAD, [Standing(trial(None), 1.0, 0)], {})
         assert database.winners()[0].standings[0].latency_us == 2.0
 
 

@@ -12,9 +12,11 @@ from tests.helpers import GEMM, H100, assert_linear, execute, operands, with_mou
 from tests.records import store_race
 from tools import ship_tables
 from tools.benchmark.suites import LAYERS
+from tuner.candidates import Candidate
 from tuner.runtime.lookup import Lookup
 from tuner.schedules.device import Device
-from tuner.search_db import bundles, shipped
+from tuner.search.history import History
+from tuner.search_db import Database, bundles, shipped
 from tuner.sources.entries import Request
 from tuner.sources.listing import list_workloads
 
@@ -54,9 +56,10 @@ def test_a_bundle_is_added_to_and_nothing_else_is_overwritten(run, run_json, tun
     assert "is a file" in run("bundle", tuned_cpu, status=2).err
 
 
-def test_a_newer_bundle_is_refused_by_name(db):
+def test_a_newer_bundle_is_refused_by_name(run, db):
     db.with_name("bundle.json").write_text('{"tir-tuner bundle": 99}')
-    with pytest.raises(ValueError, match="a bundle of format 99"):
+    assert "a bundle of format 99" in run("explain", "-op", "silu", status=2).err
+    with pytest.warns(tuner.MissWarning, match="a bundle of format 99"):
         tuner.silu(torch.ones(3))
 
 
@@ -96,6 +99,20 @@ def test_shipped_tables_serve_until_the_database_has_its_own(
     store_race(own, workload, 20, 21)
     assert run_json("db", "best", "--device", "h100")[0]["generated_us"] == 20
     assert run_json("explain", "--shape", "60x4096x4096", "--device", "h100")[0]["latency_us"] == 20
+
+
+def test_a_race_of_torch_alone_does_not_hide_a_shipped_winner(run_json, db, tmp_path, monkeypatch):
+    workload, asked = GEMM.workload((64, 4096, 4096), "bf16"), ("--device", "h100")
+    store_race(tmp_path / "source.db", workload, 14, 16)
+    ship_tables.main("h100", tmp_path / "tables", str(tmp_path / "source.db"))
+    monkeypatch.setenv("TUNER_TABLES", str(tmp_path / "tables"))
+    store_race(db, workload, 99, 17)
+    execute(db, "DELETE FROM standings WHERE rank > 0")
+    assert run_json("db", "best", *asked)[0]["latency_us"] == 14
+    offer = Lookup(db).serving(workload, H100)
+    assert (offer.is_shipped, offer.standing.latency_us) == (True, 14)
+    with Database(tmp_path / "empty.db") as database:  # and a search starts from it
+        assert History(database, workload, H100).seeds() == [Candidate.of(offer.standing.trial)]
 
 
 def test_the_h100_table_serves_every_preset_with_a_generated_kernel(db, monkeypatch):

@@ -128,6 +128,15 @@ def test_an_export_never_replaces_a_database(run, exported, db):
     assert "does not exist" in run("db", "export", "-", "--db", f"{db}x", status=2).err
 
 
+@pytest.mark.parametrize("flags", [("-op", "silu"), ("--winners", "--dtype", "fp8")])
+def test_an_export_that_matches_nothing_leaves_the_old_file(run, exported, tmp_path, flags):
+    old = tmp_path / "last-week.jsonl"
+    old.write_text("".join(exported))
+    assert "nothing was written" in run("db", "export", old, *flags, status=2).err
+    assert old.read_text() == "".join(exported)
+    assert "nothing was written" in run("db", "export", f"{tmp_path}/new/", *flags, status=2).err
+
+
 def test_csv_tables_go_in_a_folder_for_each_device_and_dtype(run, exported, db, tmp_path):
     store_race(db, GEMM.workload((64, 4096, 4096), "fp8"), 9, 10, replace(H100, name="=../../x"))
     run("db", "export", tmp_path / "tables", "--format", "csv")

@@ -1,5 +1,6 @@
 """`tuner db export` and `tuner db import`."""
 
+import itertools
 import os
 from pathlib import Path
 from typing import Annotated
@@ -26,7 +27,7 @@ Kind = Annotated[
         "--format", metavar="jsonl|csv", help="csv fills a folder with tables of winners."
     ),
 ]
-Winners = Annotated[bool, typer.Option("--winners", help="Only each workload's latest race.")]
+Winners = Annotated[bool, typer.Option("--winners", help="Only what decides each winner.")]
 
 
 def export(
@@ -56,11 +57,16 @@ def export(
         )
     with with_shipped(path if device else flags.existing(path), wanted.device) as database:
         if kind == "csv":
-            tables = exchange.write_tables(listings.best_rows(database, wanted.matches), place)
-            terminal.note(f"{len(tables)} tables written in {place}")
+            if not (rows := listings.best_rows(database, wanted.matches)):
+                raise ValueError(f"{path} has no matching winners, so nothing was written")
+            terminal.note(f"{len(exchange.write_tables(rows, place))} tables written in {place}")
             return
-        chosen = exchange.winners_of if winners else exchange.batches_of
-        count = exchange.write_lines(chosen(database, wanted.matches), file)
+        batches = (exchange.winners_of if winners else exchange.batches_of)(
+            database, wanted.matches
+        )
+        if (first := next(batches, None)) is None:
+            raise ValueError(f"{path} has no matching records, so nothing was written")
+        count = exchange.write_lines(itertools.chain([first], batches), file)
     terminal.note(f"{count} records written to {'stdout' if file == '-' else place}")
 
 

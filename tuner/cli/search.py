@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,8 +18,8 @@ from tuner.ops.parsing import parse_pairs, parse_size, split_list
 from tuner.reports import formats, listings
 from tuner.reports.filters import Filter
 from tuner.schedules import parse_backends
-from tuner.schedules.device import Device, find_device, parse_target
-from tuner.search.settings import GENERATED_TRIALS, Settings, parse_duration
+from tuner.schedules.device import Device, cpu_device, find_device, parse_target
+from tuner.search.settings import GENERATED_TRIALS, Settings, parse_duration, parse_templates
 from tuner.search_db import Database
 from tuner.sources.entries import Request
 from tuner.sources.listing import list_workloads
@@ -66,6 +67,14 @@ Ray = Annotated[
 Misses = Annotated[
     bool, typer.Option("--misses", help="What calls have found no kernel for, costliest first.")
 ]
+Templates = Annotated[
+    list[str] | None,
+    typer.Option("--template", metavar="LIST", help="Only these, such as hopper.gemv or 'cpu.*'."),
+]
+Threads = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=1, max=1024, help="For CPU kernels. Default: torch's number."),
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only list the workloads.")]
 
 
@@ -87,6 +96,8 @@ def search(
     trials: Trials = None,
     time_budget: TimeBudget = None,
     backend: flags.Backends = None,
+    template: Templates = None,
+    threads: Threads = None,
     seed: Seed = 0,
     jobs: flags.Jobs = None,
     ray: Ray = None,
@@ -104,6 +115,7 @@ def search(
         trials=trials,
         time_budget_s=None if time_budget is None else parse_duration(time_budget),
         backends=parse_backends(backend, "--backend"),
+        templates=parse_templates(split_list(template or (), "--template")),
         seed=seed,
         jobs=jobs,
         in_order=misses,
@@ -132,8 +144,12 @@ def search(
 
             cluster = stack.enter_context(open_cluster(ray))
         found = request.target if target else cluster.target if cluster else find_device().target
+        if threads and found != "cpu":
+            raise ValueError("--threads is for CPU kernels; add --target cpu")
+        here = partial(cpu_device, threads) if threads else partial(find_device, found)
         if narrowed:
-            workloads = missed_workloads(path, found, narrowed, terminal.note, not cluster)
+            device = None if cluster else here()
+            workloads = missed_workloads(path, found, narrowed, terminal.note, device)
         elif found != request.target:
             request = replace(request, target=found, notes=[], refusals=[])
             workloads = list_workloads(request, *sources)
@@ -143,8 +159,8 @@ def search(
             listing = formats.Listing(listings.WORKLOAD_FIELDS, listings.WORKLOAD_COLUMNS)
             formats.write(listing, [workload.to_json() for workload in workloads], format)
             raise typer.Exit(int(bool(request.refusals)))
-        hosts = cluster.hosts(found) if cluster else local_hosts(found)
-        outcomes = _run(workloads, hosts, found, path, settings, started)
+        hosts = cluster.hosts(found, threads) if cluster else local_hosts(found)
+        outcomes = _run(workloads, hosts, None if hosts else here(), path, settings, started)
     if misses:
         forget_misses(path, served_misses(path))
 
@@ -170,14 +186,12 @@ def search(
 def _run(
     workloads: list[Workload],
     hosts: Sequence[Host],
-    target: str,
+    device: Device | None,
     path: Path,
     settings: Settings,
     started: float,
 ) -> "dict[Device, list[Outcome]]":
-    """In this process, unless there are hosts to share the work."""
-    device = None if hosts else find_device(target)
-
+    """In this process on a device, or else shared between hosts."""
     from tuner.cluster import driver
     from tuner.search import sweep
 

@@ -12,10 +12,11 @@ from tuner.reports import formats
 from tuner.reports.filters import Filter
 from tuner.reports.listings import key_fields, row_order
 from tuner.schedules.device import Device
-from tuner.schedules.toolchain.errors import ToolchainError
+from tuner.schedules.toolchain.errors import MachineError, ToolchainError
 from tuner.search.settings import Settings
-from tuner.search_db import Database
+from tuner.search_db import Database, KernelStore
 from tuner.search_db.bundles import check_folder
+from tuner.search_db.merging import winner_of
 from tuner.search_db.records import Batch
 from tuner.stored import local_device, local_gpus, readable, with_shipped
 from tuner.upkeep import pruning
@@ -69,10 +70,11 @@ def bundle(
     path, folder = flags.chosen_database(context, db), folder.expanduser()
     check_folder(folder)
     batches = _winners(path, wanted)
-    is_whole = _built(batches, path, jobs)
+    with KernelStore(path).in_use():
+        is_whole = _built(batches, path, jobs)
+        kernels = write_bundle(batches, path, folder)
     if stale := sum(any(map(is_stale, batch.trials)) for batch in batches):
         terminal.note(f"{stale} winners are stale; `tuner db verify` would check and renew them")
-    kernels = write_bundle(batches, path, folder)
     terminal.note(
         f"{len(batches)} winners and {kernels} kernels are in {folder};"
         f" serve them with TUNER_DB={folder.absolute()}"
@@ -112,14 +114,15 @@ def verify(
             terminal.note(f"{Device(**stored)} is not here, so its winners are left out")
             continue
         with open_session(path, local[0], Settings(jobs=jobs, gpu_index=local[1]), True) as session:
-            for winner, workload in ((w, known) for w in own if (known := readable(w.workload))):
+            for workload in filter(None, (readable(winner.workload) for winner in own)):
                 try:
-                    rows.append(verify_winner(session, path, winner, workload))
+                    rows.append(verify_winner(session, path, workload))
                     terminal.note(f"{workload}: {rows[-1]['status']}")
                 except ToolchainError:
                     raise
                 except RuntimeError as error:
-                    terminal.note(f"{workload}: failed: {error}")
+                    verdict = "not checked" if isinstance(error, MachineError) else "failed"
+                    terminal.note(f"{workload}: {verdict}: {error}")
                     failures += 1
     if not rows and not failures:
         raise ValueError(f"{path} has no matching winners for this machine")
@@ -136,11 +139,11 @@ def prune(
 ) -> None:
     """Remove stale trials and unused kernels.
 
-    Every winner keeps serving, and every search resumes as before. Run it while none is running.
+    Every winner keeps serving, and every search resumes as before.
     """
     formats.parse_format(format)
     path = flags.existing(flags.chosen_database(context, db))
-    formats.write(pruning.PRUNED, pruning.prune(path, dry_run), format)
+    formats.write(pruning.PRUNED, pruning.prune(path, dry_run, terminal.note), format)
 
 
 def _winners(path: Path, wanted: Filter) -> list[Batch]:
@@ -156,6 +159,6 @@ def _built(batches: list[Batch], path: Path, jobs: int | None) -> bool:
     from tuner.upkeep.building import build_winners
 
     terminal.log_to_stderr()
-    builds = build_winners([batch.winner for batch in batches], path, Settings(jobs=jobs).jobs)
+    builds = build_winners([*filter(None, map(winner_of, batches))], path, Settings(jobs=jobs).jobs)
     terminal.note("\n".join(builds.notes()))
     return not builds.failed

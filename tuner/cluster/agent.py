@@ -5,10 +5,10 @@ from __future__ import annotations
 import atexit
 import math
 import queue
-import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from tuner.search.sweep import search_in
 from tuner.search_db import Database, KernelStore
 from tuner.search_db.records import Batch
 from tuner.workers.compiler import default_jobs
+from tuner.workers.scratch import scratch_folder
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ def fingerprint() -> list[str]:
 
 class _Agent:
     def __init__(self, device: Device, settings: Settings, shared: Sequence[Path]) -> None:
-        self.folder = tempfile.TemporaryDirectory(prefix="tuner-", ignore_cleanup_errors=True)
-        self.path = Path(self.folder.name, "agent.db")
+        self.held = ExitStack()
+        self.path = self.held.enter_context(scratch_folder()) / "agent.db"
         self.store = KernelStore(self.path)
         self.store.folders = [self.store.folders[-1], *shared]
         with Database(self.path, write=True) as database:
@@ -88,7 +89,7 @@ def start(seat: Seat, settings: Settings, shared: Sequence[Path]) -> tuple[Devic
         device = cpu_device(min(device.units, seat.threads))
     jobs = settings.jobs or max(min(default_jobs(), seat.threads or 1024) // seat.sharers, 1)
     _agent = _Agent(device, replace(settings, gpu_index=seat.index, jobs=jobs), shared)
-    atexit.register(_agent.folder.cleanup)
+    atexit.register(_agent.held.close)
     logger.remove()
     logger.add(
         lambda line: _agent.lines.append((line.record["level"].name, line.record["message"])),
@@ -137,4 +138,4 @@ def report(patience_s: float) -> Report:
 
 def stop() -> None:
     """Its process is about to be killed."""
-    _agent.folder.cleanup()
+    _agent.held.close()

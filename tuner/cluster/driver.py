@@ -45,10 +45,11 @@ def search(
     driver.store.check_writable()
     threads = [threading.Thread(target=driver.serve, args=(host,), daemon=True) for host in hosts]
     try:
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+        with driver.store.in_use():
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
     finally:
         driver.jobs.stop()
         for thread in filter(threading.Thread.is_alive, threads):

@@ -7,14 +7,13 @@ import os
 import re
 import site
 import socket
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from tuner.cluster.hosts import Host, HostLostError, R, Seat
+from tuner.workers.scratch import scratch_folder
 
 _START_S, _CALL_S, _CONNECT_S = 120, 600, 5
 # At Ray's niceness of 15, any other program on the node would starve an agent and skew its times.
@@ -74,14 +73,14 @@ class Cluster:
         self._nodes = nodes
         self.target = "cuda" if any(node["Resources"].get("GPU") for node in nodes) else "cpu"
 
-    def hosts(self, target: str) -> list[Host]:
+    def hosts(self, target: str, threads: int | None = None) -> list[Host]:
         """A CPU kernel is timed with its node to itself."""
         hosts: list[Host] = []
         for node in self._nodes:
             name, place = f"{node['NodeManagerHostname']}/{node['NodeID'][:6]}", node["NodeID"]
             cores, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
             if target == "cpu" and cores:
-                seat = Seat(target, threads=min(cores, _asked_threads() or cores))
+                seat = Seat(target, threads=min(cores, threads or _asked_threads() or cores))
                 hosts.append(RayHost(name, seat, place, {"num_cpus": cores}))
             for gpu in range(gpus * (target == "cuda")):
                 seat, share = Seat(target, sharers=gpus), {"num_gpus": 1, "num_cpus": cores // gpus}
@@ -109,9 +108,9 @@ def open_cluster(address: str) -> Iterator[Cluster]:
             address, options["include_dashboard"] = "local", False
             options["object_store_memory"] = 256 << 20
             # Even with both off, Ray asks the clouds' metadata services unless it finds this file.
-            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="tuner-"))
-            Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-            settings |= {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
+            home = stack.enter_context(scratch_folder())
+            (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+            settings |= {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
         if is_local or _reach(address) in ("localhost", "127.0.0.1", "::1"):
             settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system: stay on loopback
         with _environment(settings):

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from tuner.measure import tasks
-from tuner.measure.results import Built, Timing, TooBigError, WrongResultError
+from tuner.measure.results import RETAKING_S, Built, Timing, TooBigError, WrongResultError
 from tuner.ops import Workload, get_operator
 from tuner.schedules.device import Device
-from tuner.schedules.toolchain.errors import ToolchainError
+from tuner.schedules.toolchain.errors import MachineError
 from tuner.search_db import Status
+from tuner.search_db.faults import blames_machine
 from tuner.workers.process import Worker, WorkerCrashError, WorkerTimeoutError
 
 R = TypeVar("R")
@@ -38,6 +40,7 @@ class TrialError(RuntimeError):
 class Measurer:
     """Runs candidates in a worker process, and replaces it after any failure.
 
+    A `TrialError` is the candidate's fault, and a `MachineError` is not.
     `quiet` is entered around the timing of CPU kernels, to keep other work off the cores.
     """
 
@@ -89,7 +92,8 @@ class Measurer:
             raise
         except RuntimeError as error:
             self._worker.stop()
-            raise RuntimeError(f"could not prepare the operands: {error}") from error
+            kind = MachineError if blames_machine(str(error)) else RuntimeError
+            raise kind(f"could not prepare the operands: {error}") from error
         self._prepared = workload
 
     def release(self) -> None:
@@ -126,11 +130,16 @@ class Measurer:
     def _run(self, workload: Workload, calls: int, task: Callable[..., R], *args: Any) -> R:
         flops = get_operator(workload.op).flops(workload)
         timeout = self._patience_s + calls * flops / _SLOWEST_FLOPS[self._device.target]
+        attempt: Callable[..., R] = partial(tasks.attempt, task)
+        if task is not tasks.verify and self._device.target == "cpu":
+            timeout += RETAKING_S
         try:
-            return self._worker.call(task, *args, timeout=timeout, meanwhile=self._chore)
-        except ToolchainError:
+            return self._worker.call(attempt, *args, timeout=timeout, meanwhile=self._chore)
+        except MachineError:
             raise
         except RuntimeError as error:
             # Whatever went wrong may have damaged the operands or the CUDA context.
             self._worker.stop()
+            if blames_machine(str(error)):
+                raise MachineError(f"this machine could not run a kernel: {error}") from error
             raise TrialError(_STATUSES.get(type(error), Status.RUN_ERROR), str(error)) from error

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.candidates import Candidate
+from tuner.schedules.toolchain.errors import MachineError
 
 TIMING_METHOD = "2"  # stored with every time; raise it when times stop being comparable
+RETAKING_S = 30  # the most that one trial or race spends on samples that other work disturbs
 
 
 @dataclass(frozen=True)
@@ -40,5 +42,5 @@ class WrongResultError(RuntimeError):
     """A kernel's output differs from the reference, or it wrote where it must not."""
 
 
-class TooBigError(RuntimeError):
+class TooBigError(MachineError):
     """A workload's operands and reference do not fit in memory."""

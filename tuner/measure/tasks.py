@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tuner.imports import import_lightly
 from tuner.measure.memory import bytes_needed, format_bytes, host_bytes_free
@@ -18,9 +18,10 @@ if TYPE_CHECKING:
     from tuner.measure.operands import Guarded, Operands
     from tuner.measure.timing import Launch
 
-_MOST_CACHED = (
-    0.4  # of the GPU's memory; beyond this, earlier workloads' goes back to other programs
-)
+R = TypeVar("R")
+
+_MOST_CACHED = 0.4  # of a GPU's memory; beyond it, earlier workloads' goes back to other programs
+_CONTEXT_BYTES = 3 << 30  # the most that the search's own processes hold of a GPU, outside torch
 
 # The driver imports this module only to name its functions, so torch is imported inside them.
 _operands: Operands | None = None
@@ -70,6 +71,21 @@ def release() -> None:
     global _operands
     _operands = None
     torch.cuda.empty_cache()
+
+
+def attempt(task: Callable[..., R], *arguments: Any) -> R:
+    """A task, whose running out of a GPU's memory is its own fault only if nobody else has any."""
+    import torch
+
+    try:
+        return task(*arguments)
+    except torch.OutOfMemoryError:
+        if _current().device.target != "cuda":
+            raise
+        free, total = torch.cuda.mem_get_info()
+        if (others := total - free - torch.cuda.memory_reserved()) > min(_CONTEXT_BYTES, total / 8):
+            raise MemoryError(f"other programs hold {format_bytes(others)} of the GPU") from None
+        raise RuntimeError("it needs more memory than the GPU has") from None
 
 
 def verify(built: Built) -> None:

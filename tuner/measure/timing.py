@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -14,11 +15,15 @@ from torch import Tensor
 
 from tuner.measure.memory import GRAPH_US, floor_us
 from tuner.measure.operands import Operands
-from tuner.measure.results import Timing
+from tuner.measure.results import RETAKING_S, Timing
+from tuner.schedules.toolchain.errors import MachineError
+from tuner.workers.contention import Waits
 
 Launch = Callable[[Sequence[Tensor]], object]
 
 _CPU_SAMPLE_S = 0.002
+_MOST_LOST = 0.1  # of a sample's time, to other work
+_BUSY_S, _LEAST_TRIES, _PAUSE_S = 10, 4, 0.01  # in which a quiet sample must come
 _LEAST_ROUNDS, _MOST_ROUNDS = 7, 200
 _HOPELESS = 4  # times slower than the fastest
 _LONG_US = 5000
@@ -70,20 +75,43 @@ class GraphTimer:
 
 
 class ClockTimer:
-    """Calls a CPU kernel until the clock has moved enough to be read."""
+    """Calls a CPU kernel until the clock has moved enough to be read.
+
+    A sample is taken again if the threads had to wait for a core meanwhile.
+    """
 
     def __init__(self, launch: Launch, operands: Operands) -> None:
         self._launch, self._rotation = launch, operands.rotation
+        self._threads, self._deadline = operands.device.units, time.monotonic() + RETAKING_S
 
     def sample(self) -> Callable[[], float]:
+        patience = min(time.monotonic() + _BUSY_S, self._deadline)
+        # With more threads than cores they wait for each other, as they will when they serve.
+        is_crowded = self._threads > len(os.sched_getaffinity(0))
+        for tries in itertools.count(1):
+            before = Waits.of()
+            seconds, calls = self._calls()
+            if is_crowded or Waits.of().lost_since(before) <= _MOST_LOST * seconds:
+                break
+            if tries >= _LEAST_TRIES and time.monotonic() > patience:
+                advice = ", or tune for fewer --threads" * (self._threads > 1)
+                raise MachineError(
+                    "this machine is busy: other work kept taking its cores from the kernels;"
+                    f" run this again when it is quiet{advice}"
+                )
+            time.sleep(_pause(0, _PAUSE_S))  # Linux places a thread anew when it wakes
+        return lambda: seconds * 1e6 / calls
+
+    def _calls(self) -> tuple[float, int]:
         calls, start = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < _CPU_SAMPLE_S or not calls:
             # One turn for all timers, or a kernel would find its rival's weights in cache.
             self._launch(self._rotation[next(_turns) % len(self._rotation)])
             calls += 1
-        return lambda: elapsed * 1e6 / calls
+        return elapsed, calls
 
 
+_pause = random.Random(0).uniform
 _turns = itertools.count()
 Timer = GraphTimer | ClockTimer
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tuner.reports.formats import Column, Listing, Row
 from tuner.schedules.device import find_device, missing_gpu
-from tuner.schedules.toolchain import linker, loader, nvrtc
+from tuner.schedules.toolchain import checks, loader, nvrtc
 from tuner.schedules.toolchain.errors import ToolchainError
 from tuner.schedules.versions import package_version
 from tuner.search_db import Database, KernelStore
@@ -30,20 +30,22 @@ _PINS = {
     "apache-tvm": (r"0\.27\.", "apache-tvm==0.27.*"),
     "apache-tvm-ffi": (r"0\.1\.14\.post", "apache-tvm-ffi>=0.1.14.post0,<0.1.15"),
 }
+_BUILDS = ("", "-cpu", "-cu12", "-cu13")  # XGBoost comes under several names
 
 
 def doctor_rows(database: Path) -> list[Row]:
     """Status is `ok`, `missing`, or `optional` for what this machine can do without."""
     rows = [_check("python", platform.python_version)]
     rows += [_check(name, _package, name) for name in ("torch", *_PINS, "xgboost")]
-    rows += [_check("CPU", _cpu), _check("C compiler", lambda: " ".join(linker.c_compiler()))]
+    rows += [_check("CPU", _cpu), _check("C compiler", checks.check_c_compiler)]
     gpu = [
         _check("GPU", _gpu),
         _check("NVRTC", lambda: nvrtc.library() and package_version("nvrtc")),
         _check("CUDA headers", lambda: nvrtc.include_folders()[0]),
     ]
     if gpu[0]["status"] == "ok":
-        gpu.append(_check("CUDA runtime", lambda: loader.load_runtime("cuda") or "loads"))
+        gpu.append(_check("CUDA compiler", lambda: checks.check_nvrtc(find_device("cuda").arch)))
+        gpu.append(_check("CUDA runtime", loader.load_runtime, "cuda"))
         library = _check("cuBLASLt, cuSPARSELt", _package, "nvmath-python")
         gpu.append(library if library["status"] == "ok" else library | {"status": "optional"})
     else:
@@ -58,7 +60,7 @@ def doctor_rows(database: Path) -> list[Row]:
 
 def _check(name: str, probe: Callable[..., object], *args: object) -> Row:
     try:
-        return {"check": name, "status": "ok", "detail": str(probe(*args)), "fix": None}
+        return {"check": name, "status": "ok", "detail": str(probe(*args) or "works"), "fix": None}
     except (ToolchainError, ValueError, OSError, ImportError) as error:
         detail, _, fix = str(error).partition("; ")
         return {
@@ -70,7 +72,7 @@ def _check(name: str, probe: Callable[..., object], *args: object) -> Row:
 
 
 def _package(name: str) -> str:
-    version = package_version(name) or package_version(f"{name}-cpu")
+    version = next(filter(None, (package_version(name + end) for end in _BUILDS)), None)
     pattern, requirement = _PINS.get(name, ("", name))
     if version is None or not re.match(pattern, version):
         problem = f"{version} is not supported" if version else "not installed"

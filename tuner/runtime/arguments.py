@@ -42,6 +42,17 @@ def check_tensors(op: Operator, arguments: Arguments, out: object, meta: bool = 
             )
 
 
+def is_overridden(value: object) -> bool:
+    """Whether it is a tensor whose class changes what torch's operators do with it."""
+    if not isinstance(value, Tensor) or type(value) is Tensor:
+        return False
+    kind: Any = type(value)
+    return (
+        kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+        or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    )
+
+
 def as_number(name: str, value: Any, positive: bool = False) -> float:
     """A tensor would have to be read back from its device, so it is refused."""
     if not isinstance(value, numbers.Real):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,14 +15,17 @@ from loguru import logger
 from tuner.candidates import Candidate
 from tuner.imports import import_lightly
 from tuner.ops import Workload
-from tuner.runtime.lookup import Lookup
-from tuner.runtime.plans import Choice
+from tuner.runtime.lookup import Lookup, T
+from tuner.runtime.plans import Choice, plain_choice
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import Device
 from tuner.schedules.template import GeneratedTemplate, Template
-from tuner.schedules.toolchain.errors import CompileError, ToolchainError
+from tuner.schedules.toolchain.errors import CompileError, MachineError
 from tuner.schedules.toolchain.loader import load_kernel
-from tuner.search_db import KernelStore, Standing
+from tuner.search_db import Database, DatabaseError, KernelStore, Standing
+
+_LOCK_WAIT_S = 2  # far longer than a search's commits take
+_RETRY_S = 2  # after a database could not be read
 
 
 def capturing(device: Device) -> bool:
@@ -29,13 +34,21 @@ def capturing(device: Device) -> bool:
 
 
 class Catalog(Lookup):
-    """One database, as a server sees it."""
+    """One database, as a server sees it. While that cannot be read, it has no records."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._unusable: set[str] = set()
+        self._fault: str | None = None
         if self.is_bundle:
             import_lightly("tvm_ffi")
+
+    def stamp(self) -> object:
+        """It also changes when a database that could not be read is due for another try."""
+        return super().stamp(), self._fault and time.monotonic() // _RETRY_S
+
+    def why_missed(self, workload: Workload, device: Device) -> str | None:
+        return self._fault or super().why_missed(workload, device)
 
     def choose(
         self,
@@ -44,13 +57,47 @@ class Catalog(Lookup):
         suits: Callable[[Template[Any]], bool] = lambda template: True,
     ) -> Choice | None:
         """The best standing of the nearest record that can run; one that `suits` if any does."""
+        choices = (self._first(workload, device, suits, suited) for suited in (True, False))
+        choice = next(filter(None, choices), None)
+        if choice and choice.template.derivation(workload):
+            return replace(choice, stand_in=self.stand_in(workload, device))
+        return choice
+
+    def stand_in(self, workload: Workload, device: Device) -> Choice:
+        """The best kernel that reads a weight's own memory, and takes a new shape at no cost."""
+
+        def suits(template: Template[Any]) -> bool:
+            return not (
+                template.derivation(workload) or template.plans_each_shape(workload, device)
+            )
+
+        return self._first(workload, device, suits, True) or plain_choice(workload, device)
+
+    def _first(
+        self,
+        workload: Workload,
+        device: Device,
+        suits: Callable[[Template[Any]], bool],
+        suited: bool,
+    ) -> Choice | None:
         choices = (
             self._load(offer.standing, offer.tuned, workload, device)
-            for suited in (True, False)
             for offer in self.offers(workload, device)
             if suits(TEMPLATES[offer.standing.trial.template]) == suited
         )
         return next(filter(None, choices), None)
+
+    def _read(self, query: Callable[[Database], list[T]], wait_s: float = _LOCK_WAIT_S) -> list[T]:
+        """Only the first call to meet a lock waits for it."""
+        try:
+            found = super()._read(query, 0 if self._fault else wait_s)
+        except (DatabaseError, OSError) as error:
+            if self._fault is None:
+                logger.warning("calls run untuned for now: {}", error)
+            self._fault = str(error)
+            return []
+        self._fault = None
+        return found
 
     def _load(
         self, standing: Standing, tuned: Workload, workload: Workload, device: Device
@@ -78,7 +125,7 @@ class Catalog(Lookup):
                     library = library or _compile(candidate, workload, device, store)
                 function = candidate.load(workload, device, library)
                 scratch = candidate.scratch_bytes(workload, device)
-        except (ToolchainError, CompileError, OSError) as error:
+        except (MachineError, CompileError, OSError) as error:
             logger.warning("{}: cannot use {}: {}", tuned, trial.template, error)
             self._unusable.add(trial.uid)
             return None

@@ -11,11 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from tuner.ops import Operator, Workload
 from tuner.ops.operator import Call
 from tuner.ops.packed import PackedWeight
-from tuner.runtime.arguments import Arguments, Options, check_out, check_tensors
+from tuner.ops.transforms import is_transformed
+from tuner.runtime.arguments import Arguments, Options, check_out, check_tensors, is_overridden
 from tuner.runtime.catalog import Catalog, capturing, open_catalog
 from tuner.runtime.library import traced
 from tuner.runtime.misses import miss_policy, miss_reporter
@@ -37,8 +40,9 @@ TUNE: ContextVar[Callable[[Catalog, Workload, Device, int], None] | None] = Cont
 # os.environ's own dictionary: `os.environ.get` costs a microsecond for a name that is not set.
 _variable = os.environ._data.get  # type: ignore[attr-defined]
 _tuning, _grad_enabled, _threads = TUNE.get, torch.is_grad_enabled, torch.get_num_threads
-# Tensors may be fake under either, or a tracer may be watching.
+# Tensors may be fake under any of these, or a tracer may be watching.
 _compiling, _dispatch_modes = torch.compiler.is_dynamo_compiling, torch._C._len_torch_dispatch_stack
+_jit_tracing, _function_modes = torch._C._is_tracing, torch._C._is_torch_function_mode_enabled
 
 
 def device_of(device: torch.device) -> Device:
@@ -53,8 +57,36 @@ def _signature(settings: object, operands: Arguments) -> tuple[object, ...]:
         elif isinstance(t, PackedWeight):
             parts += (t.format, t.data.device)
         else:
-            parts += (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.requires_grad)
+            parts += (
+                t.__class__, t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15,
+                t.requires_grad, t.is_neg(),
+            )  # fmt: skip
     return tuple(parts)
+
+
+def _is_intercepted() -> bool:
+    """Whether a mode may change what torch's functions do. The default device's does not."""
+    return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+
+
+def _described(op: Operator, arguments: Arguments, out: Tensor | None, options: Options) -> Call:
+    check_tensors(op, arguments, out)
+    call = op.describe(arguments, dict(options))
+    if out is not None:
+        check_out(op, call, out)
+        if _needs_gradient((*arguments, out)):
+            raise ValueError("out cannot be used where a gradient is needed; use torch.no_grad()")
+    return call
+
+
+def _needs_gradient(operands: Arguments) -> bool:
+    return _grad_enabled() and any(getattr(t, "requires_grad", False) for t in operands)
+
+
+def _on_torch(op: Operator, arguments: Arguments, out: Tensor | None, options: Options) -> Any:
+    """A call that torch must see whole. It is no miss, and no plan is kept for it."""
+    call = _described(op, arguments, out, options)
+    return plain_plan(op, call, arguments)(arguments, out)
 
 
 class Dispatcher:
@@ -69,8 +101,12 @@ class Dispatcher:
     def call(
         self, op: Operator, arguments: Arguments, out: Tensor | None, options: Options = ()
     ) -> Any:
-        if (_compiling() or _dispatch_modes()) and not self._for_custom_ops:
+        if (_compiling() or _dispatch_modes() or _jit_tracing()) and not self._for_custom_ops:
             return traced(op, arguments, out, options)
+        if (is_transformed() or (_function_modes() and _is_intercepted())) and (
+            not self._for_custom_ops
+        ):
+            return _on_torch(op, arguments, out, options)
         operands = arguments if out is None else (*arguments, out)
         try:
             settings = (
@@ -90,6 +126,8 @@ class Dispatcher:
                 plan = self._plans.get(signature)
         except (AttributeError, RuntimeError, TypeError):
             check_tensors(op, arguments, out)
+            if any(map(is_overridden, operands)):  # it may have no memory to give the address of
+                return _on_torch(op, arguments, out, options)
             # An option may be a list, or the like.
             op.parse_options({name: value for name, value in options if value is not None})
             raise
@@ -106,20 +144,16 @@ class Dispatcher:
     def _plan(
         self, signature: Any, op: Operator, arguments: Arguments, out: Any, options: Options
     ) -> Plan:
-        check_tensors(op, arguments, out)
-        call = op.describe(arguments, dict(options))
-        if out is not None:
-            check_out(op, call, out)
+        call = _described(op, arguments, out, options)
         miss_policy()  # a mistyped value must not wait for the first miss to show
-        place = place_of(arguments)
-        tracked = _grad_enabled() and any(
-            getattr(t, "requires_grad", False) for t in (*arguments, out)
+        place, operands = place_of(arguments), arguments if out is None else (*arguments, out)
+        is_plain = (
+            _needs_gradient(arguments)
+            or any(map(is_overridden, operands))
+            or 0 in call.workload.shape.values()
         )
-        if tracked and out is not None:
-            raise ValueError("out cannot be used where a gradient is needed; use torch.no_grad()")
-        is_plain = tracked or 0 in call.workload.shape.values()
         if is_plain:
-            plan = plain_plan(op, call, place)
+            plan = plain_plan(op, call, arguments)
         else:
             plan = self._tuned_plan(signature, op, call, arguments, out, options)
         if self._for_custom_ops:
@@ -129,7 +163,6 @@ class Dispatcher:
         if len(self._plans) >= _MAX_PLANS:
             self.forget()
         self._plans[signature] = plan
-        operands = arguments if out is None else (*arguments, out)
         if place.type == "cpu" and (shortcut := shortcut_to(plan, operands)):
             key = signature[0]
             self._shortcuts[key] = (shortcut, *self._shortcuts.get(key, ()))[:_SHORTCUTS]
@@ -161,7 +194,8 @@ class Dispatcher:
         stamp = catalog.stamp()
         if choice := catalog.choose(workload, device, spares_weights):
             return kernel_plan(op, call, choice, arguments, out)
-        report, plain = miss_reporter(workload, device, catalog.path), plain_plan(op, call, place)
+        report = miss_reporter(workload, device, catalog.path, catalog.why_missed(workload, device))
+        plain = plain_plan(op, call, arguments)
         recheck_at = time.monotonic() + _RECHECK_S
 
         def miss(arguments: Arguments, out: Tensor | None) -> Any:

@@ -93,7 +93,8 @@ def _as_tensor(scale: Any, beside: object) -> Any:
 def quant_gemv(x: Tensor, w: QuantWeight, *, out: Tensor | None = None) -> Tensor:
     """`x @ w.T` for x [..., K] in bf16, fp16 or fp32, without ever decoding w in memory.
 
-    Kernels round x to int8, with a scale for each 32 values. They are fastest up to 16 rows.
+    As in ggml, x is first rounded to int8, with a scale for each 32 values. Kernels are fastest up
+    to 16 rows.
     """
     result: Tensor = _call(_QUANT_GEMV, (x, w), out)
     return result
@@ -127,7 +128,7 @@ def attention(
     query sees only the last `window` of its keys, and one that sees none gives zeros.
     """
     if scale is None:  # a q that is no tensor is refused below
-        scale = max([1, *getattr(q, "shape", ())[-1:]]) ** -0.5
+        scale = max([1, *map(int, getattr(q, "shape", ())[-1:])]) ** -0.5
     arguments = q, k, v, as_number("scale", scale, positive=True), kv_starts, kv_lens
     result: Tensor = _call(_ATTENTION, arguments, out, (("causal", causal), ("window", window)))
     return result

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tuner.candidates import Candidate
 from tuner.ops import Operator, Workload, get_operator
 from tuner.ops.operator import Call
 from tuner.ops.parsing import ShapeLike
@@ -16,10 +16,8 @@ from tuner.runtime.arguments import Arguments, Options, as_number
 from tuner.runtime.catalog import open_catalog
 from tuner.runtime.dispatch import TUNE, Dispatcher, device_of
 from tuner.runtime.misses import miss_reporter
-from tuner.runtime.plans import Choice, Plan, kernel_plan, place_of
-from tuner.schedules import plain_template
+from tuner.runtime.plans import Choice, Plan, kernel_plan, place_of, plain_choice
 from tuner.schedules.device import Device, find_device, parse_target
-from tuner.schedules.knobs import Config
 from tuner.search_db import database_path
 
 
@@ -118,7 +116,8 @@ def load(
         tune(catalog, workload, hardware, index)
     choice = catalog.choose(workload, hardware)
     if choice is None:
-        miss_reporter(workload, hardware, catalog.path)()
-        plain = Candidate(plain_template(workload.op), Config())
-        choice = Choice(plain.template, {}, plain.load(workload, hardware, None), plain)
+        miss_reporter(workload, hardware, catalog.path, catalog.why_missed(workload, hardware))()
+        choice = plain_choice(workload, hardware)
+    if choice.template.plans_each_shape(workload, hardware):
+        choice = replace(choice, stand_in=catalog.stand_in(workload, hardware))
     return Kernel(workload, hardware, choice)

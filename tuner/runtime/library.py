@@ -16,6 +16,7 @@ from tuner.ops.packed import PackedWeight
 from tuner.ops.prepacked_weight import PrepackedWeight
 from tuner.ops.quant_weight import QuantWeight
 from tuner.ops.sparse_weight import SparseWeight
+from tuner.ops.transforms import is_transformed
 from tuner.runtime.arguments import Arguments, Options, check_out, check_tensors
 
 if TYPE_CHECKING:
@@ -96,6 +97,7 @@ class _Custom:
         self._returns_list = SCHEMAS[op.name].endswith("[]")
         _LIBRARY.impl(op.name, self._run, "CompositeExplicitAutograd")
         _LIBRARY.impl(op.name, self._track, "Autograd", with_keyset=True)
+        _LIBRARY.impl(op.name, self._on_torch, "FuncTorchBatchedDecomposition")
         torch.library.register_fake(self._overload, self._fake, lib=_LIBRARY)
 
     def _run(self, *given: Any, **keywords: Any) -> Any:
@@ -105,16 +107,19 @@ class _Custom:
         )
 
     def _track(self, keys: Any, *given: Any, **keywords: Any) -> Any:
-        """A call that needs a gradient is torch's own operators, which record it."""
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*given)):
-            with torch._C._AutoDispatchBelowAutograd():
-                below = keys & torch._C._after_autograd_keyset
-                return self._overload.redispatch(below, *given, **keywords)
-        from tuner.runtime.plans import laid_out, place_of, plain_plan
+        if is_transformed() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*given)):
+            return self._on_torch(*given, **keywords)
+        with torch._C._AutoDispatchBelowAutograd():
+            below = keys & torch._C._after_autograd_keyset
+            return self._overload.redispatch(below, *given, **keywords)
+
+    def _on_torch(self, *given: Any, **keywords: Any) -> Any:
+        """The call as torch's own operators, which have derivatives and can be batched."""
+        from tuner.runtime.plans import laid_out, plain_plan
 
         arguments = self._arguments(given, keywords)
         call = self._described(arguments, keywords)
-        plan = laid_out(self._op, call, plain_plan(self._op, call, place_of(arguments)))
+        plan = laid_out(self._op, call, plain_plan(self._op, call, arguments))
         return self._returned(plan(arguments, None))
 
     def _fake(self, *given: Any, **keywords: Any) -> Any:

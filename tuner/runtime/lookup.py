@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from tuner.candidates import Candidate, verified_kernel
 from tuner.ops import Workload, get_operator
@@ -14,10 +15,13 @@ from tuner.plugins import load_plugins
 from tuner.schedules import TEMPLATES, parse_backends
 from tuner.schedules.device import Device
 from tuner.search_db import Database, KernelStore, Standing, Trial, Winner
-from tuner.search_db.bundles import is_bundle
+from tuner.search_db.bundles import bundle_format, check_format
 from tuner.search_db.records import REACH
+from tuner.search_db.schema import LOCK_WAIT_S
 from tuner.search_db.shipped import Entry, shipped
 from tuner.stored import readable
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Lookup:
 
     def __init__(self, path: Path) -> None:
         load_plugins()
-        self.path, self.is_bundle = path, is_bundle(path)
+        self.path, self.is_bundle = path, bundle_format(path) is not None
         self._stamp: object = None
         self._shapes: dict[tuple[Workload, Device], list[dict[str, int]]] = {}
         self._winners: dict[tuple[Workload, Device], Winner | None] = {}
@@ -57,8 +61,7 @@ class Lookup:
         """The database's own record of this very workload."""
         self._refresh()
         if (workload, device) not in self._winners:
-            with Database(self.path) as database:
-                found = database.winners(**workload.to_json(), **device.to_json())
+            found = self._read(lambda db: db.winners(**workload.to_json(), **device.to_json()))
             self._winners[workload, device] = next(iter(found), None)
         return self._winners[workload, device]
 
@@ -89,8 +92,27 @@ class Lookup:
                 return offer
         return None
 
+    def why_missed(self, workload: Workload, device: Device) -> str | None:
+        """A cause of a miss that is more than a workload that nobody has tuned."""
+        if device.target != "cpu":
+            return None
+        kind = {"target": device.target, "name": device.name, "arch": device.arch}
+        others = (replace(device, **d) for d in self._read(lambda db: db.devices(**kind)))
+        counts = [d.units for d in others if d != device and next(self.offers(workload, d), None)]
+        if not counts:
+            return None
+        return (
+            f"it is tuned only for torch.set_num_threads({' or '.join(map(str, sorted(counts)))}),"
+            f" and this process has {device.units}"
+        )
+
     def built(self, trial: Trial, workload: Workload) -> Path | None:
         return KernelStore(self.path).find(verified_kernel(trial, workload))
+
+    def _read(self, query: Callable[[Database], list[T]], wait_s: float = LOCK_WAIT_S) -> list[T]:
+        check_format(self.path)
+        with Database(self.path, wait_s=wait_s, serving=True) as database:
+            return query(database)
 
     def _refresh(self) -> None:
         if (stamp := self.stamp()) != self._stamp:
@@ -101,15 +123,17 @@ class Lookup:
         self, workload: Workload, device: Device
     ) -> Iterator[tuple[Workload, Winner, bool]]:
         """Nearest first. Most calls stop at their own record, before any table is read."""
-        if exact := self.winner(workload, device):
+        exact = self.winner(workload, device)
+        if exact and exact.settled:
             yield workload, exact, False
         table = self._table(workload, device)
         shapes = self._tuned_shapes(workload, device) + [tuned.shape for tuned in table]
         for tuned in nearest(workload, shapes):
-            if tuned != workload and (own := self.winner(tuned, device)):
-                yield tuned, own, False
-            if tuned in table and table[tuned].batch.confirmations:
-                yield tuned, table[tuned].batch.winner, True
+            own, given = self.winner(tuned, device), tuned in table and table[tuned].winner
+            records = [(tuned, given, True)] if given else []
+            if own and not (own is exact and own.settled):
+                records.insert(bool(given and own.overlooks(given)), (tuned, own, False))
+            yield from records
 
     def _tuned_shapes(self, workload: Workload, device: Device) -> list[dict[str, int]]:
         # One query answers for all the sizes up to the next power of two.
@@ -120,8 +144,7 @@ class Lookup:
             bounds = {name: (low / REACH, 2.0 * low * REACH) for name, low in octave.sizes}
             match = workload.to_json() | device.to_json()
             del match["shape"]
-            with Database(self.path) as database:
-                self._shapes[octave, device] = database.tuned_shapes(bounds, **match)
+            self._shapes[octave, device] = self._read(lambda db: db.tuned_shapes(bounds, **match))
         return self._shapes[octave, device]
 
     def _table(self, workload: Workload, device: Device) -> dict[Workload, Entry]:

@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from loguru import logger
@@ -16,10 +17,11 @@ from tuner.ops import Workload, get_operator
 from tuner.ops.patterns import DENSE
 from tuner.ops.workload import format_pairs, format_shape
 from tuner.schedules.device import Device
-from tuner.search_db import Database, DatabaseError
+from tuner.search_db import Database, DatabaseError, LockedError
 from tuner.search_db.location import misses_path
 
 _FLUSH_AFTER_S = 5
+_LOCK_WAIT_S = 10  # which may hold up the process's exit
 
 
 class MissError(RuntimeError):
@@ -55,13 +57,14 @@ class _Ledger:
             self._warned.add(key)
         return new
 
-    def count(self, path: Path, key: tuple[Device, Workload]) -> None:
+    def count(self, path: Path, key: tuple[Device, Workload], calls: int = 1) -> None:
         with self._lock:
             if not self._counts:
                 timer = threading.Timer(_FLUSH_AFTER_S, self.flush)
                 timer.daemon = True
-                timer.start()
-            self._counts[path][key] += 1
+                with suppress(RuntimeError):  # no thread starts once the process is exiting
+                    timer.start()
+            self._counts[path][key] += calls
 
     def flush(self) -> None:
         """Write the counts. Serving goes on if they cannot be written."""
@@ -70,11 +73,14 @@ class _Ledger:
                 counts, self._counts = self._counts, defaultdict(Counter)
             for path, calls in counts.items():
                 try:
-                    with Database(path, write=True) as database:
+                    with Database(path, write=True, wait_s=_LOCK_WAIT_S, serving=True) as database:
                         database.add_misses(
                             (device.to_json(), workload.to_json(), count)
                             for (device, workload), count in calls.items()
                         )
+                except LockedError:
+                    for key, count in calls.items():  # for the next write
+                        self.count(path, key, count)
                 except (DatabaseError, OSError) as error:
                     if self.first_time(path):
                         logger.warning("misses are not counted; set TUNER_MISSES ({})", error)
@@ -93,16 +99,19 @@ def search_command(workload: Workload, device: Device) -> str:
         command += f" --sparsity {workload.sparsity}"
     if workload.options:
         command += f" --option {format_pairs(workload.options, ',')}"
-    return command
+    return command + f" --threads {device.units}" * (device.target == "cpu")
 
 
-def miss_reporter(workload: Workload, device: Device, database: Path) -> Callable[[], None]:
+def miss_reporter(
+    workload: Workload, device: Device, database: Path, cause: str | None
+) -> Callable[[], None]:
     """What to call at each miss of this workload: it counts, and warns or raises."""
     path, key = misses_path(database), (device, workload)
     command = search_command(workload, device)
     allowed = os.environ.get("TUNER_BACKENDS")
     message = f"no tuned kernel for {workload} on {device} in {database}"
     message += f" with TUNER_BACKENDS={allowed}" if allowed else ""
+    message += f" ({cause})" if cause else ""
     # One warning covers every batch size of a layer.
     layer = workload.resized(dict.fromkeys(get_operator(workload.op).request_sizes, 0))
     warned = False

@@ -20,12 +20,15 @@ from tuner.ops.packed import PackedWeight
 from tuner.runtime.arguments import Arguments
 from tuner.schedules import plain_template
 from tuner.schedules.device import Device
+from tuner.schedules.knobs import Config
 from tuner.schedules.template import KernelFunction, Template, TorchTemplate
 from tuner.schedules.toolchain.loader import View, reshaping
 
 Plan = Callable[[Arguments, Tensor | None], Any]
 Adapter = Callable[[Any], Tensor]
 Gather = Callable[[Arguments], Sequence[Any]]  # a kernel's inputs, from the caller's arguments
+
+_mark_written, _inference_mode = torch._C._increment_version, torch.is_inference_mode_enabled
 
 
 @dataclass(frozen=True)
@@ -38,16 +41,25 @@ class Choice:
     candidate: Candidate | None  # None if the stored config no longer fits the template's knobs
     scratch_bytes: int | None = None
     latency_us: float | None = None
+    stand_in: Choice | None = None  # serves the calls that this one must not
 
     def resized(self, workload: Workload, loaded: Workload, device: Device) -> Choice | None:
         """The same kernel for other sizes than it was `loaded` for, if it takes them."""
         candidate = self.candidate
+        stand_in = self.stand_in and self.stand_in.resized(workload, loaded, device)
+        if self.stand_in and not stand_in:
+            stand_in = plain_choice(workload, device)
         if candidate is None or not candidate.serves(workload, loaded, device):
-            return None
+            return stand_in
         function = self.function if candidate.generated else candidate.load(workload, device, None)
-        return replace(
-            self, function=function, scratch_bytes=candidate.scratch_bytes(workload, device)
-        )
+        scratch_bytes = candidate.scratch_bytes(workload, device)
+        return replace(self, function=function, scratch_bytes=scratch_bytes, stand_in=stand_in)
+
+
+def plain_choice(workload: Workload, device: Device) -> Choice:
+    """torch, as it serves a miss."""
+    plain = Candidate(plain_template(workload.op), Config())
+    return Choice(plain.template, {}, plain.load(workload, device, None), plain)
 
 
 def place_of(arguments: Arguments) -> torch.device:
@@ -59,7 +71,7 @@ def takes(template: Template[Any], operand: Operand, tensor: Tensor | PackedWeig
     """Whether a kernel can use a tensor's own memory as this operand."""
     if isinstance(tensor, PackedWeight):
         return True
-    if tensor.dtype != DTYPES[operand.dtype].torch:
+    if tensor.dtype != DTYPES[operand.dtype].torch or tensor.is_neg():
         return False
     try:
         view = tensor if tensor.shape == operand.shape else tensor.view(operand.shape)
@@ -69,11 +81,11 @@ def takes(template: Template[Any], operand: Operand, tensor: Tensor | PackedWeig
 
 
 def plain_plan(
-    op: Operator, call: Call, device: torch.device, template: TorchTemplate | None = None
+    op: Operator, call: Call, arguments: Arguments, template: TorchTemplate | None = None
 ) -> Plan:
     """Run on torch, which also records gradients."""
     function = (template or plain_template(op.name)).function(call.workload)
-    kind, autocasting = device.type, torch.is_autocast_enabled
+    kind, autocasting = place_of(arguments).type, torch.is_autocast_enabled
 
     def run(arguments: Arguments, out: Tensor | None) -> Any:
         if autocasting(kind):  # the result's type must not depend on which kernel won
@@ -82,7 +94,10 @@ def plain_plan(
         result: Any = function(*arguments)
         return result if out is None else out.copy_(result)
 
-    return run
+    if all(t.is_contiguous() for t in arguments if isinstance(t, Tensor)):
+        return run
+    like_a_kernel = laid_out(op, call, run)  # torch's results follow their inputs' strides
+    return lambda arguments, out: (like_a_kernel if out is None else run)(arguments, out)
 
 
 def laid_out(op: Operator, call: Call, plan: Plan) -> Plan:
@@ -107,7 +122,7 @@ def kernel_plan(
     """Run a kernel on tensors laid out like these, copying those that it cannot take."""
     device = place_of(arguments)
     if isinstance(choice.template, TorchTemplate) and out is None:
-        return plain_plan(op, call, device, choice.template)
+        return plain_plan(op, call, arguments, choice.template)
     template, outputs = choice.template, op.outputs(call.workload)
     places = [op.arguments.index(operand.name) for operand in op.inputs(call.workload)]
     fits = [
@@ -133,11 +148,23 @@ def kernel_plan(
         if takes(template, outputs[0], out):
             function = bound([_view(outputs[0], out)])
             plan = _into(function, gather, arguments, out, plan)
+    if choice.stand_in and template.derivation(call.workload):
+        plan = _while_watched(plan, kernel_plan(op, call, choice.stand_in, arguments, out))
     return (
         _on_device(plan, device)
         if device.type == "cuda" and torch.cuda.device_count() > 1
         else plan
     )
+
+
+def _while_watched(plan: Plan, stand_in: Plan) -> Plan:
+    """A kernel that reads a copy of a weight serves only while no write to it can go unseen."""
+
+    def run(arguments: Arguments, out: Tensor | None) -> Any:
+        is_watched = all(w.is_watched for w in arguments if isinstance(w, PackedWeight))
+        return (plan if is_watched else stand_in)(arguments, out)
+
+    return run
 
 
 def _gatherer(places: Sequence[int], adapters: Sequence[Adapter | None]) -> Gather:
@@ -206,6 +233,10 @@ def _into(
         for at, before in extents:
             if before < arguments[at].data_ptr() - start < out_extent:
                 return copied(arguments, out)  # the kernel would overwrite what it has yet to read
+        if not out.is_inference():
+            _mark_written((out,))  # so that autograd notices, if it has saved `out`
+        elif not _inference_mode():
+            return copied(arguments, out)  # which torch refuses
         function(*gather(arguments), out)
         return out
 
@@ -227,6 +258,8 @@ def _fit(
     if operand.dtype == "fp4":  # torch cannot copy it
         raw = torch.uint8
         return lambda t: allocate().view(raw).copy_(t.view(raw)).view(t.dtype).view(shape), None
+    if (tensor.dtype, operand.dtype) == (torch.int64, "int32"):  # a plain copy would wrap
+        return lambda t: allocate().copy_(t.clamp(-(2**31), 2**31 - 1)).view(shape), None
     return lambda t: allocate().copy_(t).view(shape), None
 
 

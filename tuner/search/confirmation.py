@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import TypeVar
 
 from loguru import logger
 
-from tuner.candidates import Candidate
+from tuner.candidates import Candidate, is_foreign
 from tuner.measure.measurer import TrialError
 from tuner.measure.results import Built, Timing
 from tuner.ops import Workload, get_operator
 from tuner.schedules import plain_template
+from tuner.schedules.device import Device
+from tuner.schedules.toolchain.errors import MachineError
 from tuner.search.history import History
 from tuner.search.session import Session, measuring_versions
-from tuner.search_db import Standing, Trial
+from tuner.search_db import Standing, Status, Trial
 
 K = TypeVar("K")
 
@@ -37,6 +39,8 @@ def confirm(
     seconds, failed = _BRIEF_RACE_S if brief else _RACE_S, set[Candidate]()
 
     def fail(candidate: Candidate, error: TrialError) -> None:
+        if error.status == Status.COMPILE_ERROR:  # the same code has compiled before
+            raise MachineError(f"this machine cannot compile {candidate.template.name} {error}")
         failure = TrialError(error.status, f"as a finalist, {error}")
         logger.warning("{} failed {}", candidate, failure)
         session.record(candidate, workload, failure)
@@ -52,27 +56,57 @@ def confirm(
             timings = {c: timings[c] for c in _firsts(rank(timings, history.incumbents))}
         probed(session, workload, dict.fromkeys(timings), fail)
         if not failed.intersection(finalists):
-            record_race(session, workload, timings, history.fresh, history.incumbents, settled)
+            trials = {candidate: history.fresh[candidate] for candidate in (*finalists, *failed)}
+            record_race(session, workload, history, timings, trials, settled)
             return
 
 
 def record_race(
     session: Session,
     workload: Workload,
+    history: History,
     timings: Mapping[Candidate, Timing],
     trials: Mapping[Candidate, Trial],
-    incumbents: Sequence[Candidate],
     settled: bool = False,
 ) -> None:
-    """As the workload's latest confirmation."""
-    ranking = rank(timings, incumbents)
+    """In place of the races in `history`. `trials` has all that took part, ranked or not."""
+    ranking = rank(timings, history.incumbents)
     winner = next((c for c in ranking if not c.template.is_yardstick(workload)), ranking[0])
     standings = [
         Standing(trials[c], timings[c].latency_us, timings[c].noise)
         for c in dict.fromkeys([winner, *ranking])
     ]
+    for absent, is_beaten in _absent(history, workload, session.device, trials.keys()):
+        slower = (at for at, s in enumerate(standings) if s.latency_us > absent.latency_us)
+        place = max(next(slower, len(standings)), is_beaten)
+        if absent.trial.template not in {standing.trial.template for standing in standings[:place]}:
+            standings.insert(place, absent)
+    weighed = {trial.uid for trial in (*trials.values(), *history.void)}
+    supersedes = history.known | weighed - {standing.trial.uid for standing in standings}
     keys = session.device.to_json(), workload.to_json()
-    session.database.add_confirmation(*keys, standings, measuring_versions(), settled)
+    session.database.add_confirmation(*keys, standings, measuring_versions(), settled, supersedes)
+
+
+def _absent(
+    history: History, workload: Workload, device: Device, present: Set[Candidate]
+) -> Iterator[tuple[Standing, bool]]:
+    """The last leaders that could still serve, but took no part: stale, or from elsewhere.
+
+    They keep their old times. Each comes with whether one that it stood behind was there.
+    """
+    is_beaten = False
+    for standing in history.winner.leaders if history.winner else []:
+        candidate = Candidate.of(standing.trial)
+        if candidate in present:
+            is_beaten = True
+        elif candidate is None:
+            if is_foreign(standing.trial):
+                yield standing, is_beaten
+        # A library that is not installed here may well be on the server.
+        elif candidate.accepts(workload, device) or not (
+            candidate.generated or candidate.template.applies(workload, device)
+        ):
+            yield standing, is_beaten
 
 
 def choose_finalists(

@@ -17,6 +17,8 @@ from tuner.schedules.versions import source_hash
 from tuner.search.cost_model import MOST_TRIALS
 from tuner.search.experience import Experience
 from tuner.search_db import Database
+from tuner.search_db.faults import blames_machine
+from tuner.search_db.merging import winner_of
 from tuner.search_db.records import Batch, Json, Mark
 
 _MOST_WORKLOADS = 4000
@@ -73,11 +75,12 @@ class Memory:
             for trial in batch.trials
             if (candidate := Candidate.of(trial)) and candidate.template.op == workload.op
         }
-        new = [t for t in batch.trials if t.uid in candidates and t.uid not in self._learnt]
+        telling = (trial for trial in batch.trials if not blames_machine(trial.error))
+        new = [t for t in telling if t.uid in candidates and t.uid not in self._learnt]
         self._learnt.update(trial.uid for trial in new)
         experience.add_trials(device, workload, [(candidates[t.uid], t.latency_us) for t in new])
-        for race in batch.confirmations:
-            ranking = (candidates.get(standing.trial.uid) for standing in race.standings)
+        if winner := winner_of(batch):
+            ranking = (candidates.get(standing.trial.uid) for standing in winner.standings)
             experience.add_winner(device, workload, list(filter(None, ranking)))
         for trial in new * (device == self._device):
             template = candidates[trial.uid].template

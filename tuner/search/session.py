@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -84,9 +84,11 @@ def open_session(
     path: Path, device: Device, settings: Settings, write: bool, store: KernelStore | None = None
 ) -> Iterator[Session]:
     """No process starts until there is work for it, and none outlives the block."""
+    store = store or KernelStore(path)
     with (
         Database(path, write) as database,
-        start_workers(device, settings, store or KernelStore(path)) as (pool, measurer),
+        store.in_use() if path.exists() else nullcontext(),
+        start_workers(device, settings, store) as (pool, measurer),
     ):
         yield Session(device, settings, database, pool, measurer, Memory(database, device))
 

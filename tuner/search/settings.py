@@ -4,7 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from tuner.schedules import TEMPLATES
+from tuner.schedules.template import Template
 
 GENERATED_TRIALS = 32
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
@@ -21,6 +27,7 @@ class Settings:
     time_budget_s: float | None = None  # for this run, over all its workloads
     in_order: bool = False  # a time budget serves the workloads as listed, and not longest first
     backends: frozenset[str] | None = None  # None: all
+    templates: frozenset[str] | None = None  # by name, among those backends'; None: all
     seed: int = 0
     jobs: int | None = None  # compiler processes; None: by the number of cores
     gpu_index: int = 0
@@ -40,6 +47,22 @@ class Settings:
     @property
     def stops_early(self) -> bool:
         return self.stop_early and self.trials is None
+
+    def takes(self, template: Template[Any]) -> bool:
+        """Whether the search may try it."""
+        return (self.backends is None or template.backend in self.backends) and (
+            self.templates is None or template.name in self.templates
+        )
+
+
+def parse_templates(patterns: Sequence[str]) -> frozenset[str] | None:
+    """The templates that these names match, in any case and with `*`. No name means all."""
+    names: set[str] = set()
+    for pattern in patterns:
+        if not (found := {n for n in TEMPLATES if fnmatchcase(n.lower(), pattern.lower())}):
+            raise ValueError(f"--template {pattern!r} names no template; `tuner ops` lists them")
+        names |= found
+    return frozenset(names) or None
 
 
 def parse_duration(text: str) -> float:

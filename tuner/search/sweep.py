@@ -13,11 +13,10 @@ from pathlib import Path
 
 from tuner.candidates import best_standing
 from tuner.measure.memory import floor_us
-from tuner.measure.results import TooBigError
 from tuner.ops import Workload
-from tuner.schedules import GENERATED, templates_of
+from tuner.schedules import GENERATED, TEMPLATES, templates_of
 from tuner.schedules.device import Device
-from tuner.schedules.toolchain.errors import ToolchainError
+from tuner.schedules.toolchain.errors import MachineError, ToolchainError
 from tuner.search.confirmation import confirm
 from tuner.search.history import History
 from tuner.search.outcomes import Outcome, Progress, Result
@@ -144,10 +143,10 @@ class _Sweep:
         workload = self._workloads[position]
         try:
             outcome = step(position)
-        except TooBigError as error:
-            outcome = Outcome(workload, Result.SKIPPED, str(error))
         except ToolchainError:
             raise
+        except MachineError as error:  # the next search takes it up again
+            outcome = Outcome(workload, Result.SKIPPED, str(error))
         except RuntimeError as error:
             outcome = Outcome(workload, Result.FAILED, str(error))
         if outcome is not None:
@@ -162,9 +161,10 @@ class _Sweep:
         workload = self._workloads[position]
         if time.monotonic() >= self._end + _LOOKING_S:
             return Outcome(workload, Result.OUT_OF_TIME, "the time budget is spent")
+        self._session.database.settle(self._session.device.to_json(), workload.to_json())
         trials = Trials(self._session, self._survey(position))
         if not trials.candidates:
-            return Outcome(workload, Result.FAILED, "no template of these backends takes it")
+            return Outcome(workload, Result.FAILED, "none of the chosen templates takes it")
         if not trials.planned and not trials.history.unconfirmed:
             return _verdict(trials, trials.history.winner, Result.UNCHANGED)
         if time.monotonic() >= self._end:
@@ -208,7 +208,7 @@ class _Sweep:
 
     def _new_survey(self, position: int) -> Survey:
         workload, session = self._workloads[position], self._session
-        templates = templates_of(workload.op, session.settings.backends)
+        templates = [t for t in templates_of(workload.op) if session.settings.takes(t)]
         return Survey(templates, workload, session.device)
 
     def _survey_ahead(self) -> bool:
@@ -232,7 +232,7 @@ class _Sweep:
     def _check(self) -> None:
         session = self._session
         session.database.check_writable()
-        if session.settings.backends is None or GENERATED in session.settings.backends:
+        if any(t.backend == GENERATED and session.settings.takes(t) for t in TEMPLATES.values()):
             check_toolchain(session.device)
 
 

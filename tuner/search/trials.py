@@ -42,7 +42,7 @@ class Trials:
         self._stops_early = settings.stops_early
         self.done = self.planned = self._generated_left = 0
         # Whether finishing the plan leaves nothing for another default search to do.
-        self.may_settle = self._stops_early and settings.backends is None
+        self.may_settle = self._stops_early and not (settings.backends or settings.templates)
         winner = self.history.winner
         if self.may_settle and winner and winner.settled and self.history.is_current:
             self.candidates = list(self._tried)

@@ -10,7 +10,7 @@ from tuner.measure.memory import floor_us
 from tuner.ops import Workload, get_operator
 from tuner.reports.filters import Filter
 from tuner.runtime.lookup import Lookup, nearest
-from tuner.schedules.device import Device, find_device
+from tuner.schedules.device import Device
 from tuner.search_db import Database
 from tuner.search_db.location import misses_path
 from tuner.search_db.records import Json
@@ -18,10 +18,10 @@ from tuner.stored import local_device, readable
 
 
 def missed_workloads(
-    path: Path, target: str, wanted: Filter, note: Callable[[str], None], only_here: bool
+    path: Path, target: str, wanted: Filter, note: Callable[[str], None], here: Device | None
 ) -> list[Workload]:
     """Costliest first, by calls times the least time of one. Each stands for the others near it."""
-    here, lookup = find_device(target) if only_here else None, Lookup(path)
+    lookup = Lookup(path)
     with Database(misses_path(path)) as database:
         misses = [miss for miss in database.misses() if wanted.matches(*miss[:2])]
     costs: Counter[Workload] = Counter()
@@ -32,7 +32,8 @@ def missed_workloads(
         elif (workload := readable(stored)) and not _is_served(lookup, device, stored):
             costs[workload] += round(calls * floor_us(workload))
     for other in others:
-        note(f"the misses of {other} are left for a search on that device")
+        how = " or with those --threads" * (target == "cpu" and "thread" in other)
+        note(f"the misses of {other} are left for a search on that device{how}")
     totals: Counter[Workload] = Counter()
     chosen: dict[Workload, list[Workload]] = {}  # by all that stays the same from call to call
     for workload, cost in costs.most_common():

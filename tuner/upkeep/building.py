@@ -52,7 +52,7 @@ def build_winners(winners: Sequence[Winner], path: Path, jobs: int | None) -> Bu
     """Each template's first in each race: dispatch needs another only for what that refuses."""
     store, builds = KernelStore(path), Builds()
     waiting: dict[str, tuple[Workload, Candidate, Future[Path | None]]] = {}
-    with CompilePool(store, jobs or default_jobs()) as pool:
+    with store.in_use(), CompilePool(store, jobs or default_jobs()) as pool:
         for winner in winners:
             workload, local = readable(winner.workload), local_device(winner.device)
             if workload is None:

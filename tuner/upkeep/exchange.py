@@ -15,6 +15,7 @@ from typing import IO, Any
 from tuner.reports import formats, listings
 from tuner.reports.formats import Row
 from tuner.search_db import Database, exports
+from tuner.search_db.merging import winner_alone
 from tuner.search_db.records import Batch, Json, Mark
 from tuner.search_db.schema import is_sqlite
 from tuner.search_db.shipped import file_name
@@ -29,9 +30,9 @@ def batches_of(database: Database, match: listings.Match) -> Iterator[Batch]:
 
 
 def winners_of(database: Database, match: listings.Match) -> Iterator[Batch]:
-    """Likewise, but only each latest race and its finalists: the other trials are not read."""
-    batches = (database.batch(*key, most=1) for key in _keys(database, match))
-    return (batch.winner_alone() for batch in batches if batch.confirmations)
+    """Likewise, but only what decides each winner: the other trials are not read."""
+    batches = (database.batch(*key, most=0) for key in _keys(database, match))
+    return (winner_alone(batch) for batch in batches if batch.confirmations)
 
 
 def _keys(database: Database, match: listings.Match) -> list[tuple[Json, Json]]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from loguru import logger
 
-from tuner.candidates import Candidate, is_stale
+from tuner.candidates import Candidate, is_foreign, is_stale
 from tuner.measure.measurer import TrialError
 from tuner.measure.results import Built, Timing
 from tuner.ops import Workload
@@ -23,10 +24,11 @@ from tuner.reports.listings import (
 from tuner.schedules import plain_template
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import Config
-from tuner.schedules.toolchain.errors import ToolchainError
-from tuner.search.confirmation import probed, record_race
+from tuner.schedules.toolchain.errors import MachineError, ToolchainError
+from tuner.search.confirmation import confirm, probed, record_race
+from tuner.search.history import History
 from tuner.search.session import Session
-from tuner.search_db import DatabaseError, KernelStore, Standing, Winner
+from tuner.search_db import DatabaseError, KernelStore, Standing, Status, Winner
 from tuner.workers.compiler import check_toolchain
 
 VERIFIED = Listing(
@@ -41,6 +43,7 @@ BAD = ("wrong", "regressed", "failed")
 _RACE_S, _RACES = 0.25, 3  # a regression must show in each
 # Between one run and the next, times drift this much with power and with other work.
 _DRIFT = {"cuda": 0.1, "cpu": 0.25}
+_DISTURBED = 2  # times slower than now: such a stored time was no measure of its kernel
 _MOST_EXCUSED = 2  # of a slowdown that the vendor's kernel shares, and so is the machine's
 
 
@@ -51,10 +54,14 @@ class _Check:
     wrong: dict[Candidate, TrialError] = field(default_factory=dict)
 
 
-def verify_winner(session: Session, path: Path, winner: Winner, workload: Workload) -> Row:
+def verify_winner(session: Session, path: Path, workload: Workload) -> Row:
     """Its status is `ok`, `renewed` or one of `BAD`. Only what is stale or wrong is written."""
-    check = _checked(session, KernelStore(path), winner, workload)
-    first = winner.standings[0]
+    with suppress(DatabaseError):  # it may be read-only
+        session.database.settle(session.device.to_json(), workload.to_json())
+    history = History(session.database, workload, session.device)
+    if (winner := history.winner) is None:
+        raise RuntimeError("all its finalists have failed; search again")
+    check, first = _checked(session, KernelStore(path), winner, workload), winner.standings[0]
     row = key_fields(winner.device, winner.workload) | kernel_fields(first.trial)
     row |= {
         "status": "ok",
@@ -65,18 +72,29 @@ def verify_winner(session: Session, path: Path, winner: Winner, workload: Worklo
     timings = _raced(session, workload, check) if check.passed else {}
     if (leader := Candidate.of(first.trial)) in timings:
         row["latency_us"] = round(timings[leader].latency_us, 3)
+    was_disturbed = any(
+        candidate in timings and standing.latency_us > _DISTURBED * timings[candidate].latency_us
+        for candidate, standing in check.stored.items()
+    )
     if check.wrong:
         candidate, error = next(iter(check.wrong.items()))
         row |= {"status": "wrong", "detail": f"{candidate.template.name} {error}"}
     elif leader not in check.stored:
-        return row | {"status": "failed", "detail": "it no longer fits its template; search again"}
+        remedy = "name it in TUNER_PLUGINS" if is_foreign(first.trial) else "search again"
+        return row | {"status": "failed", "detail": f"it fits no template here; {remedy}"}
     elif slower := _regressed(check, timings, session.device.target):
         then, now = check.stored[slower].latency_us, timings[slower].latency_us
         detail = f"{slower.template.name} took {then:.1f} us, and takes {now:.1f}"
         row |= {"status": "regressed", "detail": detail}
-    if check.wrong or any(is_stale(standing.trial) for standing in winner.standings):
+    elif was_disturbed:
+        row["detail"] = "its stored times were taken on a busy machine"
+    stale = (s.trial for s in winner.standings if is_stale(s.trial) and not is_foreign(s.trial))
+    is_stale_here = any(Candidate.of(t) is None or Candidate.of(t) in timings for t in stale)
+    if check.wrong or was_disturbed or is_stale_here:
         try:
-            _renew(session, workload, check, timings)
+            _renew(session, workload, history, check, timings)
+            if was_disturbed:
+                _retime(session, workload, history.fresh.keys() - timings.keys())
             row["status"] = "renewed" if row["status"] == "ok" else row["status"]
         except DatabaseError as error:
             logger.warning("{}: the result is not stored: {}", workload, error)
@@ -101,6 +119,8 @@ def _checked(session: Session, store: KernelStore, winner: Winner, workload: Wor
     libraries.setdefault(Candidate(plain_template(workload.op), Config()))
 
     def note(candidate: Candidate, error: TrialError) -> None:
+        if error.status == Status.COMPILE_ERROR:  # which shows nothing wrong with what was stored
+            raise MachineError(f"this machine cannot compile {candidate.template.name} {error}")
         if candidate in check.stored:
             check.wrong[candidate] = error
 
@@ -150,11 +170,26 @@ def _regressed(check: _Check, timings: Mapping[Candidate, Timing], target: str) 
 
 
 def _renew(
-    session: Session, workload: Workload, check: _Check, timings: Mapping[Candidate, Timing]
+    session: Session,
+    workload: Workload,
+    history: History,
+    check: _Check,
+    timings: Mapping[Candidate, Timing],
 ) -> None:
     """A new race, of fresh trials, and without the kernels that were wrong."""
-    for candidate, error in check.wrong.items():
-        session.record(candidate, workload, error)
-    trials = {c: session.record(c, workload, timing.latency_us) for c, timing in timings.items()}
-    if trials:
-        record_race(session, workload, timings, trials, list(check.stored))
+    trials = {c: session.record(c, workload, error) for c, error in check.wrong.items()}
+    trials |= {c: session.record(c, workload, timing.latency_us) for c, timing in timings.items()}
+    if timings:
+        record_race(session, workload, history, timings, trials)
+
+
+def _retime(session: Session, workload: Workload, others: Set[Candidate]) -> None:
+    """The trials that chose the finalists were as disturbed as their race, so choose them anew."""
+    for candidate, trial in History(session.database, workload, session.device).fresh.items():
+        if candidate in others and trial.latency_us:
+            with suppress(TrialError):  # it stays as it was
+                built = session.build(candidate, workload)
+                session.verify(built, workload)
+                timing = session.measurer.time(built, workload, None)
+                session.record(candidate, workload, timing.latency_us)
+    confirm(session, workload)

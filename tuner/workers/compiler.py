@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import signal
-import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -17,10 +16,12 @@ from tuner.imports import import_lightly
 from tuner.ops import Workload
 from tuner.schedules.device import Device
 from tuner.schedules.template import GeneratedTemplate
-from tuner.schedules.toolchain import linker, nvrtc
-from tuner.schedules.toolchain.errors import CompileError, ToolchainError
+from tuner.schedules.toolchain import checks, nvrtc
+from tuner.schedules.toolchain.errors import CompileError, MachineError, ToolchainError
 from tuner.search_db import KernelStore
+from tuner.search_db.faults import blames_machine
 from tuner.workers.process import Worker
+from tuner.workers.scratch import scratch_folder
 
 _TIMEOUT_S = 300
 # A compiler that can see a GPU opens a context on it, which takes 0.5 GB from the operands.
@@ -35,7 +36,7 @@ def default_jobs() -> int:
 
 def check_toolchain(device: Device) -> None:
     """Raise `ToolchainError` now, rather than fail every trial for the machine's sake."""
-    linker.c_compiler()
+    checks.check_c_compiler()
     if device.target == "cuda":
         nvrtc.library()
         nvrtc.include_folders()
@@ -52,8 +53,9 @@ class CompilePool:
         self._workers: list[Worker] = []
         self._futures: dict[str, Future[Path | None]] = {}
         self._closing = False
+        self._held = ExitStack()
         # A killed worker leaves its temporary files behind, so they all go in here.
-        self._temporary = tempfile.TemporaryDirectory(prefix="tuner-", ignore_cleanup_errors=True)
+        self._temporary = self._held.enter_context(scratch_folder())
 
     def __enter__(self) -> Self:
         return self
@@ -65,15 +67,15 @@ class CompilePool:
         self._threads.shutdown()
         for worker in self._workers:
             worker.stop()
-        self._temporary.cleanup()
+        self._held.close()
 
     def build(
         self, candidate: Candidate, workload: Workload, device: Device
     ) -> Future[Path | None]:
         """The kernel's file, or None for a vendor's kernel. A bad config raises `CompileError`."""
         name = candidate.kernel_name(workload, device)
-        if name in self._futures:
-            return self._futures[name]
+        if (known := self._futures.get(name or "")) and not _deserves_another_try(known):
+            return known
         future: Future[Path | None] = Future()
         found = self._store.find(name)
         if name is None or found:
@@ -100,7 +102,7 @@ class CompilePool:
         check_toolchain(device)
         self._store.check_writable()
         if not hasattr(self._own, "worker"):
-            self._own.worker = Worker(_ENVIRONMENT | {"TMPDIR": self._temporary.name})
+            self._own.worker = Worker(_ENVIRONMENT | {"TMPDIR": str(self._temporary)})
             self._workers.append(self._own.worker)
         worker: Worker = self._own.worker
         if not worker.running:
@@ -113,11 +115,19 @@ class CompilePool:
                 raise ToolchainError(f"TVM did not start ({error}); run `tuner doctor`") from error
         try:
             library = worker.call(_compile, candidate, workload, device, timeout=_TIMEOUT_S)
-        except (ToolchainError, CompileError):
+        except ToolchainError:
             raise
         except RuntimeError as error:
+            if blames_machine(str(error)):
+                raise MachineError(f"this machine could not compile: {error}") from error
+            if device.target == "cuda" and "NVRTC" in str(error):
+                worker.call(checks.check_nvrtc, device.arch)
             raise CompileError(str(error)) from error
         return self._store.add(name, library)
+
+
+def _deserves_another_try(build: Future[Path | None]) -> bool:
+    return build.done() and isinstance(build.exception(), MachineError)
 
 
 def _import_compiler() -> None:

@@ -20,6 +20,8 @@ from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from typing import IO, Any, TypeVar
 
+from tuner.workers.contention import Waits
+
 R = TypeVar("R")
 
 _PR_SET_PDEATHSIG = 1
@@ -71,7 +73,7 @@ class Worker:
             self._pipe.send((function, args))
             while meanwhile and meanwhile() and not self._pipe.poll():
                 pass
-            if not self._pipe.poll(timeout):
+            if not self._answers(timeout):
                 raise WorkerTimeoutError(f"no result within {timeout:.3g} s")
             failed, value = self._pipe.recv()
         except (EOFError, ConnectionError):
@@ -98,6 +100,19 @@ class Worker:
             process.wait()
             self._pipe.close()
             self._output.close()
+
+    def _answers(self, timeout: float | None) -> bool:
+        """Whether it does in time. What a busy machine takes from it meanwhile does not count."""
+        if self._pipe.poll(timeout and timeout / 2):
+            return True
+        assert timeout and self._process is not None
+        left = timeout / 2
+        while left > timeout / 8:
+            before = Waits.of(self._process.pid)
+            if self._pipe.poll(left):
+                return True
+            left = min(2 * Waits.of(self._process.pid).lost_since(before), 0.9 * left)
+        return False
 
     def _start(self) -> None:
         self.stop()

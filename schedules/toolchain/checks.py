@@ -1,0 +1,51 @@
+"""Whether this machine's compilers work, by giving each a program that cannot be at fault."""
+
+from __future__ import annotations
+
+import subprocess
+import tempfile
+from functools import cache
+
+from tuner.schedules.toolchain import linker, nvrtc
+from tuner.schedules.toolchain.errors import CompileError, ToolchainError
+
+_C = "#include <math.h>\n#include <stdint.h>\nint64_t whole(double x) { return floor(x); }\n"
+_CUDA = 'extern "C" __global__ void fill(__nv_bfloat16 *x) { *x = __float2bfloat16(1.f); }'
+
+
+def check_c_compiler() -> str:
+    """Its command, or a `ToolchainError` unless it builds a shared library."""
+    return _checked(*linker.c_compiler())
+
+
+def check_nvrtc(arch: str) -> None:
+    """Raise `ToolchainError` unless it compiles a kernel with the headers that ours include."""
+    try:
+        nvrtc.compile_cubin(_CUDA, arch)
+    except CompileError as error:
+        problem = str(error).replace("; ", ", ")
+        raise ToolchainError(
+            f"nothing compiles for {arch} ({problem}); {nvrtc.CUDA_FIX}"
+        ) from error
+
+
+@cache
+def _checked(*command: str) -> str:
+    with tempfile.TemporaryDirectory(prefix="tuner-") as folder:
+        done = subprocess.run(
+            [*command, "-shared", "-fPIC", "-o", f"{folder}/check.so", "-x", "c", "-", "-lm"],
+            input=_C,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            check=False,
+        )
+    if done.returncode:
+        said = (
+            " ".join(done.stderr.replace("; ", ", ").split())[:200] or f"status {done.returncode}"
+        )
+        raise ToolchainError(
+            f"the C compiler `{' '.join(command)}` cannot build a library ({said});"
+            " mend it (apt-get install gcc libc6-dev), or set CC to another"
+        )
+    return " ".join(command)

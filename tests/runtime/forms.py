@@ -1,0 +1,59 @@
+"""Every form of call of every operator."""
+
+import torch
+
+import tuner
+from tuner.ops import OPERATORS
+
+FP8 = torch.float8_e4m3fn
+
+
+def calls(device):
+    """For each form of call: a function of x [2, rows, 256], over weights that are made once."""
+    w, row = torch.randn(32, 256, device=device).bfloat16() / 16, torch.randn(256, device=device)
+    row, (codes, scales) = row.bfloat16(), tuner.quantize_rows(w, FP8)
+    sparse, packed = tuner.sparsify(w, "6:8", prune=True), tuner.prepack(w)
+    quantised, lens = tuner.quantize(w, "q4_k"), torch.tensor([3, 5], device=device)
+
+    def narrow(x):
+        xq, x_scale = tuner.quantize_rows(x, FP8)
+        return tuner.gemm(xq, codes, x_scale=x_scale, w_scale=scales, out_dtype=torch.float16)
+
+    def attention(x, **masks):
+        q = x.unflatten(-1, (4, 64)).transpose(1, 2)
+        return tuner.attention(q, q[:, :2], q[:, 2:], **masks)
+
+    return {
+        "gemm": lambda x: tuner.gemm(x, w, row[:32], activation="relu"),
+        "gemm fp8": narrow,
+        "gemm sparse": lambda x: tuner.gemm(x, sparse),
+        "gemm prepacked": lambda x: tuner.gemm(x, packed),
+        "quantize_rows": lambda x: tuner.quantize_rows(x, "int8", scale=0.05),
+        "quantize_rows groups": lambda x: tuner.quantize_rows(x, FP8, 128)[1],
+        "quant_gemv": lambda x: tuner.quant_gemv(x, quantised),
+        "dequantize": lambda x: tuner.dequantize(quantised, x.dtype),
+        "attention": lambda x: attention(x, causal=True),
+        "attention masked": lambda x: attention(x, causal=True, kv_lens=lens, window=4),
+        "topk_gating": lambda x: tuner.topk_gating(x, 4, renormalize=True),
+        "rms_norm": lambda x: tuner.rms_norm(x, row, 1e-5, weight_offset=1),
+        "rms_norm residual": lambda x: tuner.rms_norm(x, None, residual=x),
+        "layer_norm": lambda x: tuner.layer_norm(x, row, row),
+        "softmax": lambda x: tuner.softmax(x.transpose(0, 1)),
+        "silu": lambda x: tuner.silu(x.transpose(1, 2)),
+        "gelu": lambda x: tuner.gelu(x, "tanh"),
+        "swiglu": lambda x: tuner.swiglu(*x.chunk(2, -1)),
+        "add": lambda x: tuner.add(x, x, out=torch.empty_like(x)),
+        "axpy": lambda x: tuner.axpy(2, x, x),
+        "dot": lambda x: tuner.dot(x.flatten(), x.flatten()),
+        "cosine_topk": lambda x: tuner.cosine_topk(x, w, 3),
+    }
+
+
+FORMS = [
+    *OPERATORS, "gemm fp8", "gemm sparse", "gemm prepacked", "quantize_rows groups",
+    "attention masked", "rms_norm residual",
+]  # fmt: skip
+
+
+def activations(rows, device):
+    return torch.randn(2, rows, 256, device=device).bfloat16()
