@@ -92,7 +92,7 @@ REFUSED = {
     "stores": (lambda: Norm(lambda m, x: setattr(m, "last", x) or rms(x)), "no plain RMS"),
     "in place": (lambda: Norm(in_place), "no plain RMS"),
     "training": (
-        lambda: Mlp(lambda m, x: 0 * x if m.training else gated(m, x), nn.SiLU()).eval(),
+        lambda: Mlp(lambda m, x: 0 * x if m.training else gated(m, x), nn.SiLU()),
         "no plain gated",
     ),
     "scaled": (lambda: Mlp(lambda m, x: gated(m, x) * 0.5, nn.SiLU()), "no plain gated"),
@@ -101,18 +101,37 @@ REFUSED = {
         lambda: Mlp(gated, changed(nn.SiLU(), lambda m: m.register_forward_hook(lambda *_: None))),
         "no plain gated",
     ),
+    "identity test": (
+        lambda: Mlp(lambda m, x: x if m.act is functional.silu else gated(m, x), functional.silu),
+        "no plain gated",
+    ),
+    "type test": (
+        lambda: Mlp(lambda m, x: x if isinstance(m.act, nn.SiLU) else gated(m, x), nn.SiLU()),
+        "no plain gated",
+    ),
+    "dtype test": (
+        lambda: Norm(lambda m, x: x if x.dtype == torch.float16 else rms(x)),
+        "no plain RMS",
+    ),
+    "call for its effect": (
+        lambda: Mlp(lambda m, x: (m.w1(2 * x), gated(m, x))[1], nn.SiLU()),
+        "no plain gated",
+    ),
+    "cast between layers": (
+        lambda: Mlp(lambda m, x: gated(m, x.float()).type_as(x), nn.SiLU()),
+        "no plain gated",
+    ),
+    "activation in place": (lambda: Mlp(gated, nn.SiLU(inplace=True)), "no plain gated"),
     "convolution": (lambda: nn.Conv1d(3, 3, 1), "no tuned Conv1d"),
 }
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def ops(monkeypatch):
     """The operators that have been called."""
     called, plan = [], Dispatcher._plan
-    monkeypatch.setenv("TUNER_ON_MISS", "ignore")
     monkeypatch.setattr(Dispatcher, "_plan", lambda *a: called.append(a[2].name) or plan(*a))
-    with torch.no_grad():
-        yield called
+    return called
 
 
 @pytest.mark.parametrize("name", PROVEN)
@@ -121,7 +140,7 @@ def test_what_is_proven_runs_our_operator_to_the_same_result(name, ops):
     expected, kind = module(x), type(module)
     assert "" in tuner.patch(module).changed
     torch.testing.assert_close(module(x), expected)
-    assert isinstance(module, kind)
+    assert type(module) is kind
     assert set(ops) - {"gemm"} or (name == "linear" and ops)
     tuner.unpatch(module)
     assert type(module) is kind
@@ -137,12 +156,11 @@ def test_what_is_not_proven_is_skipped_with_its_reason(name):
     assert (type(module), module.training) == (kind, mode)
 
 
-def test_hooks_copies_casts_and_gradients_still_work(ops):
+def test_hooks_copies_casts_and_gradients_still_work():
     model, x, seen = Mlp(gated, nn.SiLU()), torch.randn(4, WIDTH), []
     stock = copy.deepcopy(model)
     tuner.patch(model)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert type(twin.w1) is type(model.w1)
         torch.testing.assert_close(twin(x=x), stock(x))
     model.w1.register_forward_hook(lambda *given: seen.append(given[2].shape))
     with torch.autocast("cpu", torch.bfloat16):
@@ -180,3 +198,7 @@ def test_a_second_patch_changes_nothing_and_the_report_groups_layers():
     assert tuner.patch(model).changed == {}
     tuner.unpatch(model)
     assert type(model[1]) is nn.Linear
+
+
+def test_a_layer_that_is_never_called_is_not_reported_as_changed():
+    assert "never calls it" in tuner.patch(nn.MultiheadAttention(WIDTH, 2)).skipped["out_proj"]

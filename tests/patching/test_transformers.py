@@ -12,7 +12,6 @@ import tuner
 from tools import model_speed
 from tools.model_speed import cache_keyword
 from tuner.ops import stored_workload
-from tuner.patching import attention
 from tuner.runtime.lookup import nearest
 from tuner.runtime.misses import flush_misses
 from tuner.search_db import Database
@@ -70,18 +69,6 @@ def generated(model, inputs, cache="dynamic", steps=4):
 
 def assert_near(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
-
-
-@pytest.fixture(autouse=True)
-def fallbacks(monkeypatch):
-    """The calls that attention has passed on to SDPA."""
-    calls, sdpa = [], attention.sdpa_attention_forward
-    monkeypatch.setenv("TUNER_ON_MISS", "ignore")
-    monkeypatch.setattr(
-        attention, "sdpa_attention_forward", lambda *a, **k: calls.append(1) or sdpa(*a, **k)
-    )
-    with torch.no_grad():
-        yield calls
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -163,7 +150,7 @@ def test_a_cache_is_continued_with_several_tokens(fallbacks):
     assert fallbacks == []
 
 
-def test_capped_scores_are_left_alone_and_fall_back_when_asked_for():
+def test_capped_scores_are_left_alone_even_when_our_attention_is_asked_for():
     stock = build("gemma2", implementation="eager", attn_logit_softcapping=1.0)
     model, report = patched(stock)
     assert "caps the scores" in report.skipped["model.layers.0.self_attn"]
@@ -172,10 +159,11 @@ def test_capped_scores_are_left_alone_and_fall_back_when_asked_for():
         assert_near(generated(model, inputs), generated(stock, inputs))
 
 
-def test_attention_is_kept_if_any_layers_is_excluded():
+def test_one_layers_attention_can_be_left_out(calls):
     model = build("llama")
-    assert "left out" in tuner.patch(model, exclude="layers.1").skipped["model.layers.0.self_attn"]
-    assert model.config._attn_implementation == "sdpa"
+    assert "left out" in tuner.patch(model, exclude="layers.1").skipped["model.layers.1.self_attn"]
+    model(**prompts(1, 4))
+    assert calls["attention"] == 1
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
@@ -188,7 +176,13 @@ def test_a_static_decode_step_compiles_whole(family):
     eager, expected = model.forward, generated(stock, inputs, "static", 2)
     model.forward = lambda **given: (whole if given["input_ids"].shape[1] == 1 else eager)(**given)
     assert_near(generated(model, inputs, "static", 2), expected)
-    assert graphs[0].count("torch.ops.tuner.attention") == 2
+    (graph,) = graphs
+    assert graph.count("torch.ops.tuner.attention") == 2
+    assert graph.count("torch.ops.tuner.gemm") == 15
+    assert graph.count("torch.ops.tuner.rms_norm") == (5 if family == "llama" else 13)
+    assert (
+        graph.count("torch.ops.tuner.swiglu" if family == "llama" else "torch.ops.tuner.gelu") == 2
+    )
 
 
 @pytest.mark.gpu

@@ -1,112 +1,73 @@
-"""`tuner.attention` behind transformers' attention interface, under the name "tuner".
+"""`tuner.attention` behind transformers' "sdpa", for the attention modules that carry a mark.
 
-The masks are SDPA's own, so whatever a model does with one still works. Where a mask is no more
-than bounds on each sequence's keys, it carries those as an attribute. A model that changes a mask
-makes a new tensor without them, which then goes to SDPA.
+Models branch on the name of their attention, and share their configs, so the name stays. What is
+registered under it hands every other module's call, untouched, to transformers' own function.
 """
 
 from __future__ import annotations
 
 import inspect
 import math
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from tuner.ops.attention import MOST_DIM
-from tuner.patching.layers import suits_kernels
+from tuner.patching.conditions import ATTENTION_MARK, suits_kernels
+from tuner.patching.masks import Bounds, bounds_of, bounds_of_all, with_bounds
 from tuner.runtime.functions import attention
 
-if "q_offset" not in inspect.signature(masking_utils.sdpa_mask).parameters:
+if "q_offset" not in inspect.signature(sdpa_mask).parameters:
     raise ImportError("this transformers makes its masks another way")
 
-NAME, REPLACED = "tuner", "sdpa"
-_BEYOND_SDPA = ("softcap", "s_aux")  # capped scores and sinks, which only a model's own code has
-_BEYOND_KERNELS = ("position_bias", "head_mask", "cache")
+SDPA = "sdpa"
+# The keywords that are honoured here, and those that mean nothing to SDPA: its mask has their
+# effect, or they are for other parts of the model. Any other that is not None goes to SDPA.
+KNOWN_KEYWORDS = frozenset((
+    "scaling", "dropout", "is_causal",
+    "sliding_window", "position_ids", "cache_position", "use_cache", "deterministic",
+    "output_attentions", "output_hidden_states", "output_router_logits", "return_dict",
+    "logits_to_keep", "labels", "num_items_in_batch",
+))  # fmt: skip
+
+_TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
+_MARKS: dict[int, set[int]] = {}  # the ids of the live marks, by the id of their config
 
 
-def refusal(model: PreTrainedModel) -> str | None:
-    """Why a model's attention is left as it is."""
-    config = model.config
-    if not model._supports_attention_backend:
-        return "its attention does not go through transformers' interface alone"
-    if getattr(config, "attn_logit_softcapping", None) is not None:
-        return "its attention caps the scores"
-    if config._attn_implementation == NAME:
-        return "it is patched already"
-    if config._attn_implementation != REPLACED:
-        return f"its attention is {config._attn_implementation!r}; only {REPLACED!r} is replaced"
-    return None
+class Mark:
+    """An attribute that sends a module's attention to the kernel, as it does a copy's.
+
+    Masks are made from a config alone, so they get bounds for as long as a mark holds that config.
+    """
+
+    def __init__(self, config: Any, is_by_name: bool = False) -> None:
+        self.config, self.is_by_name = config, is_by_name
+        _MARKS.setdefault(id(config), set()).add(id(self))
+        if AttentionInterface._global_mapping[SDPA] is sdpa_attention_forward:
+            AttentionInterface.register(SDPA, tuned_attention)
+        if AttentionMaskInterface._global_mapping[SDPA] is sdpa_mask:
+            AttentionMaskInterface.register(SDPA, tuned_mask)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mark, (self.config, self.is_by_name)
+
+    def __del__(self, marks: dict[int, set[int]] = _MARKS) -> None:  # globals may be gone at exit
+        others = marks.get(id(self.config), set())
+        others.discard(id(self))
+        if not others:
+            marks.pop(id(self.config), None)
 
 
-def tuned_mask(**given: Any) -> Tensor | None:
-    """Once for each forward pass and kind of layer."""
-    queries, keys, window = given["q_length"], given["kv_length"], given.get("local_size")
-    if queries == 1:  # decoding is tuned with bounds, whether a batch needs them or not
-        given["allow_is_causal_skip"] = False
-    elif _needs_no_mask(given):
-        return None
-    mask: Tensor | None = masking_utils.sdpa_mask(**given)
-    if mask is None:
-        return None
-    end = given.get("q_offset", 0) - given.get("kv_offset", 0) + queries
-    positions = torch.arange(keys, device=mask.device)
-    lens = mask.new_zeros(len(mask), dtype=torch.int32) + end
-    if _can_read(mask):
-        starts = mask[:, 0].any(1).to(torch.uint8).argmax(1)
-        last = lens[:, None] - queries + torch.arange(queries, device=mask.device)
-        implied = (positions >= starts[:, None, None]) & (positions <= last[..., None])
-        if window:
-            implied &= positions > last[..., None] - window
-        if not 0 < (end := int(end)) <= keys or not torch.equal(mask[:, 0], implied):
-            return mask
-    elif given.get("attention_mask") is None and _is_causal(given.get("mask_function"), window):
-        starts = torch.zeros_like(lens)
-    else:
+def tuned_mask(*args: Any, **given: Any) -> Tensor | None:
+    """SDPA's own mask. It is made once for each forward pass and kind of layer."""
+    mask: Tensor | None = sdpa_mask(*args, **given)
+    if mask is None or args or given.get("config") is None or id(given["config"]) not in _MARKS:
         return mask
-    # A prefill reads only the slots that are filled. Decoding keeps its shape, for graphs.
-    used = end if queries > 1 and not isinstance(end, Tensor) else None
-    mask = mask.contiguous()  # or `generate` would copy it
-    mask.tuner_bounds = starts.int(), lens.int(), window, used  # type: ignore[attr-defined]
-    return mask
-
-
-def _needs_no_mask(given: dict[str, Any]) -> bool:
-    """Some transformers make one only under capture, where the call would then be a miss."""
-    return (
-        not torch.compiler.is_compiling()
-        and given.get("allow_is_causal_skip", True)
-        and given.get("attention_mask") is None
-        and given["q_length"] == given["kv_length"] < (given.get("local_size") or math.inf)
-    )
-
-
-def _can_read(mask: Tensor) -> bool:
-    if torch.compiler.is_compiling() or type(mask) is not Tensor or mask.is_meta:
-        return False
-    return not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def _is_causal(function: Any, window: int | None) -> bool:
-    """Whether a mask's function is transformers' own causal one, with any window."""
-    if not window:
-        return function is masking_utils.causal_mask_function
-    if torch.compiler.is_compiling():  # it cannot look into a closure
-        return False
-    return _same_function(function, masking_utils.sliding_window_causal_mask_function(window))
-
-
-def _same_function(one: Any, other: Any) -> bool:
-    if isinstance(one, tuple) and isinstance(other, tuple):
-        return len(one) == len(other) and all(map(_same_function, one, other))
-    if not (hasattr(one, "__code__") and hasattr(other, "__code__")):
-        return type(one) is type(other) is int and one == other
-    held = (tuple(cell.cell_contents for cell in f.__closure__ or ()) for f in (one, other))
-    return one.__code__ is other.__code__ and _same_function(*held)
+    return with_bounds(mask, given)
 
 
 def tuned_attention(
@@ -115,33 +76,24 @@ def tuned_attention(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
+    *args: Any,
     **given: Any,
 ) -> Any:
     """Tensors are [batch, heads, seq, dim], but the result is [batch, seq, heads, dim]."""
-    if any(given.get(name) is not None for name in _BEYOND_SDPA):
-        return _eager(module, query, key, value, attention_mask, given)
-    batch, heads, queries, dim = query.shape
-    causal, bounds = True, None
-    if attention_mask is None:
-        # As in SDPA, the first query is at the first key: a static cache's later slots are empty.
-        causal = _is_causal_without_mask(module, queries, given)
-        if not causal or queries <= key.shape[2]:
-            bounds = None, None, None, queries if causal else None
-    elif attention_mask.shape == (batch, 1, queries, key.shape[2]):
-        bounds = getattr(attention_mask, "tuner_bounds", None)
+    form = None
     if (
-        bounds is None
-        or given.get("dropout")
-        or any(given.get(name) is not None for name in _BEYOND_KERNELS)
-        or not suits_kernels(query, key, value)
-        or (key.shape[0], value.shape[-1]) != (batch, dim)
-        or dim > MOST_DIM
-        or (query.requires_grad and torch.is_grad_enabled())
+        hasattr(module, ATTENTION_MARK)
+        and not args
+        and _takes_keywords(given)
+        and _takes_tensors(module, query, key, value)
     ):
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **given)
-    starts, lens, window, used = bounds
-    if used is not None:
+        form = _form(module, query, key, attention_mask, given)
+    if form is None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **given)
+    causal, (starts, lens, window, used) = form
+    if used is not None and used != key.shape[2]:
         key, value = key[:, :, :used], value[:, :, :used]
+    batch, heads, queries, dim = query.shape
     out = query.new_empty(batch, queries, heads, dim)
     attention(
         query, key, value, causal=causal, scale=given.get("scaling"), kv_starts=starts,
@@ -150,27 +102,48 @@ def tuned_attention(
     return out, None
 
 
-def _is_causal_without_mask(module: nn.Module, queries: int, given: dict[str, Any]) -> bool:
+def _takes_keywords(given: dict[str, Any]) -> bool:
+    for name, value in given.items():
+        if value is not None and name not in KNOWN_KEYWORDS:
+            return False
+    scale = given.get("scaling")
+    return (
+        not given.get("dropout")
+        and not given.get("output_attentions")  # SDPA says that it has none
+        and (scale is None or (isinstance(scale, (int, float)) and 0 < scale < math.inf))
+    )
+
+
+def _takes_tensors(module: nn.Module, query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if nn.functional.scaled_dot_product_attention is not _TORCH_SDPA:
+        return False
+    if not suits_kernels(query, key, value) or query.ndim != 4 or key.ndim != 4:
+        return False
+    (batch, heads, queries, dim), shape = query.shape, key.shape
+    return bool(
+        shape == value.shape
+        and shape[0] == batch
+        and shape[1] * getattr(module, "num_key_value_groups", 1) == heads
+        and 0 < shape[3] == dim <= MOST_DIM
+        and queries > 0
+        and shape[2] > 0
+    )
+
+
+def _form(
+    module: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None, given: dict[str, Any]
+) -> tuple[bool, Bounds] | None:
+    """Whether the call is causal, and its bounds. None if those cannot say what SDPA would do."""
+    batch, _, queries, _ = query.shape
+    if mask is not None:
+        bounds = bounds_of(mask)
+        if bounds is None or mask.shape != (batch, 1, queries, key.shape[2]):
+            return None
+        return True, bounds
     asked = given.get("is_causal")
-    return bool(queries > 1 and (getattr(module, "is_causal", True) if asked is None else asked))
-
-
-def _eager(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    given: dict[str, Any],
-) -> Any:
-    """The model's own function, which adds its mask to the scores."""
-    if mask is None and _is_causal_without_mask(module, query.shape[2], given):
-        mask = query.new_ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool).tril()
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.where(mask, query.new_zeros(()), torch.finfo(query.dtype).min)
-    own = sys.modules[type(module).__module__].eager_attention_forward
-    return own(module, query, key, value, mask, **given)
-
-
-AttentionInterface.register(NAME, tuned_attention)
-AttentionMaskInterface.register(NAME, tuned_mask)
+    if not (getattr(module, "is_causal", True) if asked is None else asked):
+        return False, Bounds()
+    if queries == 1:
+        return True, bounds_of_all(key, given.get("sliding_window"))
+    # As in SDPA, the first query is at the first key: a static cache's later slots are empty.
+    return (True, Bounds(used=queries)) if queries <= key.shape[2] else None

@@ -1,115 +1,146 @@
-"""What a module's `forward` computes, as a formula that can be compared with a known one.
-
-It is traced with symbols, so a `forward` that branches on its input has no formula.
-"""
+"""Formulas, and the symbols that build one when they stand in for tensors."""
 
 from __future__ import annotations
 
-import copy
-import inspect
-import itertools
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
-from torch import fx, nn
 
-Formula = Any  # a number, a name, or a tuple of a function's name and its operands
+Formula = Any  # a constant, or a tuple of a function's name and its operands
 
 X = ("input",)
 _SYNONYMS = {"multiply": "mul", "truediv": "div", "true_divide": "div"}
-_DEFAULTS = {"inplace": False, "approximate": "none"}
+_DEFAULTS = (("inplace", False), ("approximate", "none"))
 _KEYWORDS = {"mean": ("dim", "keepdim"), "chunk": ("chunks", "dim")}  # that may come by position
+_CASTS = ("to", "type", "float", "type_as")
+FUNCTIONS = frozenset((
+    *_SYNONYMS, "add", "chunk", "div", "gelu", "layer_norm", "linear", "mean", "mul", "pow",
+    "rms_norm", "rsqrt", "silu", "sqrt", "square",
+))  # fmt: skip
 
 
-class _Tracer(fx.Tracer):
-    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        """Layers are called as they are, whatever they are. Activations are looked into."""
-        return bool(tensors_of(module) or module._forward_hooks or module._forward_pre_hooks)
+class Untraceable(BaseException):
+    """The code did what no formula can say. It is no `Exception`, which that code might catch."""
 
 
-def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Not its `state_dict`, which may gather or repack them."""
-    return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+class Opaque:
+    """A stand-in that answers no question, so that code cannot branch on it unnoticed."""
 
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Untraceable
 
-def takes_one_tensor(module: nn.Module) -> bool:
-    return len(inspect.signature(module.forward).parameters) == 1
+    __bool__ = __eq__ = __ne__ = __hash__ = __repr__ = __len__ = __iter__ = _refuse
+    __setattr__ = __delattr__ = _refuse
 
 
 def term(function: str, *operands: Formula, **keywords: Formula) -> Formula:
-    """In one spelling, whichever the source has."""
+    """A function of its operands, in one spelling whichever the source has."""
     function = _SYNONYMS.get(function, function)
     if function == "square" or (function == "mul" and operands[0] == operands[1]):
         return term("pow", operands[0], 2)
-    if function == "div" and _is(operands[1], "sqrt"):
+    if function == "div" and is_call(operands[1], "sqrt") and not keywords:
         return term("mul", operands[0], term("rsqrt", operands[1][1]))
-    if function in ("add", "mul"):
+    if function in ("add", "mul") and not keywords:
         operands = tuple(sorted(operands, key=repr))
     if function in _KEYWORDS:
         keywords |= dict(zip(_KEYWORDS[function], operands[1:], strict=False))
         operands = operands[:1]
-    given = sorted(pair for pair in keywords.items() if pair not in _DEFAULTS.items())
+    given = sorted(pair for pair in keywords.items() if pair not in _DEFAULTS)
     return (function, *operands, *given)
 
 
-def formula_of(module: nn.Module) -> Formula | None:
-    """Without casts that lose nothing. None unless it is the same in training and evaluation."""
-    modes = {each: each.training for each in module.modules()}
-    try:
-        first, second = _traced(module, training=False), _traced(module, training=True)
-    except Exception:  # anyone's code has run on symbols, and may raise anything
-        return None
-    finally:
-        for each, mode in modes.items():
-            each.training = mode
-    return first if first == second else None
+def is_call(formula: Formula, function: str) -> bool:
+    return isinstance(formula, tuple) and formula[:1] == (function,)
 
 
 def parts_of(formula: Formula) -> list[Formula]:
-    """Itself and all that is in it, outermost first."""
+    """The formula and all that is in it, outermost first."""
     inner = formula if isinstance(formula, tuple) else ()
     return [formula, *(part for each in inner for part in parts_of(each))]
 
 
-def _traced(module: nn.Module, training: bool) -> Formula:
-    for each in module.modules():  # `train` itself may merge or split a layer's weights
-        each.training = training
-    twin = copy.copy(module)
-    nodes = _Tracer().trace(twin).nodes
-    if any(value is not vars(module).get(name) for name, value in vars(twin).items()):
-        raise ValueError("it stores something")
-    values: dict[fx.Node, Formula] = {}
-    for node in nodes:
-        operands, keywords = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-        name = getattr(node.target, "__name__", node.target)
-        if node.op == "output":
-            return operands[0]
-        if not node.users:  # it is there for its effect, as `x.mul_(2)` is
-            raise ValueError(node)
-        if node.op == "placeholder":
-            values[node] = X
-        elif node.op in ("get_attr", "call_module"):
-            values[node] = term("own", node.target, *operands, **keywords)
-        elif node.op == "call_function" and not _is_torch(node.target):
-            raise ValueError(node)
-        elif _is_harmless_cast(name, [*operands[1:], *keywords.values()]):
-            values[node] = operands[0]
-        else:
-            values[node] = term(name, *operands, **keywords)
-    raise ValueError(module)
+class Tape:
+    """The steps that traced code took, in order, and whether it cast anything."""
+
+    def __init__(self) -> None:
+        self.steps: list[Formula] = []
+        self.has_casts = False
+
+    def apply(self, function: str, *operands: Any, **keywords: Any) -> Any:
+        if "out" in keywords or keywords.get("inplace") or (function == "silu" and operands[1:]):
+            raise Untraceable
+        symbols = [each for each in (*operands, *keywords.values()) if isinstance(each, Symbol)]
+        formula = term(
+            function, *map(_plain, operands), **{k: _plain(v) for k, v in keywords.items()}
+        )
+        wide = any(each.is_fp32 for each in symbols)
+        if function == "chunk":
+            count = dict(formula[2:])["chunks"]
+            return tuple(self.apply("piece", Symbol(self, formula, wide), i) for i in range(count))
+        self.steps.append(formula)
+        return Symbol(self, formula, wide)
 
 
-def _is(formula: Formula, function: str) -> bool:
-    return isinstance(formula, tuple) and formula[0] == function
+class _OwnType(Opaque):
+    """The dtype of the input and the weights, whichever that is."""
 
 
-def _is_torch(function: Any) -> bool:
-    return (function.__module__ or "").partition(".")[0] in ("torch", "_operator", "builtins")
+_OWN_TYPE = _OwnType()
 
 
-def _is_harmless_cast(name: str, targets: list[Formula]) -> bool:
-    """To fp32, or to the type of another of its tensors."""
-    if name in ("to", "type") and len(targets) == 1:
-        (target,) = targets
-        return target == torch.float32 or (_is(target, "getattr") and target[2] == "dtype")
-    return name in ("float", "type_as")
+class Symbol(Opaque):
+    """A tensor, which has either the input's dtype or fp32. Casts between the two leave no term."""
+
+    tape: Tape
+    formula: Formula
+    is_fp32: bool
+
+    def __init__(self, tape: Tape, formula: Formula, is_fp32: bool = False) -> None:
+        vars(self).update(tape=tape, formula=formula, is_fp32=is_fp32)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "dtype":
+            return torch.float32 if self.is_fp32 else _OWN_TYPE
+        if name in _CASTS:
+            return self._cast
+        if name in FUNCTIONS:
+            return partial(self.tape.apply, name, self)
+        raise Untraceable
+
+    def _cast(self, dtype: Any = torch.float32) -> Symbol:
+        dtype = dtype.dtype if isinstance(dtype, Symbol) else dtype
+        if dtype is not torch.float32 and dtype is not _OWN_TYPE:
+            raise Untraceable
+        self.tape.has_casts = True
+        return Symbol(self.tape, self.formula, dtype is torch.float32)
+
+    def __add__(self, other: Any) -> Any:
+        return self.tape.apply("add", self, other)
+
+    def __mul__(self, other: Any) -> Any:
+        return self.tape.apply("mul", self, other)
+
+    def __truediv__(self, other: Any) -> Any:
+        return self.tape.apply("div", self, other)
+
+    def __pow__(self, other: Any) -> Any:
+        return self.tape.apply("pow", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+    __iadd__ = __imul__ = __itruediv__ = __ipow__ = Opaque._refuse
+
+
+def is_constant(value: Any) -> bool:
+    """Whether a value can never change."""
+    if type(value) in (tuple, torch.Size):
+        return all(map(is_constant, value))
+    return value is None or type(value) in (bool, int, float, str, torch.dtype)
+
+
+def _plain(operand: Any) -> Formula:
+    if isinstance(operand, Symbol):
+        return operand.formula
+    if not is_constant(operand):
+        raise Untraceable
+    return operand

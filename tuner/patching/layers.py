@@ -1,239 +1,190 @@
-"""The tuned layers, and how each is recognised.
+"""The tuned layers: the formula that each stands for, and the operators that it calls.
 
-A layer is tuned by giving it a subclass of its own class, so it keeps its parameters, its hooks
-and its place in the model. No weight is copied or fused, so none can come apart from its twin.
+No weight is copied or fused, so none can come apart from the model's own.
 """
 
 from __future__ import annotations
 
-import copy
+import inspect
 import itertools
 import sys
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
+from torch import nn
 
-from tuner.patching.formulas import (
-    Formula,
-    X,
-    formula_of,
-    parts_of,
-    takes_one_tensor,
-    tensors_of,
-    term,
-)
+from tuner.patching.conditions import suits_kernels
+from tuner.patching.formulas import Formula, X, is_call, parts_of, term
+from tuner.patching.forwards import Facts, TunedForward
+from tuner.patching.tracing import Trace, attribute
 from tuner.runtime.elementwise import gelu, swiglu
 from tuner.runtime.functions import gemm
 from tuner.runtime.reductions import layer_norm, rms_norm
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_PLAIN = (Tensor, nn.Parameter, FakeTensor)  # a subclass, such as a quantised weight, is not
-
-Facts = dict[str, Any]
-
-_CLASSES: dict[tuple[type, type], type[Tuned]] = {}
+_WEIGHT, _BIAS = term("own", "weight"), term("own", "bias")
+_FORMS = ("silu", "none", "tanh")  # SiLU, or else GELU's approximation
 
 
-class NotProvenError(Exception):
-    """Why a module is left as it is."""
+class TunedLinear(TunedForward):
+    kind, refusal = "linear", "its forward is overridden"
+
+    @staticmethod
+    def resembles(module: nn.Module) -> bool:
+        return isinstance(module, nn.Linear)
+
+    @staticmethod
+    def facts_of(trace: Trace) -> Facts | None:
+        for bias in (None, _BIAS):
+            if trace.formula == term("linear", X, _WEIGHT, bias) and not trace.tape.has_casts:
+                return (bias is not None,)
+        return None
+
+    @staticmethod
+    def run(module: nn.Module, x: Any, facts: Facts) -> Any:
+        weight, bias = attribute(module, "weight"), attribute(module, "bias") if facts[0] else None
+        if not suits_kernels(x, weight, bias):
+            return None
+        shape = weight.shape
+        if len(shape) != 2 or not x.ndim or x.shape[-1] != shape[1]:
+            return None
+        return gemm(x, weight, bias) if bias is None or bias.shape == (shape[0],) else None
 
 
-def suits_kernels(x: Any, *others: Tensor | None) -> bool:
-    """Asked at every call, since a model may be cast, moved or quantised after it is patched."""
-    if type(x) not in _PLAIN or x.dtype not in FLOATS or x.is_nested or x.layout != torch.strided:
+class TunedLayerNorm(TunedForward):
+    kind, refusal = "norm", "its forward is no plain layer norm over one dimension"
+
+    @staticmethod
+    def resembles(module: nn.Module) -> bool:
+        return isinstance(module, nn.LayerNorm)
+
+    @staticmethod
+    def facts_of(trace: Trace) -> Facts | None:
+        match trace.formula:
+            case ("layer_norm", x, (int(width),), weight, bias, float(eps) | int(eps)):
+                if x == X and weight in (None, _WEIGHT) and bias in (None, _BIAS) and eps >= 0:
+                    return width, weight is not None, bias is not None, float(eps)
+        return None
+
+    @staticmethod
+    def run(module: nn.Module, x: Any, facts: Facts) -> Any:
+        width, has_weight, has_bias, eps = facts
+        weight = attribute(module, "weight") if has_weight else None
+        bias = attribute(module, "bias") if has_bias else None
+        if suits_kernels(x, weight, bias) and _span_rows(x, width, weight, bias):
+            return layer_norm(x, weight, bias, eps)
+        return None
+
+
+class TunedRmsNorm(TunedForward):
+    kind, refusal = "norm", "its forward is no plain RMS norm"
+
+    @staticmethod
+    def resembles(module: nn.Module) -> bool:
+        return "norm" in type(module).__name__.lower() and not module._modules
+
+    @staticmethod
+    def facts_of(trace: Trace) -> Facts | None:
+        match trace.formula:
+            case ("rms_norm", x, (int(width),), weight, float(eps) | int(eps)):
+                if x == X and weight in (None, _WEIGHT) and eps >= 0:
+                    return width, weight is not None, float(eps), 0.0
+        numbers = [part for part in parts_of(trace.formula) if type(part) in (int, float)]
+        for number, offset in itertools.product(numbers, (None, *numbers, 0)):
+            if number >= 0 and trace.formula in _rms_norms(number, offset):
+                return None, offset is not None, float(number), float(offset or 0)
+        return None
+
+    @staticmethod
+    def run(module: nn.Module, x: Any, facts: Facts) -> Any:
+        width, has_weight, eps, offset = facts
+        weight = attribute(module, "weight") if has_weight else None
+        if suits_kernels(x, weight) and _span_rows(x, width, weight, None):
+            return rms_norm(x, weight, eps, weight_offset=offset)
+        return None
+
+
+def _span_rows(x: Any, width: int | None, weight: Any, bias: Any) -> bool:
+    """Whether a norm's weights have one value for each of a row's, and are not broadcast."""
+    if not x.ndim:
         return False
-    for other in others:
-        if other is not None and (type(other) not in _PLAIN or other.dtype != x.dtype):
-            return False
-    if x.is_cuda:
-        return not torch.is_autocast_enabled("cuda")
-    return bool(x.is_cpu) and not torch.is_autocast_enabled("cpu")
-
-
-class Tuned(nn.Module):
-    """The first base of a tuned layer's class. The second is its own, which runs what we cannot."""
-
-    kind: ClassVar[str]
-    tuned_facts: Facts
-
-    @staticmethod
-    def facts_of(module: nn.Module) -> Facts | None:
-        """What `forward` must know; None for another kind of module, or `NotProvenError`."""
-        raise NotImplementedError
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """Its class has no name to be imported by."""
-        return _blank, type(self).__bases__, self.__getstate__()
-
-
-def tuned_class(layer: type[Tuned], original: type[nn.Module]) -> type[Tuned]:
-    if (bases := (layer, original)) not in _CLASSES:
-        _CLASSES[bases] = type(f"Tuned{original.__name__}", bases, {})
-    return _CLASSES[bases]
-
-
-def _blank(layer: type[Tuned], original: type[nn.Module]) -> Tuned:
-    if "transformers" in sys.modules:  # the config that is pickled with it may name our attention
-        with suppress(ImportError):
-            import_module("tuner.patching.attention")
-    return object.__new__(tuned_class(layer, original))
-
-
-def _check_unchanged(module: nn.Module, base: type[nn.Module] | None = None) -> None:
-    if "forward" in vars(module) or (base and type(module).forward is not base.forward):
-        raise NotProvenError("its forward is overridden")
-    if nn.utils.parametrize.is_parametrized(module):
-        raise NotProvenError("its weight is parametrised")
-    for name, tensor in module.named_parameters(recurse=False):
-        if type(tensor) not in _PLAIN:
-            raise NotProvenError(f"its {name} is a {type(tensor).__name__}")
-        if tensor.dtype not in FLOATS:
-            raise NotProvenError(f"its {name} is {tensor.dtype}")
-
-
-class TunedLinear(Tuned):
-    kind = "linear"
-    weight: Tensor
-    bias: Tensor | None
-
-    @staticmethod
-    def facts_of(module: nn.Module) -> Facts | None:
-        if not isinstance(module, nn.Linear):
-            return None
-        _check_unchanged(module, nn.Linear)
-        return {}
-
-    def forward(self, input: Tensor) -> Any:
-        weight, bias = self.weight, self.bias
-        if suits_kernels(input, weight, bias):
-            return gemm(input, weight, bias)
-        return super().forward(input)
-
-
-class TunedLayerNorm(Tuned):
-    kind = "norm"
-    weight: Tensor | None
-    bias: Tensor | None
-    eps: float
-
-    @staticmethod
-    def facts_of(module: nn.Module) -> Facts | None:
-        if not isinstance(module, nn.LayerNorm):
-            return None
-        _check_unchanged(module, nn.LayerNorm)
-        if len(module.normalized_shape) != 1:
-            raise NotProvenError("it spans several dimensions")
-        return {}
-
-    def forward(self, input: Tensor) -> Any:
-        weight, bias = self.weight, self.bias
-        if suits_kernels(input, weight, bias):
-            return layer_norm(input, weight, bias, self.eps)
-        return super().forward(input)
-
-
-class TunedRmsNorm(Tuned):
-    kind = "norm"
-
-    @staticmethod
-    def facts_of(module: nn.Module) -> Facts | None:
-        if "norm" not in type(module).__name__.lower() or next(module.children(), None):
-            return None
-        if isinstance(module, nn.RMSNorm):
-            _check_unchanged(module, nn.RMSNorm)
-            if len(module.normalized_shape) != 1 or module.eps is None:
-                raise NotProvenError("it spans several dimensions, or has no eps")
-            return {"eps": float(module.eps), "offset": 0.0, "weighted": module.elementwise_affine}
-        _check_unchanged(module)
-        formula = formula_of(module) if takes_one_tensor(module) else None
-        numbers = {float(part): part for part in parts_of(formula) if type(part) in (int, float)}
-        for eps, offset in itertools.product(numbers.values(), (None, 0, *numbers.values())):
-            if formula in _rms_norms(eps, offset) and _keeps_its_type(module):
-                weighted = offset is not None
-                return {"eps": float(eps), "offset": float(offset or 0), "weighted": weighted}
-        raise NotProvenError("its forward is no plain RMS norm")
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        facts = self.tuned_facts
-        weight: Any = self.weight if facts["weighted"] else None
-        if len(args) == 1 and not kwargs and suits_kernels(args[0], weight):
-            return rms_norm(args[0], weight, facts["eps"], weight_offset=facts["offset"])
-        return super().forward(*args, **kwargs)
+    row = (x.shape[-1],)
+    return (
+        (width is None or width == row[0])
+        and (weight is None or weight.shape == row)
+        and (bias is None or bias.shape == row)
+    )
 
 
 def _rms_norms(eps: float, offset: float | None) -> list[Formula]:
-    """With no offset, there is no weight."""
-    scale = term("rsqrt", term("add", term("mean", term("pow", X, 2), -1, True), eps))
+    """The ways to write an RMS norm. With no offset, there is no weight."""
+    total = term("add", term("mean", term("pow", X, 2), -1, True), eps)
+    weight = term("add", _WEIGHT, offset) if offset else _WEIGHT
+    scales = term("rsqrt", total), term("pow", total, -0.5)
     if offset is None:
-        return [term("mul", X, scale)]
-    weight = term("add", term("own", "weight"), offset) if offset else term("own", "weight")
-    orders = itertools.permutations((X, scale, weight))
-    return [term("mul", term("mul", first, second), third) for first, second, third in orders]
+        return [term("mul", X, scale) for scale in scales]
+    return [
+        term("mul", term("mul", first, second), third)
+        for scale in scales
+        for first, second, third in itertools.permutations((X, scale, weight))
+    ]
 
 
-def _keeps_its_type(module: nn.Module) -> bool:
-    """A formula leaves out casts. Also, any weight must be a vector, and not a single number."""
-    own = {
-        name: torch.empty(tensor.shape, dtype=torch.bfloat16, device="meta")
-        for name, tensor in tensors_of(module).items()
-    }
-    shape = own["weight"].shape if "weight" in own else (2,)
-    if len(shape) != 1 or shape[0] < 2:
-        return False
-    x = torch.empty(1, *shape, dtype=torch.bfloat16, device="meta")
-    twin = copy.copy(module)  # with tensors of its own, and called past any hooks
-    vars(twin).update(own)
-    return bool(twin.forward(x).dtype == x.dtype)
+class TunedMlp(TunedForward):
+    """`down(activation(gate(x)) * up(x))`. Its layers are called, and are tuned by themselves."""
 
-
-class TunedMlp(Tuned):
-    """`down(activation(gate(x)) * up(x))`. Its three layers are called, and tuned by themselves."""
-
-    kind = "mlp"
+    kind, refusal = "mlp", "its forward is no plain gated MLP with SiLU or GELU"
 
     @staticmethod
-    def facts_of(module: nn.Module) -> Facts | None:
-        layers = [name for name, child in module.named_children() if tensors_of(child)]
-        linears = sum(isinstance(each, nn.Linear) for each in module.children())
+    def resembles(module: nn.Module) -> bool:
+        layers = sum(next(child.parameters(), None) is not None for child in module.children())
+        linears = sum(isinstance(child, nn.Linear) for child in module.children())
         is_named = any(word in type(module).__name__.lower() for word in ("mlp", "feedforward"))
-        if len(layers) not in (2, 3) or not (is_named or linears == 3):
-            return None
-        if not takes_one_tensor(module):
-            return None
-        _check_unchanged(module)
-        formula = formula_of(module)
-        for (down, *inner), form in itertools.product(itertools.permutations(layers), _FORMS):
-            if formula == term("own", down, _gated(inner, form)):
-                return {"down": down, "inner": tuple(inner), "form": form}
-        raise NotProvenError("its forward is no plain gated MLP with SiLU or GELU")
+        return layers in (2, 3) and (is_named or linears == 3) and takes_one_tensor(module)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        (x,), facts = (*args, *kwargs.values()), self.tuned_facts
-        parts, form = [getattr(self, name)(x) for name in facts["inner"]], facts["form"]
-        gate, up = parts if len(parts) == 2 else parts[0].chunk(2, -1)
-        if suits_kernels(gate, up) and gate.shape == up.shape:
+    @staticmethod
+    def facts_of(trace: Trace) -> Facts | None:
+        """The activation, whether the gate comes first, and the layers in the order of calls."""
+        layers = [step[1] for step in trace.tape.steps if is_call(step, "layer")]
+        if len(layers) not in (2, 3) or trace.tape.has_casts:
+            return None
+        parts = [term("layer", name, X) for name in layers[:-1]]
+        if len(parts) == 1:
+            parts = [term("piece", term("chunk", parts[0], 2, -1), half) for half in (0, 1)]
+        for form, gate_first in itertools.product(_FORMS, (True, False)):
+            gate, up = parts if gate_first else parts[::-1]
+            gate = term("silu", gate) if form == "silu" else term("gelu", gate, approximate=form)
+            if trace.formula == term("layer", layers[-1], term("mul", gate, up)):
+                return form, gate_first, *layers
+        return None
+
+    @staticmethod
+    def run(module: nn.Module, x: Any, facts: Facts) -> Any:
+        form, gate_first, *inner, down = facts
+        parts = [attribute(module, name)(x) for name in inner]
+        first, second = parts if len(parts) == 2 else parts[0].chunk(2, -1)
+        gate, up = (first, second) if gate_first else (second, first)
+        if suits_kernels(gate, up) and gate.ndim and gate.shape == up.shape:
             mixed = swiglu(gate, up) if form == "silu" else gelu(gate, form) * up
         elif form == "silu":
             mixed = nn.functional.silu(gate) * up
         else:
             mixed = nn.functional.gelu(gate, approximate=form) * up
-        return getattr(self, facts["down"])(mixed)
+        return attribute(module, down)(mixed)
 
 
-_FORMS = ("silu", "none", "tanh")  # or else GELU's approximation
+LAYERS: tuple[type[TunedForward], ...] = (TunedLinear, TunedLayerNorm, TunedRmsNorm, TunedMlp)
 
 
-def _gated(inner: list[str], form: str) -> Formula:
-    """From two layers, or from the halves of one."""
-    parts = [term("own", name, X) for name in inner]
-    if len(parts) == 1:
-        parts = [term("getitem", term("chunk", parts[0], 2, -1), half) for half in (0, 1)]
-    gate = term("silu", parts[0]) if form == "silu" else term("gelu", parts[0], approximate=form)
-    return term("mul", gate, parts[1])
+def takes_one_tensor(module: nn.Module) -> bool:
+    return len(inspect.signature(type(module).forward).parameters) == 2  # with `self`
 
 
-LAYERS: tuple[type[Tuned], ...] = (TunedLinear, TunedLayerNorm, TunedRmsNorm, TunedMlp)
+def _blank(layer: type[TunedForward], original: type[nn.Module]) -> nn.Module:
+    """Start a patched module, for the pickles of version 0.1, which name this function."""
+    if "transformers" in sys.modules:  # the config that is pickled with it may name our attention
+        with suppress(ImportError):
+            import_module("tuner.patching.by_name")
+    module = object.__new__(original)
+    layer(module).install()
+    return module

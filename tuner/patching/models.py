@@ -5,19 +5,25 @@ from __future__ import annotations
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import nn
 
-from tuner.patching.layers import LAYERS, NotProvenError, Tuned, tuned_class
+from tuner.patching.conditions import ATTENTION_MARK, FLOATS, PLAIN
+from tuner.patching.forwards import TunedForward, free_slot, tuned_forward_of
+from tuner.patching.layers import LAYERS, takes_one_tensor
+from tuner.patching.uses import bypassed_children
 
 KINDS = ("linear", "norm", "mlp", "attention")
 Patterns = str | Iterable[str] | None
 
-_EXCLUDED = "it is left out by include or exclude"
+# A module's name, the module, its kind, and either how to change it or why it cannot be changed.
+_Candidate = tuple[str, nn.Module, str, Callable[[], None] | str]
 
 
 @dataclass(frozen=True)
@@ -46,46 +52,39 @@ def patch(model: nn.Module, include: Patterns = None, exclude: Patterns = None) 
     modules, which stand for all that is inside them: "lm_head", "layers.0", "*_proj".
     """
     modules = _modules(model)
-    choice = _Choice(include, exclude, list(modules))
-    report, layers = PatchReport(), []
-    for name, module in modules.items():
-        if isinstance(module, Tuned):
-            report.skipped[name] = "it is patched already"
-            continue
-        try:
-            layer, facts = _recognised(module)
-        except NotProvenError as error:
-            report.skipped[name] = str(error)
-            continue
-        if layer is not None and choice.takes(name, layer.kind):
-            layers.append((module, layer, facts))
-            report.changed[name] = layer.kind
-        elif layer is not None:
-            report.skipped[name] = _EXCLUDED
-    _patch_attention(modules, choice, report)
-    for module, layer, facts in layers:
-        module.__class__ = tuned_class(layer, type(module))
-        vars(module)["tuned_facts"] = facts
+    choice, report = _Choice(include, exclude, list(modules)), PatchReport()
+    changes: list[tuple[nn.Module, Callable[[], None]]] = []
+    for name, module, kind, outcome in (*_layers(modules), *_attention(model)):
+        if isinstance(outcome, str):
+            report.skipped[name] = outcome
+        elif choice.takes(name, kind):
+            changes.append((module, outcome))
+            report.changed[name] = kind
+        else:
+            report.skipped[name] = "it is left out by include or exclude"
+    for name in report.changed:  # attention may have weights of its own, which no layer takes
+        report.skipped.pop(name, None)
+    with _undone_on_error(module for module, _ in changes):
+        for _, change in changes:
+            change()
     return report
 
 
 def unpatch(model: nn.Module) -> None:
     """Undo `patch`, on the model that it changed or on a copy of that."""
-    modules = _modules(model)
-    for module in modules.values():
-        if isinstance(module, Tuned):
-            del module.tuned_facts
-            module.__class__ = type(module).__bases__[1]
-    for owner, _ in _attention_users(modules):
-        if owner.config._attn_implementation == "tuner":
-            owner.set_attn_implementation({"": "sdpa"})  # the only one that `patch` replaces
+    modules = _modules(model).values()
+    with _undone_on_error(modules):
+        for module in modules:
+            if forward := tuned_forward_of(module):
+                forward.remove()
+            vars(module).pop(ATTENTION_MARK, None)
 
 
 def register_attention() -> str:
     """Let transformers take `attn_implementation="tuner"`, and return that name."""
-    from tuner.patching import attention
+    from tuner.patching import by_name
 
-    return attention.NAME
+    return by_name.NAME
 
 
 def _modules(model: Any) -> dict[str, nn.Module]:
@@ -94,13 +93,66 @@ def _modules(model: Any) -> dict[str, nn.Module]:
     return dict(model.named_modules())
 
 
-def _recognised(module: nn.Module) -> tuple[type[Tuned] | None, dict[str, Any]]:
-    for layer in LAYERS:
-        if (facts := layer.facts_of(module)) is not None:
-            return layer, facts
-    if next(module.parameters(recurse=False), None) is not None:
-        raise NotProvenError(f"there is no tuned {type(module).__name__}")
-    return None, {}
+@contextmanager
+def _undone_on_error(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Give the modules their attributes back if the block does not finish, as after Ctrl-C."""
+    before = [(vars(module), dict(vars(module))) for module in modules]
+    try:
+        yield
+    except BaseException:
+        for attributes, saved in before:
+            attributes.update(saved)
+            for name in attributes.keys() - saved.keys():
+                del attributes[name]
+        raise
+
+
+def _layers(modules: dict[str, nn.Module]) -> Iterator[_Candidate]:
+    """Each module that looks like a tuned layer, or has weights."""
+    bypassed = {id(child) for parent in modules.values() for child in bypassed_children(parent)}
+    for name, module in modules.items():
+        layer = next((layer for layer in LAYERS if layer.resembles(module)), None)
+        if id(module) in bypassed:
+            yield name, module, "linear", "its parent reads its weights, and never calls it"
+        elif layer is not None:
+            forward = layer(module)
+            yield name, module, layer.kind, _refusal(module, forward) or forward.install
+        elif next(module.parameters(recurse=False), None) is not None:
+            yield name, module, "", f"there is no tuned {type(module).__name__}"
+
+
+def _refusal(module: nn.Module, forward: TunedForward) -> str | None:
+    """Why a layer, as it is now, would not reach its kernel."""
+    if tuned_forward_of(module):
+        return "it is patched already"
+    if free_slot(module) is None:
+        return "its forward is overridden"
+    if nn.utils.parametrize.is_parametrized(module):
+        return "its weight is parametrised"
+    for name, tensor in module.named_parameters(recurse=False):
+        if type(tensor) not in PLAIN:
+            return f"its {name} is a {type(tensor).__name__}"
+        if tensor.dtype not in FLOATS:
+            return f"its {name} is {tensor.dtype}"
+        if tensor.layout != torch.strided:
+            return f"its {name} is {tensor.layout}"
+        if forward.kind == "norm" and (tensor.ndim != 1 or len(tensor) < 2):
+            return f"its {name} is no vector"
+    return None if takes_one_tensor(module) and forward.prove(module) else forward.refusal
+
+
+def _attention(model: nn.Module) -> Iterator[_Candidate]:
+    if "transformers.modeling_utils" not in sys.modules:
+        return
+    try:
+        from tuner.patching.attention_modules import attention_modules
+    except ImportError as error:
+        for name, module in model.named_modules():
+            if type(module).__name__.endswith("Attention") and hasattr(module, "config"):
+                yield name, module, "attention", f"it needs a later transformers ({error})"
+        return
+    for found in attention_modules(model):
+        yield found.name, found.module, "attention", found.refusal or found.mark
 
 
 class _Choice:
@@ -130,35 +182,3 @@ class _Choice:
 
 def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*") or fnmatchcase(name, pattern)
-
-
-def _attention_users(modules: dict[str, nn.Module]) -> Iterator[tuple[Any, list[str]]]:
-    """Each transformers model with a config of its own, and the attention modules that read it."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    owners = {id(m.config): m for m in reversed(modules.values()) if isinstance(m, base)}
-    for owner in owners.values():
-        names = [
-            name
-            for name, module in modules.items()
-            if "attention" in type(module).__name__.lower()
-            and getattr(module, "config", None) is owner.config
-        ]
-        if names:
-            yield owner, names
-
-
-def _patch_attention(modules: dict[str, nn.Module], choice: _Choice, report: PatchReport) -> None:
-    """The config names one implementation for all its layers."""
-    for owner, names in _attention_users(modules):
-        try:
-            from tuner.patching.attention import NAME, refusal
-        except ImportError as error:
-            report.skipped.update(dict.fromkeys(names, f"it needs a later transformers ({error})"))
-            continue
-        reason = refusal(owner) if all(choice.takes(n, "attention") for n in names) else _EXCLUDED
-        if reason is None:
-            owner.set_attn_implementation({"": NAME})
-        if owner.config._attn_implementation == NAME and reason is None:
-            report.changed.update(dict.fromkeys(names, "attention"))
-        else:
-            report.skipped.update(dict.fromkeys(names, reason or "transformers cannot switch it"))

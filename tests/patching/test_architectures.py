@@ -1,0 +1,126 @@
+"""Models that branch on their attention's name, or pass it more than the kernel takes."""
+
+import copy
+
+import pytest
+import transformers
+
+import tuner
+from tests.patching.test_transformers import (
+    WINDOWS,
+    assert_near,
+    build,
+    generated,
+    patched,
+    prompts,
+)
+
+LATENT = {
+    "num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8, "head_dim": 8, "v_head_dim": 16, "first_k_dense_replace": 2,
+}  # fmt: skip
+SHARED_KV = {
+    "num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 6, "global_head_dim": 16,
+    "layer_types": WINDOWS["layer_types"] * 2, "vocab_size_per_layer_input": 128,
+    "hidden_size_per_layer_input": 8,
+}  # fmt: skip
+SPARSE = LATENT | {"index_topk": 3, "index_n_heads": 2, "index_head_dim": 16}
+
+
+def tuned(stock, how):
+    model = copy.deepcopy(stock)
+    if how == "patch":
+        tuner.patch(model)
+    else:
+        model.set_attn_implementation(tuner.register_attention())
+    return model
+
+
+@pytest.mark.parametrize("how", ["patch", "name"])
+def test_shared_kv_layers_drop_queries_as_in_the_stock_model(how, calls):
+    stock, inputs = build("gemma4_text", **SHARED_KV), prompts(1, 5)
+    model = tuned(stock, how)
+    assert_near(*(each(**inputs, logits_to_keep=4).logits for each in (model, stock)))
+    assert_near(*(generated(each, inputs, "static") for each in (model, stock)))
+    looked_up = {"input_ids": inputs["input_ids"].repeat(1, 2), "prompt_lookup_num_tokens": 3}
+    assert_near(*(generated(each, looked_up, None) for each in (model, stock)))
+    assert calls["attention"]
+
+
+@pytest.mark.parametrize("how", ["patch", "name"])
+def test_sparse_attention_keeps_its_selection(how):
+    stock, inputs = build("deepseek_v32", **SPARSE), prompts(2, 9)
+    assert_near(tuned(stock, how)(**inputs).logits, stock(**inputs).logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "reason"),
+    [
+        ("deepseek_v3", LATENT | {"v_head_dim": 8}, "another head size"),
+        ("deepseek_v3", LATENT, None),
+        ("deepseek_v32", SPARSE, "takes indices"),
+        ("doge", {}, "mask of its own"),
+        ("gpt_neo", {"attention_types": [[["global"], 2]]}, "does not call"),
+        ("gpt2", {}, None),
+    ],
+)
+def test_attention_is_reported_as_changed_only_if_it_reaches_the_kernel(
+    family, fields, reason, calls
+):
+    stock, inputs = build(family, **fields), prompts(2, 9, (3,))
+    model, report = patched(stock)
+    assert_near(model(**inputs).logits, stock(**inputs).logits)
+    assert calls["attention"] == list(report.changed.values()).count("attention")
+    assert calls["attention"] == (0 if reason else 2)
+    assert reason is None or any(reason in each for each in report.skipped.values())
+
+
+def test_an_unknown_argument_goes_to_sdpa(fallbacks):
+    model, inputs = patched(build("llama"))[0], prompts(1, 5)
+    model(**inputs, novelty=None)
+    assert not fallbacks
+    model(**inputs, novelty=1)
+    assert len(fallbacks) == 2
+
+
+def test_the_name_patches_attention_until_another_is_chosen(calls):
+    model, inputs = build("llama", implementation=tuner.register_attention()), prompts(2, 5, (1,))
+    ours = model(**inputs).logits
+    assert calls == {"attention": 2}
+    model.set_attn_implementation("sdpa")
+    assert_near(ours, model(**inputs).logits)
+    assert calls == {"attention": 2}
+
+
+def test_a_config_that_is_given_the_name_directly_is_still_right():
+    stock, inputs = build("gemma4_text", **SHARED_KV), prompts(1, 5)
+    model = copy.deepcopy(stock)
+    model.config._attn_implementation = tuner.register_attention()
+    assert_near(*(each(**inputs, logits_to_keep=4).logits for each in (model, stock)))
+
+
+def test_a_patched_model_follows_a_switch_of_implementation(calls):
+    model, inputs = patched(build("llama"))[0], prompts(2, 5)
+    model.set_attn_implementation("eager")
+    assert len(model(**inputs, output_attentions=True).attentions) == 2
+    assert not calls["attention"]
+    model.set_attn_implementation("sdpa")
+    model(**inputs)
+    assert calls["attention"] == 2
+
+
+@pytest.mark.parametrize("how", ["patch", "name"])
+def test_continuous_batching_gives_the_stock_tokens(how):
+    stock, requests = build("llama"), [[5, 6, 7, 8], [9, 10]]
+    settings = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1)
+
+    def tokens(model):
+        limits = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16)
+        done = model.generate_batch(
+            requests, settings, continuous_batching_config=limits, progress_bar=False
+        )
+        return sorted((each.prompt_ids, each.generated_tokens) for each in done.values())
+
+    expected = tokens(stock)
+    assert [len(new) for _, new in expected] == [3, 3]
+    assert tokens(tuned(stock, how)) == expected
