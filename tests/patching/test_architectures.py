@@ -7,6 +7,7 @@ import transformers
 
 import tuner
 from tests.patching.test_transformers import (
+    SIZES,
     WINDOWS,
     assert_near,
     build,
@@ -73,6 +74,13 @@ def test_attention_is_reported_as_changed_only_if_it_reaches_the_kernel(
     assert calls["attention"] == list(report.changed.values()).count("attention")
     assert calls["attention"] == (0 if reason else 2)
     assert reason is None or any(reason in each for each in report.skipped.values())
+
+
+def test_an_encoder_with_an_additive_mask_is_reported_as_skipped():
+    model = transformers.AutoModel.from_config(
+        transformers.AutoConfig.for_model("layoutlm", **SIZES)
+    )
+    assert "additive" in tuner.patch(model).skipped["encoder.layer.0.attention.self"]
 
 
 def test_an_unknown_argument_goes_to_sdpa(fallbacks):

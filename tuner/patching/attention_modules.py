@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import re
 import textwrap
 from collections.abc import Iterator
 from functools import cache
@@ -36,13 +37,14 @@ class Found(NamedTuple):
 
 
 def attention_modules(model: nn.Module) -> Iterator[Found]:
-    configs: dict[str, Any] = {}
+    owners: dict[str, Any] = {}
     for name, module in model.named_modules():
-        around = configs.get(name.rpartition(".")[0])
-        configs[name] = module.config if isinstance(module, PreTrainedModel) else around
-        config = getattr(module, "config", None) if configs[name] is None else configs[name]
+        around = owners.get(name.rpartition(".")[0])
+        owner = owners[name] = module if isinstance(module, PreTrainedModel) else around
+        config = getattr(module if owner is None else owner, "config", None)
         if _asks_registry(module) and config is not None:
-            yield Found(name, module, config, _refusal(module, getattr(module, "config", config)))
+            refusal = _refusal(module, getattr(module, "config", config))
+            yield Found(name, module, config, refusal or _mask_refusal(module, owner))
         elif around is not None and _has_attention_of_its_own(module):
             yield Found(name, module, config, "it does not call transformers' attention interface")
 
@@ -77,6 +79,24 @@ def _refusal(module: nn.Module, config: Any) -> str | None:
     forward = _parsed(inspect.unwrap(type(module).forward))
     reasons = [_call_refusal(module, forward, call) for call in _interface_calls(forward)]
     return reasons[-1] if reasons and all(reasons) else None
+
+
+def _mask_refusal(module: nn.Module, owner: nn.Module | None) -> str | None:
+    """Why the model around a module would never give it a mask that has bounds, or none at all."""
+    is_causal = getattr(module, "is_causal", True)
+    if not is_causal and getattr(module, "sliding_window", None):
+        return "its window is not causal"
+    source = "" if owner is None else _source(type(owner).forward)
+    if re.search(r"mask = .*finfo", source) and not re.search(r"create_\w+_mask", source):
+        return "its model makes an additive mask"
+    if not is_causal and re.search(r"\bcat\(\[[^\n]*_mask_mapping", source):
+        return "its model joins two masks"
+    return None
+
+
+@cache
+def _source(function: Any) -> str:
+    return ast.unparse(_parsed(inspect.unwrap(function)))
 
 
 @cache

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from tuner.patching.conditions import suits_kernels
+from tuner.patching.conditions import PLAIN, is_observed, suits_kernels
 from tuner.patching.formulas import Formula, X, is_call, parts_of, term
 from tuner.patching.forwards import Facts, TunedForward
 from tuner.patching.tracing import Trace, attribute
@@ -160,6 +160,8 @@ class TunedMlp(TunedForward):
 
     @staticmethod
     def run(module: nn.Module, x: Any, facts: Facts) -> Any:
+        if type(x) not in PLAIN or is_observed():
+            return None
         form, gate_first, *inner, down = facts
         parts = [attribute(module, name)(x) for name in inner]
         first, second = parts if len(parts) == 2 else parts[0].chunk(2, -1)

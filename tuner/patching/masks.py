@@ -75,7 +75,7 @@ def _shared_whole_rows(
 
 
 def _bounds_in(mask: Tensor, given: dict[str, Any]) -> Bounds | None:
-    _, heads, queries, keys = mask.shape
+    batch, heads, queries, keys = mask.shape
     window = given.get("local_size")
     if heads != 1 or mask.dtype != torch.bool:
         return None
@@ -91,7 +91,7 @@ def _bounds_in(mask: Tensor, given: dict[str, Any]) -> Bounds | None:
     end = int(end) if can_read else end
     if not isinstance(end, Tensor) and not 0 < end <= keys:
         return None
-    starts = mask.new_zeros(len(mask), dtype=torch.int32)
+    starts = torch.zeros(batch, dtype=torch.int32, device=mask.device)
     lens = (starts + end).int()
     if not is_plain:
         starts = mask[:, 0].any(1).to(torch.uint8).argmax(1).int()
