@@ -74,7 +74,7 @@ def test_flags_multiply_what_a_row_leaves_out(tmp_path):
         ("m,n,k\n", "lists no workloads"),
         ("m,n,k,n\n1,2,3,4", "two columns named n"),
         ("m,n,k\n1,2,3\n1,2", "line 3: gemm needs k"),
-        ("m,n,k\n1,4,096,3", "line 2: it has more cells"),
+        ("m,n,k\n1,4,8,3", "line 2: it has more cells"),
         ("m;n;k\n1;4.000;8", "line 2: n is 4.000, which may be thousands or decimals"),
         ("m,n,k\n1,2.5,8", "line 2: .*2.5"),
         ("m,n,k,dtype\n1,2,8,fp9", "line 2: .*fp9"),
@@ -89,6 +89,52 @@ def test_flags_multiply_what_a_row_leaves_out(tmp_path):
 def test_bad_files(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("content", "number"),
+    [
+        ("m,n,k,note\n1,4,096,512", "4,096"),
+        ("m,n,k,note\n1,4,608,512", "4,608"),
+        ("m,n,k,note\n1,512,11,008", "11,008"),
+        ("m,n,k,note\n1,4,608,512,\n1,4096,512,up", "4,608"),
+        ("m,n,k,note,owner\n1,4,608,512,up", "4,608"),
+        ("m,n,k,dtype,note\n1,4,608,512,bf16", "4,608"),
+        ("m,n,k,calls\n1,512,4,096\n1,4096,512,7", "4,096"),
+        ("m,n,k,calls\n1,4,608,512,\n1,4096,512,7", "4,608"),
+        ("m,n,k\n1,4,608,512", "4,608"),
+        ("m,n,k\n1,4,096", "4,096"),
+        ("n,k,m\n4,096,512", "4,096"),
+        ("size,m,n,k,note\n1,500,64,8,32", "1,500"),
+        ("shape,note\n1x512x4,608", "4,608"),
+        ("op,n,m,k\nadd,4,608", "4,608"),
+        ("op,m,k,group_size\nquantize_rows,1,4,096", "4,096"),
+        ("m n k note\n1 4 608 512", "4 608"),
+    ],
+)
+def test_a_number_that_the_delimiter_may_have_split_is_refused(tmp_path, content, number):
+    plain = number.replace(",", "").replace(" ", "")
+    with pytest.raises(ValueError, match=f"line 2: .*{number} .*write {plain} .*quotes"):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "m,n,k\n1,128,256",
+        "m,n,k,note\n1,128,256,up",
+        "m,n,k,note\n1,128,256,",
+        "m,n,k,ms\n1,128,256,1.5",
+        "m,n,k,bias\n1,128,256,0",
+        'm,n,k,calls\n"1","128","256","100"',
+        "m,n,k,calls\n1, 128, 256, 100",
+        "m;n;k;calls\n1;128;256;100",
+        "m,n,k,calls\n1,128,256,100\n1,4096,512,7",
+        "m,n,k,id\n1,128,256,001\n1,4096,4096,002",
+    ],
+)
+def test_small_sizes_are_no_thousands(tmp_path, content):
+    assert sizes(read(tmp_path, content))[0] == (1, 128, 256)
 
 
 def test_squares_and_rows():

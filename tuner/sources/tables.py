@@ -16,6 +16,7 @@ from tuner.ops.parsing import parse_pairs
 from tuner.ops.patterns import DENSE
 from tuner.sources.entries import Entry, Request
 from tuner.sources.files import json_values, read_text
+from tuner.sources.thousands import Record, refuse_split_numbers
 
 Row = tuple[str, dict[str, Any]]  # where it is, and its cells by their canonical names
 
@@ -93,20 +94,21 @@ def _csv_rows(path: Path, text: str) -> Iterator[Row]:
         if names.count(name) > 1:
             raise ValueError(f"{path}, line {at + 1}: there are two columns named {name}")
     reader = csv.reader(lines[at + 1 :], delimiter=delimiter, skipinitialspace=True)
+    records, done = [], at + 1
     try:
         for raw in reader:
-            cells, origin = (
-                [cell.strip() for cell in raw],
-                f"{path}, line {at + 1 + reader.line_num}",
-            )
+            first, done = done, at + 1 + reader.line_num
+            cells = [cell.strip() for cell in raw]
             is_blank = not "".join(cells).strip("-: ") or cells[0].startswith("#")
-            if is_blank or list(map(_column, cells)) == names:
-                continue
-            if any(cells[len(names) :]):
-                raise ValueError(f"{origin}: it has more cells than the header's {len(names)}")
-            yield origin, dict(zip(names, cells, strict=False))
+            if not is_blank and list(map(_column, cells)) != names:
+                records.append(Record(f"{path}, line {done}", "".join(lines[first:done]), cells))
     except csv.Error as error:
         raise ValueError(f"{path}, line {at + 1 + reader.line_num}: {error}") from None
+    refuse_split_numbers(names, records, delimiter)
+    for origin, _, cells in records:
+        if any(cells[len(names) :]):
+            raise ValueError(f"{origin}: it has more cells than the header's {len(names)}")
+        yield origin, dict(zip(names, cells, strict=False))
 
 
 def _size(name: str, cell: Any) -> Any:
