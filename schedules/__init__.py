@@ -38,6 +38,10 @@ from tuner.schedules.hopper.quantize_rows import HopperQuantizeRows
 from tuner.schedules.hopper.rows import HopperRows
 from tuner.schedules.hopper.sparse_gemm import SparseGemm, SparseNarrowGemm
 from tuner.schedules.template import GENERATED, Template, TorchTemplate
+from tuner.schedules.vendor.baseline import Baseline
+from tuner.schedules.vendor.baseline_attention import SdpaBaseline
+from tuner.schedules.vendor.baseline_gemm import GemmBaseline
+from tuner.schedules.vendor.baseline_rows import CosineBaseline, GatingBaseline, RowsBaseline
 from tuner.schedules.vendor.cublaslt_gemm import CublasLtGemm
 from tuner.schedules.vendor.cusparselt_gemm import CusparseLtGemm
 from tuner.schedules.vendor.onednn_gemm import OneDnnGemm
@@ -48,10 +52,21 @@ from tuner.schedules.vendor.torch_quant import TorchDequantize, TorchQuantGemv
 from tuner.schedules.vendor.torch_quantize_rows import TorchQuantizeRows
 from tuner.schedules.vendor.torch_rows import TorchCosine, TorchDot, TorchGating, TorchRows
 
-__all__ = ["GENERATED", "TEMPLATES", "parse_backends", "plain_template", "templates_of"]
+__all__ = [
+    "GENERATED",
+    "TEMPLATES",
+    "baselines_of",
+    "parse_backends",
+    "plain_template",
+    "templates_of",
+]
 
 _ELEMENTWISE = (TorchElementwise, HopperElementwise, PortableElementwise, CpuElementwise)
 _SOFTMAXES = ("online", "full_row")
+_BASELINES: tuple[Template[Any], ...] = (
+    *(GemmBaseline(), SdpaBaseline(), GatingBaseline("topk_gating"), CosineBaseline("cosine_topk")),
+    *(RowsBaseline(op.name) for op in ROWS),
+)
 TEMPLATES: dict[str, Template[Any]] = {
     template.name: template
     for template in (
@@ -75,12 +90,22 @@ TEMPLATES: dict[str, Template[Any]] = {
             for kind in (HopperCosine, PortableCosine, CpuCosine)
             for algorithm in ALGORITHMS
         ),
+        *_BASELINES,
     )
 }
 
 
 def templates_of(op: str, backends: Iterable[str] | None = None) -> list[Template[Any]]:
-    """An operator's templates, from the given backends or all."""
+    """The templates that compete to serve an operator, from the given backends or all."""
+    return [t for t in _registered(op, backends) if not isinstance(t, Baseline)]
+
+
+def baselines_of(op: str, backends: Iterable[str] | None = None) -> list[Template[Any]]:
+    """The templates that are only timed beside those, and take nothing from a search's trials."""
+    return [t for t in _registered(op, backends) if isinstance(t, Baseline)]
+
+
+def _registered(op: str, backends: Iterable[str] | None) -> list[Template[Any]]:
     wanted = None if backends is None else set(backends)
     return [t for t in TEMPLATES.values() if t.op == op and (wanted is None or t.backend in wanted)]
 

@@ -9,28 +9,20 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import normalize
 
 from tools.benchmark import winners
 from tools.benchmark.results import LATE, Result
 from tuner.measure.operands import Operands
 from tuner.ops import Workload, get_operator
 from tuner.schedules import plain_template
+from tuner.schedules.vendor.baseline_rows import usual_cosine, usual_gating
 from tuner.search.session import Session
 from tuner.search.sweep import search_in
 
-
-def _gating(logits: Tensor, k: int) -> object:
-    return logits.float().softmax(-1).topk(k)
-
-
-def _cosine(queries: Tensor, vectors: Tensor, k: int) -> object:
-    cosines, ids = (normalize(queries) @ normalize(vectors).T).topk(k)
-    return 1 - cosines, ids
-
-
-_SELECTIONS: dict[str, Callable[..., object]] = {"topk_gating": _gating, "cosine_topk": _cosine}
+_SELECTIONS: dict[str, Callable[..., object]] = {
+    "topk_gating": usual_gating,
+    "cosine_topk": usual_cosine,
+}
 
 
 def tune(session: Session, workloads: Sequence[Workload]) -> dict[Workload, Callable[[], Result]]:

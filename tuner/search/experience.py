@@ -15,6 +15,7 @@ from tuner.ops import Workload
 from tuner.ops.dtypes import DTYPES
 from tuner.ops.patterns import DENSE
 from tuner.schedules.device import Device
+from tuner.schedules.vendor.baseline import Baseline
 from tuner.search.cost_model import CostModel
 
 Key = tuple[Device, Workload]
@@ -37,7 +38,12 @@ class Experience:
     ) -> None:
         self.model.add(device, workload, (trial for trial in trials if trial[0].generated))
         if device == self._device:
-            self._vendors[workload] |= {c: us or math.inf for c, us in trials if not c.generated}
+            # A baseline never serves, so a vendor's config need not keep up with it.
+            self._vendors[workload] |= {
+                c: us or math.inf
+                for c, us in trials
+                if not c.generated and not isinstance(c.template, Baseline)
+            }
 
     def add_winner(self, device: Device, workload: Workload, ranking: Sequence[Candidate]) -> None:
         if (device, workload) not in self._leaders:
