@@ -11,16 +11,21 @@ from functools import partial
 import pytest
 import torch
 
-from tests.helpers import GEMM, cli, cli_json, execute, script, start, stored_winner
+from tests.helpers import A100, GEMM, H100, cli, cli_json, execute, script, start, stored_winner
 from tuner.candidates import Candidate, best_standing
 from tuner.cli.terminal import Forecast
+from tuner.ops import get_operator
 from tuner.schedules.device import find_device
 from tuner.search.outcomes import Progress
+from tuner.search_db import Database
+from tuner.search_db.location import misses_path
+from tuner.speedups import Comparison
 
 SEARCH = ("search", "--target", "cpu", "-op", "gemm")
 BEST_FIELDS = [
     "op", "shape", "dtype", "sparsity", "options", "device", "backend", "template", "config",
-    "latency_us", "generated_us", "vendor_us", "trials", "stale",
+    "latency_us", "generated_us", "vendor_us", "trials", "stale", "rival", "speedup",
+    "graphs_only", "call_us", "dense_us", "over_dense",
 ]  # fmt: skip
 
 
@@ -32,7 +37,8 @@ def test_the_main_job(target):
     assert list(row) == BEST_FIELDS
     assert (row["shape"], row["dtype"]) == ({"m": 32, "n": 64, "k": 128}, "bf16")
     assert (row["options"], row["trials"], row["stale"]) == ({"bias": True}, 3, False)
-    assert row["latency_us"] == row["generated_us" if row["backend"] == "tvm" else "vendor_us"]
+    won_us = row["generated_us"] - row["call_us"] if row["backend"] == "tvm" else row["vendor_us"]
+    assert row["latency_us"] == pytest.approx(won_us, abs=0.002)
 
     (timed,) = cli_json("bench", "--target", target)
     assert not timed["template"].startswith("vendor")
@@ -66,7 +72,7 @@ def test_a_terminal_gets_a_progress_bar():
             shown += chunk
     assert "8x8x8" in process.communicate()[0]
     assert re.search(
-        r"━.*best [\d.]+ us, vendor [\d.]+ us \([\d.]+x\), \d:\d\d:\d\d left", shown.decode()
+        r"━.*generated [\d.]+ us, torch [\d.]+ us \([\d.]+x\), \d:\d\d:\d\d left", shown.decode()
     )
 
 
@@ -74,7 +80,7 @@ def test_the_time_left_forgets_a_slow_start():
     forecast, workload = Forecast(1000), GEMM.workload((8, 8, 8), "fp32")
 
     def left(done, elapsed_s, budget_s=None):
-        progress = Progress(workload, done, done, None, None, budget_s)
+        progress = Progress(workload, done, done, Comparison(), budget_s)
         return forecast.seconds_left(progress, elapsed_s)
 
     assert left(0.02, 14) is None
@@ -104,7 +110,8 @@ def test_dry_run_lists_each_workload_once_and_touches_nothing(run, db):
     assert not db.exists()
 
 
-def test_formats_agree(run, tuned_cpu):
+def test_formats_agree(run, tuned_cpu, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "300")
     rows = json.loads(run("db", "best", "--format", "JSON").out)
     table = list(csv.DictReader(io.StringIO(run("db", "best", "--format", "csv").out)))
     assert list(table[0]) == BEST_FIELDS
@@ -112,7 +119,8 @@ def test_formats_agree(run, tuned_cpu):
     markdown, plain = run("db", "best", "--format", "md").out, run("db", "best").out
     assert len({line.count("|") for line in markdown.splitlines()}) == 1
     for line, row in zip(table, rows, strict=True):
-        ratio = f"{row['vendor_us'] / row['generated_us']:.2f}x"
+        ratio = f"{row['speedup']:.2f}x"
+        assert row["speedup"] == pytest.approx(row["vendor_us"] / row["generated_us"], abs=1e-3)
         for text in (markdown, plain):
             words = (line["shape"], ratio, line["template"], line["config"])
             assert any(all(word in shown for word in words) for shown in text.splitlines())
@@ -134,6 +142,30 @@ def test_formats_agree(run, tuned_cpu):
 )
 def test_filters(run, tuned_cpu, flags, count):
     assert len(json.loads(run("db", "best", *flags, "--format", "json").out)) == count
+
+
+@pytest.mark.parametrize(
+    ("flags", "calls"),
+    [
+        ((), [4, 3, 2, 1]),
+        (("-op", "silu"), [1]),
+        (("--shape", "m=64", "--dtype", "bfloat16"), [4, 3]),
+        (("--sparsity", "2:4"), [3]),
+        (("--option", "bias=true"), [2]),
+        (("--device", "a100"), [4]),
+        (("--target", "cpu"), []),
+    ],
+)
+def test_misses_take_the_same_filters(run_json, db, flags, calls):
+    missed = [
+        (H100, get_operator("silu").workload((64,), "bf16")),
+        (H100, GEMM.workload((64, 64, 64), "fp16", {"bias": True})),
+        (H100, GEMM.workload((64, 64, 64), "bf16", sparsity="2:4")),
+        (A100, GEMM.workload((64, 64, 64), "bf16")),
+    ]
+    with Database(misses_path(db), write=True) as database:
+        database.add_misses((d.to_json(), w.to_json(), n) for n, (d, w) in enumerate(missed, 1))
+    assert [row["calls"] for row in run_json("db", "misses", *flags)] == calls
 
 
 def test_show_ranks_the_finalists_first(run, tuned_cpu):

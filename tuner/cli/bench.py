@@ -7,9 +7,9 @@ import typer
 from tuner.cli import flags, terminal
 from tuner.ops import OPERATORS, stored_workload
 from tuner.ops.parsing import parse_pairs
-from tuner.reports import formats
+from tuner.reports import formats, layout
 from tuner.reports.filters import Filter
-from tuner.reports.listings import key_fields, row_order
+from tuner.reports.listings import add_dense_times, key_fields, row_order
 from tuner.schedules import GENERATED, TEMPLATES
 from tuner.schedules.device import find_device
 from tuner.schedules.toolchain.errors import ToolchainError
@@ -33,7 +33,7 @@ def bench(
     db: flags.Db = None,
     format: flags.Format = "table",
 ) -> None:
-    """Time the generated winners beside the vendor's.
+    """Time the generated winners beside their rivals.
 
     It verifies and times this device's tuned workloads again, and stores nothing.
     """
@@ -68,10 +68,11 @@ def bench(
                 raise
             except RuntimeError as error:
                 terminal.note(f"{stored_workload(winner.workload)}: failed: {error}")
+        add_dense_times(session.database, rows, rows)
     formats.write(BENCH, rows, format)
     for line in summary(rows):
         if format == "table":
-            print(line)
+            print("\n".join(layout.wrapped(line, layout.width())))
         else:
             terminal.note(line)
     if len(rows) < len(winners):

@@ -1,13 +1,11 @@
 """`tuner db`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tuner.cli import flags, terminal
-from tuner.ops.patterns import DENSE
 from tuner.reports import formats, listings
 from tuner.reports.filters import Filter
 from tuner.reports.pivot import by_sparsity
@@ -36,7 +34,7 @@ def best(
     db: flags.Db = None,
     format: flags.Format = "table",
 ) -> None:
-    """List the winners, generated beside vendor.
+    """List the winners, and each generated kernel beside its rival.
 
     --shape may give only some sizes (m=64). --backend keeps the workloads that it wins.
     """
@@ -47,9 +45,6 @@ def best(
     with with_shipped(path, wanted.device) as database:
         rows = listings.best_rows(database, wanted.matches)
         rows = [row for row in rows if backends is None or row["backend"] in backends]
-        if pivot is not None:
-            dense = replace(wanted, sparsities=frozenset([DENSE]))
-            rows += listings.best_rows(database, dense.matches)
     if pivot is None:
         _print(listings.BEST, rows, format, path, "winners; `tuner search -op gemm` makes some")
         return
@@ -82,11 +77,27 @@ def show(
     _print(listings.TRIALS, rows, format, path, "trials; `tuner db best` lists what is tuned")
 
 
-def misses(context: typer.Context, db: flags.Db = None, format: flags.Format = "table") -> None:
-    """List the calls that had no tuned kernel."""
+def misses(
+    context: typer.Context,
+    op: flags.Ops = None,
+    shape: flags.Shapes = None,
+    dtype: flags.Dtypes = None,
+    sparsity: flags.Sparsities = None,
+    option: flags.Options = None,
+    target: flags.AnyTarget = None,
+    device: flags.DeviceName = None,
+    db: flags.Db = None,
+    format: flags.Format = "table",
+) -> None:
+    """List the calls that had no tuned kernel.
+
+    --shape may give only some sizes (m=64).
+    """
+    wanted = Filter.parse(op, shape, dtype, option, target, device, sparsity)
     path = misses_path(flags.chosen_database(context, db))
     with Database(path) as database:
-        _print(listings.MISSES, listings.miss_rows(database), format, path, "misses")
+        rows = listings.miss_rows(database, wanted.matches)
+    _print(listings.MISSES, rows, format, path, "misses")
 
 
 def _print(

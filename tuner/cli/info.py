@@ -6,7 +6,7 @@ from tuner.cli import flags
 from tuner.ops import OPERATORS
 from tuner.reports import formats
 from tuner.reports.formats import Column, Listing
-from tuner.schedules import templates_of
+from tuner.schedules import baselines_of, templates_of
 
 _FIELDS = ("op", "sizes", "dtypes", "options", "summary", "templates")
 
@@ -20,7 +20,7 @@ def ops(format: flags.Format = "table") -> None:
             "dtypes": list(op.dtype_names()),
             "options": {name: option.default for name, option in op.options.items()},
             "summary": op.summary,
-            "templates": [template.name for template in templates_of(op.name)],
+            "templates": [t.name for t in (*templates_of(op.name), *baselines_of(op.name))],
         }
         for op in OPERATORS.values()
     ]

@@ -48,11 +48,8 @@ class Forecast:
 
 
 def describe(progress: Progress, seconds_left: float | None) -> str:
-    """The best so far against the vendor, and the time left."""
-    ours, theirs = progress.generated_us, progress.vendor_us
-    parts = [f"best {ours:.1f} us"] if ours else []
-    if theirs:
-        parts.append(f"vendor {theirs:.1f} us" + (f" ({theirs / ours:.2f}x)" if ours else ""))
+    """The best so far against its rival, and the time left."""
+    parts = [*filter(None, [str(progress.comparison)])]
     if seconds_left is not None:
         parts.append(f"{timedelta(seconds=round(seconds_left))} left")
     return ", ".join(parts)

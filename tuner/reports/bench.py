@@ -1,34 +1,45 @@
-"""`tuner bench`: time stored winners again, interleaved with the vendors' kernels."""
+"""`tuner bench`: time stored winners again, interleaved with their rivals."""
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Mapping, Sequence
 
+from loguru import logger
+
 from tuner.candidates import Candidate
-from tuner.ops import stored_workload
+from tuner.measure.measurer import TrialError
+from tuner.measure.results import Built
+from tuner.ops import Workload, stored_workload
 from tuner.ops.patterns import DENSE
+from tuner.reports import figures
 from tuner.reports.formats import Column, Listing, Row
 from tuner.reports.listings import (
-    TIME_COLUMNS,
+    KIND_COLUMNS,
     WORKLOAD_COLUMNS,
     WORKLOAD_FIELDS,
     describe_kernel,
     key_fields,
     tflops,
 )
-from tuner.schedules import plain_template
+from tuner.schedules import baselines_of, plain_template
 from tuner.schedules.knobs import Config
+from tuner.schedules.rivals import rival_name
+from tuner.schedules.vendor.baseline import Baseline
 from tuner.search.session import Session
 from tuner.search_db import Winner
+from tuner.speedups import Comparison, means
 
 _RACE_S = 0.5
 
 BENCH = Listing(
     (*WORKLOAD_FIELDS, "device", "template", "config", "generated_us", "vendor_us", "speedup",
-     "vendor", "torch_us", "tflops", "noise"),
-    (*WORKLOAD_COLUMNS, *TIME_COLUMNS, Column("torch us", "torch_us", "{:.1f}"),
-     Column("TFLOP/s", "tflops", "{:.4g}"), Column("generated kernel", describe_kernel)),
+     "vendor", "torch_us", "tflops", "noise", "rival", "graphs_only", "call_us", "dense_us",
+     "over_dense"),
+    (*WORKLOAD_COLUMNS, *figures.COLUMNS, *figures.DENSE_COLUMNS,
+     Column("torch us", "torch_us", "{:.1f}"), Column("TFLOP/s", "tflops", "{:.4g}"),
+     Column("generated kernel", describe_kernel)),
+    KIND_COLUMNS,
+    figures.notes,
 )  # fmt: skip
 
 
@@ -38,8 +49,9 @@ def bench_row(
     knobs: Mapping[str, str],
     also: Mapping[str, Mapping[str, str]] | None = None,
     seconds: float = _RACE_S,
+    backend: str | None = None,
 ) -> Row:
-    """Verify and time a workload's best generated kernel beside the fastest of each vendor.
+    """Verify and time a workload's best generated kernel beside its rivals, or `backend`'s.
 
     `knobs` overrides some of the generated config's values, where its template has those knobs.
     Each entry of `also` is a further field of the row: the time with those overrides instead.
@@ -57,34 +69,60 @@ def bench_row(
     for candidate in ours.values():
         if flaw := candidate.template.flaw(candidate.config, workload, device):
             raise RuntimeError(f"{candidate} is not valid: {flaw}")
-    plain = Candidate(plain_template(workload.op), Config())
-    vendors = list({c.template: c for c in [plain, *usable[::-1]] if not c.generated}.values())
-    timings = session.race([*ours.values(), *vendors], workload, seconds)
-    shown, vendor = ours["generated_us"], min(vendors, key=lambda c: timings[c].latency_us)
-    row = key_fields(winner.device, winner.workload)
-    timed = {**ours, "vendor_us": vendor, "torch_us": plain}
-    return row | {
-        **{field: round(timings[candidate].latency_us, 3) for field, candidate in timed.items()},
+    rivals = _rivals(session, workload, usable, backend)
+    timings = session.race([*ours.values(), *rivals], workload, seconds)
+    theirs = {c: (c.template.backend, c.template.name, timings[c].latency_us) for c in rivals}
+    shown, fastest = ours.pop("generated_us"), min(theirs, key=lambda c: theirs[c][2], default=None)
+    kernel_us, row = timings[shown].latency_us, key_fields(winner.device, winner.workload)
+    torchs = (each for each in theirs.values() if each[0] == "torch")
+    row |= figures.fields(workload, device, kernel_us, [*theirs.values()])
+    row |= {
+        **{name: round(timings[c].latency_us + row["call_us"], 3) for name, c in ours.items()},
+        "latency_us": kernel_us,
+        "over_torch": (over_torch := Comparison.of(workload, device, kernel_us, torchs)),
+        "torch_us": over_torch.rival_us and round(over_torch.rival_us, 3),
         "template": shown.template.name,
         "config": shown.config.to_json(),
         "scratch_bytes": shown.scratch_bytes(workload, device) or 0,
-        "vendor": vendor.template.backend,
-        "speedup": round(timings[vendor].latency_us / timings[shown].latency_us, 4),
-        "tflops": round(tflops(row, timings[shown].latency_us), 4),
-        "noise": round(timings[shown].noise + timings[vendor].noise, 4),
+        "vendor": fastest and fastest.template.backend,
+        "tflops": round(tflops(row, kernel_us), 4),
+        "noise": round(timings[shown].noise + (timings[fastest].noise if fastest else 0), 4),
     }
+    return row
+
+
+def _rivals(
+    session: Session, workload: Workload, finalists: Sequence[Candidate], backend: str | None
+) -> list[Candidate]:
+    """Each vendor template's first finalist, torch, and the baselines that are right."""
+    device, plain = session.device, Candidate(plain_template(workload.op), Config())
+    firsts = {c.template: c for c in [plain, *finalists[::-1]] if not c.generated}
+    vendors = [c for c in firsts.values() if not isinstance(c.template, Baseline)]
+    for template in baselines_of(workload.op, [backend] if backend else None):
+        for config in template.configs(workload, device):
+            try:
+                session.verify(Built(candidate := Candidate(template, config), None), workload)
+                vendors.append(candidate)
+            except TrialError as error:
+                logger.warning("{}: {} failed ({}): {}", workload, candidate, error.status, error)
+    return [
+        c
+        for c in vendors
+        if backend in (None, c.template.backend)
+        and rival_name(c.template.backend, c.template.name, workload, device)
+    ]
 
 
 def summary(rows: Sequence[Row]) -> list[str]:
-    """For each kind of workload: a line against the fastest vendor, and one against torch."""
-    groups: dict[str, list[float]] = {}
+    """For each kind of workload: a line against the fastest rival, and one against torch's."""
+    kinds: dict[str, list[Row]] = {}
     for row in rows:
         kind = f"{row['op']} {row['dtype']} {row['sparsity']}".removesuffix(f" {DENSE}")
-        for peer in ("vendor", "torch"):
-            name = f"{kind}: generated over {peer}"
-            groups.setdefault(name, []).append(row[f"{peer}_us"] / row["generated_us"])
-    return [
-        f"{name}, geometric mean {statistics.geometric_mean(ratios):.3f}x,"
-        f" lowest {min(ratios):.3f}x, {sum(r < 1 for r in ratios)} of {len(ratios)} slower"
-        for name, ratios in groups.items()
-    ]
+        kinds.setdefault(kind, []).append(row)
+    lines = []
+    for kind, own in kinds.items():
+        found = means(map(figures.comparison, own))
+        torchs = means(row["over_torch"] for row in own if row["torch_us"])
+        named = {mean.rival for mean in found}
+        lines += [f"{kind}: {m}" for m in (*found, *(m for m in torchs if m.rival not in named))]
+    return lines

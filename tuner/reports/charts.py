@@ -15,16 +15,17 @@ _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 440, 270, 56, 42, 14
 
 
 def heat_map(
-    corner: str, columns: Sequence[str], cells: Mapping[str, Mapping[str, float]]
+    corner: str, columns: Sequence[str], cells: Mapping[str, Mapping[str, tuple[float, bool]]]
 ) -> Markup:
-    """Speed-ups by row and column. The colour is full at half, and at twice."""
+    """Speed-ups by row and column, and whether to star each. Colour is full at half and twice."""
 
-    def cell(ratio: float | None) -> Markup:
-        if ratio is None:
+    def cell(figure: tuple[float, bool] | None) -> Markup:
+        if figure is None:
             return tag("td")
+        ratio, is_starred = figure
         strength = min(abs(math.log2(ratio)), 1) ** 0.6 * 70
         tone = f"--tone:var(--{'gain' if ratio >= 1 else 'loss'});--strength:{strength:.0f}%"
-        return tag("td", f"{ratio:.2f}", class_="heat", style=tone)
+        return tag("td", f"{'*' * is_starred}{ratio:.2f}", class_="heat", style=tone)
 
     head = tag("tr", tag("th", corner), *(tag("th", name, class_="number") for name in columns))
     rows = (

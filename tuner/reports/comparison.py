@@ -15,7 +15,7 @@ COLUMNS = (
     *WORKLOAD_COLUMNS,
     Column("other us", "other_us", "{:.1f}"),
     Column("this us", "latency_us", "{:.1f}"),
-    Column("speed-up", "ratio", "{:.2f}x"),
+    Column("over the other", "ratio", "{:.2f}x"),
     Column("winner", describe_kernel),
 )
 

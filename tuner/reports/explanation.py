@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import os
-import textwrap
 from collections.abc import Iterator
 
 from tuner.candidates import Candidate, is_stale
 from tuner.ops import Workload, get_operator
-from tuner.reports import formats
+from tuner.reports import figures, formats, layout
 from tuner.reports.formats import Column, Listing, Row
 from tuner.reports.listings import WORKLOAD_COLUMNS, WORKLOAD_FIELDS, describe_kernel, kernel_fields
 from tuner.reports.roofline import LATENCY_US, Roofline, peaks_of
 from tuner.runtime.lookup import Lookup, Offer
 from tuner.runtime.misses import search_command
-from tuner.schedules import plain_template
+from tuner.schedules import GENERATED, plain_template
 from tuner.schedules.device import Device
+from tuner.schedules.rivals import rival_name
 from tuner.schedules.template import GeneratedTemplate
+from tuner.schedules.vendor.baseline import Baseline
 from tuner.search_db import Standing
+from tuner.speedups import call_us, sides
 
 _KERNEL = Column("kernel", describe_kernel)
 EXPLAINED = Listing(
     (*WORKLOAD_FIELDS, "device", "backend", "template", "config", "why", "tuned_shape",
-     "latency_us", "stale", "bound", "roofline", "memory_us", "compute_us", "peaks", "rivals"),
+     "latency_us", "stale", "bound", "roofline", "memory_us", "compute_us", "peaks", "rivals",
+     "generated_us", "vendor_us", *figures.FIELDS),
     (*WORKLOAD_COLUMNS, Column("us", "latency_us", "{:.1f}"), Column("bound", "bound"),
+     *figures.COLUMNS,
      Column("roofline", "roofline", "{:.0%}"), _KERNEL, Column("why", "why")),
 )  # fmt: skip
 _RIVALS = Listing(
@@ -44,12 +48,13 @@ def explain(lookup: Lookup, workload: Workload, device: Device) -> tuple[Row, Of
         row["why"] = _why_missed(lookup, workload, device)
     else:
         row |= kernel_fields(offer.standing.trial) | {
-            "why": _why(offer, workload),
+            "why": _why(offer, workload, device),
             "tuned_shape": offer.tuned.shape,
             "latency_us": round(offer.standing.latency_us, 3),
             "stale": is_stale(offer.standing.trial),
             "rivals": list(_rivals(offer, workload, device)),
         }
+        row |= figures.fields(offer.tuned, device, *sides(offer.winner.standings))
     if peaks:
         roofline = Roofline.of(offer.tuned if offer else workload, peaks)
         row |= {name: round(us, 3) for name, us in vars(roofline).items()}
@@ -59,11 +64,14 @@ def explain(lookup: Lookup, workload: Workload, device: Device) -> tuple[Row, Of
 
 
 def write_text(row: Row, workload: Workload) -> None:
-    print(Column("", lambda row: f"{workload} on {row['device']}").text(row))
+    room = min(layout.width(), 100)
+    title = Column("", lambda row: f"{workload} on {row['device']}").text(row)
+    print("\n".join(layout.wrapped(title, room)))
     lines = {"runs": _KERNEL.text(row), "why": Column("", "why").text(row), "bound": _bound(row)}
+    if row["generated_us"]:
+        lines["speed"] = Column("", _speed).text(row)
     for name, text in lines.items():
-        indents = {"initial_indent": f"  {name:<7}", "subsequent_indent": " " * 9}
-        print(textwrap.fill(text, 100, break_on_hyphens=False, break_long_words=False, **indents))  # type: ignore[arg-type]
+        print(f"  {name:<7}" + f"\n{' ' * 9}".join(layout.wrapped(text, room - 9)))
     if row["rivals"]:
         print()
         formats.write(_RIVALS, row["rivals"], "table")
@@ -87,24 +95,51 @@ def sources(offer: Offer | None, workload: Workload, device: Device) -> dict[str
     return texts
 
 
-def _why(offer: Offer, workload: Workload) -> str:
-    standings, ours = offer.winner.standings, offer.standing
+def _why(offer: Offer, workload: Workload, device: Device) -> str:
+    ours = offer.standing
+    standings = [
+        standing
+        for standing in offer.winner.standings
+        if standing is ours or not _is_fallback(standing, offer.tuned, device)
+    ]
     race = f"the race of {offer.winner.created_at[:10]}"
     race += ", in the shipped table" * offer.is_shipped
     parts = []
     if offer.tuned != workload:
         parts.append(f"The nearest record that takes it is {offer.tuned}, whose times these are.")
-    if ours is not standings[0]:
+    if ours is not offer.winner.standings[0]:
         parts.append(f"It is the first of {race} that may serve it.")
     elif len(standings) == 1:
-        parts.append(f"It was alone in {race}.")
-    elif (gain := standings[1].latency_us / ours.latency_us - 1) >= 0:
+        beside = ", but for our own fallback" * (len(offer.winner.standings) > 1)
+        parts.append(f"It was alone in {race}{beside}.")
+    elif (gain := _lead(ours, standings[1], device)) is None:
+        parts.append(f"Its kernel won {race}, by less than a call from Python costs.")
+    elif gain >= 0:
         parts.append(f"It won {race}; the runner-up takes {gain:.1%} longer.")
     else:
         parts.append(f"It held its place in {race}: no rival that may serve gained beyond noise.")
     if is_stale(ours.trial):
         parts.append("Its template or compiler has changed since; `tuner db verify` renews it.")
     return " ".join(parts)
+
+
+def _lead(first: Standing, second: Standing, device: Device) -> float | None:
+    """How much longer the second takes; None if the first's call costs all that it gains."""
+    ours, theirs = first.latency_us, second.latency_us
+    if first.trial.backend == GENERATED != second.trial.backend and ours <= theirs:
+        ours += call_us(device.target)
+        return theirs / ours - 1 if ours <= theirs else None
+    return theirs / ours - 1
+
+
+def _is_fallback(standing: Standing, workload: Workload, device: Device) -> bool:
+    trial = standing.trial
+    is_vendors = trial.backend != GENERATED
+    return is_vendors and not rival_name(trial.backend, trial.template, workload, device)
+
+
+def _speed(row: Row) -> str:
+    return " ".join([f"{figures.comparison(row)}.", *figures.notes([row])])
 
 
 def _why_missed(lookup: Lookup, workload: Workload, device: Device) -> str:
@@ -122,6 +157,10 @@ def _rivals(offer: Offer, workload: Workload, device: Device) -> Iterator[Row]:
             return "runs"
         if (candidate := Candidate.of(standing.trial)) is None:
             return "unknown config"
+        if isinstance(candidate.template, Baseline):
+            return "only timed"
+        if _is_fallback(standing, offer.tuned, device):
+            return "our fallback"
         if not candidate.serves(workload, offer.tuned, device):
             return "refuses these sizes"
         return "less accurate" if candidate.template.is_yardstick(workload) else None

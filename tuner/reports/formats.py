@@ -7,12 +7,12 @@ import itertools
 import json
 import re
 import sys
-import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tuner.ops.workload import format_pairs, format_shape
+from tuner.reports import layout
 
 Row = dict[str, Any]
 Line = Sequence[str]
@@ -20,7 +20,6 @@ Line = Sequence[str]
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
 _FORMULAS = tuple("=+-@")
 _MARKDOWN = str.maketrans({mark: f"\\{mark}" for mark in "|<\\"})
-_LEAST_WIDTH = 16  # of a column that wraps
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,9 @@ class Listing:
 
     fields: Sequence[str]
     columns: Sequence[Column]
+    # Columns that the rows are sorted by. In a table that is too wide, they become headings.
+    sections: Sequence[Column] = ()
+    notes: Callable[[Sequence[Row]], Sequence[str]] = lambda rows: ()  # under a table
 
 
 def parse_format(text: str) -> str:
@@ -110,33 +112,44 @@ def _table(listing: Listing, rows: Sequence[Row]) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    console = Console()
-    room = console.width if sys.stdout.isatty() else None
+    console, room = Console(), layout.width()
+    stroke = "─" if console.encoding.startswith("utf") else "-"
     heading = Column("device", lambda row: row.get("device", ""))
+
+    def bold(lines: Sequence[str]) -> None:
+        for line in lines:
+            console.print(Text(line, style="bold"), soft_wrap=True)
+
     for _, group in itertools.groupby(rows, lambda row: row.get("device")):
         members = list(group)
-        device, (columns, texts) = heading.text(members[0]), cells(listing.columns, members)
-        titles, *lines = _aligned(columns, [[c.title for c in columns], *texts], room)
-        rule = ("─" if console.encoding.startswith("utf") else "-") * max(
-            len(part) for line in (titles, *lines) for part in line.split("\n")
-        )
-        for line in filter(None, (device, titles)):
-            console.print(Text(line, style="bold"), soft_wrap=True)
-        print("\n".join([rule, *lines]))
+        bold(layout.wrapped(heading.text(members[0]), room))
+        for title, columns, texts in _sections(listing, members, room):
+            head, body = layout.fitted(
+                [c.title for c in columns], [bool(c.number) for c in columns], texts, room
+            )
+            bold([*[""] * bool(title), *layout.wrapped(title, room), *head])
+            print("\n".join([stroke * max(map(len, [*head, *body])), *body]))
+    for note in listing.notes(rows):
+        print("\n".join(layout.wrapped(note, room)))
 
 
-def _aligned(columns: Sequence[Column], lines: Sequence[Line], room: int | None) -> Iterator[str]:
-    """Only the last column wraps. A terminal that is narrower still at least cuts no figure."""
-    widths = [max(map(len, texts)) for texts in zip(*lines, strict=True)]
-    pattern = "  ".join(
-        f"{{:{'>' if c.number else '<'}{width}}}" for c, width in zip(columns, widths, strict=True)
-    )
-    indent = sum(widths[:-1]) + 2 * len(widths[:-1])
-    left = widths[-1] if room is None else max(room - indent, _LEAST_WIDTH)
-    for *texts, last in lines:
-        if len(last) > left:
-            last = f"\n{' ' * indent}".join(textwrap.wrap(last, left, break_on_hyphens=False))
-        yield pattern.format(*texts, last).rstrip()
+def _sections(
+    listing: Listing, rows: Sequence[Row], room: int
+) -> Iterator[tuple[str, list[Column], list[Line]]]:
+    """One table if it fits; otherwise a narrower one under each heading."""
+    columns, texts = cells(listing.columns, rows)
+    named = [at for at, column in enumerate(columns) if column in listing.sections]
+    if not named or layout.fits([[c.title for c in columns], *texts], room):
+        yield "", columns, texts
+        return
+    for words, group in itertools.groupby(texts, lambda line: [line[at] for at in named]):
+        kept = [
+            (column, own)
+            for column, own in zip(columns, zip(*group, strict=True), strict=True)
+            if column not in listing.sections and (not column.optional or any(own))
+        ]
+        lines: list[Line] = list(zip(*(own for _, own in kept), strict=True))
+        yield " ".join(filter(None, words)), [column for column, _ in kept], lines
 
 
 _WRITERS: dict[str, Callable[[Listing, Sequence[Row]], None]] = {

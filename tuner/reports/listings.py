@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import cache
 from typing import Any
 
 from tuner.candidates import Candidate, is_stale
-from tuner.ops import OPERATORS, stored_workload
+from tuner.ops import OPERATORS, Workload, stored_workload
+from tuner.ops.patterns import DENSE
 from tuner.ops.workload import format_pairs
+from tuner.reports import figures
 from tuner.reports.formats import Column, Listing, Row
 from tuner.schedules import GENERATED
 from tuner.schedules.device import Device
@@ -30,11 +32,7 @@ WORKLOAD_COLUMNS = (
     ),
     Column("options", "options", optional=True),
 )
-TIME_COLUMNS = (
-    Column("generated us", "generated_us", "{:.1f}"),
-    Column("vendor us", "vendor_us", "{:.1f}"),
-    Column("speed-up", lambda row: speedup(row), "{:.2f}x"),
-)
+KIND_COLUMNS = tuple(column for column in WORKLOAD_COLUMNS if column.title != "shape")
 _STALE = Column("stale", lambda row: "stale" if row["stale"] else None, optional=True)
 
 
@@ -50,9 +48,11 @@ _TRAFFIC = Column(
 )
 BEST = Listing(
     (*WORKLOAD_FIELDS, "device", "backend", "template", "config", "latency_us", "generated_us",
-     "vendor_us", "trials", "stale"),
-    (*WORKLOAD_COLUMNS, *TIME_COLUMNS, Column("trials", "trials", "{}"), _STALE,
-     Column("winner", describe_kernel)),
+     "vendor_us", "trials", "stale", *figures.FIELDS, "dense_us", "over_dense"),
+    (*WORKLOAD_COLUMNS, *figures.COLUMNS, *figures.DENSE_COLUMNS, Column("trials", "trials", "{}"),
+     _STALE, Column("winner", describe_kernel)),
+    KIND_COLUMNS,
+    figures.notes,
 )  # fmt: skip
 TRIALS = Listing(
     (*WORKLOAD_FIELDS, "device", "backend", "template", "config", "status", "rank", "confirmed_us",
@@ -63,16 +63,11 @@ TRIALS = Listing(
      Column("status", "status"), _STALE, Column("workspace", "scratch_bytes", "{}", optional=True),
      _TRAFFIC, Column("syncs", "synchronisations", "{}", optional=True),
      Column("config", lambda row: ": ".join(filter(None, (describe_kernel(row), row["error"]))))),
+    KIND_COLUMNS,
 )  # fmt: skip
 MISSES = Listing(
-    (*WORKLOAD_FIELDS, "device", "calls"), (*WORKLOAD_COLUMNS, Column("calls", "calls", "{}"))
+    (*WORKLOAD_FIELDS, "device", "calls"), (Column("calls", "calls", "{}"), *WORKLOAD_COLUMNS)
 )
-
-
-def speedup(row: Row) -> float | None:
-    """Of the best generated kernel over the best vendor's: below 1 where the vendor wins."""
-    ours, theirs = row["generated_us"], row["vendor_us"]
-    return theirs / ours if ours and theirs else None
 
 
 def tflops(row: Row, latency_us: float) -> float:
@@ -88,22 +83,54 @@ def key_fields(device: Json, workload: Json) -> Row:
 
 
 def best_rows(database: Database, match: Match) -> list[Row]:
+    rows = _winner_rows(database, match)
+    add_dense_times(database, rows, rows)
+    return sorted(rows, key=row_order)
+
+
+def add_dense_times(database: Database, rows: Sequence[Row], known: Sequence[Row] = ()) -> None:
+    """Give each sparse row its dense workload's time, from the rows `known` or the database."""
+    if not (sparse := [(_dense_key(r["device"], r), r) for r in rows if r["sparsity"] != DENSE]):
+        return
+    twins = {_dense_key(row["device"], row): row for row in known if row["sparsity"] == DENSE}
+    lacking = {key for key, _ in sparse} - twins.keys()
+
+    def is_lacking(device: Json, workload: Json) -> bool:
+        is_dense = workload["sparsity"] == DENSE
+        return is_dense and _dense_key(_device_name(**device), workload) in lacking
+
+    for row in _winner_rows(database, is_lacking) if lacking else ():
+        twins[_dense_key(row["device"], row)] = row
+    for key, row in sparse:
+        figures.add_dense(row, twins.get(key))
+
+
+def _winner_rows(database: Database, match: Match) -> list[Row]:
     def describe(trial: Trial) -> Row:
         return kernel_fields(trial) | {"stale": is_stale(trial)}
 
-    rows = [
-        {
-            **key_fields(race.device, race.workload),
-            **race.winner,
-            "stale": race.winner["stale"] or bool(race.ours and race.ours["stale"]),
-            "latency_us": _rounded(race.winner_us),
-            "generated_us": _rounded(race.our_us),
-            "vendor_us": _rounded(race.their_us),
-            "trials": race.trials,
-        }
-        for race in database.summaries(match, GENERATED, describe)
-    ]
-    return sorted(rows, key=row_order)
+    rows = []
+    for race in database.summaries(match, GENERATED, describe):
+        row = key_fields(race.device, race.workload)
+        row |= figures.fields(_unchecked(row), _device(**race.device), race.our_us, race.theirs)
+        row |= race.winner
+        row["stale"] = row["stale"] or bool(race.ours and race.ours["stale"])
+        row["latency_us"], row["trials"] = _rounded(race.winner_us), race.trials
+        rows.append(row)
+    return rows
+
+
+def _unchecked(row: Row) -> Workload:
+    """A row's workload as it was stored. Validating it would double a listing's time."""
+    sizes, settings = tuple(row["shape"].items()), tuple(row["options"].items())
+    return Workload(row["op"], sizes, row["dtype"], row["sparsity"], settings)
+
+
+def _dense_key(device: str, workload: Json) -> str:
+    """What a sparse workload shares with the dense one that it would replace."""
+    options = sorted(pair for pair in workload["options"].items() if pair[0] != "lifted")
+    sizes = sorted(workload["shape"].items())
+    return repr((device, workload["op"], workload["dtype"], sizes, options))
 
 
 def trial_rows(database: Database, match: Match, top: int) -> list[Row]:
@@ -140,8 +167,8 @@ def trial_rows(database: Database, match: Match, top: int) -> list[Row]:
     return sorted(rows, key=row_order)
 
 
-def miss_rows(database: Database) -> list[Row]:
-    rows = [key_fields(d, w) | {"calls": calls} for d, w, calls in database.misses()]
+def miss_rows(database: Database, match: Match) -> list[Row]:
+    rows = [key_fields(d, w) | {"calls": n} for d, w, n in database.misses() if match(d, w)]
     return sorted(rows, key=lambda row: row["device"])
 
 
@@ -155,6 +182,9 @@ def kernel_fields(trial: Trial) -> Row:
     candidate = Candidate.of(trial)
     config = candidate.config.to_json() if candidate else trial.config
     return {"backend": trial.backend, "template": trial.template, "config": config}
+
+
+_device = cache(Device)
 
 
 @cache

@@ -14,7 +14,7 @@ import tuner
 from tuner.ops import OPERATORS, get_operator
 from tuner.ops.patterns import DENSE
 from tuner.ops.workload import format_pairs, format_shape
-from tuner.reports import charts, comparison, listings
+from tuner.reports import charts, comparison, figures, listings
 from tuner.reports.formats import Column, Row
 from tuner.reports.markup import FILTERS, Markup, filtered_by, table, tag
 from tuner.reports.pivot import by_sparsity
@@ -26,15 +26,20 @@ from tuner.search_db.records import Mark
 from tuner.sources.architectures import architecture
 from tuner.sources.configs import Config
 from tuner.sources.presets import PRESETS
+from tuner.speedups import means, named
 from tuner.stored import readable
 
 T = TypeVar("T")
 
 _MOST_SEARCHES = 200  # behind one curve
+_ABOUT = "The best generated kernel's speed-up over the fastest call you would have without it."
 _SUMMARY = (
     Column("op", "op"), Column("dtype", "dtype"), Column("sparsity", "sparsity"),
-    Column("workloads", "count", "{}"), Column("geometric mean", "mean", "{:.2f}x"),
-    Column("lowest", "lowest", "{:.2f}x"), Column("slower", "slower", "{}"),
+    Column("rival", "rival"), Column("workloads", "workloads", "{}"),
+    Column("geometric mean", "mean", "{:.2f}x"), Column("lowest", "lowest", "{:.2f}x"),
+    Column("slower", "slower", "{}"),
+    Column("faster in graphs only", lambda row: row["graphs_only"] or None, "{}", optional=True),
+    Column("mean over dense", "over_dense", "{:.2f}x", optional=True),
 )  # fmt: skip
 
 
@@ -48,15 +53,16 @@ def page(
     keys = [key for key in database.changed(Mark()) if match(*key)]
     devices = {str(Device(**device)): Device(**device) for device, _ in keys}
     pivot, patterns = by_sparsity(rows)
-    toned = [row | {"tone": "loss" if (listings.speedup(row) or 1) < 1 else None} for row in rows]
+    toned = [row | {"tone": "loss" if _is_loss(row) else None} for row in rows]
     sections = [
-        _section("Summary", "The best generated kernel's speed-up over the best vendor's.",
+        _section("Summary", " ".join([_ABOUT, *figures.notes(rows)]),
                  [table(_SUMMARY, list(_summary(rows)))]),
         _section("Against the other database", f"{changes[1]}.",
                  [table(comparison.COLUMNS, changes[0])] * bool(changes[0])) if changes else None,
-        _section("Best configs", "Rows where the vendor is faster are marked.",
+        _section("Best configs", "Rows where the rival, or dense, is faster are marked.",
                  [table(listings.BEST.columns, toned)]),
-        _section("Speed-up by layer", "Generated over vendor: blue gains, and orange loses.",
+        _section("Speed-up by layer", "Generated over its rival: blue gains, and orange loses."
+                 " A gain with * holds in CUDA graphs only.",
                  list(_heat_maps(rows))),
         _section("Sparsity", "Each pattern's speed-up over the best dense kernel, with lifting.",
                  [table(pivot.columns, patterns)] * bool(patterns)),
@@ -83,6 +89,10 @@ def page(
         ),
         lang="en",
     )  # fmt: skip
+
+
+def _is_loss(row: Row) -> bool:
+    return any((row[name] or 1) < 1 for name in ("speedup", "over_dense"))
 
 
 def _section(title: str, about: str, parts: Sequence[Markup]) -> Markup:
@@ -117,15 +127,17 @@ def _figure(caption: Iterable[object], picture: Markup, attributes: dict[str, ob
     return tag("figure", tag("figcaption", title), picture, **attributes)
 
 
+def _rivalled(row: Row) -> tuple[object, ...]:
+    """Rows that agree in this share a mean."""
+    return *_kind(row), figures.comparison(row).group
+
+
 def _summary(rows: Sequence[Row]) -> Iterator[Row]:
-    for group in _grouped(rows, _kind):
-        ratios = list(filter(None, map(listings.speedup, group)))
-        yield group[0] | {
-            "count": len(group),
-            "mean": geometric_mean(ratios) if ratios else None,
-            "lowest": min(ratios, default=None),
-            "slower": sum(ratio < 1 for ratio in ratios),
-        }
+    for group in _grouped(rows, _rivalled):
+        gains = [row["over_dense"] for row in group if (row["over_dense"] or 0) > 0]
+        over_dense = geometric_mean(gains) if gains else None
+        for mean in means(map(figures.comparison, group)):
+            yield group[0] | mean._asdict() | {"over_dense": over_dense}
 
 
 def _heat_maps(rows: Sequence[Row]) -> Iterator[Markup]:
@@ -134,19 +146,21 @@ def _heat_maps(rows: Sequence[Row]) -> Iterator[Markup]:
     for model, fields in PRESETS.items():
         for layer in architecture(Config(model, fields), 1).linears:
             names.setdefault(f"{layer.n}x{layer.k}", f"{model} {layer.name}")
-    timed = (row for row in rows if listings.speedup(row) and readable(row))
-    for group in _grouped(timed, lambda row: (_kind(row), format_pairs(row["options"]))):
+    timed = (row for row in rows if row["speedup"] and readable(row))
+    for group in _grouped(timed, lambda row: (_rivalled(row), format_pairs(row["options"]))):
         first, op = group[0], get_operator(group[0]["op"])
         across = op.request_sizes[-1] if op.request_sizes else op.size_names[0]
         down = [name for name in op.size_names if name != across]
-        cells: defaultdict[str, dict[str, float]] = defaultdict(dict)
+        cells: defaultdict[str, dict[str, tuple[float, bool]]] = defaultdict(dict)
         for row in sorted(group, key=lambda row: [row["shape"][name] for name in down]):
             sizes = format_shape({name: row["shape"][name] for name in down})
             label = f"{sizes} ({names[sizes]})" if down == ["n", "k"] and sizes in names else sizes
-            cells[label][str(row["shape"][across])] = listings.speedup(row) or 0
+            cells[label][str(row["shape"][across])] = row["speedup"], row["graphs_only"]
         columns = sorted({name for row in cells.values() for name in row}, key=int)
         picture = charts.heat_map(f"{' x '.join(down)} \\ {across}".lstrip(" \\"), columns, cells)
-        yield _figure((*_kind(first), format_pairs(first["options"])), picture, filtered_by(first))
+        over = f"over {named(row['rival'] for row in group)}"
+        caption = *_kind(first), format_pairs(first["options"]), over
+        yield _figure(caption, picture, filtered_by(first))
 
 
 def _rooflines(rows: Sequence[Row], devices: dict[str, Device]) -> Iterator[Markup]:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tuner.ops.patterns import DENSE, PATTERNS
+from tuner.reports import figures
 from tuner.reports.formats import Column, Listing, Row
-from tuner.reports.listings import WORKLOAD_COLUMNS, row_order
+from tuner.reports.listings import KIND_COLUMNS, WORKLOAD_COLUMNS, row_order
 from tuner.schedules import GENERATED
+from tuner.speedups import needs_graphs
 
 _KEY = ("device", "op", "shape", "dtype", "options")
 
@@ -28,18 +30,25 @@ def by_sparsity(best: Sequence[Row]) -> tuple[Listing, list[Row]]:
         Column("dense us", "dense_us", "{:.1f}"),
         *map(_column, patterns),
     )
-    return Listing((*_KEY, "dense_us", *patterns, "vendor_wins"), columns), rows
+    fields = (*_KEY, "dense_us", *patterns, "vendor_wins", "graphs_only")
+    return Listing(fields, columns, KIND_COLUMNS, _notes), rows
 
 
 def _row(group: dict[str, Row], patterns: Sequence[str]) -> Row:
-    dense_us = group[DENSE]["latency_us"] if DENSE in group else None
-    tuned = [name for name in patterns if name in group]
-    gains = {name: round(dense_us / group[name]["latency_us"], 3) for name in tuned if dense_us}
+    """Every pattern is set against the same time: the least that any of their races found."""
+    tuned = {name: group[name] for name in patterns if name in group}
+    dense_us = min(filter(None, (row["dense_us"] for row in tuned.values())), default=None)
+    gains = {name: figures.over_dense(row, dense_us) for name, row in tuned.items()}
     return {
-        **{name: group[tuned[0]][name] for name in _KEY},
+        **{name: next(iter(tuned.values()))[name] for name in _KEY},
         "dense_us": dense_us,
         **{name: gains.get(name) for name in patterns},
-        "vendor_wins": [name for name in tuned if group[name]["backend"] != GENERATED],
+        "vendor_wins": [name for name, row in tuned.items() if row["backend"] != GENERATED],
+        "graphs_only": [
+            name
+            for name, row in tuned.items()
+            if needs_graphs(row["target"], row["latency_us"], gains[name])
+        ],
     }
 
 
@@ -47,7 +56,12 @@ def _column(pattern: str) -> Column:
     def cell(row: Row) -> str | None:
         if row[pattern] is None:
             return None
-        marks = ["loss"] * (row[pattern] < 1) + ["vendor"] * (pattern in row["vendor_wins"])
+        marks = ["loss"] * (row[pattern] < 1) + ["graphs"] * (pattern in row["graphs_only"])
+        marks += ["vendor"] * (pattern in row["vendor_wins"])
         return " ".join([*marks, f"{row[pattern]:.2f}x"])
 
     return Column(pattern, cell, "{}")
+
+
+def _notes(rows: Sequence[Row]) -> list[str]:
+    return [figures.GRAPHS_NOTE] * any(row["graphs_only"] for row in rows)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from statistics import geometric_mean
 
 from loguru import logger
 
 from tuner.ops import Workload
+from tuner.ops.patterns import DENSE
+from tuner.speedups import Comparison, means
 
 _MOST_LISTED = 10
 
@@ -28,7 +29,7 @@ class Outcome:
     workload: Workload
     result: Result
     detail: str = ""
-    speedup: float | None = None  # of the best generated kernel over the best vendor's
+    comparison: Comparison = Comparison()  # noqa: RUF009 (it is a tuple)
 
     @property
     def is_bad(self) -> bool:
@@ -48,22 +49,21 @@ class Progress:
     workload: Workload
     done: float  # workloads, counting a part of this one
     worked: float  # the same, less those that needed no trials
-    generated_us: float | None
-    vendor_us: float | None
+    comparison: Comparison  # of this workload's trials so far
     seconds_left: float | None  # in the time budget
 
 
 def summary(outcomes: Sequence[Outcome], seconds: float) -> list[str]:
-    """What went wrong and why, the speed-up, and the count of each result."""
+    """What went wrong and why, each operator's speed-up, and the count of each result."""
     bad = [outcome for outcome in outcomes if outcome.is_bad]
     lines = list(map(str, bad[:_MOST_LISTED])) if len(outcomes) > 1 else []
     if len(bad) > _MOST_LISTED:
         lines.append(f"and {len(bad) - _MOST_LISTED} more that failed or were skipped")
-    if ratios := [outcome.speedup for outcome in outcomes if outcome.speedup]:
-        lines.append(
-            f"generated over vendor: geometric mean {geometric_mean(ratios):.3f}x, lowest"
-            f" {min(ratios):.3f}x, {sum(ratio < 1 for ratio in ratios)} of {len(ratios)} slower"
-        )
+    kinds = defaultdict(list)
+    for outcome in outcomes:
+        kind = "sparse " * (outcome.workload.sparsity != DENSE) + outcome.workload.op
+        kinds[kind].append(outcome.comparison)
+    lines += (f"{kind}: {mean}" for kind, own in kinds.items() for mean in means(own))
     counts = Counter(outcome.result for outcome in outcomes)
     return [
         *lines,
