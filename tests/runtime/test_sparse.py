@@ -119,14 +119,14 @@ def test_a_vendor_with_its_own_layout_is_searched_and_served(monkeypatch):
 def test_search_and_the_pivot_table(run, run_json, target):
     asked = ("-op", "gemm", "--shape", "16x128x256", "--dtype", "bf16", "--target", target)
     run("search", *asked, "--sparsity", "2_8", "--trials", 2)
-    assert "no dense winner" in run("db", "best", "--pivot", "sparsity").err
+    assert run_json("db", "best", "--pivot", "sparsity")[0]["dense_us"] > 0
     dense, sparse = sorted(
         run_json("search", *asked, "--sparsity", "dense,6:8", "--trials", 2),
         key=lambda row: row["sparsity"] != "dense",
     )
-    gain = dense["latency_us"] / sparse["latency_us"]
     (row,) = run_json("db", "best", "--pivot", "sparsity", "--sparsity", "2_8")
-    assert (row["dense_us"], row["6:8"]) == (dense["latency_us"], round(gain, 3))
+    assert (row["dense_us"], row["6:8"]) == (sparse["dense_us"], sparse["over_dense"])
+    assert row["dense_us"] <= dense["vendor_us"]
     assert row["vendor_wins"] == ["6:8"] * (sparse["backend"] != "tvm")
     table = run("db", "best", "--pivot", "sparsity").out
     assert f"{row['6:8']:.2f}x" in table

@@ -15,6 +15,7 @@ from tuner.search.outcomes import Outcome, Result, summary
 from tuner.search.settings import Settings
 from tuner.search.sweep import search
 from tuner.search_db import Database
+from tuner.speedups import Comparison
 from tuner.workers.compiler import CompilePool
 
 TUNED = GEMM.workload((64, 128, 256), "fp32")
@@ -38,13 +39,13 @@ def test_with_tuned_neighbours_a_default_search_stops_early_and_stays_stopped(db
     assert len(stored_trials(db, NEW)) == count + 1
 
 
-def test_a_vendor_far_behind_gets_only_the_config_that_was_best_nearby(db, monkeypatch):
+def test_a_vendor_far_behind_gets_every_config_that_was_good_nearby(db, monkeypatch):
     monkeypatch.setitem(TEMPLATES, Sluggish.name, Sluggish())
     backends = frozenset(["tvm", "sluggish"])
     results(db, KNOWN, trials=4, backends=backends)
     assert results(db, [NEW], backends=backends) == [Result.TUNED]
     theirs = [sum(t.backend == "sluggish" for t in stored_trials(db, w)) for w in (KNOWN[0], NEW)]
-    assert theirs == [2, 1]
+    assert theirs == [2, 2]
     assert [s.trial.backend for s in stored_winner(db, NEW).leaders][-1] == "sluggish"
 
 
@@ -108,10 +109,12 @@ def test_records_that_make_no_sense_teach_nothing(tuned_cpu):
 
 
 def test_the_summary_names_what_went_wrong_and_the_speed_up():
-    tuned = Outcome(TUNED, Result.TUNED, speedup=2)
+    tuned = Outcome(TUNED, Result.TUNED, comparison=Comparison(1, "cuBLASLt", 2, 2, True))
     skipped = Outcome(TUNED.resized({"m": 9}), Result.SKIPPED, "needs 9 bytes")
-    assert summary([tuned, skipped, replace(tuned, speedup=0.72)], 61.2) == [
+    slower = replace(tuned, comparison=Comparison(1, "torch", 0.72, 0.72))
+    assert summary([tuned, skipped, slower], 61.2) == [
         "gemm 9x128x256 fp32: skipped: needs 9 bytes",
-        "generated over vendor: geometric mean 1.200x, lowest 0.720x, 1 of 2 slower",
+        "gemm: generated over cuBLASLt or torch, geometric mean 1.200x, lowest 0.720x,"
+        " 1 of 2 slower, 1 faster in CUDA graphs only",
         "2 tuned, 1 skipped in 61 s",
     ]

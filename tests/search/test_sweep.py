@@ -13,6 +13,7 @@ from tuner.search.outcomes import Result
 from tuner.search.settings import Settings, parse_duration
 from tuner.search.survey import Survey, candidates_of
 from tuner.search.sweep import search
+from tuner.speedups import CPU_CALL_US
 
 TUNED = GEMM.workload((64, 128, 256), "fp32")
 
@@ -48,8 +49,9 @@ def test_a_larger_budget_adds_only_new_configs(tuned_cpu):
     trials = stored_trials(tuned_cpu, TUNED)
     assert len(trials) == len({str(trial.config) for trial in trials}) == 7
     assert [report.done for report in reports] == [0, 1 / 3, 2 / 3, 1]
-    assert reports[-1].vendor_us == trials[0].latency_us
-    assert reports[-1].generated_us == min(trial.latency_us for trial in trials[1:])
+    assert reports[-1].comparison.rival_us == trials[0].latency_us
+    best_us = min(trial.latency_us for trial in trials[1:])
+    assert reports[-1].comparison.generated_us == best_us + CPU_CALL_US
 
 
 def test_backends_add_up(db):

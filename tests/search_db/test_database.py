@@ -4,7 +4,6 @@ import sqlite3
 import textwrap
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,6 +20,7 @@ from tuner.search_db import (
     schema,
 )
 from tuner.search_db.records import Batch, Confirmation
+from tuner.speedups import sides
 
 DEVICE, WORKLOAD = H100.to_json(), GEMM.workload((64, 128, 256), "bf16").to_json()
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -275,9 +275,9 @@ def test_summaries_agree_with_the_whole_winners(db):
         assert len(described) == len(set(described))
         for summary in found:
             (winner,) = database.winners(**summary.device, **summary.workload)
-            first, ours, theirs = winner.standings[0], *map(partial(best_standing, winner), (1, 0))
+            first, ours = winner.standings[0], best_standing(winner, True)
             assert summary.trials == 4 + summary.workload["shape"]["m"] % 3
             assert (summary.winner, summary.winner_us) == (kernel(first.trial), first.latency_us)
             assert summary.ours == (ours and kernel(ours.trial))
             assert summary.our_us == (ours and ours.latency_us)
-            assert summary.their_us == (theirs and theirs.latency_us)
+            assert sorted(summary.theirs) == sorted(sides(winner.standings)[1])

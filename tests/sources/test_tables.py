@@ -33,6 +33,7 @@ def read(tmp_path, content, asked=None):
         CLEAN.replace(",", "\t").encode("utf-16"),
         f"Gr\N{LATIN SMALL LETTER O WITH DIAERESIS}ssen, 2026\n\n{CLEAN},,,,,\n".encode("cp1252"),
         f"sep=,\n{CLEAN}# again\n{CLEAN}",
+        f"```csv\n{CLEAN}```\n",
         CLEAN.upper().replace(",", " , "),
         "M,N,K,Data Type,Pattern,Bias\n"
         '64,"4,096",1.1008E+04,torch.bfloat16\n1.0,512,256,e4m3,2_4,yes',
@@ -43,7 +44,7 @@ def read(tmp_path, content, asked=None):
         "\n".join(JSON),
         f'{{"name": "mine", "workloads": [{JSON[0]}, {JSON[1]}]}}'.encode("utf-8-sig"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_as_people_save_them(tmp_path, content):
     assert read(tmp_path, content) == EXPECTED

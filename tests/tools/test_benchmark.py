@@ -11,17 +11,23 @@ def benchmark(folder, *arguments, status=0):
 
 
 def test_a_suite_is_tuned_measured_written_and_resumed(tmp_path):
-    benchmark(tmp_path, "gemm-int8", "--shape", "64x64x64")
-    (first,) = results.read(tmp_path / "gemm-int8.csv").values()
+    benchmark(tmp_path, "gemm-bf16", "--shape", "64x64x64")
+    (first,) = results.read(tmp_path / "gemm-bf16.csv").values()
     assert (first.shape, first.vendor) == ("64x64x64", "torch")
     assert first.kernel.split()[0] in ("cpu.gemm", "cpu.panel_gemm")
-    benchmark(tmp_path, "gemm-int8", "--shape", "k=64", "--shape", "k=128")
-    kept, added = results.read(tmp_path / "gemm-int8.csv").values()
+    benchmark(tmp_path, "gemm-bf16", "--shape", "k=64", "--shape", "k=128")
+    kept, added = results.read(tmp_path / "gemm-bf16.csv").values()
     assert (kept, added.shape) == (first, "128x128x128")
-    page = (tmp_path / "gemm-int8.md").read_text()
+    page = (tmp_path / "gemm-bf16.md").read_text()
     assert "2 of the suite's 184 workloads" in page
     assert f"| All | 2 | {(kept.speedup * added.speedup) ** 0.5:.3f} |" in page
-    assert (tmp_path / "gemm-int8.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "gemm-bf16.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_suite_without_a_rival_has_no_speed_ups(tmp_path):
+    assert benchmark(tmp_path, "quantize-rows", "--shape", "1x2048").stdout == ""
+    assert "| - | - | - | - |" in (tmp_path / "quantize-rows.md").read_text()
+    assert results.read(tmp_path / "quantize-rows.csv")["1x2048"].vendor == ""
 
 
 def test_a_sliding_pipeline_is_timed_whole(tmp_path, target, monkeypatch):
@@ -63,6 +69,7 @@ def test_rows_without_a_real_peer_do_not_count(tmp_path, vendors):
     page = (tmp_path / "gemm-fp8-block.md").read_text()
     assert ("| All | 1 | 30.000 |" in page) == ("cublaslt" in vendors)
     assert all(f"| {row.shape} |" in page for row in rows)
+    assert "| torch |" not in page
 
 
 def test_the_gemm_suites_hold_every_layer_and_square():

@@ -64,9 +64,10 @@ def main(
                 results.write(path, found)
             if rows := list(found.values()):
                 report.write_page(folder, name, rows)
+            if rivalled := report.with_a_peer(name, rows):
                 report.write_plot(folder, name, rows)
                 print(f"{name}\n{report.summary(name, rows)}")
-                everything += report.with_a_peer(name, rows)
+                everything += rivalled
     if len(chosen) > 1 and everything:
         ratios = [result.speedup for result in everything]
         print(f"all: geometric mean {geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}")
@@ -93,8 +94,10 @@ def _earlier(path: Path, device: Device) -> dict[str, Result]:
 
 def _measure(session: Session, suite: Suite, workloads: Sequence[Workload]) -> list[Result]:
     # Those that race in this process import torch.
-    tune = import_module(f"tools.benchmark.{suite.race}").tune if suite.race else _tune
-    races = tune(session, workloads)
+    if suite.race:
+        races = import_module(f"tools.benchmark.{suite.race}").tune(session, workloads)
+    else:
+        races = _tune(session, workloads, suite.peer)
     measured = []
     for workload, race in races.items():
         try:
@@ -104,7 +107,9 @@ def _measure(session: Session, suite: Suite, workloads: Sequence[Workload]) -> l
     return measured
 
 
-def _tune(session: Session, workloads: Sequence[Workload]) -> dict[Workload, Callable[[], Result]]:
+def _tune(
+    session: Session, workloads: Sequence[Workload], peer: str | None
+) -> dict[Workload, Callable[[], Result]]:
     """What times each workload that then has a winner."""
     search_in(session, workloads)
     winners = {
@@ -120,7 +125,7 @@ def _tune(session: Session, workloads: Sequence[Workload]) -> dict[Workload, Cal
 
     def race(workload: Workload) -> Result:
         return Result.of(
-            workload, bench_row(session, winners[workload], {}, {"late_us": LATE}, RACE_S)
+            workload, bench_row(session, winners[workload], {}, {"late_us": LATE}, RACE_S, peer)
         )
 
     return {workload: partial(race, workload) for workload in winners}

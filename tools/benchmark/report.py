@@ -18,7 +18,7 @@ def _first_size(name: str) -> str:
 
 
 def with_a_peer(name: str, results: Sequence[Result]) -> list[Result]:
-    return [result for result in results if SUITES[name].peer in (None, result.vendor)]
+    return [r for r in results if r.vendor and SUITES[name].peer in (None, r.vendor)]
 
 
 def summary(name: str, results: Sequence[Result]) -> str:
@@ -44,19 +44,25 @@ def summary(name: str, results: Sequence[Result]) -> str:
 def write_page(folder: Path, name: str, results: Sequence[Result]) -> None:
     suite = SUITES[name]
     total = len(suite.workloads())
+    rivalled = with_a_peer(name, results)
+
+    def versus(r: Result) -> str:
+        if r not in rivalled:
+            return "- | - | - | -"
+        return f"{r.vendor_us:.1f} | {r.vendor} | {r.speedup:.2f} | {r.late_speedup:.2f}"
+
     rows = [
-        f"| {r.shape} | {r.generated_us:.1f} | {r.vendor_us:.1f} | {r.vendor} | {r.speedup:.2f}"
-        f" | {r.late_speedup:.2f} | {f'{r.roofline:.0%}' if r.roofline else '-'}"
-        f" | {r.kernel.split()[0]} |"
+        f"| {r.shape} | {r.generated_us:.1f} | {versus(r)}"
+        f" | {f'{r.roofline:.0%}' if r.roofline else '-'} | {r.kernel.split()[0]} |"
         for r in sorted(results, key=lambda result: result.sizes)
     ]
+    picture = f"![Speed-up over the fastest vendor kernel, by {_first_size(name)}]({name}.png)\n"
     lines = [
         f"# {name}\n",
         f"{len(results)} of the suite's {total} workloads, on {results[0].device}, by"
         f" `python -m tools.benchmark {name}`. [{name}.csv]({name}.csv) has the configs.\n",
         *([f"{suite.note}\n"] if suite.note else []),
-        f"{summary(name, results)}\n",
-        f"![Speed-up over the fastest vendor kernel, by {_first_size(name)}]({name}.png)\n",
+        *([f"{summary(name, results)}\n", picture] if rivalled else []),
         "| Shape | Generated µs | Vendor µs | Vendor | Speed-up | Without early start"
         " | Of roofline | Template |",
         "|---|---:|---:|---|---:|---:|---:|---|",

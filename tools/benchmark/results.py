@@ -20,20 +20,20 @@ class Result:
     generated_us: float
     late_us: float  # the same config without programmatic dependent launch
     vendor_us: float
-    vendor: str
+    vendor: str  # empty, with no time, where there is only our own fallback
     roofline: float  # the share of it that the generated kernel reaches; 0 on an unknown device
     scratch_bytes: int
     kernel: str
 
     @classmethod
     def of(cls, workload: Workload, row: Row) -> "Result":
-        times = [row[name] for name in ("generated_us", "late_us", "vendor_us")]
+        times = [row[name] or 0.0 for name in ("generated_us", "late_us", "vendor_us")]
         peaks = DATA_SHEETS.get(row["device"])
         share = round(Roofline.of(workload, peaks).floor_us / times[0], 3) if peaks else 0
         kernel = f"{row['template']} {format_pairs(row['config'])}"
         return cls(
             format_shape(workload.shape), row["device"], times[0], times[1], times[2],
-            row["vendor"], share, row["scratch_bytes"], kernel,
+            row["vendor"] or "", share, row["scratch_bytes"], kernel,
         )  # fmt: skip
 
     @property

@@ -60,11 +60,10 @@ class Suite:
         return list(dict.fromkeys(op.workload(shape, *described) for shape in self.shapes))
 
 
-_BLOCK = """cuBLASLt's block-scaled mode needs M to be a multiple of 4. Elsewhere the vendor is
-torch on unpacked weights, which is no peer, so the summary and the plot leave those rows out."""
-_FP4 = "No library multiplies fp4 on Hopper: the vendor is torch, which unpacks it at every call."
-_QUANTIZE = """The vendor is eager torch, with a kernel for each step, so the roofline says more
-than the speed-up. It assumes that x comes from memory, and an x that stays in L2 can pass it."""
+_BLOCK = "cuBLASLt's block-scaled mode needs M to be a multiple of 4. Other rows have no rival."
+_FP4 = "No library multiplies fp4 on Hopper, so there is no rival."
+_QUANTIZE = """torch has no kernel for this, so there is no rival. The roofline assumes that x comes
+from memory, and an x that stays in L2 can pass it."""
 _ACCURATE = """Generated kernels move their sums to fp32 after every 128 products. cuSPARSELt
 cannot, so it is less accurate here; sparse-fp8-fast compares like with like."""
 _PIPELINE = """Times run from bf16 activations to a bf16 result. The vendor's side is a compiled

@@ -11,6 +11,7 @@ from tuner.measure.operands import Operands
 from tuner.measure.results import Timing
 from tuner.ops import Workload
 from tuner.search.session import Session
+from tuner.speedups import call_us
 
 
 def winner(session: Session, workload: Workload, generated: bool = True) -> Candidate:
@@ -53,9 +54,10 @@ def race(
 def result(
     session: Session, workload: Workload, ours: Sequence[float], peers: Mapping[str, float]
 ) -> Result:
-    """From the microseconds of such a race."""
+    """From the microseconds of such a race. Ours are charged for their call, as in any listing."""
     vendor, best = min(peers, key=peers.__getitem__), winner(session, workload)
-    generated_us, late_us, vendor_us = (round(us, 3) for us in (*ours, peers[vendor]))
+    called = (us + call_us(session.device.target) for us in ours)
+    generated_us, late_us, vendor_us = (round(us, 3) for us in (*called, peers[vendor]))
     row = {
         "generated_us": generated_us, "late_us": late_us, "vendor_us": vendor_us, "vendor": vendor,
         "device": str(session.device), "template": best.template.name,

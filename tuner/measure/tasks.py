@@ -11,6 +11,7 @@ from tuner.measure.results import Built, Timing, TooBigError
 from tuner.ops import Operand, Workload
 from tuner.schedules.device import Device
 from tuner.schedules.template import TorchTemplate
+from tuner.schedules.vendor.baseline import Baseline
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -90,7 +91,10 @@ def time_together(rivals: Sequence[Built], seconds: float, enough: float) -> lis
     from tuner.measure import timing
 
     timers = [timing.make_timer(_launcher(built, timed=True)[0], _current()) for built in rivals]
-    return [Timing.of(samples) for samples in timing.time_together(timers, seconds, enough)]
+    aside = [
+        at for at, built in enumerate(rivals) if isinstance(built.candidate.template, Baseline)
+    ]
+    return [Timing.of(samples) for samples in timing.time_together(timers, seconds, enough, aside)]
 
 
 def profile(built: Built) -> None:
@@ -118,6 +122,8 @@ def _launcher(built: Built, timed: bool = False) -> tuple[Launch, list[Guarded]]
     function = built.candidate.load(workload, device, built.library)
     if timed and isinstance(built.candidate.template, TorchTemplate):
         function = built.candidate.template.timed(workload) or function
+    if timed and isinstance(built.candidate.template, Baseline):
+        function = built.candidate.template.timed(built.candidate.config, workload, device)
     derivation = built.candidate.template.derivation(workload)
     derived = _current().derived(derivation, timed) if derivation else {}
     size = built.candidate.scratch_bytes(workload, device)

@@ -103,16 +103,22 @@ def time_alone(timer: Timer, best_us: float | None) -> list[float]:
     return [first(), *(read() for read in reads)]
 
 
-def time_together(timers: Sequence[Timer], seconds: float, enough: float = 0) -> list[list[float]]:
-    """Samples of each timer, interleaved in shuffled rounds so that drift falls on all alike."""
+def time_together(
+    timers: Sequence[Timer], seconds: float, enough: float = 0, aside: Sequence[int] = ()
+) -> list[list[float]]:
+    """Samples of each timer, interleaved in shuffled rounds so that drift falls on all alike.
+
+    The timers at the places `aside` cannot win, so no other is dropped for being behind them.
+    """
+    racing = [at for at in range(len(timers)) if at not in aside] or aside
     warm_up = [read() for read in [timer.sample() for timer in timers]]
     reads = [[timer.sample()] for timer in timers]
     pairs = [sorted((warm, own[0]())) for warm, own in zip(warm_up, reads, strict=True)]
-    to_beat = min(slower for _, slower in pairs)  # so that one lucky sample drops nobody
+    to_beat = min(pairs[at][1] for at in racing)  # so that one lucky sample drops nobody
     rivals = [index for index, (quicker, _) in enumerate(pairs) if quicker <= _HOPELESS * to_beat]
     shuffle, start = random.Random(0).sample, time.perf_counter()
     for done in range(1, _MOST_ROUNDS):
-        if done == _LEAST_ROUNDS and enough and _noise(reads) < enough:
+        if done == _LEAST_ROUNDS and enough and _noise([reads[at] for at in racing]) < enough:
             break
         if done >= _LEAST_ROUNDS and time.perf_counter() - start > seconds:
             break

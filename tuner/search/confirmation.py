@@ -13,6 +13,7 @@ from tuner.measure.measurer import TrialError
 from tuner.measure.results import Built, Timing
 from tuner.ops import Workload, get_operator
 from tuner.schedules import plain_template
+from tuner.schedules.vendor.baseline import Baseline
 from tuner.search.history import History
 from tuner.search.session import Session, measuring_versions
 from tuner.search_db import Standing, Trial
@@ -87,9 +88,10 @@ def choose_finalists(
     }
     ordered = sorted(latency, key=latency.__getitem__)
     finalists = []
+    serving = [c for c in ordered if not isinstance(c.template, Baseline)] or ordered
     for backend in dict.fromkeys(c.template.backend for c in ordered):
         own = [c for c in ordered if c.template.backend == backend]
-        limit = _WITHIN * latency[ordered[0] if brief else own[0]]
+        limit = _WITHIN * latency[serving[0] if brief else own[0]]
         finalists += contenders([c for c in own if latency[c] <= limit])
     # A slower template may be the only one that takes a nearby size.
     incumbents = [c for c in history.incumbents if c in latency]

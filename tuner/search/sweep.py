@@ -11,13 +11,13 @@ from contextlib import suppress
 from functools import cache, lru_cache, partial
 from pathlib import Path
 
-from tuner.candidates import best_standing
 from tuner.measure.memory import floor_us
 from tuner.measure.results import TooBigError
 from tuner.ops import Workload
 from tuner.schedules import GENERATED, templates_of
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.errors import ToolchainError
+from tuner.search.baselines import time_baselines, untimed_baselines
 from tuner.search.confirmation import confirm
 from tuner.search.history import History
 from tuner.search.outcomes import Outcome, Progress, Result
@@ -26,6 +26,7 @@ from tuner.search.settings import Settings
 from tuner.search.survey import Survey
 from tuner.search.trials import Trials
 from tuner.search_db import Winner
+from tuner.speedups import Comparison, sides
 from tuner.workers.compiler import check_toolchain
 
 _MOST_OPEN = 8
@@ -165,8 +166,9 @@ class _Sweep:
         trials = Trials(self._session, self._survey(position))
         if not trials.candidates:
             return Outcome(workload, Result.FAILED, "no template of these backends takes it")
-        if not trials.planned and not trials.history.unconfirmed:
-            return _verdict(trials, trials.history.winner, Result.UNCHANGED)
+        untimed = untimed_baselines(self._session, workload, trials.history)
+        if not trials.planned and not trials.history.unconfirmed and not untimed:
+            return _verdict(trials, self._session.device, trials.history.winner, Result.UNCHANGED)
         if time.monotonic() >= self._end:
             return Outcome(workload, Result.OUT_OF_TIME, "the time budget is spent")
         self._check_machine()
@@ -192,7 +194,9 @@ class _Sweep:
     def _finish(self, position: int, deadline: float = math.inf, most: float = math.inf) -> Outcome:
         session, trials = self._session, self._open[position]
         trials.run(deadline, self._end, lambda: self._report(trials), patient=True, most=most)
-        if not trials.done and not trials.history.unconfirmed:
+        may_time = time.monotonic() < self._end and (trials.best_us(True) or trials.best_us(False))
+        timed = may_time and time_baselines(session, trials.workload, trials.history)
+        if not trials.done and not trials.history.unconfirmed and not timed:
             return Outcome(trials.workload, Result.OUT_OF_TIME, "the time budget is spent")
         now, is_whole = time.monotonic(), trials.done == trials.planned
         settled = is_whole and trials.may_settle
@@ -204,7 +208,7 @@ class _Sweep:
         if not is_whole and trials.saving_us:
             self._savings[position] = trials.saving_us
         winner = History(session.database, trials.workload, session.device).winner
-        return _verdict(trials, winner, Result.TUNED)
+        return _verdict(trials, session.device, winner, Result.TUNED)
 
     def _new_survey(self, position: int) -> Survey:
         workload, session = self._workloads[position], self._session
@@ -225,9 +229,10 @@ class _Sweep:
     def _report(self, trials: Trials) -> None:
         left = None if self._end == math.inf else max(self._end - time.monotonic(), 0)
         part = sum(each.done / max(each.planned, 1) for each in self._open.values())
-        best = trials.best_us(generated=True), trials.best_us(generated=False)
+        ours, device = trials.best_us(generated=True), self._session.device
+        best = Comparison.of(trials.workload, device, ours, trials.vendor_times)
         done = min(len(self._outcomes) + part, len(self._workloads))
-        self._on_progress(Progress(trials.workload, done, self._worked + part, *best, left))
+        self._on_progress(Progress(trials.workload, done, self._worked + part, best, left))
 
     def _check(self) -> None:
         session = self._session
@@ -236,16 +241,11 @@ class _Sweep:
             check_toolchain(session.device)
 
 
-def _verdict(trials: Trials, winner: Winner | None, success: Result) -> Outcome:
+def _verdict(trials: Trials, device: Device, winner: Winner | None, success: Result) -> Outcome:
     """A workload has failed if it has no winner, or if every generated kernel tried has failed."""
-    ours, theirs = (best_standing(winner, kind) if winner else None for kind in (True, False))
+    ours, theirs = sides(winner.standings if winner else [])
     if winner is None or (trials.tried_generated and ours is None):
         kind = "generated kernel" if winner else "trial"
         return Outcome(trials.workload, Result.FAILED, f"every {kind} failed; see `tuner db show`")
-    times = (
-        f"{name} {standing.latency_us:.1f} us"
-        for name, standing in (("generated", ours), ("vendor", theirs))
-        if standing
-    )
-    speedup = theirs.latency_us / ours.latency_us if ours and theirs else None
-    return Outcome(trials.workload, success, ", ".join(times), speedup)
+    comparison = Comparison.of(trials.workload, device, ours, theirs)
+    return Outcome(trials.workload, success, str(comparison), comparison)

@@ -22,7 +22,6 @@ from tuner.search.survey import Survey
 from tuner.search_db.records import Batch, Trial
 
 _BRIEF_DEPTH = 3  # kernels compiled ahead for a search that will soon stop
-_OUT_OF_REACH = 1.5  # times behind ours: no config that was level with that one nearby will win
 _UNSAVED_S = 0.5  # such a search commits its trials together, since a commit takes as long as one
 
 
@@ -52,7 +51,6 @@ class Trials:
         self._vendors = [candidate for candidate in untried if not candidate.generated]
         self._generated_left = len(untried) - len(self._vendors)
         self._vendors_turn = True
-        self._runners_up: set[Candidate] = set()  # of the vendors', by the neighbours' trials
         if settings.trials is None:
             left = max(GENERATED_TRIALS - sum(c.generated for c in self._tried), 0)
             self._generated_left = min(left, self._generated_left)
@@ -60,7 +58,6 @@ class Trials:
                 offered = [candidate for candidate in self.candidates if not candidate.generated]
                 known, unknown = self._experience.worthwhile(workload, offered)
                 self._vendors = [c for c in (*known, *unknown) if c not in self._tried]
-                self._runners_up = set(known[1:])
             self.planned = self._generated_left + len(self._vendors)
         else:
             # Ours and the vendors' each get a trial, even if the other kind has spent the budget.
@@ -71,6 +68,12 @@ class Trials:
         """The fastest trial so far of our kernels, or of the vendors'."""
         times = (t.latency_us for c, t in self._tried.items() if c.generated == generated)
         return min(filter(None, times), default=None)
+
+    @property
+    def vendor_times(self) -> list[tuple[str, str, float]]:
+        """The backend, the template and the time of each vendor's trial so far."""
+        theirs = (trial for candidate, trial in self._tried.items() if not candidate.generated)
+        return [(t.backend, t.template, t.latency_us) for t in theirs if t.latency_us]
 
     @property
     def tried_generated(self) -> bool:
@@ -142,17 +145,9 @@ class Trials:
                 self._measure(candidate)
                 del self._queue[candidate]
                 self.done += 1
-                self._drop_hopeless_vendors()
                 after_trial()
         finally:
             self._save()
-
-    def _drop_hopeless_vendors(self) -> None:
-        ours, theirs = self.best_us(generated=True), self.best_us(generated=False)
-        if ours and theirs and theirs > _OUT_OF_REACH * ours:
-            self.planned -= len(self._runners_up.intersection([*self._vendors, *self._queue]))
-            self._vendors = [c for c in self._vendors if c not in self._runners_up]
-            self._queue = {c: b for c, b in self._queue.items() if c not in self._runners_up}
 
     def _save(self) -> None:
         unsaved, self._unsaved, self._saved_at = self._unsaved, [], time.monotonic()

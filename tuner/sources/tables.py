@@ -99,7 +99,7 @@ def _csv_rows(path: Path, text: str) -> Iterator[Row]:
         for raw in reader:
             first, done = done, at + 1 + reader.line_num
             cells = [cell.strip() for cell in raw]
-            is_blank = not "".join(cells).strip("-: ") or cells[0].startswith("#")
+            is_blank = not "".join(cells).strip("-: `") or cells[0].startswith("#")
             if not is_blank and list(map(_column, cells)) != names:
                 records.append(Record(f"{path}, line {done}", "".join(lines[first:done]), cells))
     except csv.Error as error:
