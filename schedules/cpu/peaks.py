@@ -1,9 +1,7 @@
 """Two loops that do nothing else, and so measure a CPU's peak rates. They compute no operator."""
 
-import tempfile
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 
 import torch
 import tvm
@@ -15,6 +13,7 @@ from tuner.schedules.cpu import prefetch, words
 from tuner.schedules.device import Device, vector_lanes, vector_registers
 from tuner.schedules.toolchain import build
 from tuner.schedules.toolchain.loader import load_kernel
+from tuner.schedules.toolchain.scratch import scratch_folder
 
 _STEPS = 1 << 20
 _LINE, _AHEAD_LINES = 16, 128
@@ -22,8 +21,8 @@ _LINE, _AHEAD_LINES = 16, 128
 
 def _loaded(function: tirx.PrimFunc, device: Device) -> Callable[..., object]:
     module = tvm.compile(function, build.cpu_target(device), tir_pipeline="stack").mod
-    with tempfile.TemporaryDirectory(prefix="tuner-") as folder:
-        path = Path(folder, "peak.so")
+    with scratch_folder() as folder:
+        path = folder / "peak.so"
         path.write_bytes(build.linked(module, on_cpu=True))
         return load_kernel(path, "cpu")
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import subprocess
-import tempfile
 from functools import cache
 
 from tuner.schedules.toolchain import linker, nvrtc
 from tuner.schedules.toolchain.errors import CompileError, ToolchainError
+from tuner.schedules.toolchain.scratch import scratch_folder
 
 _C = "#include <math.h>\n#include <stdint.h>\nint64_t whole(double x) { return floor(x); }\n"
 _CUDA = 'extern "C" __global__ void fill(__nv_bfloat16 *x) { *x = __float2bfloat16(1.f); }'
@@ -31,7 +31,7 @@ def check_nvrtc(arch: str) -> None:
 
 @cache
 def _checked(*command: str) -> str:
-    with tempfile.TemporaryDirectory(prefix="tuner-") as folder:
+    with scratch_folder() as folder:
         done = subprocess.run(
             [*command, "-shared", "-fPIC", "-o", f"{folder}/check.so", "-x", "c", "-", "-lm"],
             input=_C,

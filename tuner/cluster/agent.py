@@ -19,6 +19,7 @@ from tuner.ops import Workload
 from tuner.plugins import load_plugins
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import Device, cpu_device, cuda_device, find_device
+from tuner.schedules.toolchain.scratch import scratch_folder
 from tuner.schedules.versions import source_hash
 from tuner.search.outcomes import Outcome, Progress
 from tuner.search.session import open_session
@@ -27,7 +28,6 @@ from tuner.search.sweep import search_in
 from tuner.search_db import Database, KernelStore
 from tuner.search_db.records import Batch
 from tuner.workers.compiler import default_jobs
-from tuner.workers.scratch import scratch_folder
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from tuner.cluster.hosts import Host, HostLostError, R, Seat
-from tuner.workers.scratch import scratch_folder
+from tuner.schedules.toolchain.scratch import scratch_folder
 
 _START_S, _CALL_S, _CONNECT_S = 120, 600, 5
 # At Ray's niceness of 15, any other program on the node would starve an agent and skew its times.

@@ -146,6 +146,8 @@ def _why_missed(lookup: Lookup, workload: Workload, device: Device) -> str:
     cause = "no record of its kind is within twice its sizes"
     if next(lookup.offers(workload, device), None):
         cause = "no config of the nearby records takes it"
+    elif other := lookup.why_missed(workload, device):
+        cause = other
     elif allowed := os.environ.get("TUNER_BACKENDS"):
         cause += f", with TUNER_BACKENDS={allowed}"
     return f"It is a miss: {cause}. Run `{search_command(workload, device)}`."

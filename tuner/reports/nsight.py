@@ -8,9 +8,7 @@ import pickle
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 from tuner.measure import tasks
 from tuner.measure.results import Built
@@ -19,6 +17,7 @@ from tuner.reports.formats import Column, Listing, Row
 from tuner.reports.listings import WORKLOAD_COLUMNS, WORKLOAD_FIELDS
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.errors import ToolchainError
+from tuner.schedules.toolchain.scratch import scratch_folder
 
 _PEAK = "pct_of_peak_sustained"
 # For each field: the metric, what its base unit is multiplied by, a title and a format.
@@ -61,8 +60,8 @@ def find_ncu() -> str:
 
 def profile(ncu: str, built: Built, workload: Workload, device: Device) -> list[Row]:
     """A row for each launch. Clocks are left alone, and caches start empty."""
-    with tempfile.TemporaryDirectory(prefix="tuner-") as folder:
-        log = Path(folder, "ncu.csv")
+    with scratch_folder() as folder:
+        log = folder / "ncu.csv"
         command = [
             ncu, "--csv", "--log-file", str(log), "--print-units", "base",
             "--clock-control", "none", "--profile-from-start", "off",

@@ -18,10 +18,10 @@ from tuner.schedules.device import Device
 from tuner.schedules.template import GeneratedTemplate
 from tuner.schedules.toolchain import checks, nvrtc
 from tuner.schedules.toolchain.errors import CompileError, MachineError, ToolchainError
+from tuner.schedules.toolchain.scratch import scratch_folder
 from tuner.search_db import KernelStore
 from tuner.search_db.faults import blames_machine
 from tuner.workers.process import Worker
-from tuner.workers.scratch import scratch_folder
 
 _TIMEOUT_S = 300
 # A compiler that can see a GPU opens a context on it, which takes 0.5 GB from the operands.
