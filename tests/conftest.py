@@ -42,6 +42,9 @@ def _no_user_settings():
         for name in [name for name in os.environ if name.startswith("TUNER_")]:
             patch.delenv(name)
         patch.setenv("TUNER_TABLES", "none")
+        # Tests run side by side, and a search cannot time several threads on a busy machine.
+        patch.setenv("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
         yield
 
 

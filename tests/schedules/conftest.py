@@ -1,8 +1,17 @@
 import pytest
+import torch
 
 from tests.schedules.kernel import Kernel
 from tests.schedules.samples import samples
 from tuner.schedules.device import find_device
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _several_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")

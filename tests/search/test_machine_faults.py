@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -137,20 +138,34 @@ def test_a_disturbed_sample_is_taken_again(monkeypatch):
 
 
 @pytest.mark.skipif(not any(Waits.of()), reason="this kernel does not count waits for a core")
-def test_a_machine_that_stays_busy_gives_no_time(monkeypatch):
-    """Two processes spin on the one core that the samples, of 50 ms, are taken on."""
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_machine_that_stays_busy_gives_the_true_time_or_none(monkeypatch, threads):
+    """Three processes spin on the one core that the samples, of 50 ms, are taken on."""
     monkeypatch.setattr(timing, "_BUSY_S", 0)
     monkeypatch.setattr(timing, "_CPU_SAMPLE_S", 0.05)
     cores = os.sched_getaffinity(0)
-    data = Operands(GEMM.workload((8, 8, 8), "fp32"), cpu_device(1), seed=0)
+    if threads > len(cores):
+        pytest.skip("needs a core for each thread")
+    data = Operands(GEMM.workload((8, 8, 8), "fp32"), cpu_device(threads), seed=0)
+
+    def a_millisecond_of_work(tensors):
+        os.sched_setaffinity(0, {min(cores)})
+        end = time.thread_time() + 0.001
+        while time.thread_time() < end:
+            pass
+
     with ExitStack() as stack:
         stack.callback(os.sched_setaffinity, 0, cores)
-        os.sched_setaffinity(0, {min(cores)})
-        for _ in range(2):
+        for _ in range(3):
             spinner = stack.enter_context(
                 start("-c", "print(flush=True)\nfor _ in range(10**9): pass")
             )
             stack.callback(spinner.kill)
+            os.sched_setaffinity(spinner.pid, {min(cores)})
             spinner.stdout.readline()
-        with pytest.raises(MachineError, match="this machine is busy"):
-            timing.ClockTimer(len, data).sample()
+        sample = timing.ClockTimer(a_millisecond_of_work, data).sample
+        if threads == 1:
+            assert 900 < sample()() < 2000
+        else:
+            with pytest.raises(MachineError, match="this machine is busy"):
+                sample()

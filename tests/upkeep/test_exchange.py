@@ -25,7 +25,7 @@ def exported(run, db):
     execute(db, "DELETE FROM standings WHERE trial = 1")
     execute(
         db,
-        "UPDATE trials SET status = 'crash', latency_us = NULL, error = ? WHERE id = 1",
+        "UPDATE trials SET status = 'timeout', latency_us = NULL, error = ? WHERE id = 1",
         "é\n\u2028",
     )
     return run("db", "export", "-").out.splitlines(keepends=True)

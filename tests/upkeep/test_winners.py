@@ -46,7 +46,7 @@ def test_imported_winners_are_built_once(run, tuned_cpu, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     assert "\n0 kernels built" in run("db", "build", *ONE).err
     assert_served()
-    assert " ok " in run("db", "verify", *ONE).out
+    assert ": ok\n" in run("db", "verify", *ONE).err
     assert "no-such-compiler" in run("db", "build", status=2).err
 
 

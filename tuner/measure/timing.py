@@ -22,7 +22,8 @@ from tuner.workers.contention import Waits
 Launch = Callable[[Sequence[Tensor]], object]
 
 _CPU_SAMPLE_S = 0.002
-_MOST_LOST = 0.1  # of a sample's time, to other work
+_QUIET = 0.1  # the share of a sample's time that its threads may have waited for a core
+_MOST_DOUBT = 0.25  # of its time, once it is corrected for longer waits
 _BUSY_S, _LEAST_TRIES, _PAUSE_S = 10, 4, 0.01  # in which a quiet sample must come
 _LEAST_ROUNDS, _MOST_ROUNDS = 7, 200
 _HOPELESS = 4  # times slower than the fastest
@@ -77,7 +78,8 @@ class GraphTimer:
 class ClockTimer:
     """Calls a CPU kernel until the clock has moved enough to be read.
 
-    A sample is taken again if the threads had to wait for a core meanwhile.
+    A sample is taken again if the threads had to wait for a core meanwhile. Their waits delayed it
+    by at least their mean and at most their sum, so a later try is corrected if those are close.
     """
 
     def __init__(self, launch: Launch, operands: Operands) -> None:
@@ -91,7 +93,12 @@ class ClockTimer:
         for tries in itertools.count(1):
             before = Waits.of()
             seconds, calls = self._calls()
-            if is_crowded or Waits.of().lost_since(before) <= _MOST_LOST * seconds:
+            lost = Waits.of().lost_since(before)
+            if is_crowded or lost <= _QUIET * seconds:
+                break
+            least = lost / self._threads
+            if tries >= _LEAST_TRIES and lost < seconds and lost - least <= _MOST_DOUBT * seconds:
+                seconds -= least
                 break
             if tries >= _LEAST_TRIES and time.monotonic() > patience:
                 advice = ", or tune for fewer --threads" * (self._threads > 1)

@@ -101,8 +101,8 @@ class TunedForward(Live):
         return dict(zip(_ADDED, (self, *methods), strict=True))
 
     def reduce_module(self, protocol: int) -> Any:
-        module: Any = self._module()
-        make, arguments, *rest = type(module).__reduce_ex__(module, protocol)
+        kind: Any = type(module := self._module())
+        make, arguments, *rest = kind.__reduce_ex__(module, protocol)
         return _unfilled, (make, arguments), *rest
 
     def replicate_module(self) -> nn.Module:

@@ -182,8 +182,8 @@ class _Sandbox:
 class _Function(Opaque):
     """Stands in for a function, which can be called and nothing else."""
 
-    def __init__(self, /, *call: Any, **keywords: Any) -> None:
-        object.__setattr__(self, "_call", partial(*call, **keywords))
+    def __init__(self, function: Any, /, *given: Any, **keywords: Any) -> None:
+        object.__setattr__(self, "_call", partial(function, *given, **keywords))
 
     def __call__(self, /, *operands: Any, **keywords: Any) -> Any:
         return self._call(*operands, **keywords)  # type: ignore[attr-defined]

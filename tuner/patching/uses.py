@@ -16,8 +16,9 @@ _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 def bypassed_children(parent: nn.Module) -> Iterator[nn.Module]:
     """Those that the parent's methods only ever name on the way to a weight or a bias."""
+    kind: type = type(parent)
     for name, child in parent.named_children():
-        if isinstance(child, nn.Linear) and _only_reads_weights(type(parent), name):
+        if isinstance(child, nn.Linear) and _only_reads_weights(kind, name):
             yield child
 
 
