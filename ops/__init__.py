@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tuner.ops.attention import Attention
-from tuner.ops.cosine import CosineTopk
-from tuner.ops.dot import Dot
-from tuner.ops.elementwise import Add, Axpy, Gelu, Silu, Swiglu
-from tuner.ops.gating import TopkGating
-from tuner.ops.gemm import Gemm
-from tuner.ops.operator import Operand, Operator
-from tuner.ops.quant import Dequantize, QuantGemv
-from tuner.ops.quantize_rows import QuantizeRows
-from tuner.ops.rows import LayerNorm, RmsNorm, Softmax
-from tuner.ops.workload import Workload
+from tuner.ops.attention.op import Attention
+from tuner.ops.cosine_topk.op import CosineTopk
+from tuner.ops.dot.op import Dot
+from tuner.ops.elementwise.op import Add, Axpy, Gelu, Silu, Swiglu
+from tuner.ops.gating.op import TopkGating
+from tuner.ops.gemm.op import Gemm
+from tuner.ops.core.operator import Operand, Operator
+from tuner.ops.quant_gemv.op import Dequantize, QuantGemv
+from tuner.ops.quantize_rows.op import QuantizeRows
+from tuner.ops.norm.op import LayerNorm, RmsNorm, Softmax
+from tuner.ops.core.workload import Workload
 
 __all__ = [
     "ELEMENTWISE",

@@ -6,51 +6,51 @@ from collections.abc import Iterable
 from typing import Any
 
 from tuner.ops import ELEMENTWISE, ROWS
-from tuner.schedules.cosine_base import ALGORITHMS
-from tuner.schedules.cpu.attention import CpuAttention
-from tuner.schedules.cpu.cosine import CpuCosine
-from tuner.schedules.cpu.elementwise import CpuElementwise
-from tuner.schedules.cpu.gating import CpuGating
-from tuner.schedules.cpu.gemm import CpuGemm
-from tuner.schedules.cpu.gemv import CpuGemv
-from tuner.schedules.cpu.panel_gemm import PanelGemm
-from tuner.schedules.cpu.quant import CpuDequantize, CpuQuantGemv
-from tuner.schedules.cpu.quantize_rows import CpuQuantizeRows
-from tuner.schedules.cpu.rows import CpuRows
-from tuner.schedules.cuda.attention import PortableAttention
-from tuner.schedules.cuda.cosine import PortableCosine
-from tuner.schedules.cuda.elementwise import PortableElementwise
-from tuner.schedules.cuda.gating import PortableGating
-from tuner.schedules.cuda.gemm import SimtGemm, WmmaGemm
-from tuner.schedules.cuda.quant import PortableDequantize, PortableQuantGemv
-from tuner.schedules.cuda.quantize_rows import PortableQuantizeRows
-from tuner.schedules.cuda.rows import OnlineRows, PortableRows
-from tuner.schedules.hopper.attention import HopperAttention
-from tuner.schedules.hopper.cosine import HopperCosine
-from tuner.schedules.hopper.dot import HopperDot
-from tuner.schedules.hopper.elementwise import HopperElementwise
-from tuner.schedules.hopper.gating import HopperGating
-from tuner.schedules.hopper.gemm import HopperGemm
-from tuner.schedules.hopper.gemv import HopperGemv
-from tuner.schedules.hopper.narrow_gemm import NarrowGemm
-from tuner.schedules.hopper.quant_gemv import HopperQuantGemv
-from tuner.schedules.hopper.quantize_rows import HopperQuantizeRows
-from tuner.schedules.hopper.rows import HopperRows
-from tuner.schedules.hopper.sparse_gemm import SparseGemm, SparseNarrowGemm
+from tuner.schedules.common.cosine_topk import ALGORITHMS
+from tuner.schedules.cpu.attention.space import CpuAttention
+from tuner.schedules.cpu.cosine_topk.space import CpuCosine
+from tuner.schedules.cpu.elementwise.space import CpuElementwise
+from tuner.schedules.cpu.gating.space import CpuGating
+from tuner.schedules.cpu.gemm.blocked.space import CpuGemm
+from tuner.schedules.cpu.gemm.gemv.space import CpuGemv
+from tuner.schedules.cpu.gemm.panel.space import PanelGemm
+from tuner.schedules.cpu.quant_gemv.space import CpuDequantize, CpuQuantGemv
+from tuner.schedules.cpu.quantize_rows.space import CpuQuantizeRows
+from tuner.schedules.cpu.norm.space import CpuRows
+from tuner.schedules.cuda.portable.attention.space import PortableAttention
+from tuner.schedules.cuda.portable.cosine_topk.space import PortableCosine
+from tuner.schedules.cuda.portable.elementwise.space import PortableElementwise
+from tuner.schedules.cuda.portable.gating.space import PortableGating
+from tuner.schedules.cuda.portable.gemm.space import SimtGemm, WmmaGemm
+from tuner.schedules.cuda.portable.quant_gemv.space import PortableDequantize, PortableQuantGemv
+from tuner.schedules.cuda.portable.quantize_rows.space import PortableQuantizeRows
+from tuner.schedules.cuda.portable.norm.space import OnlineRows, PortableRows
+from tuner.schedules.cuda.sm90.attention.space import HopperAttention
+from tuner.schedules.cuda.sm90.cosine_topk.space import HopperCosine
+from tuner.schedules.cuda.sm90.dot.space import HopperDot
+from tuner.schedules.cuda.sm90.elementwise.space import HopperElementwise
+from tuner.schedules.cuda.sm90.gating.space import HopperGating
+from tuner.schedules.cuda.sm90.gemm.persistent.space import HopperGemm
+from tuner.schedules.cuda.sm90.gemm.gemv.space import HopperGemv
+from tuner.schedules.cuda.sm90.gemm.narrow.space import NarrowGemm
+from tuner.schedules.cuda.sm90.quant_gemv.space import HopperQuantGemv
+from tuner.schedules.cuda.sm90.quantize_rows.space import HopperQuantizeRows
+from tuner.schedules.cuda.sm90.norm.space import HopperRows
+from tuner.schedules.cuda.sm90.gemm.sparse import SparseGemm, SparseNarrowGemm
 from tuner.schedules.template import GENERATED, Template, TorchTemplate
 from tuner.schedules.vendor.baseline import Baseline
-from tuner.schedules.vendor.baseline_attention import SdpaBaseline
-from tuner.schedules.vendor.baseline_gemm import GemmBaseline
-from tuner.schedules.vendor.baseline_rows import CosineBaseline, GatingBaseline, RowsBaseline
-from tuner.schedules.vendor.cublaslt_gemm import CublasLtGemm
-from tuner.schedules.vendor.cusparselt_gemm import CusparseLtGemm
-from tuner.schedules.vendor.onednn_gemm import OneDnnGemm
-from tuner.schedules.vendor.torch_attention import CudnnAttention, FlashAttention, TorchAttention
-from tuner.schedules.vendor.torch_elementwise import TorchElementwise
-from tuner.schedules.vendor.torch_gemm import TorchGemm
-from tuner.schedules.vendor.torch_quant import TorchDequantize, TorchQuantGemv
-from tuner.schedules.vendor.torch_quantize_rows import TorchQuantizeRows
-from tuner.schedules.vendor.torch_rows import TorchCosine, TorchDot, TorchGating, TorchRows
+from tuner.schedules.vendor.baselines.attention import SdpaBaseline
+from tuner.schedules.vendor.baselines.gemm import GemmBaseline
+from tuner.schedules.vendor.baselines.rows import CosineBaseline, GatingBaseline, RowsBaseline
+from tuner.schedules.vendor.cublaslt.space import CublasLtGemm
+from tuner.schedules.vendor.cusparselt.space import CusparseLtGemm
+from tuner.schedules.vendor.pytorch.onednn import OneDnnGemm
+from tuner.schedules.vendor.pytorch.attention import CudnnAttention, FlashAttention, TorchAttention
+from tuner.schedules.vendor.pytorch.elementwise import TorchElementwise
+from tuner.schedules.vendor.pytorch.gemm import TorchGemm
+from tuner.schedules.vendor.pytorch.quant_gemv import TorchDequantize, TorchQuantGemv
+from tuner.schedules.vendor.pytorch.quantize_rows import TorchQuantizeRows
+from tuner.schedules.vendor.pytorch.rows import TorchCosine, TorchDot, TorchGating, TorchRows
 
 __all__ = [
     "GENERATED",

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from tuner.ops import Operand, Workload, get_operator
-from tuner.ops.dtypes import DTYPES
-from tuner.ops.operator import Tolerance
-from tuner.ops.packed import Derivation
+from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.core.operator import Tolerance
+from tuner.ops.weights.packed import Derivation
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import Config
 

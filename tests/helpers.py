@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from tuner.ops import get_operator
-from tuner.ops.dtypes import find_dtype
+from tuner.ops.core.dtypes import find_dtype
 from tuner.schedules.device import Device, find_device
 from tuner.search_db import Database
 

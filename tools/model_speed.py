@@ -27,12 +27,12 @@ from transformers import masking_utils
 import tuner
 from tools.running import run
 from tuner.cli import flags, terminal
-from tuner.ops.dtypes import DTYPES, parse_dtype
-from tuner.reports import formats
-from tuner.reports.formats import Column, Listing, Row
+from tuner.ops.core.dtypes import DTYPES, parse_dtype
+from tuner.reports.tables import formats
+from tuner.reports.tables.formats import Column, Listing, Row
 from tuner.schedules.device import find_device
-from tuner.sources.configs import read_config
-from tuner.sources.presets import find_preset
+from tuner.workloads.models.configs import read_config
+from tuner.workloads.models.presets import find_preset
 
 Step = Callable[[], Tensor]
 

@@ -16,8 +16,8 @@ from tuner.candidates import Candidate
 from tuner.cli import flags, terminal
 from tuner.measure.measurer import TrialError
 from tuner.ops import Workload, get_operator
-from tuner.ops.parsing import parse_pairs
-from tuner.ops.patterns import DENSE
+from tuner.ops.core.parsing import parse_pairs
+from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.schedules import GENERATED, TEMPLATES
 from tuner.schedules.device import find_device
 from tuner.schedules.knobs import KnobValue

@@ -15,12 +15,12 @@ from typing import Any
 
 from tuner.candidates import Candidate
 from tuner.ops import Workload, get_operator
-from tuner.ops.workload import format_shape
+from tuner.ops.core.workload import format_shape
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import Config, KnobValue, knob
 from tuner.schedules.template import GENERATED, Template
-from tuner.sources.files import read_text
+from tuner.workloads.files import read_text
 
 Times = dict[Candidate, float | None]
 

@@ -8,16 +8,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tuner.ops.gguf_files import load_gguf
-    from tuner.ops.prepacked_weight import PrepackedWeight, prepack
-    from tuner.ops.quant_weight import QuantWeight, quantize
-    from tuner.ops.sparse_weight import SparseWeight, sparsify
+    from tuner.ops.weights.ggml.files import load_gguf
+    from tuner.ops.weights.prepacked.weight import PrepackedWeight, prepack
+    from tuner.ops.weights.ggml.weight import QuantWeight, quantize
+    from tuner.ops.weights.sparse.weight import SparseWeight, sparsify
     from tuner.patching.models import PatchReport, patch, register_attention, unpatch
     from tuner.plugins import register_template
-    from tuner.runtime.autotune import autotune
+    from tuner.api.autotune import autotune
     from tuner.runtime.elementwise import add, axpy, gelu, silu, swiglu
-    from tuner.runtime.functions import attention, dequantize, gemm, quant_gemv, quantize_rows
-    from tuner.runtime.kernel import Kernel, load
+    from tuner.api.operators import attention, dequantize, gemm, quant_gemv, quantize_rows
+    from tuner.api.kernel import Kernel, load
     from tuner.runtime.misses import MissError, MissWarning
     from tuner.runtime.reductions import (
         cosine_topk,
@@ -61,7 +61,7 @@ _HOMES = {
 
 # So that `torch.load` knows the packed weights, and `torch.export.load` the custom ops.
 if sys.modules.get("torch"):
-    import_module("tuner.runtime.library")
+    import_module("tuner.api.torch_ops")
 
 
 def __getattr__(name: str) -> Any:

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from tuner.ops import Workload
-from tuner.ops.workload import format_pairs
+from tuner.ops.core.workload import format_pairs
 from tuner.schedules import GENERATED, TEMPLATES
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import Config
 from tuner.schedules.template import GeneratedTemplate, KernelFunction, Template, VendorTemplate
 from tuner.schedules.toolchain.loader import load_kernel
-from tuner.schedules.versions import source_hash, template_versions
+from tuner.schedules.identity import source_hash, template_versions
 from tuner.search_db import Standing, Trial, Winner
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tuner.ops import Workload
 from tuner.schedules import GENERATED
 from tuner.schedules.device import Device
-from tuner.schedules.rivals import DENSE_TORCH, MASKED_SDPA, rival_name
+from tuner.schedules.vendor.rivals import DENSE_TORCH, MASKED_SDPA, rival_name
 from tuner.search_db import Standing
 
 Timed = tuple[str, str, float]  # a backend, a template and its microseconds

@@ -8,8 +8,8 @@ import tvm
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tuner.ops.prepacked_format import per_word
-from tuner.schedules.cpu import prefetch, words
+from tuner.ops.weights.prepacked.format import per_word
+from tuner.schedules.cpu.simd import prefetch, words
 from tuner.schedules.device import Device, vector_lanes, vector_registers
 from tuner.schedules.toolchain import build
 from tuner.schedules.toolchain.loader import load_kernel

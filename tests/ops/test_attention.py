@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tuner.ops import get_operator
-from tuner.ops.attention_mask import Mask
+from tuner.ops.attention.mask import Mask
 
 ATTENTION = get_operator("attention")
 windows = st.none() | st.integers(1, 9)

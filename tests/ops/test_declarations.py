@@ -5,7 +5,7 @@ import tvm
 from tests.schedules.samples import sizes_for
 from tuner.measure.operands import Operands, compare
 from tuner.ops import OPERATORS
-from tuner.ops.rows_declaration import declare
+from tuner.ops.norm.declaration import declare
 from tuner.schedules.device import find_device
 
 HOST = tvm.target.Target.from_device("cpu")

@@ -5,7 +5,7 @@ import tvm
 from tests.helpers import GEMM, assert_linear, operands
 from tuner.measure.operands import compare
 from tuner.measure.results import WrongResultError
-from tuner.ops.dtypes import DTYPES, FLOATS
+from tuner.ops.core.dtypes import DTYPES, FLOATS
 
 
 @pytest.mark.parametrize("bias", [False, True])

@@ -6,9 +6,10 @@ import tvm
 
 from tests.helpers import GEMM, values_of
 from tuner.measure.operands import Operands
-from tuner.ops import get_operator, narrow
-from tuner.ops.dtypes import DTYPES, NARROW
-from tuner.ops.parsing import parse_pairs
+from tuner.ops import get_operator
+from tuner.ops.core import low_precision as narrow
+from tuner.ops.core.dtypes import DTYPES, NARROW
+from tuner.ops.core.parsing import parse_pairs
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import find_device
 

@@ -8,7 +8,7 @@ import tuner
 from tests.ggml import RECORDED, kind, vector
 from tests.helpers import same_bits
 from tuner.ops import get_operator
-from tuner.ops.quant_formats import FORMATS
+from tuner.ops.weights.ggml.formats import FORMATS
 
 pytestmark = pytest.mark.filterwarnings("ignore::tuner.MissWarning")
 W = vector("w")

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 import tuner
 from tests.ggml import vector
 from tests.helpers import same_bits
-from tuner.ops.dtypes import DTYPES
-from tuner.ops.quant_formats import FORMATS
+from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.weights.ggml.formats import FORMATS
 
 FIXTURES = Path(__file__).parent / "fixtures"
 DENSE_TYPES = ("bf16", "fp16", "fp8", "int8", "fp4", "fp32")

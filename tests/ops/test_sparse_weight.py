@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 import tuner
 from tests.helpers import GEMM, ROOT, same_bits, script, values_of
-from tuner.ops import narrow, sparse_format
-from tuner.ops.dtypes import DTYPES
-from tuner.ops.gemm_options import SPARSE_DTYPES
-from tuner.ops.patterns import PATTERNS, lift, parse_sparsity
+from tuner.ops.core import low_precision as narrow
+from tuner.ops.weights.sparse import format as sparse_format
+from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.gemm.options import SPARSE_DTYPES
+from tuner.ops.weights.sparse.patterns import PATTERNS, lift, parse_sparsity
 
 FIXTURE = ROOT / "tests/ops/fixtures/sparse_v1.safetensors"
 

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from tests.helpers import GEMM
 from tuner.ops import get_operator
-from tuner.ops.dtypes import parse_dtype
-from tuner.ops.parsing import parse_pairs
-from tuner.ops.workload import format_shape
+from tuner.ops.core.dtypes import parse_dtype
+from tuner.ops.core.parsing import parse_pairs
+from tuner.ops.core.workload import format_shape
 
 CLEAN = GEMM.workload("64x128x256", "bf16")
 sizes = st.integers(1, 2**20)

@@ -3,7 +3,8 @@ from collections import Counter
 import pytest
 import torch
 
-from tuner.patching import attention, layers
+from tuner.patching.attention import sdpa as attention
+from tuner.patching import layers
 
 
 @pytest.fixture(autouse=True)

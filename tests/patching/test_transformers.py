@@ -15,8 +15,8 @@ from tuner.ops import stored_workload
 from tuner.runtime.lookup import nearest
 from tuner.runtime.misses import flush_misses
 from tuner.search_db import Database
-from tuner.sources.entries import Request
-from tuner.sources.listing import list_workloads
+from tuner.workloads.entries import Request
+from tuner.workloads.listing import list_workloads
 
 SIZES = {
     "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2,

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from tests.helpers import GEMM, start
 from tests.records import store_race
-from tuner.ops.patterns import PATTERNS
-from tuner.reports import layout
+from tuner.ops.weights.sparse.patterns import PATTERNS
+from tuner.reports.tables import layout
 
 H100 = ("--device", "h100")
 COMMANDS = [

@@ -12,8 +12,8 @@ from tuner.ops import get_operator
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import find_device
 from tuner.schedules.knobs import Config
-from tuner.schedules.vendor.baseline_rows import GatingBaseline
-from tuner.search.experience import Experience
+from tuner.schedules.vendor.baselines.rows import GatingBaseline
+from tuner.search.model.transfer import Experience
 from tuner.speedups import CPU_CALL_US
 
 MASKED = named("attention 4x32x8x1x4096x128 bf16 causal=1 kv_lens=1")

@@ -10,7 +10,7 @@ import tuner
 from tests.conftest import TUNED
 from tests.helpers import assert_linear, operands, script
 from tuner.measure.memory import host_bytes_free
-from tuner.ops.dtypes import DTYPES
+from tuner.ops.core.dtypes import DTYPES
 
 pytestmark = pytest.mark.usefixtures("tuned")
 on_gpu = pytest.mark.parametrize("target", [pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -2,10 +2,10 @@
 
 import torch
 
-from tuner.ops import sparse_format
-from tuner.ops.gemm import mnk
-from tuner.ops.gemm_options import spec_of
-from tuner.ops.packed import Derivation
+from tuner.ops.weights.sparse import format as sparse_format
+from tuner.ops.gemm.op import mnk
+from tuner.ops.gemm.options import spec_of
+from tuner.ops.weights.packed import Derivation
 from tuner.schedules.knobs import Config
 from tuner.schedules.template import VendorTemplate
 

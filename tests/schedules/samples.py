@@ -4,7 +4,7 @@ import pytest
 
 from tuner.candidates import Candidate
 from tuner.ops import OPERATORS
-from tuner.ops.parsing import parse_pairs
+from tuner.ops.core.parsing import parse_pairs
 from tuner.schedules import TEMPLATES
 
 T, F = True, False

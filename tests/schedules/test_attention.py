@@ -15,7 +15,7 @@ from tuner.measure.results import Built
 from tuner.ops import get_operator
 from tuner.schedules import GENERATED, TEMPLATES, templates_of
 from tuner.schedules.device import Device, find_device
-from tuner.search.survey import candidates_of
+from tuner.search.space import candidates_of
 
 ATTENTION = get_operator("attention")
 AVX512 = Device("cpu", "server", "x86_64+avx+avx2+fma+avx512f", 64)

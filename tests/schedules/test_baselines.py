@@ -8,11 +8,11 @@ from tuner.candidates import Candidate
 from tuner.measure import tasks
 from tuner.measure.results import Built, WrongResultError
 from tuner.ops import get_operator
-from tuner.ops.parsing import parse_pairs
+from tuner.ops.core.parsing import parse_pairs
 from tuner.schedules import GENERATED, TEMPLATES, baselines_of, plain_template
 from tuner.schedules.device import Device, find_device
 from tuner.schedules.knobs import Config
-from tuner.schedules.rivals import RULES, rival_name
+from tuner.schedules.vendor.rivals import RULES, rival_name
 
 CPU = Device("cpu", "a CPU", "x86_64+avx2", 2)
 MASKED = [
@@ -97,7 +97,7 @@ def test_attention_is_one_fused_call_once_its_mask_is_built(text, target):
 @pytest.mark.parametrize("text", ["topk_gating 70x128x8 fp16", "cosine_topk 70x300x32x10 bf16"])
 def test_a_wrong_selection_does_not_pass(text, monkeypatch):
     (built,) = prepared(text, "cpu")
-    name, topk = "tuner.schedules.vendor.baseline_rows.usual_", torch.Tensor.topk
+    name, topk = "tuner.schedules.vendor.baselines.rows.usual_", torch.Tensor.topk
     monkeypatch.setattr(f"{name}gating", lambda x, k, _: topk(x.float().softmax(-1), k, -1, False))
     monkeypatch.setattr(f"{name}cosine", lambda q, v, k: topk(1 - q @ v.T, k, -1, False))
     with pytest.raises(WrongResultError):

@@ -12,12 +12,12 @@ from tests.schedules.samples import for_samples, sizes_for
 from tuner.candidates import Candidate
 from tuner.measure.operands import Operands, compare
 from tuner.ops import get_operator
-from tuner.ops.dtypes import DTYPES, NARROW
-from tuner.ops.gemm_options import spec_of
-from tuner.ops.operator import Tolerance
-from tuner.ops.parsing import parse_pairs
-from tuner.ops.quant_formats import FORMATS
-from tuner.ops.sparse_weight import sparsify
+from tuner.ops.core.dtypes import DTYPES, NARROW
+from tuner.ops.gemm.options import spec_of
+from tuner.ops.core.operator import Tolerance
+from tuner.ops.core.parsing import parse_pairs
+from tuner.ops.weights.ggml.formats import FORMATS
+from tuner.ops.weights.sparse.weight import sparsify
 from tuner.schedules import templates_of
 from tuner.schedules.device import find_device
 

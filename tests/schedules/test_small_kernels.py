@@ -7,7 +7,7 @@ from tests.schedules.samples import for_samples
 from tests.schedules.test_kernels import resized
 from tuner.measure.operands import Operands
 from tuner.ops import get_operator
-from tuner.ops.dtypes import DTYPES
+from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.device import find_device
 
 

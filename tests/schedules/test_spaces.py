@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from tests.helpers import A100, GEMM, H100, script
 from tuner.candidates import Candidate
 from tuner.ops import get_operator
-from tuner.ops.dtypes import NARROW
+from tuner.ops.core.dtypes import NARROW
 from tuner.schedules import TEMPLATES, parse_backends, templates_of
-from tuner.schedules.cpu.gemm import CpuGemmConfig
+from tuner.schedules.cpu.gemm.blocked.space import CpuGemmConfig
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain import build
-from tuner.search.survey import candidates_of
+from tuner.search.space import candidates_of
 
 AVX2 = Device("cpu", "older x86", "x86_64+sse4_2+avx+avx2+fma+f16c", 4)
 SSE = Device("cpu", "old x86", "x86_64+sse4_2", 4)

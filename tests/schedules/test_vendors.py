@@ -12,7 +12,7 @@ from tuner.measure import tasks
 from tuner.measure.operands import Operands
 from tuner.measure.results import Built
 from tuner.ops import get_operator
-from tuner.ops.parsing import parse_pairs
+from tuner.ops.core.parsing import parse_pairs
 from tuner.schedules import TEMPLATES, plain_template
 from tuner.schedules.device import find_device
 from tuner.schedules.knobs import Config
@@ -212,7 +212,7 @@ def test_a_loaded_cudnn_winner_leaves_other_lengths_to_the_next_finalist(db, mon
 @pytest.mark.gpu
 def test_a_miss_decodes_without_cudnn_where_that_errs(monkeypatch):
     monkeypatch.setenv("TUNER_ON_MISS", "ignore")
-    monkeypatch.setattr("tuner.schedules.vendor.torch_attention._cudnn_errs", lambda *_: True)
+    monkeypatch.setattr("tuner.schedules.vendor.pytorch.attention._cudnn_errs", lambda *_: True)
     q, k = (torch.randn(2, h, n, 64, device="cuda").bfloat16() for h, n in ((4, 1), (2, 77)))
     wide = k.float().repeat_interleave(2, 1)
     expected = (q.float() @ wide.mT / 8).softmax(-1) @ wide

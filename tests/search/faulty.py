@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tuner.schedules.cpu.gemm import CpuGemm
+from tuner.schedules.cpu.gemm.blocked.space import CpuGemm
 from tuner.schedules.knobs import Config, knob
 from tuner.schedules.template import VendorTemplate
 

@@ -10,7 +10,7 @@ from tuner.candidates import Candidate
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import find_device
 from tuner.schedules.toolchain.errors import CompileError
-from tuner.search.experience import Experience
+from tuner.search.model.transfer import Experience
 from tuner.search.outcomes import Outcome, Result, summary
 from tuner.search.settings import Settings
 from tuner.search.sweep import search

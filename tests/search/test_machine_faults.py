@@ -103,7 +103,7 @@ def test_stored_faults_of_the_machine_are_tried_again(run_json, tuned_cpu, statu
 @pytest.mark.parametrize("command", [SEARCH, ("db", "verify", *ONE)])
 def test_a_winner_that_a_broken_compiler_dropped_comes_back(run, tuned_cpu, monkeypatch, command):
     """The records are those that the first release's `db verify` left."""
-    monkeypatch.setattr("tuner.upkeep.verifying._DRIFT", {"cpu": 1e6})
+    monkeypatch.setattr("tuner.database.verifying._DRIFT", {"cpu": 1e6})
     place_vendor(tuned_cpu, first=False)
     later, error = "2999-01-01T00:00:00.000000+00:00", "at gemm: /bin/gcc failed: no crti.o"
     for statement in (

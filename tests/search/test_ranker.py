@@ -5,7 +5,7 @@ import statistics
 
 import numpy as np
 
-from tuner.search.ranker import Ranker
+from tuner.search.model.ranker import Ranker
 
 POINTS = list(itertools.product(range(8), repeat=4))
 INDEX = {point: index for index, point in enumerate(POINTS)}

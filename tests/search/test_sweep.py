@@ -8,10 +8,10 @@ from tests.helpers import GEMM, execute, stored_trials, stored_winner
 from tuner.measure.measurer import Measurer
 from tuner.schedules import templates_of
 from tuner.schedules.device import find_device
-from tuner.search import features
+from tuner.search.model import features
 from tuner.search.outcomes import Result
 from tuner.search.settings import Settings, parse_duration
-from tuner.search.survey import Survey, candidates_of
+from tuner.search.space import Survey, candidates_of
 from tuner.search.sweep import search
 from tuner.speedups import CPU_CALL_US
 

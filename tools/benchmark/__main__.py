@@ -19,9 +19,9 @@ from tools.running import run
 from tuner.candidates import Candidate, best_standing
 from tuner.cli import flags, terminal
 from tuner.ops import Workload
-from tuner.ops.workload import format_shape
+from tuner.ops.core.workload import format_shape
 from tuner.reports.bench import bench_row
-from tuner.reports.filters import Filter
+from tuner.reports.tables.filters import Filter
 from tuner.schedules.device import Device, find_device
 from tuner.search.session import Session, open_session
 from tuner.search.settings import Settings

@@ -12,7 +12,7 @@ from tools.benchmark import winners
 from tools.benchmark.results import Result
 from tuner.measure.operands import Operands, compare
 from tuner.ops import Workload, get_operator
-from tuner.ops.operator import Tolerance
+from tuner.ops.core.operator import Tolerance
 from tuner.schedules import TEMPLATES
 from tuner.schedules.cpu import peaks
 from tuner.search.session import Session

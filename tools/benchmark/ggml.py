@@ -15,9 +15,9 @@ import torch
 
 from tools.benchmark import cpu_race
 from tuner.measure.operands import Operands
-from tuner.ops.operator import Tolerance
-from tuner.ops.quant import format_of
-from tuner.ops.quant_weight import QuantWeight
+from tuner.ops.core.operator import Tolerance
+from tuner.ops.quant_gemv.op import format_of
+from tuner.ops.weights.ggml.weight import QuantWeight
 
 _CONTEXT_BYTES = 1 << 20
 

@@ -16,12 +16,12 @@ from tools.benchmark.results import LATE, Result
 from tuner.measure import timing
 from tuner.measure.operands import Operands, compare
 from tuner.ops import Workload, get_operator
-from tuner.ops.dtypes import DTYPES
-from tuner.ops.gemm import mnk, x_columns
-from tuner.ops.gemm_options import spec_of
-from tuner.ops.narrow import LARGEST
-from tuner.ops.operator import Tolerance
-from tuner.ops.quantize_rows import SMALLEST_SCALE
+from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.gemm.op import mnk, x_columns
+from tuner.ops.gemm.options import spec_of
+from tuner.ops.core.low_precision import LARGEST
+from tuner.ops.core.operator import Tolerance
+from tuner.ops.quantize_rows.op import SMALLEST_SCALE
 from tuner.schedules import GENERATED, templates_of
 from tuner.search.session import Session
 from tuner.search.sweep import search_in

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from tuner.ops import Workload
-from tuner.ops.workload import format_pairs, format_shape
-from tuner.reports.formats import Row
+from tuner.ops.core.workload import format_pairs, format_shape
+from tuner.reports.tables.formats import Row
 from tuner.reports.roofline import DATA_SHEETS, Roofline
 
 LATE = {"early_start": "false"}  # the knobs behind `late_us`

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.patterns import DENSE
+from tuner.ops.weights.sparse.patterns import DENSE
 
 # (N, K) of the qkv, o, gate+up and down projections.
 LAYERS = {

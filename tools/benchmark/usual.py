@@ -15,7 +15,7 @@ from tools.benchmark.results import LATE, Result
 from tuner.measure.operands import Operands
 from tuner.ops import Workload, get_operator
 from tuner.schedules import plain_template
-from tuner.schedules.vendor.baseline_rows import usual_cosine, usual_gating
+from tuner.schedules.vendor.baselines.rows import usual_cosine, usual_gating
 from tuner.search.session import Session
 from tuner.search.sweep import search_in
 

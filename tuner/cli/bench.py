@@ -6,10 +6,10 @@ import typer
 
 from tuner.cli import flags, terminal
 from tuner.ops import OPERATORS, stored_workload
-from tuner.ops.parsing import parse_pairs
-from tuner.reports import formats, layout
-from tuner.reports.filters import Filter
-from tuner.reports.listings import add_dense_times, key_fields, row_order
+from tuner.ops.core.parsing import parse_pairs
+from tuner.reports.tables import formats, layout
+from tuner.reports.tables.filters import Filter
+from tuner.reports.tables.listings import add_dense_times, key_fields, row_order
 from tuner.schedules import GENERATED, TEMPLATES
 from tuner.schedules.device import find_device
 from tuner.schedules.toolchain.errors import ToolchainError

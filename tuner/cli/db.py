@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from tuner.cli import flags, terminal
-from tuner.reports import formats, listings
-from tuner.reports.filters import Filter
-from tuner.reports.pivot import by_sparsity
+from tuner.reports.tables import formats, listings
+from tuner.reports.tables.filters import Filter
+from tuner.reports.tables.pivot import by_sparsity
 from tuner.schedules import parse_backends
 from tuner.search_db import Database
 from tuner.search_db.location import misses_path

@@ -4,8 +4,8 @@ import typer
 
 from tuner.cli import flags
 from tuner.ops import OPERATORS
-from tuner.reports import formats
-from tuner.reports.formats import Column, Listing
+from tuner.reports.tables import formats
+from tuner.reports.tables.formats import Column, Listing
 from tuner.schedules import baselines_of, templates_of
 
 _FIELDS = ("op", "sizes", "dtypes", "options", "summary", "templates")

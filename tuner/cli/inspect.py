@@ -8,14 +8,14 @@ import typer
 from tuner.candidates import Candidate
 from tuner.cli import flags, terminal
 from tuner.ops import Workload, get_operator
-from tuner.ops.parsing import parse_pairs, split_list
-from tuner.reports import formats, listings
-from tuner.reports.filters import Filter
+from tuner.ops.core.parsing import parse_pairs, split_list
+from tuner.reports.tables import formats, listings
+from tuner.reports.tables.filters import Filter
 from tuner.schedules.device import Device, find_device
 from tuner.search.settings import Settings
 from tuner.search_db import Database, database_path
-from tuner.sources.entries import Request
-from tuner.sources.listing import list_workloads
+from tuner.workloads.entries import Request
+from tuner.workloads.listing import list_workloads
 from tuner.stored import named_device, with_shipped
 
 Source = Annotated[
@@ -119,8 +119,8 @@ def report(
 ) -> None:
     """Write the database as one HTML page."""
     from tuner.reports.comparison import compared
-    from tuner.reports.page import page
-    from tuner.upkeep.exchange import replacing
+    from tuner.reports.html.page import page
+    from tuner.database.exchange import replacing
 
     wanted = Filter.parse(op, shape, dtype, option, target, device, sparsity)
     path, changes = flags.chosen_database(context, db), None

@@ -14,17 +14,17 @@ import typer
 from tuner.cli import flags, terminal
 from tuner.cluster.hosts import Host, local_hosts
 from tuner.ops import Workload, get_operator
-from tuner.ops.parsing import parse_pairs, parse_size, split_list
-from tuner.reports import formats, listings
-from tuner.reports.filters import Filter
+from tuner.ops.core.parsing import parse_pairs, parse_size, split_list
+from tuner.reports.tables import formats, listings
+from tuner.reports.tables.filters import Filter
 from tuner.schedules import parse_backends
 from tuner.schedules.device import Device, cpu_device, find_device, parse_target
 from tuner.search.settings import GENERATED_TRIALS, Settings, parse_duration, parse_templates
 from tuner.search_db import Database
-from tuner.sources.entries import Request
-from tuner.sources.listing import list_workloads
-from tuner.sources.missed import forget_misses, missed_workloads, served_misses
-from tuner.sources.presets import PRESETS, find_preset
+from tuner.workloads.entries import Request
+from tuner.workloads.listing import list_workloads
+from tuner.workloads.missed import forget_misses, missed_workloads, served_misses
+from tuner.workloads.models.presets import PRESETS, find_preset
 
 if TYPE_CHECKING:
     from tuner.search.outcomes import Outcome

@@ -8,9 +8,9 @@ import typer
 
 from tuner.candidates import is_stale
 from tuner.cli import flags, terminal
-from tuner.reports import formats
-from tuner.reports.filters import Filter
-from tuner.reports.listings import key_fields, row_order
+from tuner.reports.tables import formats
+from tuner.reports.tables.filters import Filter
+from tuner.reports.tables.listings import key_fields, row_order
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.errors import MachineError, ToolchainError
 from tuner.search.settings import Settings
@@ -19,8 +19,8 @@ from tuner.search_db.bundles import check_folder
 from tuner.search_db.merging import winner_of
 from tuner.search_db.records import Batch
 from tuner.stored import local_device, local_gpus, readable, with_shipped
-from tuner.upkeep import pruning
-from tuner.upkeep.exchange import winners_of
+from tuner.database import pruning
+from tuner.database.exchange import winners_of
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A new folder, or a bundle to add to.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only count what would go.")]
@@ -64,7 +64,7 @@ def bundle(
 
     With TUNER_DB=DIR it needs no compiler, and no disk that it can write.
     """
-    from tuner.upkeep.bundling import write_bundle
+    from tuner.database.bundling import write_bundle
 
     wanted = Filter.parse(op, shape, dtype, option, target, device, sparsity)
     path, folder = flags.chosen_database(context, db), folder.expanduser()
@@ -100,7 +100,7 @@ def verify(
     It renews stale ones, and exits with 1 on a wrong result or a regression beyond noise.
     """
     from tuner.search.session import open_session
-    from tuner.upkeep.verifying import BAD, VERIFIED, verify_winner
+    from tuner.database.verifying import BAD, VERIFIED, verify_winner
 
     formats.parse_format(format)
     wanted = Filter.parse(op, shape, dtype, option, target, sparsities=sparsity)
@@ -156,7 +156,7 @@ def _winners(path: Path, wanted: Filter) -> list[Batch]:
 
 
 def _built(batches: list[Batch], path: Path, jobs: int | None) -> bool:
-    from tuner.upkeep.building import build_winners
+    from tuner.database.building import build_winners
 
     terminal.log_to_stderr()
     builds = build_winners([*filter(None, map(winner_of, batches))], path, Settings(jobs=jobs).jobs)

@@ -19,7 +19,7 @@ from tuner.cluster.jobs import Jobs
 from tuner.ops import Workload
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.errors import ToolchainError
-from tuner.search.memory import lessons
+from tuner.search.model.transfer_cache import lessons
 from tuner.search.outcomes import Outcome, Progress
 from tuner.search.settings import Settings
 from tuner.search_db import Database, KernelStore

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.dtypes import DTYPES
+from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.device import Device
 
 GRAPH_US = 300  # a replay's own cost, a few microseconds, must vanish beside its kernels'

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from tuner.measure.memory import weight_copies
 from tuner.measure.results import WrongResultError
-from tuner.ops import Operand, Workload, get_operator, narrow
-from tuner.ops.dtypes import DTYPES
-from tuner.ops.operator import Tolerance
-from tuner.ops.packed import Derivation
+from tuner.ops import Operand, Workload, get_operator
+from tuner.ops.core import low_precision as narrow
+from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.core.operator import Tolerance
+from tuner.ops.weights.packed import Derivation
 from tuner.schedules.device import Device
 
 _GUARD_BYTES = 1 << 18

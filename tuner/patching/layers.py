@@ -19,7 +19,7 @@ from tuner.patching.formulas import Formula, X, is_call, parts_of, term
 from tuner.patching.forwards import Facts, TunedForward
 from tuner.patching.tracing import Trace, attribute
 from tuner.runtime.elementwise import gelu, swiglu
-from tuner.runtime.functions import gemm
+from tuner.api.operators import gemm
 from tuner.runtime.reductions import layer_norm, rms_norm
 
 _WEIGHT, _BIAS = term("own", "weight"), term("own", "bias")
@@ -186,7 +186,7 @@ def _blank(layer: type[TunedForward], original: type[nn.Module]) -> nn.Module:
     """Start a patched module, for the pickles of version 0.1, which name this function."""
     if "transformers" in sys.modules:  # the config that is pickled with it may name our attention
         with suppress(ImportError):
-            import_module("tuner.patching.by_name")
+            import_module("tuner.patching.attention.by_name")
     module = object.__new__(original)
     layer(module).install()
     return module

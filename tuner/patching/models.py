@@ -82,7 +82,7 @@ def unpatch(model: nn.Module) -> None:
 
 def register_attention() -> str:
     """Let transformers take `attn_implementation="tuner"`, and return that name."""
-    from tuner.patching import by_name
+    from tuner.patching.attention import by_name
 
     return by_name.NAME
 
@@ -145,7 +145,7 @@ def _attention(model: nn.Module) -> Iterator[_Candidate]:
     if "transformers.modeling_utils" not in sys.modules:
         return
     try:
-        from tuner.patching.attention_modules import attention_modules
+        from tuner.patching.attention.modules import attention_modules
     except ImportError as error:
         for name, module in model.named_modules():
             if type(module).__name__.endswith("Attention") and hasattr(module, "config"):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from tuner.reports.formats import Column, Row
-from tuner.reports.listings import WORKLOAD_COLUMNS, WORKLOAD_FIELDS, describe_kernel
+from tuner.reports.tables.formats import Column, Row
+from tuner.reports.tables.listings import WORKLOAD_COLUMNS, WORKLOAD_FIELDS, describe_kernel
 
 NOISE = 0.04  # between two runs of one kernel
 

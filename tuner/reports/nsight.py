@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from tuner.measure import tasks
 from tuner.measure.results import Built
 from tuner.ops import Workload
-from tuner.reports.formats import Column, Listing, Row
-from tuner.reports.listings import WORKLOAD_COLUMNS, WORKLOAD_FIELDS
+from tuner.reports.tables.formats import Column, Listing, Row
+from tuner.reports.tables.listings import WORKLOAD_COLUMNS, WORKLOAD_FIELDS
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.errors import ToolchainError
 from tuner.schedules.toolchain.scratch import scratch_folder

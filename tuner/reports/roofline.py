@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.patterns import DENSE, PATTERNS
-from tuner.schedules.cpu.panel_gemm import native_dtypes
+from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS
+from tuner.schedules.cpu.gemm.panel.space import native_dtypes
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.errors import ToolchainError
 from tuner.stored import local_device

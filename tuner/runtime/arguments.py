@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from tuner.ops import Operator
-from tuner.ops.dtypes import DTYPES
-from tuner.ops.operator import Call
-from tuner.ops.packed import PackedWeight
+from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.core.operator import Call
+from tuner.ops.weights.packed import PackedWeight
 
 Arguments = Sequence[Any]  # the public function's tensors, with None for those left out
 Options = tuple[tuple[str, object], ...]  # as the caller gave them

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from tuner.candidates import Candidate
 from tuner.ops import Operand, Operator, Workload
-from tuner.ops.dtypes import DTYPES
-from tuner.ops.operator import Call
-from tuner.ops.packed import PackedWeight
+from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.core.operator import Call
+from tuner.ops.weights.packed import PackedWeight
 from tuner.runtime.arguments import Arguments
 from tuner.schedules import plain_template
 from tuner.schedules.device import Device

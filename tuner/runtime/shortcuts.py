@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.ops.packed import PackedWeight
+from tuner.ops.weights.packed import PackedWeight
 from tuner.runtime.plans import Gather, Plan, picker
 
 # The operands that must be absent, what picks the tensors, their guard, and the plan that it leads

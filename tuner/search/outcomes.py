@@ -10,7 +10,7 @@ from enum import StrEnum
 from loguru import logger
 
 from tuner.ops import Workload
-from tuner.ops.patterns import DENSE
+from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.speedups import Comparison, means
 
 _MOST_LISTED = 10

@@ -1,92 +1,103 @@
-"""The candidates of one workload, in the order in which they are tried."""
+"""What follows from a workload and a device alone: its candidates, and their features."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from tuner.candidates import Candidate
-from tuner.search.experience import Experience
-from tuner.search.ranker import Ranker
-from tuner.search.survey import Table
+from tuner.ops import Workload
+from tuner.schedules.device import Device
+from tuner.schedules.template import Template
+from tuner.search.model import features
+from tuner.search.model.ranker import as_matrix
 
-_LEAST_TRIALS, _PATIENCE = 5, 3  # before a search settles; and the last of them without a gain
-_WORTHWHILE = 0.01
+_PIECE = 32  # rows: about a millisecond of work
 
 
-class Space:
-    """Generated candidates: the seeds, a config of each template, and then the ranker's."""
+def candidates_of(
+    templates: Sequence[Template[Any]], workload: Workload, device: Device
+) -> list[Candidate]:
+    """Every config worth a trial."""
+    found: list[Candidate] = []
+    for last_resort in (False, True):
+        if not any(candidate.generated for candidate in found):
+            some = (template for template in templates if template.last_resort == last_resort)
+            found += (Candidate(t, config) for t in some for config in t.configs(workload, device))
+    return found
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Named features, with NaN for what a row lacks."""
+
+    names: list[str]
+    values: np.ndarray
+
+    def extended(self, rows: Sequence[Mapping[str, float]]) -> Columns:
+        names = list(dict.fromkeys(itertools.chain(self.names, *rows)))
+        widening = (0, 0), (0, len(names) - len(self.names))
+        widened = np.pad(self.values, widening, constant_values=np.nan)
+        return Columns(names, np.vstack([widened, as_matrix(rows, names)]))
+
+
+@dataclass(frozen=True)
+class Table:
+    """A row for each of some generated candidates."""
+
+    rows: dict[Candidate, int]
+    knobs: Columns
+    derived: Columns
+    estimates: np.ndarray  # as logs
+    workload: Workload
+    device: Device
+
+    @classmethod
+    def of(cls, candidates: Sequence[Candidate], workload: Workload, device: Device) -> Table:
+        empty = Columns([], as_matrix([], []))
+        return cls({}, empty, empty, np.empty(0), workload, device).including(candidates)
+
+    def including(self, candidates: Sequence[Candidate]) -> Table:
+        new = [candidate for candidate in dict.fromkeys(candidates) if candidate not in self.rows]
+        derived = [features.derived(candidate, self.workload, self.device) for candidate in new]
+        return replace(
+            self,
+            rows=self.rows | {candidate: row for row, candidate in enumerate(new, len(self.rows))},
+            knobs=self.knobs.extended(list(map(features.of_knobs, new))),
+            derived=self.derived.extended([own for own, _ in derived]),
+            estimates=np.append(self.estimates, [estimate for _, estimate in derived]),
+        )
+
+
+class Survey:
+    """Each part is worked out once. For a GEMM on a GPU, that takes as long as a short race."""
 
     def __init__(
-        self,
-        table: Table,
-        experience: Experience,
-        seed: int,
-        seeds: Iterable[Candidate] = (),
-        built: Iterable[Candidate] = (),
+        self, templates: Sequence[Template[Any]], workload: Workload, device: Device
     ) -> None:
-        workload, templates = table.workload, {candidate.template for candidate in table.rows}
-        seeds = [c for c in (*seeds, *experience.seeds(workload)) if c.template in templates]
-        table = table.including(seeds)
-        self._candidates, self._index = list(table.rows), table.rows
-        self._taken: set[Candidate] = set()
-        self._latencies: list[float] = []
-        self.trusted = experience.knows(workload)
+        self.templates, self.workload, self._device = templates, workload, device
+        self._table = Table.of([], workload, device)
 
-        parts = table.knobs.values, table.derived.values
-        names = [*table.knobs.names, *table.derived.names]
-        prior = table.estimates + experience.model.correction(
-            workload, table.device, names, np.column_stack(parts)
-        )
-        free = [self._index[candidate] for candidate in built if candidate in self._index]
-        self._ranker = Ranker(*parts, prior, self._neighbours, seed, free, self.trusted)
-        self._order = self._proposals(seeds)
-
-    def propose(self) -> Candidate | None:
-        """The next candidate, or None once all have been proposed."""
-        candidate = next(self._order, None)
-        if candidate is not None:
-            self._taken.add(candidate)
-        return candidate
-
-    def observe(self, candidate: Candidate, latency_us: float | None) -> None:
-        self._taken.add(candidate)
-        if candidate in self._index:
-            self._ranker.observe(self._index[candidate], latency_us)
-            self._latencies.append(latency_us or math.inf)
+    @cached_property
+    def candidates(self) -> list[Candidate]:
+        return candidates_of(self.templates, self.workload, self._device)
 
     @property
-    def settled(self) -> bool:
-        """Whether a trusted model expects no gain, and the last trials have borne that out."""
-        times = self._latencies
-        return (
-            self.trusted
-            and len(times) >= _LEAST_TRIALS
-            and min(times[-_PATIENCE:]) > min(times[:-_PATIENCE]) * (1 - _WORTHWHILE)
-            and self._ranker.gain() < _WORTHWHILE
-        )
+    def table(self) -> Table:
+        self.advance(len(self._ours))
+        return self._table
 
-    @property
-    def saving_us(self) -> float:
-        """What more trials may take off the best time."""
-        best = min(self._latencies, default=math.inf)
-        return best * max(self._ranker.gain(optimism=1), 1e-3) if best < math.inf else 0
+    def advance(self, rows: int = _PIECE) -> bool:
+        """Work out a little more of the table, and say whether there is more to do."""
+        done = len(self._table.rows)
+        self._table = self._table.including(self._ours[done : done + rows])
+        return done + rows < len(self._ours)
 
-    def _proposals(self, seeds: list[Candidate]) -> Iterator[Candidate]:
-        for candidate in seeds:
-            if candidate not in self._taken:
-                self._ranker.take(self._index[candidate])
-                yield candidate
-        for template in dict.fromkeys(c.template for c in self._candidates):
-            if not any(candidate.template is template for candidate in self._taken):
-                own = [index for c, index in self._index.items() if c.template is template]
-                yield self._candidates[self._ranker.propose(own)]
-        while self._ranker.remaining:
-            yield self._candidates[self._ranker.propose()]
-
-    def _neighbours(self, index: int) -> list[int]:
-        centre = self._candidates[index]
-        near = (Candidate(centre.template, config) for config in centre.config.neighbours())
-        return [self._index[candidate] for candidate in near if candidate in self._index]
+    @cached_property
+    def _ours(self) -> list[Candidate]:
+        return [candidate for candidate in dict.fromkeys(self.candidates) if candidate.generated]

@@ -22,7 +22,7 @@ from tuner.search.history import History
 from tuner.search.outcomes import Outcome, Progress, Result
 from tuner.search.session import Session, open_session
 from tuner.search.settings import Settings
-from tuner.search.survey import Survey
+from tuner.search.space import Survey
 from tuner.search.trials import Trials
 from tuner.search_db import Winner
 from tuner.speedups import Comparison, sides

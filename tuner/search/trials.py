@@ -13,12 +13,12 @@ from loguru import logger
 
 from tuner.candidates import Candidate
 from tuner.measure.measurer import TrialError
-from tuner.search.experience import Experience
+from tuner.search.model.transfer import Experience
 from tuner.search.history import History
 from tuner.search.session import Session
 from tuner.search.settings import GENERATED_TRIALS
-from tuner.search.space import Space
-from tuner.search.survey import Survey
+from tuner.search.proposer import Space
+from tuner.search.space import Survey
 from tuner.search_db.records import Batch, Trial
 
 _BRIEF_DEPTH = 3  # kernels compiled ahead for a search that will soon stop

@@ -1,0 +1,263 @@
+"""Attention in TensorIR.
+
+It is declared tile by tile, since no schedule could bound the memory of a whole score matrix.
+Every tile has its rows along the last axis, so softmax never reduces along that one.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from tvm import tirx
+from tvm.script import tirx as T
+from tvm.script.ir_builder import IRBuilder
+
+from tuner.ops import get_operator
+from tuner.ops.attention.mask import Mask
+from tuner.ops.attention.tiling import Tiling
+from tuner.ops.tir.expressions import as_float, matrix
+from tuner.ops.core.workload import Workload
+
+
+@contextmanager
+def _block(name: str, extents: Sequence[Any], reduced: Sequence[int] = ()) -> Iterator[Any]:
+    wide = (T.cast(extent, "int64") for extent in (*extents, *reduced))
+    with T.grid(*wide) as loops, T.sblock(name):
+        yield T.axis.remap("S" * len(extents) + "R" * len(reduced), loops)
+
+
+@contextmanager
+def _nest(name: str, extents: Sequence[Any]) -> Iterator[Any]:
+    """In a scope of its own: TVM schedules nothing in one that rewrites what it has read."""
+    with T.sblock(f"{name}_scope"), _block(name, extents) as place:
+        yield place
+
+
+def _write(name: str, into: Any, value: Callable[..., Any], extents: Any = None) -> None:
+    with _nest(name, extents or into.shape) as at:
+        T.buffer_store(into, value(*at), at)
+
+
+def _fold(
+    name: str, into: Any, turns: int, term: Callable[..., Any], kept: Callable[..., Any] | None,
+    combine: Callable[[Any, Any], Any] = operator.add, within: Sequence[Any] = (),
+) -> None:  # fmt: skip
+    """Combine `term(*place, turn)` over the turns, and then with `kept(old value, *place)`.
+
+    The two blocks are `name` and `name_store`, and they fill `into[*within]`.
+    """
+    shape = list(into.shape)[len(within) :]
+    with T.sblock(f"{name}_scope"):
+        part = T.sblock_alloc_buffer(shape, "float32")
+        with _block(name, shape, [turns]) as (*at, turn):
+            with T.init():
+                start = T.float32(0) if combine is operator.add else T.min_value("float32")
+                T.buffer_store(part, start, at)
+            T.buffer_store(part, combine(part[tuple(at)], term(*at, turn)), at)
+        with _block(f"{name}_store", shape) as at:
+            place, value = (*within, *at), part[tuple(at)]
+            T.reads(value)  # TVM would not schedule a block that admits to reading `into`
+            T.buffer_store(into, combine(kept(into[place], *at), value) if kept else value, place)
+
+
+class _Task:
+    """A tile of rows, and the keys from `first` to `end` that any of them sees."""
+
+    def __init__(self, tiling: Tiling, mask: Mask, given: dict[str, Any], task: Any) -> None:
+        self.tiling, self.mask, self.given = tiling, mask, given
+        _, heads, self.queries, dim = given["q"].shape
+        _, kv_heads, keys, _ = given["k"].shape
+        self.dim, self.group = int(dim), heads // kv_heads
+        self.padded = math.ceil(self.dim / tiling.tile_dim) * tiling.tile_dim
+        tiles = tiling.row_tiles(heads, kv_heads, self.queries)
+        pack = T.truncdiv(task, tiles)
+        self.batch = T.truncdiv(pack, kv_heads)
+        self.kv_head = pack - self.batch * kv_heads
+        self.top = (task - pack * tiles) * tiling.tile_rows
+        bounds = (
+            T.cast(given[name][self.batch], "int64") if name in given else None
+            for name in ("kv_starts", "kv_lens")
+        )
+        self.valid = mask.valid(keys, *bounds)
+        self.first = self._seen(0, 0)[0]
+        self.end = self._seen(tiling.panels - 1, tiling.width - 1)[1]
+        self.steps = tiling.key_tiles(T.max(self.end - self.first, 0))
+
+    def _tile(self, *shape: int, dtype: str = "float32") -> Any:
+        return T.sblock_alloc_buffer(list(map(T.int64, shape)), dtype, scope=self.tiling.scope)
+
+    def _row(self, panel: Any, i: Any) -> Any:
+        return self.top + panel * self.tiling.width + i
+
+    def _place(self, panel: Any, i: Any) -> tuple[Any, Any, Any]:
+        """A row's batch, head and query. Past the last query, it is the last again."""
+        row = self._row(panel, i)
+        query, head = T.truncdiv(row, self.group), T.truncmod(row, self.group)
+        return self.batch, self.kv_head * self.group + head, T.min(query, self.queries - 1)
+
+    def _seen(self, panel: Any, i: Any) -> tuple[Any, Any]:
+        return self.mask.seen(self._place(panel, i)[2], self.queries, self.valid)
+
+    def start(self, scale: Any) -> None:
+        panels, width, q = self.tiling.panels, self.tiling.width, self.given["q"]
+        self.scaled, self.mixed = (
+            self._tile(panels, size, width) for size in (self.dim, self.padded)
+        )
+        self.largest, self.total = self._tile(panels, width), self._tile(panels, width)
+        self.bounds = self._tile(panels, 2, width, dtype="int32")
+        with _nest("queries", (panels, width, self.dim)) as (p, i, r):
+            T.buffer_store(self.scaled, as_float(q[(*self._place(p, i), r)]) * scale, [p, r, i])
+
+        def bound(p: Any, side: Any, i: Any) -> Any:
+            return T.cast(T.Select(side == 0, *self._seen(p, i)) - self.first, "int32")
+
+        _write("bounds", self.bounds, bound)
+        _write("clear_mixed", self.mixed, lambda *_: T.float32(0))
+        _write("clear_total", self.total, lambda *_: T.float32(0))
+        _write("clear_largest", self.largest, lambda *_: T.min_value("float32"))
+
+    def _loaded(self, name: str, step: Any, width: int) -> Any:
+        """Past the end it repeats the last key, so that padding is never read."""
+        tile, source = self._tile(self.tiling.tile_keys, width), self.given[name]
+
+        def value(j: Any, r: Any) -> Any:
+            key = T.min(self.first + step * self.tiling.tile_keys + j, self.end - 1)
+            return as_float(source[self.batch, self.kv_head, key, r])
+
+        _write(f"load_{name}", tile, value, (self.tiling.tile_keys, self.dim))
+        if width > self.dim:
+            with _nest("pad", (self.tiling.tile_keys, width - self.dim)) as (j, r):
+                T.buffer_store(tile, T.float32(0), [j, self.dim + r])
+        return tile
+
+    def _masked(self, step: Any, scores: Any, within: Sequence[Any], p: Any, j: Any, i: Any) -> Any:
+        key = T.cast(step * self.tiling.tile_keys + j, "int32")
+        seen = T.And(self.bounds[p, 0, i] <= key, key < self.bounds[p, 1, i])
+        return T.Select(seen, scores[(*within, p, j, i)], T.float32(-math.inf))
+
+    def score(self, step: Any, scores: Any, within: Sequence[Any]) -> None:
+        """Fill `scores[*within]` with a tile's, and raise `largest` to them."""
+        keys, masked = (
+            self._loaded("k", step, self.dim),
+            partial(self._masked, step, scores, within),
+        )
+        _fold(
+            "multiply", scores, self.dim, lambda p, j, i, r: keys[j, r] * self.scaled[p, r, i],
+            None, within=within,
+        )  # fmt: skip
+        _fold(
+            "largest", self.largest, self.tiling.tile_keys, lambda p, i, j: masked(p, j, i),
+            lambda old, *_: old, T.max,
+        )  # fmt: skip
+
+    def mix(self, step: Any, scores: Any, within: Sequence[Any], factors: Any = None) -> None:
+        """Add a tile's weighted values to `mixed`, which is first multiplied by any `factors`."""
+        tiling, masked = self.tiling, partial(self._masked, step, scores, within)
+        weights = self._tile(tiling.panels, tiling.tile_keys, tiling.width)
+        _write("weigh", weights, lambda p, j, i: T.exp(masked(p, j, i) - self.largest[p, i]))
+
+        def kept(old: Any, p: Any, *rest: Any) -> Any:
+            return old if factors is None else old * factors[p, rest[-1]]
+
+        count = tiling.tile_keys
+        _fold("total", self.total, count, lambda p, i, j: weights[p, j, i], kept)
+        values = self._loaded("v", step, self.padded)
+        _fold("mix", self.mixed, count, lambda p, r, i, j: values[j, r] * weights[p, j, i], kept)
+
+    @contextmanager
+    def _each_step(self, name: str) -> Iterator[Any]:
+        with T.serial(self.steps) as turn, T.sblock(name):
+            yield T.axis.opaque(self.steps, turn, "int64")
+
+    def online(self) -> None:
+        panels, width = self.tiling.panels, self.tiling.width
+        with self._each_step("step") as step:
+            scores = self._tile(panels, self.tiling.tile_keys, width)
+            before, factors = self._tile(panels, width), self._tile(panels, width)
+            _write("before", before, lambda p, i: self.largest[p, i])
+            self.score(step, scores, ())
+            _write("factors", factors, lambda p, i: T.exp(before[p, i] - self.largest[p, i]))
+            self.mix(step, scores, (), factors)
+
+    def full_row(self, scores: Any, worker: Any) -> None:
+        with self._each_step("scoring") as step:
+            if self.tiling.scope == "global":
+                self.score(step, scores, (worker, step))
+            else:  # TVM's barriers guard only shared memory: a thread may reread just what it kept
+                tile = self._tile(*map(int, list(scores.shape)[2:]))
+                self.score(step, tile, ())
+                with _nest("keep", tile.shape) as at:
+                    T.buffer_store(scores, tile[tuple(at)], [worker, step, *at])
+        with self._each_step("mixing") as step:
+            self.mix(step, scores, (worker, step))
+
+    def finish(self) -> None:
+        """A row that has seen no key is zero."""
+        out = self.given["out"]
+        with _nest("out", (self.tiling.panels, self.tiling.width, self.dim)) as (p, i, r):
+            total = self.total[p, i]
+            value = T.Select(total == 0, T.float32(0), self.mixed[p, r, i] * (1 / total))
+            with T.If(self._row(p, i) < self.group * self.queries), T.Then():
+                T.buffer_store(out, T.cast(value, out.dtype), [*self._place(p, i), r])
+
+
+def declare(workload: Workload, tiling: Tiling) -> tirx.PrimFunc:
+    """The head size is fixed, and the other sizes are run-time values."""
+    op = get_operator(workload.op)
+    batch, heads, kv_heads, queries, keys = (tirx.Var(name, "int64") for name in op.size_names[:-1])
+    mask, dim = Mask.of(workload, T.min, T.max), T.int64(workload.shape["dim"])
+    tasks = batch * kv_heads * tiling.row_tiles(heads, kv_heads, queries)
+    workers = T.min(tasks, tiling.workers)
+    used = {operand.name for operand in (*op.inputs(workload), *op.outputs(workload))}
+
+    def strided(name: str, handle: Any, *sizes: Any) -> Any:
+        strides = [*(tirx.Var(f"{name}_stride{axis}", "int64") for axis in range(3)), T.int64(1)]
+        return IRBuilder.name(name, matrix(handle, (batch, *sizes, dim), workload.dtype, strides))
+
+    def body(named: dict[str, Any], scale: Any, memory: Any) -> None:
+        if tiling.full_row:
+            shape = workers, tiling.key_tiles(keys), tiling.panels, tiling.tile_keys, tiling.width
+            scores = T.decl_buffer([T.cast(n, "int64") for n in shape], "float32", memory.data)
+        with T.serial(workers) as loop, T.sblock("worker"):
+            worker = T.axis.spatial(workers, loop, "int64")
+            T.reads()
+            T.writes()
+            with T.serial(T.ceildiv(tasks - worker, workers)) as turn, T.sblock("task"):
+                own = T.axis.opaque(tasks, turn * workers + worker, "int64")
+                T.reads()
+                T.writes()
+                task = _Task(tiling, mask, {name: named[name] for name in used - {"scale"}}, own)
+                task.start(scale)
+                if tiling.full_row:
+                    task.full_row(scores, worker)
+                else:
+                    task.online()
+                task.finish()
+
+    size = tirx.Var("scratch_bytes", "int64")
+
+    @T.prim_func(s_tir=True)
+    def main(
+        q_: T.handle, k_: T.handle, v_: T.handle, scale: T.float32, kv_starts_: T.handle,
+        kv_lens_: T.handle, out_: T.handle, scratch_: T.handle,
+    ) -> None:  # fmt: skip
+        T.func_attr({"tirx.noalias": True})
+        q = strided("q", q_, heads, queries)
+        k = strided("k", k_, kv_heads, keys)
+        v = strided("v", v_, kv_heads, keys)
+        kv_starts = matrix(kv_starts_, (batch,), "int32")
+        kv_lens = matrix(kv_lens_, (batch,), "int32")
+        out = strided("out", out_, heads, queries)
+        scratch = matrix(scratch_, (size,), "int8")
+        with T.sblock("root"):
+            T.reads()
+            T.writes()
+            body(
+                {"q": q, "k": k, "v": v, "kv_starts": kv_starts, "kv_lens": kv_lens, "out": out},
+                scale, scratch,
+            )  # fmt: skip
+
+    return op.signed(main, workload, ["scratch"] * tiling.full_row)

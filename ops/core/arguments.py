@@ -1,0 +1,34 @@
+"""Checks for the operators whose tensors are all of one floating-point type."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from tuner.ops.core.dtypes import find_dtype
+from tuner.ops.gemm.arguments import check_float
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def check_alike(tensors: Mapping[str, Tensor | None]) -> tuple[str, tuple[int, ...]]:
+    """The type and the shape that they must all have."""
+    lead, first = next(iter(tensors.items()))
+    for name, tensor in tensors.items():
+        if tensor is None or first is None:
+            raise TypeError(f"{name} must be a torch.Tensor, not None")
+        check_like(name, tensor, lead, first, tuple(first.shape))
+    assert first is not None
+    return str(find_dtype(first.dtype)), tuple(first.shape)
+
+
+def check_like(name: str, tensor: Tensor, lead: str, first: Tensor, shape: tuple[int, ...]) -> None:
+    """Raise unless a tensor has the type of the first, whose name is `lead`, and this shape."""
+    check_float(lead, first)
+    if tensor.dtype != first.dtype:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; it must match {lead}, {first.dtype}")
+    if tensor.shape != shape:
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}; it must be {shape} to match {lead}"
+        )

@@ -1,0 +1,288 @@
+"""What every operator states about itself."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tuner.ops.core.dtypes import DTYPES, find_dtype
+from tuner.ops.core.parsing import ShapeLike, parse_shape
+from tuner.ops.weights.sparse.patterns import DENSE, parse_sparsity
+from tuner.ops.core.workload import OptionValue, Workload
+
+if TYPE_CHECKING:
+    from torch import Generator, Tensor
+    from tvm.tirx import PrimFunc
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor in a kernel's signature, with leading dimensions already flattened."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    # Weights come cold from memory: timing rotates them, and dispatch avoids copying them.
+    weight: bool = False
+    column_major: bool = False  # a matrix that is made, and best given, with its columns contiguous
+
+    @classmethod
+    def scalar(cls, name: str) -> Operand:
+        """A Python number. It is no part of a workload, so one kernel takes any."""
+        return cls(name, (), "fp32")
+
+    def strides(self, shape: Sequence[int] | None = None) -> tuple[int, ...]:
+        """Of a fresh tensor; of one that has `shape`, with its leading dimensions not flattened."""
+        shape = self.shape if shape is None else shape
+        inner = shape[:-1] if self.column_major else shape
+        steps = tuple(math.prod(inner[axis + 1 :]) for axis in range(len(inner)))
+        return (*steps, math.prod(inner)) if self.column_major else steps
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * DTYPES[self.dtype].itemsize
+
+
+@dataclass(frozen=True)
+class Option:
+    """A setting that changes what an operator computes, and so is part of a workload's key."""
+
+    default: OptionValue
+    parse: Callable[[str, object], OptionValue]
+    help: str
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An element passes if `|got - expected| <= absolute + relative * |expected|`."""
+
+    relative: float
+    absolute: float
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a public function's arguments amount to. Sizes may be zero here."""
+
+    workload: Workload
+    result_shapes: tuple[tuple[int, ...], ...]  # with the caller's leading dimensions
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What `tuner search` tunes on a target when it is given no shape or dtype."""
+
+    dtype: str
+    shapes: Sequence[tuple[int, ...]]
+
+
+class Operator(ABC):
+    """A computation, apart from any way to run it. Importing one loads neither torch nor TVM."""
+
+    name: ClassVar[str]
+    aliases: ClassVar[tuple[str, ...]] = ()
+    summary: ClassVar[str]
+    size_names: ClassVar[tuple[str, ...]]
+    request_sizes: ClassVar[tuple[str, ...]]  # those that change from call to call
+    dtypes: ClassVar[tuple[str, ...]]
+    sparse_dtypes: ClassVar[tuple[str, ...]] = ()  # those in which it takes a sparse weight
+    options: ClassVar[Mapping[str, Option]] = {}
+    defaults: ClassVar[Mapping[str, Defaults]]  # by target
+    arguments: ClassVar[tuple[str, ...]]  # the public function's tensors and numbers, in its order
+    # Those of them that are numbers, each with its value in tests. After a tensor, it is a default.
+    scalars: ClassVar[Mapping[str, float]] = {}
+    positive: ClassVar[tuple[str, ...]] = ()  # those numbers that must be above zero
+    packable: ClassVar[tuple[str, ...]] = ()  # those of them that may be a `PackedWeight`
+
+    @abstractmethod
+    def inputs(self, workload: Workload) -> tuple[Operand, ...]:
+        """The tensors that a kernel reads, in its argument order."""
+
+    @abstractmethod
+    def outputs(self, workload: Workload) -> tuple[Operand, ...]:
+        """The tensors that a kernel fills; they follow the inputs."""
+
+    @abstractmethod
+    def declare(self, workload: Workload) -> PrimFunc:
+        """The unscheduled TensorIR, with every size a run-time value."""
+
+    @abstractmethod
+    def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """The outputs in float64."""
+
+    @abstractmethod
+    def fill(self, workload: Workload, inputs: Sequence[Tensor], generator: Generator) -> None:
+        """Write random test data, of the scale that `tolerance` assumes, into `inputs`."""
+
+    @abstractmethod
+    def tolerance(self, workload: Workload) -> Tolerance:
+        """How far a correct kernel may be from the reference, on the data of `fill`."""
+
+    @abstractmethod
+    def flops(self, workload: Workload) -> int:
+        """Arithmetic operations that the result needs."""
+
+    @abstractmethod
+    def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
+        """Check the public function's tensors against each other, and name their workload."""
+
+    @cached_property
+    def lead(self) -> int:
+        """The place of the first tensor among `arguments`."""
+        return next(at for at, name in enumerate(self.arguments) if name not in self.scalars)
+
+    def numbers(self, workload: Workload) -> Mapping[str, float]:
+        """`scalars`, with the values that depend on the sizes."""
+        return self.scalars
+
+    def option_defaults(self, dtype: str) -> dict[str, OptionValue]:
+        return {name: option.default for name, option in self.options.items()}
+
+    def shorthand(self, dtype: object) -> Mapping[str, OptionValue]:
+        """The options that a word given as a dtype stands for, if it is no type of its own."""
+        return {}
+
+    def dtype_names(self) -> Sequence[str]:
+        """`dtypes`, and the words of `shorthand`."""
+        return self.dtypes
+
+    def on_target(self, workload: Workload, target: str) -> Workload:
+        """Without the options that make no difference there."""
+        return workload
+
+    def reconcile(
+        self, dtype: str, sparsity: str, given: Mapping[str, OptionValue]
+    ) -> Mapping[str, OptionValue]:
+        """Apply the rules between options, or raise `ValueError`."""
+        return given
+
+    def flaw(self, workload: Workload) -> str | None:
+        """Why the operator does not take these sizes, or None."""
+        return None
+
+    def kin(self, workload: Workload) -> list[Workload]:
+        """Workloads with other options, whose generated kernels also compute this one."""
+        return []
+
+    def settled(
+        self,
+        workload: Workload,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        expected: Sequence[Tensor],
+    ) -> Sequence[Tensor]:
+        """The reference, with a kernel's own choices wherever rounding may decide either way."""
+        return expected
+
+    def named(self, workload: Workload, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+        return {t.name: tensor for t, tensor in zip(self.inputs(workload), inputs, strict=True)}
+
+    def signed(
+        self, function: PrimFunc, workload: Workload, extras: Sequence[str] = ()
+    ) -> PrimFunc:
+        """A function that names every operand there can be, cut to this workload's and `extras`."""
+        from tvm.tirx import PrimFunc
+
+        by_name = {parameter.name: parameter for parameter in function.params}
+        used = [by_name[t.name] for t in (*self.inputs(workload), *self.outputs(workload))]
+        return PrimFunc(
+            [*used, *map(by_name.get, extras)], function.body, function.ret_type, function.attrs
+        )
+
+    def traffic(self, workload: Workload) -> int:
+        """Bytes moved if each operand crosses the memory bus once."""
+        return _traffic(self, workload)
+
+    def probes(self, workload: Workload) -> list[Workload]:
+        """What else a winner will serve, and so is verified at: ragged, smallest and kin."""
+        shape = workload.shape
+        others = [
+            {name: max(size - 3, 1) for name, size in shape.items()},
+            # Ragged against every tile, yet keeping the alignment that a template may need.
+            {
+                name: size - 16 if size > 32 and name not in self.request_sizes else size + 5
+                for name, size in shape.items()
+                if size > 32 or name in self.request_sizes
+            },
+            {name: (size + 1) // 2 for name, size in shape.items()},
+            dict.fromkeys(self.request_sizes, 1),
+        ]
+        if len(shape) == 1:  # its one size must also be ragged and aligned
+            others.insert(0, {name: max(size - 16, 1) for name, size in shape.items()})
+        probes = [workload.resized(sizes) for sizes in others]
+        probes += self.kin(probes[-1])[-1:]
+        return [w for w in dict.fromkeys(probes) if w != workload and not self.flaw(w)]
+
+    def workload(
+        self,
+        shape: ShapeLike,
+        dtype: object,
+        options: Mapping[str, object] | None = None,
+        sparsity: object = DENSE,
+        target: str = "cpu",
+    ) -> Workload:
+        """Validate a user's description, in any accepted spelling, into the canonical form."""
+        sizes, given = parse_shape(shape, self.size_names), self.parse_options(options or {})
+        implied = self.shorthand(dtype)
+        name = self.defaults[target].dtype if implied else find_dtype(dtype)
+        if name not in self.dtypes:
+            known = ", ".join(self.dtype_names())
+            raise ValueError(f"{self.name} takes dtype {known}, not {dtype!r}")
+        for option, value in implied.items():
+            if given.setdefault(option, value) != value:
+                raise ValueError(f"dtype is {dtype!r}, but option {option} is {given[option]}")
+        return self.on_target(self.checked(sizes, name, given, parse_sparsity(sparsity)), target)
+
+    def checked(
+        self,
+        sizes: Mapping[str, int],
+        dtype: str,
+        options: Mapping[str, object],
+        sparsity: str = DENSE,
+    ) -> Workload:
+        """The workload with canonical options: parsed, sorted and without defaults."""
+        if sparsity != DENSE and dtype not in self.sparse_dtypes:
+            taken = f"only in {', '.join(self.sparse_dtypes)}, not in {dtype}"
+            raise ValueError(
+                f"{self.name} takes sparsity {taken if self.sparse_dtypes else 'dense only'}"
+            )
+        defaults = self.option_defaults(dtype)
+        values = sorted(self.reconcile(dtype, sparsity, self.parse_options(options)).items())
+        settings = tuple((name, value) for name, value in values if value != defaults[name])
+        workload = Workload(self.name, tuple(sizes.items()), dtype, sparsity, settings)
+        if flaw := self.flaw(workload):
+            raise ValueError(flaw)
+        return workload
+
+    def with_options(self, workload: Workload, options: Mapping[str, object]) -> Workload:
+        merged = {**workload.options, **options}
+        return self.checked(workload.shape, workload.dtype, merged, workload.sparsity)
+
+    def all_options(self, workload: Workload) -> dict[str, OptionValue]:
+        """A workload's options, defaults included."""
+        return self.option_defaults(workload.dtype) | workload.options
+
+    def call_options(self, workload: Workload) -> dict[str, object]:
+        """What `describe` must be told, beside the tensors, to name this workload."""
+        return {**self.all_options(workload)}
+
+    def parse_options(self, options: Mapping[str, object]) -> dict[str, OptionValue]:
+        """Options as values of their own types, defaults included."""
+        for name in options.keys() - self.options.keys():
+            known = ", ".join(self.options) or "none"
+            raise ValueError(f"{self.name} has no option {name!r}; its options: {known}")
+        return {name: self.options[name].parse(name, value) for name, value in options.items()}
+
+
+@lru_cache(64)
+def _traffic(op: Operator, workload: Workload) -> int:
+    """Every config's estimate asks for it."""
+    return sum(t.nbytes for t in (*op.inputs(workload), *op.outputs(workload)) if t.shape)

@@ -1,0 +1,71 @@
+"""Top-k gating in TensorIR."""
+
+from typing import Any
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from tuner.ops.tir.expressions import as_float, matrix, size_bits
+from tuner.ops.gating.op import MOST_EXPERTS
+
+_LARGEST = 0x7F7FFFFF  # the bits of the largest fp32
+ABSENT = 1 - 2**31  # the key of an expert that is taken, or is not there
+
+
+def key_of(logit: Any) -> Any:
+    """An int32 that orders as finite logits do. Both zeros are 0, and NaN is the least."""
+    size = T.min(size_bits(logit), _LARGEST)
+    signed = T.Select(T.reinterpret("int32", logit) < 0, -size, size)
+    return T.Select(size_bits(logit) > 0x7F800000, -_LARGEST, signed)
+
+
+def logit_of(key: Any) -> Any:
+    return T.Select(key < 0, -T.reinterpret("float32", -key), T.reinterpret("float32", key))
+
+
+def declare(dtype: str, renormalize: bool) -> tirx.PrimFunc:
+    """Each of k rounds takes the first expert with the largest key."""
+    tokens, experts, k = (tirx.Var(name, "int64") for name in ("tokens", "experts", "k"))
+
+    @T.prim_func(s_tir=True)
+    def main(logits_: T.handle, weights_: T.handle, ids_: T.handle) -> None:
+        T.func_attr({"tirx.noalias": True})
+        logits = matrix(logits_, (tokens, experts), dtype)
+        weights = matrix(weights_, (tokens, k), "fp32")
+        ids = matrix(ids_, (tokens, k), "int32")
+        for i in T.serial(tokens):
+            with T.sblock("token"):
+                vi = T.axis.remap("S", [i])
+                T.reads(logits[vi, 0:experts])
+                T.writes(weights[vi, 0:k], ids[vi, 0:k])
+                keys = T.sblock_alloc_buffer((MOST_EXPERTS,), "int32", scope="local")
+                powers = T.sblock_alloc_buffer((MOST_EXPERTS,), "float32", scope="local")
+                best = T.sblock_alloc_buffer((2,), "int32", scope="local")  # a key and its expert
+                total = T.sblock_alloc_buffer((1,), "float32", scope="local")
+                count = T.meta_var(T.cast(experts, "int32"))
+                best[0] = ABSENT
+                for j in T.serial(count):
+                    keys[j] = key_of(as_float(logits[vi, j]))
+                    best[0] = T.max(best[0], keys[j])
+                for j in T.serial(count):
+                    powers[j] = T.exp(logit_of(keys[j]) - logit_of(best[0]))
+                total[0] = T.float32(0)
+                for turn in T.serial(k):
+                    best[1] = MOST_EXPERTS
+                    for j in T.serial(count):
+                        best[1] = T.min(best[1], T.Select(keys[j] == best[0], j, MOST_EXPERTS))
+                    ids[vi, turn] = best[1]
+                    weights[vi, turn] = powers[best[1]]
+                    if renormalize:
+                        total[0] += powers[best[1]]
+                    keys[best[1]] = ABSENT
+                    best[0] = ABSENT
+                    for j in T.serial(count):
+                        best[0] = T.max(best[0], keys[j])
+                if not renormalize:
+                    for j in T.serial(count):
+                        total[0] += powers[j]
+                for turn in T.serial(k):
+                    weights[vi, turn] /= total[0]
+
+    return main

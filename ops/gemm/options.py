@@ -1,0 +1,133 @@
+"""A GEMM workload's options, with their defaults and the rules between them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from tuner.ops.core.dtypes import FLOATS, NARROW
+from tuner.ops.core.operator import Option
+from tuner.ops.core.parsing import choice_parser, dtype_parser, parse_bool
+from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, Pattern
+from tuner.ops.core.workload import OptionValue, Workload
+
+BLOCK = 128  # values along K, and rows of w, that share a block scale
+MAX_EXACT_K = {"int8": (2**31 - 1) // 128**2, "fp4": (2**31 - 1) // 12**2}  # sums are int32
+SPARSE_DTYPES = ("bf16", "fp16", *NARROW)
+
+_ACTIVATION = choice_parser(
+    ("none", "relu", "gelu", "gelu_tanh", "silu"),
+    {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"},
+)
+_LAYOUT = choice_parser(
+    ("none", "tensor", "row", "block"),
+    {"per_tensor": "tensor", "per_row": "row", "token": "row", "channel": "row"},
+)
+OPTIONS = {
+    "bias": Option(False, parse_bool, "add a vector to every row"),
+    "activation": Option("none", _ACTIVATION, "applied after the bias"),
+    "x_scale": Option("none", _LAYOUT, "what shares one scale of x"),
+    "w_scale": Option("none", _LAYOUT, "what shares one scale of w"),
+    "out_dtype": Option("bf16", dtype_parser((*FLOATS, "int32")), "the type of y"),
+    "fast_accum": Option(False, parse_bool, "fp8 sums may stay in the tensor cores' 14 bits"),
+    "allow_tf32": Option(False, parse_bool, "fp32 operands may be rounded to TF32"),
+    "lifted": Option(False, parse_bool, "x comes lifted for a sliding pattern"),
+    "prepacked": Option(False, parse_bool, "w comes from tuner.prepack; it matters on a CPU"),
+}
+
+
+def type_defaults(dtype: str) -> dict[str, OptionValue]:
+    """The defaults that depend on the operands' type."""
+    return {"x_scale": "row", "w_scale": "row"} if dtype in NARROW else {"out_dtype": dtype}
+
+
+@dataclass(frozen=True)
+class GemmSpec:
+    """All that a workload says besides its sizes."""
+
+    dtype: str
+    sparsity: str
+    bias: bool
+    activation: str
+    x_scale: str
+    w_scale: str
+    out_dtype: str
+    fast_accum: bool
+    allow_tf32: bool
+    lifted: bool
+    prepacked: bool
+
+    @property
+    def sparse(self) -> bool:
+        return self.sparsity != DENSE
+
+    @property
+    def pattern(self) -> Pattern:
+        return PATTERNS[self.sparsity]
+
+    @property
+    def lifts(self) -> bool:
+        """Whether x has yet to be lifted."""
+        return self.sparse and self.pattern.slides and not self.lifted
+
+    @property
+    def bias_dtype(self) -> str:
+        return self.out_dtype if self.dtype in NARROW else self.dtype
+
+    @property
+    def blocked(self) -> bool:
+        return self.w_scale == "block"
+
+    @property
+    def whole_sums(self) -> bool:
+        """Whether products are summed exactly, as int32. fp4's values are doubled for that."""
+        return self.dtype in MAX_EXACT_K
+
+    def scales_result(self, operand: str) -> bool:
+        """Whether `x` or `w` has a scale that can wait until the sums are complete."""
+        return getattr(self, f"{operand}_scale") in ("tensor", "row")
+
+
+def spec_of(workload: Workload) -> GemmSpec:
+    return _spec(workload.dtype, workload.sparsity, workload.settings)
+
+
+@lru_cache(1024)
+def _spec(dtype: str, sparsity: str, settings: tuple[tuple[str, OptionValue], ...]) -> GemmSpec:
+    values: dict[str, Any] = {name: option.default for name, option in OPTIONS.items()}
+    values |= type_defaults(dtype) | dict(settings)
+    return GemmSpec(dtype, sparsity, **values)
+
+
+def reconcile(
+    dtype: str, sparsity: str, given: Mapping[str, OptionValue]
+) -> dict[str, OptionValue]:
+    """Add what the given options imply, drop what has no effect, and refuse what conflicts."""
+    options = dict(given)
+    exact = options.get("out_dtype") == "int32"
+    if exact or "block" in (options.get("x_scale"), options.get("w_scale")):
+        options = dict.fromkeys(("x_scale", "w_scale"), "none" if exact else "block") | options
+    spec = _spec(dtype, sparsity, tuple(options.items()))
+    layouts = {spec.x_scale, spec.w_scale}
+    if dtype not in NARROW and layouts != {"none"}:
+        raise ValueError(f"x_scale and w_scale are for {', '.join(NARROW)}, not {dtype}")
+    if "block" in layouts and (dtype != "fp8" or len(layouts) > 1):
+        raise ValueError(
+            f"block scales are for fp8, on both operands; here {dtype} has"
+            f" x_scale={spec.x_scale} and w_scale={spec.w_scale}"
+        )
+    if exact and (dtype != "int8" or layouts != {"none"} or spec.bias or spec.activation != "none"):
+        raise ValueError("out_dtype int32 is for int8 without scales, bias or activation")
+    if dtype != "fp8" or spec.blocked:
+        options.pop("fast_accum", None)
+    if not (spec.sparse and spec.pattern.slides):
+        options.pop("lifted", None)
+    elif spec.lifted and spec.blocked:
+        raise ValueError("block scales are for an x that is not lifted")
+    if spec.sparse:
+        options.pop("prepacked", None)
+    if dtype != "fp32":
+        options.pop("allow_tf32", None)
+    return options

@@ -1,0 +1,197 @@
+"""The operators on a weight in one of ggml's formats."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tuner.ops.core.dtypes import DTYPES, FLOATS, find_dtype
+from tuner.ops.gemm.arguments import check_float
+from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Option, Tolerance
+from tuner.ops.weights.ggml.formats import FORMATS, Format, find_format, parse_format
+from tuner.ops.core.workload import OptionValue, Workload
+
+if TYPE_CHECKING:
+    from torch import Generator, Tensor
+    from tvm.tirx import PrimFunc
+
+X_GROUP = 32  # activations that share a scale
+X_WORDS = 12  # that a kernel keeps for them: eight of codes, the scale, and sums of the codes
+
+_LEAST_LARGEST = 2.0**-120  # 127 over anything less would overflow
+_LAYERS = ((4096, 4096), (14336, 4096), (4096, 14336))
+
+
+def format_of(workload: Workload) -> Format:
+    return FORMATS[str(workload.options["w_dtype"])]
+
+
+def decoded(workload: Workload, w: Tensor) -> Any:
+    """Slabs of the operand w: their rows, and their values in fp32."""
+    from tuner.ops.weights.ggml import blocks as quant_blocks
+
+    return quant_blocks.decoded(format_of(workload), w, workload.shape["n"], workload.shape["k"])
+
+
+def rounded(x: Tensor) -> Tensor:
+    """The fp32 values that x [..., K] stands for as int8. Derivatives pass straight through."""
+    wide = x.float()
+    groups = wide.detach().unflatten(-1, (x.shape[-1] // X_GROUP, X_GROUP))
+    largest = groups.abs().amax(-1, keepdim=True).clamp(min=_LEAST_LARGEST)
+    # As kernels do: they divide 127 in fp32, and round the exact product, in one multiply-add.
+    codes = (groups.double() * (largest.new_full((), 127) / largest)).round().float()
+    values: Tensor = (codes * (largest * (1 / 127))).flatten(-2)
+    return values + (wide - wide.detach())
+
+
+class QuantOperator(Operator):
+    dtypes = FLOATS
+    # No format is the default in a key, so that every listing names it.
+    options: ClassVar = {"w_dtype": Option("none", parse_format, "the format of w; or use --dtype")}
+    packable = ("w",)
+
+    def shorthand(self, dtype: object) -> Mapping[str, OptionValue]:
+        return {"w_dtype": name} if (name := find_format(dtype)) else {}
+
+    def dtype_names(self) -> Sequence[str]:
+        return (*self.dtypes, *FORMATS)
+
+    def reconcile(
+        self, dtype: str, sparsity: str, given: Mapping[str, OptionValue]
+    ) -> Mapping[str, OptionValue]:
+        return {"w_dtype": "q4_k", **given}
+
+    def flaw(self, workload: Workload) -> str | None:
+        return format_of(workload).flaw(workload.shape["k"])
+
+    def probes(self, workload: Workload) -> list[Workload]:
+        """K is ragged by whole blocks."""
+        k, block = workload.shape["k"], format_of(workload).size
+        ragged = {name: max(size - 3, 1) for name, size in workload.sizes}
+        probes = [workload.resized(ragged | {"k": max(k - block, block)})]
+        return [w for w in dict.fromkeys(probes + super().probes(workload)) if w != workload]
+
+    def _weight(self, workload: Workload) -> Operand:
+        shape = format_of(workload).panel_shape(workload.shape["n"], workload.shape["k"])
+        return Operand("w", shape, "int32", weight=True)
+
+    def _draw(self, workload: Workload, w: Tensor, generator: Generator) -> None:
+        from tuner.ops.weights.ggml.blocks import draw
+
+        draw(format_of(workload), w, workload.shape["n"], workload.shape["k"], generator)
+
+    def _checked_weight(self, w: Any) -> tuple[int, int, dict[str, object]]:
+        """N, K and the options."""
+        if not hasattr(w, "w_dtype"):
+            raise TypeError(
+                f"w must be a QuantWeight, from tuner.quantize or tuner.load_gguf,"
+                f" not {type(w).__name__}"
+            )
+        return w.shape[0], w.shape[1], {"w_dtype": w.w_dtype}
+
+
+class QuantGemv(QuantOperator):
+    """x is rounded to int8, with a scale for each 32 values. Kernels sum products as integers."""
+
+    name, aliases = "quant_gemv", ("qgemv",)
+    summary = "y[m, n] = x[m, k] @ w[n, k].T, for w in one of ggml's formats"
+    size_names, request_sizes = ("m", "n", "k"), ("m",)
+    defaults: ClassVar = {
+        "cuda": Defaults("bf16", [(m, *layer) for m in (1, 4, 16) for layer in _LAYERS]),
+        "cpu": Defaults("fp32", [(1, *layer) for layer in _LAYERS]),
+    }
+    arguments = ("x", "w")
+
+    def inputs(self, workload: Workload) -> tuple[Operand, ...]:
+        m, _, k = workload.shape.values()
+        return Operand("x", (m, k), workload.dtype), self._weight(workload)
+
+    def outputs(self, workload: Workload) -> tuple[Operand, ...]:
+        m, n, _ = workload.shape.values()
+        return (Operand("y", (m, n), workload.dtype),)
+
+    def declare(self, workload: Workload) -> PrimFunc:
+        from tuner.ops.quant_gemv.declaration import declare_gemv
+
+        return declare_gemv(format_of(workload), workload.dtype, scratch=False)
+
+    def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        import torch
+
+        x, slabs = rounded(inputs[0]).double(), decoded(workload, inputs[1])
+        return (torch.cat([x @ values.double().T for _, values in slabs], 1),)
+
+    def fill(self, workload: Workload, inputs: Sequence[Tensor], generator: Generator) -> None:
+        """Groups of x differ in size, and a few have an outlier that coarsens their rounding."""
+        groups = inputs[0].view(-1, X_GROUP)
+        groups.normal_(generator=generator)
+        groups[3::64, 5] *= 8
+        groups *= groups.new_empty((len(groups), 1)).uniform_(0.25, 1, generator=generator)
+        self._draw(workload, inputs[1], generator)
+
+    def tolerance(self, workload: Workload) -> Tolerance:
+        sums = DTYPES["fp32"].epsilon * (64 + 8 * math.sqrt(workload.shape["k"]))
+        return Tolerance(DTYPES[workload.dtype].epsilon, sums)
+
+    def flops(self, workload: Workload) -> int:
+        return 2 * math.prod(workload.shape.values())
+
+    def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
+        x, w = arguments
+        if x is None:
+            raise TypeError("x must be a torch.Tensor, not None")
+        check_float("x", x)
+        n, k, given = self._checked_weight(w)
+        if x.shape[-1:] != (k,):
+            raise ValueError(
+                f"x has shape {tuple(x.shape)}; it must be [..., {k}] to match w [{n}, {k}]"
+            )
+        sizes = {"m": math.prod(x.shape[:-1]), "n": n, "k": k}
+        return Call(self.checked(sizes, str(find_dtype(x.dtype)), given), ((*x.shape[:-1], n),))
+
+
+class Dequantize(QuantOperator):
+    """In fp32, the values are ggml's to the last bit."""
+
+    name, aliases = "dequantize", ("dequantise",)
+    summary = "values[n, k] of a weight in one of ggml's formats"
+    size_names, request_sizes = ("n", "k"), ()
+    defaults: ClassVar = dict.fromkeys(("cuda", "cpu"), Defaults("fp32", _LAYERS[:2]))
+    arguments = ("w",)
+
+    def inputs(self, workload: Workload) -> tuple[Operand, ...]:
+        return (self._weight(workload),)
+
+    def outputs(self, workload: Workload) -> tuple[Operand, ...]:
+        return (Operand("values", tuple(workload.shape.values()), workload.dtype),)
+
+    def declare(self, workload: Workload) -> PrimFunc:
+        from tuner.ops.quant_gemv.declaration import declare_values
+
+        return declare_values(format_of(workload), workload.dtype)
+
+    def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        import torch
+
+        return (torch.cat([values.double() for _, values in decoded(workload, inputs[0])]),)
+
+    def fill(self, workload: Workload, inputs: Sequence[Tensor], generator: Generator) -> None:
+        self._draw(workload, inputs[0], generator)
+
+    def tolerance(self, workload: Workload) -> Tolerance:
+        if workload.dtype == "fp32":
+            return Tolerance(0, 0)
+        return Tolerance(DTYPES[workload.dtype].epsilon, 2**-24)  # fp16's least value
+
+    def flops(self, workload: Workload) -> int:
+        return 2 * math.prod(workload.shape.values())
+
+    def call_options(self, workload: Workload) -> dict[str, object]:
+        return {"dtype": workload.dtype}
+
+    def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
+        n, k, given = self._checked_weight(arguments[0])
+        if (dtype := find_dtype(options["dtype"])) not in FLOATS:
+            raise TypeError(f"dtype is {options['dtype']!r}; it must be {', '.join(FLOATS)}")
+        return Call(self.checked({"n": n, "k": k}, str(dtype), given), ((n, k),))

@@ -1,0 +1,84 @@
+"""TIR for what `narrow` does in torch, and for the activations.
+
+TVM's own software casts of fp8 are wrong for 18 codes, so kernels take fp8 and fp4 as bytes.
+Everything here selects rather than branches, so that loops over it can be vectorised.
+"""
+
+import math
+from typing import Any
+
+from tvm.script import tirx as T
+
+from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.core.low_precision import LARGEST
+
+_FP8_NAN = 0x7F
+
+
+def matrix(handle: Any, shape: tuple[Any, ...], dtype: str, strides: Any = None) -> Any:
+    """A kernel's argument, as it lies in memory."""
+    # TVM assumes 64-byte alignment unless told otherwise, and a sliced tensor then segfaults.
+    kind = DTYPES[dtype]
+    return T.match_buffer(handle, shape, kind.kernel_name, strides=strides, align=kind.itemsize)
+
+
+def as_float(value: Any) -> Any:
+    return T.cast(value, "float32")
+
+
+def fp8_value(byte: Any) -> Any:
+    code = T.cast(byte, "int32")
+    size = code & 0x7F
+    normal = T.reinterpret("float32", (size << 20) + ((127 - 7) << 23))
+    finite = T.Select(size < 8, as_float(size) * T.float32(2.0**-9), normal)
+    value = T.Select(size == _FP8_NAN, T.reinterpret("float32", size << 24 | 0xC00000), finite)
+    return T.Select(code > 0x7F, -value, value)
+
+
+def fp4_doubled(byte: Any, which: Any) -> Any:
+    """Twice the value of a byte's low (0) or high (1) nibble, which is a whole number."""
+    code = T.cast(byte, "int32") >> T.cast(which, "int32") * 4
+    size = T.cast(T.uint32(0xC8643210) >> T.cast((code & 7) * 4, "uint32") & 15, "int32")
+    return T.Select(code & 8 == 8, -size, size)
+
+
+def nearest_code(value: Any, dtype: str) -> Any:
+    """As an int32."""
+    is_nan = size_bits(value) > 0x7F800000
+    if dtype == "int8":
+        rounded = nearest_integer(T.min(T.max(value, T.float32(-128)), T.float32(127)))
+        return T.Select(is_nan, 0, rounded)
+    fraction, bias, nan = (3, 7, _FP8_NAN) if dtype == "fp8" else (1, 1, 0)
+    size = T.min(T.abs(value), T.float32(LARGEST[dtype]))
+    bits, dropped = T.reinterpret("int32", size), 23 - fraction
+    to_even = bits + (1 << dropped - 1) - 1 + (bits >> dropped & 1)
+    normal = (to_even >> dropped) - ((127 - bias) << fraction)
+    subnormal = nearest_integer(size * T.float32(2.0 ** (bias - 1 + fraction)))
+    code = T.Select(size < T.float32(2.0 ** (1 - bias)), subnormal, normal)
+    negative = T.reinterpret("int32", value) < 0 if dtype == "fp8" else value < T.float32(0)
+    return T.Select(is_nan, nan, T.Select(negative, code + (1 << DTYPES[dtype].bits - 1), code))
+
+
+def size_bits(value: Any) -> Any:
+    """An fp32's magnitude as an int32: these order as the values do, with NaN above all."""
+    return T.reinterpret("int32", value) & 0x7FFFFFFF
+
+
+def nearest_integer(value: Any) -> Any:
+    """Of a small fp32: adding 1.5 * 2^23 leaves no bits for a fraction."""
+    return T.reinterpret("int32", value + T.float32(1.5 * 2**23)) - 0x4B400000
+
+
+def activate(value: Any, name: str, sigmoid: Any = None) -> Any:
+    """NaN stays NaN. `sigmoid` replaces the exact one."""
+    sigmoid = sigmoid or (lambda v: T.float32(1) / (T.float32(1) + T.exp(-v)))
+    if name == "relu":
+        return T.Select(value < T.float32(0), T.float32(0), value)
+    if name == "silu":
+        return value * sigmoid(value)
+    if name == "gelu":
+        return value * T.float32(0.5) * (T.float32(1) + T.erf(value * T.float32(0.5**0.5)))
+    if name == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        slope = T.float32(1) + T.float32(0.044715) * value * value
+        return value * sigmoid(value * slope * T.float32(math.sqrt(8 / math.pi)))
+    return value

@@ -1,0 +1,71 @@
+"""What the templates of `cosine_topk` have in common. Each kind of hardware has both algorithms."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from typing import ClassVar
+
+from tuner.ops import Operand, Workload
+from tuner.ops.cosine_topk.tiling import Layout, Tiling
+from tuner.schedules.device import Device
+from tuner.schedules.template import C, GeneratedTemplate, is_contiguous
+
+# Streaming selects from each tile of scores while it is on the chip. The other stores the scores
+# of some queries against all vectors, and then selects from those.
+ALGORITHMS = ("streaming", "gemm")
+_MOST_STORED_BYTES = 1 << 30
+
+
+def insertions(k: int, vectors: float) -> float:
+    """Into one list, as it meets vectors in random order."""
+    return min(vectors, k * (1 + math.log(max(vectors / k, 1))))
+
+
+class CosineTemplate(GeneratedTemplate[C]):
+    op = "cosine_topk"
+    family: ClassVar[str]  # the first part of its name
+    shared_parts: ClassVar[tuple[str, ...]] = (
+        __name__,
+        "tuner.ops.tir.blocks",
+        "tuner.ops.cosine_topk.declaration",
+        "tuner.ops.cosine_topk.tiling",
+        "tuner.ops.tir.expressions",
+        "tuner.schedules.toolchain.build",
+    )
+
+    def __init__(self, algorithm: str) -> None:
+        self.name, self.stores_scores = f"{self.family}.cosine_{algorithm}", algorithm == "gemm"
+
+    @abstractmethod
+    def tiling(self, config: C, device: Device) -> Tiling: ...
+
+    def layout(self, config: C, workload: Workload, device: Device) -> Layout:
+        queries, vectors, _, k = workload.shape.values()
+        return self.tiling(config, device).at(queries, vectors, k)
+
+    def flaw(self, config: C, workload: Workload, device: Device) -> str | None:
+        layout, parts = self.layout(config, workload, device), self.tiling(config, device).parts
+        if 4 * (layout.words - layout.scores_at) > _MOST_STORED_BYTES:
+            return "one tile of queries has over 1 GiB of scores"
+        if parts > 1 and 4 * (layout.scores_at - layout.distances_at) > _MOST_STORED_BYTES:
+            return "the parts' lists take over 1 GiB"
+        return None
+
+    def waste(self, config: C, workload: Workload, device: Device) -> str | None:
+        layout, parts = self.layout(config, workload, device), self.tiling(config, device).parts
+        if parts > layout.vector_tiles:
+            return "some parts have no vectors"
+        if parts > 1 and self.searches(layout, parts) > 16 * device.units:
+            return "the queries alone fill the device"
+        return None
+
+    def searches(self, layout: Layout, parts: int) -> int:
+        """Pairs of a tile of queries and a part that can be selected for at one time."""
+        return int(layout.slab_tiles if self.stores_scores else layout.query_tiles) * parts
+
+    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        return is_contiguous(operand.shape, strides)
+
+    def scratch_bytes(self, config: C, workload: Workload, device: Device) -> int | None:
+        return 4 * int(self.layout(config, workload, device).words)

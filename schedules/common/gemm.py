@@ -1,0 +1,33 @@
+"""What all the generated GEMM templates have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tuner.ops import Operand, Workload
+from tuner.ops.gemm.options import spec_of
+from tuner.schedules.device import Device
+from tuner.schedules.template import C, GeneratedTemplate, is_contiguous
+
+
+class GemmTemplate(GeneratedTemplate[C]):
+    op = "gemm"
+
+    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        if operand.name.endswith("_scale"):  # read one at a time; blocks' with any strides
+            return len(strides) == 2 or is_contiguous(operand.shape, strides)
+        if len(operand.shape) == 3:  # a packed weight
+            return misalignment == 0 and is_contiguous(operand.shape, strides)
+        return self.takes_matrix(operand, strides, misalignment)
+
+    def takes_matrix(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        """As `takes_layout`, for x, w, the bias and y."""
+        return super().takes_layout(operand, strides, misalignment)
+
+    def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
+        # A scale's length is a run-time value, so one kernel takes it per tensor and per row.
+        # So is x's width, which tells whether it is lifted.
+        spec = spec_of(workload)
+        either = {f"{side}_scale": "vector" for side in "xw" if spec.scales_result(side)}
+        return {**super().variant(workload, device), **either, "lifted": "either"}

@@ -1,0 +1,37 @@
+"""What the scheduled templates of `quantize_rows` have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from tuner.ops import Operand, Workload
+from tuner.ops.quantize_rows.op import QuantizeSpec
+from tuner.schedules.device import Device
+from tuner.schedules.template import C, GeneratedTemplate, is_as_made
+from tuner.schedules.common.tiling import ceil_div
+
+
+def group_counts(workload: Workload) -> tuple[int, int]:
+    """How many groups there are in all, and the values in one. Ungrouped, a row is one group."""
+    m, k = workload.shape.values()
+    size = QuantizeSpec.of(workload).group_size or k
+    return m * ceil_div(k, size), size
+
+
+class QuantizeTemplate(GeneratedTemplate[C]):
+    op = "quantize_rows"
+    shared_parts: ClassVar = (
+        __name__,
+        "tuner.ops.tir.expressions",
+        "tuner.ops.weights.sparse.patterns",
+        "tuner.ops.quantize_rows.declaration",
+        "tuner.schedules.toolchain.build",
+    )
+
+    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        return is_as_made(operand, strides)
+
+    def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
+        given = not QuantizeSpec.of(workload).computes_scale  # one kernel takes either layout
+        return {**super().variant(workload, device), "scale": given}

@@ -1,0 +1,36 @@
+"""Attention on a CPU, scheduled from the declaration."""
+
+from typing import Any
+
+from tvm import s_tir, tirx
+
+from tuner.ops import Workload
+from tuner.ops.attention.declaration import declare
+from tuner.ops.attention.tiling import Tiling
+from tuner.schedules.cpu.simd import polynomials as elementary
+
+
+def schedule(workload: Workload, tiling: Tiling, lanes: int) -> tirx.PrimFunc:
+    sch = s_tir.Schedule(declare(workload, tiling))
+    sch.parallel(sch.get_loops(sch.get_sblock("worker"))[0])
+
+    def in_registers(row: Any) -> None:
+        register, lane = sch.split(row, [None, lanes])
+        sch.unroll(register)
+        sch.vectorize(lane)
+
+    for name in ("clear_mixed", "weigh", *["factors"] * (not tiling.full_row)):
+        in_registers(sch.get_loops(sch.get_sblock(name))[-1])
+    for name in ("largest", "total", "multiply", "mix"):
+        block, store = sch.get_sblock(name), sch.get_sblock(f"{name}_store")
+        tile, *down, row, turn = sch.get_loops(block)
+        if down:
+            tile, *down = sch.split(down[0], [None, tiling.tile_dim])
+        sch.reorder(turn, *down, row)
+        sch.reverse_compute_at(store, tile, preserve_unit_loops=True)
+        for *others, last in ((*down, row), sch.get_loops(store)[-1 - len(down) :]):
+            for loop in others:
+                sch.unroll(loop)
+            in_registers(last)
+        sch.decompose_reduction(block, turn)
+    return elementary.expanded(sch.mod["main"])

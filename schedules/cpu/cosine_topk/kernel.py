@@ -1,0 +1,52 @@
+"""Cosine top-k on a CPU, scheduled from the declaration."""
+
+from tvm import s_tir, tirx
+
+from tuner.ops.cosine_topk.declaration import declare
+from tuner.ops.cosine_topk.tiling import Tiling
+from tuner.schedules.common import edges
+from tuner.schedules.cpu.simd import packing
+from tuner.schedules.cpu.cosine_topk.space import CpuCosineConfig
+from tuner.schedules.cpu.simd.reduction import vectorise_reduction
+from tuner.schedules.device import Device, vector_lanes
+
+
+def schedule(config: CpuCosineConfig, tiling: Tiling, dtype: str, device: Device) -> tirx.PrimFunc:
+    sch, lanes = s_tir.Schedule(declare(dtype, tiling)), vector_lanes(device)
+    _multiply(sch, config, device)
+    for side in ("queries", "vectors"):
+        for total in ("largest", "squares"):
+            vectorise_reduction(sch, sch.get_sblock(f"{side}_{total}"), lanes, 1)
+
+    _, lane = sch.split(sch.get_loops(sch.get_sblock("distance"))[-1], [None, lanes])
+    sch.vectorize(lane)
+    least = sch.get_sblock("least")
+    _, query, member = sch.get_loops(least)
+    _, lane = sch.split(query, [None, lanes])
+    sch.reorder(member, lane)
+    sch.unroll(member)
+    sch.vectorize(lane)
+    sch.decompose_reduction(least, member)
+
+    for stage in ("queries", "vectors", *["multiply"] * tiling.stores_scores, "search", "merge"):
+        sch.parallel(sch.fuse(*sch.get_loops(sch.get_sblock(stage))))
+    return edges.split_edges(sch.mod["main"])
+
+
+def _multiply(sch: s_tir.Schedule, config: CpuCosineConfig, device: Device) -> None:
+    """A register tile, over blocks of unit vectors that are made a `tile_dim` at a time."""
+    product, lanes = sch.get_sblock("product"), vector_lanes(device)
+    queries, vectors = sch.get_sblock("unit_queries"), sch.get_sblock("unit_vectors")
+    j, i, r = sch.get_loops(product)
+    row_tile, row = sch.split(j, [None, config.rows(device)])
+    panel, register, lane = sch.split(i, [None, config.registers, lanes])
+    r_block, r_step = sch.split(r, [None, config.tile_dim])
+    sch.reorder(r_block, panel, row_tile, r_step, row, register, lane)
+    sch.compute_at(queries, r_block, preserve_unit_loops=True)
+    sch.compute_at(vectors, r_block, preserve_unit_loops=True)
+    packing.pack_panels(sch, queries, config.registers * lanes, lanes)
+    packing.pack_rows(sch, vectors, lanes)
+    sch.unroll(row)
+    sch.unroll(register)
+    sch.vectorize(lane)
+    sch.decompose_reduction(product, r_block)

@@ -1,0 +1,95 @@
+"""The space of cosine top-k on a CPU, whose vector registers run along the queries."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tuner.ops import Workload
+from tuner.ops.cosine_topk.tiling import Tiling
+from tuner.schedules.common.cosine_topk import CosineTemplate, insertions
+from tuner.schedules.device import Device, vector_lanes, vector_registers
+from tuner.schedules.knobs import Config, knob
+from tuner.schedules.common.tiling import ceil_div, oversized
+
+if TYPE_CHECKING:
+    from tvm.tirx import PrimFunc
+
+
+@dataclass(frozen=True)
+class CpuCosineConfig(Config):
+    registers: int = knob(1, 2, 3)  # of queries, across the register tile
+    panels: int = knob(1, 2, 4, 8)  # register tiles across a tile of queries
+    tile_vectors: int = knob(48, 192, 384)
+    tile_dim: int = knob(16, 64, 128)
+    parts: int = knob(1, 2, 4, 8, 16, 32, 64, 128)
+
+    def rows(self, device: Device) -> int:
+        """Of the register tile: as many as leave room for the queries and a broadcast value."""
+        fitting = (vector_registers(device) - 1) // self.registers - 1
+        return next(rows for rows in (12, 8, 6, 4) if rows <= fitting)
+
+
+class CpuCosine(CosineTemplate[CpuCosineConfig]):
+    family = "cpu"
+    summary = "packed tiles of unit vectors, multiplied in fp32"
+    targets = ("cpu",)
+    config_type = CpuCosineConfig
+    sources = (
+        __name__,
+        "tuner.schedules.cpu.cosine_topk.kernel",
+        "tuner.schedules.cpu.simd.packing",
+        "tuner.schedules.cpu.simd.reduction",
+        "tuner.schedules.common.edges",
+        "tuner.schedules.toolchain.linker",
+        *CosineTemplate.shared_parts,
+    )
+    packages = ("apache-tvm",)
+
+    def tiling(self, config: CpuCosineConfig, device: Device) -> Tiling:
+        queries = config.panels * config.registers * vector_lanes(device)
+        return Tiling(
+            queries, config.tile_vectors, config.tile_dim, config.parts, self.stores_scores
+        )
+
+    def waste(self, config: CpuCosineConfig, workload: Workload, device: Device) -> str | None:
+        (queries, vectors, dim, _), tile = workload.shape.values(), self.tiling(config, device)
+        if (
+            oversized(tile.tile_queries, max(tile.tile_queries // 2, vector_lanes(device)), queries)
+            or oversized(tile.tile_vectors, max(tile.tile_vectors // 2, 48), vectors)
+            or oversized(tile.tile_dim, max(tile.tile_dim // 2, 16), dim)
+        ):
+            return "the tile is mostly padding"
+        return super().waste(config, workload, device)
+
+    def features(
+        self, config: CpuCosineConfig, workload: Workload, device: Device
+    ) -> Mapping[str, float]:
+        (queries, vectors, dim, k), lanes = workload.shape.values(), vector_lanes(device)
+        layout, across = (
+            self.layout(config, workload, device),
+            self.tiling(config, device).tile_queries,
+        )
+        rows, along = config.rows(device), config.tile_vectors
+        sums = rows * config.registers
+        step = max(sums, rows + config.registers) / 2 + 0.5  # two FMAs or two loads a cycle
+        multiply = config.panels * along / rows * (step * config.tile_dim + 2 * sums + 20)
+        pack = config.tile_dim * (across * 1.2 + along * 3 / lanes)
+        tile = ceil_div(dim, config.tile_dim) * (multiply + pack)
+        tile += across * along * (0.7 + 0.5 * self.stores_scores)
+        inserted = insertions(k, vectors / config.parts) * config.parts
+        cycles = layout.query_tiles * layout.vector_tiles * tile + queries * inserted * (80 + k / 2)
+        tasks = layout.query_tiles * (layout.vector_tiles if self.stores_scores else config.parts)
+        share = ceil_div(tasks, device.units) / tasks
+        measure = (queries + vectors) * (60 + 2 * dim / lanes) / device.units
+        return {
+            "pack_share": pack / (multiply + pack),
+            "busy_threads": 1 / share,
+            "estimate_us": 5 + (cycles * share + measure) / 3000,
+        }
+
+    def trace(self, config: CpuCosineConfig, workload: Workload, device: Device) -> PrimFunc:
+        from tuner.schedules.cpu.cosine_topk.kernel import schedule
+
+        return schedule(config, self.tiling(config, device), workload.dtype, device)

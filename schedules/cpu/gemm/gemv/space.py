@@ -1,0 +1,71 @@
+"""The CPU GEMM for a handful of rows, which reads w once and where it lies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tuner.ops import Workload, get_operator
+from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.gemm.op import mnk
+from tuner.ops.gemm.options import spec_of
+from tuner.schedules.cpu.gemm.base import CpuGemmTemplate, memory_us
+from tuner.schedules.device import Device, vector_lanes, vector_registers
+from tuner.schedules.knobs import Config, knob
+from tuner.schedules.common.tiling import ceil_div, oversized, slowest
+
+if TYPE_CHECKING:
+    from tvm.tirx import PrimFunc
+
+MOST_ROWS = 16  # that the search tries it for
+
+
+@dataclass(frozen=True)
+class CpuGemvConfig(Config):
+    tile_m: int = knob(1, 2, 4, 8)
+    tile_n: int = knob(1, 2, 4)  # rows of w, each a stream from memory
+    vectors: int = knob(1, 2, 4)  # of sums, for each pair of rows
+    prefetch: int = knob(0, 4096, 8192, 16384)  # bytes ahead, in all the streams together
+
+
+class CpuGemv(CpuGemmTemplate[CpuGemvConfig]):
+    name = "cpu.gemv"
+    summary = "up to 16 rows: vectors run along K, and nothing is packed"
+    config_type = CpuGemvConfig
+    sources = (
+        __name__,
+        "tuner.schedules.cpu.gemm.gemv.kernel",
+        "tuner.schedules.cpu.simd.prefetch",
+        *CpuGemmTemplate.shared_parts,
+    )
+
+    def applies(self, workload: Workload, device: Device) -> bool:
+        spec = spec_of(workload)
+        plain = not (spec.sparse or spec.prepacked or spec.blocked or spec.dtype == "fp4")
+        return super().applies(workload, device) and plain
+
+    def waste(self, config: CpuGemvConfig, workload: Workload, device: Device) -> str | None:
+        m, sums = mnk(workload)[0], config.tile_m * config.tile_n * config.vectors
+        if m > MOST_ROWS or oversized(config.tile_m, config.tile_m // 2, m):
+            return "the tile does not suit M"
+        if not 4 <= sums <= vector_registers(device) // 2:
+            return "too few sums wait for each other, and too many leave the registers"
+        return None
+
+    def features(
+        self, config: CpuGemvConfig, workload: Workload, device: Device
+    ) -> Mapping[str, float]:
+        (m, n, k), lanes = mnk(workload), vector_lanes(device)
+        tiles = ceil_div(m, config.tile_m) * ceil_div(ceil_div(n, config.tile_n), device.units)
+        loads = (config.tile_m + config.tile_n) * (1 + (DTYPES[workload.dtype].bits < 32))
+        sums = config.tile_m * config.tile_n
+        cycles = tiles * (k / lanes * (sums / 2 + loads) + 20 * sums)
+        traffic_us = memory_us(get_operator(self.op).traffic(workload), device)
+        traffic_us *= 1 + 0.2 * (not config.prefetch)
+        return {"estimate_us": 2 + slowest(cycles / 3500, traffic_us)}
+
+    def trace(self, config: CpuGemvConfig, workload: Workload, device: Device) -> PrimFunc:
+        from tuner.schedules.cpu.gemm.gemv.kernel import schedule
+
+        return schedule(config, workload, device)

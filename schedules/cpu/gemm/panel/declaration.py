@@ -1,0 +1,253 @@
+"""A dense GEMM in TensorIR, tile by tile, on 32-bit words: an fp32, two bf16 or four int8.
+
+One operand is read where it lies. The other is turned into panels, unless it comes prepacked.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from tuner.ops.tir.expressions import matrix
+from tuner.schedules.cpu.gemm.panel.blocking import Blocking
+from tuner.ops.gemm.declaration import finished, scales
+from tuner.ops.gemm.options import GemmSpec
+from tuner.ops.weights.prepacked.format import per_word
+from tuner.ops.weights.ggml.formats import PANEL
+
+_LINE = 16  # words in a line of the cache
+# How many words ahead are fetched into L1: of a panel, of a row, and of panels that are read once.
+_PANEL_AHEAD, _ROW_AHEAD, _STREAM_AHEAD = 16, 32, 512
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a CPU supplies."""
+
+    # A sum, plus the products of a broadcast word and a panel's. It reads int8 of the first as
+    # unsigned, so they come with 128 added.
+    multiply_add: Callable[[Any, Any, Any], Any]
+    prefetch: Callable[[Any, int], None] | None  # of an element, into a level of the cache
+
+
+@contextmanager
+def _each(name: str, *extents: Any) -> Iterator[Any]:
+    """A block in a nest of loops. It gives their one position, or all of them."""
+    with T.grid(*(T.cast(extent, "int64") for extent in extents)) as loops, T.sblock(name):
+        yield T.axis.remap("S" * len(extents), loops if len(extents) > 1 else [loops])
+
+
+def _nest(name: str, extents: tuple[Any, ...], write: Callable[..., Any]) -> None:
+    """A block that stores what `write` returns: a buffer, a value and a place."""
+    with _each(name, *extents) as place:
+        T.buffer_store(*write(*place))
+
+
+def _buffer(dtype: str, *shape: int) -> Any:
+    return T.sblock_alloc_buffer([T.int64(size) for size in shape], dtype)
+
+
+def _opaque(*values: Any) -> list[Any]:
+    """Through memory, or TVM would write them out in every index, and take seconds over it."""
+    kept = _buffer("int64", len(values))
+    with _each("keep", 1):
+        for at, value in enumerate(values):
+            T.buffer_store(kept, value, [at])
+    return [T.Bind(kept[at]) for at in range(len(values))]
+
+
+def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFunc:
+    """K must be whole words. Rows past an operand's end repeat its last."""
+    m, n, k, stored_panels, stored_words = (
+        tirx.Var(name, "int64") for name in ("m", "n", "k", "panels", "words")
+    )
+    across, along, lanes, tile_k = blocking.across, blocking.along, blocking.lanes, blocking.tile_k
+    across_size, along_size = (m, n) if blocking.along_n else (n, m)
+    words, vectors = k // per_word(spec.dtype), along.tile // lanes
+    wide = "int32" if spec.whole_sums else "float32"
+    is_stream = spec.prepacked and across.most_tiles == 1  # each panel is read once
+    flip = T.int32(-0x7F7F7F80 * spec.whole_sums)
+
+    def as_words(operand: Any) -> Any:
+        shape = (
+            (*operand.shape[:2], PANEL) if len(operand.shape) == 3 else (operand.shape[0], words)
+        )
+        return T.decl_buffer(shape, "int32", operand.data, align=1)
+
+    def prefetch(level: int, places: Iterable[Any]) -> None:
+        if machine.prefetch:
+            for place in places:
+                machine.prefetch(place, level)
+
+    def pack(source: Any, first: Any, tiles: Any, start: Any, depth: Any) -> Any:
+        """A square at a time, with zeros beyond K."""
+        panels = _buffer("int32", along.most_tiles, tile_k, along.tile)
+        with _each("pack", tiles, vectors, T.ceildiv(depth, lanes)) as (column, vector, at):
+            square = _buffer("int32", lanes, lanes)
+
+            def word(lane: Any, r: Any) -> Any:
+                return source[
+                    T.min(first + column * along.tile + vector * lanes + lane, along_size - 1),
+                    start + r,
+                ]
+
+            def gathered(lane: Any, r: Any) -> Any:
+                inside = start + at * lanes + r < words
+                return square, T.if_then_else(inside, word(lane, at * lanes + r), 0), [lane, r]
+
+            prefetch(2, (word(lane, at * lanes + 64) for lane in range(lanes)))
+            _nest("gather", (lanes, lanes), gathered)
+            _nest(
+                "transpose",
+                (lanes, lanes),
+                lambda r, lane: (
+                    panels,
+                    square[lane, r],
+                    [column, at * lanes + r, vector * lanes + lane],
+                ),
+            )
+        return panels
+
+    def task(index: Any, x: Any, w: Any, store: Callable[[Any, Any, Any], Any]) -> None:
+        plain, source = (x, w) if blocking.along_n else (w, x)
+        first_row, row_tiles, first, vector_tiles = _opaque(
+            *across.share(across_size, index % across.tasks(across_size)),
+            *along.share(along_size, index // across.tasks(across_size)),
+        )
+        (turn,) = _opaque(T.ceildiv(along.tile, row_tiles))  # lines that a row of tiles fetches
+        sums = _buffer(wide, across.most_tiles, along.most_tiles, across.tile, vectors, lanes)
+        excess = _buffer(wide, 1, along.most_tiles, 1, vectors, lanes)  # what `flip` has added
+
+        def prepacked(vector: Any, r: Any, lane: Any) -> Any:
+            at = first // lanes + vector
+            panel = T.min(at // (PANEL // lanes), stored_panels - 1)
+            return source[panel, r, at % (PANEL // lanes) * lanes + lane]
+
+        def panel_word(column: Any, vector: Any, r: Any, lane: Any) -> Any:
+            if panels is None:
+                return prepacked(column * vectors + vector, start + r, lane)
+            return panels[column, r, vector * lanes + lane]
+
+        def multiply(
+            name: str, into: Any, places: tuple[Any, Any], word: Callable[[Any, Any], Any]
+        ) -> None:
+            """Add this block of K to a row of tiles, which comes from one place and goes to one."""
+            with _each(name, vector_tiles) as column:
+                shape = into.shape[2:]
+                tile = _buffer(wide, *map(int, shape))
+
+                def loaded(*at: Any) -> Any:
+                    kept = into[(places[0], column, *at)]
+                    return tile, T.if_then_else(start > 0, kept, T.cast(0, wide)), at
+
+                def steps(part: str, first_word: Any, count: Any) -> None:
+                    with T.serial(count) as step:
+                        fetch_panel(column, first_word + step)
+                        with _each(f"{name}_{part}", *shape) as (row, vector, lane):
+                            r = first_word + T.axis.reduce(count, step, "int64")
+                            total = tile[row, vector, lane]
+                            with T.init():  # a line goes on from the last
+                                T.buffer_store(tile, total, [row, vector, lane])
+                            other = panel_word(column, vector, r, lane)
+                            total = machine.multiply_add(total, word(row, r), other)
+                            T.buffer_store(tile, total, [row, vector, lane])
+
+                _nest(f"{name}_load", shape, loaded)
+                with _each(f"{name}_line", depth // _LINE) as line:
+                    if into is sums and machine.prefetch and not is_stream:
+                        fetch_rows_and_next_block(column, line * _LINE)
+                    steps("product", line * _LINE, T.int64(_LINE))
+                with _each(f"{name}_end", 1):  # a reduction must be its scope's only writer
+                    steps("rest", depth // _LINE * _LINE, depth % _LINE)
+                _nest(f"{name}_save", shape, lambda *at: (into, tile[at], [places[1], column, *at]))
+
+        def broadcast(row: Any, r: Any) -> Any:
+            return plain[
+                T.min(first_row + row_tile * across.tile + row, across_size - 1), start + r
+            ]
+
+        def fetch_panel(column: Any, r: Any) -> None:
+            ahead = _STREAM_AHEAD // vectors if is_stream else _PANEL_AHEAD
+            lines = range(0, vectors, _LINE // lanes)
+            prefetch(1, (panel_word(column, vector, r + ahead, 0) for vector in lines))
+
+        def fetch_rows_and_next_block(column: Any, r: Any) -> None:
+            """The rows of tiles share the next block out, since a burst of misses would stall."""
+            prefetch(1, (broadcast(row, r + _ROW_AHEAD) for row in range(across.tile)))
+            # After the last block comes the next task's first.
+            later = first + (column + T.Select(is_last, vector_tiles, T.int64(0))) * along.tile
+            ahead = T.Select(is_last, T.int64(0), start + tile_k) + r
+            with T.serial(T.min(turn, along.tile - row_tile * turn)) as at:
+                j = later + row_tile * turn + at
+                place = (j // PANEL, ahead + j % PANEL, 0) if spec.prepacked else (j, ahead)
+                prefetch(2, [source[place]])
+
+        def finish(row_tiles: Any, place: Callable[[Any], tuple[Any, Any]]) -> None:
+            """Write some rows of tiles. `place` gives one's number in the task, and in `sums`."""
+            with _each("epilogue", row_tiles, across.tile, vector_tiles, vectors, lanes) as loops:
+                at, row, column, vector, lane = loops
+                row_tile, kept_at = place(at)
+                i = first_row + row_tile * across.tile + row
+                j = first + (column * vectors + vector) * lanes + lane
+                total = sums[kept_at, column, row, vector, lane]
+                if spec.whole_sums:  # both may have wrapped around
+                    extra = excess[0, column, 0, vector, lane]
+                    total = T.cast(T.cast(total, "uint32") - T.cast(extra, "uint32"), "int32")
+                with T.If(T.And(i < across_size, j < along_size)), T.Then():
+                    store(total, *((i, j) if blocking.along_n else (j, i)))
+
+        # TVM allocates a buffer around its uses, so without this each block would get new ones.
+        for kept in (sums, excess)[: 1 + spec.whole_sums]:
+            with _each("outlast", 1) as zero:
+                T.buffer_store(kept, T.cast(0, wide), [zero] * 5)
+        with _each("block", T.ceildiv(words, tile_k)) as block:
+            start = block * tile_k
+            depth, is_last = T.min(words - start, tile_k), start + tile_k >= words
+            panels = None if spec.prepacked else pack(source, first, vector_tiles, start, depth)
+            if spec.whole_sums:
+                multiply("excess", excess, (0, 0), lambda *_: flip)
+            with _each("row_tile", row_tiles) as row_tile:
+                # Whole rows of y go out at once, through the first tiles' place, which is in cache.
+                to = T.Select(is_last, T.int64(0), row_tile) if blocking.along_n else row_tile
+                multiply("tile", sums, (row_tile, to), lambda row, r: broadcast(row, r) ^ flip)
+                if blocking.along_n:
+                    with T.If(is_last), T.Then():
+                        finish(1, lambda _: (row_tile, 0))
+        if not blocking.along_n:
+            finish(row_tiles, lambda at: (at, at))
+
+    def stages(x: Any, w: Any, y: Any, *vectors: Any) -> None:
+        def store(total: Any, i: Any, j: Any) -> None:
+            T.buffer_store(y, finished(spec, total, i, j, *vectors), [i, j])
+
+        x, w, tasks = as_words(x), as_words(w), across.tasks(across_size) * along.tasks(along_size)
+        with _each("task", tasks) as index:
+            T.reads()
+            T.writes(y[0:m, 0:n])
+            task(index, x, w, store)
+
+    w_shape: tuple[Any, ...] = (n, k)
+    if spec.prepacked:
+        w_shape = stored_panels, stored_words, PANEL * per_word(spec.dtype)
+
+    @T.prim_func(s_tir=True)
+    def main(
+        x_: T.handle, w_: T.handle, bias_: T.handle, x_scale_: T.handle, w_scale_: T.handle,
+        y_: T.handle,
+    ) -> None:  # fmt: skip
+        T.func_attr({"tirx.noalias": True})
+        x = matrix(x_, (m, k), spec.dtype)
+        w = matrix(w_, w_shape, spec.dtype)
+        bias = matrix(bias_, (n,), spec.bias_dtype)
+        x_scale = scales(spec, x_scale_, "x_scale")
+        w_scale = scales(spec, w_scale_, "w_scale")
+        y = matrix(y_, (m, n), spec.out_dtype)
+        with T.sblock("root"):
+            T.reads()
+            T.writes()
+            stages(x, w, y, bias, x_scale, w_scale)
+
+    return main

@@ -1,0 +1,100 @@
+"""The panel GEMM, scheduled from its declaration."""
+
+from functools import cache
+from typing import Any
+
+from tvm import s_tir, tirx
+from tvm.script import tirx as T
+
+from tuner.ops import Workload, get_operator
+from tuner.schedules.cpu.gemm.panel.blocking import Blocking
+from tuner.ops.gemm.options import spec_of
+from tuner.schedules.cpu.gemm.panel.declaration import Machine, declare
+from tuner.schedules.common import edges
+from tuner.schedules.cpu.simd import polynomials as elementary, prefetch, words
+
+_UNROLLED = 2  # steps of K; 4 and 16 are no faster
+
+
+def _prefetch(place: Any, level: int) -> None:
+    T.evaluate(prefetch.hint(place, level))
+
+
+@cache
+def _transposition(lanes: int) -> str:
+    """An intrinsic that turns a square over in registers: log2(lanes) rounds of interleaving."""
+    name, side = f"tuner_transpose_{lanes}", T.int64(lanes)
+
+    def square(handle: Any) -> Any:
+        strides = tirx.Var("stride", "int64"), T.int64(1)
+        return T.match_buffer(handle, (side, side), "int32", strides=strides, offset_factor=1)
+
+    def shuffle(source: Any, into: Any) -> None:
+        half, whole = lanes // 2, T.Ramp(T.int64(0), T.int64(1), lanes)
+        rows = [source[row, whole] for row in range(lanes)]
+        for _ in range(lanes.bit_length() - 1):
+            orders = [
+                [first + at // 2 + at % 2 * lanes for at in range(lanes)] for first in (0, half)
+            ]
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [T.Bind(T.Shuffle(list(pair), order)) for pair in pairs for order in orders]
+        for at, row in enumerate(rows):
+            T.buffer_store(into, row, [at, whole])
+
+    @T.prim_func(s_tir=True)
+    def meaning(source_: T.handle, into_: T.handle) -> None:
+        source = square(source_)
+        into = square(into_)
+        with T.sblock("root"):
+            T.reads(source[0:side, 0:side])
+            T.writes(into[0:side, 0:side])
+            for i, j in T.grid(side, side):
+                with T.sblock("transpose"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    into[vi, vj] = source[vj, vi]
+
+    @T.prim_func(s_tir=True)
+    def code(source_: T.handle, into_: T.handle) -> None:
+        source = square(source_)
+        into = square(into_)
+        with T.sblock("root"):
+            T.reads(source[0:side, 0:side])
+            T.writes(into[0:side, 0:side])
+            shuffle(source, into)
+
+    s_tir.TensorIntrin.register(name, meaning, code)
+    return name
+
+
+def schedule(blocking: Blocking, workload: Workload, prefetching: bool) -> tirx.PrimFunc:
+    spec = spec_of(workload)
+    machine = Machine(words.MULTIPLY_ADD[spec.dtype], _prefetch if prefetching else None)
+    declared = declare(spec, blocking, machine)
+    sch = s_tir.Schedule(get_operator(workload.op).signed(declared, workload))
+    for tile in ("tile", "excess")[: 1 + spec.whole_sums]:
+        for stage in ("load", "product", "rest", "save"):
+            row, vector, lane = sch.get_loops(sch.get_sblock(f"{tile}_{stage}"))[-3:]
+            sch.unroll(row)
+            sch.unroll(vector)
+            sch.vectorize(lane)
+        product, rest = (sch.get_sblock(f"{tile}_{stage}") for stage in ("product", "rest"))
+        for block in (product, rest):
+            sch.decompose_reduction(block, sch.get_loops(block)[0])
+        sch.unroll(sch.split(sch.get_loops(product)[0], [None, _UNROLLED])[1])
+    if not spec.prepacked:
+        row, word = sch.get_loops(sch.get_sblock("gather"))
+        sch.unroll(row)
+        sch.vectorize(word)
+        edges.mark(sch, row)
+        sch.tensorize(sch.get_loops(sch.get_sblock("transpose"))[0], _transposition(blocking.lanes))
+    row_tile, row, column, vector, lane = sch.get_loops(sch.get_sblock("epilogue"))
+    if blocking.along_n:
+        sch.vectorize(lane)
+        edges.mark(sch, lane)
+    else:  # y is still written row by row
+        sch.reorder(column, vector, lane, row_tile, row)
+    (task,) = sch.get_loops(sch.get_sblock("task"))
+    sch.parallel(task)
+    for name, value in words.imports(spec.dtype).items():
+        sch.annotate(task, name, value)
+    return elementary.expanded(edges.split_edges(sch.mod["main"]))

@@ -1,0 +1,135 @@
+"""The space of the CPU GEMM that multiplies 32-bit words as they are, with no widening."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tuner.ops import Workload, get_operator
+from tuner.ops.gemm.op import mnk
+from tuner.schedules.cpu.gemm.panel.blocking import Blocking, Side
+from tuner.ops.gemm.options import spec_of
+from tuner.ops.weights.prepacked.format import per_word
+from tuner.schedules.cpu.gemm.base import CpuGemmTemplate, memory_us
+from tuner.schedules.device import Device, has_vnni, vector_lanes, vector_registers
+from tuner.schedules.knobs import Config, knob
+from tuner.schedules.common.tiling import ceil_div, oversized, slowest
+
+if TYPE_CHECKING:
+    from tvm.tirx import PrimFunc
+
+
+@dataclass(frozen=True)
+class PanelConfig(Config):
+    vector_axis: str = knob("m", "n")  # that side's operand is turned into panels
+    rows: int = knob(1, 2, 4, 6, 8, 12)  # of the register tile: one broadcast word each
+    vectors: int = knob(1, 2, 3, 4)  # in each of its rows
+    row_tiles: int = knob(1, 8, 32, 96, 192)  # the most register tiles of a task
+    vector_tiles: int = knob(1, 2, 4, 8)
+    tile_k: int = knob(128, 256, 512, 1024, 2048)  # words
+    prefetch: bool = knob(False, True)
+
+    def blocking(self, device: Device) -> Blocking:
+        lanes = vector_lanes(device)
+        sides = Side(self.rows, self.row_tiles), Side(self.vectors * lanes, self.vector_tiles)
+        return Blocking(self.vector_axis == "n", *sides, lanes, self.tile_k)
+
+
+def native_dtypes(device: Device) -> list[str]:
+    """Those that a CPU multiplies as they are."""
+    native = {"fp32": True, "bf16": device.has("avx512_bf16"), "int8": has_vnni(device)}
+    return [dtype for dtype, is_native in native.items() if is_native]
+
+
+def _sizes(config: PanelConfig, workload: Workload) -> tuple[int, int, int]:
+    """Across the vectors, along them, and in words of K."""
+    m, n, k = mnk(workload)
+    return *((m, n) if config.vector_axis == "n" else (n, m)), k // per_word(workload.dtype)
+
+
+class PanelGemm(CpuGemmTemplate[PanelConfig]):
+    name = "cpu.panel_gemm"
+    summary = "fp32, int8 by VNNI or bf16 by AVX-512: one operand in panels, the other in place"
+    config_type = PanelConfig
+    sources = (
+        __name__,
+        "tuner.schedules.cpu.gemm.panel.blocking",
+        "tuner.schedules.cpu.gemm.panel.declaration",
+        "tuner.schedules.cpu.simd.polynomials",
+        "tuner.schedules.cpu.gemm.panel.kernel",
+        "tuner.schedules.cpu.simd.prefetch",
+        "tuner.schedules.cpu.simd.words",
+        *CpuGemmTemplate.shared_parts,
+    )
+
+    def applies(self, workload: Workload, device: Device) -> bool:
+        return (
+            super().applies(workload, device)
+            and workload.dtype in native_dtypes(device)
+            and not spec_of(workload).sparse
+            and mnk(workload)[2] % per_word(workload.dtype) == 0
+        )
+
+    def flaw(self, config: PanelConfig, workload: Workload, device: Device) -> str | None:
+        if (config.rows + 1) * config.vectors + 1 > vector_registers(device):
+            return "the sums, a row of vectors and a broadcast word do not fit in registers"
+        if spec_of(workload).prepacked and config.vector_axis == "m":
+            return "w comes in panels"
+        return None
+
+    def waste(self, config: PanelConfig, workload: Workload, device: Device) -> str | None:
+        across, along, words = _sizes(config, workload)
+        blocking, sums = config.blocking(device), config.rows * config.vectors
+        if 2 * sums < vector_registers(device) and across >= 8 and along >= 64:
+            return "a tile that leaves half of the registers idle loads more than it must"
+        if blocking.along.tile * config.vector_tiles * config.tile_k * 4 > 1 << 20:
+            return "the panels do not stay in a core's L2"
+        if config.rows >= 2 * across or (config.vectors - 1) * blocking.lanes >= along:
+            return "the tile is mostly padding"
+        for value, size, name in (
+            (config.row_tiles, blocking.across.tiles(across), "row_tiles"),
+            (config.vector_tiles, blocking.along.tiles(along), "vector_tiles"),
+            (config.tile_k, words, "tile_k"),
+        ):
+            (values,) = (k.values for k in config.knobs() if k.name == name)
+            if any(oversized(value, int(other), size) for other in values):
+                return f"a smaller {name} covers it all"
+        return None
+
+    def features(
+        self, config: PanelConfig, workload: Workload, device: Device
+    ) -> Mapping[str, float]:
+        (across, along, words), blocking = _sizes(config, workload), config.blocking(device)
+        counts = blocking.across.tasks(across), blocking.along.tasks(along)
+        row_tiles = blocking.across.tiles(across) / counts[0]
+        width = blocking.along.tiles(along) / counts[1] * blocking.along.tile
+        waves, depth = ceil_div(counts[0] * counts[1], device.units), min(config.tile_k, words)
+        sums, rows = config.rows * config.vectors, row_tiles * config.rows
+        # Cycles for a step of K: two multiplies or two loads a cycle, four cycles from one multiply
+        # to the next, and a vector from L2 in two.
+        step = max(sums, config.rows + config.vectors, 8, 4 * config.vectors) / 2 + 0.3
+        tiles = (row_tiles + spec_of(workload).whole_sums / 2) * width / blocking.along.tile
+        multiply = tiles * (step * words + ceil_div(words, depth) * (3 * sums + 40))
+        fetch = words * (width * (0.05 if spec_of(workload).prepacked else 0.6) + rows * 0.08)
+        store = rows * width * (5 if config.vector_axis == "m" else 0.4)
+        keeps_sums = config.vector_axis == "m" or depth < words
+        working = 4 * width * (depth + rows * keeps_sums)
+        cycles = (multiply + fetch + store) * (1 + 0.03 * max(working / 2**19 - 1, 0))
+        # Up to Zen 3 a prefetch fills L1, where rows a multiple of 4 KB apart evict each other.
+        cycles *= 1 if config.prefetch == device.has("avx512f") else 1.05
+        traffic_us = memory_us(get_operator(self.op).traffic(workload), device)
+        return {
+            "waves": waves,
+            "wave_fill": counts[0] * counts[1] / (waves * device.units),
+            "tile_waste": 1 - across * along / (counts[0] * counts[1] * rows * width),
+            "register_sums": sums,
+            "working_bytes": working,
+            "pack_share": fetch / (multiply + fetch),
+            "estimate_us": 2 + slowest(waves * cycles / 3500, traffic_us),
+        }
+
+    def trace(self, config: PanelConfig, workload: Workload, device: Device) -> PrimFunc:
+        from tuner.schedules.cpu.gemm.panel.kernel import schedule
+
+        return schedule(config.blocking(device), workload, config.prefetch)

@@ -1,0 +1,104 @@
+"""The spaces of the operators on a quantised weight, on a CPU. A vector's lanes are rows of w."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tuner.ops import Workload, get_operator
+from tuner.ops.quant_gemv.op import format_of
+from tuner.ops.weights.ggml.formats import PANEL
+from tuner.schedules.device import Device, has_vnni, vector_lanes, vector_registers
+from tuner.schedules.knobs import Config, knob
+from tuner.schedules.common.quant_gemv import QuantTemplate, panels_and_steps, rounded_x_bytes
+from tuner.schedules.common.tiling import ceil_div, oversized, slowest
+
+if TYPE_CHECKING:
+    from tvm.tirx import PrimFunc
+
+_SOURCES = (
+    __name__,
+    "tuner.schedules.cpu.simd.prefetch",
+    "tuner.schedules.cpu.quant_gemv.kernel",
+    "tuner.schedules.cpu.simd.words",
+    "tuner.schedules.toolchain.linker",
+    "tuner.schedules.toolchain.stack",
+    *QuantTemplate.shared_parts,
+)
+_DOT_COST = {"vnni": 1, "avx2": 2.2, "generic": 7}  # instructions for a word
+
+
+def _best_dot(device: Device) -> str:
+    return "vnni" if has_vnni(device) else "avx2" if device.has("avx2") else "generic"
+
+
+@dataclass(frozen=True)
+class CpuQuantConfig(Config):
+    dot: str = knob("vnni", "avx2", "generic")
+    tile_m: int = knob(1, 2, 4, 8, 16)  # rows of x that share the decoding
+    prefetch: int = knob(0, 4096, 8192, 16384)  # bytes ahead
+
+    def lanes(self, device: Device) -> int:
+        return 8 if self.dot == "avx2" else vector_lanes(device)
+
+
+class CpuQuantGemv(QuantTemplate[CpuQuantConfig]):
+    name, op = "cpu.quant_gemv", "quant_gemv"
+    summary = "integer dot products by VNNI, AVX2 or plain vectors, on 16 rows of w at a time"
+    targets = ("cpu",)
+    config_type, pipeline = CpuQuantConfig, "stack"
+    sources, packages = _SOURCES, ("apache-tvm",)
+
+    def flaw(self, config: CpuQuantConfig, workload: Workload, device: Device) -> str | None:
+        if not {"vnni": has_vnni(device), "avx2": device.has("avx2")}.get(config.dot, True):
+            return f"the CPU has no {config.dot.upper()}"
+        return None
+
+    def waste(self, config: CpuQuantConfig, workload: Workload, device: Device) -> str | None:
+        sums = config.tile_m * PANEL // config.lanes(device)
+        if config.dot != _best_dot(device):
+            return "the CPU has a shorter way to sum products of bytes"
+        if sums > vector_registers(device) // 2:
+            return "the sums leave no registers for the codes"
+        if oversized(config.tile_m, config.tile_m // 2, workload.shape["m"]):
+            return "half of the tile's rows are padding"
+        return None
+
+    def features(
+        self, config: CpuQuantConfig, workload: Workload, device: Device
+    ) -> Mapping[str, float]:
+        (m, _, k), (panels, _) = workload.shape.values(), panels_and_steps(workload)
+        passes = ceil_div(m, config.tile_m)
+        vectors = ceil_div(panels, device.units) * PANEL / config.lanes(device) * k / 4
+        decoding = 1 + 2 * len(format_of(workload).codes.parts)
+        cycles = passes * vectors * (decoding + config.tile_m * (_DOT_COST[config.dot] + 0.6)) / 2
+        rate = (28e3 if config.prefetch else 12e3) * device.units**0.7
+        memory_us = get_operator(self.op).traffic(workload) / rate
+        return {"passes": passes, "estimate_us": 3 + slowest(cycles / 3500, memory_us)}
+
+    def scratch_bytes(self, config: CpuQuantConfig, workload: Workload, device: Device) -> int:
+        return rounded_x_bytes(workload)
+
+    def trace(self, config: CpuQuantConfig, workload: Workload, device: Device) -> PrimFunc:
+        from tuner.schedules.cpu.quant_gemv.kernel import schedule_gemv
+
+        return schedule_gemv(config, workload, device)
+
+
+@dataclass(frozen=True)
+class CpuDequantizeConfig(Config):
+    parallel: bool = knob(False, True)
+
+
+class CpuDequantize(QuantTemplate[CpuDequantizeConfig]):
+    name, op = "cpu.dequantize", "dequantize"
+    summary = "decodes a step of 16 rows in vectors, and writes it row by row"
+    targets = ("cpu",)
+    config_type = CpuDequantizeConfig
+    sources, packages = _SOURCES, ("apache-tvm",)
+
+    def trace(self, config: CpuDequantizeConfig, workload: Workload, device: Device) -> PrimFunc:
+        from tuner.schedules.cpu.quant_gemv.kernel import schedule_values
+
+        return schedule_values(config, workload, device)

@@ -1,0 +1,54 @@
+"""exp and erf as polynomials in TIR. TVM's own become scalar calls on a CPU; these vectorise."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.script import tirx as T
+
+from tuner.ops.tir.expressions import nearest_integer
+
+_LN2_HIGH = 0.693359375  # of few bits, so that its product with a whole number is exact
+# Weighted fits at Chebyshev nodes, highest power first. (exp(r) - 1 - r) / r^2, to 1e-8:
+_EXP = (0.00137488231, 0.00836962837, 0.0416696463, 0.166665125, 0.499999879)
+# The fourth root of erfc, from 0 to 4:
+_ERFC_ROOT = (
+    -6.28517979e-05, 0.000766401332, -0.00284258154, -0.000412257281, 0.0182565513, 0.0155189927,
+    -0.119357731, -0.28209684, 1,
+)  # fmt: skip
+
+
+def _horner(x: Any, coefficients: Sequence[float]) -> Any:
+    total = T.float32(coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = total * x + T.float32(coefficient)
+    return total
+
+
+def _exp(x: Any) -> Any:
+    """Within 2e-7. It is zero from -87.7 down and infinite from 88.4 up; NaN stays NaN."""
+    x = T.Select(x < T.float32(-88), T.float32(-88), T.Select(x > T.float32(89), T.float32(89), x))
+    power = nearest_integer(x * T.float32(math.log2(math.e)))
+    whole = T.cast(power, "float32")
+    rest = x - whole * T.float32(_LN2_HIGH) - whole * T.float32(math.log(2) - _LN2_HIGH)
+    return _horner(rest, (*_EXP, 1, 1)) * T.reinterpret("float32", power + 127 << 23)
+
+
+def _erf(x: Any) -> Any:
+    """Within 6e-7, and exactly one in size from 4 on."""
+    root = _horner(T.min(T.abs(x), T.float32(4)), _ERFC_ROOT)
+    size = T.reinterpret("int32", T.float32(1) - (root * root) * (root * root))
+    return T.reinterpret("float32", size ^ T.reinterpret("int32", x) >> 31 << 31)
+
+
+def expanded(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """With every exp and erf written out."""
+
+    def expand(call: tvm.ir.Call) -> Any:
+        polynomial = {"exp": _exp, "erf": _erf}.get(getattr(call.op, "name", "").split(".")[-1])
+        return polynomial(call.args[0]) if polynomial else call
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, expand)))

@@ -1,0 +1,54 @@
+"""wgmma with a 2:4 first operand, which TVM's table of instructions lacks."""
+
+from dataclasses import replace
+from typing import Any
+
+from tvm.backend.cuda.ptx import TABLE, PTXNamespace, register_table
+from tvm.backend.cuda.ptx.table import InstructionEntry, ModifierSlot, OperandSlot
+from tvm.script import tirx as T
+
+from tuner.schedules.cuda.ptx import wgmma
+
+
+def _sparse(family: str, source: str) -> InstructionEntry:
+    """The dense form with twice the K, and the positions and their selector after b."""
+    dense = TABLE[f"wgmma_{family}_{source}"]
+    action, sync, aligned, shape, *types = dense.slots
+    k = 32 if family.endswith("16") else 64
+    shape = replace(shape, choices=tuple(f"m64n{n}k{k}" for n in range(8, 257, 8)))
+    sums, a, b, *rest = dense.operands
+    positions = OperandSlot("sp_meta", dtype="u32")
+    selector = OperandSlot("sp_sel", kind="imm", choices=("0", "1"))
+    return replace(
+        dense,
+        name=f"{dense.name}_sparse",
+        slots=(action, ModifierSlot("sp", ("sp",)), sync, aligned, shape, *types),
+        operands=(sums, a, b, positions, selector, *rest),
+    )
+
+
+_ENTRIES = {
+    entry.name: entry
+    for family in ("f16", "bf16", "fp8", "int")
+    for entry in (_sparse(family, "ss"), _sparse(family, "rs"))
+}
+register_table(_ENTRIES)
+_PTX = PTXNamespace(_ENTRIES)
+
+
+def multiply(
+    sums: Any, slab: int, a: list[Any], b: Any, positions: Any, half: int, ptx_type: str, add: Any
+) -> None:
+    """As `wgmma.multiply`, for 64 bytes of each row of b. `a` is a descriptor or four registers.
+
+    A 16-bit type's word of positions serves two instructions, and `half` says which this is.
+    """
+    _, k, sum_type, flags = wgmma.FORMS[ptx_type]
+    count = int(sums.shape[1])
+    name = f"wgmma.mma_async.sp.sync.aligned.m64n{2 * count}k{2 * k}.{sum_type}"
+    T.evaluate(
+        _PTX[f"{name}.{ptx_type}.{ptx_type}"](
+            *[sums[slab, j] for j in range(count)], *a, b, positions, half * (k == 16), add,
+            *flags[: 4 if len(a) == 1 else 3],
+        )
+    )  # fmt: skip

@@ -1,0 +1,43 @@
+"""Sixteen bytes of floats, between memory and a thread's fp32 registers."""
+
+from typing import Any
+
+from tvm.script import tirx as T
+
+from tuner.ops.core.dtypes import DTYPES
+from tuner.schedules.cuda.ptx import arithmetic as finish
+
+
+def lanes(dtype: str) -> int:
+    return 16 // DTYPES[dtype].itemsize
+
+
+@T.inline
+def load(words: Any, at: Any, source: Any, inside: Any) -> None:
+    """Start filling `words[at]`; with zeros, unless the vector is `inside` its tensor."""
+    for i in T.unroll(4):
+        words[at, i] = T.uint32(0)
+    four = T.meta_var([words[at, i] for i in range(4)])
+    T.ptx["ld.global.v4.b32"](*four, source, pred=inside, preserve_dst=True)
+
+
+def value(words: Any, at: Any, lane: Any, dtype: str) -> Any:
+    per_word = lanes(dtype) // 4
+    bits = words[at, lane // per_word] >> T.cast(lane % per_word * 16, "uint32")
+    return finish.widened(bits, dtype)
+
+
+@T.inline
+def pack(words: Any, at: Any, values: Any, dtype: str) -> None:
+    """Round a vector's values into `words[at]`."""
+    for i in T.unroll(4):
+        if dtype == "fp32":
+            words[at, i] = T.reinterpret("uint32", values[i])
+        else:
+            low, high = T.meta_var([T.reinterpret("uint32", values[2 * i + j]) for j in range(2)])
+            finish.round_pair(words[at, i], low, high, dtype)
+
+
+@T.inline
+def store(to: Any, words: Any, at: Any) -> None:
+    T.ptx["st.global.v4.b32"](to, *[words[at, i] for i in range(4)])

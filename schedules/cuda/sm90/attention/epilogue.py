@@ -1,0 +1,142 @@
+"""From a consumer's sums to the result: directly, or through the parts that splits leave."""
+
+import operator
+from typing import Any
+
+import tvm_ffi
+from tvm.script import tirx as T
+
+from tuner.schedules.cuda.ptx import arithmetic as finish, pdl as launch, vectors
+from tuner.schedules.cuda.sm90.attention.softmax import Softmax, power_of_two, rate_of
+from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
+from tuner.schedules.cuda.ptx.memory import View, address
+from tuner.schedules.cuda.collective.block_reduce import ALL_LANES, across_lanes
+
+_THREADS = 128  # in a block that merges
+_PARTS = 4  # that one thread merges, at most
+
+
+def scratch_view(io: Problem, width: int, skipped: Any = 0) -> View:
+    """Of fp32 rows, after so many words."""
+    start = T.reinterpret("int64", io.scratch.data) + 4 * T.cast(skipped, "int64")
+    return View(T.reinterpret("handle", start), (None, width), tvm_ffi.dtype("float32"))
+
+
+def _parts(io: Problem) -> tuple[View, View]:
+    """For each row of the result and each split: its sums; and its largest score and its total."""
+    count = io.batch * io.head_count * io.queries * io.config.splits
+    return scratch_view(io, io.heads.dim), scratch_view(io, 2, count * io.heads.dim)
+
+
+def _row_address(io: Problem, *place: Any) -> Any:
+    """Of a sequence, a head and a query, as an int64."""
+    steps = zip(place, io.out.strides, strict=False)
+    offset = sum(T.cast(index, "int64") * stride for index, stride in steps)
+    return T.reinterpret("int64", io.out.data) + 2 * offset
+
+
+def _inverse(total: Any) -> Any:
+    """A row that has seen no key is zero."""
+    return T.Select(total == 0, T.float32(0), T.float32(1) / total)
+
+
+@T.inline
+def _write_row(io: Problem, softmax: Softmax, sums: Any, half: Any, row: Any, inside: Any) -> None:
+    """Neighbouring lanes swap a pair, so that each store fills whole sectors of 32 bytes."""
+    inverse: T.float32 = _inverse(softmax.totals[half])
+    odd = T.meta_var(softmax.thread % 2 == 1)
+    column: T.int32 = softmax.thread % 2 * 8 + softmax.thread % 4 // 2 * 4
+    start: T.int64 = row + 2 * T.cast(column, "int64")
+    pairs, other = T.alloc_local((2,), "uint32"), T.alloc_local((1,), "uint32")
+    for at in T.unroll(-(-io.heads.dim // 16)):
+        for i in T.unroll(2):
+            values = T.meta_var(
+                [sums[0, 8 * at + 4 * i + 2 * half + j] * inverse for j in range(2)]
+            )
+            finish.round_pair(pairs[i], *[T.reinterpret("uint32", v) for v in values], io.dtype)
+        spare = T.meta_var(T.Select(odd, pairs[0], pairs[1]))
+        T.ptx.shfl_sync.bfly.b32(other[0], spare, T.uint32(1), T.uint32(31), T.uint32(ALL_LANES))
+        T.ptx["st.global.v2.b32"](
+            T.reinterpret("handle", start + T.cast(32 * at, "int64")),
+            T.Select(odd, other[0], pairs[0]), T.Select(odd, pairs[1], other[0]),
+            pred=T.And(inside, T.Or(16 * at + 16 <= io.heads.dim, column < 8)),
+        )  # fmt: skip
+
+
+@T.inline
+def _write_part(
+    io: Problem, task: Task, softmax: Softmax, sums: Any, half: Any, place: Any
+) -> None:
+    rows, states = T.meta_var(_parts(io))
+    row: T.int32 = (place[0] * io.head_count + place[1]) * io.queries + place[2]
+    part: T.int32 = row * io.config.splits + task.split
+    for at in T.unroll(io.heads.dim // 8):
+        to = T.meta_var(address(rows, part, 8 * at + softmax.thread % 4 * 2))
+        T.ptx["st.global.v2.f32"](to, sums[0, 4 * at + 2 * half], sums[0, 4 * at + 2 * half + 1])
+    if softmax.thread % 4 == 0:
+        state = T.meta_var((softmax.largest[half], softmax.totals[half]))
+        T.ptx["st.global.v2.f32"](address(states, part, 0), *state)
+
+
+@T.inline
+def write(io: Problem, task: Task, softmax: Softmax, sums: Any) -> None:
+    across_lanes(softmax.totals, 4, operator.add)
+    for half in T.unroll(2):
+        member: T.int32 = softmax.row(half) // io.heads.packed
+        place = T.meta_var(
+            (task.batch, task.head + softmax.row(half) % io.heads.packed, task.query + member)
+        )
+        inside = T.meta_var(T.And(member < io.tile_queries, task.query + member < io.queries))
+        if io.config.splits > 1:
+            if inside:
+                _write_part(io, task, softmax, sums, half, place)
+        else:
+            _write_row(io, softmax, sums, half, _row_address(io, *place), inside)
+
+
+@T.inline
+def merge(io: Problem, scale: Any) -> None:
+    """A launch of its own. A team of lanes adds up eight columns of a row, in a fixed order."""
+    splits, octets = T.meta_var((io.config.splits, io.heads.dim // 8))
+    team = T.meta_var(1 << (-(-splits // _PARTS) - 1).bit_length())
+    count, rows = T.meta_var((-(-splits // team), io.batch * io.head_count * io.queries))
+    with T.attr({"tirx.device_entry": True}):
+        block = T.cta_id([T.truncdiv(rows * octets * team - 1, _THREADS) + 1])
+        thread = T.thread_id([_THREADS])
+        index: T.int32 = (block * _THREADS + thread) // team
+        row: T.int32 = T.min(index // octets, rows - 1)
+        words = T.alloc_local((2 * count, 4), "uint32")
+        states = T.alloc_local((count, 2), "float32")
+        largest, sums = T.alloc_local((1,), "float32"), T.alloc_local((9,), "float32")
+        launch.take_over(io.config.early_start)
+        largest[0] = T.min_value("float32")
+        for i in T.unroll(count):
+            split = T.meta_var(i * team + thread % team)
+            part = T.meta_var(row * splits + T.min(split, splits - 1))
+            T.ptx["ld.global.v2.f32"](states[i, 0], states[i, 1], address(_parts(io)[1], part, 0))
+            for j in T.unroll(2):
+                source = T.meta_var(address(_parts(io)[0], part, index % octets * 8 + 4 * j))
+                vectors.load(words, 2 * i + j, source, split < splits)
+        for i in T.unroll(count):
+            largest[0] = T.max(largest[0], states[i, 0])
+        across_lanes(largest, team, T.max)
+        for j in T.unroll(9):  # the last is the total
+            sums[j] = T.float32(0)
+        for i in T.unroll(count):
+            factor: T.float32 = power_of_two((states[i, 0] - largest[0]) * rate_of(scale))
+            sums[8] += T.Select(i * team + thread % team < splits, factor * states[i, 1], 0.0)
+            for j in T.unroll(8):
+                sums[j] += factor * vectors.value(words, 2 * i + j // 4, j % 4, "fp32")
+        across_lanes(sums, team, operator.add)
+        sums[8] = _inverse(sums[8])
+        for j in T.unroll(8):
+            sums[j] *= sums[8]
+        vectors.pack(words, 0, sums, io.dtype)
+        if thread % team == 0 and index // octets < rows:
+            head: T.int32 = T.truncdiv(row, io.queries)
+            batch: T.int32 = T.truncdiv(head, io.head_count)
+            start = T.meta_var(
+                _row_address(io, batch, head - batch * io.head_count, row - head * io.queries)
+            )
+            to = T.meta_var(T.reinterpret("handle", start + T.cast(index % octets * 16, "int64")))
+            vectors.store(to, words, 0)

@@ -1,0 +1,201 @@
+"""Attention on Hopper: a producer thread streams k and v past warpgroups that hold the queries."""
+
+from typing import Any
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from tuner.ops import Workload
+from tuner.schedules.cuda.sm90.attention import epilogue as results
+from tuner.schedules.cuda.ptx import pdl as launch, tma, wgmma
+from tuner.schedules.cuda.sm90.attention.config import REGISTERS, STRIP, HopperAttentionConfig
+from tuner.schedules.cuda.sm90.attention.softmax import Softmax
+from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
+from tuner.schedules.cuda.sm90.attention.tiles import Tiles, encode
+from tuner.schedules.cuda.ptx.memory import address, evict_first
+
+_TURNS = 1  # the first of three named barriers
+
+
+def trace(
+    config: HopperAttentionConfig, workload: Workload, sms: int, full_row: bool
+) -> tirx.PrimFunc:
+    io, consumers = Problem(config, workload, sms), config.consumers
+    sums_count, quads = io.heads.strips * STRIP // 2, config.tile_keys // 8
+
+    @T.inline
+    def produce(tiles: Tiles, maps: Any, block: Any) -> None:
+        q_map, k_map, v_map = T.meta_var(maps)
+        policy = T.meta_var(evict_first() if config.evict_kv else None)
+        task = Task(io)
+        for turn in T.serial(io.rounds(block), unroll=False):
+            task.reach(block, turn)
+            tiles.load(k_map, task, 0, policy)
+            tiles.load_q(q_map, task)
+            for step in T.serial(1, task.steps, unroll=False):
+                tiles.load(k_map, task, step, policy)
+                if not full_row:
+                    tiles.load(v_map, task, step - 1, policy)
+            for step in T.serial(0 if full_row else task.steps - 1, task.steps, unroll=False):
+                tiles.load(v_map, task, step, policy)
+        if config.early_start:
+            launch.let_next_start()
+
+    @T.inline
+    def take_turn(thread: Any) -> None:
+        if config.take_turns:
+            T.ptx.bar.sync(T.cast(_TURNS + thread // 128, "uint32"), T.uint32(256))
+
+    @T.inline
+    def give_turn(thread: Any) -> None:
+        if config.take_turns:
+            following = T.meta_var((thread // 128 + 1) % consumers)
+            T.ptx.bar.arrive(T.cast(_TURNS + following, "uint32"), T.uint32(256))
+
+    @T.inline
+    def score(tiles: Tiles, softmax: Softmax, thread: Any) -> None:
+        """A tile's scores, with nothing else in flight."""
+        tiles.ring.wait_full()
+        take_turn(thread)
+        tiles.multiply(softmax.scores, thread // 128)
+        give_turn(thread)
+        wgmma.wait(0)
+        tiles.ring.release(tiles.ring.stage, thread)
+        tiles.ring.advance()
+
+    @T.inline
+    def mix(tiles: Tiles, task: Task, step: Any, softmax: Softmax, sums: Any, thread: Any) -> None:
+        """A tile's weighted values, likewise."""
+        tiles.ring.wait_full()
+        tiles.clear_padding(task, step, thread)
+        tiles.mix(sums, softmax.weights)
+        wgmma.wait(0)
+        tiles.ring.release(tiles.ring.stage, thread)
+        tiles.ring.advance()
+
+    @T.inline
+    def release_q(tiles: Tiles, thread: Any) -> None:
+        tiles.q_ring.release(tiles.q_ring.stage, thread)
+        tiles.q_ring.advance()
+
+    @T.inline
+    def online(tiles: Tiles, task: Task, softmax: Softmax, sums: Any, thread: Any) -> None:
+        """A tile's softmax runs while the tensor cores mix the values of the tile before."""
+        ring = T.meta_var(tiles.ring)
+        score(tiles, softmax, thread)
+        softmax.update(task.key(0))
+        softmax.pack()
+        for step in T.serial(1, task.steps, unroll=False):
+            k_stage: T.int32 = ring.stage
+            ring.wait_full()
+            take_turn(thread)
+            tiles.multiply(softmax.scores, thread // 128)
+            ring.advance()
+            ring.wait_full()
+            tiles.mix(sums, softmax.weights)
+            give_turn(thread)
+            wgmma.wait(1)
+            ring.release(k_stage, thread)
+            softmax.update(task.key(step))
+            ring.wait_full()  # over at once; its loop keeps ptxas from waiting before the softmax
+            wgmma.wait(0)
+            ring.release(ring.stage, thread)
+            ring.advance()
+            softmax.pack()
+            for s in T.unroll(sums_count):
+                sums[0, s] *= softmax.factors[s // 2 % 2]
+        release_q(tiles, thread)
+        mix(tiles, task, task.steps - 1, softmax, sums, thread)
+
+    def stored(softmax: Softmax, block: Any, step: Any, quad: Any) -> tuple[Any, list[Any]]:
+        """Four of a thread's scores, and their place in scratch. No other thread reads them."""
+        tile = block * (T.truncdiv(io.keys - 1, config.tile_keys) + 1) + step
+        view = results.scratch_view(io, 4 * 128 * consumers)
+        four = [softmax.scores[0, 4 * quad + i] for i in range(4)]
+        return address(view, tile * quads + quad, 4 * softmax.thread), four
+
+    @T.inline
+    def whole_row(
+        tiles: Tiles, task: Task, softmax: Softmax, sums: Any, thread: Any, block: Any
+    ) -> None:
+        for step in T.serial(task.steps, unroll=False):
+            score(tiles, softmax, thread)
+            softmax.mask(task.key(step))
+            softmax.raise_largest()
+            for quad in T.unroll(quads):
+                place, four = T.meta_var(stored(softmax, block, step, quad))
+                T.ptx["st.global.v4.f32"](place, *four)
+        release_q(tiles, thread)
+        softmax.agree()
+        for step in T.serial(task.steps, unroll=False):
+            for quad in T.unroll(quads):
+                place, four = T.meta_var(stored(softmax, block, step, quad))
+                T.ptx["ld.global.v4.f32"](*four, place)
+            softmax.exponentiate()
+            softmax.pack()
+            mix(tiles, task, step, softmax, sums, thread)
+
+    @T.inline
+    def consume(tiles: Tiles, scale: Any, block: Any, thread: Any) -> None:
+        task = Task(io)
+        softmax = Softmax(io, scale, thread)
+        sums = T.alloc_local((1, sums_count), "float32")
+        if thread // 128 == consumers - 1:
+            give_turn(thread)
+        for turn in T.serial(io.rounds(block), unroll=False):
+            task.reach(block, turn)
+            softmax.start(task)
+            for s in T.unroll(sums_count):
+                sums[0, s] = T.float32(0)
+            tiles.q_ring.wait_full()
+            if full_row:
+                whole_row(tiles, task, softmax, sums, thread, block)
+            else:
+                online(tiles, task, softmax, sums, thread)
+            results.write(io, task, softmax, sums)
+
+    @T.inline
+    def attend(maps: Any, scale: Any) -> None:
+        with T.attr({"tirx.device_entry": True}):
+            T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})  # setmaxnreg needs a register cap
+            block = T.cta_id([io.blocks])
+            warp = T.warp_id([4 + 4 * consumers])
+            lane = T.lane_id([32])
+            pool = T.SMEMPool()
+            tiles = Tiles(pool, io)
+            pool.commit()
+            if warp == 1 and lane == 0:
+                tma.prefetch_descriptors(*maps)
+            tiles.q_ring.initialise(warp == 0 and lane == 0)
+            tiles.ring.initialise(warp == 0 and lane == 0)
+            if config.early_start:
+                launch.wait_for_previous()
+            if warp < 4:
+                if consumers > 1:
+                    T.ptx.setmaxnreg.dec.sync.aligned.u32(REGISTERS[consumers][0])
+                if warp == 0:
+                    if T.cuda.elect_sync():
+                        produce(tiles, maps, block)
+            else:
+                if consumers > 1:
+                    T.ptx.setmaxnreg.inc.sync.aligned.u32(REGISTERS[consumers][1])
+                consume(tiles, scale, block, (warp - 4) * 32 + lane)
+
+    @T.prim_func
+    def main(
+        q_: T.handle, k_: T.handle, v_: T.handle, scale: T.float32, kv_starts_: T.handle,
+        kv_lens_: T.handle, out_: T.handle, scratch_: T.handle,
+    ) -> None:  # fmt: skip
+        io.match(q_, k_, v_, kv_starts_, kv_lens_, out_, scratch_)
+        q_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
+        k_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
+        v_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
+        encode(q_map, io.q, io.heads.packed, io.tile_queries)
+        encode(k_map, io.k, 1, config.tile_keys)
+        encode(v_map, io.v, 1, config.tile_keys)
+        attend((q_map, k_map, v_map), scale)
+        if config.splits > 1:
+            results.merge(io, scale)
+
+    extras = ["scratch"] * (full_row or config.splits > 1)
+    return launch.entry(main, workload, config.early_start, extras)

@@ -1,0 +1,111 @@
+"""Attention's arguments, and the tasks that its persistent blocks share out."""
+
+from typing import Any
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from tuner.ops import Workload
+from tuner.ops.attention.mask import Mask
+from tuner.schedules.cuda.sm90.attention.config import Heads, HopperAttentionConfig
+from tuner.schedules.cuda.ptx.memory import argument, size
+
+
+class Problem:
+    """The head size and the group are fixed. Other sizes, and all strides, are run-time values."""
+
+    def __init__(self, config: HopperAttentionConfig, workload: Workload, sms: int) -> None:
+        self.config, self.dtype, self.options = config, workload.dtype, workload.options
+        self.heads, self.mask = Heads.of(workload), Mask.of(workload, T.min, T.max)
+        self.batch, self.head_count, self.queries, self.keys = map(
+            size, ("batch", "heads", "queries", "keys")
+        )
+        self.tile_queries = config.tile_queries(self.heads)
+        self.tiles = T.truncdiv(self.queries - 1, self.tile_queries) + 1
+        self.packs = T.truncdiv(self.head_count, self.heads.packed)  # in each sequence
+        self.tasks = self.batch * self.packs * self.tiles * config.splits
+        self.blocks = T.min(self.tasks, sms)
+
+    def match(self, *handles: Any) -> None:
+        q, k, v, kv_starts, kv_lens, out, scratch = handles
+        rows, cache = (self.head_count, self.queries), (size("kv_heads"), self.keys)
+        self.q, self.k = self._strided("q", q, rows), self._strided("k", k, cache)
+        self.v, self.out = self._strided("v", v, cache), self._strided("out", out, rows)
+        self.bounds = {
+            name: argument(name, handle, (self.batch,), "int32", align=4)
+            for name, handle in (("kv_starts", kv_starts), ("kv_lens", kv_lens))
+        }
+        self.scratch = argument("scratch", scratch, (tirx.Var("scratch_bytes", "int64"),), "int8")
+
+    def _strided(self, name: str, handle: Any, sizes: tuple[Any, Any]) -> Any:
+        strides = [*(size(f"{name}_stride{axis}") for axis in range(3)), 1]
+        return argument(name, handle, (self.batch, *sizes, self.heads.dim), self.dtype, strides)
+
+    def rounds(self, block: Any) -> Any:
+        """The tasks of a block."""
+        whole = T.truncdiv(self.tasks, self.blocks)
+        return whole + T.cast(self.task(block, whole) < self.tasks, "int32")
+
+    def task(self, block: Any, turn: Any) -> Any:
+        """Every other round is dealt backwards, which evens out tasks that grow shorter."""
+        return turn * self.blocks + T.Select(turn % 2 == 0, block, self.blocks - 1 - block)
+
+
+@T.meta_class
+class Task:
+    """A tile of queries for a pack of heads, and the keys from `first` to `end` in `steps` tiles.
+
+    A task that has no keys still takes one step, in which they are all masked.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.batch, self.head, self.query, self.split = (T.local_scalar("int32") for _ in range(4))
+        self.start, self.length = (T.local_scalar("int32") for _ in range(2))  # the valid keys
+        self.first, self.end, self.steps = (T.local_scalar("int32") for _ in range(3))
+
+    @T.inline
+    def reach(self, block: Any, turn: Any) -> None:
+        io, config = T.meta_var((self.problem, self.problem.config))
+        index: T.int32 = io.task(block, turn)
+        self.split = T.truncmod(index, config.splits)
+        index = T.truncdiv(index, config.splits)
+        section: T.int32 = T.truncdiv(index, io.tiles * config.section) * config.section
+        index -= section * io.tiles
+        width = T.meta_var(
+            T.min(io.batch * io.packs - section, config.section) if config.section > 1 else 1
+        )
+        self.query = (io.tiles - 1 - T.truncdiv(index, width)) * io.tile_queries
+        pack: T.int32 = section + T.truncmod(index, width)
+        self.batch = T.truncdiv(pack, io.packs)
+        self.head = (pack - self.batch * io.packs) * io.heads.packed
+
+        valid = T.meta_var(io.mask.valid(io.keys, *map(self._bound, io.bounds)))
+        self.start = valid[0]
+        self.length = valid[1]
+        self.first = self.seen(0)[0]
+        self.end = self.seen(io.tile_queries - 1)[1]
+        if config.splits > 1:
+            span: T.int32 = T.truncdiv(self._steps() - 1, config.splits) + 1
+            self.first = self.first + self.split * span * config.tile_keys
+            self.end = T.min(self.first + span * config.tile_keys, self.end)
+        self.steps = self._steps()
+
+    def seen(self, query: Any) -> tuple[Any, Any]:
+        """The keys of the tile's so-manyth query."""
+        io = self.problem
+        return io.mask.seen(self.query + query, io.queries, (self.start, self.length))
+
+    def key(self, step: Any) -> Any:
+        return self.first + step * self.problem.config.tile_keys
+
+    def _steps(self) -> Any:
+        return T.truncdiv(T.max(self.end - self.first - 1, 0), self.problem.config.tile_keys) + 1
+
+    def _bound(self, name: str) -> Any:
+        """In PTX, or the compiler may move the load above the wait for the previous kernel."""
+        if name not in self.problem.options:
+            return None
+        value = T.alloc_local((1,), "int32")
+        T.evaluate(T.ptx["ld.global.b32"](value[0], self.problem.bounds[name].ptr_to([self.batch])))
+        return value[0]

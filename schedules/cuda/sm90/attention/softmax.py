@@ -1,0 +1,110 @@
+"""Softmax on a consumer's registers. A thread has a part of two rows, eight apart."""
+
+import math
+from typing import Any
+
+from tvm.script import tirx as T
+
+from tuner.schedules.cuda.ptx import arithmetic as finish
+from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
+from tuner.schedules.cuda.collective.block_reduce import across_lanes
+
+# `score * rate - largest * rate` is one instruction, but keeps the second product's rounding error.
+# Up to this exponent that is far below the weights' own.
+_MOST_FUSED = 1024
+
+
+def power_of_two(exponent: Any) -> Any:
+    power = T.alloc_local((1,), "float32")
+    T.evaluate(T.ptx.ex2.approx.ftz.f32(power[0], exponent))
+    return power[0]
+
+
+def rate_of(scale: Any) -> Any:
+    """What turns a difference of scores into an exponent of two."""
+    return scale * T.float32(math.log2(math.e))
+
+
+@T.meta_class
+class Softmax:
+    """`largest` starts finite, so that a row of masked scores gets weights of zero."""
+
+    def __init__(self, problem: Problem, scale: Any, thread: Any) -> None:
+        self.io, self.rate, self.thread = problem, rate_of(scale), thread
+        self.count = problem.config.tile_keys // 2
+        self.scores = T.alloc_local((1, self.count), "float32")
+        self.weights = T.alloc_local((self.count // 2,), "uint32")  # as wgmma takes them
+        self.largest, self.totals, self.factors = (T.alloc_local((2,), "float32") for _ in range(3))
+        self.lows, self.highs = (T.alloc_local((2,), "int32") for _ in range(2))
+
+    def row(self, half: Any) -> Any:
+        """Within the tile."""
+        return self.thread // 32 * 16 + self.thread % 32 // 4 + 8 * half
+
+    @T.inline
+    def start(self, task: Task) -> None:
+        for half in T.unroll(2):
+            low, high = T.meta_var(task.seen(self.row(half) // self.io.heads.packed))
+            self.lows[half] = low
+            self.highs[half] = T.min(high, task.end)
+            self.largest[half] = T.min_value("float32")
+            self.totals[half] = T.float32(0)
+
+    @T.inline
+    def mask(self, key: Any) -> None:
+        """For a tile that starts at this key. Most need nothing."""
+        before = T.meta_var(key < self.lows[1] if self.io.mask.window > 0 else False)
+        if T.Or(before, key + 2 * self.count > self.highs[0]):
+            own: T.int32 = key + self.thread % 4 * 2
+            for s in T.unroll(self.count):
+                half, column = T.meta_var((s // 2 % 2, s // 4 * 8 + s % 2))
+                after = T.meta_var(
+                    column >= self.lows[half] - own if self.io.mask.window > 0 else True
+                )
+                seen = T.meta_var(T.And(after, column < self.highs[half] - own))
+                self.scores[0, s] = T.Select(seen, self.scores[0, s], T.float32(-math.inf))
+
+    @T.inline
+    def raise_largest(self) -> None:
+        """To this thread's own scores."""
+        for s in T.unroll(self.count):
+            self.largest[s // 2 % 2] = T.max(self.largest[s // 2 % 2], self.scores[0, s])
+
+    def agree(self) -> None:
+        across_lanes(self.largest, 4, T.max)
+
+    @T.inline
+    def exponentiate(self) -> None:
+        offsets = T.alloc_local((2,), "float32")
+        for half in T.unroll(2):
+            offsets[half] = self.largest[half] * self.rate
+        if T.max(T.abs(offsets[0]), T.abs(offsets[1])) > _MOST_FUSED:
+            for s in T.unroll(self.count):
+                self.scores[0, s] -= self.largest[s // 2 % 2]
+            for half in T.unroll(2):
+                offsets[half] = T.float32(0)
+        for s in T.unroll(self.count):
+            self.scores[0, s] = power_of_two(self.scores[0, s] * self.rate - offsets[s // 2 % 2])
+            self.totals[s // 2 % 2] += self.scores[0, s]
+
+    @T.inline
+    def update(self, key: Any) -> None:
+        """One step of the online form. The sums so far must then be multiplied by `factors`."""
+        self.mask(key)
+        for half in T.unroll(2):
+            self.factors[half] = self.largest[half]
+        self.raise_largest()
+        self.agree()
+        for half in T.unroll(2):
+            self.factors[half] = power_of_two((self.factors[half] - self.largest[half]) * self.rate)
+            self.totals[half] *= self.factors[half]
+        self.exponentiate()
+
+    @T.inline
+    def pack(self) -> None:
+        """Only once the last product has read `weights`."""
+        for i in T.unroll(self.count // 2):
+            pair = T.meta_var(
+                [T.reinterpret("uint32", self.scores[0, 2 * i + j]) for j in range(2)]
+            )
+            finish.round_pair(self.weights[i], *pair, self.io.dtype)

@@ -1,0 +1,190 @@
+"""The space of attention on Hopper. One kernel has its three algorithms."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from tuner.ops import Operand, Workload, get_operator
+from tuner.ops.attention.mask import Mask
+from tuner.schedules.common.attention import AttentionTemplate, Work, mean_steps
+from tuner.schedules.device import Device
+from tuner.schedules.cuda.sm90.gemm import base
+from tuner.schedules.cuda.sm90.attention.config import REGISTERS, STRIP, Heads, HopperAttentionConfig
+from tuner.schedules.template import Counts
+from tuner.schedules.common.tiling import ceil_div, oversized, slowest
+
+if TYPE_CHECKING:
+    from tvm.tirx import PrimFunc
+
+_MOST_STRIDE = 2**31
+_PARTS = (
+    "attention_config", "attention_kernel", "attention_results", "attention_softmax",
+    "attention_tasks", "attention_tiles", "ring", "team", "tma", "vectors", "wgmma",
+)  # fmt: skip
+
+
+def _flaw(config: HopperAttentionConfig, heads: Heads) -> str | None:
+    if config.registers(heads) > REGISTERS[config.consumers][1]:
+        return "the sums do not fit in registers"
+    if config.shared_bytes(heads) > base.SHARED_BYTES:
+        return "the stages do not fit in shared memory"
+    if config.take_turns and config.consumers == 1:
+        return "one consumer has nobody to take turns with"
+    return None
+
+
+@cache
+def _shortlist(heads: Heads, splits: bool) -> list[HopperAttentionConfig]:
+    """Less the pruning that holds at every size. An early start costs nothing here."""
+    return [
+        config
+        for config in HopperAttentionConfig.space()
+        if (config.splits > 1) == splits and config.early_start and not _flaw(config, heads)
+    ]
+
+
+def _tiles(config: HopperAttentionConfig, workload: Workload) -> tuple[int, int]:
+    """Packs of heads in the whole batch, and tiles of queries in each."""
+    (batch, count, _, queries, _, _), heads = workload.shape.values(), Heads.of(workload)
+    return batch * count // heads.packed, ceil_div(queries, config.tile_queries(heads))
+
+
+class HopperAttention(AttentionTemplate[HopperAttentionConfig]):
+    family = "hopper"
+    summary = "sm_90, 16-bit heads up to 256 wide: persistent, warp-specialised, TMA and wgmma"
+    targets = ("cuda",)
+    pipeline = "tirx"
+    config_type = HopperAttentionConfig
+    packages = ("apache-tvm", "nvrtc")
+    sources = (
+        __name__,
+        *(f"tuner.schedules.cuda.sm90.{name}" for name in _PARTS),
+        *AttentionTemplate.shared_parts,
+        *base.HopperTemplate.shared_parts,
+    )
+
+    def __init__(self, algorithm: str) -> None:
+        super().__init__(algorithm)
+        self.splits = algorithm == "split_kv"
+
+    def applies(self, workload: Workload, device: Device) -> bool:
+        _, heads, kv_heads, queries, keys, dim = workload.shape.values()
+        return (
+            device.capability == 90
+            and workload.dtype != "fp32"
+            and dim % 8 == 0
+            and dim <= 256
+            and max(heads * queries, kv_heads * keys) * dim < _MOST_STRIDE
+        )
+
+    def flaw(self, config: HopperAttentionConfig, workload: Workload, device: Device) -> str | None:
+        packs, tiles = _tiles(config, workload)
+        if (config.splits > 1) != self.splits:
+            return "split-KV, and no other algorithm, splits the keys"
+        if max(packs * config.splits, config.section) * tiles > base.MAX_SIZE:
+            return "tasks are counted in int32"
+        return _flaw(config, Heads.of(workload)) or super().flaw(config, workload, device)
+
+    def shortlist(self, workload: Workload, device: Device) -> Sequence[HopperAttentionConfig]:
+        return _shortlist(Heads.of(workload), self.splits)
+
+    def waste(
+        self, config: HopperAttentionConfig, workload: Workload, device: Device
+    ) -> str | None:
+        (packs, tiles), heads, shape = _tiles(config, workload), Heads.of(workload), workload.shape
+        if oversized(config.rows, max(config.rows - 64, 64), heads.packed * shape["queries"]):
+            return "a consumer would have no rows"
+        if oversized(config.tile_keys, max(config.tile_keys // 2, 32), shape["keys"]):
+            return "half of the tile is padding"
+        if config.section > 1 and (
+            tiles == 1 or not Mask.of(workload).causal or config.section >= 4 * packs
+        ):
+            return "a smaller section balances the SMs as well"
+        if config.evict_kv and tiles * heads.group > heads.packed:
+            return "another task still needs k and v"
+        if config.splits > 1 and packs * tiles * config.splits > 8 * device.units:
+            return "a smaller split already evens out the waves"
+        if config.splits > max(ceil_div(shape["keys"], config.tile_keys), 2):
+            return "some splits have no keys"
+        if config.consumers > 1 and config.stages not in (4, 5, 6):
+            return "the products set the pace, and two tiles each of k and v keep them fed"
+        return None
+
+    def work(self, config: HopperAttentionConfig, workload: Workload, device: Device) -> Work:
+        packs, tiles = _tiles(config, workload)
+        steps = mean_steps(workload, config.tile_queries(Heads.of(workload)), config.tile_keys)
+        each = max(steps / config.splits, 1)
+        return Work(packs * tiles * config.splits, each, config.rows, config.tile_keys)
+
+    def counts(self, config: HopperAttentionConfig, workload: Workload, device: Device) -> Counts:
+        """The splits' results are written, read again, and merged."""
+        counts = super().counts(config, workload, device)
+        if not self.splits:
+            return counts
+        parts = 2 * (self.scratch_bytes(config, workload, device) or 0)
+        return Counts(counts.traffic_bytes + parts, counts.synchronisations + 1)
+
+    def features(
+        self, config: HopperAttentionConfig, workload: Workload, device: Device
+    ) -> Mapping[str, float]:
+        work, heads = self.work(config, workload, device), Heads.of(workload)
+        counts, waves = self.counts(config, workload, device), ceil_div(work.tasks, device.units)
+        multiply = work.keys * (heads.dim + heads.strips * STRIP) / 32
+        softmax = 4.4 * work.keys + heads.strips * STRIP / 2 + 150  # four exponentials a cycle
+        step = slowest(
+            config.consumers * multiply * (1 + 0.04 * (config.consumers > 1 > config.take_turns)),
+            config.consumers * softmax,
+            softmax + multiply * (1 if self.full_row else 0.6) + 200,
+            counts.traffic_bytes / work.tasks / work.steps / base.L2_BYTES_PER_CYCLE,
+            2 * base.LOAD_CYCLES / (config.stages - 1),
+        )
+        causal = Mask.of(workload).causal and workload.shape["queries"] > 1
+        steps: float
+        if not causal:
+            steps = waves * ceil_div(round(work.steps * config.splits), config.splits)
+        else:  # tasks differ in length, and the last ones are short only if the sections are wide
+            uneven = 1 / config.section**0.5 if waves > 1 else 1
+            steps = (max(work.tasks / device.units, 1) + uneven) * work.steps
+        cycles = steps * step + waves * (900 + 300 * (config.q_stages(heads) == 1)) + 1500
+        scratch = self.scratch_bytes(config, workload, device) or 0
+        memory = get_operator(self.op).traffic(workload) + 2 * max(
+            scratch - device.cache_bytes / 2, 0
+        )
+        merging_us = self.splits * (1.5 + scratch / base.MEMORY_BYTES_PER_US)
+        return {
+            **counts.features(),
+            "scratch_bytes": scratch,
+            "wave_fill": work.tasks / (waves * device.units),
+            "estimate_us": base.launch_us(config.early_start)
+            + merging_us
+            + slowest(cycles / base.CYCLES_PER_US, memory / base.MEMORY_BYTES_PER_US),
+        }
+
+    def scratch_bytes(
+        self, config: HopperAttentionConfig, workload: Workload, device: Device
+    ) -> int | None:
+        """Each block's scores; or each split's rows, and then their maxima and totals."""
+        batch, heads, _, queries, keys, dim = workload.shape.values()
+        if self.full_row:
+            blocks = min(self.work(config, workload, device).tasks, device.units)
+            return 4 * blocks * config.rows * ceil_div(keys, config.tile_keys) * config.tile_keys
+        return 4 * config.splits * batch * heads * queries * (dim + 2) if self.splits else None
+
+    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        steps = (step for step, size in zip(strides[:-1], operand.shape, strict=False) if size > 1)
+        whole = all(step % 8 == 0 and 0 < step < _MOST_STRIDE for step in steps)
+        aligned = len(strides) == 1 or (whole and not misalignment)
+        return aligned and super().takes_layout(operand, strides, misalignment)
+
+    def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
+        return {**super().variant(workload, device), "group": Heads.of(workload).group}
+
+    def cuda_arch(self, device: Device) -> str:
+        return "sm_90a"
+
+    def trace(self, config: HopperAttentionConfig, workload: Workload, device: Device) -> PrimFunc:
+        from tuner.schedules.cuda.sm90.attention.kernel import trace
+
+        return trace(config, workload, device.units, self.full_row)

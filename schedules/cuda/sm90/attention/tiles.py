@@ -1,0 +1,123 @@
+"""Tiles of q, k and v in shared memory: their loads, and the two products that read them.
+
+A tile is cut into strips of 64 columns, each under the 128-byte swizzle. The first product reads q
+and k along their rows. The second takes its weights from registers, and reads v down its columns.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm.script import tirx as T
+
+from tuner.schedules.cuda.ptx import tma, wgmma
+from tuner.schedules.cuda.sm90.attention.config import STRIP
+from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
+from tuner.schedules.cuda.sm90.gemm.base import ROW_BYTES, Pipeline
+from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES
+from tuner.schedules.cuda.collective.pipeline import Ring
+
+_PLAIN = Pipeline(ROW_BYTES, ROW_BYTES, False, False, False, False, False, 2)
+_LOAD = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+_CLEARED = 4  # the first of three named barriers
+
+
+def encode(tensor_map: Any, tensor: Any, heads: int, rows: int) -> None:
+    """On the host. In a box, the rows of one position's heads lie together."""
+    sizes = [tensor.shape[axis] for axis in (1, 2, 0)]
+    # The stride of a dimension of one is arbitrary in torch, but must still be legal here.
+    strides = [
+        T.Select(tensor.shape[axis] == 1, T.int64(16), T.cast(tensor.strides[axis], "int64") * 2)
+        for axis in (1, 2, 0)
+    ]
+    T.evaluate(
+        T.tensormap_encode_tiled(
+            tensor_map, tensor.data, tensor.shape[3], *sizes, *strides, STRIP, heads, rows, 1,
+            1, 1, 1, 1, descriptor_dtype=tensor.dtype, rank=4, swizzle=tma.SWIZZLES[ROW_BYTES],
+            l2_promotion=2,
+        )
+    )  # fmt: skip
+
+
+@T.meta_class
+class Tiles:
+    """One ring holds tiles of q. The other holds those of k and v, in the order of their use."""
+
+    def __init__(self, pool: Any, problem: Problem) -> None:
+        config, self.heads, self.io = problem.config, problem.heads, problem
+        self.rows, self.keys, self.strips = config.rows, config.tile_keys, self.heads.strips
+        self.kind, q_stages = PTX_TYPES[problem.dtype], config.q_stages(self.heads)
+        self.q = pool.alloc((q_stages, self.strips, self.rows, ROW_BYTES), "uint8", align=1024)
+        self.kv = pool.alloc(
+            (config.stages, self.strips, self.keys, ROW_BYTES), "uint8", align=1024
+        )
+        self.q_ring = Ring(pool, q_stages, _PLAIN, 4 * config.consumers)
+        self.ring = Ring(pool, config.stages, _PLAIN, 4 * config.consumers)
+
+    def _load(self, ring: Ring, tiles: Any, rows: int, source: Sequence[Any], policy: Any) -> None:
+        """`source` is a descriptor, and a head, a position and a sequence."""
+        name, hints = (_LOAD, []) if policy is None else (f"{_LOAD}.L2::cache_hint", [policy])
+        ring.acquire(self.heads.tile_bytes(rows))
+        for strip in range(self.strips):
+            box, described = tiles.ptr_to([ring.stage, strip, 0, 0]), T.address_of(source[0])
+            place = strip * STRIP, *source[1:]
+            T.evaluate(T.ptx[name](box, described, *place, ring.barrier(), *hints))
+        ring.advance()
+
+    def load_q(self, q_map: Any, task: Task) -> None:
+        rows = self.io.tile_queries * self.heads.packed
+        self._load(self.q_ring, self.q, rows, (q_map, task.head, task.query, task.batch), None)
+
+    def load(self, tensor_map: Any, task: Task, step: Any, policy: Any) -> None:
+        """A tile of k or of v."""
+        source = tensor_map, T.truncdiv(task.head, self.heads.group), task.key(step), task.batch
+        self._load(self.ring, self.kv, self.keys, source, policy)
+
+    @T.inline
+    def multiply(self, scores: Any, consumer: Any) -> None:
+        """Start `scores = q @ k.T`, with the ring at a tile of k that has arrived."""
+        q, k = T.local_scalar("uint64"), T.local_scalar("uint64")
+        wgmma.describe(q, self.q.ptr_to([self.q_ring.stage, 0, consumer * wgmma.ROWS, 0]))
+        wgmma.describe(k, self.kv.ptr_to([self.ring.stage, 0, 0, 0]))
+        wgmma.begin()
+        for part in T.unroll(-(-self.heads.dim // 16)):
+            strip, along = T.meta_var((part // 4 * ROW_BYTES, part % 4 * wgmma.STEP_BYTES))
+            a = T.meta_var(wgmma.advanced(q, strip * self.rows + along))
+            b = T.meta_var(wgmma.advanced(k, strip * self.keys + along))
+            wgmma.multiply(scores, 0, a, b, self.kind, part > 0)
+        wgmma.commit()
+
+    @T.inline
+    def mix(self, sums: Any, weights: Any) -> None:
+        """Start `sums += weights @ v`, likewise."""
+        v = T.local_scalar("uint64")
+        # In units of 16 bytes: from one strip to the next, and from eight keys to the next eight.
+        T.cuda.wgmma.encode_matrix_descriptor(
+            T.address_of(v), self.kv.ptr_to([self.ring.stage, 0, 0, 0]), self.keys * 8, 64, 3
+        )
+        shape = T.meta_var(f"m{wgmma.ROWS}n{self.strips * STRIP}k16")
+        wgmma.begin()
+        for part in T.unroll(self.keys // 16):
+            T.ptx[f"wgmma.mma_async.sync.aligned.{shape}.f32.{self.kind}.{self.kind}"](
+                *[sums[0, j] for j in range(self.strips * STRIP // 2)],
+                *[weights[4 * part + j] for j in range(4)],
+                wgmma.advanced(v, part * 16 * ROW_BYTES), True, 1, 1, 1,
+            )  # fmt: skip
+        wgmma.commit()
+
+    @T.inline
+    def clear_padding(self, task: Task, step: Any, thread: Any) -> None:
+        """Zero the rows of v past the sequence's end: a weight of zero does not stop a NaN.
+
+        Each consumer clears them all, and so waits for no other.
+        """
+        if "kv_lens" in self.io.options:
+            valid: T.int32 = T.max(task.length - task.key(step), 0)
+            if valid < self.keys:
+                for row in T.serial(valid + thread % 128 // 8, self.keys, step=16, unroll=False):
+                    for strip in T.unroll(self.strips):
+                        to = T.meta_var(
+                            self.kv.ptr_to([self.ring.stage, strip, row, thread % 8 * 16])
+                        )
+                        T.ptx["st.shared.v4.b32"](to, *[T.uint32(0)] * 4)
+                T.ptx.fence.proxy.async_.shared__cta()
+                T.ptx.bar.sync(T.cast(_CLEARED + thread // 128, "uint32"), T.uint32(128))

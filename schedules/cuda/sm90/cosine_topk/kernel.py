@@ -1,0 +1,199 @@
+"""Cosine top-k: measure the rows, search each part of the vectors, and merge the parts' lists."""
+
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+from tvm.script import tirx as T
+
+from tuner.ops import Workload
+from tuner.ops.cosine_topk.declaration import VACANT
+from tuner.ops.cosine_topk.tiling import Tiling
+from tuner.schedules.cuda.ptx import pdl as launch
+from tuner.schedules.cuda.sm90.cosine_topk.space import HopperCosineConfig
+from tuner.schedules.cuda.sm90.cosine_topk.scores import ROW_LANES, Scores
+from tuner.schedules.cuda.ptx.memory import View, address, argument, size
+from tuner.schedules.cuda.sm90.cosine_topk.warp_list import WarpList
+
+_WARPS = 4  # in the blocks that select from memory
+
+
+def trace(config: HopperCosineConfig, tiling: Tiling, workload: Workload) -> tirx.PrimFunc:
+    tile_m, tile_n, parts, slots = (
+        config.tile_queries,
+        config.tile_vectors,
+        config.parts,
+        config.slots,
+    )
+    m, n, dim, k = map(size, ("queries", "vectors", "dim", "k"))
+    layout = tiling.at(T.cast(m, "int64"), T.cast(n, "int64"), T.cast(k, "int64"), T.max)
+    query_tiles, vector_tiles, part_tiles = (
+        T.cast(count, "int32")
+        for count in (layout.query_tiles, layout.vector_tiles, layout.part_tiles)
+    )
+    sums_count, laps = tile_m * config.warp_vectors // 32, tile_n // 32
+
+    @T.inline
+    def measure(scores: Scores) -> None:
+        with T.attr({"tirx.device_entry": True}):
+            block = T.cta_id([query_tiles * (tile_m // 8) + T.ceildiv(n, 8)])
+            thread = T.thread_id([8 * ROW_LANES])
+            launch.take_over(config.early_start)
+            row: T.int32 = block * 8 + thread // ROW_LANES
+            if block < query_tiles * (tile_m // 8):
+                scores.measure(True, row, thread % ROW_LANES)
+            else:
+                scores.measure(False, row - query_tiles * tile_m, thread % ROW_LANES)
+
+    @T.inline
+    def write(best: WarpList, lists: Any, query: Any, part: Any) -> None:
+        for s in T.unroll(slots):
+            if best.place(s) >= 0:
+                column = T.meta_var(part * k + best.place(s))
+                T.ptx["st.global.f32"](address(lists[0], query, column), best.distances[s])
+                T.ptx["st.global.b32"](address(lists[1], query, column), best.ids[s])
+
+    @T.inline
+    def stream(scores: Scores, lists: Any) -> None:
+        """A block takes a tile of queries through a part. Between tiles, the lists are parked."""
+        with T.attr({"tirx.device_entry": True}):
+            T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})
+            block = T.cta_id([query_tiles * parts])
+            warp = T.warp_id([config.warps])
+            lane = T.lane_id([32])
+            pool = T.SMEMPool()
+            tile = pool.alloc((tile_m, tile_n + 4), "float32", align=16)
+            parked = pool.alloc((tile_m, slots, 32), "float32", align=16)
+            parked_ids = pool.alloc((tile_m, slots, 32), "int32", align=16)
+            pool.commit()
+            query: T.int32 = T.truncmod(block, query_tiles) * tile_m
+            part: T.int32 = T.truncdiv(block, query_tiles)
+            start: T.int32 = part * part_tiles
+            end: T.int32 = T.max(T.min(start + part_tiles, vector_tiles), start + 1)
+            sums, values = (
+                T.alloc_local((sums_count,), "float32"),
+                T.alloc_local((laps,), "float32"),
+            )
+            best = WarpList(slots, k, lane)
+            launch.take_over(config.early_start)
+            for turn in T.serial(start, end, unroll=False):
+                scores.distances(sums, query, turn * tile_n + warp * config.warp_vectors, lane)
+                T.cuda.cta_sync()
+                for s in T.unroll(sums_count):
+                    i, j = T.meta_var(scores.position(s, lane))
+                    tile[i, warp * config.warp_vectors + j] = sums[s]
+                T.cuda.cta_sync()
+                for own in T.serial(
+                    warp, T.min(tile_m, m - query), step=config.warps, unroll=False
+                ):
+                    if turn == start:
+                        best.clear()
+                    else:
+                        for s in T.unroll(slots):
+                            best.distances[s] = parked[own, s, lane]
+                            best.ids[s] = parked_ids[own, s, lane]
+                    for lap in T.unroll(laps):
+                        values[lap] = tile[own, lap * 32 + lane]
+                    best.offer(values, turn * tile_n)
+                    if turn == end - 1:
+                        write(best, lists, query + own, part)
+                    else:
+                        for s in T.unroll(slots):
+                            parked[own, s, lane] = best.distances[s]
+                            parked_ids[own, s, lane] = best.ids[s]
+
+    @T.inline
+    def multiply(scores: Scores, stored: View, first: Any, count: Any) -> None:
+        """Store the scores of `count` queries."""
+        with T.attr({"tirx.device_entry": True}):
+            T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})
+            tiles = T.meta_var(T.ceildiv(count, tile_m))
+            block = T.cta_id([tiles * vector_tiles])
+            warp = T.warp_id([config.warps])
+            lane = T.lane_id([32])
+            query: T.int32 = T.truncmod(block, tiles) * tile_m
+            vector: T.int32 = T.truncdiv(block, tiles) * tile_n + warp * config.warp_vectors
+            sums = T.alloc_local((sums_count,), "float32")
+            launch.take_over(config.early_start)
+            scores.distances(sums, first + query, vector, lane)
+            for s in T.unroll(sums_count):
+                i, j = T.meta_var(scores.position(s, lane))
+                T.ptx["st.global.f32"](address(stored, query + i, vector + j), sums[s])
+
+    @T.inline
+    def scan(best: WarpList, matrix: View, row: Any, start: Any, end: Any) -> None:
+        values = T.alloc_local((8,), "float32")
+        launch.take_over(config.early_start)
+        best.clear()
+        for first in T.serial(start, end, step=8 * 32, unroll=False):
+            for lap in T.unroll(8):
+                column = T.meta_var(first + lap * 32 + best.lane)
+                values[lap] = T.float32(VACANT)
+                source = T.meta_var(address(matrix, row, column))
+                T.ptx["ld.global.f32"](values[lap], source, pred=column < end, preserve_dst=True)
+            best.offer(values, first)
+
+    @T.inline
+    def select(stored: View, lists: Any, first: Any, count: Any) -> None:
+        with T.attr({"tirx.device_entry": True}):
+            block = T.cta_id([T.ceildiv(count * parts, _WARPS)])
+            warp = T.warp_id([_WARPS])
+            lane = T.lane_id([32])
+            row, part = T.meta_var(
+                ((block * _WARPS + warp) // parts, (block * _WARPS + warp) % parts)
+            )
+            best, span = WarpList(slots, k, lane), T.meta_var(part_tiles * tile_n)
+            if row < count:
+                scan(best, stored, row, part * span, T.min(part * span + span, n))
+                write(best, lists, first + row, part)
+
+    @T.inline
+    def merge(lists: Any, results: Any) -> None:
+        with T.attr({"tirx.device_entry": True}):
+            block = T.cta_id([T.ceildiv(m, _WARPS)])
+            warp = T.warp_id([_WARPS])
+            lane = T.lane_id([32])
+            query: T.int32 = block * _WARPS + warp
+            best = WarpList(slots, k, lane)
+            if query < m:
+                scan(best, lists[0], query, 0, parts * k)
+                for s in T.unroll(slots):  # from a place in the lists to the id that is there
+                    T.ptx["ld.global.b32"](best.ids[s], address(lists[1], query, best.ids[s]))
+                write(best, results, query, 0)
+
+    def view(scratch: Any, at: Any, width: Any) -> View:
+        """Of words; `address` needs no count of rows."""
+        start = T.reinterpret("int64", scratch.data) + 4 * at
+        return View(T.reinterpret("handle", start), (None, width), tvm_ffi.dtype("float32"))
+
+    @T.prim_func
+    def main(
+        queries_: T.handle, vectors_: T.handle, distances_: T.handle, ids_: T.handle,
+        scratch_: T.handle,
+    ) -> None:  # fmt: skip
+        queries = argument("queries", queries_, (m, dim), workload.dtype)
+        vectors = argument("vectors", vectors_, (n, dim), workload.dtype)
+        distances = argument("distances", distances_, (m, k), "fp32", align=4)
+        ids = argument("ids", ids_, (m, k), "int32", align=4)
+        scratch = argument("scratch", scratch_, (tirx.Var("scratch_bytes", "int64"),), "int8")
+        fragments_at: T.let = layout.words
+        factors, fragments = T.meta_var((view(scratch, 0, 2), view(scratch, fragments_at, 128)))
+        scores = Scores(config, workload.dtype, (queries, vectors), factors, fragments)
+        in_parts = T.meta_var(
+            [view(scratch, at, parts * k) for at in (layout.distances_at, layout.ids_at)]
+        )
+        lists = T.meta_var(in_parts if parts > 1 else (distances, ids))
+        measure(scores)
+        if tiling.stores_scores:
+            stored = T.meta_var(view(scratch, layout.scores_at, vector_tiles * tile_n))
+            slab: T.let = T.cast(layout.slab_tiles, "int32") * tile_m
+            for turn in T.serial(T.ceildiv(m, slab)):
+                count: T.let = T.min(slab, m - turn * slab)
+                multiply(scores, stored, turn * slab, count)
+                select(stored, lists, turn * slab, count)
+        else:
+            stream(scores, lists)
+        if parts > 1:
+            merge(lists, (distances, ids))
+
+    return launch.launched(main, config.early_start)

@@ -1,0 +1,158 @@
+"""Cosine distances on the tensor cores, as accurate as fp32's.
+
+Rows are scaled by powers of two into a range that fp16 holds. An fp32 value is then the sum of two
+fp16 values, so three products of halves stand for one. As in the GEMV, a lane hands its 16 bytes
+to mma as they lie.
+"""
+
+import operator
+from typing import Any
+
+from tvm.script import tirx as T
+
+from tuner.ops.cosine_topk.declaration import VACANT, distance_of, inverse_length, scale_of
+from tuner.ops.tir.expressions import size_bits
+from tuner.schedules.cuda.ptx import arithmetic as finish, vectors
+from tuner.schedules.cuda.sm90.cosine_topk.space import HopperCosineConfig
+from tuner.schedules.cuda.ptx.memory import address
+from tuner.schedules.cuda.collective.block_reduce import across_lanes
+
+ROW_LANES = 8  # that measure a row together
+_LOADS = 4  # that each of those has in flight
+
+
+@T.meta_class
+class Scores:
+    """`factors` has each query's scale and inverse length, and then each vector's.
+
+    `fragments` has the converted queries, with each octet's step in the order of a warp's lanes.
+    """
+
+    def __init__(
+        self, config: HopperCosineConfig, dtype: str, rows: Any, factors: Any, fragments: Any
+    ) -> None:
+        self.config, self.dtype, self.lanes = config, dtype, vectors.lanes(dtype)
+        (self.queries, self.vectors), self.factors, self.fragments = rows, factors, fragments
+        self.m, self.dim = self.queries.shape
+        self.n, self.steps = self.vectors.shape[0], T.ceildiv(self.dim, 4 * self.lanes)
+        self.query_octets, self.vector_octets = config.tile_queries // 8, config.warp_vectors // 8
+
+    @T.inline
+    def _convert(self, words: Any, at: Any, scale: Any) -> None:
+        """Four fp32 values become their four high halves, and then their four low ones."""
+        values = T.alloc_local((self.lanes,), "float32")
+        for i in T.unroll(self.lanes):
+            values[i] = vectors.value(words, at, i, self.dtype) * scale
+        if self.dtype == "fp32":
+            for i in T.unroll(4):
+                low, high = T.meta_var((values[i % 2 * 2], values[i % 2 * 2 + 1]))
+                T.ptx["cvt.rn.f16x2.f32"](words[at, i], high, low)
+                values[i % 2 * 2] -= finish.widened(words[at, i], "fp16")
+                values[i % 2 * 2 + 1] -= finish.widened(words[at, i] >> 16, "fp16")
+        else:
+            vectors.pack(words, at, values, self.dtype)
+
+    def _fragment(self, octet: Any, step: Any, lane: Any) -> Any:
+        return address(self.fragments, T.cast(octet, "int64") * self.steps + step, 4 * lane)
+
+    @T.inline
+    def measure(self, is_query: bool, row: Any, member: Any) -> None:
+        """Write a row's factors, and a query's fragments. Past the last query, those are zeros."""
+        rows = T.meta_var(self.queries if is_query else self.vectors)
+        words = T.alloc_local((_LOADS, 4), "uint32")
+        largest, squares = T.alloc_local((1,), "int32"), T.alloc_local((1,), "float32")
+        largest[0] = 0
+        squares[0] = T.float32(0)
+        for turn in T.unroll(2):
+            scale: T.float32 = scale_of(largest[0])
+            for first in T.serial(member, 4 * self.steps, step=_LOADS * ROW_LANES, unroll=False):
+                for v in T.unroll(_LOADS):
+                    column = T.meta_var((first + v * ROW_LANES) * self.lanes)
+                    inside = T.meta_var(T.And(row < rows.shape[0], column < self.dim))
+                    vectors.load(words, v, address(rows, row, column), inside)
+                for v in T.unroll(_LOADS):
+                    for i in T.unroll(self.lanes):
+                        value: T.float32 = vectors.value(words, v, i, self.dtype)
+                        if turn == 0:
+                            largest[0] = T.max(largest[0], size_bits(value))
+                        else:
+                            squares[0] += (value * scale) * (value * scale)
+                    own = T.meta_var(first + v * ROW_LANES)
+                    if is_query:
+                        if turn == 1 and own < 4 * self.steps:
+                            self._convert(words, v, scale)
+                            to = T.meta_var(
+                                self._fragment(row // 8, own // 4, row % 8 * 4 + own % 4)
+                            )
+                            vectors.store(to, words, v)
+            if turn == 0:
+                across_lanes(largest, ROW_LANES, T.max)
+        across_lanes(squares, ROW_LANES, operator.add)
+        if member == 0 and row < rows.shape[0]:
+            T.ptx["st.global.v2.f32"](
+                address(self.factors, row if is_query else self.m + row, 0),
+                scale_of(largest[0]), inverse_length(largest[0], squares[0]),
+            )  # fmt: skip
+
+    @T.inline
+    def distances(self, sums: Any, query: Any, vector: Any, lane: Any) -> None:
+        """Of a warp's tile, which starts at this query and this vector."""
+        factors = T.alloc_local((self.vector_octets, 2), "float32")
+        for o in T.unroll(self.vector_octets):
+            own = T.meta_var(self.m + T.min(vector + o * 8 + lane // 4, self.n - 1))
+            T.ptx["ld.global.v2.f32"](factors[o, 0], factors[o, 1], address(self.factors, own, 0))
+        self._multiply(sums, factors, query, vector, lane)
+        inverses = T.alloc_local((2 * self.query_octets,), "float32")
+        for q in T.unroll(2 * self.query_octets):
+            own = T.meta_var(T.min(query + q // 2 * 8 + lane % 4 * 2 + q % 2, self.m - 1))
+            T.ptx["ld.global.f32"](inverses[q], address(self.factors, own, 1))
+        for s in T.unroll(sums.shape[0]):
+            i, j = T.meta_var(self.position(s, 0))
+            cosine: T.float32 = sums[s] * factors[j // 8, 1] * inverses[i // 4 + i % 2]
+            sums[s] = T.Select(
+                vector + j + lane // 4 < self.n, distance_of(cosine), T.float32(VACANT)
+            )
+
+    def position(self, s: Any, lane: Any) -> tuple[Any, Any]:
+        """The query and the vector of a lane's sum, within the warp's tile."""
+        query = s // 4 % self.query_octets * 8 + lane % 4 * 2 + s % 2
+        return query, s // 4 // self.query_octets * 16 + s // 2 % 2 * 8 + lane // 4
+
+    @T.inline
+    def _multiply(self, sums: Any, factors: Any, query: Any, vector: Any, lane: Any) -> None:
+        loads = T.meta_var(self.config.loads)
+        ours = T.alloc_local((self.query_octets * loads, 4), "uint32")
+        theirs = T.alloc_local((self.vector_octets * loads, 4), "uint32")
+        for s in T.unroll(sums.shape[0]):
+            sums[s] = T.float32(0)
+        for first in T.serial(0, self.steps, step=loads, unroll=False):
+            for at in T.unroll(self.vector_octets * loads):
+                row = T.meta_var(vector + at // loads * 8 + lane // 4)
+                column = T.meta_var(((first + at % loads) * 4 + lane % 4) * self.lanes)
+                inside = T.meta_var(T.And(row < self.n, column < self.dim))
+                vectors.load(theirs, at, address(self.vectors, row, column), inside)
+            for at in T.unroll(self.query_octets * loads):
+                step = T.meta_var(first + at % loads)
+                source = T.meta_var(self._fragment(query // 8 + at // loads, step, lane))
+                vectors.load(ours, at, source, step < self.steps)
+            for step in T.unroll(loads):
+                for o in T.unroll(self.vector_octets):
+                    self._convert(theirs, o * loads + step, factors[o, 0])
+                for tile in T.unroll(sums.shape[0] // 4):
+                    a = T.meta_var(tile // self.query_octets * 2 * loads + step)
+                    self._add_step(
+                        sums, 4 * tile, theirs, a, ours, tile % self.query_octets * loads + step
+                    )
+
+    def _add_step(self, sums: Any, at: Any, theirs: Any, a: Any, ours: Any, b: Any) -> None:
+        """Tensor cores round towards zero, so they add up one step and no more."""
+        kind, below = "bf16" if self.dtype == "bf16" else "f16", a + self.config.loads
+        part = T.alloc_local((4,), "float32")
+        four, before = [part[c] for c in range(4)], [T.float32(0)] * 4
+        for i, j in ((2, 0), (0, 2), (0, 0)) if self.dtype == "fp32" else ((0, 0), (2, 2)):
+            mma = T.ptx[f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"]
+            rows = theirs[a, i], theirs[below, i], theirs[a, i + 1], theirs[below, i + 1]
+            T.evaluate(mma(*four, *rows, ours[b, j], ours[b, j + 1], *before))
+            before = four
+        for c in range(4):
+            T.buffer_store(sums, sums[at + c] + part[c], [at + c])

@@ -1,0 +1,90 @@
+"""The dot product: blocks stride over the vectors, and a second launch adds up their sums."""
+
+import operator
+from typing import Any
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from tuner.ops import Workload
+from tuner.schedules.cuda.ptx import arithmetic as finish, pdl as launch, vectors
+from tuner.schedules.cuda.sm90.dot.space import HopperDotConfig
+from tuner.schedules.cuda.ptx.memory import View, address, argument, size
+from tuner.schedules.cuda.collective.block_reduce import Team, across_lanes
+
+
+def trace(config: HopperDotConfig, workload: Workload) -> tirx.PrimFunc:
+    dtype, lanes, n = workload.dtype, vectors.lanes(workload.dtype), size("n")
+    blocks, threads, count = config.blocks, config.threads, config.vectors
+
+    def place(tensor: Any, vector: Any) -> Any:
+        return address(View(tensor.data, (n // lanes, lanes), tensor.dtype), vector, 0)
+
+    @T.inline
+    def store(out: Any, total: Any) -> None:
+        word: T.uint32 = T.reinterpret("uint32", total)
+        if dtype != "fp32":
+            finish.round_pair(word, word, word, dtype)
+        T.ptx[f"st.global.b{128 // lanes}"](out.ptr_to([0]), word)
+
+    @T.inline
+    def sum_parts(x: Any, y: Any, out: Any, scratch: Any) -> None:
+        with T.attr({"tirx.device_entry": True}):
+            block = T.cta_id([blocks])
+            thread = T.thread_id([threads])
+            pool = T.SMEMPool()
+            team = Team(pool, threads, threads, 1, 1, "float32")
+            pool.commit()
+            launch.take_over(config.early_start)
+            words, total = T.alloc_local((2 * count, 4), "uint32"), T.alloc_local((1,), "float32")
+            total[0] = T.float32(0)
+            span = T.meta_var(threads * count)
+            for first in T.serial(
+                block * span + thread, n // lanes, step=blocks * span, unroll=False
+            ):
+                for v in T.unroll(count):
+                    own = T.meta_var(first + v * threads)
+                    vectors.load(words, v, place(x, own), own < n // lanes)
+                    vectors.load(words, count + v, place(y, own), own < n // lanes)
+                part: T.float32 = T.float32(0)
+                for at in T.unroll(count * lanes):
+                    v, i = T.meta_var((at // lanes, at % lanes))
+                    part += vectors.value(words, v, i, dtype) * vectors.value(
+                        words, count + v, i, dtype
+                    )
+                total[0] += part
+            team.reduce(total, 0, operator.add, T.float32(0), thread)
+            if thread == 0:
+                if blocks > 1:
+                    T.ptx["st.global.f32"](scratch.ptr_to([block * 4]), total[0])
+                else:
+                    store(out, total[0])
+
+    @T.inline
+    def sum_blocks(out: Any, scratch: Any) -> None:
+        with T.attr({"tirx.device_entry": True}):
+            T.cta_id([1])
+            lane = T.thread_id([32])
+            launch.take_over(config.early_start)
+            laps = T.meta_var(-(-blocks // 32))
+            parts, total = T.alloc_local((laps,), "float32"), T.alloc_local((1,), "float32")
+            for lap in T.unroll(laps):
+                T.ptx["ld.global.f32"](parts[lap], scratch.ptr_to([(lap * 32 + lane) % blocks * 4]))
+            total[0] = T.float32(0)
+            for lap in T.unroll(laps):
+                total[0] += parts[lap]
+            across_lanes(total, min(blocks, 32), operator.add)
+            if lane == 0:
+                store(out, total[0])
+
+    @T.prim_func
+    def main(x_: T.handle, y_: T.handle, out_: T.handle, scratch_: T.handle) -> None:
+        x = argument("x", x_, (n,), dtype)
+        y = argument("y", y_, (n,), dtype)
+        out = argument("out", out_, (1,), dtype, align=16 // lanes)
+        scratch = argument("scratch", scratch_, (4 * blocks,), "int8")
+        sum_parts(x, y, out, scratch)
+        if blocks > 1:
+            sum_blocks(out, scratch)
+
+    return launch.entry(main, workload, config.early_start, ["scratch"] * (blocks > 1))

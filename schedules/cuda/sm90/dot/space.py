@@ -1,0 +1,72 @@
+"""The space of the dot product on Hopper."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tuner.ops import Operand, Workload, get_operator
+from tuner.schedules.device import Device
+from tuner.schedules.cuda.sm90.gemm import base
+from tuner.schedules.cuda.sm90.base import VectorRows
+from tuner.schedules.knobs import Config, knob
+from tuner.schedules.common.tiling import ceil_div, slowest
+
+if TYPE_CHECKING:
+    from tvm.tirx import PrimFunc
+
+
+@dataclass(frozen=True)
+class HopperDotConfig(Config):
+    blocks: int = knob(1, 8, 32, 128, 256, 512, 1024)  # more than one needs a second launch
+    threads: int = knob(128, 256, 512, 1024)
+    vectors: int = knob(1, 2, 4)  # of each operand, that a thread has in flight
+    early_start: bool = knob(False, True)  # programmatic dependent launch
+
+
+def _trips(config: HopperDotConfig, workload: Workload) -> float:
+    return (
+        get_operator("dot").traffic(workload)
+        / 32
+        / (config.blocks * config.threads * config.vectors)
+    )
+
+
+class HopperDot(VectorRows[HopperDotConfig]):
+    summary = "sm_90, a multiple of 16 bytes: each block's sum, and then theirs in a fixed order"
+    config_type = HopperDotConfig
+    sources = (__name__, "tuner.schedules.cuda.sm90.dot.kernel", *VectorRows.shared_parts)
+
+    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        return operand.name == "out" or super().takes_layout(operand, strides, misalignment)
+
+    def waste(self, config: HopperDotConfig, workload: Workload, device: Device) -> str | None:
+        if (
+            _trips(config, workload) <= 0.5
+            and config.blocks * config.threads * config.vectors > 128
+        ):
+            return "half of the loads lie beyond the end"
+        return None
+
+    def features(
+        self, config: HopperDotConfig, workload: Workload, device: Device
+    ) -> Mapping[str, float]:
+        waves = ceil_div(config.blocks * config.threads, device.units * 2048)
+        traffic, busy = get_operator(self.op).traffic(workload), min(config.blocks, device.units)
+        rate = min(base.MEMORY_BYTES_PER_US, busy * base.L2_BYTES_PER_CYCLE * base.CYCLES_PER_US)
+        launches = base.launch_us(config.early_start) - 1 + 1.2 * (config.blocks > 1)
+        return {
+            "estimate_us": launches
+            + slowest(waves * _trips(config, workload) * 0.6, traffic / rate)
+        }
+
+    def scratch_bytes(
+        self, config: HopperDotConfig, workload: Workload, device: Device
+    ) -> int | None:
+        return 4 * config.blocks if config.blocks > 1 else None
+
+    def trace(self, config: HopperDotConfig, workload: Workload, device: Device) -> PrimFunc:
+        from tuner.schedules.cuda.sm90.dot.kernel import trace
+
+        return trace(config, workload)

@@ -1,0 +1,82 @@
+"""The space of the elementwise operators on Hopper, which move 16 bytes at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tuner.ops import Operand, Workload, get_operator
+from tuner.ops.core.dtypes import DTYPES
+from tuner.schedules.device import Device
+from tuner.schedules.common.elementwise import ElementwiseTemplate
+from tuner.schedules.cuda.sm90.gemm import base
+from tuner.schedules.knobs import Config, knob
+from tuner.schedules.common.tiling import ceil_div, extents, slowest
+
+if TYPE_CHECKING:
+    from tvm.tirx import PrimFunc
+
+
+@dataclass(frozen=True)
+class HopperElementwiseConfig(Config):
+    threads: int = knob(64, 128, 256, 512)
+    vectors: int = knob(1, 2, 4)  # of each operand, that a thread has in flight
+    early_start: bool = knob(False, True)  # programmatic dependent launch
+
+
+def _vectors(workload: Workload) -> float:
+    """In a row."""
+    return extents(workload)[1] * DTYPES[workload.dtype].itemsize / 16
+
+
+class HopperElementwise(ElementwiseTemplate[HopperElementwiseConfig]):
+    family = "hopper"
+    summary = (
+        "sm_90, rows that are multiples of 16 bytes: vector loads, all ahead of the arithmetic"
+    )
+    targets = ("cuda",)
+    pipeline = "tirx"
+    config_type = HopperElementwiseConfig
+    packages = ("apache-tvm", "nvrtc")
+    sources = (
+        __name__,
+        "tuner.schedules.cuda.sm90.elementwise.kernel",
+        "tuner.schedules.cuda.ptx.vectors",
+        *ElementwiseTemplate.shared_parts,
+        *base.HopperTemplate.shared_parts,
+    )
+
+    def applies(self, workload: Workload, device: Device) -> bool:
+        (rows, width), vectors = extents(workload), _vectors(workload)
+        fits = max(width, rows * vectors) <= base.MAX_SIZE - 2048
+        return device.capability == 90 and vectors.is_integer() and fits
+
+    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        apart = strides[0] if len(strides) == 2 and operand.shape[0] > 1 else 0
+        aligned = misalignment == apart * DTYPES[operand.dtype].itemsize % 16 == 0
+        return aligned and apart < 2**31 and super().takes_layout(operand, strides, misalignment)
+
+    def features(
+        self, config: HopperElementwiseConfig, workload: Workload, device: Device
+    ) -> Mapping[str, float]:
+        vectors = extents(workload)[0] * int(_vectors(workload))
+        per_sm = ceil_div(ceil_div(vectors, config.threads * config.vectors), device.units)
+        op = get_operator(self.op)
+        own_flops = op.flops(workload) / vectors * per_sm * config.threads * config.vectors
+        memory_us = op.traffic(workload) / base.MEMORY_BYTES_PER_US
+        return {
+            "blocks_per_sm": per_sm,
+            "estimate_us": base.launch_us(config.early_start)
+            + slowest(own_flops / 128 / base.CYCLES_PER_US, memory_us, per_sm / 40),
+        }
+
+    def cuda_arch(self, device: Device) -> str:
+        return "sm_90a"
+
+    def trace(
+        self, config: HopperElementwiseConfig, workload: Workload, device: Device
+    ) -> PrimFunc:
+        from tuner.schedules.cuda.sm90.elementwise.kernel import trace
+
+        return trace(config, workload)

@@ -1,0 +1,171 @@
+"""What the Hopper GEMM templates have in common."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import ClassVar
+
+from tuner.ops import Operand, Workload
+from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.gemm.op import mnk
+from tuner.ops.gemm.options import GemmSpec, spec_of
+from tuner.ops.weights.sparse.patterns import step_k
+from tuner.ops.weights.sparse.format import BLOCK_ROWS, block_of
+from tuner.schedules.device import Device
+from tuner.schedules.common.gemm import GemmTemplate
+from tuner.schedules.template import C, is_contiguous
+from tuner.schedules.common.tiling import ceil_div
+
+ROW_BYTES = 128  # of a row of a stage, as wgmma reads it: the width of the widest swizzle
+SHARED_BYTES = 227 * 1024  # the most that a block may have
+TMA_ALIGNMENT = 16  # bytes, for a matrix's address and for its row stride
+MAX_SIZE = 2**31 - 1024  # TMA coordinates are int32, and a cluster reaches up to 1024 past the edge
+
+# For the estimates, as measured on an H100 SXM under load.
+CYCLES_PER_US = 1600
+MEMORY_BYTES_PER_US = 2.9e6
+L2_BYTES_PER_CYCLE = 48  # into one SM
+LOAD_CYCLES = 1650  # from issuing a load to its stage being free again
+
+_RING_PARTS = (
+    "block_scales", "lifting", "mainloop", "ring", "sparse_mainloop", "sparse_wgmma", "tma",
+    "wgmma", "widening",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Box:
+    """One store of the epilogue."""
+
+    first: int  # the first column of sums in it
+    rows: int  # of y
+    width: int  # bytes in each
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.width
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """What a workload's types make of the stages between TMA and wgmma."""
+
+    loaded_bytes: int  # of each row of x in a stage
+    w_bytes: int  # likewise
+    promotes: bool  # fp8: sums leave the tensor cores' 14 bits for fp32 after 128 products
+    widens: bool  # dense fp4: each stage is rewritten as int8
+    in_registers: bool  # sparse fp4: w is widened there, and x while it is lifted
+    blocked: bool  # each stage brings its scales
+    sparse: bool
+    out_bytes: int
+
+    def stage_bytes(self, tile_m: int, tile_n: int) -> int:
+        return tile_m * self.loaded_bytes + tile_n * self.w_bytes
+
+    def shared_bytes(self, stages: int, tile_m: int, tile_n: int) -> int:
+        """Two barriers go with each stage."""
+        scales = (tile_m + 4) * 4 * self.blocked
+        widened = 2 * (tile_m + tile_n) * ROW_BYTES * self.widens
+        return stages * (self.stage_bytes(tile_m, tile_n) + 16 + scales) + widened
+
+    def stage_cycles(self, a_rows: int, b_rows: int, warpgroups: int) -> tuple[float, ...]:
+        """What one stage takes in the tensor cores, in shared memory, and in one warpgroup."""
+        slabs = a_rows // 64
+        if self.sparse:
+            own = b_rows * 0.7 + 220 if self.promotes else 170 + 100 * self.in_registers
+            return slabs * b_rows, slabs * (32 + b_rows), slabs / warpgroups * own
+        multiply, read = slabs * b_rows * 2, slabs * (64 + b_rows) * 1.25
+        if self.widens:
+            return multiply, read, (a_rows + b_rows) * 2.5 + 150
+        return multiply, read, self.promotes * slabs / warpgroups * (b_rows * 2.8 + 120)
+
+
+@cache
+def pipeline_for(spec: GemmSpec) -> Pipeline:
+    widens = spec.dtype == "fp4" and not spec.sparse
+    loaded_bytes = ROW_BYTES // (1 + widens)
+    return Pipeline(
+        loaded_bytes=loaded_bytes,
+        w_bytes=block_of(spec.dtype).nbytes // BLOCK_ROWS if spec.sparse else loaded_bytes,
+        promotes=spec.dtype == "fp8" and not spec.fast_accum,
+        widens=widens,
+        in_registers=spec.dtype == "fp4" and spec.sparse,
+        blocked=spec.blocked,
+        sparse=spec.sparse,
+        out_bytes=DTYPES[spec.out_dtype].itemsize,
+    )
+
+
+@lru_cache(64)
+def steps_of(workload: Workload) -> int:
+    """Stages that cover K."""
+    spec, k = spec_of(workload), mnk(workload)[2]
+    return ceil_div(spec.pattern.lifted_k(k, spec.dtype) if spec.sparse else k, step_k(spec.dtype))
+
+
+def pipeline_of(workload: Workload) -> Pipeline:
+    return pipeline_for(spec_of(workload))
+
+
+def usable_sms(sms: int, cluster: int) -> int:
+    """Clusters do not cross GPCs, whose leftover SMs fit none of more than two blocks."""
+    return sms if cluster <= 2 else max(int(sms * 0.92), 1)
+
+
+def load_cycles(x_bytes: int, x_sharers: int, w_bytes: int, w_sharers: int) -> float:
+    """For L2 to deliver a stage under multicast; fitted to measured trials.
+
+    x costs a third of what w does, byte for byte: w comes cold from memory, and x does not.
+    """
+    return float(x_bytes / x_sharers / 3 + w_bytes / w_sharers**0.75) / 33
+
+
+def launch_us(early_start: bool) -> float:
+    return 2 if early_start else 3
+
+
+class HopperTemplate(GemmTemplate[C]):
+    """A product on tensor cores, of operands whose rows lie on multiples of 16 bytes."""
+
+    targets = ("cuda",)
+    pipeline = "tirx"
+    packages = ("apache-tvm", "nvrtc")
+    shared_parts: ClassVar = (
+        __name__,
+        "tuner.ops.tir.expressions",
+        "tuner.schedules.common.gemm",
+        "tuner.schedules.cuda.ptx.arithmetic",
+        "tuner.schedules.cuda.ptx.pdl",
+        "tuner.schedules.cuda.ptx.memory",
+        "tuner.schedules.toolchain.build",
+        "tuner.schedules.toolchain.nvrtc",
+    )
+    ring_parts: ClassVar = (
+        "tuner.ops.weights.sparse.format",
+        *(f"tuner.schedules.cuda.sm90.{name}" for name in _RING_PARTS),
+    )
+    sparse: ClassVar[bool] = False  # whether it is for sparse weights, or for dense ones
+
+    def applies(self, workload: Workload, device: Device) -> bool:
+        (m, n, k), spec = mnk(workload), spec_of(workload)
+        return (
+            device.capability == 90
+            and spec.sparse == self.sparse
+            and (spec.dtype != "fp32" or spec.allow_tf32)
+            and n * DTYPES[spec.out_dtype].bits % (8 * TMA_ALIGNMENT) == 0
+            and k * DTYPES[spec.dtype].bits % (8 * TMA_ALIGNMENT) == 0
+            and max(m, n, k, ceil_div(m, 8) * ceil_div(n, 8)) <= MAX_SIZE  # blocks are int32 too
+        )
+
+    def takes_matrix(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        if misalignment:
+            return False
+        if operand.name not in ("x", "w") or operand.shape[0] == 1:
+            return is_contiguous(operand.shape, strides)
+        row, column = strides
+        row_bytes = row * DTYPES[operand.dtype].itemsize
+        return column == 1 and operand.shape[1] <= row < 2**31 and row_bytes % TMA_ALIGNMENT == 0
+
+    def cuda_arch(self, device: Device) -> str:
+        return "sm_90a"

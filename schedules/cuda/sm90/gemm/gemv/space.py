@@ -1,0 +1,91 @@
+"""The space of the Hopper GEMM for a handful of rows, which streams w straight into registers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tuner.ops import Workload, get_operator
+from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.gemm.op import mnk
+from tuner.ops.gemm.options import spec_of
+from tuner.schedules.device import Device
+from tuner.schedules.cuda.sm90.gemm import base
+from tuner.schedules.cuda.sm90.gemm.base import HopperTemplate
+from tuner.schedules.knobs import Config, knob
+from tuner.schedules.common.tiling import ceil_div, slowest
+
+if TYPE_CHECKING:
+    from tvm.tirx import PrimFunc
+
+LOAD_BYTES = 64  # of each row, by one instruction of a warp
+MOST_ROWS = 16  # that the search tries it for; each further tile_m reads all of w again
+
+
+@dataclass(frozen=True)
+class GemvConfig(Config):
+    tile_m: int = knob(8, 16)
+    tile_n: int = knob(16, 32)  # rows of w for one block
+    warps: int = knob(2, 4, 8, 16)  # they take turns along K
+    loads: int = knob(2, 4, 8)  # that a thread has in flight for each row
+    evict_w: bool = knob(False, True)  # w is the first to leave L2
+    early_start: bool = knob(False, True)  # programmatic dependent launch
+
+    @property
+    def registers(self) -> int:
+        return (self.tile_m + self.tile_n) // 2 * self.loads + 32
+
+
+class HopperGemv(HopperTemplate[GemvConfig]):
+    name = "hopper.gemv"
+    summary = "sm_90, up to 16 rows: w streams into registers, with no ring and no cluster"
+    config_type = GemvConfig
+    sources = (__name__, "tuner.schedules.cuda.sm90.gemm.gemv.kernel", *HopperTemplate.shared_parts)
+
+    def applies(self, workload: Workload, device: Device) -> bool:
+        spec = spec_of(workload)
+        return (
+            super().applies(workload, device)
+            and spec.dtype not in ("fp32", "fp4")
+            and not spec.blocked
+        )
+
+    def flaw(self, config: GemvConfig, workload: Workload, device: Device) -> str | None:
+        if config.registers > min(65536 // (32 * config.warps), 200):
+            return "the loads in flight do not fit in registers"
+        return None
+
+    def waste(self, config: GemvConfig, workload: Workload, device: Device) -> str | None:
+        m, _, k = mnk(workload)
+        if m > MOST_ROWS or config.tile_m != (8 if m <= 8 else 16):
+            return "the tile is not the smallest that covers M"
+        span, row = config.warps * config.loads * LOAD_BYTES, k * DTYPES[workload.dtype].itemsize
+        if span > 4 * LOAD_BYTES and span >= 2 * row:
+            return "half of the loads lie beyond K"
+        return None
+
+    def features(
+        self, config: GemvConfig, workload: Workload, device: Device
+    ) -> Mapping[str, float]:
+        m, n, k = mnk(workload)
+        blocks = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n)
+        resident = min(65536 // (32 * config.warps * config.registers), 64 // config.warps)
+        span = config.warps * config.loads * LOAD_BYTES
+        trips = ceil_div(k * DTYPES[workload.dtype].itemsize, span)
+        waves = ceil_div(blocks, device.units * resident)
+        memory_us = get_operator(self.op).traffic(workload) / base.MEMORY_BYTES_PER_US
+        return {
+            "waves": waves,
+            "blocks_per_sm": blocks / device.units,
+            "resident_blocks": resident,
+            "bytes_in_flight": min(blocks, device.units * resident) * span * config.tile_n,
+            "estimate_us": base.launch_us(config.early_start)
+            - 1  # it has no ring to fill
+            + slowest(waves * (trips * 0.7 + 0.2), memory_us * (1 + m / config.tile_n / 8)),
+        }
+
+    def trace(self, config: GemvConfig, workload: Workload, device: Device) -> PrimFunc:
+        from tuner.schedules.cuda.sm90.gemm.gemv.kernel import trace
+
+        return trace(config, workload)

@@ -1,0 +1,80 @@
+"""Lifting for the sliding patterns: a window is two neighbouring pairs of values."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm.script import tirx as T
+
+from tuner.ops.core.dtypes import DTYPES
+from tuner.schedules.cuda.ptx import pdl as launch, tma
+from tuner.schedules.cuda.sm90.gemm.mainloop import fp4 as widening
+from tuner.schedules.cuda.sm90.gemm.base import ROW_BYTES
+from tuner.schedules.cuda.ptx.memory import Operands, address
+
+THREADS = 128
+
+
+@T.inline
+def gather(
+    words: Any, first: Any, windows: Any, pairs: Any, bits: int, space: str, at: Callable[..., Any]
+) -> None:
+    """Fill `words` with a lifted row's windows, from number `first` on.
+
+    A group has `windows` of them. The row has `pairs` pairs of `bits` each, and `at` gives the
+    address of one in the state `space`.
+    """
+    group: T.int32 = T.truncdiv(first, windows)
+    place: T.int32 = first - group * windows
+    pair = T.local_scalar("uint32")
+    for word in T.unroll(words.shape[0]):
+        words[word] = T.uint32(0)
+    for i in T.unroll(words.shape[0] * 32 // bits):
+        source: T.let = first + i // 2 + group + i % 2
+        pair = T.uint32(0)
+        T.ptx[f"ld.{space}.b{bits}"](pair, at(source), pred=source < pairs, preserve_dst=True)
+        words[i * bits // 32] |= pair << T.cast(i * bits % 32, "uint32")
+        if i % 2 == 1:
+            group = group + T.cast(place == windows - 1, "int32")
+            place = T.Select(place == windows - 1, 0, place + 1)
+
+
+@T.inline
+def _lift(io: Operands, windows: Any, early_start: bool) -> None:
+    """A kernel of its own. Each thread writes 16 bytes of the scratch, where fp4 is widened."""
+    dtype, vectors = T.meta_var((DTYPES[io.spec.dtype], io.steps * (ROW_BYTES // 16)))
+    per_row = T.meta_var(T.truncdiv(vectors - 1, THREADS) + 1)
+    pair = T.meta_var(2 // dtype.per_element)  # in elements
+    with T.attr({"tirx.device_entry": True}):
+        block = T.cta_id([io.m * per_row])
+        thread = T.thread_id([THREADS])
+        row: T.int32 = T.truncdiv(block, per_row)
+        vector: T.int32 = (block - row * per_row) * THREADS + thread
+        launch.take_over(early_start)
+        words, wide = (
+            T.alloc_local((4 // dtype.per_element,), "uint32"),
+            T.alloc_local((4,), "uint32"),
+        )
+        if vector < vectors:
+            gather(
+                words, vector * (4 // dtype.itemsize), windows, io.stored_k // pair, 2 * dtype.bits,
+                "global", lambda source: address(io.x, row, source * pair),
+            )  # fmt: skip
+            for i in T.unroll(4):
+                if io.spec.dtype == "fp4":
+                    widening.four(wide[i], words[i // 2] >> T.cast(i % 2 * 16, "uint32"))
+                else:
+                    wide[i] = words[i]
+            to = T.meta_var(address(io.lifted, row, vector * (16 // dtype.itemsize)))
+            T.ptx["st.global.v4.b32"](to, *[wide[i] for i in range(4)])
+
+
+@T.inline
+def encode_x(x_map: Any, io: Operands, windows: Any, rows: int, early_start: bool) -> None:
+    """On the host: describe x, or, if a group has `windows`, lift it and describe the result."""
+    if not io.spec.sparse:
+        tma.encode(x_map, io.x, rows, io.pipeline.loaded_bytes, io.spec.allow_tf32)
+    elif windows == 0:
+        tma.encode(x_map, io.x, rows, ROW_BYTES)
+    else:
+        tma.encode(x_map, io.lifted, rows, ROW_BYTES)
+        _lift(io, windows, early_start)

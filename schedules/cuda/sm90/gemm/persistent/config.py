@@ -1,0 +1,107 @@
+"""The knobs of the persistent Hopper GEMMs, and what follows from them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+from tuner.schedules.cuda.sm90.gemm import base
+from tuner.schedules.cuda.sm90.gemm.base import ROW_BYTES, Box, Pipeline
+from tuner.schedules.knobs import Config, knob
+
+STAGES = (3, 4, 5, 6, 7, 8, 9, 10, 12, 16)
+
+
+@dataclass(frozen=True)
+class HopperGemmConfig(Config):
+    tile_m: int = knob(64, 128, 256)
+    tile_n: int = knob(*range(16, 257, 16))
+    stages: int = knob(*STAGES)
+    cluster_m: int = knob(1, 2, 4)  # blocks stacked along M; they share a tile of w by multicast
+    cluster_n: int = knob(1, 2, 4)  # blocks side by side along N; they share a tile of x
+    # Rasterisation: this many rows of clusters go down each column before the next column starts,
+    # so that tiles in flight together share their operands in L2.
+    group: int = knob(1, 4, 8, 16)
+    ping_pong: bool = knob(False, True)  # two consumers take turns at tiles, not halves of one
+    evict_w: bool = knob(False, True)  # w is the first to leave L2
+    early_start: bool = knob(False, True)  # programmatic dependent launch
+
+    @property
+    def family(self) -> tuple[int, ...]:
+        return self.tile_m, self.tile_n
+
+    @property
+    def rows(self) -> int:
+        """Of a tile's sums, as wgmma lays them out."""
+        return self.tile_m
+
+    @property
+    def columns(self) -> int:
+        return self.tile_m + self.tile_n - self.rows
+
+    @property
+    def cluster(self) -> int:
+        return self.cluster_m * self.cluster_n
+
+    @property
+    def consumers(self) -> int:
+        """Warpgroups that multiply."""
+        return 2 if self.ping_pong else min(self.rows // 64, 2)
+
+    @property
+    def slabs(self) -> int:
+        """Instructions of 64 rows that cover one consumer's part of a tile."""
+        return self.rows // 64 // (1 if self.ping_pong else self.consumers)
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether registers hold the fp8 sums of two stages."""
+        return self.slabs == 1 and self.columns <= 128
+
+    def slots(self, sms: int) -> int:
+        """Clusters that run at once."""
+        return max(base.usable_sms(sms, self.cluster) // self.cluster, 1)
+
+    def boxes(self, pipeline: Pipeline) -> list[Box]:
+        """The stores that cover a slab: for each warp, 128 bytes at a time and then the rest."""
+        whole = self.tile_n * pipeline.out_bytes
+        return [
+            Box(byte // pipeline.out_bytes, 16, min(whole - byte, ROW_BYTES))
+            for byte in range(0, whole, ROW_BYTES)
+        ]
+
+    def store_slots(self, pipeline: Pipeline) -> int:
+        """Boxes that can wait in shared memory: the whole tile's, if the stages leave room."""
+        return _budget(self, pipeline)[0]
+
+    def shared_bytes(self, pipeline: Pipeline) -> int:
+        return _budget(self, pipeline)[1]
+
+
+@dataclass(frozen=True)
+class SparseGemmConfig(HopperGemmConfig):
+    """w gives the sums their rows, so the two sides of the tile change places."""
+
+    tile_m: int = knob(*range(16, 257, 16))
+    tile_n: int = knob(64, 128, 256)
+
+    @property
+    def rows(self) -> int:
+        return self.tile_n
+
+    def boxes(self, pipeline: Pipeline) -> list[Box]:
+        """For each warpgroup, and of 4 KB at most."""
+        rows = math.gcd(self.tile_m, 64 // pipeline.out_bytes)
+        return [Box(row, rows, 64 * pipeline.out_bytes) for row in range(0, self.tile_m, rows)]
+
+
+@cache
+def _budget(config: HopperGemmConfig, pipeline: Pipeline) -> tuple[int, int]:
+    boxes = config.boxes(pipeline)
+    slot = boxes[0].nbytes * config.consumers * (1 if pipeline.sparse else 4)
+    ring = pipeline.shared_bytes(config.stages, config.tile_m, config.tile_n)
+    # A lone consumer keeps few, since it may be leaving room for the next call's block.
+    wanted = len(boxes) * config.slabs if config.consumers == 2 else min(len(boxes), 2)
+    count = max(min(wanted, (base.SHARED_BYTES - ring) // slot), 1)
+    return count, ring + count * slot

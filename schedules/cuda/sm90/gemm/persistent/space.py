@@ -1,0 +1,177 @@
+"""The Hopper GEMM's space."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cache
+from math import gcd
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tuner.ops import Workload, get_operator
+from tuner.ops.gemm.op import mnk
+from tuner.ops.gemm.options import BLOCK
+from tuner.schedules.device import Device
+from tuner.schedules.cuda.sm90.gemm import base
+from tuner.schedules.cuda.sm90.gemm.base import HopperTemplate, Pipeline, pipeline_of, steps_of
+from tuner.schedules.cuda.sm90.gemm.persistent.config import STAGES, HopperGemmConfig
+from tuner.schedules.common.tiling import ceil_div, oversized, slowest, tile_features
+
+if TYPE_CHECKING:
+    from tvm.tirx import PrimFunc
+
+_MOST_SIFTED = 1024
+_SIFTED: dict[Hashable, list[HopperGemmConfig]] = {}
+
+
+@cache
+def _flaw(config: HopperGemmConfig, pipeline: Pipeline, sms: int, shared_bytes: int) -> str | None:
+    if (config.slabs + pipeline.promotes) * config.columns // 2 + 24 * pipeline.in_registers > 192:
+        return "the sums do not fit in registers"
+    if config.ping_pong and (pipeline.promotes or pipeline.widens):
+        return "both consumers must work on each stage to keep the tensor cores busy"
+    if pipeline.blocked and config.tile_n - gcd(config.tile_n, BLOCK) > BLOCK:
+        return "a tile would span three of w's blocks"
+    if config.cluster > min(sms, 8):
+        return "a cluster has at most eight blocks, each on an SM of its own"
+    if config.shared_bytes(pipeline) > shared_bytes:
+        return "the stages do not fit in shared memory"
+    return None
+
+
+def _waste(config: HopperGemmConfig, pipeline: Pipeline) -> str | None:
+    """The pruning rules that hold at every size."""
+    if not config.early_start:
+        return "the next call starts only after the last load, so it cannot get in the way"
+    if config.evict_w and config.group > 1:
+        return "a group has several rows of tiles, which all need w"
+    if config.group > 1 and config.group * config.tile_m * config.cluster_m not in range(768, 2049):
+        return "a wave that is far from square reads more from memory"
+    ring = pipeline.shared_bytes(config.stages, config.tile_m, config.tile_n)
+    share, deepest = ring / base.SHARED_BYTES, config.stages >= STAGES[-2]
+    if config.consumers == 2 and share * (1 + 2 / config.stages) < 1 and not deepest:
+        return "two more stages would fit, and hide more latency than the slots in their place"
+    leaves_half = 0.3 < share < 0.5 and config.shared_bytes(pipeline) < base.SHARED_BYTES / 2
+    if config.consumers == 1 and share < 0.6 and not deepest and not leaves_half:
+        return "shared memory left idle hides no latency, and holds no block of the next call"
+    return None
+
+
+@cache
+def _shortlist(kind: type[HopperGemmConfig], pipeline: Pipeline) -> list[HopperGemmConfig]:
+    return [
+        config
+        for config in kind.space()
+        if not _waste(config, pipeline) and not _flaw(config, pipeline, 8, base.SHARED_BYTES)
+    ]
+
+
+@cache
+def _step_cycles(config: HopperGemmConfig, pipeline: Pipeline) -> tuple[float, int, int]:
+    """What one stage takes, and its bytes of x and of w."""
+    x_bytes = pipeline.stage_bytes(config.tile_m, 0)
+    w_bytes = pipeline.stage_bytes(0, config.tile_n)
+    cycles = slowest(
+        *pipeline.stage_cycles(config.rows, config.columns, config.consumers),
+        base.load_cycles(x_bytes, config.cluster_n, w_bytes, config.cluster_m),
+        base.LOAD_CYCLES / (config.stages - 1),
+    )
+    return cycles, x_bytes, w_bytes
+
+
+class HopperGemm(HopperTemplate[HopperGemmConfig]):
+    name = "hopper.gemm"
+    summary = "sm_90: persistent, warp-specialised, TMA and wgmma"
+    config_type = HopperGemmConfig
+    sources: ClassVar = (
+        __name__,
+        "tuner.schedules.cuda.collective.epilogue_store",
+        "tuner.schedules.cuda.sm90.gemm.persistent.config",
+        "tuner.schedules.cuda.sm90.gemm.persistent.kernel",
+        "tuner.schedules.cuda.collective.tile_scheduler",
+        "tuner.schedules.cuda.collective.epilogue",
+        *HopperTemplate.ring_parts,
+        *HopperTemplate.shared_parts,
+    )
+
+    def flaw(self, config: HopperGemmConfig, workload: Workload, device: Device) -> str | None:
+        return _flaw(config, pipeline_of(workload), device.units, device.shared_bytes)
+
+    def shortlist(self, workload: Workload, device: Device) -> Sequence[HopperGemmConfig]:
+        return _shortlist(self.config_type, pipeline_of(workload))
+
+    def configs(self, workload: Workload, device: Device) -> list[HopperGemmConfig]:
+        """Sifting takes long, and depends on neither K nor the pattern."""
+        if not self.applies(workload, device):
+            return []
+        key = self.config_type, mnk(workload)[:2], pipeline_of(workload), device
+        if key not in _SIFTED:
+            if len(_SIFTED) >= _MOST_SIFTED:
+                _SIFTED.clear()
+            _SIFTED[key] = super().configs(workload, device)
+        return list(_SIFTED[key])
+
+    def waste(self, config: HopperGemmConfig, workload: Workload, device: Device) -> str | None:
+        m, n, _ = mnk(workload)
+        rows = ceil_div(m, config.tile_m * config.cluster_m)
+        columns = ceil_div(n, config.tile_n * config.cluster_n)
+        down, across = (n, m) if self.sparse else (m, n)
+        if config.rows > 64 and oversized(config.rows, config.rows // 2, down):
+            return "half of the tile is padding"
+        if config.columns > 16 and oversized(config.columns, config.columns - 16, across):
+            return "a narrower tile is enough"
+        if (
+            m <= (config.cluster_m - 1) * config.tile_m
+            or n <= (config.cluster_n - 1) * config.tile_n
+        ):
+            return "a block of every cluster would lie outside y"
+        one_wave = rows * columns <= config.slots(device.units)
+        if config.cluster > 4 and not one_wave:
+            return "the SMs that clusters of eight leave idle cost more than multicast saves"
+        if config.ping_pong and one_wave:
+            return "the second consumer would never get a tile"
+        if config.group > 1 and (one_wave or rows <= config.group // 2 - (config.group == 4)):
+            return "a smaller group puts the same tiles in flight together"
+        if config.evict_w and rows > 1:
+            return "another row of tiles still needs w"
+        return _waste(config, pipeline_of(workload))
+
+    def features(
+        self, config: HopperGemmConfig, workload: Workload, device: Device
+    ) -> Mapping[str, float]:
+        (m, n, _), pipeline, steps = mnk(workload), pipeline_of(workload), steps_of(workload)
+        span_m, span_n = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
+        slots = config.slots(device.units)
+        features = tile_features(workload, span_m, span_n, slots)
+        rows, columns = ceil_div(m, span_m), ceil_div(n, span_n)
+
+        step, x_bytes, w_bytes = _step_cycles(config, pipeline)
+        store = config.tile_m * config.tile_n * pipeline.out_bytes / 50 + 300
+        stores = 1.1 if config.ping_pong else features["waves"]  # that nothing hides
+        cycles = features["waves"] * steps * step + stores * store
+        cycles += 800 * (config.cluster > 1)  # to start a cluster, and to keep it in step
+
+        # Each wave reads its own rows of x and w from memory, unless L2 holds them all.
+        height = min(max(config.group, slots / columns), rows, slots)
+        width = min(slots / height, columns)
+        wave_bytes = steps * (
+            height * config.cluster_m * x_bytes + width * config.cluster_n * w_bytes
+        )
+        least = get_operator(self.op).traffic(workload)
+        traffic = (
+            least if least < device.cache_bytes else max(features["waves"] * wave_bytes, least)
+        )
+        return features | {
+            "shared_bytes": config.shared_bytes(pipeline),
+            "store_slots": config.store_slots(pipeline),
+            "traffic": traffic / least,
+            "estimate_us": base.launch_us(config.early_start)
+            + slowest(cycles / base.CYCLES_PER_US, traffic / base.MEMORY_BYTES_PER_US),
+        }
+
+    def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
+        return {**super().variant(workload, device), "sms": device.units}
+
+    def trace(self, config: HopperGemmConfig, workload: Workload, device: Device) -> PrimFunc:
+        from tuner.schedules.cuda.sm90.gemm.persistent.kernel import trace
+
+        return trace(config, workload, device.units)

@@ -1,0 +1,86 @@
+"""The space of the row operators on Hopper, which read a row once and keep it in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tuner.ops import Workload, get_operator
+from tuner.ops.core.dtypes import DTYPES
+from tuner.schedules.device import Device
+from tuner.schedules.cuda.sm90.gemm import base
+from tuner.schedules.cuda.sm90.base import VectorRows
+from tuner.schedules.knobs import Config, knob
+from tuner.schedules.common.tiling import ceil_div, extents, slowest
+
+if TYPE_CHECKING:
+    from tvm.tirx import PrimFunc
+
+
+@dataclass(frozen=True)
+class HopperRowsConfig(Config):
+    threads_per_row: int = knob(*(2**power for power in range(2, 11)))  # in each block
+    vectors: int = knob(1, 2, 3, 4, 6, 8)  # of 16 bytes, for each thread
+    cluster: int = knob(1, 2, 4, 8)  # blocks that share a row
+    early_start: bool = knob(False, True)  # programmatic dependent launch
+
+    @property
+    def threads(self) -> int:
+        return max(self.threads_per_row, 128)
+
+    def values(self, dtype: str) -> int:
+        """For each thread."""
+        return self.vectors * 16 // DTYPES[dtype].itemsize
+
+    def span(self, dtype: str) -> int:
+        return self.threads_per_row * self.cluster * self.values(dtype)
+
+
+class HopperRows(VectorRows[HopperRowsConfig]):
+    summary = "sm_90, to 262,144 wide: one read, into the registers of up to eight blocks"
+    config_type = HopperRowsConfig
+    sources = (__name__, "tuner.schedules.cuda.sm90.norm.kernel", *VectorRows.shared_parts)
+
+    def flaw(self, config: HopperRowsConfig, workload: Workload, device: Device) -> str | None:
+        if config.span(workload.dtype) < extents(workload)[1]:
+            return "the threads do not cover a row"
+        if config.threads * (config.values(workload.dtype) + 32) > 65536:
+            return "the values do not fit in registers"
+        if config.cluster > 1 and config.threads_per_row < config.threads:
+            return "a cluster's blocks each hold a part of one row"
+        return None
+
+    def waste(self, config: HopperRowsConfig, workload: Workload, device: Device) -> str | None:
+        least = config.threads_per_row * config.vectors * config.cluster == 4
+        if config.span(workload.dtype) >= 2 * extents(workload)[1] and not least:
+            return "half of the loads lie beyond the row"
+        return None
+
+    def features(
+        self, config: HopperRowsConfig, workload: Workload, device: Device
+    ) -> Mapping[str, float]:
+        (rows, width), op, values = (
+            extents(workload),
+            get_operator(self.op),
+            config.values(workload.dtype),
+        )
+        blocks = ceil_div(rows * config.threads_per_row, config.threads) * config.cluster
+        per_sm = ceil_div(blocks, base.usable_sms(device.units, config.cluster))
+        resident = min(65536 // (config.threads * (values + 32)), 2048 // config.threads)
+        cycles = per_sm * config.threads * (values * op.flops(workload) / (rows * width) + 60) / 128
+        latency_us = ceil_div(per_sm, resident) * (1 + 0.7 * (config.cluster > 1))
+        memory_us = op.traffic(workload) / base.MEMORY_BYTES_PER_US
+        return {
+            "blocks_per_sm": per_sm,
+            "resident_blocks": resident,
+            "tile_waste": 1 - width / config.span(workload.dtype),
+            "estimate_us": base.launch_us(config.early_start)
+            - 1
+            + slowest(cycles / base.CYCLES_PER_US, latency_us, memory_us),
+        }
+
+    def trace(self, config: HopperRowsConfig, workload: Workload, device: Device) -> PrimFunc:
+        from tuner.schedules.cuda.sm90.norm.kernel import trace
+
+        return trace(config, workload)

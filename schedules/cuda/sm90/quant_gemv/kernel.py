@@ -1,0 +1,120 @@
+"""The quantised GEMV: each warp copies its own trips along K into a ring, and multiplies them."""
+
+from typing import Any
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from tuner.ops import Workload
+from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.quant_gemv.op import X_GROUP, format_of
+from tuner.ops.weights.ggml.formats import PANEL
+from tuner.schedules.cuda.ptx import arithmetic as finish, pdl as launch, tma
+from tuner.schedules.cuda.collective import pipeline as ring
+from tuner.schedules.cuda.ptx.memory import View, address, argument, evict_first, size
+from tuner.schedules.cuda.sm90.quant_gemv.space import TRIP, HopperQuantConfig
+from tuner.schedules.cuda.sm90.quant_gemv.products import Products
+
+
+def trace(config: HopperQuantConfig, workload: Workload) -> tirx.PrimFunc:
+    format, dtype = format_of(workload), workload.dtype
+    tile_m, tile_n, warps, stages = config.tile_m, config.tile_n, config.warps, config.stages
+    m, n, k, stored_panels, steps = map(size, ("m", "n", "k", "panels", "steps"))
+    rows, columns = T.truncdiv(m - 1, tile_m) + 1, T.truncdiv(n - 1, tile_n) + 1
+    trips, panels, trip_steps = T.truncdiv(k - 1, TRIP) + 1, tile_n // PANEL, TRIP // format.step
+    step_words = format.words * PANEL
+
+    def piece(w: Any, panel: Any, trip: Any) -> tuple[Any, Any]:
+        """Where a panel's trip lies, and its bytes. The last panel stands in for any beyond it."""
+        by_panel = View(w.data, (stored_panels, T.cast(steps, "int64") * step_words), w.dtype)
+        first = T.cast(trip, "int64") * trip_steps * step_words
+        count = T.min(steps - trip * trip_steps, trip_steps) * step_words * 4
+        return address(by_panel, T.min(panel, stored_panels - 1), first), count
+
+    @T.inline
+    def fill(rings: Any, full: Any, warp: Any, stage: Any, w: Any, first: Any, trip: Any) -> None:
+        """By one lane."""
+        barrier, nbytes = T.meta_var((full.ptr_to([warp, stage]), piece(w, first, trip)[1]))
+        policy = T.meta_var(evict_first() if config.evict_w else None)
+        T.ptx.mbarrier.arrive.expect_tx.shared.b64(barrier, T.cast(nbytes * panels, "uint32"))
+        for panel in T.unroll(panels):
+            to = T.meta_var(rings.ptr_to([warp, stage, panel, 0]))
+            tma.load_bytes(to, piece(w, first + panel, trip)[0], nbytes, barrier, None, policy)
+
+    def multiply(products: Products, rings: Any, warp: Any, stage: Any, trip: Any) -> None:
+        """x is loaded a round ahead."""
+
+        def word(row: Any, at: Any) -> Any:
+            return rings[warp, stage, row // PANEL, at * PANEL + row % PANEL]
+
+        span = products.spread * X_GROUP
+        for first in range(0, TRIP, span):
+            xs = products.round_x()
+            products.load_x(trip * TRIP + (first + span if first + span < TRIP else warps * TRIP))
+            products.add(xs, word, first, k - trip * TRIP)
+
+    @T.prim_func
+    def main(x_: T.handle, w_: T.handle, y_: T.handle) -> None:
+        x = argument("x", x_, (m, k), dtype)
+        w = argument("w", w_, (stored_panels, steps, format.words, PANEL), "int32")
+        y = argument("y", y_, (m, n), dtype, align=DTYPES[dtype].itemsize)
+        T.device_entry()
+        T.attr({"tirx.launch_bounds_min_blocks_per_sm": config.least_blocks})
+        block = T.cta_id([rows * columns])
+        warp = T.warp_id([warps])
+        lane = T.lane_id([32])
+        pool = T.SMEMPool()
+        rings = pool.alloc((warps, stages, panels, trip_steps * step_words), "int32", align=16)
+        partial = pool.alloc((warps, tile_m, tile_n + 4), "float32", align=16)
+        full = pool.alloc((warps, stages), "uint64", align=8)
+        pool.commit()
+        row: T.int32 = T.truncmod(block, rows) * tile_m
+        panel: T.int32 = T.truncdiv(block, rows) * panels
+
+        if lane == 0:
+            for s in T.unroll(stages):
+                T.ptx.mbarrier.init.shared.b64(full.ptr_to([warp, s]), T.uint32(1))
+            T.ptx.fence.mbarrier_init.release.cluster()
+        T.cuda.cta_sync()
+        if config.early_start:
+            if lane < stages * panels and warp + lane // panels * warps < trips:
+                ahead = T.meta_var(piece(w, panel + lane % panels, warp + lane // panels * warps))
+                tma.prefetch_bytes(*ahead)
+            launch.wait_for_previous()
+        for s in T.unroll(stages):
+            if lane == 0 and warp + s * warps < trips:
+                fill(rings, full, warp, s, w, panel, warp + s * warps)
+        T.cuda.warp_sync()
+
+        products = T.meta_var(Products(format, dtype, tile_m, tile_n, x, row, lane))
+        products.load_x(warp * TRIP)
+        for turn in T.serial(T.truncdiv(trips - warp + warps - 1, warps), unroll=False):
+            trip: T.int32 = turn * warps + warp
+            stage: T.int32 = T.truncmod(turn, stages)
+            if config.early_start:
+                if trip + stages * warps >= trips:
+                    launch.let_next_start()
+            ring.wait(full.ptr_to([warp, stage]), T.truncdiv(turn, stages) & 1)
+            multiply(products, rings, warp, stage, trip)
+            T.ptx.fence.proxy.async_.shared__cta()  # or the next copy may overtake a lane's loads
+            T.cuda.warp_sync()
+            if lane == 0 and trip + stages * warps < trips:
+                fill(rings, full, warp, stage, w, panel, trip + stages * warps)
+            T.cuda.warp_sync()
+        products.write(partial, warp)
+        T.cuda.cta_sync()
+
+        for lap in T.unroll(-(-tile_m * tile_n // (warps * 32))):
+            at = T.meta_var((lap * warps + warp) * 32 + lane)
+            i, j = T.meta_var((at // tile_n, at % tile_n))
+            if i < tile_m and row + i < m and panel * PANEL + j < n:
+                total: T.float32 = partial[0, i, j]
+                for other in T.unroll(1, warps):
+                    total += partial[other, i, j]
+                word: T.uint32 = T.reinterpret("uint32", total)
+                if dtype != "fp32":
+                    finish.round_pair(word, word, word, dtype)
+                to = T.meta_var(address(y, row + i, panel * PANEL + j))
+                T.ptx[f"st.global.b{DTYPES[dtype].bits}"](to, word)
+
+    return launch.entry(main, workload, config.early_start)

@@ -1,0 +1,175 @@
+"""Row quantisation in one pass: load a group, find its largest magnitude, divide and round."""
+
+from typing import Any
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from tuner.ops import Workload
+from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.tir.expressions import nearest_code, size_bits
+from tuner.ops.weights.sparse.patterns import PATTERNS
+from tuner.ops.quantize_rows.op import QuantizeSpec
+from tuner.ops.quantize_rows.declaration import scale_for
+from tuner.schedules.cuda.ptx import arithmetic as finish, pdl as launch
+from tuner.schedules.cuda.sm90.gemm.mainloop import lifting
+from tuner.schedules.cuda.ptx.memory import address, argument, size
+from tuner.schedules.cuda.sm90.quantize_rows.space import VECTOR, HopperQuantizeConfig
+
+
+@T.inline
+def _divide(ratios: Any, divisor: Any, bounded: bool) -> None:
+    """Rounded as a division is, by Markstein's correction of a product with the reciprocal.
+
+    Both sides are first scaled to put the divisor near 1, so that the remainder cannot underflow.
+    Unless they are `bounded`, ratios are cut to a size that saturates every code.
+    """
+    exponent: T.let = T.reinterpret("int32", divisor) >> 23
+    if exponent > 0 and exponent < 254:
+        power: T.float32 = T.reinterpret("float32", 254 - exponent << 23)
+        near_one: T.float32 = divisor * power
+        reciprocal: T.float32 = T.float32(1) / near_one
+        for i in T.unroll(VECTOR):
+            scaled: T.float32 = ratios[i] * power
+            if not bounded:
+                T.ptx["min.NaN.f32"](scaled, scaled, T.float32(1024))
+                T.ptx["max.NaN.f32"](scaled, scaled, T.float32(-1024))
+            guess: T.float32 = scaled * reciprocal
+            T.ptx.fma.rn.f32(ratios[i], guess, near_one, -scaled)
+            T.ptx.fma.rn.f32(ratios[i], -ratios[i], reciprocal, guess)
+    else:
+        for i in T.unroll(VECTOR):
+            ratios[i] = ratios[i] / divisor
+
+
+def trace(config: HopperQuantizeConfig, workload: Workload) -> tirx.PrimFunc:
+    spec = QuantizeSpec.of(workload)
+    source, target = DTYPES[spec.dtype], DTYPES[spec.out_dtype]
+    team, vectors, warps = config.threads_per_row, config.vectors, config.threads // 32
+    in_words, out_words = VECTOR * source.bits // 32, VECTOR * target.bits // 32
+    m, k = size("m"), size("k")
+    length = spec.group_size or k
+    groups = T.truncdiv(k - 1, length) + 1 if spec.group_size else 1
+
+    def value(words: Any, v: Any, i: Any) -> Any:
+        per_word = VECTOR // in_words
+        bits = words[v, i // per_word] >> T.cast(i % per_word * source.bits, "uint32")
+        return finish.widened(bits, spec.dtype)
+
+    @T.inline
+    def team_max(largest: Any, of_warps: Any, warp: Any, lane: Any) -> None:
+        other = T.local_scalar("int32")
+        for step in T.unroll(min(team, 32).bit_length() - 1):
+            distance = T.meta_var(T.cast(1 << step, "uint32"))
+            T.ptx.shfl_sync.bfly.b32(other, largest[0], distance, T.uint32(31), T.uint32(2**32 - 1))
+            largest[0] = T.max(largest[0], other)
+        if team > 32:
+            if lane == 0:
+                of_warps[warp] = largest[0]
+            T.cuda.cta_sync()
+            for i in T.unroll(team // 32):
+                largest[0] = T.max(largest[0], of_warps[warp - warp % (team // 32) + i])
+
+    @T.inline
+    def encode(packed: Any, ratios: Any) -> None:
+        for word in T.unroll(out_words):
+            packed[word] = T.uint32(0)
+        if spec.out_dtype == "fp8":
+            pair = T.local_scalar("uint16")
+            for i in T.unroll(VECTOR // 2):
+                T.ptx["cvt.rn.satfinite.e4m3x2.f32"](pair, ratios[2 * i + 1], ratios[2 * i])
+                packed[i // 2] |= T.cast(pair, "uint32") << T.cast(i % 2 * 16, "uint32")
+        else:
+            for i in T.unroll(VECTOR):
+                code = T.meta_var(nearest_code(ratios[i], spec.out_dtype) & (1 << target.bits) - 1)
+                packed[i * target.bits // 32] |= T.cast(code << i * target.bits % 32, "uint32")
+
+    @T.inline
+    def store_lifted(codes: Any, staged: Any, own: Any, row: Any, thread: Any) -> None:
+        """From the row's codes in shared memory, four windows at a time."""
+        words, pair = T.alloc_local((2 * out_words,), "uint32"), T.meta_var(2 // target.per_element)
+        for at in T.serial(thread % team, codes.shape[1] // (8 * pair), step=team):
+            lifting.gather(
+                words, at * 4, PATTERNS[spec.lift].windows, k // 2, 8 * pair, "shared",
+                lambda source: staged.ptr_to([own, source * pair]),
+            )  # fmt: skip
+            T.ptx[f"st.global.v{2 * out_words}.b32"](
+                address(codes, row, at * 8 * pair), *[words[i] for i in range(2 * out_words)]
+            )
+
+    @T.prim_func
+    def main(x_: T.handle, scale_: T.handle, codes_: T.handle, scales_: T.handle) -> None:
+        x = argument("x", x_, (m, k), spec.dtype)
+        scale = argument("scale", scale_, (size("given"),), "fp32")
+        codes = argument("codes", codes_, (m, size("stored_k")), spec.out_dtype)
+        scales = argument("scales", scales_, (m, size("groups")), "fp32", (size("s0"), size("s1")))
+        T.device_entry()
+        block = T.cta_id([T.truncdiv(m * groups - 1, config.threads // team) + 1])
+        warp = T.warp_id([warps])
+        lane = T.lane_id([32])
+        pool = T.SMEMPool()
+        of_warps = pool.alloc((warps,), "int32", align=16)
+        staged = T.meta_var(
+            pool.alloc(
+                (config.threads // team, config.span // target.per_element), "uint8", align=16
+            )
+            if spec.lifts
+            else None
+        )
+        pool.commit()
+        own = T.meta_var((warp * 32 + lane) // team)
+        group: T.int32 = block * (config.threads // team) + own
+        row: T.int32 = T.truncdiv(group, groups)
+        first: T.int32 = T.truncmod(group, groups) * length + (warp * 32 + lane) % team * VECTOR
+        end: T.int32 = T.Select(row < m, T.min((T.truncmod(group, groups) + 1) * length, k), 0)
+        if config.early_start:
+            launch.wait_for_previous()
+
+        words = T.alloc_local((vectors, in_words), "uint32")
+        for v in T.unroll(vectors):
+            for half in T.unroll(in_words // 4):
+                for i in T.unroll(4):
+                    words[v, half * 4 + i] = T.uint32(0)
+                at = T.meta_var(first + v * team * VECTOR)
+                T.ptx["ld.global.v4.b32"](
+                    *[words[v, half * 4 + i] for i in range(4)], address(x, row, at + half * 4),
+                    pred=at < end, preserve_dst=True,
+                )  # fmt: skip
+
+        if config.early_start:
+            launch.let_next_start()
+
+        divisor = T.alloc_local((1,), "float32")
+        if spec.computes_scale:
+            largest = T.alloc_local((1,), "int32")
+            largest[0] = 0
+            for i in T.unroll(vectors * VECTOR):
+                largest[0] = T.max(largest[0], size_bits(value(words, i // VECTOR, i % VECTOR)))
+            team_max(largest, of_warps, warp, lane)
+            divisor[0] = scale_for(largest[0], spec.out_dtype)
+            if row < m and (warp * 32 + lane) % team == 0:
+                T.ptx["st.global.f32"](address(scales, row, T.truncmod(group, groups)), divisor[0])
+        else:
+            finish.fetch(divisor[0], scale, row)
+
+        ratios, packed = T.alloc_local((VECTOR,), "float32"), T.alloc_local((2,), "uint32")
+        for v in T.unroll(vectors):
+            column: T.let = first + v * team * VECTOR
+            if column < end:
+                for i in T.unroll(VECTOR):
+                    ratios[i] = value(words, v, i)
+                _divide(ratios, divisor[0], spec.computes_scale)
+                encode(packed, ratios)
+                byte, kind = T.meta_var(
+                    (column // target.per_element, "v2.b32" if out_words == 2 else "b32")
+                )
+                T.ptx[f"st.{'shared' if spec.lifts else 'global'}.{kind}"](
+                    staged.ptr_to([own, byte]) if spec.lifts else address(codes, row, byte),
+                    *[packed[i] for i in range(out_words)],
+                )
+        if spec.lifts:
+            T.cuda.cta_sync()
+            if row < m:
+                store_lifted(codes, staged, own, row, warp * 32 + lane)
+
+    return launch.entry(main, workload, config.early_start)

@@ -1,0 +1,254 @@
+"""Workloads from presets and config.json files, against what transformers' own classes run."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.helpers import cli, cli_json, script
+from tests.workloads.listed import of_model, request, saved, sizes
+from tuner.runtime.lookup import nearest
+from tuner.workloads.listing import list_workloads
+from tuner.workloads.models.presets import PRESETS
+
+SMALL = {
+    "hidden_size": 96, "intermediate_size": 176, "num_attention_heads": 6, "num_key_value_heads": 2,
+    "num_hidden_layers": 2, "vocab_size": 1000, "pad_token_id": 0,
+}  # fmt: skip
+LLAMA = {"model_type": "llama", **SMALL}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+FUSED = ["qkv", "o", "gate_up", "down"]
+
+
+def matrices(config):
+    """(N, K, bias) of everything in the model that multiplies, found on its modules."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config).get_text_config())
+    return {
+        (*weight.shape[-2:], getattr(module, "bias", None) is not None)
+        for module in model.modules()
+        if not isinstance(module, torch.nn.Embedding)
+        for weight in module.parameters(recurse=False)
+        if weight.dim() > 1
+    }
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24}),
+        *((name, {}) for name in ("llama", "granite", "mistral", "phi3", "qwen2", "qwen3")),
+        *((name, {}) for name in ("gemma", "gemma2", "gemma3_text", "olmo2", "starcoder2")),
+        ("mixtral", {"num_local_experts": 4}),
+        ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 72}),
+        ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}),
+        ("olmoe", EXPERTS),
+    ],
+)
+def test_every_matrix_of_the_real_class_is_listed(tmp_path, model_type, fields):
+    config = {**SMALL, **fields, "model_type": model_type}
+    workloads = of_model(saved(tmp_path, config), "gemm")
+    listed = {(*size[1:], "bias" in w.options) for w in workloads for size in sizes([w])}
+    real = matrices(config)
+    assert real <= listed
+    # The rest are fused, or separate, forms: two or three of them, for each kind of MLP.
+    assert len(listed - real) <= 3
+    assert {k for _, k, _ in listed} == {k for _, k, _ in real}
+
+
+def test_the_published_sweep_is_one_command():
+    models = ",".join(PRESETS)
+    rows = cli_json(
+        *("search", "-op", "gemm", "--model", models, "--layers", "qkv,o,gate_up,down"),
+        *("--m", "64,128,256,512,1024,2048,4096,8192,16384", "--dtype", "fp8,int8", "--dry-run"),
+        *("--sparsity", "dense,2:4,4:6,6:8,8:10,10:12,12:14,14:16,2_inf", "--target", "cuda"),
+    )
+    assert len(rows) == len({json.dumps(row) for row in rows}) == 2592
+
+
+def test_a_presets_layers():
+    workloads = of_model("Qwen2.5-7B-INT8", "gemm", layers=FUSED)
+    assert sizes(workloads) == [
+        (8, 4608, 3584),
+        (8, 3584, 3584),
+        (8, 37888, 3584),
+        (8, 3584, 18944),
+    ]
+    assert ["bias" in workload.options for workload in workloads] == [True, False, False, False]
+    assert {workload.dtype for workload in workloads} == {"int8"}
+    rows = {w.shape["m"] for w in of_model("llama3.2-1b", "gemm", rows=())}
+    assert rows == {1, 4, 16, *(2**power for power in range(6, 15))}
+
+
+@pytest.mark.parametrize(("tp", "qkv"), [(2, (16 + 8) * 64), (16, (2 + 2) * 64)])
+def test_a_rank_has_its_share_and_at_least_one_key_head(tp, qkv):
+    assert sizes(of_model("llama3.2-1b", layers=[*FUSED, "lm_head"], tp=tp)) == [
+        (8, qkv, 2048), (8, 2048, 2048 // tp), (8, 16384 // tp, 2048), (8, 2048, 8192 // tp),
+        (8, 128256 // tp, 2048),
+    ]  # fmt: skip
+
+
+def test_without_an_operator_it_lists_all_that_the_model_uses(tmp_path):
+    config = {**SMALL, **EXPERTS, "model_type": "qwen3_moe", "head_dim": 32, "dtype": "float16"}
+    workloads = of_model(saved(tmp_path, config | {"norm_topk_prob": True}), rows=[64])
+    by_op = {w.op: sizes(other for other in workloads if other.op == w.op) for w in workloads}
+    assert {w.dtype for w in workloads} == {"fp16"}
+    assert by_op.pop("gemm")[2:4] == [(32, 80, 96), (32, 96, 40)]  # an expert sees half the tokens
+    assert by_op == {
+        "rms_norm": [(64, 96), (64, 96), (64 * 6, 32), (64 * 2, 32)],
+        "add": [(64 * 96,)],
+        "swiglu": [(32, 40)],
+        "topk_gating": [(64, 4, 2)],
+        "attention": [(b, 6, 2, 64 // b, 64 // b, 32) for b in (1, 4, 16) for _ in "ab"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "ops"), [(" SiLU", ["swiglu"]), ("gelu", ["gelu"]), ("relu2", []), (None, [])]
+)
+def test_an_activation_is_listed_only_if_it_is_known(tmp_path, name, ops):
+    asked, folder = request(), saved(tmp_path, LLAMA | {"hidden_act": name})
+    workloads = list_workloads(asked, model_names=[str(folder)])
+    assert [w.op for w in workloads if w.op in ("swiglu", "gelu")] == ops
+    assert any("its activation is no SiLU" in note for note in asked.notes) == (not ops)
+
+
+@pytest.mark.parametrize("batch", [1, 2, 3, 8, 9, 32])
+def test_attention_is_listed_near_every_prefill_and_decode_step_in_the_stated_range(batch):
+    listed = of_model("llama3.2-1b", "attention", rows=[])
+    padded = [workload for workload in listed if "kv_starts" in workload.options]
+    plain = [workload for workload in listed if workload.options == {"causal": True}]
+    lengths = [
+        length for power in range(1, 16) for length in (2**power, 2**power - 1, 2**power // 2 + 1)
+    ]
+    calls = [(padded, 1, keys) for keys in lengths]
+    calls += [(kind, n, n) for kind in (padded, plain) for n in lengths if 1 < n <= 16384 // batch]
+    for kind, queries, keys in calls:
+        asked = kind[0].resized({"batch": batch, "queries": queries, "keys": keys})
+        assert nearest(asked, [workload.shape for workload in kind]), str(asked)
+
+
+def test_a_nested_config_gets_its_classs_defaults(tmp_path):
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "sliding_window": 1024}
+    path = saved(tmp_path, {"model_type": "gemma3", "text_config": text}) / "config.json"
+    workloads = of_model(path, "attention", rows=[64])
+    alone = [w for w in workloads if w.shape["batch"] == 1 and "kv_lens" not in w.options]
+    assert sizes(alone) == [(1, 8, 4, 64, 64, 256)] * 2
+    assert [workload.options.get("window") for workload in alone] == [None, 1024]
+    done = script(
+        f"""
+        import sys
+        sys.modules["transformers"] = None
+        sys.argv = ["tuner", "search", "--model", {str(path)!r}, "--dry-run"]
+        import tuner.__main__
+        """,
+        status=2,
+    )
+    assert "leaves num_attention_heads to transformers" in done.stderr
+
+
+def w8a8(kind, w, x, **rest):
+    sides = {"weights": w, "input_activations": x}
+    group = {name: {"num_bits": 8, "type": kind, **side} for name, side in sides.items()}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, **rest}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "product", "making"),
+    [
+        (
+            {"quant_method": "fp8", "weight_block_size": [128, 128]},
+            ("fp8", "dense", {"x_scale": "block", "w_scale": "block"}),
+            {"group_size": 128},
+        ),
+        (
+            {"quant_method": "fp8", "activation_scheme": "static"},
+            ("fp8", "dense", {"x_scale": "tensor", "w_scale": "tensor"}),
+            {"scale": "tensor"},
+        ),
+        (
+            w8a8(
+                "int",
+                {"strategy": "channel"},
+                {"strategy": "token", "dynamic": True},
+                ignore=["re:.*lm_head"],
+                sparsity_config={"sparsity_structure": "2:4"},
+            ),
+            ("int8", "2:4", {}),
+            {"out_dtype": "int8"},
+        ),
+    ],
+)
+def test_the_checkpoints_quantisation_is_honoured(tmp_path, quantization, product, making):
+    path = saved(tmp_path, LLAMA | {"quantization_config": quantization})
+    down, rows, head = of_model(path, "gemm", "quantize_rows", layers=["down", "lm_head"])
+    assert (down.dtype, down.sparsity, down.options) == product
+    assert (rows.op, *sizes([rows]), rows.options) == ("quantize_rows", (8, 176), making)
+    assert (head.dtype, head.sparsity, head.options) == ("bf16", "dense", {})
+
+
+def test_a_quantisation_without_kernels_needs_a_dtype(tmp_path):
+    path = saved(tmp_path, LLAMA | {"quantization_config": {"quant_method": "awq", "bits": 4}})
+    with pytest.raises(ValueError, match=r"no kernels .*quant_method awq.*give --dtype"):
+        of_model(path)
+    assert {w.dtype for w in of_model(path, dtypes=["fp16"])} == {"fp16"}
+
+
+def test_a_layer_that_no_block_divides_is_refused_alone():
+    asked = request("quant_gemv", dtypes=["q4_k"], layers=["gate_up", "down"], tp=4)
+    assert sizes(list_workloads(asked, model_names=["qwen2.5-7b"])) == [(8, 9472, 3584)]
+    assert "layer down, K is 4736" in asked.refusals[0]
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "message"),
+    [
+        (SMALL, {}, "has no model_type"),
+        ([LLAMA], {}, "must hold one JSON object"),
+        (LLAMA | {"hidden_size": "96"}, {}, "hidden_size must be a whole number, not '96'"),
+        (LLAMA | {"vocab_size": None}, {}, "vocab_size must be a whole number"),
+        (LLAMA | {"num_hidden_layers": 10**9}, {}, "the most is 10,000"),
+        (LLAMA | {"model_type": "unheard_of"}, {}, "transformers cannot give .*unheard_of"),
+        (LLAMA | {"quantization_config": "fp8"}, {}, "quantization_config is damaged"),
+        (LLAMA, {"tp": 4}, "num_attention_heads is 6, which --tp 4 does not divide"),
+        (LLAMA, {"layers": ["router"]}, "has no layer 'router'; it has qkv, o, gate_up"),
+        (LLAMA, {"options": {"colour": "red"}}, "has an option 'colour'"),
+    ],
+)
+def test_nothing_is_guessed(tmp_path, config, flags, message):
+    with pytest.raises(ValueError, match=message):
+        of_model(saved(tmp_path, config), **flags)
+
+
+def test_of_a_hub_id_only_the_config_is_fetched(tmp_path):
+    body, asked = json.dumps(LLAMA).encode(), set()
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.add(self.path)
+            self.send_response(200 if self.path.startswith("/owner/small/") else 404)
+            for header in {
+                "ETag": "1",
+                "X-Repo-Commit": "a" * 40,
+                "Content-Length": len(body),
+            }.items():
+                self.send_header(*header)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(body)
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": tmp_path}
+        env |= {"HF_HUB_OFFLINE": 0, "HF_HUB_DISABLE_TELEMETRY": 1, "no_proxy": "127.0.0.1"}
+        flags = ("search", "--layers", "o", "--m", 8, "--target", "cpu", "--dry-run", "--model")
+        (row,) = cli_json(*flags, "owner/small", env=env)
+        assert asked == {"/owner/small/resolve/main/config.json"}
+        assert "the hub says" in cli(*flags, "owner/missing", env=env, status=2).stderr
+        server.shutdown()
+    assert row["shape"] == {"m": 8, "n": 96, "k": 96}

@@ -1,0 +1,38 @@
+"""Write winners and their kernels into a folder that serves by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import tuner
+from tuner.schedules.device import Device
+from tuner.schedules.identity import package_version
+from tuner.search_db import Database, KernelStore, bundles
+from tuner.search_db.records import Batch
+from tuner.stored import readable
+from tuner.database.building import kernel_names
+
+
+def write_bundle(batches: Sequence[Batch], source: Path, folder: Path) -> int:
+    """Add to what it holds, kernels first, so that a server may be reading it. It counts those."""
+    versions = {name: package_version(name) for name in ("apache-tvm", "apache-tvm-ffi", "torch")}
+    bundle = bundles.begin(folder, {"tir-tuner": tuner.__version__, **versions})
+    store, own = KernelStore(source), KernelStore(bundle, cached=False)
+    copied: set[str] = set()
+    named = []
+    for batch in batches:
+        workload, trials = readable(batch.workload), []
+        for trial in batch.trials:
+            names = kernel_names(trial, workload, Device(**batch.device)) if workload else []
+            for name in names:
+                if name not in copied and (library := store.read(name)):
+                    own.add(name, library)
+                    copied.add(name)
+            # A server without the compiler could not work the name out.
+            trials.append(replace(trial, kernel=next((n for n in names if n in copied), None)))
+        named.append(replace(batch, trials=trials))
+    with Database(bundle, write=True) as database:
+        database.merge(named)
+    return len(copied)

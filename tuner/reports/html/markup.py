@@ -1,0 +1,48 @@
+"""HTML in which text is escaped unless it was made here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from tuner.reports.tables.formats import Column, Row, cells
+
+FILTERS = ("device", "op", "dtype", "sparsity")
+
+
+class Markup(str):
+    """Text that is HTML already."""
+
+
+def tag(name: str, /, *children: object, **attributes: object) -> Markup:
+    """An attribute `data_x` is written `data-x`, and `class_` is `class`. None is left out."""
+    written = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    inner = "".join(c if isinstance(c, Markup) else escape(str(c)) for c in children)
+    return Markup(f"<{name}{written}>{inner}</{name}>")
+
+
+def filtered_by(row: Row, names: Iterable[str] = FILTERS) -> dict[str, object]:
+    """The attributes that the page's filters read."""
+    return {"data_item": "", **{f"data_{name}": row[name] for name in names if name in row}}
+
+
+def table(columns: Sequence[Column], rows: Sequence[Row]) -> Markup:
+    """A row's `tone` becomes its class."""
+    device = [Column("device", "device")] * (len({row["device"] for row in rows}) > 1)
+    columns, lines = cells([*device, *columns], rows)
+    kinds = ["number" if column.number else None for column in columns]
+    head = tag("tr", *(tag("th", c.title, class_=k) for c, k in zip(columns, kinds, strict=True)))
+    body = (
+        tag(
+            "tr",
+            *(tag("td", text, class_=k) for text, k in zip(line, kinds, strict=True)),
+            class_=row.get("tone"),
+            **filtered_by(row),
+        )
+        for row, line in zip(rows, lines, strict=True)
+    )
+    return tag("div", tag("table", tag("thead", head), tag("tbody", *body)), class_="scroll")

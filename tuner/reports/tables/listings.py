@@ -1,0 +1,206 @@
+"""The rows and columns of `tuner db`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from functools import cache
+from typing import Any
+
+from tuner.candidates import Candidate, is_stale
+from tuner.ops import OPERATORS, Workload, stored_workload
+from tuner.ops.weights.sparse.patterns import DENSE
+from tuner.ops.core.workload import format_pairs
+from tuner.reports.tables import figures
+from tuner.reports.tables.formats import Column, Listing, Row
+from tuner.schedules import GENERATED
+from tuner.schedules.device import Device
+from tuner.schedules.template import Counts
+from tuner.search_db import Database, Trial
+from tuner.search_db.records import Json
+
+Match = Callable[[Json, Json], bool]
+
+WORKLOAD_FIELDS = ("op", "shape", "dtype", "sparsity", "options")
+WORKLOAD_COLUMNS = (
+    Column("op", "op"),
+    Column("shape", "shape"),
+    Column("dtype", "dtype"),
+    Column(
+        "sparsity", lambda r: None if r["sparsity"] == "dense" else r["sparsity"], optional=True
+    ),
+    Column("options", "options", optional=True),
+)
+KIND_COLUMNS = tuple(column for column in WORKLOAD_COLUMNS if column.title != "shape")
+_STALE = Column("stale", lambda row: "stale" if row["stale"] else None, optional=True)
+
+
+def describe_kernel(row: Row) -> str:
+    config = row["config"]
+    return (
+        f"{row['template']} {format_pairs(config) if isinstance(config, dict) else config}".strip()
+    )
+
+
+_TRAFFIC = Column(
+    "traffic MB", lambda row: (row["traffic_bytes"] or 0) / 1e6 or None, "{:.1f}", optional=True
+)
+BEST = Listing(
+    (*WORKLOAD_FIELDS, "device", "backend", "template", "config", "latency_us", "generated_us",
+     "vendor_us", "trials", "stale", *figures.FIELDS, "dense_us", "over_dense"),
+    (*WORKLOAD_COLUMNS, *figures.COLUMNS, *figures.DENSE_COLUMNS, Column("trials", "trials", "{}"),
+     _STALE, Column("winner", describe_kernel)),
+    KIND_COLUMNS,
+    figures.notes,
+)  # fmt: skip
+TRIALS = Listing(
+    (*WORKLOAD_FIELDS, "device", "backend", "template", "config", "status", "rank", "confirmed_us",
+     "latency_us", "scratch_bytes", "traffic_bytes", "synchronisations", "error", "stale",
+     "versions", "created_at"),
+    (*WORKLOAD_COLUMNS, Column("rank", "rank", "{}"),
+     Column("confirmed us", "confirmed_us", "{:.1f}"), Column("trial us", "latency_us", "{:.1f}"),
+     Column("status", "status"), _STALE, Column("workspace", "scratch_bytes", "{}", optional=True),
+     _TRAFFIC, Column("syncs", "synchronisations", "{}", optional=True),
+     Column("config", lambda row: ": ".join(filter(None, (describe_kernel(row), row["error"]))))),
+    KIND_COLUMNS,
+)  # fmt: skip
+MISSES = Listing(
+    (*WORKLOAD_FIELDS, "device", "calls"), (Column("calls", "calls", "{}"), *WORKLOAD_COLUMNS)
+)
+
+
+def tflops(row: Row, latency_us: float) -> float:
+    return OPERATORS[row["op"]].flops(stored_workload(row)) / latency_us / 1e6
+
+
+def key_fields(device: Json, workload: Json) -> Row:
+    """The start of every row. The database sorts a shape's sizes; this puts them back in order."""
+    op, shape = OPERATORS.get(workload["op"]), workload["shape"]
+    if op and shape.keys() == set(op.size_names):
+        shape = {name: shape[name] for name in op.size_names}
+    return {**workload, "shape": shape, "device": _device_name(**device)}
+
+
+def best_rows(database: Database, match: Match) -> list[Row]:
+    rows = _winner_rows(database, match)
+    add_dense_times(database, rows, rows)
+    return sorted(rows, key=row_order)
+
+
+def add_dense_times(database: Database, rows: Sequence[Row], known: Sequence[Row] = ()) -> None:
+    """Give each sparse row its dense workload's time, from the rows `known` or the database."""
+    if not (sparse := [(_dense_key(r["device"], r), r) for r in rows if r["sparsity"] != DENSE]):
+        return
+    twins = {_dense_key(row["device"], row): row for row in known if row["sparsity"] == DENSE}
+    lacking = {key for key, _ in sparse} - twins.keys()
+
+    def is_lacking(device: Json, workload: Json) -> bool:
+        is_dense = workload["sparsity"] == DENSE
+        return is_dense and _dense_key(_device_name(**device), workload) in lacking
+
+    for row in _winner_rows(database, is_lacking) if lacking else ():
+        twins[_dense_key(row["device"], row)] = row
+    for key, row in sparse:
+        figures.add_dense(row, twins.get(key))
+
+
+def _winner_rows(database: Database, match: Match) -> list[Row]:
+    def describe(trial: Trial) -> Row:
+        return kernel_fields(trial) | {"stale": is_stale(trial)}
+
+    rows = []
+    for race in database.summaries(match, GENERATED, describe):
+        row = key_fields(race.device, race.workload)
+        row |= figures.fields(_unchecked(row), _device(**race.device), race.our_us, race.theirs)
+        row |= race.winner
+        row["stale"] = row["stale"] or bool(race.ours and race.ours["stale"])
+        row["latency_us"], row["trials"] = _rounded(race.winner_us), race.trials
+        rows.append(row)
+    return rows
+
+
+def _unchecked(row: Row) -> Workload:
+    """A row's workload as it was stored. Validating it would double a listing's time."""
+    sizes, settings = tuple(row["shape"].items()), tuple(row["options"].items())
+    return Workload(row["op"], sizes, row["dtype"], row["sparsity"], settings)
+
+
+def _dense_key(device: str, workload: Json) -> str:
+    """What a sparse workload shares with the dense one that it would replace."""
+    options = sorted(pair for pair in workload["options"].items() if pair[0] != "lifted")
+    sizes = sorted(workload["shape"].items())
+    return repr((device, workload["op"], workload["dtype"], sizes, options))
+
+
+def trial_rows(database: Database, match: Match, top: int) -> list[Row]:
+    """For each workload: the `top` trials of each backend, finalists first, then every failure."""
+    rows = []
+    for device, workload, _ in database.trial_counts():
+        if not match(device, workload):
+            continue
+        standings = [s for w in database.winners(**device, **workload) for s in w.standings]
+        ranks = {s.trial.uid: (rank, s.latency_us) for rank, s in enumerate(standings, 1)}
+        trials = database.trials(device, workload)
+        ordered = sorted(
+            (trial for trial in trials if trial.latency_us is not None),
+            key=lambda t: (ranks.get(t.uid, (len(trials) + 1,))[0], is_stale(t), t.latency_us),
+        )
+        places: dict[str, int] = {}
+        for trial in (*ordered, *(trial for trial in trials if trial.latency_us is None)):
+            places[trial.backend] = places.get(trial.backend, 0) + 1
+            if places[trial.backend] <= top or trial.latency_us is None:
+                rank, confirmed_us = ranks.get(trial.uid, (None, None))
+                details = {
+                    "status": trial.status,
+                    "rank": rank,
+                    "confirmed_us": _rounded(confirmed_us),
+                    "latency_us": _rounded(trial.latency_us),
+                    "scratch_bytes": trial.scratch_bytes,
+                    **_counts(trial, device, workload),
+                    "error": trial.error,
+                    "stale": is_stale(trial),
+                    "versions": trial.provenance.versions,
+                    "created_at": trial.created_at,
+                }
+                rows.append(key_fields(device, workload) | kernel_fields(trial) | details)
+    return sorted(rows, key=row_order)
+
+
+def miss_rows(database: Database, match: Match) -> list[Row]:
+    rows = [key_fields(d, w) | {"calls": n} for d, w, n in database.misses() if match(d, w)]
+    return sorted(rows, key=lambda row: row["device"])
+
+
+def row_order(row: Row) -> tuple[Any, ...]:
+    kind = (row["device"], row["op"], row["dtype"], row["sparsity"], format_pairs(row["options"]))
+    return *kind, list(row["shape"].values())
+
+
+def kernel_fields(trial: Trial) -> Row:
+    """The knobs in their template's order, if it still has them."""
+    candidate = Candidate.of(trial)
+    config = candidate.config.to_json() if candidate else trial.config
+    return {"backend": trial.backend, "template": trial.template, "config": config}
+
+
+_device = cache(Device)
+
+
+@cache
+def _device_name(**device: Any) -> str:
+    return str(Device(**device))
+
+
+def _counts(trial: Trial, device: Json, workload: Json) -> Row:
+    """By today's template, where it states them and still takes the trial."""
+    candidate, counts = Candidate.of(trial), None
+    if candidate and candidate.template.op == workload["op"]:
+        with contextlib.suppress(ValueError):  # a workload that this version cannot read
+            stored = stored_workload(workload)
+            counts = candidate.template.counts(candidate.config, stored, Device(**device))
+    return {field.name: counts and getattr(counts, field.name) for field in fields(Counts)}
+
+
+def _rounded(latency_us: float | None) -> float | None:
+    return None if latency_us is None else round(latency_us, 3)

@@ -1,0 +1,48 @@
+"""What every source is asked, and what it gives: workloads that have yet to be validated."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tuner.ops import Operator, Workload
+from tuner.ops.core.parsing import ShapeLike
+from tuner.ops.weights.sparse.patterns import DENSE
+
+STANDARD_M = tuple(2**power for power in range(6, 15))
+DECODING_M = (1, 4, 16)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The flags that multiply or narrow a source. One that is empty was not given."""
+
+    target: str
+    ops: Sequence[Operator] = ()
+    rows: Sequence[int] = ()  # --m
+    dtypes: Sequence[str] = ()
+    sparsities: Sequence[str] = ()
+    options: Mapping[str, str] = field(default_factory=dict)
+    layers: Sequence[str] = ()
+    tp: int = 1
+    notes: list[str] = field(default_factory=list)  # for the user, from the sources
+    refusals: list[str] = field(default_factory=list)  # parts of a source that cannot be tuned
+
+    def wants(self, op: Operator) -> bool:
+        return not self.ops or op in self.ops
+
+
+@dataclass(frozen=True)
+class Entry:
+    op: Operator
+    shape: ShapeLike
+    dtype: object
+    options: Mapping[str, object] = field(default_factory=dict)
+    sparsity: object = DENSE
+    origin: str = ""  # what an error starts with
+
+    def workload(self, target: str) -> Workload:
+        try:
+            return self.op.workload(self.shape, self.dtype, self.options, self.sparsity, target)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{self.origin}: {error}".removeprefix(": ")) from None

@@ -1,0 +1,57 @@
+"""From all the sources that a command names to its workloads."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tuner.ops import OPERATORS, Workload
+from tuner.workloads import flags, tables
+from tuner.workloads.models import gguf as gguf_model, layers as models
+from tuner.workloads.entries import Entry, Request
+
+MOST_WORKLOADS = 50_000
+
+
+def list_workloads(
+    request: Request,
+    shapes: Sequence[str] = (),
+    square: bool = False,
+    model_names: Sequence[str] = (),
+    files: Sequence[str] = (),
+) -> list[Workload]:
+    """Each of them once, in the sources' order."""
+    if (request.layers or request.tp > 1) and not model_names:
+        raise ValueError("--layers and --tp are for --model")
+    sources = [_with_options(request, _of_model(request, name)) for name in model_names]
+    sources += [_with_options(request, tables.entries(request, path)) for path in files]
+    if shapes or square or not sources:
+        if not request.ops and not square:
+            raise ValueError(
+                f"name an operator with -op, or give --model or --workloads;"
+                f" known: {', '.join(OPERATORS)}"
+            )
+        sources.append(flags.entries(request, shapes, square))
+    entries = list(itertools.islice(itertools.chain(*sources), MOST_WORKLOADS + 1))
+    if len(entries) > MOST_WORKLOADS:
+        raise ValueError(
+            f"that makes over {MOST_WORKLOADS:,} workloads, the most for one search; split it"
+        )
+    if not entries:
+        raise ValueError("; ".join(request.refusals) or "no workload is left by -op and --layers")
+    taken = {name for entry in entries for name in entry.options}
+    for name in request.options.keys() - taken:
+        raise ValueError(f"none of these operators has an option {name!r}; see `tuner ops`")
+    return list(dict.fromkeys(entry.workload(request.target) for entry in entries))
+
+
+def _of_model(request: Request, name: str) -> Iterator[Entry]:
+    return (gguf_model.entries if gguf_model.is_gguf(name) else models.entries)(request, name)
+
+
+def _with_options(request: Request, entries: Iterator[Entry]) -> Iterator[Entry]:
+    """Among several operators, an option is for those that have it."""
+    for entry in entries:
+        given = {name: value for name, value in request.options.items() if name in entry.op.options}
+        yield replace(entry, options={**entry.options, **given}) if given else entry

@@ -1,0 +1,58 @@
+"""The matrices of a GGUF file, each in its own shape and format."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from tuner.ops import get_operator
+from tuner.ops.core.dtypes import FLOATS
+from tuner.ops.weights.ggml.formats import FORMATS
+from tuner.workloads.entries import DECODING_M, Entry, Request
+
+_GEMM, _QUANT_GEMV, _DEQUANTIZE = map(get_operator, ("gemm", "quant_gemv", "dequantize"))
+
+
+def is_gguf(name: str) -> bool:
+    """By its name or, as in a store of blobs, by its first bytes."""
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            if file.read(4) == b"GGUF":
+                return True
+    except (OSError, ValueError):
+        pass
+    return name.lower().endswith(".gguf")
+
+
+def entries(request: Request, name: str) -> Iterator[Entry]:
+    """An expert is a matrix too. `dequantize` is listed only if it is asked for."""
+    from tuner.ops.weights.ggml import files as gguf_files
+
+    if request.layers or request.tp > 1 or request.sparsities:
+        raise ValueError("--layers, --tp and --sparsity are not for a GGUF file")
+    matrices = [entry for entry in gguf_files.entries(name).values() if len(entry.shape) > 1]
+    if not matrices:
+        raise ValueError(f"{name} has no matrices")
+    unsupported = defaultdict(list)
+    for matrix in matrices:
+        if matrix.kind not in (*FORMATS, *FLOATS):
+            unsupported[matrix.kind.upper()].append(matrix.name)
+    for kind, (first, *others) in unsupported.items():
+        request.refusals.append(
+            f"{name}: the format {kind} of {first}{f' and {len(others)} more' * bool(others)} is"
+            f" not supported; these are: {', '.join(map(str.upper, FORMATS))}, F32, F16, BF16"
+        )
+
+    for kind, (n, k) in dict.fromkeys((entry.kind, entry.shape[-2:]) for entry in matrices):
+        shapes = [(m, n, k) for m in request.rows or DECODING_M] if n * k else []
+        if kind in FLOATS and request.wants(_GEMM):
+            yield from (Entry(_GEMM, shape, kind, origin=name) for shape in shapes)
+        for dtype in (request.dtypes or [kind]) if kind in FORMATS else ():
+            options = {"w_dtype": kind}
+            if _QUANT_GEMV.shorthand(dtype) not in ({}, options):
+                continue  # another format was asked for
+            if request.wants(_QUANT_GEMV):
+                yield from (Entry(_QUANT_GEMV, s, dtype, options, origin=name) for s in shapes)
+            if shapes and _DEQUANTIZE in request.ops:
+                yield Entry(_DEQUANTIZE, (n, k), dtype, options, origin=name)
