@@ -4,37 +4,35 @@ from collections.abc import Mapping
 from typing import Any
 
 from tuner.ops.attention.op import Attention
+from tuner.ops.core.operator import Operand, Operator
+from tuner.ops.core.workload import Workload
 from tuner.ops.cosine_topk.op import CosineTopk
 from tuner.ops.dot.op import Dot
 from tuner.ops.elementwise.op import Add, Axpy, Gelu, Silu, Swiglu
 from tuner.ops.gating.op import TopkGating
 from tuner.ops.gemm.op import Gemm
-from tuner.ops.core.operator import Operand, Operator
+from tuner.ops.norm.op import LayerNorm, RmsNorm, Softmax
 from tuner.ops.quant_gemv.op import Dequantize, QuantGemv
 from tuner.ops.quantize_rows.op import QuantizeRows
-from tuner.ops.norm.op import LayerNorm, RmsNorm, Softmax
-from tuner.ops.core.workload import Workload
 
 __all__ = [
-    "ELEMENTWISE",
-    "OPERATORS",
-    "ROWS",
-    "Operand",
-    "Operator",
-    "Workload",
-    "get_operator",
+    "OPERATORS", "Operand", "Operator", "Workload", "get_operator", "operators_of",
     "stored_workload",
-]
+]  # fmt: skip
 
-ELEMENTWISE = (Silu(), Gelu(), Swiglu(), Add(), Axpy())
-ROWS = (RmsNorm(), LayerNorm(), Softmax())
+# An operator's one registration. Its torch op, its tests' samples and its benchmark follow from it.
 OPERATORS: dict[str, Operator] = {
     op.name: op
     for op in (
-        Gemm(), QuantizeRows(), QuantGemv(), Dequantize(), Attention(), TopkGating(), *ROWS,
-        *ELEMENTWISE, Dot(), CosineTopk(),
+        Gemm(), QuantizeRows(), QuantGemv(), Dequantize(), Attention(), TopkGating(), RmsNorm(),
+        LayerNorm(), Softmax(), Silu(), Gelu(), Swiglu(), Add(), Axpy(), Dot(), CosineTopk(),
     )
 }  # fmt: skip
+
+
+def operators_of(*kinds: type[Operator]) -> list[Operator]:
+    """The operators of these classes, for a template that serves them all."""
+    return [op for op in OPERATORS.values() if isinstance(op, kinds)]
 
 
 def get_operator(name: str) -> Operator:

@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tuner.schedules.arch import arch_named, capability
+
 TARGETS = ("cuda", "cpu")
 _TARGET_ALIASES = {"gpu": "cuda", "llvm": "cpu"}
 
@@ -32,11 +34,13 @@ class Device:
 
     @property
     def capability(self) -> int:
-        """90 for sm_90; 0 for a CPU."""
-        return int(self.arch.removeprefix("sm_")) if self.target == "cuda" else 0
+        """A GPU's compute capability, which libraries state their support by; 0 for a CPU."""
+        return capability(self.arch) if self.target == "cuda" else 0
 
     def has(self, feature: str) -> bool:
-        """Whether a CPU has a feature, as /proc/cpuinfo spells it."""
+        """A GPU's features are those of `arch.ARCHS`, and a CPU's are spelt as in /proc/cpuinfo."""
+        if self.target == "cuda":
+            return feature in arch_named(self.arch).features
         return feature in self.arch.split("+")
 
     def to_json(self) -> dict[str, Any]:

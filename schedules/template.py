@@ -5,12 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from tuner.ops import Operand, Workload, get_operator
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.operator import Tolerance
 from tuner.ops.weights.packed import Derivation
+from tuner.schedules.arch import arch_named
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import Config
 
@@ -47,16 +49,17 @@ class Template(ABC, Generic[C]):
     targets: ClassVar[tuple[str, ...]]
     config_type: type[C]
 
-    # A trial is stale once one of these modules' files, or one of these packages, has changed.
-    sources: ClassVar[tuple[str, ...]]
-    packages: ClassVar[tuple[str, ...]]
+    needs: ClassVar[tuple[str, ...]] = ()  # features of the device; see `Device.has`
+    packages: ClassVar[tuple[str, ...]]  # another version of one of these makes its trials stale
+    # For a plugin: modules whose code makes its trials stale when it changes, besides its own.
+    sources: ClassVar[tuple[str, ...]] = ()
     # Raise this when kernels built earlier can no longer be called as the template now describes.
     convention: ClassVar[int] = 1
     last_resort: ClassVar[bool] = False  # searched only where no other generated template applies
 
     def applies(self, workload: Workload, device: Device) -> bool:
         """Whether the algorithm can compute this workload here, whatever the config."""
-        return device.target in self.targets
+        return device.target in self.targets and all(map(device.has, self.needs))
 
     def flaw(self, config: C, workload: Workload, device: Device) -> str | None:
         """The validity rule: why this config cannot run, or None."""
@@ -123,9 +126,12 @@ class Template(ABC, Generic[C]):
 
 
 class GeneratedTemplate(Template[C]):
-    """A template that TVM compiles."""
+    """A template that TVM compiles. Its kernel is in the module `kernel`, beside its own."""
 
     backend = GENERATED
+    packages: ClassVar[tuple[str, ...]] = ("apache-tvm", "nvrtc")
+    family: ClassVar[str]  # the first part of its name, where its class makes several templates
+    kernel_function: ClassVar[str] = "trace"
     pipeline: ClassVar[str] = "s_tir"  # or "stack"; or "tirx", for a kernel that is no schedule
     pass_config: ClassVar[Mapping[str, object]] = {}  # for TVM's PassContext
 
@@ -134,11 +140,20 @@ class GeneratedTemplate(Template[C]):
         return {"dtype": workload.dtype, "sparsity": workload.sparsity, **workload.options}
 
     def cuda_arch(self, device: Device) -> str:
-        return device.arch
+        """The target that the CUDA compiler is given."""
+        return arch_named(device.arch).target
 
-    @abstractmethod
+    @property
+    def kernel_module(self) -> str:
+        return f"{type(self).__module__.rpartition('.')[0]}.kernel"
+
     def trace(self, config: C, workload: Workload, device: Device) -> PrimFunc:
         """The kernel's TIR. This is where TVM is first imported."""
+        return self.traced(config, workload, device)
+
+    def traced(self, *arguments: object) -> PrimFunc:
+        """Call the kernel's function, for a `trace` that gives it more arguments."""
+        return getattr(import_module(self.kernel_module), self.kernel_function)(*arguments)
 
     def adapted(self, kernel: KernelFunction, workload: Workload) -> KernelFunction:
         """A built kernel, given the bytes of those operands that it takes as bytes."""
@@ -160,8 +175,6 @@ class GeneratedTemplate(Template[C]):
 
 class FamilyTemplate(GeneratedTemplate[C]):
     """A skeleton that several operators share. Each has an instance of its own."""
-
-    family: ClassVar[str]  # the first part of its name
 
     def __init__(self, op: str) -> None:
         self.op, self.name = op, f"{self.family}.{op}"

@@ -20,8 +20,8 @@ if not __package__:  # run as a file, from a checkout that may not be installed
 from tools import spaces
 from tools.spaces import Recorded, Times
 from tuner.search.model.transfer import Experience
-from tuner.search.settings import GENERATED_TRIALS
 from tuner.search.proposer import Space
+from tuner.search.settings import GENERATED_TRIALS
 from tuner.search.space import Table
 
 

@@ -14,11 +14,11 @@ import typer
 from tools.running import run
 from tuner.candidates import is_stale
 from tuner.cli import flags, terminal
+from tuner.database.exchange import winners_of, write_lines
 from tuner.reports.tables.filters import Filter
 from tuner.search_db import Database, database_path, shipped
 from tuner.search_db.merging import deciding_race, winner_alone, winner_of
 from tuner.search_db.records import Batch
-from tuner.database.exchange import winners_of, write_lines
 
 MOST_BYTES = 1_000_000
 

@@ -8,16 +8,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tuner.api.autotune import autotune
+    from tuner.api.kernel import Kernel, load
+    from tuner.api.operators import attention, dequantize, gemm, quant_gemv, quantize_rows
     from tuner.ops.weights.ggml.files import load_gguf
-    from tuner.ops.weights.prepacked.weight import PrepackedWeight, prepack
     from tuner.ops.weights.ggml.weight import QuantWeight, quantize
+    from tuner.ops.weights.prepacked.weight import PrepackedWeight, prepack
     from tuner.ops.weights.sparse.weight import SparseWeight, sparsify
     from tuner.patching.models import PatchReport, patch, register_attention, unpatch
     from tuner.plugins import register_template
-    from tuner.api.autotune import autotune
     from tuner.runtime.elementwise import add, axpy, gelu, silu, swiglu
-    from tuner.api.operators import attention, dequantize, gemm, quant_gemv, quantize_rows
-    from tuner.api.kernel import Kernel, load
     from tuner.runtime.misses import MissError, MissWarning
     from tuner.runtime.reductions import (
         cosine_topk,

@@ -12,10 +12,10 @@ from tuner.ops import Workload
 from tuner.ops.core.workload import format_pairs
 from tuner.schedules import GENERATED, TEMPLATES
 from tuner.schedules.device import Device
+from tuner.schedules.identity import source_hash, template_versions
 from tuner.schedules.knobs import Config
 from tuner.schedules.template import GeneratedTemplate, KernelFunction, Template, VendorTemplate
 from tuner.schedules.toolchain.loader import load_kernel
-from tuner.schedules.identity import source_hash, template_versions
 from tuner.search_db import Standing, Trial, Winner
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from tuner.ops import Workload, stored_workload
+from tuner.schedules.arch import arch_named
 from tuner.schedules.device import (
     TARGETS,
     Device,
@@ -21,8 +21,6 @@ from tuner.search_db import Database
 from tuner.search_db.records import Json, Mark
 from tuner.search_db.shipped import shipped
 
-_SHARED_BYTES = {"sm_80": 163 << 10, "sm_90": 227 << 10}  # which a database does not store
-
 
 def readable(workload: Json) -> Workload | None:
     """None for a workload that this release does not know."""
@@ -30,6 +28,12 @@ def readable(workload: Json) -> Workload | None:
         return stored_workload(workload)
     except (TypeError, ValueError):
         return None
+
+
+def stored_device(stored: Json) -> Device:
+    """With its architecture's shared memory, which a database does not store."""
+    is_gpu = stored["target"] == "cuda"
+    return Device(**stored, shared_bytes=arch_named(stored["arch"]).shared_bytes if is_gpu else 0)
 
 
 def local_gpus() -> list[Device]:
@@ -57,8 +61,11 @@ def named_device(path: Path, name: str, target: str | None) -> Device:
     if len(found) != 1:
         known = "; ".join(sorted(map(str, found or stored))) or "none"
         raise ValueError(f"--device {name!r} must name one device; {path} has: {known}")
-    local, shared = local_device(found[0].to_json()), _SHARED_BYTES.get(found[0].arch, 99 << 10)
-    return local[0] if local else replace(found[0], shared_bytes=shared)
+    return (
+        stored_device(found[0].to_json())
+        if (local := local_device(found[0].to_json())) is None
+        else local[0]
+    )
 
 
 @contextmanager

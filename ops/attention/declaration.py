@@ -15,11 +15,11 @@ from tvm import tirx
 from tvm.script import tirx as T
 from tvm.script.ir_builder import IRBuilder
 
-from tuner.ops import get_operator
 from tuner.ops.attention.mask import Mask
 from tuner.ops.attention.tiling import Tiling
-from tuner.ops.tir.expressions import as_float, matrix
+from tuner.ops.core.operator import Operator
 from tuner.ops.core.workload import Workload
+from tuner.ops.tir.expressions import as_float, matrix
 
 
 @contextmanager
@@ -204,9 +204,8 @@ class _Task:
                 T.buffer_store(out, T.cast(value, out.dtype), [*self._place(p, i), r])
 
 
-def declare(workload: Workload, tiling: Tiling) -> tirx.PrimFunc:
+def declare(op: Operator, workload: Workload, tiling: Tiling) -> tirx.PrimFunc:
     """The head size is fixed, and the other sizes are run-time values."""
-    op = get_operator(workload.op)
     batch, heads, kv_heads, queries, keys = (tirx.Var(name, "int64") for name in op.size_names[:-1])
     mask, dim = Mask.of(workload, T.min, T.max), T.int64(workload.shape["dim"])
     tasks = batch * kv_heads * tiling.row_tiles(heads, kv_heads, queries)

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.ops.attention.mask import MOST_LENGTH, NO_WINDOW, Mask, parse_window
-from tuner.ops.core.dtypes import DTYPES, FLOATS
 from tuner.ops.core.arguments import check_alike, check_like
+from tuner.ops.core.dtypes import DTYPES, FLOATS
 from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Option, Tolerance
 from tuner.ops.core.parsing import parse_bool
 from tuner.ops.core.workload import Workload
@@ -89,7 +89,7 @@ class Attention(Operator):
         from tuner.ops.attention.declaration import declare
         from tuner.ops.attention.tiling import Tiling
 
-        return declare(workload, Tiling())
+        return declare(self, workload, Tiling())
 
     def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         import torch

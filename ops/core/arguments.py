@@ -1,12 +1,12 @@
-"""Checks for the operators whose tensors are all of one floating-point type."""
+"""Checks of a call's tensors that several operators share."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from tuner.ops.core.dtypes import find_dtype
-from tuner.ops.gemm.arguments import check_float
+from tuner.ops.core.dtypes import FLOATS, find_dtype
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,3 +32,17 @@ def check_like(name: str, tensor: Tensor, lead: str, first: Tensor, shape: tuple
         raise ValueError(
             f"{name} has shape {tuple(tensor.shape)}; it must be {shape} to match {lead}"
         )
+
+
+def check_float(name: str, tensor: Tensor | None) -> None:
+    if tensor is not None and find_dtype(tensor.dtype) not in FLOATS:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {', '.join(FLOATS)}")
+
+
+def is_per_row(scale: Tensor, rows: Sequence[int]) -> bool:
+    """One value for each row: flat or in the rows' own shape, with any dimensions of one."""
+    return _squeezed(scale.shape) in (_squeezed(rows), _squeezed([math.prod(rows)]))
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]

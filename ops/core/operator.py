@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.ops.core.dtypes import DTYPES, find_dtype
 from tuner.ops.core.parsing import ShapeLike, parse_shape
-from tuner.ops.weights.sparse.patterns import DENSE, parse_sparsity
 from tuner.ops.core.workload import OptionValue, Workload
+from tuner.ops.weights.sparse.patterns import DENSE, parse_sparsity
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor

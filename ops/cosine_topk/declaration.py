@@ -13,8 +13,8 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tuner.ops.tir.blocks import reduce_block, write_block
 from tuner.ops.cosine_topk.tiling import Tiling
+from tuner.ops.tir.blocks import reduce_block, write_block
 from tuner.ops.tir.expressions import as_float, matrix, size_bits
 
 VACANT = 3.0  # the distance of an empty place in a list, and of a vector past the end

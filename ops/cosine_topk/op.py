@@ -6,11 +6,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tuner.ops.cosine_topk.tiling import Tiling
-from tuner.ops.core.dtypes import DTYPES, FLOATS
 from tuner.ops.core.arguments import check_alike, check_like
+from tuner.ops.core.dtypes import DTYPES, FLOATS
 from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tolerance
 from tuner.ops.core.workload import Workload
+from tuner.ops.cosine_topk.tiling import Tiling
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor

@@ -5,8 +5,8 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tuner.ops.tir.blocks import reduce_block, write_block
 from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.tir.blocks import reduce_block, write_block
 from tuner.ops.tir.expressions import as_float, matrix
 
 

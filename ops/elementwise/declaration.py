@@ -6,9 +6,9 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.core.workload import Workload
 from tuner.ops.elementwise.op import Elementwise
 from tuner.ops.tir.expressions import activate, as_float, matrix
-from tuner.ops.core.workload import Workload
 
 
 def formula(workload: Workload, first: Any, second: Any, a: Any, sigmoid: Any = None) -> Any:

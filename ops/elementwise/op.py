@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tuner.ops.core.dtypes import DTYPES, FLOATS
 from tuner.ops.core.arguments import check_alike
+from tuner.ops.core.dtypes import DTYPES, FLOATS
 from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Option, Tolerance
 from tuner.ops.core.parsing import choice_parser
 from tuner.ops.core.workload import Workload

@@ -5,8 +5,8 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
+from tuner.ops.gating.reference import MOST_EXPERTS
 from tuner.ops.tir.expressions import as_float, matrix, size_bits
-from tuner.ops.gating.op import MOST_EXPERTS
 
 _LARGEST = 0x7F7FFFFF  # the bits of the largest fp32
 ABSENT = 1 - 2**31  # the key of an expert that is taken, or is not there

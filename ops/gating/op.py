@@ -6,27 +6,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tuner.ops.core.dtypes import FLOATS
 from tuner.ops.core.arguments import check_alike
+from tuner.ops.core.dtypes import FLOATS
 from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Option, Tolerance
 from tuner.ops.core.parsing import parse_bool
 from tuner.ops.core.workload import Workload
+from tuner.ops.gating.reference import MOST_CHOSEN, MOST_EXPERTS, gated
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
     from tvm.tirx import PrimFunc
-
-MOST_EXPERTS, MOST_CHOSEN = 1024, 32
-LARGEST = 3.4028234663852886e38  # fp32's; logits are cut to this size, and NaN counts as least
-
-
-def gated(logits: Tensor, k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    """Weights in the logits' type, and ids. Only a stable sort breaks ties by index."""
-    finite = logits.nan_to_num(-LARGEST, LARGEST, -LARGEST)
-    ids = finite.argsort(dim=-1, descending=True, stable=True)[..., :k]
-    if renormalize:
-        return finite.gather(-1, ids).softmax(-1), ids.int()
-    return finite.softmax(-1).gather(-1, ids), ids.int()
 
 
 class TopkGating(Operator):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from tuner.ops.core.arguments import is_per_row
 from tuner.ops.core.dtypes import DTYPES, FLOATS, NARROW, find_dtype
 from tuner.ops.gemm.options import BLOCK
 from tuner.ops.weights.packed import PackedWeight
@@ -45,16 +46,6 @@ def check_operands(
     if bias is not None and bias.shape != (n,):
         raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be [{n}] to match w")
     return dtype, n, k
-
-
-def check_float(name: str, tensor: Tensor | None) -> None:
-    if tensor is not None and find_dtype(tensor.dtype) not in FLOATS:
-        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {', '.join(FLOATS)}")
-
-
-def is_per_row(scale: Tensor, rows: Sequence[int]) -> bool:
-    """One value for each row: flat or in the rows' own shape, with any dimensions of one."""
-    return _squeezed(scale.shape) in (_squeezed(rows), _squeezed([math.prod(rows)]))
 
 
 def scale_layouts(
@@ -98,7 +89,3 @@ def implied_out_dtype(dtype: str, bias: Tensor | None, options: Mapping[str, obj
         options.get(name, "none") == "none" for name in ("x_scale", "w_scale", "activation")
     )
     return "int32" if dtype == "int8" and plain else "bf16"
-
-
-def _squeezed(shape: Sequence[int]) -> list[int]:
-    return [size for size in shape if size != 1]

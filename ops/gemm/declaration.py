@@ -5,15 +5,15 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tuner.ops.tir import expressions
-from tuner.ops.weights.sparse import format as sparse_format
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.tir.expressions import as_float, matrix
 from tuner.ops.gemm.options import BLOCK, GemmSpec
-from tuner.ops.weights.sparse.patterns import step_k
-from tuner.ops.weights.prepacked.format import per_word
+from tuner.ops.tir import expressions
+from tuner.ops.tir.expressions import as_float, matrix
 from tuner.ops.weights.ggml.formats import PANEL
+from tuner.ops.weights.prepacked.format import per_word
+from tuner.ops.weights.sparse import format as sparse_format
 from tuner.ops.weights.sparse.format import BLOCK_ROWS
+from tuner.ops.weights.sparse.patterns import step_k
 
 
 def _packed_bits(w: Any, row: Any, column: Any, dtype: str) -> Any:

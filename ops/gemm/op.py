@@ -7,16 +7,18 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tuner.ops.gemm import arguments as gemm_arguments, options as gemm_options
-from tuner.ops.core import low_precision as narrow
+from tuner.ops.core import low_precision
+from tuner.ops.core.dtypes import DTYPES, FLOATS, NARROW
+from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tolerance
+from tuner.ops.core.workload import OptionValue, Workload
+from tuner.ops.gemm import arguments as gemm_arguments
+from tuner.ops.gemm import options as gemm_options
+from tuner.ops.gemm.options import BLOCK, MAX_EXACT_K, mnk, spec_of, x_columns
+from tuner.ops.gemm.reference import block_scaled, finished, unpacked
+from tuner.ops.weights.packed import PackedWeight
 from tuner.ops.weights.prepacked import format as prepacked_format
 from tuner.ops.weights.sparse import format as sparse_format
-from tuner.ops.core.dtypes import DTYPES, FLOATS, NARROW
-from tuner.ops.gemm.options import BLOCK, MAX_EXACT_K, GemmSpec, spec_of
-from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tolerance
-from tuner.ops.weights.packed import PackedWeight
 from tuner.ops.weights.sparse.patterns import DENSE
-from tuner.ops.core.workload import OptionValue, Workload
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
@@ -31,59 +33,6 @@ _GPU_SHAPES = (
 )
 _CPU_SHAPES = ((512, 512, 512), (64, 2048, 2048), (256, 1024, 1024))
 _CODE_SPREAD = {"fp8": 100.0, "int8": 32.0, "fp4": 2.0}  # about what quantising a row leaves
-
-
-def mnk(workload: Workload) -> tuple[int, int, int]:
-    """A GEMM workload's sizes."""
-    (_, m), (_, n), (_, k) = workload.sizes
-    return m, n, k
-
-
-def x_columns(workload: Workload) -> int:
-    """Values in a row of x."""
-    k, spec = mnk(workload)[2], spec_of(workload)
-    return spec.pattern.lifted_k(k, spec.dtype) if spec.lifted else k
-
-
-def unpacked(workload: Workload, w: Tensor) -> Tensor:
-    """The operand w as the dense matrix that multiplies x."""
-    spec = spec_of(workload)
-    if spec.prepacked:
-        _, n, k = mnk(workload)
-        return prepacked_format.unpack(w, n, k // DTYPES[spec.dtype].per_element)
-    if not spec.sparse:
-        return w
-    pattern = None if spec.lifted else spec.pattern
-    return sparse_format.unpack(w, mnk(workload)[1], x_columns(workload), spec.dtype, pattern)
-
-
-def activated(y: Tensor, name: str) -> Tensor:
-    from torch.nn import functional
-
-    if name.startswith("gelu"):
-        return functional.gelu(y, approximate="tanh" if name == "gelu_tanh" else "none")
-    return y if name == "none" else functional.relu(y) if name == "relu" else functional.silu(y)
-
-
-def finished(
-    sums: Tensor,
-    spec: GemmSpec,
-    bias: Tensor | None = None,
-    x_scale: Tensor | None = None,
-    w_scale: Tensor | None = None,
-) -> Tensor:
-    """Complete sums with their scales, bias and activation, not yet rounded."""
-    if x_scale is not None and not spec.blocked:
-        sums = sums * x_scale.reshape(-1, 1)
-    if w_scale is not None and not spec.blocked:
-        sums = sums * w_scale.reshape(1, -1)
-    return activated(sums if bias is None else sums + bias, spec.activation)
-
-
-def block_scaled(values: Tensor, scale: Tensor, rows: int) -> Tensor:
-    """A matrix times the scales of its blocks of `rows` x BLOCK."""
-    spread = scale.repeat_interleave(rows, 0)[: len(values)].repeat_interleave(BLOCK, 1)
-    return values * spread[:, : values.shape[1]]
 
 
 class Gemm(Operator):
@@ -173,7 +122,8 @@ class Gemm(Operator):
 
         spec, given = spec_of(workload), self.named(workload, inputs)
         x, w = (
-            narrow.decode(t, torch.float64) for t in (given["x"], unpacked(workload, given["w"]))
+            low_precision.decode(t, torch.float64)
+            for t in (given["x"], unpacked(workload, given["w"]))
         )
         if spec.blocked:
             x, w = block_scaled(x, given["x_scale"], 1), block_scaled(w, given["w_scale"], BLOCK)
@@ -190,8 +140,8 @@ class Gemm(Operator):
         if spec.sparse or spec.prepacked:
             w = given["x"].new_empty((n, k // DTYPES[spec.dtype].per_element))
         floats = spec.dtype in FLOATS
-        narrow.draw(given["x"], 1 if floats else spread, generator)
-        narrow.draw(w, k**-0.5 if floats else spread, generator)  # sums of unit variance
+        low_precision.draw(given["x"], 1 if floats else spread, generator)
+        low_precision.draw(w, k**-0.5 if floats else spread, generator)  # sums of unit variance
         if spec.sparse:
             given["w"].copy_(sparse_format.pack(w, spec.dtype, spec.pattern, prune=True))
         if spec.prepacked:

@@ -10,8 +10,8 @@ from typing import Any
 from tuner.ops.core.dtypes import FLOATS, NARROW
 from tuner.ops.core.operator import Option
 from tuner.ops.core.parsing import choice_parser, dtype_parser, parse_bool
-from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, Pattern
 from tuner.ops.core.workload import OptionValue, Workload
+from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, Pattern
 
 BLOCK = 128  # values along K, and rows of w, that share a block scale
 MAX_EXACT_K = {"int8": (2**31 - 1) // 128**2, "fp4": (2**31 - 1) // 12**2}  # sums are int32
@@ -131,3 +131,15 @@ def reconcile(
     if dtype != "fp32":
         options.pop("allow_tf32", None)
     return options
+
+
+def mnk(workload: Workload) -> tuple[int, int, int]:
+    """A GEMM workload's sizes."""
+    (_, m), (_, n), (_, k) = workload.sizes
+    return m, n, k
+
+
+def x_columns(workload: Workload) -> int:
+    """Values in a row of x."""
+    k, spec = mnk(workload)[2], spec_of(workload)
+    return spec.pattern.lifted_k(k, spec.dtype) if spec.lifted else k

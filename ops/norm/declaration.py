@@ -7,25 +7,25 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tuner.ops import get_operator
-from tuner.ops.tir.blocks import reduce_block, single_block, write_block
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.tir.expressions import as_float, matrix
-from tuner.ops.norm.recipes import RECIPES, Row, combine, finished, identity
-from tuner.ops.norm.online import find_numbers
+from tuner.ops.core.operator import Operator
 from tuner.ops.core.workload import Workload
+from tuner.ops.norm.online import find_numbers
+from tuner.ops.norm.recipes import RECIPES, Row, combine, finished, identity
+from tuner.ops.tir.blocks import reduce_block, single_block, write_block
+from tuner.ops.tir.expressions import as_float, matrix
 
 
-def declare(workload: Workload, online_lanes: int = 0, skips: bool = True) -> tirx.PrimFunc:
-    """It names every operand that there can be.
-
-    A row has the reductions `reduce0`, `reduce1`, … and the maps `add`, `keep` and `result`.
+def declare(
+    op: Operator, workload: Workload, online_lanes: int = 0, skips: bool = True
+) -> tirx.PrimFunc:
+    """A row has the reductions `reduce0`, `reduce1`, … and the maps `add`, `keep` and `result`.
     Each pass ends in a block for its number. With `online_lanes`, two passes share one read.
     With `skips`, a total that will be ignored is taken over no values.
     """
     m, k = (tirx.Var(name, "int64") for name in "mk")
     dtype, kind = workload.dtype, DTYPES[workload.dtype].long_name
-    given = {operand.name for operand in get_operator(workload.op).inputs(workload)}
+    given = {operand.name for operand in op.inputs(workload)}
 
     def passes(row: Row, value: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """The last updated value, by column."""
@@ -100,7 +100,7 @@ def declare(workload: Workload, online_lanes: int = 0, skips: bool = True) -> ti
                     vi, x, residual, out, total, eps, weight=weight, bias=bias, offset=weight_offset
                 )
 
-    return main
+    return op.signed(main, workload)
 
 
 def _then(first: Callable[[Any], Any], second: Callable[[Any], Any], column: Any) -> Any:

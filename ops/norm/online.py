@@ -12,9 +12,9 @@ from typing import Any
 
 from tvm.script import tirx as T
 
+from tuner.ops.norm.recipes import Pass, Row, combine, identity
 from tuner.ops.tir.blocks import reduce_block, single_block
 from tuner.ops.tir.expressions import as_float
-from tuner.ops.norm.recipes import Pass, Row, combine, identity
 
 _CHUNK = 8  # values that a lane loads before it needs any
 _TOTAL, _NUMBER, _COUNT, _LATER = range(4)  # a lane's state; the second pass's totals come last

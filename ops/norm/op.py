@@ -7,8 +7,8 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tuner.ops.core.dtypes import DTYPES, FLOATS
 from tuner.ops.core.arguments import check_alike, check_like
+from tuner.ops.core.dtypes import DTYPES, FLOATS
 from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Option, Tolerance
 from tuner.ops.core.parsing import parse_bool
 from tuner.ops.core.workload import Workload
@@ -59,7 +59,7 @@ class RowOperator(Operator):
     def declare(self, workload: Workload) -> PrimFunc:
         from tuner.ops.norm.declaration import declare
 
-        return self.signed(declare(workload), workload)
+        return declare(self, workload)
 
     def reference(self, workload: Workload, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
         given = self.named(workload, inputs)

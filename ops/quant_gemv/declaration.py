@@ -13,11 +13,11 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tuner.ops.quant_gemv import decode
-from tuner.ops.tir.blocks import reduce_block, write_block
 from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.quant_gemv import decode
+from tuner.ops.quant_gemv.reference import X_GROUP, X_WORDS
+from tuner.ops.tir.blocks import reduce_block, write_block
 from tuner.ops.tir.expressions import as_float, matrix, size_bits
-from tuner.ops.quant_gemv.op import X_GROUP, X_WORDS
 from tuner.ops.weights.ggml.formats import PANEL, Format
 
 _SCALE, _SUMS = 8, 9  # among a group's `X_WORDS`

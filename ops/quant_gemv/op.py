@@ -6,43 +6,24 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from tuner.ops.core.arguments import check_float
 from tuner.ops.core.dtypes import DTYPES, FLOATS, find_dtype
-from tuner.ops.gemm.arguments import check_float
 from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Option, Tolerance
-from tuner.ops.weights.ggml.formats import FORMATS, Format, find_format, parse_format
 from tuner.ops.core.workload import OptionValue, Workload
+from tuner.ops.quant_gemv.reference import (
+    X_GROUP,
+    decoded,
+    format_of,
+    rounded,
+)
+from tuner.ops.weights.ggml.formats import FORMATS, find_format, parse_format
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
     from tvm.tirx import PrimFunc
 
-X_GROUP = 32  # activations that share a scale
-X_WORDS = 12  # that a kernel keeps for them: eight of codes, the scale, and sums of the codes
 
-_LEAST_LARGEST = 2.0**-120  # 127 over anything less would overflow
 _LAYERS = ((4096, 4096), (14336, 4096), (4096, 14336))
-
-
-def format_of(workload: Workload) -> Format:
-    return FORMATS[str(workload.options["w_dtype"])]
-
-
-def decoded(workload: Workload, w: Tensor) -> Any:
-    """Slabs of the operand w: their rows, and their values in fp32."""
-    from tuner.ops.weights.ggml import blocks as quant_blocks
-
-    return quant_blocks.decoded(format_of(workload), w, workload.shape["n"], workload.shape["k"])
-
-
-def rounded(x: Tensor) -> Tensor:
-    """The fp32 values that x [..., K] stands for as int8. Derivatives pass straight through."""
-    wide = x.float()
-    groups = wide.detach().unflatten(-1, (x.shape[-1] // X_GROUP, X_GROUP))
-    largest = groups.abs().amax(-1, keepdim=True).clamp(min=_LEAST_LARGEST)
-    # As kernels do: they divide 127 in fp32, and round the exact product, in one multiply-add.
-    codes = (groups.double() * (largest.new_full((), 127) / largest)).round().float()
-    values: Tensor = (codes * (largest * (1 / 127))).flatten(-2)
-    return values + (wide - wide.detach())
 
 
 class QuantOperator(Operator):

@@ -6,10 +6,10 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.tir.expressions import as_float, matrix, nearest_code, size_bits
 from tuner.ops.core.low_precision import LARGEST
+from tuner.ops.quantize_rows.options import SMALLEST_SCALE, QuantizeSpec
+from tuner.ops.tir.expressions import as_float, matrix, nearest_code, size_bits
 from tuner.ops.weights.sparse.patterns import PATTERNS
-from tuner.ops.quantize_rows.op import SMALLEST_SCALE, QuantizeSpec
 
 
 def scale_for(largest_bits: Any, out_dtype: str) -> Any:

@@ -4,84 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from tuner.ops.core import low_precision as narrow
-from tuner.ops.core.dtypes import DTYPES, FLOATS, NARROW, find_dtype
-from tuner.ops.gemm.arguments import check_float, is_per_row
-from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Option, Tolerance
-from tuner.ops.core.parsing import choice_parser, dtype_parser
-from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, lift, parse_sparsity
+from tuner.ops.core import low_precision
+from tuner.ops.core.arguments import check_float, is_per_row
+from tuner.ops.core.dtypes import DTYPES, FLOATS, find_dtype
+from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tolerance
 from tuner.ops.core.workload import OptionValue, Workload
+from tuner.ops.quantize_rows.options import (
+    OPTIONS,
+    QuantizeSpec,
+)
+from tuner.ops.quantize_rows.reference import quantized
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
     from tvm.tirx import PrimFunc
-
-SMALLEST_SCALE = 2.0**-126  # the least normal fp32; a row of zeros gets it
-GROUP_SIZES = tuple(2**power for power in range(4, 13))
-
-
-def _parse_group_size(name: str, value: object) -> int:
-    text = str(value).strip().lower()
-    if text in ("none", "0"):
-        return 0
-    if not text.isdecimal() or int(text) not in GROUP_SIZES:
-        raise ValueError(f"{name} must be a power of two from 16 to 4096, or none, not {value!r}")
-    return int(text)
-
-
-def _parse_lift(name: str, value: object) -> str:
-    """2:4 needs no lifting."""
-    pattern = parse_sparsity(value)
-    return pattern if pattern != DENSE and PATTERNS[pattern].slides else "none"
-
-
-@dataclass(frozen=True)
-class QuantizeSpec:
-    """All that a workload says besides its sizes."""
-
-    dtype: str
-    out_dtype: str
-    group_size: int  # 0: the whole row
-    scale: str  # "computed", or what shares a given one: "tensor" or "row"
-    lift: str  # "none", or the sliding pattern that the codes are lifted for
-
-    @classmethod
-    def of(cls, workload: Workload) -> QuantizeSpec:
-        options = QuantizeRows().all_options(workload)
-        return cls(workload.dtype, **options)  # type: ignore[arg-type]
-
-    @property
-    def computes_scale(self) -> bool:
-        return self.scale == "computed"
-
-    @property
-    def lifts(self) -> bool:
-        return self.lift != "none"
-
-    def columns(self, k: int) -> int:
-        """Codes in a row."""
-        return PATTERNS[self.lift].lifted_k(k, self.out_dtype) if self.lifts else k
-
-
-def quantized(x: Tensor, spec: QuantizeSpec, scale: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The codes and scales of a matrix. Both divisions round to fp32, whatever x's type."""
-    from torch.nn.functional import pad
-
-    k = x.shape[1]
-    size = spec.group_size or max(k, 1)
-    count = -(-k // size) if spec.group_size else 1
-    groups = pad(x, (0, count * size - k)).unflatten(1, (count, size))
-    if scale is None:
-        # By a tensor: on a GPU, torch would multiply by a number's reciprocal.
-        largest = x.new_full((1,), narrow.LARGEST[spec.out_dtype])
-        scale = (groups.abs().amax(2) / largest).float().clamp(min=SMALLEST_SCALE)
-    else:
-        scale = scale.float().reshape(-1, 1)
-    codes = narrow.encode((groups / scale[..., None]).float().flatten(1)[:, :k], spec.out_dtype)
-    return lift(codes, PATTERNS[spec.lift]) if spec.lifts else codes, scale
 
 
 class QuantizeRows(Operator):
@@ -93,12 +31,7 @@ class QuantizeRows(Operator):
     size_names = ("m", "k")
     request_sizes = ("m",)
     dtypes = FLOATS
-    options: ClassVar = {
-        "out_dtype": Option("fp8", dtype_parser(NARROW), "the type of the codes"),
-        "group_size": Option(0, _parse_group_size, "columns that share a scale; 0 is all"),
-        "scale": Option("computed", choice_parser(("computed", "tensor", "row")), "or given"),
-        "lift": Option("none", _parse_lift, "the sparsity of the weight that the codes are for"),
-    }
+    options = OPTIONS
     defaults: ClassVar = {
         "cuda": Defaults("bf16", [(m, k) for m in (64, 512, 4096) for k in (3584, 18944)]),
         "cpu": Defaults("fp32", ((64, 2048), (512, 4096))),
@@ -151,7 +84,7 @@ class QuantizeRows(Operator):
 
         spec, given = QuantizeSpec.of(workload), self.named(workload, inputs)
         codes, scales = quantized(given["x"].double(), spec, given.get("scale"))
-        values = narrow.decode(codes, torch.float64)
+        values = low_precision.decode(codes, torch.float64)
         return (values, scales.double()) if spec.computes_scale else (values,)
 
     def fill(self, workload: Workload, inputs: Sequence[Tensor], generator: Generator) -> None:
@@ -160,7 +93,7 @@ class QuantizeRows(Operator):
         x[1::16] = 0
         x[2::16] *= 2.0**-16 if workload.dtype == "fp16" else 2.0**-124
         for given in scale:  # small enough that some values saturate
-            largest = narrow.LARGEST[QuantizeSpec.of(workload).out_dtype]
+            largest = low_precision.LARGEST[QuantizeSpec.of(workload).out_dtype]
             given.uniform_(2 / largest, 3 / largest, generator=generator)
 
     def tolerance(self, workload: Workload) -> Tolerance:

@@ -6,7 +6,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from tuner.ops import Operand, Workload, get_operator
 from tuner.ops.attention.mask import Mask
@@ -14,6 +14,9 @@ from tuner.ops.attention.tiling import Tiling
 from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.device import Device
 from tuner.schedules.template import C, Counts, GeneratedTemplate, is_contiguous
+
+if TYPE_CHECKING:
+    from tvm.tirx import PrimFunc
 
 MOST_SCRATCH_BYTES = 1 << 29
 
@@ -44,13 +47,6 @@ class AttentionTemplate(GeneratedTemplate[C]):
     """Online softmax rescales its sums at each tile of keys. Full-row stores the scores instead."""
 
     op = "attention"
-    family: ClassVar[str]  # the first part of its name
-    shared_parts: ClassVar[tuple[str, ...]] = (
-        __name__,
-        "tuner.ops.attention.mask",
-        "tuner.ops.tir.expressions",
-        "tuner.schedules.toolchain.build",
-    )
 
     def __init__(self, algorithm: str) -> None:
         self.name, self.full_row = f"{self.family}.attention_{algorithm}", algorithm == "full_row"
@@ -82,12 +78,6 @@ class AttentionTemplate(GeneratedTemplate[C]):
 class ScheduledAttention(AttentionTemplate[C]):
     """A schedule of the declaration."""
 
-    shared_parts = (
-        "tuner.ops.attention.declaration",
-        "tuner.ops.attention.tiling",
-        *AttentionTemplate.shared_parts,
-    )
-
     @abstractmethod
     def tiling(self, config: C, device: Device) -> Tiling: ...
 
@@ -104,3 +94,6 @@ class ScheduledAttention(AttentionTemplate[C]):
         tiling, work = self.tiling(config, device), self.work(config, workload, device)
         tiles = min(work.tasks, tiling.workers) * tiling.key_tiles(workload.shape["keys"])
         return int(4 * tiles * work.rows * work.keys)
+
+    def trace(self, config: C, workload: Workload, device: Device) -> PrimFunc:
+        return self.traced(config, workload, device, self.tiling(config, device))

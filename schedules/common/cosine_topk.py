@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from typing import ClassVar
+from typing import TYPE_CHECKING
 
 from tuner.ops import Operand, Workload
 from tuner.ops.cosine_topk.tiling import Layout, Tiling
 from tuner.schedules.device import Device
 from tuner.schedules.template import C, GeneratedTemplate, is_contiguous
+
+if TYPE_CHECKING:
+    from tvm.tirx import PrimFunc
 
 # Streaming selects from each tile of scores while it is on the chip. The other stores the scores
 # of some queries against all vectors, and then selects from those.
@@ -24,15 +27,6 @@ def insertions(k: int, vectors: float) -> float:
 
 class CosineTemplate(GeneratedTemplate[C]):
     op = "cosine_topk"
-    family: ClassVar[str]  # the first part of its name
-    shared_parts: ClassVar[tuple[str, ...]] = (
-        __name__,
-        "tuner.ops.tir.blocks",
-        "tuner.ops.cosine_topk.declaration",
-        "tuner.ops.cosine_topk.tiling",
-        "tuner.ops.tir.expressions",
-        "tuner.schedules.toolchain.build",
-    )
 
     def __init__(self, algorithm: str) -> None:
         self.name, self.stores_scores = f"{self.family}.cosine_{algorithm}", algorithm == "gemm"
@@ -69,3 +63,6 @@ class CosineTemplate(GeneratedTemplate[C]):
 
     def scratch_bytes(self, config: C, workload: Workload, device: Device) -> int | None:
         return 4 * int(self.layout(config, workload, device).words)
+
+    def trace(self, config: C, workload: Workload, device: Device) -> PrimFunc:
+        return self.traced(config, workload, device, self.tiling(config, device))

@@ -2,20 +2,11 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
-
 from tuner.ops import Operand
 from tuner.schedules.template import C, FamilyTemplate, is_contiguous
 
 
 class ElementwiseTemplate(FamilyTemplate[C]):
-    shared_parts: ClassVar = (
-        __name__,
-        "tuner.ops.elementwise.declaration",
-        "tuner.ops.tir.expressions",
-        "tuner.schedules.toolchain.build",
-    )
-
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
         if len(strides) == 2 and operand.name != "out":  # its rows may lie apart
             return strides[1] == 1 or operand.shape[1] == 1

@@ -8,12 +8,6 @@ from tuner.schedules.template import C, GeneratedTemplate, is_contiguous
 
 class GatingTemplate(GeneratedTemplate[C]):
     op = "topk_gating"
-    shared_parts = (
-        __name__,
-        "tuner.ops.tir.expressions",
-        "tuner.ops.gating.declaration",
-        "tuner.schedules.toolchain.build",
-    )
 
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
         return is_contiguous(operand.shape, strides)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from tuner.ops import Operand
 from tuner.schedules.template import C, FamilyTemplate, is_contiguous
@@ -20,16 +20,5 @@ def blocks_of(sch: s_tir.Schedule, parent: Any) -> Iterator[tuple[str, Any]]:
 
 
 class RowsTemplate(FamilyTemplate[C]):
-    shared_parts: ClassVar[tuple[str, ...]] = (
-        __name__,
-        "tuner.ops.tir.blocks",
-        "tuner.ops.dot.declaration",
-        "tuner.ops.tir.expressions",
-        "tuner.ops.norm.recipes",
-        "tuner.ops.norm.declaration",
-        "tuner.ops.norm.online",
-        "tuner.schedules.toolchain.build",
-    )
-
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
         return is_contiguous(operand.shape, strides)

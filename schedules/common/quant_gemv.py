@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
-
 from tuner.ops import Operand, Workload
-from tuner.ops.quant_gemv.op import X_GROUP, X_WORDS, format_of
+from tuner.ops.quant_gemv.reference import X_GROUP, X_WORDS, format_of
 from tuner.ops.weights.ggml.formats import PANEL
-from tuner.schedules.template import C, GeneratedTemplate, is_contiguous
 from tuner.schedules.common.tiling import ceil_div
+from tuner.schedules.template import C, GeneratedTemplate, is_contiguous
 
 
 def panels_and_steps(workload: Workload) -> tuple[int, int]:
@@ -23,15 +21,5 @@ def rounded_x_bytes(workload: Workload) -> int:
 
 
 class QuantTemplate(GeneratedTemplate[C]):
-    shared_parts: ClassVar = (
-        __name__,
-        "tuner.ops.tir.blocks",
-        "tuner.ops.tir.expressions",
-        "tuner.ops.quant_gemv.declaration",
-        "tuner.ops.quant_gemv.decode",
-        "tuner.ops.weights.ggml.formats",
-        "tuner.schedules.toolchain.build",
-    )
-
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
         return is_contiguous(operand.shape, strides)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from tuner.ops import Operand, Workload
-from tuner.ops.quantize_rows.op import QuantizeSpec
+from tuner.ops.quantize_rows.options import QuantizeSpec
+from tuner.schedules.common.tiling import ceil_div
 from tuner.schedules.device import Device
 from tuner.schedules.template import C, GeneratedTemplate, is_as_made
-from tuner.schedules.common.tiling import ceil_div
 
 
 def group_counts(workload: Workload) -> tuple[int, int]:
@@ -21,13 +21,6 @@ def group_counts(workload: Workload) -> tuple[int, int]:
 
 class QuantizeTemplate(GeneratedTemplate[C]):
     op = "quantize_rows"
-    shared_parts: ClassVar = (
-        __name__,
-        "tuner.ops.tir.expressions",
-        "tuner.ops.weights.sparse.patterns",
-        "tuner.ops.quantize_rows.declaration",
-        "tuner.schedules.toolchain.build",
-    )
 
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
         return is_as_made(operand, strides)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tuner.ops import Workload
-from tuner.ops.gemm.op import mnk
+from tuner.ops.gemm.options import mnk
 
 
 def ceil_div(a: int, b: int) -> int:

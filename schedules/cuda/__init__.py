@@ -1,1 +1,1 @@
-"""Schedules of the TensorIR declarations for any NVIDIA GPU from sm_80 on."""
+"""Templates for NVIDIA GPUs: `ptx` instructions make `collective`s, and both make kernels."""

@@ -12,12 +12,12 @@ from tests.helpers import GEMM
 from tests.search.paced import Brisk, Idle
 from tuner.candidates import is_stale
 from tuner.cli.main import main
+from tuner.database import verifying
 from tuner.runtime.lookup import Lookup
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import cpu_device
 from tuner.search import confirmation
 from tuner.search_db import Database, records
-from tuner.database import verifying
 
 WORKLOAD, DEVICE = GEMM.workload((8, 8, 8), "fp32"), cpu_device(1)
 SEARCH = ("search", "--target", "cpu", "--threads", 1, "-op", "gemm", "--shape", "8x8x8")

@@ -8,13 +8,13 @@ import torch
 import tuner
 from tests.helpers import GEMM, assert_linear, execute, operands, stored_trials, stored_winner
 from tests.records import store_race
+from tuner.database import verifying
 from tuner.runtime.misses import flush_misses
 from tuner.schedules.device import find_device
 from tuner.search.outcomes import Result
 from tuner.search.settings import Settings
 from tuner.search.sweep import search
 from tuner.search_db import KernelStore
-from tuner.database import verifying
 
 WORKLOAD = GEMM.workload((64, 128, 256), "fp32")
 ONE = ("--shape", "64x128x256", "--dtype", "fp32")

@@ -5,8 +5,8 @@ import torch
 
 from tuner.measure.operands import Operands
 from tuner.measure.results import WrongResultError
-from tuner.ops.cosine_topk import reference as cosine_torch
 from tuner.ops import get_operator
+from tuner.ops.cosine_topk import reference as cosine_torch
 from tuner.schedules.device import find_device
 
 COSINE = get_operator("cosine_topk")

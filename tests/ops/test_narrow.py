@@ -7,7 +7,7 @@ import tvm
 from tests.helpers import GEMM, values_of
 from tuner.measure.operands import Operands
 from tuner.ops import get_operator
-from tuner.ops.core import low_precision as narrow
+from tuner.ops.core import low_precision
 from tuner.ops.core.dtypes import DTYPES, NARROW
 from tuner.ops.core.parsing import parse_pairs
 from tuner.schedules import TEMPLATES
@@ -20,7 +20,7 @@ BYTES = torch.arange(256).to(torch.uint8)
 def test_every_code_decodes(dtype):
     codes = BYTES.view(DTYPES[dtype].torch)
     for wide in (torch.float16, torch.bfloat16, torch.float64):
-        decoded = narrow.decode(codes, wide).double()
+        decoded = low_precision.decode(codes, wide).double()
         torch.testing.assert_close(decoded, values_of(codes), rtol=0, atol=0, equal_nan=True)
 
 
@@ -30,12 +30,12 @@ def test_encoding_takes_the_nearest_value(dtype):
     known = known[~known.isnan()].unique()
     values = torch.randn(4096) * torch.logspace(-4, 3, 4096)
     nearest = known[(values.double()[:, None] - known).abs().argmin(1)]
-    assert torch.equal(values_of(narrow.encode(values, dtype)), nearest)
+    assert torch.equal(values_of(low_precision.encode(values, dtype)), nearest)
 
 
 def test_fp4_ties_go_to_even_codes_low_nibble_first():
     ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -torch.inf])
-    assert narrow.encode(ties, "fp4").view(torch.uint8).tolist() == [0x20, 0x42, 0x64, 0xF6]
+    assert low_precision.encode(ties, "fp4").view(torch.uint8).tolist() == [0x20, 0x42, 0x64, 0xF6]
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import tuner
 from tests.helpers import GEMM, ROOT, same_bits, script, values_of
-from tuner.ops.core import low_precision as narrow
-from tuner.ops.weights.sparse import format as sparse_format
+from tuner.ops.core import low_precision
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.gemm.options import SPARSE_DTYPES
+from tuner.ops.weights.sparse import format as sparse_format
 from tuner.ops.weights.sparse.patterns import PATTERNS, lift, parse_sparsity
 
 FIXTURE = ROOT / "tests/ops/fixtures/sparse_v1.safetensors"
@@ -22,7 +22,9 @@ FIXTURE = ROOT / "tests/ops/fixtures/sparse_v1.safetensors"
 def drawn(n, k, dtype, device="cpu"):
     values = torch.randn(n, k, device=device) * 3
     return (
-        narrow.encode(values, dtype) if dtype in narrow.LARGEST else values.to(DTYPES[dtype].torch)
+        low_precision.encode(values, dtype)
+        if dtype in low_precision.LARGEST
+        else values.to(DTYPES[dtype].torch)
     )
 
 

@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 import torch
 
-from tuner.patching.attention import sdpa as attention
 from tuner.patching import layers
+from tuner.patching.attention import sdpa as attention
 
 
 @pytest.fixture(autouse=True)

@@ -14,9 +14,10 @@ from tests.helpers import assert_linear, operands, same_bits, values_of
 from tests.runtime.test_quantized import assert_near
 from tests.runtime.unpacking import Unpacking
 from tuner.ops.core.dtypes import find_dtype
+from tuner.ops.quantize_rows.options import QuantizeSpec
+from tuner.ops.quantize_rows.reference import quantized
 from tuner.ops.weights.packed import Derivation
 from tuner.ops.weights.sparse.patterns import PATTERNS, lift
-from tuner.ops.quantize_rows.op import QuantizeSpec, quantized
 from tuner.schedules import TEMPLATES
 
 M, N, K = 40, 272, 384

@@ -2,10 +2,9 @@
 
 import torch
 
-from tuner.ops.weights.sparse import format as sparse_format
-from tuner.ops.gemm.op import mnk
-from tuner.ops.gemm.options import spec_of
+from tuner.ops.gemm.options import mnk, spec_of
 from tuner.ops.weights.packed import Derivation
+from tuner.ops.weights.sparse import format as sparse_format
 from tuner.schedules.knobs import Config
 from tuner.schedules.template import VendorTemplate
 

@@ -13,9 +13,9 @@ from tuner.candidates import Candidate
 from tuner.measure.operands import Operands, compare
 from tuner.ops import get_operator
 from tuner.ops.core.dtypes import DTYPES, NARROW
-from tuner.ops.gemm.options import spec_of
 from tuner.ops.core.operator import Tolerance
 from tuner.ops.core.parsing import parse_pairs
+from tuner.ops.gemm.options import spec_of
 from tuner.ops.weights.ggml.formats import FORMATS
 from tuner.ops.weights.sparse.weight import sparsify
 from tuner.schedules import templates_of

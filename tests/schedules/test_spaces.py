@@ -13,7 +13,7 @@ from tuner.candidates import Candidate
 from tuner.ops import get_operator
 from tuner.ops.core.dtypes import NARROW
 from tuner.schedules import TEMPLATES, parse_backends, templates_of
-from tuner.schedules.cpu.gemm.blocked.space import CpuGemmConfig
+from tuner.schedules.cpu.gemm.blocked.config import CpuGemmConfig
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain import build
 from tuner.search.space import candidates_of

@@ -10,9 +10,9 @@ import torch
 
 from tools.benchmark import cpu_race
 from tuner.measure.operands import Operands
-from tuner.ops.gemm.op import unpacked
-from tuner.ops.gemm.options import spec_of
 from tuner.ops.core.operator import Tolerance
+from tuner.ops.gemm.options import spec_of
+from tuner.ops.gemm.reference import unpacked
 
 
 def _peers(data: Operands) -> dict[str, cpu_race.Turn]:

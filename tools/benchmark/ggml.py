@@ -16,7 +16,7 @@ import torch
 from tools.benchmark import cpu_race
 from tuner.measure.operands import Operands
 from tuner.ops.core.operator import Tolerance
-from tuner.ops.quant_gemv.op import format_of
+from tuner.ops.quant_gemv.reference import format_of
 from tuner.ops.weights.ggml.weight import QuantWeight
 
 _CONTEXT_BYTES = 1 << 20

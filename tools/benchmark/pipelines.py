@@ -17,11 +17,10 @@ from tuner.measure import timing
 from tuner.measure.operands import Operands, compare
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.gemm.op import mnk, x_columns
-from tuner.ops.gemm.options import spec_of
 from tuner.ops.core.low_precision import LARGEST
 from tuner.ops.core.operator import Tolerance
-from tuner.ops.quantize_rows.op import SMALLEST_SCALE
+from tuner.ops.gemm.options import mnk, spec_of, x_columns
+from tuner.ops.quantize_rows.options import SMALLEST_SCALE
 from tuner.schedules import GENERATED, templates_of
 from tuner.search.session import Session
 from tuner.search.sweep import search_in

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tuner.ops import Workload
 from tuner.ops.core.workload import format_pairs, format_shape
-from tuner.reports.tables.formats import Row
 from tuner.reports.roofline import DATA_SHEETS, Roofline
+from tuner.reports.tables.formats import Row
 
 LATE = {"early_start": "false"}  # the knobs behind `late_us`
 RACE_S = 0.2

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tuner.ops import get_operator
-from tuner.ops.weights.prepacked.weight import PrepackedWeight
 from tuner.ops.weights.ggml.weight import QuantWeight
+from tuner.ops.weights.prepacked.weight import PrepackedWeight
 from tuner.ops.weights.sparse.weight import SparseWeight
 from tuner.runtime.arguments import Options, as_number
 from tuner.runtime.dispatch import DISPATCHER

@@ -12,11 +12,11 @@ from torch import Tensor
 from tuner.ops import OPERATORS, Operator
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.operator import Call
+from tuner.ops.core.torch_internals import is_transformed
+from tuner.ops.weights.ggml.weight import QuantWeight
 from tuner.ops.weights.packed import PackedWeight
 from tuner.ops.weights.prepacked.weight import PrepackedWeight
-from tuner.ops.weights.ggml.weight import QuantWeight
 from tuner.ops.weights.sparse.weight import SparseWeight
-from tuner.ops.core.torch_internals import is_transformed
 from tuner.runtime.arguments import Arguments, Options, check_out, check_tensors
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ import typer
 
 from tuner.candidates import Candidate
 from tuner.cli import flags, terminal
+from tuner.database import exchange
 from tuner.reports.tables import listings
 from tuner.reports.tables.filters import Filter
 from tuner.search_db import Database
 from tuner.stored import readable, with_shipped
-from tuner.database import exchange
 
 Place = Annotated[
     str, typer.Argument(metavar="FILE", help="JSON Lines; .gz compresses; - is stdout.")

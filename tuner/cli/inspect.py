@@ -14,9 +14,9 @@ from tuner.reports.tables.filters import Filter
 from tuner.schedules.device import Device, find_device
 from tuner.search.settings import Settings
 from tuner.search_db import Database, database_path
+from tuner.stored import named_device, with_shipped
 from tuner.workloads.entries import Request
 from tuner.workloads.listing import list_workloads
-from tuner.stored import named_device, with_shipped
 
 Source = Annotated[
     bool, typer.Option("--source", help="Print the TensorIR and the generated code.")
@@ -118,9 +118,9 @@ def report(
     db: flags.Db = None,
 ) -> None:
     """Write the database as one HTML page."""
+    from tuner.database.exchange import replacing
     from tuner.reports.comparison import compared
     from tuner.reports.html.page import page
-    from tuner.database.exchange import replacing
 
     wanted = Filter.parse(op, shape, dtype, option, target, device, sparsity)
     path, changes = flags.chosen_database(context, db), None

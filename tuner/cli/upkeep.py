@@ -8,6 +8,8 @@ import typer
 
 from tuner.candidates import is_stale
 from tuner.cli import flags, terminal
+from tuner.database import pruning
+from tuner.database.exchange import winners_of
 from tuner.reports.tables import formats
 from tuner.reports.tables.filters import Filter
 from tuner.reports.tables.listings import key_fields, row_order
@@ -19,8 +21,6 @@ from tuner.search_db.bundles import check_folder
 from tuner.search_db.merging import winner_of
 from tuner.search_db.records import Batch
 from tuner.stored import local_device, local_gpus, readable, with_shipped
-from tuner.database import pruning
-from tuner.database.exchange import winners_of
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A new folder, or a bundle to add to.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only count what would go.")]
@@ -99,8 +99,8 @@ def verify(
 
     It renews stale ones, and exits with 1 on a wrong result or a regression beyond noise.
     """
-    from tuner.search.session import open_session
     from tuner.database.verifying import BAD, VERIFIED, verify_winner
+    from tuner.search.session import open_session
 
     formats.parse_format(format)
     wanted = Filter.parse(op, shape, dtype, option, target, sparsities=sparsity)

@@ -19,8 +19,8 @@ from tuner.ops import Workload
 from tuner.plugins import load_plugins
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import Device, cpu_device, cuda_device, find_device
-from tuner.schedules.toolchain.scratch import scratch_folder
 from tuner.schedules.identity import source_hash
+from tuner.schedules.toolchain.scratch import scratch_folder
 from tuner.search.outcomes import Outcome, Progress
 from tuner.search.session import open_session
 from tuner.search.settings import Settings

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuner.candidates import Candidate, is_foreign, is_stale
+from tuner.database.building import kernel_names
+from tuner.database.exchange import batches_of
 from tuner.reports.tables.formats import Column, Listing, Row
 from tuner.schedules.device import Device
 from tuner.schedules.identity import source_hash
 from tuner.search_db import Database, KernelStore, Trial
 from tuner.search_db.merging import winner_alone
 from tuner.search_db.records import Json
-from tuner.workloads.missed import forget_misses, served_misses
 from tuner.stored import local_device, local_gpus, readable, with_shipped
-from tuner.database.building import kernel_names
-from tuner.database.exchange import batches_of
+from tuner.workloads.missed import forget_misses, served_misses
 
 PRUNED = Listing(("what", "count"), (Column("count", "count", "{}"), Column("what", "what")))
 

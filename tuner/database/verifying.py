@@ -14,7 +14,13 @@ from tuner.measure.measurer import TrialError
 from tuner.measure.results import Built, Timing
 from tuner.ops import Workload
 from tuner.reports.tables.formats import Column, Listing, Row
-from tuner.reports.tables.listings import WORKLOAD_COLUMNS, WORKLOAD_FIELDS, describe_kernel, kernel_fields, key_fields
+from tuner.reports.tables.listings import (
+    WORKLOAD_COLUMNS,
+    WORKLOAD_FIELDS,
+    describe_kernel,
+    kernel_fields,
+    key_fields,
+)
 from tuner.schedules import plain_template
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import Config

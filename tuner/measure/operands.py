@@ -13,7 +13,7 @@ from torch import Tensor
 from tuner.measure.memory import weight_copies
 from tuner.measure.results import WrongResultError
 from tuner.ops import Operand, Workload, get_operator
-from tuner.ops.core import low_precision as narrow
+from tuner.ops.core import low_precision
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.operator import Tolerance
 from tuner.ops.weights.packed import Derivation
@@ -115,7 +115,7 @@ def compare(name: str, got: Tensor, expected: Tensor, tolerance: Tolerance) -> N
     """Element by element, since one score for a whole matrix would hide a few wrong ones."""
     count, first = 0, None
     if got.element_size() == 1:
-        got = narrow.decode(got, torch.float32)
+        got = low_precision.decode(got, torch.float32)
     chunks = zip(got.reshape(-1).split(_CHUNK), expected.reshape(-1).split(_CHUNK), strict=True)
     for index, (ours, theirs) in enumerate(chunks):
         excess = (ours - theirs).abs_().sub_(theirs.abs(), alpha=tolerance.relative)

@@ -13,11 +13,18 @@ from tuner.ops import Workload, stored_workload
 from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.reports.tables import figures
 from tuner.reports.tables.formats import Column, Listing, Row
-from tuner.reports.tables.listings import KIND_COLUMNS, WORKLOAD_COLUMNS, WORKLOAD_FIELDS, describe_kernel, key_fields, tflops
+from tuner.reports.tables.listings import (
+    KIND_COLUMNS,
+    WORKLOAD_COLUMNS,
+    WORKLOAD_FIELDS,
+    describe_kernel,
+    key_fields,
+    tflops,
+)
 from tuner.schedules import baselines_of, plain_template
 from tuner.schedules.knobs import Config
-from tuner.schedules.vendor.rivals import rival_name
 from tuner.schedules.vendor.baseline import Baseline
+from tuner.schedules.vendor.rivals import rival_name
 from tuner.search.session import Session
 from tuner.search_db import Winner
 from tuner.speedups import Comparison, means

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from tuner.reports.tables.formats import Column, Listing, Row
 from tuner.schedules.device import find_device, missing_gpu
+from tuner.schedules.identity import package_version
 from tuner.schedules.toolchain import checks, loader, nvrtc
 from tuner.schedules.toolchain.errors import ToolchainError
-from tuner.schedules.identity import package_version
 from tuner.search_db import Database, KernelStore
 from tuner.search_db.schema import MIGRATIONS
 
@@ -90,7 +90,7 @@ def _gpu() -> str:
     if problem := missing_gpu():
         raise ToolchainError(problem)
     device = find_device("cuda")
-    if device.capability < 80:
+    if not device.has("mma"):
         raise ToolchainError(f"{device} is {device.arch}; generated kernels need sm_80 or later")
     return f"{device}, {device.arch}, {device.units} SMs"
 

@@ -7,17 +7,22 @@ from collections.abc import Iterator
 
 from tuner.candidates import Candidate, is_stale
 from tuner.ops import Workload, get_operator
+from tuner.reports.roofline import LATENCY_US, Roofline, peaks_of
 from tuner.reports.tables import figures, formats, layout
 from tuner.reports.tables.formats import Column, Listing, Row
-from tuner.reports.tables.listings import WORKLOAD_COLUMNS, WORKLOAD_FIELDS, describe_kernel, kernel_fields
-from tuner.reports.roofline import LATENCY_US, Roofline, peaks_of
+from tuner.reports.tables.listings import (
+    WORKLOAD_COLUMNS,
+    WORKLOAD_FIELDS,
+    describe_kernel,
+    kernel_fields,
+)
 from tuner.runtime.lookup import Lookup, Offer
 from tuner.runtime.misses import search_command
 from tuner.schedules import GENERATED, plain_template
 from tuner.schedules.device import Device
-from tuner.schedules.vendor.rivals import rival_name
 from tuner.schedules.template import GeneratedTemplate
 from tuner.schedules.vendor.baseline import Baseline
+from tuner.schedules.vendor.rivals import rival_name
 from tuner.search_db import Standing
 from tuner.speedups import call_us, sides
 

@@ -9,6 +9,7 @@ from functools import cache
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS
+from tuner.schedules.arch import ARCHS, Arch, PeakRates
 from tuner.schedules.cpu.gemm.panel.space import native_dtypes
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.errors import ToolchainError
@@ -30,19 +31,17 @@ class Peaks:
     source: str
 
 
-def _sheet(terabytes: float, tensor: float, fp32: float, fp8: bool = True) -> Peaks:
-    """Narrow types run at twice the 16-bit rate; fp4 runs as int8."""
-    doubled = ("int8", "fp4", "fp8") if fp8 else ("int8",)
-    rates = {"fp32": fp32, "tf32": tensor / 2, "bf16": tensor} | dict.fromkeys(doubled, 2 * tensor)
-    return Peaks(terabytes * 1e6, {k: v * 1e6 for k, v in rates.items()}, "bf16", "its data sheet")
+def _sheet(arch: Arch, card: PeakRates) -> Peaks:
+    """8-bit types run at twice the 16-bit rate; fp4 runs as int8."""
+    doubled = ("int8", "fp4", "fp8") if "fp8" in arch.features else ("int8",)
+    tensor = card.tensor_teraflops * 1e6
+    rates = {"fp32": card.fp32_teraflops * 1e6, "tf32": tensor / 2, "bf16": tensor}
+    rates |= dict.fromkeys(doubled, 2 * tensor)
+    return Peaks(card.terabytes * 1e6, rates, "bf16", "its data sheet")
 
 
 DATA_SHEETS = {
-    "NVIDIA H100 80GB HBM3": _sheet(3.35, 989, 67),
-    "NVIDIA H100 PCIe": _sheet(2.0, 756, 51),
-    "NVIDIA H200": _sheet(4.8, 989, 67),
-    "NVIDIA A100-SXM4-80GB": _sheet(2.039, 312, 19.5, fp8=False),
-    "NVIDIA A100-SXM4-40GB": _sheet(1.555, 312, 19.5, fp8=False),
+    name: _sheet(arch, card) for arch in ARCHS.values() for name, card in arch.cards.items()
 }
 
 

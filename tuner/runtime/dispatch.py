@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from tuner.api.torch_ops import traced
 from tuner.ops import Operator, Workload
 from tuner.ops.core.operator import Call
-from tuner.ops.weights.packed import PackedWeight
 from tuner.ops.core.torch_internals import is_transformed
+from tuner.ops.weights.packed import PackedWeight
 from tuner.runtime.arguments import Arguments, Options, check_out, check_tensors, is_overridden
 from tuner.runtime.catalog import Catalog, capturing, open_catalog
-from tuner.api.torch_ops import traced
 from tuner.runtime.misses import miss_policy, miss_reporter
 from tuner.runtime.plans import Plan, kernel_plan, laid_out, place_of, plain_plan, takes
 from tuner.runtime.shortcuts import Shortcut, shortcut_to

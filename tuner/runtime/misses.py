@@ -14,8 +14,8 @@ from pathlib import Path
 from loguru import logger
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.ops.core.workload import format_pairs, format_shape
+from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.schedules.device import Device
 from tuner.search_db import Database, DatabaseError, LockedError
 from tuner.search_db.location import misses_path

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from tuner.candidates import Candidate
-from tuner.search.model.transfer import Experience
 from tuner.search.model.ranker import Ranker
+from tuner.search.model.transfer import Experience
 from tuner.search.space import Table
 
 _LEAST_TRIALS, _PATIENCE = 5, 3  # before a search settles; and the last of them without a gain

@@ -13,8 +13,8 @@ from tuner.measure.measurer import Measurer, TrialError
 from tuner.measure.results import TIMING_METHOD, Built, Timing
 from tuner.ops import Workload
 from tuner.schedules.device import Device
-from tuner.schedules.toolchain.errors import CompileError
 from tuner.schedules.identity import package_version, source_hash, template_versions
+from tuner.schedules.toolchain.errors import CompileError
 from tuner.search.model.transfer_cache import Memory
 from tuner.search.settings import Settings
 from tuner.search_db import Database, KernelStore, Provenance, Status, Trial

@@ -13,11 +13,11 @@ from loguru import logger
 
 from tuner.candidates import Candidate
 from tuner.measure.measurer import TrialError
-from tuner.search.model.transfer import Experience
 from tuner.search.history import History
+from tuner.search.model.transfer import Experience
+from tuner.search.proposer import Space
 from tuner.search.session import Session
 from tuner.search.settings import GENERATED_TRIALS
-from tuner.search.proposer import Space
 from tuner.search.space import Survey
 from tuner.search_db.records import Batch, Trial
 

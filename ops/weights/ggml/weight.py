@@ -9,12 +9,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from tuner.ops.core.arguments import check_float
 from tuner.ops.weights.ggml import blocks as quant_blocks
-from tuner.ops.gemm.arguments import check_float
-from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.ops.weights.ggml.fitting import fit
 from tuner.ops.weights.ggml.formats import FORMATS, PANEL, Format, parse_format
 from tuner.ops.weights.saved import SavedWeight, check_matrix
+from tuner.ops.weights.sparse.patterns import DENSE
 
 
 class QuantWeight(SavedWeight):

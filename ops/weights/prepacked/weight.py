@@ -7,10 +7,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tuner.ops.weights.prepacked import format as prepacked_format
 from tuner.ops.core.dtypes import DTYPES, find_dtype
-from tuner.ops.weights.sparse.patterns import DENSE
+from tuner.ops.weights.prepacked import format as prepacked_format
 from tuner.ops.weights.saved import SavedWeight, check_matrix
+from tuner.ops.weights.sparse.patterns import DENSE
 
 _SAVED_TYPES = ("bf16", "fp16", "fp8", "int8", "fp4", "fp32")  # numbered in files: only ever append
 

@@ -7,11 +7,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tuner.ops.weights.sparse import format as sparse_format
 from tuner.ops.core.dtypes import DTYPES, find_dtype
 from tuner.ops.gemm.options import SPARSE_DTYPES
-from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
 from tuner.ops.weights.saved import SavedWeight, check_matrix
+from tuner.ops.weights.sparse import format as sparse_format
+from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
 
 _SAVED_TYPES = ("bf16", "fp16", "fp8", "int8", "fp4")  # numbered in files: only ever append
 

@@ -4,14 +4,19 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from tuner.ops import Workload
+from tuner.ops import Workload, get_operator
 from tuner.ops.attention.declaration import declare
 from tuner.ops.attention.tiling import Tiling
-from tuner.schedules.cpu.simd import polynomials as elementary
+from tuner.schedules.cpu.attention.config import CpuAttentionConfig
+from tuner.schedules.cpu.simd import polynomials
+from tuner.schedules.device import Device, vector_lanes
 
 
-def schedule(workload: Workload, tiling: Tiling, lanes: int) -> tirx.PrimFunc:
-    sch = s_tir.Schedule(declare(workload, tiling))
+def trace(
+    config: CpuAttentionConfig, workload: Workload, device: Device, tiling: Tiling
+) -> tirx.PrimFunc:
+    sch = s_tir.Schedule(declare(get_operator(workload.op), workload, tiling))
+    lanes = vector_lanes(device)
     sch.parallel(sch.get_loops(sch.get_sblock("worker"))[0])
 
     def in_registers(row: Any) -> None:
@@ -33,4 +38,4 @@ def schedule(workload: Workload, tiling: Tiling, lanes: int) -> tirx.PrimFunc:
                 sch.unroll(loop)
             in_registers(last)
         sch.decompose_reduction(block, turn)
-    return elementary.expanded(sch.mod["main"])
+    return polynomials.expanded(sch.mod["main"])

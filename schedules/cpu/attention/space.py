@@ -3,41 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tuner.ops import Workload
 from tuner.ops.attention.tiling import Tiling
 from tuner.schedules.common.attention import ScheduledAttention
-from tuner.schedules.device import Device, vector_lanes, vector_registers
-from tuner.schedules.knobs import Config, knob
 from tuner.schedules.common.tiling import ceil_div, oversized
-
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
-
-
-@dataclass(frozen=True)
-class CpuAttentionConfig(Config):
-    registers: int = knob(1, 2, 3, 4)  # of queries, across the register tile
-    broadcasts: int = knob(4, 6, 8, 12)  # keys, or columns of v, down it
-    panels: int = knob(1, 2, 4, 8, 16)  # register tiles across a tile of queries
-    tile_keys: int = knob(24, 48, 96, 192, 384)
+from tuner.schedules.cpu.attention.config import CpuAttentionConfig
+from tuner.schedules.cpu.base import CpuTemplate
+from tuner.schedules.device import Device, vector_lanes, vector_registers
 
 
-class CpuAttention(ScheduledAttention[CpuAttentionConfig]):
-    family = "cpu"
+class CpuAttention(CpuTemplate[CpuAttentionConfig], ScheduledAttention[CpuAttentionConfig]):
     summary = "both products in one register tile, in fp32, with the heads of a group packed"
-    targets = ("cpu",)
     config_type = CpuAttentionConfig
-    sources = (
-        __name__,
-        "tuner.schedules.cpu.attention.kernel",
-        "tuner.schedules.cpu.simd.polynomials",
-        "tuner.schedules.toolchain.linker",
-        *ScheduledAttention.shared_parts,
-    )
-    packages = ("apache-tvm",)
 
     def tiling(self, config: CpuAttentionConfig, device: Device) -> Tiling:
         width = config.registers * vector_lanes(device)
@@ -85,7 +63,5 @@ class CpuAttention(ScheduledAttention[CpuAttentionConfig]):
             "estimate_us": 5 + cycles * share / 3000,
         }
 
-    def trace(self, config: CpuAttentionConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tuner.schedules.cpu.attention.kernel import schedule
 
-        return schedule(workload, self.tiling(config, device), vector_lanes(device))
+TEMPLATES = [CpuAttention("online"), CpuAttention("full_row")]

@@ -2,17 +2,20 @@
 
 from tvm import s_tir, tirx
 
+from tuner.ops import Workload
 from tuner.ops.cosine_topk.declaration import declare
 from tuner.ops.cosine_topk.tiling import Tiling
 from tuner.schedules.common import edges
+from tuner.schedules.cpu.cosine_topk.config import CpuCosineConfig
 from tuner.schedules.cpu.simd import packing
-from tuner.schedules.cpu.cosine_topk.space import CpuCosineConfig
 from tuner.schedules.cpu.simd.reduction import vectorise_reduction
 from tuner.schedules.device import Device, vector_lanes
 
 
-def schedule(config: CpuCosineConfig, tiling: Tiling, dtype: str, device: Device) -> tirx.PrimFunc:
-    sch, lanes = s_tir.Schedule(declare(dtype, tiling)), vector_lanes(device)
+def trace(
+    config: CpuCosineConfig, workload: Workload, device: Device, tiling: Tiling
+) -> tirx.PrimFunc:
+    sch, lanes = s_tir.Schedule(declare(workload.dtype, tiling)), vector_lanes(device)
     _multiply(sch, config, device)
     for side in ("queries", "vectors"):
         for total in ("largest", "squares"):

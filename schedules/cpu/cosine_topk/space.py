@@ -3,49 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tuner.ops import Workload
 from tuner.ops.cosine_topk.tiling import Tiling
-from tuner.schedules.common.cosine_topk import CosineTemplate, insertions
-from tuner.schedules.device import Device, vector_lanes, vector_registers
-from tuner.schedules.knobs import Config, knob
+from tuner.schedules.common.cosine_topk import ALGORITHMS, CosineTemplate, insertions
 from tuner.schedules.common.tiling import ceil_div, oversized
-
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
-
-
-@dataclass(frozen=True)
-class CpuCosineConfig(Config):
-    registers: int = knob(1, 2, 3)  # of queries, across the register tile
-    panels: int = knob(1, 2, 4, 8)  # register tiles across a tile of queries
-    tile_vectors: int = knob(48, 192, 384)
-    tile_dim: int = knob(16, 64, 128)
-    parts: int = knob(1, 2, 4, 8, 16, 32, 64, 128)
-
-    def rows(self, device: Device) -> int:
-        """Of the register tile: as many as leave room for the queries and a broadcast value."""
-        fitting = (vector_registers(device) - 1) // self.registers - 1
-        return next(rows for rows in (12, 8, 6, 4) if rows <= fitting)
+from tuner.schedules.cpu.base import CpuTemplate
+from tuner.schedules.cpu.cosine_topk.config import CpuCosineConfig
+from tuner.schedules.device import Device, vector_lanes
 
 
-class CpuCosine(CosineTemplate[CpuCosineConfig]):
-    family = "cpu"
+class CpuCosine(CpuTemplate[CpuCosineConfig], CosineTemplate[CpuCosineConfig]):
     summary = "packed tiles of unit vectors, multiplied in fp32"
-    targets = ("cpu",)
     config_type = CpuCosineConfig
-    sources = (
-        __name__,
-        "tuner.schedules.cpu.cosine_topk.kernel",
-        "tuner.schedules.cpu.simd.packing",
-        "tuner.schedules.cpu.simd.reduction",
-        "tuner.schedules.common.edges",
-        "tuner.schedules.toolchain.linker",
-        *CosineTemplate.shared_parts,
-    )
-    packages = ("apache-tvm",)
 
     def tiling(self, config: CpuCosineConfig, device: Device) -> Tiling:
         queries = config.panels * config.registers * vector_lanes(device)
@@ -89,7 +59,5 @@ class CpuCosine(CosineTemplate[CpuCosineConfig]):
             "estimate_us": 5 + (cycles * share + measure) / 3000,
         }
 
-    def trace(self, config: CpuCosineConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tuner.schedules.cpu.cosine_topk.kernel import schedule
 
-        return schedule(config, self.tiling(config, device), workload.dtype, device)
+TEMPLATES = [CpuCosine(algorithm) for algorithm in ALGORITHMS]

@@ -3,38 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from tuner.ops import Workload, get_operator
-from tuner.schedules.device import Device, vector_lanes
+from tuner.ops import Workload, get_operator, operators_of
+from tuner.ops.elementwise.op import Elementwise
 from tuner.schedules.common.elementwise import ElementwiseTemplate
-from tuner.schedules.knobs import Config, knob
 from tuner.schedules.common.tiling import ceil_div, extents
-
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
-
-
-@dataclass(frozen=True)
-class CpuElementwiseConfig(Config):
-    vectors: int = knob(1, 2, 4, 8)  # worked on together, so that their long chains overlap
-    parallel: bool = knob(False, True)
+from tuner.schedules.cpu.base import CpuTemplate
+from tuner.schedules.cpu.elementwise.config import CpuElementwiseConfig
+from tuner.schedules.device import Device, vector_lanes
 
 
-class CpuElementwise(ElementwiseTemplate[CpuElementwiseConfig]):
-    family = "cpu"
+class CpuElementwise(CpuTemplate[CpuElementwiseConfig], ElementwiseTemplate[CpuElementwiseConfig]):
     summary = "vectorised, with polynomials for exp and erf"
-    targets = ("cpu",)
     config_type = CpuElementwiseConfig
-    sources = (
-        __name__,
-        "tuner.schedules.cpu.simd.polynomials",
-        "tuner.schedules.common.edges",
-        "tuner.schedules.toolchain.linker",
-        *ElementwiseTemplate.shared_parts,
-    )
-    packages = ("apache-tvm",)
 
     def waste(self, config: CpuElementwiseConfig, workload: Workload, device: Device) -> str | None:
         return "there is one thread" if config.parallel and device.units == 1 else None
@@ -50,18 +31,5 @@ class CpuElementwise(ElementwiseTemplate[CpuElementwiseConfig]):
         threads = min(device.units, rows * ceil_div(width, span)) if config.parallel else 1
         return {"estimate_us": 1 + 1.5 * config.parallel + alone_us / threads}
 
-    def trace(self, config: CpuElementwiseConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tvm import s_tir
 
-        from tuner.schedules.common import edges
-        from tuner.schedules.cpu.simd import polynomials as elementary
-
-        sch = s_tir.Schedule(get_operator(self.op).declare(workload))
-        *rows, columns = sch.get_loops(sch.get_sblock("map"))
-        span = config.vectors * vector_lanes(device)
-        block, _, lane = sch.split(columns, [None, 1024 // span, span])
-        if config.parallel:
-            sch.parallel(sch.fuse(*rows, block))
-        sch.vectorize(lane)
-        edges.mark(sch, lane)
-        return elementary.expanded(edges.split_edges(sch.mod["main"]))
+TEMPLATES = [CpuElementwise(op.name) for op in operators_of(Elementwise)]

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
-
 from tuner.ops import Operand
-from tuner.schedules.device import Device
 from tuner.schedules.common.gemm import GemmTemplate
+from tuner.schedules.cpu.base import CpuTemplate
+from tuner.schedules.device import Device
 from tuner.schedules.template import C, is_contiguous
 
 
@@ -15,19 +14,8 @@ def memory_us(traffic: int, device: Device) -> float:
     return float(traffic / (28e3 * device.units**0.7))
 
 
-class CpuGemmTemplate(GemmTemplate[C]):
-    targets, packages = ("cpu",), ("apache-tvm",)
+class CpuGemmTemplate(CpuTemplate[C], GemmTemplate[C]):
     pipeline = "stack"
-    shared_parts: ClassVar = (
-        __name__,
-        "tuner.ops.tir.expressions",
-        "tuner.ops.gemm.declaration",
-        "tuner.schedules.common.edges",
-        "tuner.schedules.common.gemm",
-        "tuner.schedules.toolchain.build",
-        "tuner.schedules.toolchain.linker",
-        "tuner.schedules.toolchain.stack",
-    )
 
     def takes_matrix(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
         return is_contiguous(operand.shape, strides)

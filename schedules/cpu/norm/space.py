@@ -3,41 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tuner.ops import Workload, get_operator
-from tuner.schedules.device import Device, vector_lanes
-from tuner.schedules.knobs import Config, knob
-from tuner.schedules.common.norm import RowsTemplate, blocks_of
+from tuner.ops import Workload, get_operator, operators_of
+from tuner.ops.dot.op import Dot
+from tuner.ops.norm.op import RowOperator
+from tuner.schedules.common.norm import RowsTemplate
 from tuner.schedules.common.tiling import extents
-
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
-
-
-@dataclass(frozen=True)
-class CpuRowsConfig(Config):
-    vectors: int = knob(1, 2, 4, 8)  # each has partial totals of its own
-    parallel: bool = knob(False, True)  # over rows, or over parts of a lone vector
-    prefetch: bool = knob(False, True)  # of the next row
+from tuner.schedules.cpu.base import CpuTemplate
+from tuner.schedules.cpu.norm.config import CpuRowsConfig
+from tuner.schedules.device import Device, vector_lanes
 
 
-class CpuRows(RowsTemplate[CpuRowsConfig]):
-    family = "cpu"
+class CpuRows(CpuTemplate[CpuRowsConfig], RowsTemplate[CpuRowsConfig]):
     summary = "vectorised passes over each row, while it is in cache"
-    targets = ("cpu",)
     config_type = CpuRowsConfig
-    sources = (
-        __name__,
-        "tuner.schedules.cpu.simd.polynomials",
-        "tuner.schedules.cpu.simd.prefetch",
-        "tuner.schedules.cpu.simd.reduction",
-        "tuner.schedules.common.edges",
-        "tuner.schedules.toolchain.linker",
-        *RowsTemplate.shared_parts,
-    )
-    packages = ("apache-tvm",)
 
     def waste(self, config: CpuRowsConfig, workload: Workload, device: Device) -> str | None:
         if config.parallel and device.units == 1:
@@ -62,28 +42,5 @@ class CpuRows(RowsTemplate[CpuRowsConfig]):
     def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
         return {**super().variant(workload, device), "threads": device.units}
 
-    def trace(self, config: CpuRowsConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tvm import s_tir
 
-        from tuner.schedules.common import edges
-        from tuner.schedules.cpu.simd import polynomials as elementary, prefetch
-        from tuner.schedules.cpu.simd.reduction import vectorise_reduction
-
-        sch = s_tir.Schedule(get_operator(self.op).declare(workload))
-        row, span = sch.get_sblock("row"), config.vectors * vector_lanes(device)
-        lone = len(workload.shape) == 1
-        for name, block in list(blocks_of(sch, row)):
-            if name.startswith("reduce"):
-                parts = device.units if config.parallel and lone else 1
-                vectorise_reduction(sch, block, span, parts)
-            elif name in ("add", "keep", "result"):
-                step, lane = sch.split(sch.get_loops(block)[0], [None, span])
-                sch.vectorize(lane)
-                edges.mark(sch, lane)
-                if name == "result" and config.prefetch:
-                    prefetch.mark(sch, step, span)
-        if config.parallel and not lone:
-            sch.parallel(sch.get_loops(row)[0])
-        func = sch.mod["main"]
-        func = prefetch.next_row(func, func.params[0], sch.get(row).iter_vars[0].var)
-        return elementary.expanded(edges.split_edges(func))
+TEMPLATES = [CpuRows(op.name) for op in operators_of(RowOperator, Dot)]

@@ -5,11 +5,11 @@ from typing import Any
 from tvm import s_tir, tirx
 
 from tuner.ops import Workload
-from tuner.ops.quant_gemv.op import format_of
 from tuner.ops.quant_gemv.declaration import declare_gemv, declare_values, decoding_blocks, part_of
+from tuner.ops.quant_gemv.reference import format_of
 from tuner.ops.weights.ggml.formats import PANEL
+from tuner.schedules.cpu.quant_gemv.config import CpuDequantizeConfig, CpuQuantConfig
 from tuner.schedules.cpu.simd import prefetch
-from tuner.schedules.cpu.quant_gemv.space import CpuDequantizeConfig, CpuQuantConfig
 from tuner.schedules.cpu.simd.words import quant_dot
 from tuner.schedules.device import Device, vector_lanes
 
@@ -23,7 +23,7 @@ def _unroll(sch: s_tir.Schedule, loops: Any, lanes: int) -> None:
     sch.vectorize(lane)
 
 
-def schedule_gemv(config: CpuQuantConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+def trace(config: CpuQuantConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     """A step is unrolled, so that the place of every field is a constant."""
     format, lanes = format_of(workload), config.lanes(device)
     dot = quant_dot(config.dot, format)
@@ -61,9 +61,7 @@ def schedule_gemv(config: CpuQuantConfig, workload: Workload, device: Device) ->
     return prefetch.with_body(func, place, in_order)
 
 
-def schedule_values(
-    config: CpuDequantizeConfig, workload: Workload, device: Device
-) -> tirx.PrimFunc:
+def trace_values(config: CpuDequantizeConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     format, lanes = format_of(workload), vector_lanes(device)
     sch = s_tir.Schedule(declare_values(format, workload.dtype))
     panel, step, _, column = sch.get_loops(sch.get_sblock("values"))

@@ -3,29 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.quant_gemv.op import format_of
+from tuner.ops.quant_gemv.reference import format_of
 from tuner.ops.weights.ggml.formats import PANEL
-from tuner.schedules.device import Device, has_vnni, vector_lanes, vector_registers
-from tuner.schedules.knobs import Config, knob
 from tuner.schedules.common.quant_gemv import QuantTemplate, panels_and_steps, rounded_x_bytes
 from tuner.schedules.common.tiling import ceil_div, oversized, slowest
+from tuner.schedules.cpu.base import CpuTemplate
+from tuner.schedules.cpu.quant_gemv.config import CpuDequantizeConfig, CpuQuantConfig
+from tuner.schedules.device import Device, has_vnni, vector_registers
 
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
-
-_SOURCES = (
-    __name__,
-    "tuner.schedules.cpu.simd.prefetch",
-    "tuner.schedules.cpu.quant_gemv.kernel",
-    "tuner.schedules.cpu.simd.words",
-    "tuner.schedules.toolchain.linker",
-    "tuner.schedules.toolchain.stack",
-    *QuantTemplate.shared_parts,
-)
 _DOT_COST = {"vnni": 1, "avx2": 2.2, "generic": 7}  # instructions for a word
 
 
@@ -33,22 +20,10 @@ def _best_dot(device: Device) -> str:
     return "vnni" if has_vnni(device) else "avx2" if device.has("avx2") else "generic"
 
 
-@dataclass(frozen=True)
-class CpuQuantConfig(Config):
-    dot: str = knob("vnni", "avx2", "generic")
-    tile_m: int = knob(1, 2, 4, 8, 16)  # rows of x that share the decoding
-    prefetch: int = knob(0, 4096, 8192, 16384)  # bytes ahead
-
-    def lanes(self, device: Device) -> int:
-        return 8 if self.dot == "avx2" else vector_lanes(device)
-
-
-class CpuQuantGemv(QuantTemplate[CpuQuantConfig]):
+class CpuQuantGemv(CpuTemplate[CpuQuantConfig], QuantTemplate[CpuQuantConfig]):
     name, op = "cpu.quant_gemv", "quant_gemv"
     summary = "integer dot products by VNNI, AVX2 or plain vectors, on 16 rows of w at a time"
-    targets = ("cpu",)
     config_type, pipeline = CpuQuantConfig, "stack"
-    sources, packages = _SOURCES, ("apache-tvm",)
 
     def flaw(self, config: CpuQuantConfig, workload: Workload, device: Device) -> str | None:
         if not {"vnni": has_vnni(device), "avx2": device.has("avx2")}.get(config.dot, True):
@@ -80,25 +55,11 @@ class CpuQuantGemv(QuantTemplate[CpuQuantConfig]):
     def scratch_bytes(self, config: CpuQuantConfig, workload: Workload, device: Device) -> int:
         return rounded_x_bytes(workload)
 
-    def trace(self, config: CpuQuantConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tuner.schedules.cpu.quant_gemv.kernel import schedule_gemv
 
-        return schedule_gemv(config, workload, device)
-
-
-@dataclass(frozen=True)
-class CpuDequantizeConfig(Config):
-    parallel: bool = knob(False, True)
-
-
-class CpuDequantize(QuantTemplate[CpuDequantizeConfig]):
+class CpuDequantize(CpuTemplate[CpuDequantizeConfig], QuantTemplate[CpuDequantizeConfig]):
     name, op = "cpu.dequantize", "dequantize"
     summary = "decodes a step of 16 rows in vectors, and writes it row by row"
-    targets = ("cpu",)
-    config_type = CpuDequantizeConfig
-    sources, packages = _SOURCES, ("apache-tvm",)
+    config_type, kernel_function = CpuDequantizeConfig, "trace_values"
 
-    def trace(self, config: CpuDequantizeConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tuner.schedules.cpu.quant_gemv.kernel import schedule_values
 
-        return schedule_values(config, workload, device)
+TEMPLATES = [CpuQuantGemv(), CpuDequantize()]

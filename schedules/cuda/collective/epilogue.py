@@ -4,7 +4,7 @@ from typing import Any
 
 from tvm.script import tirx as T
 
-from tuner.schedules.cuda.ptx import arithmetic as finish, wgmma
+from tuner.schedules.cuda.ptx import arithmetic, wgmma
 from tuner.schedules.cuda.ptx.memory import Operands
 
 
@@ -27,10 +27,10 @@ class TileVectors:
         for at, name in enumerate(self.by_row):
             with T.unroll(self.rows.shape[1]) as i:
                 own = row + i // 2 * wgmma.ROWS + warp % 4 * 16 + i % 2 * 8 + self.lane // 4
-                finish.fetch(self.rows[at, i], getattr(self.io, name), own)
+                arithmetic.fetch(self.rows[at, i], getattr(self.io, name), own)
         for at, name in enumerate(self.by_column):
             with T.unroll(self.columns.shape[1]) as i:
-                finish.fetch(
+                arithmetic.fetch(
                     self.columns[at, i], getattr(self.io, name), column + i * 32 + self.lane
                 )
 
@@ -47,7 +47,7 @@ class TileVectors:
                 )
             for i in T.unroll(2):
                 total = T.meta_var(sums[slab, 4 * g + 2 * i + j])
-                finish.finish(
+                arithmetic.finish(
                     words[2 * i + j], self.spec, total, *self._values(gathered, 2 * slab + i)
                 )
 

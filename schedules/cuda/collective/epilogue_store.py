@@ -9,9 +9,9 @@ from typing import Any
 
 from tvm.script import tirx as T
 
-from tuner.schedules.cuda.ptx import arithmetic as finish, tma, wgmma
-from tuner.schedules.cuda.sm90.gemm.base import ROW_BYTES, Box
 from tuner.schedules.cuda.collective.epilogue import TileVectors
+from tuner.schedules.cuda.layouts import ROW_BYTES, Box
+from tuner.schedules.cuda.ptx import arithmetic, tma, wgmma
 
 _BARRIERS = 6  # the first of two named ones
 
@@ -83,7 +83,7 @@ def _store_halves(sums: Any, slab: int, vectors: Any, group: Any, name: str, to:
         vectors.apply(words, sums, slab, group + half)
         for i in T.unroll(2):
             low, high = T.meta_var((words[2 * i], words[2 * i + 1]))
-            finish.round_pair(packed[2 * half + i], low, high, vectors.spec.out_dtype)
+            arithmetic.round_pair(packed[2 * half + i], low, high, vectors.spec.out_dtype)
     T.ptx[f"stmatrix.sync.aligned.m8n8.{name}.shared.b16"](to, *[packed[r] for r in range(4)])
 
 

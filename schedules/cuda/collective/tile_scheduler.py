@@ -5,8 +5,8 @@ from typing import Any
 
 from tvm.script import tirx as T
 
-from tuner.schedules.cuda.sm90.gemm.persistent.config import HopperGemmConfig
 from tuner.schedules.cuda.ptx.tma import Share
+from tuner.schedules.cuda.sm90.gemm.persistent.config import HopperGemmConfig
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 from tvm.script import tirx as T
 
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.tir.expressions import activate, as_float
 from tuner.ops.gemm.options import GemmSpec
+from tuner.ops.tir.expressions import activate, as_float
 
 PTX_TYPES = {
     "fp16": "f16",

@@ -10,7 +10,8 @@ from tvm.script.ir_builder import IRBuilder
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.gemm.options import GemmSpec
 from tuner.ops.weights.sparse.format import block_of
-from tuner.schedules.cuda.sm90.gemm.base import TMA_ALIGNMENT, pipeline_for
+from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
+from tuner.schedules.cuda.sm90.gemm.base import pipeline_for
 
 
 def size(name: str) -> tirx.Var:

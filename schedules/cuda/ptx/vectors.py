@@ -5,7 +5,7 @@ from typing import Any
 from tvm.script import tirx as T
 
 from tuner.ops.core.dtypes import DTYPES
-from tuner.schedules.cuda.ptx import arithmetic as finish
+from tuner.schedules.cuda.ptx import arithmetic
 
 
 def lanes(dtype: str) -> int:
@@ -24,7 +24,7 @@ def load(words: Any, at: Any, source: Any, inside: Any) -> None:
 def value(words: Any, at: Any, lane: Any, dtype: str) -> Any:
     per_word = lanes(dtype) // 4
     bits = words[at, lane // per_word] >> T.cast(lane % per_word * 16, "uint32")
-    return finish.widened(bits, dtype)
+    return arithmetic.widened(bits, dtype)
 
 
 @T.inline
@@ -35,7 +35,7 @@ def pack(words: Any, at: Any, values: Any, dtype: str) -> None:
             words[at, i] = T.reinterpret("uint32", values[i])
         else:
             low, high = T.meta_var([T.reinterpret("uint32", values[2 * i + j]) for j in range(2)])
-            finish.round_pair(words[at, i], low, high, dtype)
+            arithmetic.round_pair(words[at, i], low, high, dtype)
 
 
 @T.inline

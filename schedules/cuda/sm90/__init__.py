@@ -1,1 +1,1 @@
-"""TIRx kernels for sm_90a, and the parts that they share."""
+"""Hopper kernels, written in TIRx since no schedule reaches TMA or wgmma."""

@@ -1,40 +1,31 @@
-"""What the Hopper templates that reduce rows have in common."""
-
-from __future__ import annotations
+"""What every Hopper template states, and the rates that their estimates share."""
 
 from typing import ClassVar
 
-from tuner.ops import Operand, Workload
-from tuner.ops.core.dtypes import DTYPES
-from tuner.schedules.device import Device
-from tuner.schedules.cuda.sm90.gemm import base
-from tuner.schedules.common.norm import RowsTemplate
-from tuner.schedules.template import C
-from tuner.schedules.common.tiling import extents
+from tuner.schedules.arch import ARCHS
+from tuner.schedules.template import C, GeneratedTemplate
+
+SHARED_BYTES = ARCHS["sm_90"].shared_bytes
+MAX_SIZE = 2**31 - 1024  # TMA coordinates are int32, and a cluster reaches up to 1024 past the edge
+
+# For the estimates, as measured on an H100 SXM under load.
+CYCLES_PER_US = 1600
+MEMORY_BYTES_PER_US = 2.9e6
+L2_BYTES_PER_CYCLE = 48  # into one SM
+LOAD_CYCLES = 1650  # from issuing a load to its stage being free again
 
 
-class VectorRows(RowsTemplate[C]):
-    """For contiguous rows that are multiples of 16 bytes."""
+class HopperTemplate(GeneratedTemplate[C]):
+    """A kernel that is written in TIRx. Each of them may be launched with PDL."""
 
-    family = "hopper"
-    targets = ("cuda",)
-    pipeline = "tirx"
-    packages = ("apache-tvm", "nvrtc")
-    shared_parts: ClassVar = (
-        __name__,
-        "tuner.schedules.cuda.collective.block_reduce",
-        "tuner.schedules.cuda.ptx.vectors",
-        *RowsTemplate.shared_parts,
-        *base.HopperTemplate.shared_parts,
-    )
+    family, targets, pipeline = "hopper", ("cuda",), "tirx"
+    needs: ClassVar[tuple[str, ...]] = ("pdl",)
 
-    def applies(self, workload: Workload, device: Device) -> bool:
-        rows, width = extents(workload)
-        whole = width * DTYPES[workload.dtype].itemsize % 16 == 0
-        return device.capability == 90 and whole and max(rows * 8, width) <= base.MAX_SIZE
 
-    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
-        return misalignment == 0 and super().takes_layout(operand, strides, misalignment)
+def usable_sms(sms: int, cluster: int) -> int:
+    """Clusters do not cross GPCs, whose leftover SMs fit none of more than two blocks."""
+    return sms if cluster <= 2 else max(int(sms * 0.92), 1)
 
-    def cuda_arch(self, device: Device) -> str:
-        return "sm_90a"
+
+def launch_us(early_start: bool) -> float:
+    return 2 if early_start else 3

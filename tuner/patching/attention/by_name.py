@@ -11,8 +11,8 @@ from typing import Any
 
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from tuner.patching.attention.sdpa import SDPA, tuned_attention, tuned_mask
 from tuner.patching.attention.modules import attention_modules
+from tuner.patching.attention.sdpa import SDPA, tuned_attention, tuned_mask
 from tuner.patching.conditions import ATTENTION_MARK
 
 NAME = "tuner"

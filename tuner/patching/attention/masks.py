@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
 
-from tuner.patching.conditions import is_observed
 from tuner.patching.attention.seals import Seal, is_untouched
+from tuner.patching.conditions import is_observed
 
 _MOST_CALLERS = 10  # between `generate`'s preparation of inputs and the making of a mask
 

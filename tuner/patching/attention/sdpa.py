@@ -16,10 +16,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from tuner.ops.attention.op import MOST_DIM
-from tuner.patching.conditions import ATTENTION_MARK, suits_kernels
-from tuner.patching.attention.masks import Bounds, bounds_of, bounds_of_all, with_bounds
 from tuner.api.operators import attention
+from tuner.ops.attention.op import MOST_DIM
+from tuner.patching.attention.masks import Bounds, bounds_of, bounds_of_all, with_bounds
+from tuner.patching.conditions import ATTENTION_MARK, suits_kernels
 
 if "q_offset" not in inspect.signature(sdpa_mask).parameters:
     raise ImportError("this transformers makes its masks another way")

@@ -12,24 +12,24 @@ from typing import TypeVar
 
 import tuner
 from tuner.ops import OPERATORS, get_operator
-from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.ops.core.workload import format_pairs, format_shape
-from tuner.reports.html import charts
+from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.reports import comparison
+from tuner.reports.html import charts
+from tuner.reports.html.markup import FILTERS, Markup, filtered_by, table, tag
+from tuner.reports.roofline import Roofline, peaks_of
 from tuner.reports.tables import figures, listings
 from tuner.reports.tables.formats import Column, Row
-from tuner.reports.html.markup import FILTERS, Markup, filtered_by, table, tag
 from tuner.reports.tables.pivot import by_sparsity
-from tuner.reports.roofline import Roofline, peaks_of
 from tuner.schedules import GENERATED
 from tuner.schedules.device import Device
 from tuner.search_db import Database
 from tuner.search_db.records import Mark
+from tuner.speedups import means, named
+from tuner.stored import readable
 from tuner.workloads.models.architectures import architecture
 from tuner.workloads.models.configs import Config
 from tuner.workloads.models.presets import PRESETS
-from tuner.speedups import means, named
-from tuner.stored import readable
 
 T = TypeVar("T")
 

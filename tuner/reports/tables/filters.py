@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from tuner.ops import OPERATORS, Operator, get_operator
 from tuner.ops.core.dtypes import parse_dtype
 from tuner.ops.core.parsing import parse_pairs, parse_shape, parse_size, split_list
-from tuner.ops.weights.sparse.patterns import parse_sparsity
-from tuner.ops.weights.ggml.formats import find_format
 from tuner.ops.core.workload import OptionValue
+from tuner.ops.weights.ggml.formats import find_format
+from tuner.ops.weights.sparse.patterns import parse_sparsity
 from tuner.schedules.device import parse_target
 from tuner.search_db.records import Json
 

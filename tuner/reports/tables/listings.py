@@ -10,8 +10,8 @@ from typing import Any
 
 from tuner.candidates import Candidate, is_stale
 from tuner.ops import OPERATORS, Workload, stored_workload
-from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.ops.core.workload import format_pairs
+from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.reports.tables import figures
 from tuner.reports.tables.formats import Column, Listing, Row
 from tuner.schedules import GENERATED

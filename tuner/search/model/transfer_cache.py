@@ -12,8 +12,8 @@ from tuner.candidates import Candidate
 from tuner.ops import Workload, stored_workload
 from tuner.schedules import templates_of
 from tuner.schedules.device import Device
-from tuner.schedules.template import GeneratedTemplate
 from tuner.schedules.identity import source_hash
+from tuner.schedules.template import GeneratedTemplate
 from tuner.search.model.cost_model import MOST_TRIALS
 from tuner.search.model.transfer import Experience
 from tuner.search_db import Database

@@ -12,13 +12,13 @@ from typing import Any
 from tuner.ops import get_operator
 from tuner.ops.core.dtypes import FLOATS, NARROW, find_dtype
 from tuner.ops.gemm.options import BLOCK
-from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
 from tuner.ops.weights.ggml.formats import FORMATS, find_format
+from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
 from tuner.search_db.records import REACH
+from tuner.workloads.entries import DECODING_M, STANDARD_M, Entry, Request
 from tuner.workloads.models import architectures, other_architectures
 from tuner.workloads.models.architectures import FAMILIES, Architecture, Linear
 from tuner.workloads.models.configs import Config, read_config
-from tuner.workloads.entries import DECODING_M, STANDARD_M, Entry, Request
 from tuner.workloads.models.presets import find_preset
 from tuner.workloads.models.quantization import Quantization, Scheme, UnsupportedError, quantization
 

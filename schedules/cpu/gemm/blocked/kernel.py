@@ -4,12 +4,12 @@ from tvm import s_tir, tirx
 
 from tuner.ops import Workload, get_operator
 from tuner.schedules.common import edges
+from tuner.schedules.cpu.gemm.blocked.config import CpuGemmConfig
 from tuner.schedules.cpu.simd import packing
-from tuner.schedules.cpu.gemm.blocked.space import CpuGemmConfig
 from tuner.schedules.device import Device, vector_lanes
 
 
-def schedule(config: CpuGemmConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+def trace(config: CpuGemmConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     """Each task packs fp32 blocks of x and w, zero-padded, and sums one block of y from them."""
     sch = s_tir.Schedule(get_operator(workload.op).declare(workload))
     product, epilogue = sch.get_sblock("product"), sch.get_sblock("epilogue")

@@ -3,58 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tuner.ops import Workload
-from tuner.ops.gemm.op import mnk
-from tuner.schedules.cpu.gemm.base import CpuGemmTemplate
-from tuner.schedules.device import Device, vector_lanes, vector_registers
-from tuner.schedules.knobs import Config, knob
+from tuner.ops.gemm.options import mnk
 from tuner.schedules.common.tiling import ceil_div, oversized, tile_features
-
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
-
-
-@dataclass(frozen=True)
-class CpuGemmConfig(Config):
-    """Vectors run along one side of y. That side's operand is transposed while it is packed."""
-
-    vector_axis: str = knob("m", "n")
-    rows: int = knob(1, 2, 4, 6, 8, 12)  # of the register tile: one broadcast value each
-    vectors: int = knob(1, 2, 3, 4)  # in each of its rows
-    row_tiles: int = knob(1, 4, 8, 16, 32, 64)  # register tiles in a task's block
-    vector_tiles: int = knob(1, 2, 4, 8)
-    tile_k: int = knob(32, 128, 256, 512)
-
-    def block(self, device: Device) -> tuple[int, int]:
-        """A task's block of y: its extent across the vectors, and along them."""
-        return self.rows * self.row_tiles, self.vectors * vector_lanes(device) * self.vector_tiles
-
-    def tile(self, device: Device) -> tuple[int, int]:
-        """The same block as (tile_m, tile_n)."""
-        across, along = self.block(device)
-        return (across, along) if self.vector_axis == "n" else (along, across)
-
-    def working_bytes(self, device: Device) -> int:
-        """Both packed operands and the sums."""
-        across, along = self.block(device)
-        return 4 * ((across + along) * self.tile_k + across * along)
+from tuner.schedules.cpu.gemm.base import CpuGemmTemplate
+from tuner.schedules.cpu.gemm.blocked.config import CpuGemmConfig
+from tuner.schedules.device import Device, vector_lanes, vector_registers
 
 
 class CpuGemm(CpuGemmTemplate[CpuGemmConfig]):
     name = "cpu.gemm"
     summary = "any type, widened to fp32 or int32 while both operands are packed"
     config_type = CpuGemmConfig
-    sources = (
-        __name__,
-        "tuner.ops.weights.sparse.patterns",
-        "tuner.ops.weights.sparse.format",
-        "tuner.schedules.cpu.gemm.blocked.kernel",
-        "tuner.schedules.cpu.simd.packing",
-        *CpuGemmTemplate.shared_parts,
-    )
 
     def flaw(self, config: CpuGemmConfig, workload: Workload, device: Device) -> str | None:
         if (config.rows + 1) * config.vectors + 1 > vector_registers(device):
@@ -96,7 +57,5 @@ class CpuGemm(CpuGemmTemplate[CpuGemmConfig]):
             "estimate_us": 2 + features["waves"] * cycles / 3500,
         }
 
-    def trace(self, config: CpuGemmConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tuner.schedules.cpu.gemm.blocked.kernel import schedule
 
-        return schedule(config, workload, device)
+TEMPLATES = [CpuGemm()]

@@ -9,8 +9,8 @@ from tvm import s_tir, tirx
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.common import edges
+from tuner.schedules.cpu.gemm.gemv.config import CpuGemvConfig
 from tuner.schedules.cpu.simd import prefetch
-from tuner.schedules.cpu.gemm.gemv.space import CpuGemvConfig
 from tuner.schedules.device import Device, vector_lanes
 
 
@@ -34,7 +34,7 @@ def _repeating_last_rows(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, unchecked)))
 
 
-def schedule(config: CpuGemvConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+def trace(config: CpuGemvConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     """Each lane keeps its own sum along K, and those are added up last."""
     sch = s_tir.Schedule(get_operator(workload.op).declare(workload))
     product, epilogue = sch.get_sblock("product"), sch.get_sblock("epilogue")

@@ -3,42 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.gemm.op import mnk
-from tuner.ops.gemm.options import spec_of
-from tuner.schedules.cpu.gemm.base import CpuGemmTemplate, memory_us
-from tuner.schedules.device import Device, vector_lanes, vector_registers
-from tuner.schedules.knobs import Config, knob
+from tuner.ops.gemm.options import mnk, spec_of
 from tuner.schedules.common.tiling import ceil_div, oversized, slowest
-
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
+from tuner.schedules.cpu.gemm.base import CpuGemmTemplate, memory_us
+from tuner.schedules.cpu.gemm.gemv.config import CpuGemvConfig
+from tuner.schedules.device import Device, vector_lanes, vector_registers
 
 MOST_ROWS = 16  # that the search tries it for
-
-
-@dataclass(frozen=True)
-class CpuGemvConfig(Config):
-    tile_m: int = knob(1, 2, 4, 8)
-    tile_n: int = knob(1, 2, 4)  # rows of w, each a stream from memory
-    vectors: int = knob(1, 2, 4)  # of sums, for each pair of rows
-    prefetch: int = knob(0, 4096, 8192, 16384)  # bytes ahead, in all the streams together
 
 
 class CpuGemv(CpuGemmTemplate[CpuGemvConfig]):
     name = "cpu.gemv"
     summary = "up to 16 rows: vectors run along K, and nothing is packed"
     config_type = CpuGemvConfig
-    sources = (
-        __name__,
-        "tuner.schedules.cpu.gemm.gemv.kernel",
-        "tuner.schedules.cpu.simd.prefetch",
-        *CpuGemmTemplate.shared_parts,
-    )
 
     def applies(self, workload: Workload, device: Device) -> bool:
         spec = spec_of(workload)
@@ -65,7 +45,5 @@ class CpuGemv(CpuGemmTemplate[CpuGemvConfig]):
         traffic_us *= 1 + 0.2 * (not config.prefetch)
         return {"estimate_us": 2 + slowest(cycles / 3500, traffic_us)}
 
-    def trace(self, config: CpuGemvConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tuner.schedules.cpu.gemm.gemv.kernel import schedule
 
-        return schedule(config, workload, device)
+TEMPLATES = [CpuGemv()]

@@ -11,12 +11,12 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tuner.ops.tir.expressions import matrix
-from tuner.schedules.cpu.gemm.panel.blocking import Blocking
 from tuner.ops.gemm.declaration import finished, scales
 from tuner.ops.gemm.options import GemmSpec
-from tuner.ops.weights.prepacked.format import per_word
+from tuner.ops.tir.expressions import matrix
 from tuner.ops.weights.ggml.formats import PANEL
+from tuner.ops.weights.prepacked.format import per_word
+from tuner.schedules.cpu.gemm.panel.blocking import Blocking
 
 _LINE = 16  # words in a line of the cache
 # How many words ahead are fetched into L1: of a panel, of a row, and of panels that are read once.

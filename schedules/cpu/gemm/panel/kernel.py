@@ -7,11 +7,12 @@ from tvm import s_tir, tirx
 from tvm.script import tirx as T
 
 from tuner.ops import Workload, get_operator
-from tuner.schedules.cpu.gemm.panel.blocking import Blocking
 from tuner.ops.gemm.options import spec_of
-from tuner.schedules.cpu.gemm.panel.declaration import Machine, declare
 from tuner.schedules.common import edges
-from tuner.schedules.cpu.simd import polynomials as elementary, prefetch, words
+from tuner.schedules.cpu.gemm.panel.config import PanelConfig
+from tuner.schedules.cpu.gemm.panel.declaration import Machine, declare
+from tuner.schedules.cpu.simd import polynomials, prefetch, words
+from tuner.schedules.device import Device
 
 _UNROLLED = 2  # steps of K; 4 and 16 are no faster
 
@@ -66,9 +67,9 @@ def _transposition(lanes: int) -> str:
     return name
 
 
-def schedule(blocking: Blocking, workload: Workload, prefetching: bool) -> tirx.PrimFunc:
-    spec = spec_of(workload)
-    machine = Machine(words.MULTIPLY_ADD[spec.dtype], _prefetch if prefetching else None)
+def trace(config: PanelConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+    spec, blocking = spec_of(workload), config.blocking(device)
+    machine = Machine(words.MULTIPLY_ADD[spec.dtype], _prefetch if config.prefetch else None)
     declared = declare(spec, blocking, machine)
     sch = s_tir.Schedule(get_operator(workload.op).signed(declared, workload))
     for tile in ("tile", "excess")[: 1 + spec.whole_sums]:
@@ -97,4 +98,4 @@ def schedule(blocking: Blocking, workload: Workload, prefetching: bool) -> tirx.
     sch.parallel(task)
     for name, value in words.imports(spec.dtype).items():
         sch.annotate(task, name, value)
-    return elementary.expanded(edges.split_edges(sch.mod["main"]))
+    return polynomials.expanded(edges.split_edges(sch.mod["main"]))

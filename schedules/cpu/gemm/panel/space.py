@@ -3,37 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.gemm.op import mnk
-from tuner.schedules.cpu.gemm.panel.blocking import Blocking, Side
-from tuner.ops.gemm.options import spec_of
+from tuner.ops.gemm.options import mnk, spec_of
 from tuner.ops.weights.prepacked.format import per_word
-from tuner.schedules.cpu.gemm.base import CpuGemmTemplate, memory_us
-from tuner.schedules.device import Device, has_vnni, vector_lanes, vector_registers
-from tuner.schedules.knobs import Config, knob
 from tuner.schedules.common.tiling import ceil_div, oversized, slowest
-
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
-
-
-@dataclass(frozen=True)
-class PanelConfig(Config):
-    vector_axis: str = knob("m", "n")  # that side's operand is turned into panels
-    rows: int = knob(1, 2, 4, 6, 8, 12)  # of the register tile: one broadcast word each
-    vectors: int = knob(1, 2, 3, 4)  # in each of its rows
-    row_tiles: int = knob(1, 8, 32, 96, 192)  # the most register tiles of a task
-    vector_tiles: int = knob(1, 2, 4, 8)
-    tile_k: int = knob(128, 256, 512, 1024, 2048)  # words
-    prefetch: bool = knob(False, True)
-
-    def blocking(self, device: Device) -> Blocking:
-        lanes = vector_lanes(device)
-        sides = Side(self.rows, self.row_tiles), Side(self.vectors * lanes, self.vector_tiles)
-        return Blocking(self.vector_axis == "n", *sides, lanes, self.tile_k)
+from tuner.schedules.cpu.gemm.base import CpuGemmTemplate, memory_us
+from tuner.schedules.cpu.gemm.panel.config import PanelConfig
+from tuner.schedules.device import Device, has_vnni, vector_registers
 
 
 def native_dtypes(device: Device) -> list[str]:
@@ -52,16 +29,6 @@ class PanelGemm(CpuGemmTemplate[PanelConfig]):
     name = "cpu.panel_gemm"
     summary = "fp32, int8 by VNNI or bf16 by AVX-512: one operand in panels, the other in place"
     config_type = PanelConfig
-    sources = (
-        __name__,
-        "tuner.schedules.cpu.gemm.panel.blocking",
-        "tuner.schedules.cpu.gemm.panel.declaration",
-        "tuner.schedules.cpu.simd.polynomials",
-        "tuner.schedules.cpu.gemm.panel.kernel",
-        "tuner.schedules.cpu.simd.prefetch",
-        "tuner.schedules.cpu.simd.words",
-        *CpuGemmTemplate.shared_parts,
-    )
 
     def applies(self, workload: Workload, device: Device) -> bool:
         return (
@@ -129,7 +96,5 @@ class PanelGemm(CpuGemmTemplate[PanelConfig]):
             "estimate_us": 2 + slowest(waves * cycles / 3500, traffic_us),
         }
 
-    def trace(self, config: PanelConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tuner.schedules.cpu.gemm.panel.kernel import schedule
 
-        return schedule(config.blocking(device), workload, config.prefetch)
+TEMPLATES = [PanelGemm()]

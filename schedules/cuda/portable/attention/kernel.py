@@ -3,14 +3,21 @@
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tuner.ops import Workload
+from tuner.ops import Workload, get_operator
 from tuner.ops.attention.declaration import declare
 from tuner.ops.attention.tiling import Tiling
+from tuner.schedules.cuda.portable.attention.config import PortableAttentionConfig
 from tuner.schedules.cuda.portable.threads import spread
+from tuner.schedules.device import Device
 
 
-def schedule(workload: Workload, tiling: Tiling, threads: int) -> tirx.PrimFunc:
-    sch = s_tir.Schedule(declare(workload, tiling))
+def trace(
+    config: PortableAttentionConfig, workload: Workload, device: Device, tiling: Tiling
+) -> tirx.PrimFunc:
+    sch, threads = (
+        s_tir.Schedule(declare(get_operator(workload.op), workload, tiling)),
+        config.threads,
+    )
     sch.bind(sch.get_loops(sch.get_sblock("worker"))[0], "blockIdx.x")
     written = [
         "queries", "bounds", "clear_mixed", "clear_total", "clear_largest", "load_k",

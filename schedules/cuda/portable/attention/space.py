@@ -3,60 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tuner.ops import Workload
 from tuner.ops.attention.tiling import Tiling
 from tuner.schedules.common.attention import ScheduledAttention
-from tuner.schedules.device import Device
-from tuner.schedules.knobs import Config, knob
 from tuner.schedules.common.tiling import ceil_div, oversized
-
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
-
-_SUMS = 4  # of a thread, which share a load of the queries or of the weights
-
-
-@dataclass(frozen=True)
-class PortableAttentionConfig(Config):
-    tile_rows: int = knob(4, 8, 16, 32, 64)
-    tile_keys: int = knob(4, 16, 32, 64)
-    blocks_per_sm: int = knob(1, 4)
-
-    @property
-    def threads(self) -> int:
-        return min(max(self.tile_rows * self.tile_keys // _SUMS, 64), 512)
-
-    def shared_bytes(self, dim: int) -> int:
-        """Of q and the result, k and v, the scores and the weights, and each row's state."""
-        rows, keys = self.tile_rows, self.tile_keys
-        return 4 * (2 * (dim + _SUMS) * (rows + keys) + 2 * rows * keys + 6 * rows) + 256
+from tuner.schedules.cuda.portable.attention.config import (
+    THREAD_ACCUMULATORS,
+    PortableAttentionConfig,
+)
+from tuner.schedules.cuda.portable.base import PortableTemplate
+from tuner.schedules.device import Device
 
 
-class PortableAttention(ScheduledAttention[PortableAttentionConfig]):
-    family = "cuda"
-    summary = "sm_80 or later, any type and head size: fp32 tiles in shared memory"
-    targets = ("cuda",)
+class PortableAttention(
+    PortableTemplate[PortableAttentionConfig], ScheduledAttention[PortableAttentionConfig]
+):
+    summary = "any type and head size: fp32 tiles in shared memory"
     last_resort = True
     config_type = PortableAttentionConfig
-    sources = (
-        __name__,
-        "tuner.schedules.cuda.portable.attention.kernel",
-        "tuner.schedules.cuda.portable.threads",
-        "tuner.schedules.toolchain.nvrtc",
-        *ScheduledAttention.shared_parts,
-    )
-    packages = ("apache-tvm", "nvrtc")
-
-    def applies(self, workload: Workload, device: Device) -> bool:
-        return device.capability >= 80
 
     def tiling(self, config: PortableAttentionConfig, device: Device) -> Tiling:
         workers = config.blocks_per_sm * device.units
         return Tiling(
-            1, config.tile_rows, config.tile_keys, _SUMS, workers, self.full_row, "shared.dyn"
+            1,
+            config.tile_rows,
+            config.tile_keys,
+            THREAD_ACCUMULATORS,
+            workers,
+            self.full_row,
+            "shared.dyn",
         )
 
     def flaw(
@@ -91,9 +67,5 @@ class PortableAttention(ScheduledAttention[PortableAttentionConfig]):
             "estimate_us": 4 + cycles / 1500,
         }
 
-    def trace(
-        self, config: PortableAttentionConfig, workload: Workload, device: Device
-    ) -> PrimFunc:
-        from tuner.schedules.cuda.portable.attention.kernel import schedule
 
-        return schedule(workload, self.tiling(config, device), config.threads)
+TEMPLATES = [PortableAttention("online"), PortableAttention("full_row")]

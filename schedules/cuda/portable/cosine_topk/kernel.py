@@ -2,15 +2,20 @@
 
 from tvm import s_tir, tirx
 
+from tuner.ops import Workload
 from tuner.ops.cosine_topk.declaration import declare
 from tuner.ops.cosine_topk.tiling import Tiling
+from tuner.schedules.cuda.portable.cosine_topk.config import PortableCosineConfig
 from tuner.schedules.cuda.portable.threads import spread
+from tuner.schedules.device import Device
 
 _SIDE = 4  # of a thread's square of sums
 
 
-def schedule(tiling: Tiling, dtype: str) -> tirx.PrimFunc:
-    sch = s_tir.Schedule(declare(dtype, tiling))
+def trace(
+    config: PortableCosineConfig, workload: Workload, device: Device, tiling: Tiling
+) -> tirx.PrimFunc:
+    sch = s_tir.Schedule(declare(workload.dtype, tiling))
     threads = tiling.tile_queries * tiling.tile_vectors // _SIDE**2
     for side in ("queries", "vectors"):
         for step in ("largest", "squares", "factors"):

@@ -9,12 +9,19 @@ from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.common import edges
 from tuner.schedules.cuda.portable.gemm import wmma
-from tuner.schedules.cuda.portable.gemm.space import FRAGMENT, ROW_PADDING, BlockTile, SimtConfig, WmmaConfig
+from tuner.schedules.cuda.portable.gemm.config import (
+    FRAGMENT,
+    ROW_PADDING,
+    BlockTile,
+    SimtConfig,
+    WmmaConfig,
+)
+from tuner.schedules.device import Device
 
 ThreadAxes = tuple[tuple[str, int], ...]  # names and extents, outermost first
 
 
-def schedule_wmma(config: WmmaConfig, workload: Workload) -> tirx.PrimFunc:
+def trace_wmma(config: WmmaConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     """Each warp multiplies 16x16 fragments; the sums leave through shared memory."""
     dtype = DTYPES[workload.dtype]
     intrinsics = wmma.intrinsics(dtype.long_name)
@@ -75,7 +82,7 @@ def schedule_wmma(config: WmmaConfig, workload: Workload) -> tirx.PrimFunc:
     return edges.split_edges(sch.mod["main"])
 
 
-def schedule_simt(config: SimtConfig, workload: Workload) -> tirx.PrimFunc:
+def trace_simt(config: SimtConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     """Each thread sums a small tile in registers, one outer product for each step of K."""
     sch, product, loads = _pad(config, workload, widened=True)
     threads_m, threads_n = config.tile_m // config.thread_m, config.tile_n // config.thread_n

@@ -10,7 +10,7 @@ from typing import Any
 from tvm import s_tir, tirx
 from tvm.script import tirx as T
 
-from tuner.schedules.cuda.portable.gemm.space import FRAGMENT
+from tuner.schedules.cuda.portable.gemm.config import FRAGMENT
 
 SHARED = "shared.dyn"
 X_SCOPE, W_SCOPE, SUM_SCOPE = "wmma.matrix_a", "wmma.matrix_b", "wmma.accumulator"

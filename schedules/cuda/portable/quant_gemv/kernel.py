@@ -7,11 +7,15 @@ from tvm import s_tir, tirx
 from tvm.script import tirx as T
 
 from tuner.ops import Workload
-from tuner.ops.quant_gemv.op import format_of
 from tuner.ops.quant_gemv.declaration import Dot, declare_gemv, declare_values, decoding_blocks
+from tuner.ops.quant_gemv.reference import format_of
 from tuner.ops.weights.ggml.formats import PANEL
-from tuner.schedules.cuda.portable.quant_gemv.space import PortableDequantizeConfig, PortableQuantConfig
+from tuner.schedules.cuda.portable.quant_gemv.config import (
+    PortableDequantizeConfig,
+    PortableQuantConfig,
+)
 from tuner.schedules.cuda.portable.threads import spread
+from tuner.schedules.device import Device
 
 
 def _dp4a(total: Any, codes: Sequence[Any], xs: Sequence[Any]) -> Any:
@@ -33,7 +37,7 @@ def _round_x(sch: s_tir.Schedule) -> None:
     sch.bind(thread, "threadIdx.x")
 
 
-def schedule_gemv(config: PortableQuantConfig, workload: Workload) -> tirx.PrimFunc:
+def trace(config: PortableQuantConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     """The threads' sums meet in shared memory, and are added in a fixed order."""
     format, threads = format_of(workload), config.split_k * PANEL
     declared = declare_gemv(format, workload.dtype, config.tile_m, config.panels, Dot(_dp4a))
@@ -69,7 +73,9 @@ def schedule_gemv(config: PortableQuantConfig, workload: Workload) -> tirx.PrimF
     return sch.mod["main"]
 
 
-def schedule_values(config: PortableDequantizeConfig, workload: Workload) -> tirx.PrimFunc:
+def trace_values(
+    config: PortableDequantizeConfig, workload: Workload, device: Device
+) -> tirx.PrimFunc:
     format = format_of(workload)
     sch = s_tir.Schedule(declare_values(format, workload.dtype))
     panel, step, lane, column = sch.get_loops(sch.get_sblock("values"))

@@ -3,47 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.weights.ggml.formats import PANEL
-from tuner.schedules.device import Device
-from tuner.schedules.knobs import Config, knob
 from tuner.schedules.common.quant_gemv import QuantTemplate, panels_and_steps, rounded_x_bytes
-from tuner.schedules.template import C
 from tuner.schedules.common.tiling import ceil_div, oversized, slowest
+from tuner.schedules.cuda.portable.base import PortableTemplate
+from tuner.schedules.cuda.portable.quant_gemv.config import (
+    PortableDequantizeConfig,
+    PortableQuantConfig,
+)
+from tuner.schedules.device import Device
+from tuner.schedules.template import C
 
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
 
-
-class _Portable(QuantTemplate[C]):
-    targets, packages = ("cuda",), ("apache-tvm", "nvrtc")
-    sources = (
-        __name__,
-        "tuner.schedules.cuda.portable.quant_gemv.kernel",
-        "tuner.schedules.cuda.portable.threads",
-        "tuner.schedules.toolchain.nvrtc",
-        *QuantTemplate.shared_parts,
-    )
-
+class _Portable(PortableTemplate[C], QuantTemplate[C]):
     def applies(self, workload: Workload, device: Device) -> bool:
         panels, steps = panels_and_steps(workload)
         blocks = max(panels, steps) * workload.shape.get("m", min(panels, steps))
-        return device.capability >= 80 and blocks < 2**31
-
-
-@dataclass(frozen=True)
-class PortableQuantConfig(Config):
-    tile_m: int = knob(1, 2, 4, 8)
-    panels: int = knob(1, 2, 4)  # of 16 rows of w in a block; a thread has a row of each
-    split_k: int = knob(2, 4, 8, 16, 32)  # threads that take turns at a row's steps
+        return super().applies(workload, device) and blocks < 2**31
 
 
 class PortableQuantGemv(_Portable[PortableQuantConfig]):
     name, op = "cuda.quant_gemv", "quant_gemv"
-    summary = "sm_80 or later: one launch rounds x, and the next sums with dp4a"
+    summary = "one launch rounds x, and the next sums with dp4a"
     config_type = PortableQuantConfig
 
     def waste(self, config: PortableQuantConfig, workload: Workload, device: Device) -> str | None:
@@ -76,25 +59,11 @@ class PortableQuantGemv(_Portable[PortableQuantConfig]):
     def scratch_bytes(self, config: PortableQuantConfig, workload: Workload, device: Device) -> int:
         return rounded_x_bytes(workload)
 
-    def trace(self, config: PortableQuantConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tuner.schedules.cuda.portable.quant_gemv.kernel import schedule_gemv
-
-        return schedule_gemv(config, workload)
-
-
-@dataclass(frozen=True)
-class PortableDequantizeConfig(Config):
-    threads: int = knob(64, 128, 256)
-
 
 class PortableDequantize(_Portable[PortableDequantizeConfig]):
     name, op = "cuda.dequantize", "dequantize"
-    summary = "sm_80 or later: a block decodes a step of 16 rows through shared memory"
-    config_type = PortableDequantizeConfig
+    summary = "a block decodes a step of 16 rows through shared memory"
+    config_type, kernel_function = PortableDequantizeConfig, "trace_values"
 
-    def trace(
-        self, config: PortableDequantizeConfig, workload: Workload, device: Device
-    ) -> PrimFunc:
-        from tuner.schedules.cuda.portable.quant_gemv.kernel import schedule_values
 
-        return schedule_values(config, workload)
+TEMPLATES = [PortableQuantGemv(), PortableDequantize()]

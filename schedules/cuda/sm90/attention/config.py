@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tuner.ops import Workload
-from tuner.schedules.cuda.sm90.gemm.base import ROW_BYTES, SHARED_BYTES
-from tuner.schedules.knobs import Config, knob
 from tuner.schedules.common.tiling import ceil_div
+from tuner.schedules.cuda.layouts import ROW_BYTES
+from tuner.schedules.cuda.sm90.base import SHARED_BYTES
+from tuner.schedules.knobs import Config, knob
 
 STRIP = ROW_BYTES // 2  # columns of a head in one swizzled box
 # For each count of consumers: the registers of a producer's thread, and of theirs.

@@ -6,11 +6,11 @@ from typing import Any
 import tvm_ffi
 from tvm.script import tirx as T
 
-from tuner.schedules.cuda.ptx import arithmetic as finish, pdl as launch, vectors
-from tuner.schedules.cuda.sm90.attention.softmax import Softmax, power_of_two, rate_of
-from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
-from tuner.schedules.cuda.ptx.memory import View, address
 from tuner.schedules.cuda.collective.block_reduce import ALL_LANES, across_lanes
+from tuner.schedules.cuda.ptx import arithmetic, pdl, vectors
+from tuner.schedules.cuda.ptx.memory import View, address
+from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
+from tuner.schedules.cuda.sm90.attention.softmax import Softmax, power_of_two, rate_of
 
 _THREADS = 128  # in a block that merges
 _PARTS = 4  # that one thread merges, at most
@@ -53,7 +53,7 @@ def _write_row(io: Problem, softmax: Softmax, sums: Any, half: Any, row: Any, in
             values = T.meta_var(
                 [sums[0, 8 * at + 4 * i + 2 * half + j] * inverse for j in range(2)]
             )
-            finish.round_pair(pairs[i], *[T.reinterpret("uint32", v) for v in values], io.dtype)
+            arithmetic.round_pair(pairs[i], *[T.reinterpret("uint32", v) for v in values], io.dtype)
         spare = T.meta_var(T.Select(odd, pairs[0], pairs[1]))
         T.ptx.shfl_sync.bfly.b32(other[0], spare, T.uint32(1), T.uint32(31), T.uint32(ALL_LANES))
         T.ptx["st.global.v2.b32"](
@@ -108,7 +108,7 @@ def merge(io: Problem, scale: Any) -> None:
         words = T.alloc_local((2 * count, 4), "uint32")
         states = T.alloc_local((count, 2), "float32")
         largest, sums = T.alloc_local((1,), "float32"), T.alloc_local((9,), "float32")
-        launch.take_over(io.config.early_start)
+        pdl.take_over(io.config.early_start)
         largest[0] = T.min_value("float32")
         for i in T.unroll(count):
             split = T.meta_var(i * team + thread % team)

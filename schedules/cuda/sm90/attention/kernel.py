@@ -6,21 +6,22 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tuner.ops import Workload
-from tuner.schedules.cuda.sm90.attention import epilogue as results
-from tuner.schedules.cuda.ptx import pdl as launch, tma, wgmma
-from tuner.schedules.cuda.sm90.attention.config import REGISTERS, STRIP, HopperAttentionConfig
-from tuner.schedules.cuda.sm90.attention.softmax import Softmax
-from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
-from tuner.schedules.cuda.sm90.attention.tiles import Tiles, encode
+from tuner.schedules.cuda.ptx import pdl, tma, wgmma
 from tuner.schedules.cuda.ptx.memory import address, evict_first
+from tuner.schedules.cuda.sm90.attention import epilogue
+from tuner.schedules.cuda.sm90.attention.config import REGISTERS, STRIP, HopperAttentionConfig
+from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
+from tuner.schedules.cuda.sm90.attention.softmax import Softmax
+from tuner.schedules.cuda.sm90.attention.tiles import Tiles, encode
+from tuner.schedules.device import Device
 
 _TURNS = 1  # the first of three named barriers
 
 
 def trace(
-    config: HopperAttentionConfig, workload: Workload, sms: int, full_row: bool
+    config: HopperAttentionConfig, workload: Workload, device: Device, full_row: bool
 ) -> tirx.PrimFunc:
-    io, consumers = Problem(config, workload, sms), config.consumers
+    io, consumers = Problem(config, workload, device.units), config.consumers
     sums_count, quads = io.heads.strips * STRIP // 2, config.tile_keys // 8
 
     @T.inline
@@ -39,7 +40,7 @@ def trace(
             for step in T.serial(0 if full_row else task.steps - 1, task.steps, unroll=False):
                 tiles.load(v_map, task, step, policy)
         if config.early_start:
-            launch.let_next_start()
+            pdl.let_next_start()
 
     @T.inline
     def take_turn(thread: Any) -> None:
@@ -110,7 +111,7 @@ def trace(
     def stored(softmax: Softmax, block: Any, step: Any, quad: Any) -> tuple[Any, list[Any]]:
         """Four of a thread's scores, and their place in scratch. No other thread reads them."""
         tile = block * (T.truncdiv(io.keys - 1, config.tile_keys) + 1) + step
-        view = results.scratch_view(io, 4 * 128 * consumers)
+        view = epilogue.scratch_view(io, 4 * 128 * consumers)
         four = [softmax.scores[0, 4 * quad + i] for i in range(4)]
         return address(view, tile * quads + quad, 4 * softmax.thread), four
 
@@ -152,7 +153,7 @@ def trace(
                 whole_row(tiles, task, softmax, sums, thread, block)
             else:
                 online(tiles, task, softmax, sums, thread)
-            results.write(io, task, softmax, sums)
+            epilogue.write(io, task, softmax, sums)
 
     @T.inline
     def attend(maps: Any, scale: Any) -> None:
@@ -169,7 +170,7 @@ def trace(
             tiles.q_ring.initialise(warp == 0 and lane == 0)
             tiles.ring.initialise(warp == 0 and lane == 0)
             if config.early_start:
-                launch.wait_for_previous()
+                pdl.wait_for_previous()
             if warp < 4:
                 if consumers > 1:
                     T.ptx.setmaxnreg.dec.sync.aligned.u32(REGISTERS[consumers][0])
@@ -195,7 +196,7 @@ def trace(
         encode(v_map, io.v, 1, config.tile_keys)
         attend((q_map, k_map, v_map), scale)
         if config.splits > 1:
-            results.merge(io, scale)
+            epilogue.merge(io, scale)
 
     extras = ["scratch"] * (full_row or config.splits > 1)
-    return launch.entry(main, workload, config.early_start, extras)
+    return pdl.entry(main, workload, config.early_start, extras)

@@ -7,8 +7,8 @@ from tvm.script import tirx as T
 
 from tuner.ops import Workload
 from tuner.ops.attention.mask import Mask
-from tuner.schedules.cuda.sm90.attention.config import Heads, HopperAttentionConfig
 from tuner.schedules.cuda.ptx.memory import argument, size
+from tuner.schedules.cuda.sm90.attention.config import Heads, HopperAttentionConfig
 
 
 class Problem:

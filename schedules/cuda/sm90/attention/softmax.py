@@ -5,9 +5,9 @@ from typing import Any
 
 from tvm.script import tirx as T
 
-from tuner.schedules.cuda.ptx import arithmetic as finish
-from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 from tuner.schedules.cuda.collective.block_reduce import across_lanes
+from tuner.schedules.cuda.ptx import arithmetic
+from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 
 # `score * rate - largest * rate` is one instruction, but keeps the second product's rounding error.
 # Up to this exponent that is far below the weights' own.
@@ -107,4 +107,4 @@ class Softmax:
             pair = T.meta_var(
                 [T.reinterpret("uint32", self.scores[0, 2 * i + j]) for j in range(2)]
             )
-            finish.round_pair(self.weights[i], *pair, self.io.dtype)
+            arithmetic.round_pair(self.weights[i], *pair, self.io.dtype)

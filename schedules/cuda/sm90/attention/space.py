@@ -9,20 +9,22 @@ from typing import TYPE_CHECKING, Any
 from tuner.ops import Operand, Workload, get_operator
 from tuner.ops.attention.mask import Mask
 from tuner.schedules.common.attention import AttentionTemplate, Work, mean_steps
-from tuner.schedules.device import Device
-from tuner.schedules.cuda.sm90.gemm import base
-from tuner.schedules.cuda.sm90.attention.config import REGISTERS, STRIP, Heads, HopperAttentionConfig
-from tuner.schedules.template import Counts
 from tuner.schedules.common.tiling import ceil_div, oversized, slowest
+from tuner.schedules.cuda.sm90 import base
+from tuner.schedules.cuda.sm90.attention.config import (
+    REGISTERS,
+    STRIP,
+    Heads,
+    HopperAttentionConfig,
+)
+from tuner.schedules.cuda.sm90.base import HopperTemplate
+from tuner.schedules.device import Device
+from tuner.schedules.template import Counts
 
 if TYPE_CHECKING:
     from tvm.tirx import PrimFunc
 
 _MOST_STRIDE = 2**31
-_PARTS = (
-    "attention_config", "attention_kernel", "attention_results", "attention_softmax",
-    "attention_tasks", "attention_tiles", "ring", "team", "tma", "vectors", "wgmma",
-)  # fmt: skip
 
 
 def _flaw(config: HopperAttentionConfig, heads: Heads) -> str | None:
@@ -51,19 +53,12 @@ def _tiles(config: HopperAttentionConfig, workload: Workload) -> tuple[int, int]
     return batch * count // heads.packed, ceil_div(queries, config.tile_queries(heads))
 
 
-class HopperAttention(AttentionTemplate[HopperAttentionConfig]):
-    family = "hopper"
-    summary = "sm_90, 16-bit heads up to 256 wide: persistent, warp-specialised, TMA and wgmma"
-    targets = ("cuda",)
-    pipeline = "tirx"
+class HopperAttention(
+    HopperTemplate[HopperAttentionConfig], AttentionTemplate[HopperAttentionConfig]
+):
+    summary = "16-bit heads up to 256 wide: persistent, warp-specialised, TMA and wgmma"
+    needs = ("pdl", "tma", "wgmma")
     config_type = HopperAttentionConfig
-    packages = ("apache-tvm", "nvrtc")
-    sources = (
-        __name__,
-        *(f"tuner.schedules.cuda.sm90.{name}" for name in _PARTS),
-        *AttentionTemplate.shared_parts,
-        *base.HopperTemplate.shared_parts,
-    )
 
     def __init__(self, algorithm: str) -> None:
         super().__init__(algorithm)
@@ -72,7 +67,7 @@ class HopperAttention(AttentionTemplate[HopperAttentionConfig]):
     def applies(self, workload: Workload, device: Device) -> bool:
         _, heads, kv_heads, queries, keys, dim = workload.shape.values()
         return (
-            device.capability == 90
+            super().applies(workload, device)
             and workload.dtype != "fp32"
             and dim % 8 == 0
             and dim <= 256
@@ -181,10 +176,8 @@ class HopperAttention(AttentionTemplate[HopperAttentionConfig]):
     def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
         return {**super().variant(workload, device), "group": Heads.of(workload).group}
 
-    def cuda_arch(self, device: Device) -> str:
-        return "sm_90a"
-
     def trace(self, config: HopperAttentionConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tuner.schedules.cuda.sm90.attention.kernel import trace
+        return self.traced(config, workload, device, self.full_row)
 
-        return trace(config, workload, device.units, self.full_row)
+
+TEMPLATES = [HopperAttention(name) for name in ("online", "full_row", "split_kv")]

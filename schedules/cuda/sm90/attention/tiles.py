@@ -9,12 +9,13 @@ from typing import Any
 
 from tvm.script import tirx as T
 
+from tuner.schedules.cuda.collective.pipeline import Ring
+from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import tma, wgmma
+from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES
 from tuner.schedules.cuda.sm90.attention.config import STRIP
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
-from tuner.schedules.cuda.sm90.gemm.base import ROW_BYTES, Pipeline
-from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES
-from tuner.schedules.cuda.collective.pipeline import Ring
+from tuner.schedules.cuda.sm90.gemm.base import Pipeline
 
 _PLAIN = Pipeline(ROW_BYTES, ROW_BYTES, False, False, False, False, False, 2)
 _LOAD = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"

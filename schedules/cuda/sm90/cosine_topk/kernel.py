@@ -9,16 +9,19 @@ from tvm.script import tirx as T
 from tuner.ops import Workload
 from tuner.ops.cosine_topk.declaration import VACANT
 from tuner.ops.cosine_topk.tiling import Tiling
-from tuner.schedules.cuda.ptx import pdl as launch
-from tuner.schedules.cuda.sm90.cosine_topk.space import HopperCosineConfig
-from tuner.schedules.cuda.sm90.cosine_topk.scores import ROW_LANES, Scores
+from tuner.schedules.cuda.ptx import pdl
 from tuner.schedules.cuda.ptx.memory import View, address, argument, size
+from tuner.schedules.cuda.sm90.cosine_topk.config import HopperCosineConfig
+from tuner.schedules.cuda.sm90.cosine_topk.scores import ROW_LANES, Scores
 from tuner.schedules.cuda.sm90.cosine_topk.warp_list import WarpList
+from tuner.schedules.device import Device
 
 _WARPS = 4  # in the blocks that select from memory
 
 
-def trace(config: HopperCosineConfig, tiling: Tiling, workload: Workload) -> tirx.PrimFunc:
+def trace(
+    config: HopperCosineConfig, workload: Workload, device: Device, tiling: Tiling
+) -> tirx.PrimFunc:
     tile_m, tile_n, parts, slots = (
         config.tile_queries,
         config.tile_vectors,
@@ -38,7 +41,7 @@ def trace(config: HopperCosineConfig, tiling: Tiling, workload: Workload) -> tir
         with T.attr({"tirx.device_entry": True}):
             block = T.cta_id([query_tiles * (tile_m // 8) + T.ceildiv(n, 8)])
             thread = T.thread_id([8 * ROW_LANES])
-            launch.take_over(config.early_start)
+            pdl.take_over(config.early_start)
             row: T.int32 = block * 8 + thread // ROW_LANES
             if block < query_tiles * (tile_m // 8):
                 scores.measure(True, row, thread % ROW_LANES)
@@ -75,7 +78,7 @@ def trace(config: HopperCosineConfig, tiling: Tiling, workload: Workload) -> tir
                 T.alloc_local((laps,), "float32"),
             )
             best = WarpList(slots, k, lane)
-            launch.take_over(config.early_start)
+            pdl.take_over(config.early_start)
             for turn in T.serial(start, end, unroll=False):
                 scores.distances(sums, query, turn * tile_n + warp * config.warp_vectors, lane)
                 T.cuda.cta_sync()
@@ -114,7 +117,7 @@ def trace(config: HopperCosineConfig, tiling: Tiling, workload: Workload) -> tir
             query: T.int32 = T.truncmod(block, tiles) * tile_m
             vector: T.int32 = T.truncdiv(block, tiles) * tile_n + warp * config.warp_vectors
             sums = T.alloc_local((sums_count,), "float32")
-            launch.take_over(config.early_start)
+            pdl.take_over(config.early_start)
             scores.distances(sums, first + query, vector, lane)
             for s in T.unroll(sums_count):
                 i, j = T.meta_var(scores.position(s, lane))
@@ -123,7 +126,7 @@ def trace(config: HopperCosineConfig, tiling: Tiling, workload: Workload) -> tir
     @T.inline
     def scan(best: WarpList, matrix: View, row: Any, start: Any, end: Any) -> None:
         values = T.alloc_local((8,), "float32")
-        launch.take_over(config.early_start)
+        pdl.take_over(config.early_start)
         best.clear()
         for first in T.serial(start, end, step=8 * 32, unroll=False):
             for lap in T.unroll(8):
@@ -196,4 +199,4 @@ def trace(config: HopperCosineConfig, tiling: Tiling, workload: Workload) -> tir
         if parts > 1:
             merge(lists, (distances, ids))
 
-    return launch.launched(main, config.early_start)
+    return pdl.launched(main, config.early_start)

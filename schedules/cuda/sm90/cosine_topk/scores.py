@@ -12,10 +12,10 @@ from tvm.script import tirx as T
 
 from tuner.ops.cosine_topk.declaration import VACANT, distance_of, inverse_length, scale_of
 from tuner.ops.tir.expressions import size_bits
-from tuner.schedules.cuda.ptx import arithmetic as finish, vectors
-from tuner.schedules.cuda.sm90.cosine_topk.space import HopperCosineConfig
-from tuner.schedules.cuda.ptx.memory import address
 from tuner.schedules.cuda.collective.block_reduce import across_lanes
+from tuner.schedules.cuda.ptx import arithmetic, vectors
+from tuner.schedules.cuda.ptx.memory import address
+from tuner.schedules.cuda.sm90.cosine_topk.config import HopperCosineConfig
 
 ROW_LANES = 8  # that measure a row together
 _LOADS = 4  # that each of those has in flight
@@ -47,8 +47,8 @@ class Scores:
             for i in T.unroll(4):
                 low, high = T.meta_var((values[i % 2 * 2], values[i % 2 * 2 + 1]))
                 T.ptx["cvt.rn.f16x2.f32"](words[at, i], high, low)
-                values[i % 2 * 2] -= finish.widened(words[at, i], "fp16")
-                values[i % 2 * 2 + 1] -= finish.widened(words[at, i] >> 16, "fp16")
+                values[i % 2 * 2] -= arithmetic.widened(words[at, i], "fp16")
+                values[i % 2 * 2 + 1] -= arithmetic.widened(words[at, i] >> 16, "fp16")
         else:
             vectors.pack(words, at, values, self.dtype)
 

@@ -3,71 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tuner.ops import Operand, Workload
-from tuner.ops.cosine_topk.tiling import Tiling
 from tuner.ops.core.dtypes import DTYPES
-from tuner.schedules.common.cosine_topk import CosineTemplate, insertions
-from tuner.schedules.device import Device
-from tuner.schedules.cuda.sm90.gemm import base
-from tuner.schedules.knobs import Config, knob
+from tuner.ops.cosine_topk.tiling import Tiling
+from tuner.schedules.common.cosine_topk import ALGORITHMS, CosineTemplate, insertions
 from tuner.schedules.common.tiling import ceil_div, oversized, slowest
-
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
+from tuner.schedules.cuda.sm90 import base
+from tuner.schedules.cuda.sm90.base import HopperTemplate
+from tuner.schedules.cuda.sm90.cosine_topk.config import HopperCosineConfig
+from tuner.schedules.device import Device
 
 STEP_BYTES = 64  # of each row, that four lanes load together
-
-
-@dataclass(frozen=True)
-class HopperCosineConfig(Config):
-    tile_queries: int = knob(8, 16, 32, 64)
-    warp_vectors: int = knob(16, 32)  # that a warp multiplies by all of those
-    warps: int = knob(4, 8, 16)
-    loads: int = knob(1, 2, 4)  # steps in flight
-    parts: int = knob(*(2**power for power in range(10)))
-    slots: int = knob(1, 2, 4)  # places of a list in each lane
-    early_start: bool = knob(False, True)  # programmatic dependent launch
-
-    @property
-    def tile_vectors(self) -> int:
-        return self.warps * self.warp_vectors
-
-    @property
-    def registers(self) -> int:
-        """The sums, the loads in flight, and addresses."""
-        sums = self.tile_queries * self.warp_vectors // 32
-        return sums + self.loads * (self.tile_queries + self.warp_vectors) // 2 + 56
 
 
 def _steps(workload: Workload) -> int:
     return ceil_div(workload.shape["dim"] * DTYPES[workload.dtype].itemsize, STEP_BYTES)
 
 
-class HopperCosine(CosineTemplate[HopperCosineConfig]):
-    family = "hopper"
-    summary = "sm_90, rows a multiple of 16 bytes: tensor cores, and a warp for each list"
-    targets = ("cuda",)
-    pipeline = "tirx"
+class HopperCosine(HopperTemplate[HopperCosineConfig], CosineTemplate[HopperCosineConfig]):
+    summary = "rows a multiple of 16 bytes: tensor cores, and a warp for each list"
     config_type = HopperCosineConfig
-    packages = ("apache-tvm", "nvrtc")
-    sources = (
-        __name__,
-        "tuner.schedules.cuda.sm90.cosine_topk.kernel",
-        "tuner.schedules.cuda.sm90.cosine_topk.scores",
-        "tuner.schedules.cuda.collective.block_reduce",
-        "tuner.schedules.cuda.ptx.vectors",
-        "tuner.schedules.cuda.sm90.cosine_topk.warp_list",
-        *CosineTemplate.shared_parts,
-        *base.HopperTemplate.shared_parts,
-    )
 
     def applies(self, workload: Workload, device: Device) -> bool:
         queries, vectors, dim, _ = workload.shape.values()
         whole = dim * DTYPES[workload.dtype].itemsize % 16 == 0
-        return device.capability == 90 and whole and max(queries + vectors, dim) < 2**30
+        return super().applies(workload, device) and whole and max(queries + vectors, dim) < 2**30
 
     def tiling(self, config: HopperCosineConfig, device: Device) -> Tiling:
         return Tiling(config.tile_queries, config.tile_vectors, 1, config.parts, self.stores_scores)
@@ -144,10 +105,5 @@ class HopperCosine(CosineTemplate[HopperCosineConfig]):
         rows = layout.query_tiles * config.tile_queries
         return int(4 * layout.words + rows * _steps(workload) * STEP_BYTES)
 
-    def cuda_arch(self, device: Device) -> str:
-        return "sm_90a"
 
-    def trace(self, config: HopperCosineConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tuner.schedules.cuda.sm90.cosine_topk.kernel import trace
-
-        return trace(config, self.tiling(config, device), workload)
+TEMPLATES = [HopperCosine(algorithm) for algorithm in ALGORITHMS]

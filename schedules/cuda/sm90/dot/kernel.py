@@ -7,13 +7,14 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tuner.ops import Workload
-from tuner.schedules.cuda.ptx import arithmetic as finish, pdl as launch, vectors
-from tuner.schedules.cuda.sm90.dot.space import HopperDotConfig
-from tuner.schedules.cuda.ptx.memory import View, address, argument, size
 from tuner.schedules.cuda.collective.block_reduce import Team, across_lanes
+from tuner.schedules.cuda.ptx import arithmetic, pdl, vectors
+from tuner.schedules.cuda.ptx.memory import View, address, argument, size
+from tuner.schedules.cuda.sm90.dot.config import HopperDotConfig
+from tuner.schedules.device import Device
 
 
-def trace(config: HopperDotConfig, workload: Workload) -> tirx.PrimFunc:
+def trace(config: HopperDotConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     dtype, lanes, n = workload.dtype, vectors.lanes(workload.dtype), size("n")
     blocks, threads, count = config.blocks, config.threads, config.vectors
 
@@ -24,7 +25,7 @@ def trace(config: HopperDotConfig, workload: Workload) -> tirx.PrimFunc:
     def store(out: Any, total: Any) -> None:
         word: T.uint32 = T.reinterpret("uint32", total)
         if dtype != "fp32":
-            finish.round_pair(word, word, word, dtype)
+            arithmetic.round_pair(word, word, word, dtype)
         T.ptx[f"st.global.b{128 // lanes}"](out.ptr_to([0]), word)
 
     @T.inline
@@ -35,7 +36,7 @@ def trace(config: HopperDotConfig, workload: Workload) -> tirx.PrimFunc:
             pool = T.SMEMPool()
             team = Team(pool, threads, threads, 1, 1, "float32")
             pool.commit()
-            launch.take_over(config.early_start)
+            pdl.take_over(config.early_start)
             words, total = T.alloc_local((2 * count, 4), "uint32"), T.alloc_local((1,), "float32")
             total[0] = T.float32(0)
             span = T.meta_var(threads * count)
@@ -65,7 +66,7 @@ def trace(config: HopperDotConfig, workload: Workload) -> tirx.PrimFunc:
         with T.attr({"tirx.device_entry": True}):
             T.cta_id([1])
             lane = T.thread_id([32])
-            launch.take_over(config.early_start)
+            pdl.take_over(config.early_start)
             laps = T.meta_var(-(-blocks // 32))
             parts, total = T.alloc_local((laps,), "float32"), T.alloc_local((1,), "float32")
             for lap in T.unroll(laps):
@@ -87,4 +88,4 @@ def trace(config: HopperDotConfig, workload: Workload) -> tirx.PrimFunc:
         if blocks > 1:
             sum_blocks(out, scratch)
 
-    return launch.entry(main, workload, config.early_start, ["scratch"] * (blocks > 1))
+    return pdl.entry(main, workload, config.early_start, ["scratch"] * (blocks > 1))

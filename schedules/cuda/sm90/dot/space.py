@@ -3,26 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tuner.ops import Operand, Workload, get_operator
-from tuner.schedules.device import Device
-from tuner.schedules.cuda.sm90.gemm import base
-from tuner.schedules.cuda.sm90.base import VectorRows
-from tuner.schedules.knobs import Config, knob
 from tuner.schedules.common.tiling import ceil_div, slowest
-
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
-
-
-@dataclass(frozen=True)
-class HopperDotConfig(Config):
-    blocks: int = knob(1, 8, 32, 128, 256, 512, 1024)  # more than one needs a second launch
-    threads: int = knob(128, 256, 512, 1024)
-    vectors: int = knob(1, 2, 4)  # of each operand, that a thread has in flight
-    early_start: bool = knob(False, True)  # programmatic dependent launch
+from tuner.schedules.cuda.sm90 import base
+from tuner.schedules.cuda.sm90.aligned_rows import VectorRows
+from tuner.schedules.cuda.sm90.dot.config import HopperDotConfig
+from tuner.schedules.device import Device
 
 
 def _trips(config: HopperDotConfig, workload: Workload) -> float:
@@ -34,9 +21,8 @@ def _trips(config: HopperDotConfig, workload: Workload) -> float:
 
 
 class HopperDot(VectorRows[HopperDotConfig]):
-    summary = "sm_90, a multiple of 16 bytes: each block's sum, and then theirs in a fixed order"
+    summary = "a multiple of 16 bytes: each block's sum, and then theirs in a fixed order"
     config_type = HopperDotConfig
-    sources = (__name__, "tuner.schedules.cuda.sm90.dot.kernel", *VectorRows.shared_parts)
 
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
         return operand.name == "out" or super().takes_layout(operand, strides, misalignment)
@@ -66,7 +52,5 @@ class HopperDot(VectorRows[HopperDotConfig]):
     ) -> int | None:
         return 4 * config.blocks if config.blocks > 1 else None
 
-    def trace(self, config: HopperDotConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tuner.schedules.cuda.sm90.dot.kernel import trace
 
-        return trace(config, workload)
+TEMPLATES = [HopperDot("dot")]

@@ -6,14 +6,15 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.elementwise.op import Elementwise
 from tuner.ops.elementwise.declaration import formula, signed
-from tuner.schedules.cuda.ptx import arithmetic as finish, pdl as launch, vectors
-from tuner.schedules.cuda.sm90.elementwise.space import HopperElementwiseConfig
+from tuner.ops.elementwise.op import Elementwise
+from tuner.schedules.cuda.ptx import arithmetic, pdl, vectors
 from tuner.schedules.cuda.ptx.memory import View, address, argument, size
+from tuner.schedules.cuda.sm90.elementwise.config import HopperElementwiseConfig
+from tuner.schedules.device import Device
 
 
-def trace(config: HopperElementwiseConfig, workload: Workload) -> tirx.PrimFunc:
+def trace(config: HopperElementwiseConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     op, dtype, lanes = get_operator(workload.op), workload.dtype, vectors.lanes(workload.dtype)
     assert isinstance(op, Elementwise)
     shape, count = tuple(map(size, op.size_names)), config.vectors
@@ -39,7 +40,7 @@ def trace(config: HopperElementwiseConfig, workload: Workload) -> tirx.PrimFunc:
         thread = T.thread_id([config.threads])
         start: T.int32 = block * (config.threads * count) + thread
         if config.early_start:
-            launch.wait_for_previous()
+            pdl.wait_for_previous()
 
         words, results = T.alloc_local((2 * count, 4), "uint32"), T.alloc_local((lanes,), "float32")
         for v in T.unroll(count):
@@ -48,14 +49,14 @@ def trace(config: HopperElementwiseConfig, workload: Workload) -> tirx.PrimFunc:
             if len(op.tensors) == 2:
                 vectors.load(words, count + v, place(second, own), own < total)
         if config.early_start:
-            launch.let_next_start()
+            pdl.let_next_start()
         for v in T.unroll(count):
             if start + v * config.threads < total:
                 for i in T.unroll(lanes):
                     one: T.float32 = vectors.value(words, v, i, dtype)
                     other = T.meta_var(vectors.value(words, count + v, i, dtype))
-                    results[i] = formula(workload, one, other, a, finish.sigmoid)
+                    results[i] = formula(workload, one, other, a, arithmetic.sigmoid)
                 vectors.pack(words, v, results, dtype)
                 vectors.store(place(out, start + v * config.threads), words, v)
 
-    return launch.launched(signed(op, main), config.early_start)
+    return pdl.launched(signed(op, main), config.early_start)

@@ -3,26 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from tuner.ops import Operand, Workload, get_operator
+from tuner.ops import Operand, Workload, get_operator, operators_of
 from tuner.ops.core.dtypes import DTYPES
-from tuner.schedules.device import Device
+from tuner.ops.elementwise.op import Elementwise
 from tuner.schedules.common.elementwise import ElementwiseTemplate
-from tuner.schedules.cuda.sm90.gemm import base
-from tuner.schedules.knobs import Config, knob
 from tuner.schedules.common.tiling import ceil_div, extents, slowest
-
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
-
-
-@dataclass(frozen=True)
-class HopperElementwiseConfig(Config):
-    threads: int = knob(64, 128, 256, 512)
-    vectors: int = knob(1, 2, 4)  # of each operand, that a thread has in flight
-    early_start: bool = knob(False, True)  # programmatic dependent launch
+from tuner.schedules.cuda.sm90 import base
+from tuner.schedules.cuda.sm90.base import HopperTemplate
+from tuner.schedules.cuda.sm90.elementwise.config import HopperElementwiseConfig
+from tuner.schedules.device import Device
 
 
 def _vectors(workload: Workload) -> float:
@@ -30,27 +20,16 @@ def _vectors(workload: Workload) -> float:
     return extents(workload)[1] * DTYPES[workload.dtype].itemsize / 16
 
 
-class HopperElementwise(ElementwiseTemplate[HopperElementwiseConfig]):
-    family = "hopper"
-    summary = (
-        "sm_90, rows that are multiples of 16 bytes: vector loads, all ahead of the arithmetic"
-    )
-    targets = ("cuda",)
-    pipeline = "tirx"
+class HopperElementwise(
+    HopperTemplate[HopperElementwiseConfig], ElementwiseTemplate[HopperElementwiseConfig]
+):
+    summary = "rows that are multiples of 16 bytes: vector loads, all ahead of the arithmetic"
     config_type = HopperElementwiseConfig
-    packages = ("apache-tvm", "nvrtc")
-    sources = (
-        __name__,
-        "tuner.schedules.cuda.sm90.elementwise.kernel",
-        "tuner.schedules.cuda.ptx.vectors",
-        *ElementwiseTemplate.shared_parts,
-        *base.HopperTemplate.shared_parts,
-    )
 
     def applies(self, workload: Workload, device: Device) -> bool:
         (rows, width), vectors = extents(workload), _vectors(workload)
         fits = max(width, rows * vectors) <= base.MAX_SIZE - 2048
-        return device.capability == 90 and vectors.is_integer() and fits
+        return super().applies(workload, device) and vectors.is_integer() and fits
 
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
         apart = strides[0] if len(strides) == 2 and operand.shape[0] > 1 else 0
@@ -71,12 +50,5 @@ class HopperElementwise(ElementwiseTemplate[HopperElementwiseConfig]):
             + slowest(own_flops / 128 / base.CYCLES_PER_US, memory_us, per_sm / 40),
         }
 
-    def cuda_arch(self, device: Device) -> str:
-        return "sm_90a"
 
-    def trace(
-        self, config: HopperElementwiseConfig, workload: Workload, device: Device
-    ) -> PrimFunc:
-        from tuner.schedules.cuda.sm90.elementwise.kernel import trace
-
-        return trace(config, workload)
+TEMPLATES = [HopperElementwise(op.name) for op in operators_of(Elementwise)]

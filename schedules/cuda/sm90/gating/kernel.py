@@ -9,15 +9,16 @@ from tvm.script import tirx as T
 from tuner.ops import Workload
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.gating.declaration import ABSENT, key_of, logit_of
-from tuner.schedules.cuda.ptx import arithmetic as finish, pdl as launch
-from tuner.schedules.cuda.sm90.gating.space import HopperGatingConfig
-from tuner.schedules.cuda.ptx.memory import address, argument, size
 from tuner.schedules.cuda.collective.block_reduce import ALL_LANES, Team, across_lanes
+from tuner.schedules.cuda.ptx import arithmetic, pdl
+from tuner.schedules.cuda.ptx.memory import address, argument, size
+from tuner.schedules.cuda.sm90.gating.config import HopperGatingConfig
+from tuner.schedules.device import Device
 
 _INDEX = 1023  # the bits of a 16-bit logit's key that are free for its expert's index
 
 
-def trace(config: HopperGatingConfig, workload: Workload) -> tirx.PrimFunc:
+def trace(config: HopperGatingConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     dtype, renormalize = workload.dtype, bool(workload.options)
     team_threads, count = config.threads_per_token, config.values
     teams, unique = config.threads // team_threads, dtype != "fp32"
@@ -91,7 +92,7 @@ def trace(config: HopperGatingConfig, workload: Workload) -> tirx.PrimFunc:
         token: T.int32 = block * teams + thread // team_threads
         member: T.int32 = thread % team_threads
         if config.early_start:
-            launch.wait_for_previous()
+            pdl.wait_for_previous()
 
         bits, values = T.alloc_local((count,), "uint32"), T.alloc_local((count,), "float32")
         orders, places = T.alloc_local((count,), "int32"), T.alloc_local((count,), "int32")
@@ -102,10 +103,10 @@ def trace(config: HopperGatingConfig, workload: Workload) -> tirx.PrimFunc:
             )
             T.ptx[f"ld.global.b{DTYPES[dtype].bits}"](bits[i], address(logits, *at))
         if config.early_start:
-            launch.let_next_start()
+            pdl.let_next_start()
         largest[0] = T.min_value("float32")
         for i in T.unroll(count):
-            logit: T.float32 = finish.widened(bits[i], dtype)
+            logit: T.float32 = arithmetic.widened(bits[i], dtype)
             key: T.int32 = key_of(logit)
             expert = T.meta_var(member + i * team_threads)
             values[i] = logit_of(key)
@@ -120,7 +121,7 @@ def trace(config: HopperGatingConfig, workload: Workload) -> tirx.PrimFunc:
 
         total[0] = T.float32(0)
         for i in T.unroll(count):
-            values[i] = finish.exp(values[i] - largest[0])
+            values[i] = arithmetic.exp(values[i] - largest[0])
             counts = T.meta_var(
                 places[i] < k if renormalize else member + i * team_threads < experts
             )
@@ -132,4 +133,4 @@ def trace(config: HopperGatingConfig, workload: Workload) -> tirx.PrimFunc:
                 T.ptx["st.global.f32"](address(weights, token, places[i]), values[i] * total[0])
                 T.ptx["st.global.b32"](address(ids, token, places[i]), member + i * team_threads)
 
-    return launch.entry(main, workload, config.early_start)
+    return pdl.entry(main, workload, config.early_start)

@@ -3,54 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tuner.ops import Workload
-from tuner.schedules.device import Device
 from tuner.schedules.common.gating import GatingTemplate
-from tuner.schedules.cuda.sm90.gemm import base
-from tuner.schedules.knobs import Config, knob
 from tuner.schedules.common.tiling import ceil_div, slowest
-
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
-
-
-@dataclass(frozen=True)
-class HopperGatingConfig(Config):
-    threads_per_token: int = knob(*(2**power for power in range(1, 11)))
-    values: int = knob(1, 2, 3, 4, 6, 8, 12, 16, 32)  # logits for each thread
-    # k rounds that each take the largest, or each expert counting those that beat it.
-    selection: str = knob("rounds", "counting")
-    early_start: bool = knob(False, True)  # programmatic dependent launch
-
-    @property
-    def threads(self) -> int:
-        return max(self.threads_per_token, 128)
-
-    @property
-    def span(self) -> int:
-        return self.threads_per_token * self.values
+from tuner.schedules.cuda.sm90 import base
+from tuner.schedules.cuda.sm90.base import HopperTemplate
+from tuner.schedules.cuda.sm90.gating.config import HopperGatingConfig
+from tuner.schedules.device import Device
 
 
-class HopperGating(GatingTemplate[HopperGatingConfig]):
+class HopperGating(HopperTemplate[HopperGatingConfig], GatingTemplate[HopperGatingConfig]):
     name = "hopper.topk_gating"
-    summary = "sm_90: one launch, with a part of a warp, a warp or a block for each token"
-    targets = ("cuda",)
-    pipeline = "tirx"
+    summary = "one launch, with a part of a warp, a warp or a block for each token"
     config_type = HopperGatingConfig
-    packages = ("apache-tvm", "nvrtc")
-    sources = (
-        __name__,
-        "tuner.schedules.cuda.sm90.gating.kernel",
-        "tuner.schedules.cuda.collective.block_reduce",
-        *GatingTemplate.shared_parts,
-        *base.HopperTemplate.shared_parts,
-    )
 
     def applies(self, workload: Workload, device: Device) -> bool:
-        return device.capability == 90 and workload.shape["tokens"] <= base.MAX_SIZE
+        return super().applies(workload, device) and workload.shape["tokens"] <= base.MAX_SIZE
 
     def flaw(self, config: HopperGatingConfig, workload: Workload, device: Device) -> str | None:
         if not workload.shape["experts"] <= config.span <= 1024:
@@ -81,10 +50,5 @@ class HopperGating(GatingTemplate[HopperGatingConfig]):
         cycles = slowest(warps * config.threads / 128 * work, 2 * work + 30 * (waits + steps))
         return {"estimate_us": base.launch_us(config.early_start) - 1 + cycles / base.CYCLES_PER_US}
 
-    def cuda_arch(self, device: Device) -> str:
-        return "sm_90a"
 
-    def trace(self, config: HopperGatingConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tuner.schedules.cuda.sm90.gating.kernel import trace
-
-        return trace(config, workload)
+TEMPLATES = [HopperGating()]

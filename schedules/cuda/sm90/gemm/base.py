@@ -8,43 +8,15 @@ from typing import ClassVar
 
 from tuner.ops import Operand, Workload
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.gemm.op import mnk
-from tuner.ops.gemm.options import GemmSpec, spec_of
-from tuner.ops.weights.sparse.patterns import step_k
+from tuner.ops.gemm.options import GemmSpec, mnk, spec_of
 from tuner.ops.weights.sparse.format import BLOCK_ROWS, block_of
-from tuner.schedules.device import Device
+from tuner.ops.weights.sparse.patterns import step_k
 from tuner.schedules.common.gemm import GemmTemplate
-from tuner.schedules.template import C, is_contiguous
 from tuner.schedules.common.tiling import ceil_div
-
-ROW_BYTES = 128  # of a row of a stage, as wgmma reads it: the width of the widest swizzle
-SHARED_BYTES = 227 * 1024  # the most that a block may have
-TMA_ALIGNMENT = 16  # bytes, for a matrix's address and for its row stride
-MAX_SIZE = 2**31 - 1024  # TMA coordinates are int32, and a cluster reaches up to 1024 past the edge
-
-# For the estimates, as measured on an H100 SXM under load.
-CYCLES_PER_US = 1600
-MEMORY_BYTES_PER_US = 2.9e6
-L2_BYTES_PER_CYCLE = 48  # into one SM
-LOAD_CYCLES = 1650  # from issuing a load to its stage being free again
-
-_RING_PARTS = (
-    "block_scales", "lifting", "mainloop", "ring", "sparse_mainloop", "sparse_wgmma", "tma",
-    "wgmma", "widening",
-)  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Box:
-    """One store of the epilogue."""
-
-    first: int  # the first column of sums in it
-    rows: int  # of y
-    width: int  # bytes in each
-
-    @property
-    def nbytes(self) -> int:
-        return self.rows * self.width
+from tuner.schedules.cuda.layouts import ROW_BYTES, TMA_ALIGNMENT
+from tuner.schedules.cuda.sm90.base import MAX_SIZE, HopperTemplate
+from tuner.schedules.device import Device
+from tuner.schedules.template import C, is_contiguous
 
 
 @dataclass(frozen=True)
@@ -108,11 +80,6 @@ def pipeline_of(workload: Workload) -> Pipeline:
     return pipeline_for(spec_of(workload))
 
 
-def usable_sms(sms: int, cluster: int) -> int:
-    """Clusters do not cross GPCs, whose leftover SMs fit none of more than two blocks."""
-    return sms if cluster <= 2 else max(int(sms * 0.92), 1)
-
-
 def load_cycles(x_bytes: int, x_sharers: int, w_bytes: int, w_sharers: int) -> float:
     """For L2 to deliver a stage under multicast; fitted to measured trials.
 
@@ -121,36 +88,17 @@ def load_cycles(x_bytes: int, x_sharers: int, w_bytes: int, w_sharers: int) -> f
     return float(x_bytes / x_sharers / 3 + w_bytes / w_sharers**0.75) / 33
 
 
-def launch_us(early_start: bool) -> float:
-    return 2 if early_start else 3
-
-
-class HopperTemplate(GemmTemplate[C]):
+class HopperGemmTemplate(HopperTemplate[C], GemmTemplate[C]):
     """A product on tensor cores, of operands whose rows lie on multiples of 16 bytes."""
 
-    targets = ("cuda",)
-    pipeline = "tirx"
-    packages = ("apache-tvm", "nvrtc")
-    shared_parts: ClassVar = (
-        __name__,
-        "tuner.ops.tir.expressions",
-        "tuner.schedules.common.gemm",
-        "tuner.schedules.cuda.ptx.arithmetic",
-        "tuner.schedules.cuda.ptx.pdl",
-        "tuner.schedules.cuda.ptx.memory",
-        "tuner.schedules.toolchain.build",
-        "tuner.schedules.toolchain.nvrtc",
-    )
-    ring_parts: ClassVar = (
-        "tuner.ops.weights.sparse.format",
-        *(f"tuner.schedules.cuda.sm90.{name}" for name in _RING_PARTS),
-    )
+    needs: ClassVar[tuple[str, ...]] = ("pdl", "tma", "cluster", "wgmma")
+
     sparse: ClassVar[bool] = False  # whether it is for sparse weights, or for dense ones
 
     def applies(self, workload: Workload, device: Device) -> bool:
         (m, n, k), spec = mnk(workload), spec_of(workload)
         return (
-            device.capability == 90
+            super().applies(workload, device)
             and spec.sparse == self.sparse
             and (spec.dtype != "fp32" or spec.allow_tf32)
             and n * DTYPES[spec.out_dtype].bits % (8 * TMA_ALIGNMENT) == 0
@@ -166,6 +114,3 @@ class HopperTemplate(GemmTemplate[C]):
         row, column = strides
         row_bytes = row * DTYPES[operand.dtype].itemsize
         return column == 1 and operand.shape[1] <= row < 2**31 and row_bytes % TMA_ALIGNMENT == 0
-
-    def cuda_arch(self, device: Device) -> str:
-        return "sm_90a"

@@ -1,4 +1,4 @@
-"""The Hopper GEMMs for sparse weights: the dense ones' kernels, on the sparse tensor cores."""
+"""What turns a dense Hopper GEMM's template into one for the sparse tensor cores."""
 
 from __future__ import annotations
 
@@ -7,14 +7,11 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from tuner.ops import Workload
-from tuner.ops.gemm.op import mnk
-from tuner.ops.gemm.options import spec_of
+from tuner.ops.gemm.options import mnk, spec_of
+from tuner.schedules.cuda.layouts import ROW_BYTES
+from tuner.schedules.cuda.sm90 import base
+from tuner.schedules.cuda.sm90.gemm.base import HopperGemmTemplate, steps_of
 from tuner.schedules.device import Device
-from tuner.schedules.cuda.sm90.gemm import base
-from tuner.schedules.cuda.sm90.gemm.base import HopperTemplate, steps_of
-from tuner.schedules.cuda.sm90.gemm.persistent.space import HopperGemm
-from tuner.schedules.cuda.sm90.gemm.persistent.config import SparseGemmConfig
-from tuner.schedules.cuda.sm90.gemm.narrow.space import NarrowGemm
 from tuner.schedules.template import KernelFunction
 
 if TYPE_CHECKING:
@@ -35,24 +32,21 @@ def _nothing(device: torch.device) -> Tensor:
     return torch.empty(0, dtype=torch.int8, device=device)
 
 
-class _Sparse(HopperTemplate[Any]):
+class SparseWeights(HopperGemmTemplate[Any]):
     """The pattern matters only to the launch that lifts x, so one binary serves them all."""
 
     sparse = True
-    sources = tuple({__name__, *HopperGemm.sources, *NarrowGemm.sources})
 
     def applies(self, workload: Workload, device: Device) -> bool:
         spec, steps = spec_of(workload), steps_of(workload)
         return (
             super().applies(workload, device)
             and not (spec.blocked and spec.pattern.slides)  # a stage would span two blocks
-            and max(steps * base.ROW_BYTES, mnk(workload)[0] * (steps // 16 + 1)) <= base.MAX_SIZE
+            and max(steps * ROW_BYTES, mnk(workload)[0] * (steps // 16 + 1)) <= base.MAX_SIZE
         )
 
     def scratch_bytes(self, config: Any, workload: Workload, device: Device) -> int | None:
-        return (
-            mnk(workload)[0] * steps_of(workload) * base.ROW_BYTES if _windows(workload) else None
-        )
+        return mnk(workload)[0] * steps_of(workload) * ROW_BYTES if _windows(workload) else None
 
     def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
         return {**super().variant(workload, device), "sparsity": "any"}
@@ -62,17 +56,3 @@ class _Sparse(HopperTemplate[Any]):
         if windows:
             return lambda *tensors: run(*tensors, windows)
         return lambda *tensors: run(*tensors, _nothing(tensors[0].device), 0)
-
-
-class SparseGemm(_Sparse, HopperGemm):
-    name = "hopper.sparse_gemm"
-    summary = "sm_90, sparse w: persistent, warp-specialised, on the sparse tensor cores"
-    config_type = SparseGemmConfig
-
-    def applies(self, workload: Workload, device: Device) -> bool:
-        return super().applies(workload, device) and not spec_of(workload).blocked
-
-
-class SparseNarrowGemm(_Sparse, NarrowGemm):
-    name = "hopper.sparse_narrow_gemm"
-    summary = "sm_90, sparse w, few rows: deterministic split-K on the sparse tensor cores"

@@ -8,13 +8,14 @@ from tvm.script import tirx as T
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.norm.recipes import RECIPES, Pass, Row, combine, finished, identity
-from tuner.schedules.cuda.ptx import arithmetic as finish, pdl as launch, vectors
-from tuner.schedules.cuda.ptx.memory import address, argument, size
-from tuner.schedules.cuda.sm90.norm.space import HopperRowsConfig
 from tuner.schedules.cuda.collective.block_reduce import Team
+from tuner.schedules.cuda.ptx import arithmetic, pdl, vectors
+from tuner.schedules.cuda.ptx.memory import address, argument, size
+from tuner.schedules.cuda.sm90.norm.config import HopperRowsConfig
+from tuner.schedules.device import Device
 
 
-def trace(config: HopperRowsConfig, workload: Workload) -> tirx.PrimFunc:
+def trace(config: HopperRowsConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     dtype, recipe, lanes = workload.dtype, RECIPES[workload.op], vectors.lanes(workload.dtype)
     given = {operand.name for operand in get_operator(workload.op).inputs(workload)}
     team_threads, count, cluster = config.threads_per_row, config.vectors, config.cluster
@@ -34,7 +35,7 @@ def trace(config: HopperRowsConfig, workload: Workload) -> tirx.PrimFunc:
             if "residual" in given:
                 vectors.load(words, count + v, address(residual, row, at), at < end)
         if config.early_start:
-            launch.let_next_start()
+            pdl.let_next_start()
         for v in T.unroll(count):
             if "residual" in given:
                 for i in T.unroll(lanes):
@@ -108,7 +109,7 @@ def trace(config: HopperRowsConfig, workload: Workload) -> tirx.PrimFunc:
         end: T.int32 = T.Select(own < m, k, 0)
         team.start()
         if config.early_start:
-            launch.wait_for_previous()
+            pdl.wait_for_previous()
 
         values, words = (
             T.alloc_local((count, lanes), "float32"),
@@ -122,7 +123,7 @@ def trace(config: HopperRowsConfig, workload: Workload) -> tirx.PrimFunc:
                 load_vectors(words, v, weight, bias, first + v * apart)
         load_row(values, x, residual, total, own, first, end)
         row = T.meta_var(
-            Row(T.cast(k, "float32"), finish.widened(leading[0], dtype), eps, finish.exp)
+            Row(T.cast(k, "float32"), arithmetic.widened(leading[0], dtype), eps, arithmetic.exp)
         )
         run_all(row, values, team, (thread, block % cluster, first, end))
 
@@ -136,4 +137,4 @@ def trace(config: HopperRowsConfig, workload: Workload) -> tirx.PrimFunc:
                 vectors.pack(packed, 0, results, dtype)
                 vectors.store(address(out, own, first + v * apart), packed, 0)
 
-    return launch.entry(main, workload, config.early_start)
+    return pdl.entry(main, workload, config.early_start)

@@ -3,44 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from tuner.ops import Workload, get_operator
-from tuner.ops.core.dtypes import DTYPES
-from tuner.schedules.device import Device
-from tuner.schedules.cuda.sm90.gemm import base
-from tuner.schedules.cuda.sm90.base import VectorRows
-from tuner.schedules.knobs import Config, knob
+from tuner.ops import Workload, get_operator, operators_of
+from tuner.ops.norm.op import RowOperator
 from tuner.schedules.common.tiling import ceil_div, extents, slowest
-
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
-
-
-@dataclass(frozen=True)
-class HopperRowsConfig(Config):
-    threads_per_row: int = knob(*(2**power for power in range(2, 11)))  # in each block
-    vectors: int = knob(1, 2, 3, 4, 6, 8)  # of 16 bytes, for each thread
-    cluster: int = knob(1, 2, 4, 8)  # blocks that share a row
-    early_start: bool = knob(False, True)  # programmatic dependent launch
-
-    @property
-    def threads(self) -> int:
-        return max(self.threads_per_row, 128)
-
-    def values(self, dtype: str) -> int:
-        """For each thread."""
-        return self.vectors * 16 // DTYPES[dtype].itemsize
-
-    def span(self, dtype: str) -> int:
-        return self.threads_per_row * self.cluster * self.values(dtype)
+from tuner.schedules.cuda.sm90 import base
+from tuner.schedules.cuda.sm90.aligned_rows import VectorRows
+from tuner.schedules.cuda.sm90.norm.config import HopperRowsConfig
+from tuner.schedules.device import Device
 
 
 class HopperRows(VectorRows[HopperRowsConfig]):
-    summary = "sm_90, to 262,144 wide: one read, into the registers of up to eight blocks"
+    summary = "to 262,144 wide: one read, into the registers of up to eight blocks"
+    needs = ("pdl", "cluster")
     config_type = HopperRowsConfig
-    sources = (__name__, "tuner.schedules.cuda.sm90.norm.kernel", *VectorRows.shared_parts)
 
     def flaw(self, config: HopperRowsConfig, workload: Workload, device: Device) -> str | None:
         if config.span(workload.dtype) < extents(workload)[1]:
@@ -80,7 +56,5 @@ class HopperRows(VectorRows[HopperRowsConfig]):
             + slowest(cycles / base.CYCLES_PER_US, latency_us, memory_us),
         }
 
-    def trace(self, config: HopperRowsConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tuner.schedules.cuda.sm90.norm.kernel import trace
 
-        return trace(config, workload)
+TEMPLATES = [HopperRows(op.name) for op in operators_of(RowOperator)]

@@ -7,16 +7,17 @@ from tvm.script import tirx as T
 
 from tuner.ops import Workload
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.quant_gemv.op import X_GROUP, format_of
+from tuner.ops.quant_gemv.reference import X_GROUP, format_of
 from tuner.ops.weights.ggml.formats import PANEL
-from tuner.schedules.cuda.ptx import arithmetic as finish, pdl as launch, tma
 from tuner.schedules.cuda.collective import pipeline as ring
+from tuner.schedules.cuda.ptx import arithmetic, pdl, tma
 from tuner.schedules.cuda.ptx.memory import View, address, argument, evict_first, size
-from tuner.schedules.cuda.sm90.quant_gemv.space import TRIP, HopperQuantConfig
+from tuner.schedules.cuda.sm90.quant_gemv.config import TRIP, HopperQuantConfig
 from tuner.schedules.cuda.sm90.quant_gemv.products import Products
+from tuner.schedules.device import Device
 
 
-def trace(config: HopperQuantConfig, workload: Workload) -> tirx.PrimFunc:
+def trace(config: HopperQuantConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     format, dtype = format_of(workload), workload.dtype
     tile_m, tile_n, warps, stages = config.tile_m, config.tile_n, config.warps, config.stages
     m, n, k, stored_panels, steps = map(size, ("m", "n", "k", "panels", "steps"))
@@ -80,7 +81,7 @@ def trace(config: HopperQuantConfig, workload: Workload) -> tirx.PrimFunc:
             if lane < stages * panels and warp + lane // panels * warps < trips:
                 ahead = T.meta_var(piece(w, panel + lane % panels, warp + lane // panels * warps))
                 tma.prefetch_bytes(*ahead)
-            launch.wait_for_previous()
+            pdl.wait_for_previous()
         for s in T.unroll(stages):
             if lane == 0 and warp + s * warps < trips:
                 fill(rings, full, warp, s, w, panel, warp + s * warps)
@@ -93,7 +94,7 @@ def trace(config: HopperQuantConfig, workload: Workload) -> tirx.PrimFunc:
             stage: T.int32 = T.truncmod(turn, stages)
             if config.early_start:
                 if trip + stages * warps >= trips:
-                    launch.let_next_start()
+                    pdl.let_next_start()
             ring.wait(full.ptr_to([warp, stage]), T.truncdiv(turn, stages) & 1)
             multiply(products, rings, warp, stage, trip)
             T.ptx.fence.proxy.async_.shared__cta()  # or the next copy may overtake a lane's loads
@@ -113,8 +114,8 @@ def trace(config: HopperQuantConfig, workload: Workload) -> tirx.PrimFunc:
                     total += partial[other, i, j]
                 word: T.uint32 = T.reinterpret("uint32", total)
                 if dtype != "fp32":
-                    finish.round_pair(word, word, word, dtype)
+                    arithmetic.round_pair(word, word, word, dtype)
                 to = T.meta_var(address(y, row + i, panel * PANEL + j))
                 T.ptx[f"st.global.b{DTYPES[dtype].bits}"](to, word)
 
-    return launch.entry(main, workload, config.early_start)
+    return pdl.entry(main, workload, config.early_start)

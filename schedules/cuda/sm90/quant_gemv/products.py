@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 
 from tvm.script import tirx as T
 
-from tuner.ops.quant_gemv import decode
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.tir.expressions import as_float, size_bits
-from tuner.ops.quant_gemv.op import X_GROUP
+from tuner.ops.quant_gemv import decode
 from tuner.ops.quant_gemv.declaration import part_of
+from tuner.ops.quant_gemv.reference import X_GROUP
+from tuner.ops.tir.expressions import as_float, size_bits
 from tuner.ops.weights.ggml.formats import Format
-from tuner.schedules.cuda.ptx import arithmetic as finish
-from tuner.schedules.cuda.ptx.memory import address
 from tuner.schedules.cuda.collective.block_reduce import across_lanes
+from tuner.schedules.cuda.ptx import arithmetic
+from tuner.schedules.cuda.ptx.memory import address
 from tuner.schedules.cuda.sm90.cosine_topk.warp_list import from_lane
 
 
@@ -89,7 +89,7 @@ class Products:
             self._loaded[octet, half, i // per_word] >> T.uint32(i % per_word * 16)
             for half, i in product(range(2), range(4))
         )
-        values = _kept([finish.widened(each, self.dtype) for each in bits], "float32")
+        values = _kept([arithmetic.widened(each, self.dtype) for each in bits], "float32")
         (largest,) = _kept([reduce(T.max, map(size_bits, values))], "int32")
         across_lanes(largest.source, 4, T.max)
         codes = [

@@ -7,14 +7,15 @@ from tvm.script import tirx as T
 
 from tuner.ops import Workload
 from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.quantize_rows.declaration import scale_for
+from tuner.ops.quantize_rows.options import QuantizeSpec
 from tuner.ops.tir.expressions import nearest_code, size_bits
 from tuner.ops.weights.sparse.patterns import PATTERNS
-from tuner.ops.quantize_rows.op import QuantizeSpec
-from tuner.ops.quantize_rows.declaration import scale_for
-from tuner.schedules.cuda.ptx import arithmetic as finish, pdl as launch
-from tuner.schedules.cuda.sm90.gemm.mainloop import lifting
+from tuner.schedules.cuda.ptx import arithmetic, pdl
 from tuner.schedules.cuda.ptx.memory import address, argument, size
-from tuner.schedules.cuda.sm90.quantize_rows.space import VECTOR, HopperQuantizeConfig
+from tuner.schedules.cuda.sm90.gemm.mainloop import lifting
+from tuner.schedules.cuda.sm90.quantize_rows.config import VECTOR, HopperQuantizeConfig
+from tuner.schedules.device import Device
 
 
 @T.inline
@@ -42,7 +43,7 @@ def _divide(ratios: Any, divisor: Any, bounded: bool) -> None:
             ratios[i] = ratios[i] / divisor
 
 
-def trace(config: HopperQuantizeConfig, workload: Workload) -> tirx.PrimFunc:
+def trace(config: HopperQuantizeConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     spec = QuantizeSpec.of(workload)
     source, target = DTYPES[spec.dtype], DTYPES[spec.out_dtype]
     team, vectors, warps = config.threads_per_row, config.vectors, config.threads // 32
@@ -54,7 +55,7 @@ def trace(config: HopperQuantizeConfig, workload: Workload) -> tirx.PrimFunc:
     def value(words: Any, v: Any, i: Any) -> Any:
         per_word = VECTOR // in_words
         bits = words[v, i // per_word] >> T.cast(i % per_word * source.bits, "uint32")
-        return finish.widened(bits, spec.dtype)
+        return arithmetic.widened(bits, spec.dtype)
 
     @T.inline
     def team_max(largest: Any, of_warps: Any, warp: Any, lane: Any) -> None:
@@ -123,7 +124,7 @@ def trace(config: HopperQuantizeConfig, workload: Workload) -> tirx.PrimFunc:
         first: T.int32 = T.truncmod(group, groups) * length + (warp * 32 + lane) % team * VECTOR
         end: T.int32 = T.Select(row < m, T.min((T.truncmod(group, groups) + 1) * length, k), 0)
         if config.early_start:
-            launch.wait_for_previous()
+            pdl.wait_for_previous()
 
         words = T.alloc_local((vectors, in_words), "uint32")
         for v in T.unroll(vectors):
@@ -137,7 +138,7 @@ def trace(config: HopperQuantizeConfig, workload: Workload) -> tirx.PrimFunc:
                 )  # fmt: skip
 
         if config.early_start:
-            launch.let_next_start()
+            pdl.let_next_start()
 
         divisor = T.alloc_local((1,), "float32")
         if spec.computes_scale:
@@ -150,7 +151,7 @@ def trace(config: HopperQuantizeConfig, workload: Workload) -> tirx.PrimFunc:
             if row < m and (warp * 32 + lane) % team == 0:
                 T.ptx["st.global.f32"](address(scales, row, T.truncmod(group, groups)), divisor[0])
         else:
-            finish.fetch(divisor[0], scale, row)
+            arithmetic.fetch(divisor[0], scale, row)
 
         ratios, packed = T.alloc_local((VECTOR,), "float32"), T.alloc_local((2,), "uint32")
         for v in T.unroll(vectors):
@@ -172,4 +173,4 @@ def trace(config: HopperQuantizeConfig, workload: Workload) -> tirx.PrimFunc:
             if row < m:
                 store_lifted(codes, staged, own, row, warp * 32 + lane)
 
-    return launch.entry(main, workload, config.early_start)
+    return pdl.entry(main, workload, config.early_start)

@@ -11,20 +11,21 @@ from tvm.script import tirx as T
 from tuner.ops import Workload
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.gemm.options import spec_of
-from tuner.schedules.cuda.ptx import arithmetic as finish, pdl as launch
-from tuner.schedules.cuda.sm90.gemm.gemv.space import LOAD_BYTES, GemvConfig
+from tuner.schedules.cuda.ptx import arithmetic, pdl
 from tuner.schedules.cuda.ptx.memory import Operands, address, evict_first
+from tuner.schedules.cuda.sm90.gemm.gemv.config import LOAD_BYTES, GemvConfig
+from tuner.schedules.device import Device
 
 _PREFETCH_BYTES = 2048  # of each row of w, while the previous kernel finishes
 
 
-def trace(config: GemvConfig, workload: Workload) -> tirx.PrimFunc:
+def trace(config: GemvConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     spec = spec_of(workload)
-    io, sum_type, itemsize = Operands(spec), finish.sum_type(spec), DTYPES[spec.dtype].itemsize
+    io, sum_type, itemsize = Operands(spec), arithmetic.sum_type(spec), DTYPES[spec.dtype].itemsize
     tile_m, tile_n, warps, loads = config.tile_m, config.tile_n, config.warps, config.loads
     x_octets, w_octets = tile_m // 8, tile_n // 8  # a load covers eight rows
     laps = -(-tile_m * tile_n // (warps * 32))
-    kind, adds = finish.PTX_TYPES[spec.dtype], "s32" if spec.whole_sums else "f32"
+    kind, adds = arithmetic.PTX_TYPES[spec.dtype], "s32" if spec.whole_sums else "f32"
     mma = f"mma.sync.aligned.m16n8k{32 // itemsize}.row.col.{adds}.{kind}.{kind}.{adds}"
     load_w = "ld.global.L1::no_allocate" + ".L2::cache_hint" * config.evict_w + ".L2::256B.v4.b32"
     width = LOAD_BYTES // itemsize
@@ -55,7 +56,7 @@ def trace(config: GemvConfig, workload: Workload) -> tirx.PrimFunc:
                 load("ld.global.v4.b32", xs, at, io.x, own, k + at % loads * width)
             if config.early_start:
                 if first + warps * span >= io.stored_k:
-                    launch.let_next_start()
+                    pdl.let_next_start()
             T.cuda.warp_sync()  # keeps every load ahead of the first wait for one
             for step in T.unroll(2 * loads):
                 for tile in T.unroll(w_octets // 2 * x_octets):
@@ -70,7 +71,7 @@ def trace(config: GemvConfig, workload: Workload) -> tirx.PrimFunc:
     @T.inline
     def store(word: Any, row: Any, column: Any) -> None:
         if DTYPES[spec.out_dtype].itemsize == 2:
-            finish.round_pair(word, word, word, spec.out_dtype)
+            arithmetic.round_pair(word, word, word, spec.out_dtype)
         T.ptx[f"st.global.b{DTYPES[spec.out_dtype].bits}"](address(io.y, row, column), word)
 
     @T.prim_func
@@ -95,7 +96,7 @@ def trace(config: GemvConfig, workload: Workload) -> tirx.PrimFunc:
                 T.ptx["cp.async.bulk.prefetch.L2.global"](
                     address(io.w, column + lane, 0), T.cast(ahead, "uint32")
                 )
-            launch.wait_for_previous()
+            pdl.wait_for_previous()
 
         # The elements of the tile that this thread finishes are in one column.
         i, j = T.meta_var(((warp * 32 + lane) // tile_n, lane % tile_n))
@@ -103,11 +104,11 @@ def trace(config: GemvConfig, workload: Workload) -> tirx.PrimFunc:
         x_scales, vectors = T.alloc_local((laps,), "uint32"), T.alloc_local((2,), "uint32")
         if spec.scales_result("x"):
             for lap in T.unroll(laps):
-                finish.fetch(x_scales[lap], io.x_scale, row + i + lap * apart)
+                arithmetic.fetch(x_scales[lap], io.x_scale, row + i + lap * apart)
         if spec.scales_result("w"):
-            finish.fetch(vectors[0], io.w_scale, column + j)
+            arithmetic.fetch(vectors[0], io.w_scale, column + j)
         if spec.bias:
-            finish.fetch(vectors[1], io.bias, column + j)
+            arithmetic.fetch(vectors[1], io.bias, column + j)
 
         sums = T.alloc_local((w_octets // 2 * x_octets, 4), sum_type)
         for s in T.unroll(sums.shape[0] * 4):
@@ -126,7 +127,7 @@ def trace(config: GemvConfig, workload: Workload) -> tirx.PrimFunc:
                 total[0] = partial[0, at, j]
                 for other in T.unroll(1, warps):
                     total[0] += partial[other, at, j]
-                finish.finish(word[0], spec, total[0], x_scales[lap], vectors[0], vectors[1])
+                arithmetic.finish(word[0], spec, total[0], x_scales[lap], vectors[0], vectors[1])
                 store(word[0], row + at, column + j)
 
-    return launch.entry(main, workload, config.early_start)
+    return pdl.entry(main, workload, config.early_start)

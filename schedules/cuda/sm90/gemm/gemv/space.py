@@ -3,45 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.gemm.op import mnk
-from tuner.ops.gemm.options import spec_of
-from tuner.schedules.device import Device
-from tuner.schedules.cuda.sm90.gemm import base
-from tuner.schedules.cuda.sm90.gemm.base import HopperTemplate
-from tuner.schedules.knobs import Config, knob
+from tuner.ops.gemm.options import mnk, spec_of
 from tuner.schedules.common.tiling import ceil_div, slowest
+from tuner.schedules.cuda.sm90 import base
+from tuner.schedules.cuda.sm90.gemm.base import HopperGemmTemplate
+from tuner.schedules.cuda.sm90.gemm.gemv.config import LOAD_BYTES, GemvConfig
+from tuner.schedules.device import Device
 
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
-
-LOAD_BYTES = 64  # of each row, by one instruction of a warp
 MOST_ROWS = 16  # that the search tries it for; each further tile_m reads all of w again
 
 
-@dataclass(frozen=True)
-class GemvConfig(Config):
-    tile_m: int = knob(8, 16)
-    tile_n: int = knob(16, 32)  # rows of w for one block
-    warps: int = knob(2, 4, 8, 16)  # they take turns along K
-    loads: int = knob(2, 4, 8)  # that a thread has in flight for each row
-    evict_w: bool = knob(False, True)  # w is the first to leave L2
-    early_start: bool = knob(False, True)  # programmatic dependent launch
-
-    @property
-    def registers(self) -> int:
-        return (self.tile_m + self.tile_n) // 2 * self.loads + 32
-
-
-class HopperGemv(HopperTemplate[GemvConfig]):
+class HopperGemv(HopperGemmTemplate[GemvConfig]):
     name = "hopper.gemv"
-    summary = "sm_90, up to 16 rows: w streams into registers, with no ring and no cluster"
+    summary = "up to 16 rows: w streams into registers, with no ring and no cluster"
+    needs = ("pdl", "tma", "fp8")
     config_type = GemvConfig
-    sources = (__name__, "tuner.schedules.cuda.sm90.gemm.gemv.kernel", *HopperTemplate.shared_parts)
 
     def applies(self, workload: Workload, device: Device) -> bool:
         spec = spec_of(workload)
@@ -85,7 +64,5 @@ class HopperGemv(HopperTemplate[GemvConfig]):
             + slowest(waves * (trips * 0.7 + 0.2), memory_us * (1 + m / config.tile_n / 8)),
         }
 
-    def trace(self, config: GemvConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tuner.schedules.cuda.sm90.gemm.gemv.kernel import trace
 
-        return trace(config, workload)
+TEMPLATES = [HopperGemv()]

@@ -7,11 +7,12 @@ from tvm.script import tirx as T
 
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.gemm.options import GemmSpec
-from tuner.schedules.cuda.ptx import tma, wgmma
-from tuner.schedules.cuda.sm90.gemm.mainloop import fp4 as widening
-from tuner.schedules.cuda.sm90.gemm.base import ROW_BYTES, pipeline_for
-from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES
 from tuner.schedules.cuda.collective.pipeline import Turns
+from tuner.schedules.cuda.layouts import ROW_BYTES
+from tuner.schedules.cuda.ptx import tma, wgmma
+from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES
+from tuner.schedules.cuda.sm90.gemm.base import pipeline_for
+from tuner.schedules.cuda.sm90.gemm.mainloop import fp4
 
 PARTS = ROW_BYTES // wgmma.STEP_BYTES  # instructions that cover a stage
 _RUN = 4  # stages that overlap: ptxas serialises a batch that outlives a loop's iteration
@@ -191,7 +192,7 @@ class Stages:
         """The consumers widen a stage into one buffer while the tensor cores read the other."""
         for step in T.serial(steps, unroll=False):
             ring.wait_full()
-            widening.widen(self.loaded, ring.stage, self.ready, self.turn, thread, self.threads)
+            fp4.widen(self.loaded, ring.stage, self.ready, self.turn, thread, self.threads)
             T.ptx.fence.proxy.async_.shared__cta()  # or wgmma may read before the stores land
             ring.release(ring.stage, thread)
             wgmma.wait(0)  # so that past the barrier, no warpgroup is reading the other buffer

@@ -6,10 +6,10 @@ from typing import Any
 from tvm.script import tirx as T
 
 from tuner.ops.core.dtypes import DTYPES
-from tuner.schedules.cuda.ptx import pdl as launch, tma
-from tuner.schedules.cuda.sm90.gemm.mainloop import fp4 as widening
-from tuner.schedules.cuda.sm90.gemm.base import ROW_BYTES
+from tuner.schedules.cuda.layouts import ROW_BYTES
+from tuner.schedules.cuda.ptx import pdl, tma
 from tuner.schedules.cuda.ptx.memory import Operands, address
+from tuner.schedules.cuda.sm90.gemm.mainloop import fp4
 
 THREADS = 128
 
@@ -49,7 +49,7 @@ def _lift(io: Operands, windows: Any, early_start: bool) -> None:
         thread = T.thread_id([THREADS])
         row: T.int32 = T.truncdiv(block, per_row)
         vector: T.int32 = (block - row * per_row) * THREADS + thread
-        launch.take_over(early_start)
+        pdl.take_over(early_start)
         words, wide = (
             T.alloc_local((4 // dtype.per_element,), "uint32"),
             T.alloc_local((4,), "uint32"),
@@ -61,7 +61,7 @@ def _lift(io: Operands, windows: Any, early_start: bool) -> None:
             )  # fmt: skip
             for i in T.unroll(4):
                 if io.spec.dtype == "fp4":
-                    widening.four(wide[i], words[i // 2] >> T.cast(i % 2 * 16, "uint32"))
+                    fp4.four(wide[i], words[i // 2] >> T.cast(i % 2 * 16, "uint32"))
                 else:
                     wide[i] = words[i]
             to = T.meta_var(address(io.lifted, row, vector * (16 // dtype.itemsize)))

@@ -7,12 +7,13 @@ from tvm.script import tirx as T
 
 from tuner.ops.gemm.options import GemmSpec
 from tuner.ops.weights.sparse.format import BLOCK_ROWS, block_of
-from tuner.schedules.cuda.ptx import sparse_wgmma, tma, wgmma
-from tuner.schedules.cuda.sm90.gemm.mainloop import fp4 as widening
-from tuner.schedules.cuda.sm90.gemm.base import ROW_BYTES, pipeline_for
-from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES
-from tuner.schedules.cuda.sm90.gemm.mainloop.dense import promote
 from tuner.schedules.cuda.collective.pipeline import Turns
+from tuner.schedules.cuda.layouts import ROW_BYTES
+from tuner.schedules.cuda.ptx import sparse_wgmma, tma, wgmma
+from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES
+from tuner.schedules.cuda.sm90.gemm.base import pipeline_for
+from tuner.schedules.cuda.sm90.gemm.mainloop import fp4
+from tuner.schedules.cuda.sm90.gemm.mainloop.dense import promote
 
 
 @T.meta_class
@@ -87,7 +88,7 @@ class SparseStages:
             for i in T.unroll(8):
                 row = T.meta_var(i // 2 * BLOCK_ROWS + top + i % 2 * 8 + lane // 4)
                 T.ptx.ld.shared.b16(words[0], at(row * 8 + lane % 4 * 2))
-                widening.four(self.values[into, i], words[0])
+                fp4.four(self.values[into, i], words[0])
 
     def _issue(self, sums: Any, row: int, read: int, stage: Any, slab: int, add: Any) -> None:
         """Start a slab's two products for a stage, into `sums[row]`, from the set `read`."""

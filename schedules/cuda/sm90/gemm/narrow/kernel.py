@@ -11,19 +11,20 @@ from tvm.script import tirx as T
 
 from tuner.ops import Workload
 from tuner.ops.gemm.options import spec_of
-from tuner.schedules.cuda.ptx import arithmetic as finish, pdl as launch, tma, wgmma
+from tuner.schedules.cuda.collective.pipeline import Ring
+from tuner.schedules.cuda.ptx import arithmetic, pdl, tma, wgmma
+from tuner.schedules.cuda.ptx.memory import Operands, address, evict_first
 from tuner.schedules.cuda.sm90.gemm.mainloop import lifting
 from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import BlockScales, ColumnFactors
 from tuner.schedules.cuda.sm90.gemm.mainloop.dense import Stages
-from tuner.schedules.cuda.sm90.gemm.narrow.space import ROW_PADDING, NarrowGemmConfig
-from tuner.schedules.cuda.ptx.memory import Operands, address, evict_first
-from tuner.schedules.cuda.collective.pipeline import Ring
 from tuner.schedules.cuda.sm90.gemm.mainloop.sparse import SparseStages
+from tuner.schedules.cuda.sm90.gemm.narrow.config import ROW_PADDING, NarrowGemmConfig
+from tuner.schedules.device import Device
 
 
-def trace(config: NarrowGemmConfig, workload: Workload) -> tirx.PrimFunc:
+def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     spec = spec_of(workload)
-    io, sum_type = Operands(spec), finish.sum_type(spec)
+    io, sum_type = Operands(spec), arithmetic.sum_type(spec)
     tile_m, tile_n, split = config.tile_m, config.tile_n, config.split_k
     warps = tile_n // 16  # that multiply; the producer's comes after them, and then the scales'
     threads, per_row = warps * 32, tile_n // 4  # a thread finishes four columns at a time
@@ -45,12 +46,12 @@ def trace(config: NarrowGemmConfig, workload: Workload) -> tirx.PrimFunc:
     ) -> None:
         if spec.scales_result("x"):
             for lap in T.unroll(row_laps):
-                finish.fetch(x_scale[lap], io.x_scale, row + lap * threads + thread)
+                arithmetic.fetch(x_scale[lap], io.x_scale, row + lap * threads + thread)
         for c in T.unroll(4):
             if spec.scales_result("w"):
-                finish.fetch(w_scale[c], io.w_scale, at + c)
+                arithmetic.fetch(w_scale[c], io.w_scale, at + c)
             if spec.bias:
-                finish.fetch(bias[c], io.bias, at + c)
+                arithmetic.fetch(bias[c], io.bias, at + c)
 
     @T.inline
     def publish(partial: Any, sums: Any, x_scale: Any, warp: Any, lane: Any) -> None:
@@ -82,12 +83,12 @@ def trace(config: NarrowGemmConfig, workload: Workload) -> tirx.PrimFunc:
         for c in T.unroll(4):
             for rank in T.unroll(1, split):
                 parts[0, c] += parts[rank, c]
-            finish.finish(words[c], spec, parts[0, c], x_scale, w_scale[c], bias[c])
+            arithmetic.finish(words[c], spec, parts[0, c], x_scale, w_scale[c], bias[c])
         if io.pipeline.out_bytes == 4:
             T.ptx["st.global.v4.b32"](to, *[words[c] for c in range(4)])
         else:
             for c in T.unroll(2):
-                finish.round_pair(words[c], words[2 * c], words[2 * c + 1], spec.out_dtype)
+                arithmetic.round_pair(words[c], words[2 * c], words[2 * c + 1], spec.out_dtype)
             T.ptx["st.global.v2.b32"](to, words[0], words[1])
 
     def make_stages(pool: Any) -> Any:
@@ -137,7 +138,7 @@ def trace(config: NarrowGemmConfig, workload: Workload) -> tirx.PrimFunc:
                 stages.prefetch_w(w_source, column, first, T.min(steps, config.stages), tma.Share())
         ring.initialise(warp == 0 and lane == 0)
         if config.early_start:
-            launch.wait_for_previous()
+            pdl.wait_for_previous()
 
         if warp < warps:
             sums = T.alloc_local((1, tile_m // 2), sum_type)
@@ -156,7 +157,7 @@ def trace(config: NarrowGemmConfig, workload: Workload) -> tirx.PrimFunc:
                     tma.load(stages.x_box(ring.stage), x_map, row, at, ring.barrier())
                     ring.advance()
                 if config.early_start:
-                    launch.let_next_start()
+                    pdl.let_next_start()
         elif spec.blocked:
             scales.start(0)
             scales.produce(ring, row, column, first, steps, lane)
@@ -173,4 +174,4 @@ def trace(config: NarrowGemmConfig, workload: Workload) -> tirx.PrimFunc:
         if split > 1:
             sync_cluster()  # a block's shared memory goes when it exits
 
-    return launch.entry(main, workload, config.early_start, io.extras)
+    return pdl.entry(main, workload, config.early_start, io.extras)

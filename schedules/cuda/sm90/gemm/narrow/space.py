@@ -3,72 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.gemm.op import mnk
-from tuner.schedules.device import Device
-from tuner.schedules.cuda.sm90.gemm import base
-from tuner.schedules.cuda.sm90.gemm.base import HopperTemplate, Pipeline, pipeline_of, steps_of
-from tuner.schedules.knobs import Config, knob
+from tuner.ops.gemm.options import mnk
 from tuner.schedules.common.tiling import ceil_div, oversized, slowest, tile_features
-
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
-
-ROW_PADDING = 4  # floats after each row of partial sums, which spread a warp's writes over banks
-
-
-@dataclass(frozen=True)
-class NarrowGemmConfig(Config):
-    """wgmma's result is at least 64 rows high but may be 8 wide, so y's tile is transposed."""
-
-    tile_m: int = knob(8, 16, 32, 64, 128, 256)
-    tile_n: int = knob(64, 128)  # a warpgroup for each 64
-    stages: int = knob(3, 4, 5, 6, 8, 10, 12, 16)
-    split_k: int = knob(1, 2, 3, 4, 6, 8)  # the blocks of a cluster, which share one tile
-    evict_w: bool = knob(False, True)  # w is the first to leave L2
-    early_start: bool = knob(False, True)  # programmatic dependent launch
-
-    @property
-    def family(self) -> tuple[int, ...]:
-        return self.tile_m, self.tile_n, self.split_k
-
-    @property
-    def sums_bytes(self) -> int:
-        return self.tile_m * (self.tile_n + ROW_PADDING) * 4
-
-    @property
-    def overlaps(self) -> bool:
-        """Whether registers hold the fp8 sums of two stages."""
-        return self.tile_m <= 64
-
-    def stage_bytes(self, pipeline: Pipeline) -> int:
-        return pipeline.stage_bytes(self.tile_m, self.tile_n)
-
-    def shared_bytes(self, pipeline: Pipeline) -> int:
-        """The partial sums take the stages' place."""
-        return pipeline.shared_bytes(self.stages, self.tile_m, self.tile_n)
-
-    def resident(self, pipeline: Pipeline, device: Device) -> int:
-        """Blocks that an SM holds; each costs it 1 KB of shared memory more than it asks for."""
-        copies = 1 + pipeline.promotes * (2 if self.overlaps else 1)
-        registers = (self.tile_n * 2 + 32) * (self.tile_m // 2 * copies + 40)
-        by_memory = (device.shared_bytes + 1024) // (self.shared_bytes(pipeline) + 1024)
-        return max(min(by_memory, 65536 // registers), 1)
+from tuner.schedules.cuda.sm90 import base
+from tuner.schedules.cuda.sm90.gemm.base import HopperGemmTemplate, pipeline_of, steps_of
+from tuner.schedules.cuda.sm90.gemm.narrow.config import NarrowGemmConfig
+from tuner.schedules.cuda.sm90.gemm.sparse import SparseWeights
+from tuner.schedules.device import Device
 
 
-class NarrowGemm(HopperTemplate[NarrowGemmConfig]):
+class NarrowGemm(HopperGemmTemplate[NarrowGemmConfig]):
     name = "hopper.narrow_gemm"
-    summary = "sm_90, few rows: swapped operands and deterministic split-K"
+    summary = "few rows: swapped operands and deterministic split-K"
     config_type = NarrowGemmConfig
-    sources: ClassVar = (
-        __name__,
-        "tuner.schedules.cuda.sm90.gemm.narrow.kernel",
-        *HopperTemplate.ring_parts,
-        *HopperTemplate.shared_parts,
-    )
 
     def flaw(self, config: NarrowGemmConfig, workload: Workload, device: Device) -> str | None:
         pipeline = pipeline_of(workload)
@@ -130,7 +79,10 @@ class NarrowGemm(HopperTemplate[NarrowGemmConfig]):
             + slowest(cycles / base.CYCLES_PER_US, memory_us),
         }
 
-    def trace(self, config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tuner.schedules.cuda.sm90.gemm.narrow.kernel import trace
 
-        return trace(config, workload)
+class SparseNarrowGemm(SparseWeights, NarrowGemm):
+    name = "hopper.sparse_narrow_gemm"
+    summary = "sparse w, few rows: deterministic split-K on the sparse tensor cores"
+
+
+TEMPLATES = [NarrowGemm(), SparseNarrowGemm()]

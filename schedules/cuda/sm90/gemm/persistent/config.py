@@ -6,8 +6,9 @@ import math
 from dataclasses import dataclass
 from functools import cache
 
-from tuner.schedules.cuda.sm90.gemm import base
-from tuner.schedules.cuda.sm90.gemm.base import ROW_BYTES, Box, Pipeline
+from tuner.schedules.cuda.layouts import ROW_BYTES, Box
+from tuner.schedules.cuda.sm90 import base
+from tuner.schedules.cuda.sm90.gemm.base import Pipeline
 from tuner.schedules.knobs import Config, knob
 
 STAGES = (3, 4, 5, 6, 7, 8, 9, 10, 12, 16)

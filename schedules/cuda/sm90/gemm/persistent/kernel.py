@@ -7,28 +7,29 @@ from tvm.script import tirx as T
 
 from tuner.ops import Workload
 from tuner.ops.gemm.options import spec_of
-from tuner.schedules.cuda.ptx import arithmetic as finish, pdl as launch, tma, wgmma
-from tuner.schedules.cuda.sm90.gemm.mainloop import lifting
-from tuner.schedules.cuda.sm90.gemm.base import ROW_BYTES
-from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import BlockScales, RowFactors
+from tuner.schedules.cuda.collective.epilogue import TileVectors
 from tuner.schedules.cuda.collective.epilogue_store import TransposedWriter, Writer
-from tuner.schedules.cuda.sm90.gemm.persistent.config import HopperGemmConfig
-from tuner.schedules.cuda.sm90.gemm.mainloop.dense import Stages
-from tuner.schedules.cuda.ptx.memory import Operands, evict_first
 from tuner.schedules.cuda.collective.pipeline import Ring
 from tuner.schedules.cuda.collective.tile_scheduler import TileScheduler, Walk
+from tuner.schedules.cuda.layouts import ROW_BYTES
+from tuner.schedules.cuda.ptx import arithmetic, pdl, tma, wgmma
+from tuner.schedules.cuda.ptx.memory import Operands, evict_first
+from tuner.schedules.cuda.sm90.gemm.mainloop import lifting
+from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import BlockScales, RowFactors
+from tuner.schedules.cuda.sm90.gemm.mainloop.dense import Stages
 from tuner.schedules.cuda.sm90.gemm.mainloop.sparse import SparseStages
-from tuner.schedules.cuda.collective.epilogue import TileVectors
+from tuner.schedules.cuda.sm90.gemm.persistent.config import HopperGemmConfig
+from tuner.schedules.device import Device
 
 
-def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFunc:
+def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     spec = spec_of(workload)
     io = Operands(spec)
     pipeline, cluster, cluster_m = io.pipeline, config.cluster, config.cluster_m
     warps, turns = 4 * config.consumers, 2 if config.ping_pong else 1
     x_rows = config.tile_m // config.cluster_n  # that one block loads for all
     boxes, store_slots = config.boxes(pipeline), config.store_slots(pipeline)
-    grid = TileScheduler(io.m, io.n, config, config.slots(sms))
+    grid = TileScheduler(io.m, io.n, config, config.slots(device.units))
 
     @T.inline
     def prefetch(stages: Any, w_source: Any, block: Any) -> None:
@@ -55,7 +56,7 @@ def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFu
                 stages.load_w(ring, w_source, walk.column, step, w_share, policy)
                 ring.advance()
         if config.early_start:
-            launch.let_next_start()
+            pdl.let_next_start()
         ring.drain()
 
     @T.inline
@@ -87,7 +88,7 @@ def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFu
     def consume(
         ring: Any, stages: Any, scales: Any, writer: Any, block: Any, warp: Any, lane: Any
     ) -> None:
-        sums = T.alloc_local((config.slabs, config.columns // 2), finish.sum_type(spec))
+        sums = T.alloc_local((config.slabs, config.columns // 2), arithmetic.sum_type(spec))
         vectors = TileVectors(io, sums, spec.sparse, lane)
         me: T.let = warp // 4
         first = T.meta_var(0 if config.ping_pong else me * config.slabs * wgmma.ROWS)
@@ -158,7 +159,7 @@ def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFu
                 prefetch(stages, w_source, block)
         ring.initialise(warp == 0 and lane == 0)
         if config.early_start:
-            launch.wait_for_previous()
+            pdl.wait_for_previous()
 
         if warp < 4:
             if config.consumers == 2:
@@ -173,4 +174,4 @@ def trace(config: HopperGemmConfig, workload: Workload, sms: int) -> tirx.PrimFu
                 T.ptx.setmaxnreg.inc.sync.aligned.u32(232)
             consume(ring, stages, scales, writer, block, warp - 4, lane)
 
-    return launch.entry(main, workload, config.early_start, io.extras)
+    return pdl.entry(main, workload, config.early_start, io.extras)

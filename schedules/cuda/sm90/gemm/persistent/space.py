@@ -5,19 +5,26 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
 from math import gcd
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.gemm.op import mnk
-from tuner.ops.gemm.options import BLOCK
-from tuner.schedules.device import Device
-from tuner.schedules.cuda.sm90.gemm import base
-from tuner.schedules.cuda.sm90.gemm.base import HopperTemplate, Pipeline, pipeline_of, steps_of
-from tuner.schedules.cuda.sm90.gemm.persistent.config import STAGES, HopperGemmConfig
+from tuner.ops.gemm.options import BLOCK, mnk, spec_of
 from tuner.schedules.common.tiling import ceil_div, oversized, slowest, tile_features
-
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
+from tuner.schedules.cuda.sm90 import base
+from tuner.schedules.cuda.sm90.gemm.base import (
+    HopperGemmTemplate,
+    Pipeline,
+    load_cycles,
+    pipeline_of,
+    steps_of,
+)
+from tuner.schedules.cuda.sm90.gemm.persistent.config import (
+    STAGES,
+    HopperGemmConfig,
+    SparseGemmConfig,
+)
+from tuner.schedules.cuda.sm90.gemm.sparse import SparseWeights
+from tuner.schedules.device import Device
 
 _MOST_SIFTED = 1024
 _SIFTED: dict[Hashable, list[HopperGemmConfig]] = {}
@@ -72,26 +79,16 @@ def _step_cycles(config: HopperGemmConfig, pipeline: Pipeline) -> tuple[float, i
     w_bytes = pipeline.stage_bytes(0, config.tile_n)
     cycles = slowest(
         *pipeline.stage_cycles(config.rows, config.columns, config.consumers),
-        base.load_cycles(x_bytes, config.cluster_n, w_bytes, config.cluster_m),
+        load_cycles(x_bytes, config.cluster_n, w_bytes, config.cluster_m),
         base.LOAD_CYCLES / (config.stages - 1),
     )
     return cycles, x_bytes, w_bytes
 
 
-class HopperGemm(HopperTemplate[HopperGemmConfig]):
+class HopperGemm(HopperGemmTemplate[HopperGemmConfig]):
     name = "hopper.gemm"
-    summary = "sm_90: persistent, warp-specialised, TMA and wgmma"
+    summary = "persistent, warp-specialised, TMA and wgmma"
     config_type = HopperGemmConfig
-    sources: ClassVar = (
-        __name__,
-        "tuner.schedules.cuda.collective.epilogue_store",
-        "tuner.schedules.cuda.sm90.gemm.persistent.config",
-        "tuner.schedules.cuda.sm90.gemm.persistent.kernel",
-        "tuner.schedules.cuda.collective.tile_scheduler",
-        "tuner.schedules.cuda.collective.epilogue",
-        *HopperTemplate.ring_parts,
-        *HopperTemplate.shared_parts,
-    )
 
     def flaw(self, config: HopperGemmConfig, workload: Workload, device: Device) -> str | None:
         return _flaw(config, pipeline_of(workload), device.units, device.shared_bytes)
@@ -171,7 +168,14 @@ class HopperGemm(HopperTemplate[HopperGemmConfig]):
     def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
         return {**super().variant(workload, device), "sms": device.units}
 
-    def trace(self, config: HopperGemmConfig, workload: Workload, device: Device) -> PrimFunc:
-        from tuner.schedules.cuda.sm90.gemm.persistent.kernel import trace
 
-        return trace(config, workload, device.units)
+class SparseGemm(SparseWeights, HopperGemm):
+    name = "hopper.sparse_gemm"
+    summary = "sparse w: persistent, warp-specialised, on the sparse tensor cores"
+    config_type = SparseGemmConfig
+
+    def applies(self, workload: Workload, device: Device) -> bool:
+        return super().applies(workload, device) and not spec_of(workload).blocked
+
+
+TEMPLATES = [HopperGemm(), SparseGemm()]

@@ -1,0 +1,1 @@
+"""What every operator is made of: workloads, types, options and their parsing."""

@@ -1,0 +1,1 @@
+"""The norms and softmax, which reduce each row and then rewrite it."""

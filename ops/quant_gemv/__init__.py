@@ -1,0 +1,1 @@
+"""The product with, and the values of, a weight in one of ggml's formats."""

@@ -1,0 +1,1 @@
+"""Activations to low-precision codes and scales."""

@@ -1,0 +1,65 @@
+"""The options of row quantisation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tuner.ops.core.dtypes import NARROW
+from tuner.ops.core.operator import Option
+from tuner.ops.core.parsing import choice_parser, dtype_parser
+from tuner.ops.core.workload import Workload
+from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
+
+SMALLEST_SCALE = 2.0**-126  # the least normal fp32; a row of zeros gets it
+GROUP_SIZES = tuple(2**power for power in range(4, 13))
+
+
+def _parse_group_size(name: str, value: object) -> int:
+    text = str(value).strip().lower()
+    if text in ("none", "0"):
+        return 0
+    if not text.isdecimal() or int(text) not in GROUP_SIZES:
+        raise ValueError(f"{name} must be a power of two from 16 to 4096, or none, not {value!r}")
+    return int(text)
+
+
+def _parse_lift(name: str, value: object) -> str:
+    """2:4 needs no lifting."""
+    pattern = parse_sparsity(value)
+    return pattern if pattern != DENSE and PATTERNS[pattern].slides else "none"
+
+
+OPTIONS = {
+    "out_dtype": Option("fp8", dtype_parser(NARROW), "the type of the codes"),
+    "group_size": Option(0, _parse_group_size, "columns that share a scale; 0 is all"),
+    "scale": Option("computed", choice_parser(("computed", "tensor", "row")), "or given"),
+    "lift": Option("none", _parse_lift, "the sparsity of the weight that the codes are for"),
+}
+
+
+@dataclass(frozen=True)
+class QuantizeSpec:
+    """All that a workload says besides its sizes."""
+
+    dtype: str
+    out_dtype: str
+    group_size: int  # 0: the whole row
+    scale: str  # "computed", or what shares a given one: "tensor" or "row"
+    lift: str  # "none", or the sliding pattern that the codes are lifted for
+
+    @classmethod
+    def of(cls, workload: Workload) -> QuantizeSpec:
+        options = {name: option.default for name, option in OPTIONS.items()} | workload.options
+        return cls(workload.dtype, **options)  # type: ignore[arg-type]
+
+    @property
+    def computes_scale(self) -> bool:
+        return self.scale == "computed"
+
+    @property
+    def lifts(self) -> bool:
+        return self.lift != "none"
+
+    def columns(self, k: int) -> int:
+        """Codes in a row."""
+        return PATTERNS[self.lift].lifted_k(k, self.out_dtype) if self.lifts else k

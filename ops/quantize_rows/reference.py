@@ -1,0 +1,35 @@
+"""Row quantisation in torch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tuner.ops.core import low_precision
+from tuner.ops.quantize_rows.options import (
+    SMALLEST_SCALE,
+    QuantizeSpec,
+)
+from tuner.ops.weights.sparse.patterns import PATTERNS, lift
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def quantized(x: Tensor, spec: QuantizeSpec, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The codes and scales of a matrix. Both divisions round to fp32, whatever x's type."""
+    from torch.nn.functional import pad
+
+    k = x.shape[1]
+    size = spec.group_size or max(k, 1)
+    count = -(-k // size) if spec.group_size else 1
+    groups = pad(x, (0, count * size - k)).unflatten(1, (count, size))
+    if scale is None:
+        # By a tensor: on a GPU, torch would multiply by a number's reciprocal.
+        largest = x.new_full((1,), low_precision.LARGEST[spec.out_dtype])
+        scale = (groups.abs().amax(2) / largest).float().clamp(min=SMALLEST_SCALE)
+    else:
+        scale = scale.float().reshape(-1, 1)
+    codes = low_precision.encode(
+        (groups / scale[..., None]).float().flatten(1)[:, :k], spec.out_dtype
+    )
+    return lift(codes, PATTERNS[spec.lift]) if spec.lifts else codes, scale

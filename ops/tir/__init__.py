@@ -1,0 +1,1 @@
+"""Expressions and blocks of TensorIR that the declarations share."""

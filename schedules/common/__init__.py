@@ -1,0 +1,1 @@
+"""What an operator's CPU and CUDA templates share."""

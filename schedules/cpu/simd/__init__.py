@@ -1,0 +1,1 @@
+"""Vector instructions and schedule steps that the CPU kernels share."""

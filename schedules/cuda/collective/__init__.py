@@ -1,0 +1,1 @@
+"""What threads do together: pipelines, tile schedulers, reductions, epilogues."""

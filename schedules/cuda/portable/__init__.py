@@ -1,0 +1,1 @@
+"""Schedules of the TensorIR declarations, for any GPU with tensor cores for bf16."""

@@ -1,0 +1,1 @@
+"""PTX instructions, each behind a small function."""

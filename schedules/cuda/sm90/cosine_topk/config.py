@@ -1,0 +1,28 @@
+"""The knobs of cosine top-k on Hopper."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tuner.schedules.knobs import Config, knob
+
+
+@dataclass(frozen=True)
+class HopperCosineConfig(Config):
+    tile_queries: int = knob(8, 16, 32, 64)
+    warp_vectors: int = knob(16, 32)  # that a warp multiplies by all of those
+    warps: int = knob(4, 8, 16)
+    loads: int = knob(1, 2, 4)  # steps in flight
+    parts: int = knob(*(2**power for power in range(10)))
+    slots: int = knob(1, 2, 4)  # places of a list in each lane
+    early_start: bool = knob(False, True)  # programmatic dependent launch
+
+    @property
+    def tile_vectors(self) -> int:
+        return self.warps * self.warp_vectors
+
+    @property
+    def registers(self) -> int:
+        """The sums, the loads in flight, and addresses."""
+        sums = self.tile_queries * self.warp_vectors // 32
+        return sums + self.loads * (self.tile_queries + self.warp_vectors) // 2 + 56

@@ -1,0 +1,1 @@
+"""The main loops that the persistent and the narrow GEMM share."""

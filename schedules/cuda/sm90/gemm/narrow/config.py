@@ -1,0 +1,50 @@
+"""The knobs of the Hopper GEMM for few rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tuner.schedules.cuda.sm90.gemm.base import Pipeline
+from tuner.schedules.device import Device
+from tuner.schedules.knobs import Config, knob
+
+ROW_PADDING = 4  # floats after each row of partial sums, which spread a warp's writes over banks
+
+
+@dataclass(frozen=True)
+class NarrowGemmConfig(Config):
+    """wgmma's result is at least 64 rows high but may be 8 wide, so y's tile is transposed."""
+
+    tile_m: int = knob(8, 16, 32, 64, 128, 256)
+    tile_n: int = knob(64, 128)  # a warpgroup for each 64
+    stages: int = knob(3, 4, 5, 6, 8, 10, 12, 16)
+    split_k: int = knob(1, 2, 3, 4, 6, 8)  # the blocks of a cluster, which share one tile
+    evict_w: bool = knob(False, True)  # w is the first to leave L2
+    early_start: bool = knob(False, True)  # programmatic dependent launch
+
+    @property
+    def family(self) -> tuple[int, ...]:
+        return self.tile_m, self.tile_n, self.split_k
+
+    @property
+    def sums_bytes(self) -> int:
+        return self.tile_m * (self.tile_n + ROW_PADDING) * 4
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether registers hold the fp8 sums of two stages."""
+        return self.tile_m <= 64
+
+    def stage_bytes(self, pipeline: Pipeline) -> int:
+        return pipeline.stage_bytes(self.tile_m, self.tile_n)
+
+    def shared_bytes(self, pipeline: Pipeline) -> int:
+        """The partial sums take the stages' place."""
+        return pipeline.shared_bytes(self.stages, self.tile_m, self.tile_n)
+
+    def resident(self, pipeline: Pipeline, device: Device) -> int:
+        """Blocks that an SM holds; each costs it 1 KB of shared memory more than it asks for."""
+        copies = 1 + pipeline.promotes * (2 if self.overlaps else 1)
+        registers = (self.tile_n * 2 + 32) * (self.tile_m // 2 * copies + 40)
+        by_memory = (device.shared_bytes + 1024) // (self.shared_bytes(pipeline) + 1024)
+        return max(min(by_memory, 65536 // registers), 1)

@@ -1,0 +1,1 @@
+"""Send a transformers model's attention to the kernel."""

@@ -1,0 +1,1 @@
+"""Listings, and the formats that they are printed in."""

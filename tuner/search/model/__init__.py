@@ -1,0 +1,1 @@
+"""The cost model, and the earlier trials that it learns from."""

@@ -1,0 +1,1 @@
+"""The workloads of a model's config or file."""
