@@ -15,7 +15,7 @@ from tuner.ops.gemm_options import spec_of
 from tuner.ops.patterns import step_k
 from tuner.ops.sparse_format import BLOCK_ROWS
 from tuner.schedules.device import Device
-from tuner.schedules.vendor.baseline_attention import needs_mask, runs_in_blocks
+from tuner.schedules.vendor.baseline_attention import is_sliced, needs_mask, runs_in_blocks
 from tuner.schedules.vendor.baseline_gemm import torch_has_product
 from tuner.schedules.vendor.baseline_rows import is_mostly_python
 
@@ -75,7 +75,9 @@ RULES: dict[str, Rule | str | None] = {
     "vendor.cudnn_attention": "cuDNN",
     "vendor.flash_attention": "flash SDPA",
     "vendor.torch_attention": lambda w, device: None if runs_in_blocks(w, device) else "SDPA",
-    "baseline.sdpa": lambda w, device: MASKED_SDPA if needs_mask(w) else "SDPA",
+    "baseline.sdpa": lambda w, device: (
+        MASKED_SDPA if needs_mask(w) and not is_sliced(w) else "SDPA"
+    ),
     **dict.fromkeys((f"vendor.torch_{op.name}" for op in ELEMENTWISE), _EAGER),
     "vendor.torch_dot": _EAGER,
     **dict.fromkeys(

@@ -40,10 +40,10 @@ def _checked(*command: str) -> str:
             errors="replace",
             check=False,
         )
-    if done.returncode:
-        said = (
-            " ".join(done.stderr.replace("; ", ", ").split())[:200] or f"status {done.returncode}"
-        )
+        is_built = (folder / "check.so").exists()
+    if done.returncode or not is_built:
+        said = " ".join(done.stderr.replace("; ", ", ").split())[:200]
+        said = said or f"status {done.returncode}, and no file"
         raise ToolchainError(
             f"the C compiler `{' '.join(command)}` cannot build a library ({said});"
             " mend it (apt-get install gcc libc6-dev), or set CC to another"

@@ -215,6 +215,7 @@ def test_dynamic_quantisation_converts_the_same_layers(stock, ids):
     assert list(map(type, ours.modules())) == list(map(type, theirs.modules()))
     assert sum(isinstance(m, torch.ao.nn.quantized.dynamic.Linear) for m in ours.modules()) == 15
     torch.testing.assert_close(ours(ids).logits, theirs(ids).logits, rtol=0, atol=0.5)
+    assert tuner.patch(theirs).skipped["lm_head"] == "there is no tuned DynamicQuantizedLinear"
 
 
 def test_modes_see_the_models_own_operators(stock, ids, calls):

@@ -17,6 +17,7 @@ from tuner.schedules.rivals import RULES, rival_name
 CPU = Device("cpu", "a CPU", "x86_64+avx2", 2)
 MASKED = [
     "attention 2x8x2x1x512x64 bf16 causal=1 kv_lens=1",
+    "attention 1x8x2x1x512x64 bf16 causal=1 kv_lens=1 kv_starts=1",
     "attention 3x8x2x37x101x64 fp16 causal=1 kv_lens=1 kv_starts=1",
     "attention 2x4x4x40x64x128 bf16 kv_lens=1",
     "attention 2x4x2x64x64x32 fp32 causal=1 window=9",
@@ -92,6 +93,20 @@ def test_attention_is_one_fused_call_once_its_mask_is_built(text, target):
         names = [event.name for event in profile.events()]
         (kernel,) = (name for name in names if name.startswith("aten::_scaled_dot_product"))
         assert "math" not in kernel and "aten::arange" not in names
+
+
+def test_one_sequence_is_decoded_without_a_mask(monkeypatch):
+    given = []
+    monkeypatch.setattr(
+        "torch.nn.functional.scaled_dot_product_attention",
+        lambda *tensors, **_: given.append(tensors),
+    )
+    built, *_ = prepared("attention 1x8x2x1x512x64 bf16 causal=1 kv_lens=1", "cpu")
+    data, (template, config) = tasks._current(), vars(built.candidate).values()
+    template.timed(config, data.workload, data.device)(*data.arguments)
+    ((_, k, _, mask),) = given
+    assert mask is None and k.shape[2] == int(data.arguments[4])
+    assert rival_name("torch", template.name, data.workload, data.device) == "SDPA"
 
 
 @pytest.mark.parametrize("text", ["topk_gating 70x128x8 fp16", "cosine_topk 70x300x32x10 bf16"])

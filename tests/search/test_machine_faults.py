@@ -24,8 +24,9 @@ ONE = ("--shape", "64x128x256", "--dtype", "fp32")
 SEARCH = ("search", "--target", "cpu", "-op", "gemm", *ONE, "--trials", 4)
 
 
-def test_a_broken_c_compiler_is_named_and_stores_nothing(run, run_json, db, monkeypatch):
-    monkeypatch.setenv("CC", "gcc --sysroot=/nonexistent")
+@pytest.mark.parametrize("compiler", ["gcc --sysroot=/nonexistent", "true"])
+def test_a_broken_c_compiler_is_named_and_stores_nothing(run, run_json, db, monkeypatch, compiler):
+    monkeypatch.setenv("CC", compiler)
     assert "cannot build a library" in run(*SEARCH, status=2).err
     assert stored_trials(db, WORKLOAD) == []
     (row,) = (row for row in run_json("doctor", status=1) if row["check"] == "C compiler")

@@ -77,7 +77,7 @@ class TunedLayerNorm(TunedForward):
 
 
 class TunedRmsNorm(TunedForward):
-    kind, refusal = "norm", "its forward is no plain RMS norm"
+    kind, refusal = "norm", "its forward is no plain RMS norm with a number for eps"
 
     @staticmethod
     def resembles(module: nn.Module) -> bool:
@@ -133,7 +133,10 @@ def _rms_norms(eps: float, offset: float | None) -> list[Formula]:
 class TunedMlp(TunedForward):
     """`down(activation(gate(x)) * up(x))`. Its layers are called, and are tuned by themselves."""
 
-    kind, refusal = "mlp", "its forward is no plain gated MLP with SiLU or GELU"
+    kind, refusal = (
+        "mlp",
+        "it is no plain gated MLP with SiLU or GELU, or its activation has a hook",
+    )
 
     @staticmethod
     def resembles(module: nn.Module) -> bool:

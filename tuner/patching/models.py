@@ -117,8 +117,8 @@ def _layers(modules: dict[str, nn.Module]) -> Iterator[_Candidate]:
         elif layer is not None:
             forward = layer(module)
             yield name, module, layer.kind, _refusal(module, forward) or forward.install
-        elif next(module.parameters(recurse=False), None) is not None:
-            yield name, module, "", f"there is no tuned {type(module).__name__}"
+        elif [*module.parameters(recurse=False)] or hasattr(module, "weight"):  # it may be packed
+            yield name, module, "", f"there is no tuned {module._get_name()}"
 
 
 def _refusal(module: nn.Module, forward: TunedForward) -> str | None:

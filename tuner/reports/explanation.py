@@ -102,7 +102,7 @@ def _why(offer: Offer, workload: Workload, device: Device) -> str:
         for standing in offer.winner.standings
         if standing is ours or not _is_fallback(standing, offer.tuned, device)
     ]
-    race = f"the race of {offer.winner.created_at[:10]}"
+    race = f"the ranking of {offer.winner.created_at[:10]}"
     race += ", in the shipped table" * offer.is_shipped
     parts = []
     if offer.tuned != workload:

@@ -23,7 +23,10 @@ GRAPHS_NOTE = (
     f"graphs: the gain holds in CUDA graphs only, since an eager call takes the host about"
     f" {GPU_LAUNCH_US:g} us."
 )
-_CALL_NOTE = f"A CPU's generated time includes {CPU_CALL_US:g} us for its call from Python."
+_CALL_NOTE = (
+    f"A CPU's generated time includes {CPU_CALL_US:g} us for its call from Python. Any kernel that"
+    " serves pays that, so the winner is chosen without it."
+)
 _NO_RIVAL_NOTE = "There is no speed-up where nothing was timed that you would otherwise call."
 
 
