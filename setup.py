@@ -1,10 +1,12 @@
-"""The dependencies, of which one follows the environment. pyproject.toml has all the rest."""
+"""The packages, and the dependencies, one of which follows the environment."""
 
 import site
 from importlib import metadata
 
-from setuptools import setup
+from setuptools import find_packages, setup
 
+# These stay at the top level but install under `tuner`; links in tuner/ do the same for a checkout.
+FOLDERS = ("ops", "schedules", "search_db")
 # All of these own the same files, so pip would let a second overwrite the first. The CPU's is the
 # default, since the others bring an NCCL that may overwrite torch's.
 XGBOOSTS = ("xgboost", "xgboost-cu12", "xgboost-cu13", "xgboost-cpu")
@@ -18,6 +20,11 @@ def xgboost() -> str:
 
 
 setup(
+    packages=[
+        *find_packages(include=["tuner*"], exclude=[f"tuner.{name}*" for name in FOLDERS]),
+        *(f"tuner.{name}" for name in find_packages(include=[f"{name}*" for name in FOLDERS])),
+    ],
+    package_dir={"tuner": "tuner", **{f"tuner.{name}": name for name in FOLDERS}},
     install_requires=[
         "apache-tvm==0.27.*",
         # With a later FFI, TVM's tensorize crashes the process.
@@ -30,5 +37,5 @@ setup(
         "torch>=2.11",
         "typer>=0.16",
         f"{xgboost()}>=2.1",
-    ]
+    ],
 )

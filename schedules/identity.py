@@ -1,53 +1,105 @@
-"""What a template's kernels depend on, as it stands on this machine."""
+"""What identifies a template's kernels: the code that shapes them, and the code that they are.
+
+`source_hash` needs no compiler, and changes with any edit that might change a kernel. `code_hash`
+needs a trace, and tells whether one kernel did change.
+"""
 
 from __future__ import annotations
 
+import ast
 import hashlib
 import importlib.util
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tuner.schedules.template import Template
-from tuner.schedules.toolchain import nvrtc
-from tuner.schedules.toolchain.errors import ToolchainError
+from tuner.ops import get_operator
+from tuner.schedules.device import Device
+from tuner.schedules.knobs import Config
+from tuner.schedules.template import GeneratedTemplate, Template
+
+if TYPE_CHECKING:
+    from tvm.tirx import PrimFunc
+
+_PACKAGE = Path(__file__).parent.parent
+# These import every operator or template. A kernel depends on its own operator alone.
+_REGISTRIES = ("tuner", "tuner.ops", "tuner.schedules")
+_KERNEL_SIDE = ("tuner.ops.", "tuner.schedules.")
+_TOOLCHAIN = "tuner.schedules.toolchain."
 
 
 @cache
-def package_version(name: str) -> str | None:
-    """The version of a distribution or of `nvrtc`, without importing it; None if it is absent."""
-    from importlib import metadata
-
-    try:
-        return metadata.version("nvidia-cuda-nvrtc" if name == "nvrtc" else name)
-    except metadata.PackageNotFoundError:
-        return _toolkit_nvrtc_version() if name == "nvrtc" else None
-
-
-def template_versions(template: Template[Any]) -> dict[str, str]:
-    """The versions of those of a template's packages that are installed."""
-    return {name: found for name in template.packages if (found := package_version(name))}
-
-
 def source_hash(template: Template[Any]) -> str:
-    """Changes with the content of a template's files, and not with their place or date."""
-    return _hash_modules(template.sources)
+    """A hash of the template's code and of all that it imports, without comments or docstrings."""
+    own = type(template).__module__
+    if isinstance(template, GeneratedTemplate):
+        operator = type(get_operator(template.op)).__module__
+        kernel = [template.kernel_module] * own.startswith(_KERNEL_SIDE)
+        roots = own, *kernel, operator, f"{_TOOLCHAIN}build", *template.sources
+        return _hash_modules(roots, _KERNEL_SIDE)
+    # Nothing is built from a vendor's template, so only the way it calls its library counts.
+    return _hash_modules((own, *template.sources), ("tuner.schedules.vendor.",))
+
+
+def code_hash(
+    template: GeneratedTemplate[Any], config: Config, tir: PrimFunc, device: Device
+) -> str:
+    """A hash of a kernel's TIR, whatever its variables are called, and of how that is compiled."""
+    import tvm_ffi
+
+    target = template.cuda_arch(device) if device.target == "cuda" else device.arch
+    toolchain = _hash_modules((f"{_TOOLCHAIN}build", *template.sources), (_TOOLCHAIN,))
+    lowering = template.pipeline, sorted(template.pass_config.items()), target, toolchain
+    return _hash(repr((template.name, config.to_json(), tvm_ffi.structural_hash(tir), lowering)))
+
+
+def _hash_modules(roots: Iterable[str], followed: tuple[str, ...]) -> str:
+    """Of some modules, and of those that they import from the `followed` packages."""
+    hashes, waiting = {}, list(roots)
+    while waiting:
+        if (module := waiting.pop()) not in hashes and (path := _file_of(module)):
+            hashes[module], imports = _read(path)
+            waiting += (name for name in imports if name.startswith(followed))
+    return _hash(repr(sorted(hashes.values())))
 
 
 @cache
-def _hash_modules(modules: tuple[str, ...]) -> str:
-    digest = hashlib.sha256()
-    for module in sorted(modules):
-        spec = importlib.util.find_spec(module)
-        if spec is None or spec.origin is None:
-            raise ModuleNotFoundError(f"a template lists the source {module}, which has no file")
-        digest.update(Path(spec.origin).read_bytes().replace(b"\r\n", b"\n") + b"\0")
-    return digest.hexdigest()[:16]
-
-
-def _toolkit_nvrtc_version() -> str | None:
-    try:
-        _, major, minor = nvrtc.library().nvrtcVersion()
-    except ToolchainError:
+def _file_of(module: str) -> Path | None:
+    """None for a registry, and for a name that is imported from a module and is none itself."""
+    if module in _REGISTRIES:
         return None
-    return f"{major}.{minor}"
+    if module.startswith(_KERNEL_SIDE):  # found without importing it, which may load TVM
+        path = _PACKAGE.joinpath(*module.split(".")[1:]).with_suffix(".py")
+        return path if path.is_file() else None
+    spec = importlib.util.find_spec(module)
+    return Path(spec.origin) if spec and spec.origin else None
+
+
+@cache
+def _read(path: Path) -> tuple[str, list[str]]:
+    """A file's hash, and the names that it imports anywhere."""
+    imports: list[str] = []
+
+    def words(node: object) -> Iterator[str]:
+        """Unlike `ast.dump`, they are the same under every version of Python."""
+        if isinstance(node, ast.ImportFrom):
+            imports.extend((node.module or "", *(f"{node.module}.{a.name}" for a in node.names)))
+        elif isinstance(node, ast.Import):
+            imports.extend(alias.name for alias in node.names)
+        if isinstance(node, list):
+            for item in node:
+                yield from words(item)
+        elif not isinstance(node, ast.AST):
+            yield repr(node)
+        elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+            yield type(node).__name__
+            for _, value in ast.iter_fields(node):
+                yield from words(value) if value is not None else ()
+            yield ")"
+
+    return _hash(" ".join(words(ast.parse(path.read_bytes())))), imports
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

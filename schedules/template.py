@@ -112,7 +112,7 @@ class Template(ABC, Generic[C]):
         """Whether a new shape takes its library so long that it serves only the one it won at."""
         return False
 
-    def is_yardstick(self, workload: Workload) -> bool:
+    def is_baseline(self, workload: Workload) -> bool:
         """Whether it is less accurate than the workload asks: timed as a peer, but never served."""
         return False
 

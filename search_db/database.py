@@ -180,7 +180,10 @@ class Database:
             return [json.loads(shape) for (shape,) in self._connection.execute(query, values)]
 
     def summaries(
-        self, wanted: Callable[[Json, Json], bool], backend: str, describe: Callable[[Trial], T]
+        self,
+        wanted: Callable[[Json, Json], bool],
+        backend: str,
+        describe: Callable[[Json, Json, Trial], T],
     ) -> list[Summary[T]]:
         """The wanted winners in brief, with `backend` as ours.
 

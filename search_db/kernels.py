@@ -17,6 +17,11 @@ from pathlib import Path
 # process on a truncated file, so every file is checked against this first.
 _TRAILER = b"\ntir-tuner kernel 1\n"
 _SEAL_BYTES = len(_TRAILER) + hashlib.sha256().digest_size
+_CODE = b"\ntir-tuner code "  # and the hash of the kernel's code, just before that
+
+
+def with_code_hash(library: bytes, code: str) -> bytes:
+    return library + _CODE + code.encode()
 
 
 class KernelStore:
@@ -46,6 +51,11 @@ class KernelStore:
         """An intact kernel, as `add` takes it."""
         path = self.find(name)
         return path.read_bytes()[:-_SEAL_BYTES] if path else None
+
+    def code_hash(self, name: object) -> str | None:
+        """What `with_code_hash` gave an intact kernel."""
+        _, marked, code = (self.read(name) or b"")[-64:].partition(_CODE)
+        return code.decode() if marked else None
 
     def add(self, name: str, library: bytes) -> Path:
         """Publish a kernel by renaming it into place, so that no reader sees a part of one."""

@@ -84,10 +84,15 @@ def _kernel(trial: Trial) -> tuple[str, str]:
 def _strikes(failure: Trial, trial: Trial) -> bool:
     """Whether both are of one build of one kernel."""
     then, now = failure.provenance, trial.provenance
-    return (_kernel(failure), then.source) == (_kernel(trial), now.source) and all(
-        now.versions.get(name, version) == version
-        for name, version in then.versions.items()
-        if name not in _METHODS
+    is_same_code = then.source == now.source or (then.code is not None and then.code == now.code)
+    return (
+        _kernel(failure) == _kernel(trial)
+        and is_same_code
+        and all(
+            now.versions.get(name, version) == version
+            for name, version in then.versions.items()
+            if name not in _METHODS
+        )
     )
 
 

@@ -38,9 +38,14 @@ class Status(StrEnum):
 class Provenance:
     """What made and timed a trial's kernel."""
 
-    source: str  # a hash of the template's files
+    source: str  # a hash of the code that shapes the template's kernels
     convention: int
     versions: dict[str, str]  # of the compiler, the vendor libraries and the timing method
+
+    @property
+    def code(self) -> str | None:
+        """A hash of the generated kernel itself, which is stored among the versions."""
+        return self.versions.get("code")
 
 
 @dataclass(frozen=True)

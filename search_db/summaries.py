@@ -56,13 +56,14 @@ def summarise(
     connection: sqlite3.Connection,
     wanted: Callable[[Json, Json], bool],
     backend: str,
-    describe: Callable[[Trial], T],
+    describe: Callable[[Json, Json, Trial], T],
 ) -> list[Summary[T]]:
     known: dict[tuple[object, ...], T] = {}
 
-    def kernel(trial: int, key: tuple[object, ...]) -> T:
+    def kernel(race: int, trial: int, key: tuple[object, ...]) -> T:
         if key not in known:
-            known[key] = describe(rows.as_trial(connection.execute(_TRIAL, [trial]).fetchone()))
+            found = rows.as_trial(connection.execute(_TRIAL, [trial]).fetchone())
+            known[key] = describe(*chosen[race], found)
         return known[key]
 
     chosen = {
@@ -77,8 +78,8 @@ def summarise(
     found = []
     for row in connection.execute(_SUMMARIES, asked):
         race, trials, winner_us, our_us, our_trial = row[:5]
-        ours = None if our_trial is None else kernel(our_trial, row[5:9])
-        winner = ours if row[9] is None else kernel(row[9], row[10:])
+        ours = None if our_trial is None else kernel(race, our_trial, row[5:9])
+        winner = ours if row[9] is None else kernel(race, row[9], row[10:])
         assert winner is not None
         found.append(Summary(*chosen[race], trials, winner, winner_us, ours, our_us, theirs[race]))
     return found

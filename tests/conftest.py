@@ -37,11 +37,12 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _no_user_settings():
+def _no_user_settings(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("TUNER_")]:
             patch.delenv(name)
         patch.setenv("TUNER_TABLES", "none")
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         # Tests run side by side, and a search cannot time several threads on a busy machine.
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)

@@ -3,8 +3,9 @@
 from tests.helpers import H100
 from tuner.candidates import Candidate
 from tuner.schedules import TEMPLATES, plain_template, templates_of
-from tuner.schedules.identity import source_hash, template_versions
+from tuner.schedules.identity import source_hash
 from tuner.schedules.knobs import Config
+from tuner.schedules.versions import template_versions
 from tuner.search_db import Database, Provenance, Standing, Trial
 
 

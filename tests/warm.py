@@ -30,7 +30,7 @@ class _Copier:
 
     def __init__(self, workers, store, jobs):
         self._workers, self._store, self.jobs = workers, store, jobs
-        self.paused = workers.pool.paused
+        self.paused, self.trace = workers.pool.paused, workers.pool.trace
 
     def build(self, candidate, workload, device):
         name, copied = candidate.kernel_name(workload, device), Future()

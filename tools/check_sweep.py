@@ -13,8 +13,9 @@ from typing import Annotated
 import typer
 
 from tools.running import run
-from tuner.candidates import Candidate, best_standing, is_stale
+from tuner.candidates import Candidate, best_standing
 from tuner.cli import flags, terminal
+from tuner.freshness import is_stale
 from tuner.ops import Workload, stored_workload
 from tuner.schedules.device import Device, find_device
 from tuner.search.history import History

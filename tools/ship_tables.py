@@ -12,11 +12,13 @@ from typing import Annotated
 import typer
 
 from tools.running import run
-from tuner.candidates import is_stale
 from tuner.cli import flags, terminal
 from tuner.database.exchange import winners_of, write_lines
+from tuner.freshness import is_stale, recheck
 from tuner.reports.tables.filters import Filter
-from tuner.search_db import Database, database_path, shipped
+from tuner.schedules import TEMPLATES
+from tuner.schedules.identity import source_hash
+from tuner.search_db import Database, Provenance, Trial, database_path, shipped
 from tuner.search_db.merging import deciding_race, winner_alone, winner_of
 from tuner.search_db.records import Batch
 
@@ -34,12 +36,13 @@ def main(
         batches = [_leaders(batch) for batch in found if winner_of(batch)]
     if not batches:
         raise ValueError(f"there is no winner for a device with {device!r} in its name")
+    recheck((batch.device, batch.workload, trial) for batch in batches for trial in batch.trials)
     if stale := sum(any(map(is_stale, batch.trials)) for batch in batches):
         raise ValueError(f"{stale} winners are stale; run `tuner db verify` first")
     for name in dict.fromkeys(batch.device["name"] for batch in batches):
         own = [batch for batch in batches if batch.device["name"] == name]
         path = folder / (shipped.file_name(name) + shipped.SUFFIX)
-        write_lines(own, str(path))
+        write_lines(map(_as_todays, own), str(path))
         terminal.note(f"{path}: {len(own)} winners in {path.stat().st_size:,} bytes")
     if sum(path.stat().st_size for path in folder.glob(f"*{shipped.SUFFIX}")) > MOST_BYTES:
         raise ValueError(f"the tables in {folder} are over {MOST_BYTES:,} bytes; ship fewer")
@@ -52,6 +55,17 @@ def _leaders(batch: Batch) -> Batch:
     uid = hashlib.sha256(race.uid.encode()).hexdigest()[:32]
     cut = replace(race, standings=winner.leaders, uid=uid, supersedes=[])
     return winner_alone(replace(batch, confirmations=[cut]))
+
+
+def _as_todays(batch: Batch) -> Batch:
+    """With today's source for each trial, and no hash of its code, which a listing would trace."""
+
+    def stamped(trial: Trial) -> Trial:
+        versions = {name: v for name, v in trial.provenance.versions.items() if name != "code"}
+        source = source_hash(TEMPLATES[trial.template])
+        return replace(trial, provenance=Provenance(source, trial.provenance.convention, versions))
+
+    return replace(batch, trials=list(map(stamped, batch.trials)))
 
 
 if __name__ == "__main__":

@@ -7,57 +7,45 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tuner.ops import OPERATORS as _OPERATORS
+
 if TYPE_CHECKING:
-    from tuner.api.autotune import autotune
-    from tuner.api.kernel import Kernel, load
-    from tuner.api.operators import attention, dequantize, gemm, quant_gemv, quantize_rows
-    from tuner.ops.weights.ggml.files import load_gguf
-    from tuner.ops.weights.ggml.weight import QuantWeight, quantize
-    from tuner.ops.weights.prepacked.weight import PrepackedWeight, prepack
-    from tuner.ops.weights.sparse.weight import SparseWeight, sparsify
-    from tuner.patching.models import PatchReport, patch, register_attention, unpatch
-    from tuner.plugins import register_template
-    from tuner.runtime.elementwise import add, axpy, gelu, silu, swiglu
-    from tuner.runtime.misses import MissError, MissWarning
-    from tuner.runtime.reductions import (
-        cosine_topk,
-        dot,
-        layer_norm,
-        rms_norm,
-        softmax,
-        topk_gating,
+    from tuner.api.autotune import autotune as autotune
+    from tuner.api.kernel import Kernel as Kernel, load as load
+    from tuner.api.operators import *  # noqa: F403
+    from tuner.ops.weights.ggml.files import load_gguf as load_gguf
+    from tuner.ops.weights.ggml.weight import QuantWeight as QuantWeight, quantize as quantize
+    from tuner.ops.weights.prepacked.weight import (
+        PrepackedWeight as PrepackedWeight,
+        prepack as prepack,
     )
+    from tuner.ops.weights.sparse.weight import SparseWeight as SparseWeight, sparsify as sparsify
+    from tuner.patching.models import (
+        PatchReport as PatchReport,
+        patch as patch,
+        register_attention as register_attention,
+        unpatch as unpatch,
+    )
+    from tuner.plugins import register_template as register_template
+    from tuner.runtime.misses import MissError as MissError, MissWarning as MissWarning
 
 __version__ = "0.1.0"
-__all__ = [
-    "Kernel", "MissError", "MissWarning", "PatchReport", "PrepackedWeight", "QuantWeight",
-    "SparseWeight", "add", "attention", "autotune", "axpy", "cosine_topk", "dequantize", "dot",
-    "gelu", "gemm", "layer_norm", "load", "load_gguf", "patch", "prepack", "quant_gemv", "quantize",
-    "quantize_rows", "register_attention", "register_template", "rms_norm", "silu", "softmax",
-    "sparsify", "swiglu", "topk_gating", "unpatch",
-]  # fmt: skip
 
-_HOMES = {
-    "Kernel": "runtime.kernel",
-    "MissError": "runtime.misses",
-    "MissWarning": "runtime.misses",
-    "autotune": "runtime.autotune",
-    "load": "runtime.kernel",
-    "load_gguf": "ops.gguf_files",
-    "register_template": "plugins",
-    **dict.fromkeys(("PatchReport", "patch", "register_attention", "unpatch"), "patching.models"),
-    **dict.fromkeys(("PrepackedWeight", "prepack"), "ops.prepacked_weight"),
-    **dict.fromkeys(("QuantWeight", "quantize"), "ops.quant_weight"),
-    **dict.fromkeys(("SparseWeight", "sparsify"), "ops.sparse_weight"),
-    **dict.fromkeys(
-        ("attention", "dequantize", "gemm", "quant_gemv", "quantize_rows"), "runtime.functions"
-    ),
-    **dict.fromkeys(("add", "axpy", "gelu", "silu", "swiglu"), "runtime.elementwise"),
-    **dict.fromkeys(
-        ("cosine_topk", "dot", "layer_norm", "rms_norm", "softmax", "topk_gating"),
-        "runtime.reductions",
-    ),
+_EXPORTS = {
+    "api.autotune": ("autotune",),
+    "api.kernel": ("Kernel", "load"),
+    "api.operators": tuple(_OPERATORS),
+    "ops.weights.ggml.files": ("load_gguf",),
+    "ops.weights.ggml.weight": ("QuantWeight", "quantize"),
+    "ops.weights.prepacked.weight": ("PrepackedWeight", "prepack"),
+    "ops.weights.sparse.weight": ("SparseWeight", "sparsify"),
+    "patching.models": ("PatchReport", "patch", "register_attention", "unpatch"),
+    "plugins": ("register_template",),
+    "runtime.misses": ("MissError", "MissWarning"),
 }
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
 
 # So that `torch.load` knows the packed weights, and `torch.export.load` the custom ops.
 if sys.modules.get("torch"):
@@ -72,4 +60,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_HOMES})

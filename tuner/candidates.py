@@ -12,10 +12,11 @@ from tuner.ops import Workload
 from tuner.ops.core.workload import format_pairs
 from tuner.schedules import GENERATED, TEMPLATES
 from tuner.schedules.device import Device
-from tuner.schedules.identity import source_hash, template_versions
+from tuner.schedules.identity import source_hash
 from tuner.schedules.knobs import Config
 from tuner.schedules.template import GeneratedTemplate, KernelFunction, Template, VendorTemplate
 from tuner.schedules.toolchain.loader import load_kernel
+from tuner.schedules.versions import template_versions
 from tuner.search_db import Standing, Trial, Winner
 
 
@@ -83,25 +84,6 @@ class Candidate:
 
     def __str__(self) -> str:
         return f"{self.template.name} {format_pairs(self.config.to_json())}".rstrip()
-
-
-def is_stale(trial: Trial) -> bool:
-    """Whether the template's files, its knobs, or the packages that it needs have since changed.
-
-    A package that is absent has not changed: a server needs no compiler.
-    """
-    candidate = Candidate.of(trial)
-    if candidate is None:
-        return True
-    template, then = candidate.template, trial.provenance
-    return (then.source, then.convention) != (source_hash(template), template.convention) or any(
-        then.versions.get(name) != now for name, now in template_versions(template).items()
-    )
-
-
-def is_foreign(trial: Trial) -> bool:
-    """Whether its template is a plugin's that is not loaded, so that nothing here can judge it."""
-    return trial.template not in TEMPLATES
 
 
 def verified_kernel(trial: Trial, workload: Workload) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 from importlib import import_module
 from typing import Any
@@ -10,7 +11,7 @@ from tuner.ops import OPERATORS
 from tuner.schedules import TEMPLATES
 from tuner.schedules.template import GeneratedTemplate, Template, VendorTemplate
 
-_STATED = ("name", "op", "backend", "summary", "targets", "config_type", "sources", "packages")
+_STATED = ("name", "op", "backend", "summary", "targets", "config_type", "packages")
 
 
 def register_template(template: Template[Any]) -> None:
@@ -22,6 +23,11 @@ def register_template(template: Template[Any]) -> None:
     kind = type(template)
     if missing := [name for name in _STATED if not hasattr(template, name)]:
         raise TypeError(f"{kind.__name__} must state its {', '.join(missing)}")
+    if getattr(kind, "trace", None) is GeneratedTemplate.trace:
+        raise TypeError(f"{kind.__name__} must define its trace")
+    for module in template.sources:
+        if importlib.util.find_spec(module) is None:
+            raise ValueError(f"{kind.__name__}.sources has {module!r}, which is no module")
     for own in (kind, template.config_type):
         if own.__module__ == "__main__" or "<locals>" in own.__qualname__:
             raise ValueError(

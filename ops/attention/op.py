@@ -61,7 +61,7 @@ class Attention(Operator):
             return f"attention takes at most {MOST_LENGTH:,} queries, and as many keys"
         return None
 
-    def probes(self, workload: Workload) -> list[Workload]:
+    def test_shapes(self, workload: Workload) -> list[Workload]:
         batch, heads, kv_heads, queries, keys, _ = workload.shape.values()
         fewer = (kv_heads + 1) // 2
         others = [

@@ -56,7 +56,7 @@ DTYPES = {
     )
 }
 FLOATS = ("bf16", "fp16", "fp32")
-NARROW = ("fp8", "int8", "fp4")  # codes, which usually come with scales
+LOW_PRECISION = ("fp8", "int8", "fp4")  # codes, which usually come with scales
 
 
 def _squashed(spelling: str) -> str:

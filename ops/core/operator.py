@@ -168,11 +168,11 @@ class Operator(ABC):
         """Why the operator does not take these sizes, or None."""
         return None
 
-    def kin(self, workload: Workload) -> list[Workload]:
+    def compatible_workloads(self, workload: Workload) -> list[Workload]:
         """Workloads with other options, whose generated kernels also compute this one."""
         return []
 
-    def settled(
+    def excusing_ties(
         self,
         workload: Workload,
         inputs: Sequence[Tensor],
@@ -201,8 +201,8 @@ class Operator(ABC):
         """Bytes moved if each operand crosses the memory bus once."""
         return _traffic(self, workload)
 
-    def probes(self, workload: Workload) -> list[Workload]:
-        """What else a winner will serve, and so is verified at: ragged, smallest and kin."""
+    def test_shapes(self, workload: Workload) -> list[Workload]:
+        """What else a winner will serve, and so is verified at: ragged, smallest, compatible."""
         shape = workload.shape
         others = [
             {name: max(size - 3, 1) for name, size in shape.items()},
@@ -217,9 +217,9 @@ class Operator(ABC):
         ]
         if len(shape) == 1:  # its one size must also be ragged and aligned
             others.insert(0, {name: max(size - 16, 1) for name, size in shape.items()})
-        probes = [workload.resized(sizes) for sizes in others]
-        probes += self.kin(probes[-1])[-1:]
-        return [w for w in dict.fromkeys(probes) if w != workload and not self.flaw(w)]
+        test_shapes = [workload.resized(sizes) for sizes in others]
+        test_shapes += self.compatible_workloads(test_shapes[-1])[-1:]
+        return [w for w in dict.fromkeys(test_shapes) if w != workload and not self.flaw(w)]
 
     def workload(
         self,

@@ -49,9 +49,11 @@ class CosineTopk(Operator):
     def call_options(self, workload: Workload) -> dict[str, object]:
         return {"k": workload.shape["k"]}
 
-    def probes(self, workload: Workload) -> list[Workload]:
+    def test_shapes(self, workload: Workload) -> list[Workload]:
         smallest = workload.resized({"queries": 1, "vectors": workload.shape["k"]})
-        return [w for w in dict.fromkeys([*super().probes(workload), smallest]) if w != workload]
+        return [
+            w for w in dict.fromkeys([*super().test_shapes(workload), smallest]) if w != workload
+        ]
 
     def inputs(self, workload: Workload) -> tuple[Operand, ...]:
         shape = workload.shape
@@ -72,7 +74,7 @@ class CosineTopk(Operator):
         _, ids = nearest(inputs[0], inputs[1], workload.shape["k"])
         return distances_to(inputs[0], inputs[1], ids), ids.double()
 
-    def settled(
+    def excusing_ties(
         self,
         workload: Workload,
         inputs: Sequence[Tensor],

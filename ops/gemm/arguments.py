@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from tuner.ops.core.arguments import is_per_row
-from tuner.ops.core.dtypes import DTYPES, FLOATS, NARROW, find_dtype
+from tuner.ops.core.dtypes import DTYPES, FLOATS, LOW_PRECISION, find_dtype
 from tuner.ops.gemm.options import BLOCK
 from tuner.ops.weights.packed import PackedWeight
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS
@@ -23,8 +23,8 @@ def check_operands(
     dtype = find_dtype(x.dtype)
     if hasattr(w, "w_dtype"):
         raise TypeError("w is a QuantWeight; tuner.quant_gemv takes those")
-    if dtype is None or dtype not in (*FLOATS, *NARROW):
-        raise TypeError(f"x has dtype {x.dtype}; gemm takes {', '.join((*FLOATS, *NARROW))}")
+    if dtype is None or dtype not in (*FLOATS, *LOW_PRECISION):
+        raise TypeError(f"x has dtype {x.dtype}; gemm takes {', '.join((*FLOATS, *LOW_PRECISION))}")
     for name, other in (("w", w), ("bias", bias if dtype in FLOATS else None)):
         if other is not None and other.dtype != x.dtype:
             raise TypeError(f"{name} has dtype {other.dtype}; it must match x, {x.dtype}")

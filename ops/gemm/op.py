@@ -8,11 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.ops.core import low_precision
-from tuner.ops.core.dtypes import DTYPES, FLOATS, NARROW
+from tuner.ops.core.dtypes import DTYPES, FLOATS, LOW_PRECISION
 from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tolerance
 from tuner.ops.core.workload import OptionValue, Workload
-from tuner.ops.gemm import arguments as gemm_arguments
-from tuner.ops.gemm import options as gemm_options
+from tuner.ops.gemm import arguments as gemm_arguments, options as gemm_options
 from tuner.ops.gemm.options import BLOCK, MAX_EXACT_K, mnk, spec_of, x_columns
 from tuner.ops.gemm.reference import block_scaled, finished, unpacked
 from tuner.ops.weights.packed import PackedWeight
@@ -43,7 +42,7 @@ class Gemm(Operator):
     summary = "y[m, n] = activation(x[m, k] @ w[n, k].T * scales + bias[n])"
     size_names = ("m", "n", "k")
     request_sizes = ("m",)
-    dtypes = (*FLOATS, *NARROW)
+    dtypes = (*FLOATS, *LOW_PRECISION)
     sparse_dtypes = gemm_options.SPARSE_DTYPES
     options: ClassVar = gemm_options.OPTIONS
     defaults: ClassVar = {
@@ -72,7 +71,7 @@ class Gemm(Operator):
             return f"{dtype} is summed in int32, so K must be at most {MAX_EXACT_K[dtype]}, not {k}"
         return None
 
-    def kin(self, workload: Workload) -> list[Workload]:
+    def compatible_workloads(self, workload: Workload) -> list[Workload]:
         spec = spec_of(workload)
         choices: list[list[tuple[str, object]]] = [
             [(f"{side}_scale", layout) for layout in ("row", "tensor")]
@@ -165,7 +164,7 @@ class Gemm(Operator):
             absolute += 2**-8
         if spec.dtype == "fp8":  # Hopper's tensor cores cut every partial sum to 14 bits
             absolute += 2**-8 * (max(k / 256, 1) if spec.fast_accum else 1)
-        if spec.dtype in NARROW and spec.x_scale == spec.w_scale == "none":
+        if spec.dtype in LOW_PRECISION and spec.x_scale == spec.w_scale == "none":
             absolute *= _spread(workload) ** 2 * math.sqrt(k)
         return Tolerance(epsilon if spec.activation == "none" else 2 * epsilon, absolute)
 

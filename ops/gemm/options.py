@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from tuner.ops.core.dtypes import FLOATS, NARROW
+from tuner.ops.core.dtypes import FLOATS, LOW_PRECISION
 from tuner.ops.core.operator import Option
 from tuner.ops.core.parsing import choice_parser, dtype_parser, parse_bool
 from tuner.ops.core.workload import OptionValue, Workload
@@ -15,7 +15,7 @@ from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, Pattern
 
 BLOCK = 128  # values along K, and rows of w, that share a block scale
 MAX_EXACT_K = {"int8": (2**31 - 1) // 128**2, "fp4": (2**31 - 1) // 12**2}  # sums are int32
-SPARSE_DTYPES = ("bf16", "fp16", *NARROW)
+SPARSE_DTYPES = ("bf16", "fp16", *LOW_PRECISION)
 
 _ACTIVATION = choice_parser(
     ("none", "relu", "gelu", "gelu_tanh", "silu"),
@@ -40,7 +40,7 @@ OPTIONS = {
 
 def type_defaults(dtype: str) -> dict[str, OptionValue]:
     """The defaults that depend on the operands' type."""
-    return {"x_scale": "row", "w_scale": "row"} if dtype in NARROW else {"out_dtype": dtype}
+    return {"x_scale": "row", "w_scale": "row"} if dtype in LOW_PRECISION else {"out_dtype": dtype}
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class GemmSpec:
 
     @property
     def bias_dtype(self) -> str:
-        return self.out_dtype if self.dtype in NARROW else self.dtype
+        return self.out_dtype if self.dtype in LOW_PRECISION else self.dtype
 
     @property
     def blocked(self) -> bool:
@@ -111,8 +111,8 @@ def reconcile(
         options = dict.fromkeys(("x_scale", "w_scale"), "none" if exact else "block") | options
     spec = _spec(dtype, sparsity, tuple(options.items()))
     layouts = {spec.x_scale, spec.w_scale}
-    if dtype not in NARROW and layouts != {"none"}:
-        raise ValueError(f"x_scale and w_scale are for {', '.join(NARROW)}, not {dtype}")
+    if dtype not in LOW_PRECISION and layouts != {"none"}:
+        raise ValueError(f"x_scale and w_scale are for {', '.join(LOW_PRECISION)}, not {dtype}")
     if "block" in layouts and (dtype != "fp8" or len(layouts) > 1):
         raise ValueError(
             f"block scales are for fp8, on both operands; here {dtype} has"

@@ -46,12 +46,14 @@ class QuantOperator(Operator):
     def flaw(self, workload: Workload) -> str | None:
         return format_of(workload).flaw(workload.shape["k"])
 
-    def probes(self, workload: Workload) -> list[Workload]:
+    def test_shapes(self, workload: Workload) -> list[Workload]:
         """K is ragged by whole blocks."""
         k, block = workload.shape["k"], format_of(workload).size
         ragged = {name: max(size - 3, 1) for name, size in workload.sizes}
-        probes = [workload.resized(ragged | {"k": max(k - block, block)})]
-        return [w for w in dict.fromkeys(probes + super().probes(workload)) if w != workload]
+        test_shapes = [workload.resized(ragged | {"k": max(k - block, block)})]
+        return [
+            w for w in dict.fromkeys(test_shapes + super().test_shapes(workload)) if w != workload
+        ]
 
     def _weight(self, workload: Workload) -> Operand:
         shape = format_of(workload).panel_shape(workload.shape["n"], workload.shape["k"])

@@ -55,7 +55,7 @@ class QuantizeRows(Operator):
             return f"fp4 packs two values in a byte, so K must be even, not {k}"
         return None
 
-    def kin(self, workload: Workload) -> list[Workload]:
+    def compatible_workloads(self, workload: Workload) -> list[Workload]:
         other = {"tensor": "row", "row": "tensor"}.get(QuantizeSpec.of(workload).scale)
         return [self.with_options(workload, {"scale": other})] if other else []
 

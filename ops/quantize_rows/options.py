@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tuner.ops.core.dtypes import NARROW
+from tuner.ops.core.dtypes import LOW_PRECISION
 from tuner.ops.core.operator import Option
 from tuner.ops.core.parsing import choice_parser, dtype_parser
 from tuner.ops.core.workload import Workload
@@ -30,7 +30,7 @@ def _parse_lift(name: str, value: object) -> str:
 
 
 OPTIONS = {
-    "out_dtype": Option("fp8", dtype_parser(NARROW), "the type of the codes"),
+    "out_dtype": Option("fp8", dtype_parser(LOW_PRECISION), "the type of the codes"),
     "group_size": Option(0, _parse_group_size, "columns that share a scale; 0 is all"),
     "scale": Option("computed", choice_parser(("computed", "tensor", "row")), "or given"),
     "lift": Option("none", _parse_lift, "the sparsity of the weight that the codes are for"),

@@ -9,11 +9,10 @@ from typing import Any
 import tvm
 import tvm_ffi
 from tvm.target import Target
+from tvm.tirx import PrimFunc
 from tvm.tirx.compilation_pipeline import PIPELINE_MAP
 
-from tuner.ops import Workload
 from tuner.schedules.device import Device
-from tuner.schedules.knobs import Config
 from tuner.schedules.template import GeneratedTemplate
 from tuner.schedules.toolchain import linker, nvrtc, stack, tracing
 from tuner.schedules.toolchain.errors import ToolchainError
@@ -46,27 +45,23 @@ def cpu_target(device: Device) -> Target:
     return Target({"kind": "llvm", "mtriple": triple, "mcpu": "x86-64", "mattr": attributes})
 
 
-def lower(
-    template: GeneratedTemplate[Any], config: Config, workload: Workload, device: Device
-) -> Any:
+def lower(template: GeneratedTemplate[Any], tir: PrimFunc, device: Device) -> Any:
     """TVM's module. Without a CUDA driver, its device part holds only source."""
     if device.target == "cuda":
         target = Target({"kind": "cuda", "arch": template.cuda_arch(device)})
     else:
         target = cpu_target(device)
-    module = tvm.IRModule({"main": template.trace(config, workload, device)})
+    module = tvm.IRModule({"main": tir})
     # The CUDA callback reads the architecture from the current target.
     with target, tvm.transform.PassContext(config=dict(template.pass_config)):
         return tvm.compile(module, target=target, tir_pipeline=template.pipeline).mod
 
 
-def build_library(
-    template: GeneratedTemplate[Any], config: Config, workload: Workload, device: Device
-) -> bytes:
+def build_library(template: GeneratedTemplate[Any], tir: PrimFunc, device: Device) -> bytes:
     """A shared library that `loader.load_kernel` runs without the compiler."""
     if device.target == "cuda" and not tvm_ffi.get_global_func("ffi.Module.create.cuda", True):
         raise ToolchainError("TVM's CUDA runtime did not load; run `tuner doctor`")
-    return linked(lower(template, config, workload, device), device.target == "cpu")
+    return linked(lower(template, tir, device), device.target == "cpu")
 
 
 def linked(module: Any, on_cpu: bool) -> bytes:

@@ -10,9 +10,9 @@ import pytest
 
 from tests.helpers import GEMM
 from tests.search.paced import Brisk, Idle
-from tuner.candidates import is_stale
 from tuner.cli.main import main
 from tuner.database import verifying
+from tuner.freshness import is_stale
 from tuner.runtime.lookup import Lookup
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import cpu_device

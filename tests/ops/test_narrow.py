@@ -8,7 +8,7 @@ from tests.helpers import GEMM, values_of
 from tuner.measure.operands import Operands
 from tuner.ops import get_operator
 from tuner.ops.core import low_precision
-from tuner.ops.core.dtypes import DTYPES, NARROW
+from tuner.ops.core.dtypes import DTYPES, LOW_PRECISION
 from tuner.ops.core.parsing import parse_pairs
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import find_device
@@ -16,7 +16,7 @@ from tuner.schedules.device import find_device
 BYTES = torch.arange(256).to(torch.uint8)
 
 
-@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("dtype", LOW_PRECISION)
 def test_every_code_decodes(dtype):
     codes = BYTES.view(DTYPES[dtype].torch)
     for wide in (torch.float16, torch.bfloat16, torch.float64):
@@ -24,7 +24,7 @@ def test_every_code_decodes(dtype):
         torch.testing.assert_close(decoded, values_of(codes), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("dtype", LOW_PRECISION)
 def test_encoding_takes_the_nearest_value(dtype):
     known = values_of(BYTES.view(DTYPES[dtype].torch))
     known = known[~known.isnan()].unique()
@@ -62,7 +62,7 @@ def test_declarations_run_unscheduled(op, dtype, options):
     data.check(operator.tolerance(workload))
 
 
-@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("dtype", LOW_PRECISION)
 @pytest.mark.parametrize("layout", ["none", "tensor", "row"])
 def test_the_tolerance_is_small_beside_the_test_datas_sums(dtype, layout):
     workload = GEMM.workload((64, 64, 4096), dtype, {"x_scale": layout, "w_scale": layout})

@@ -5,8 +5,7 @@ import copy
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import tuner
 from tests.helpers import GEMM, ROOT, same_bits, script, values_of

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from tests.helpers import GEMM
 from tuner.ops import get_operator
@@ -125,7 +124,7 @@ def test_a_printed_shape_reads_back(m, n, k):
 @given(sizes, sizes, sizes)
 def test_probes_keep_an_alignment_and_reach_the_smallest_size(m, n, k):
     workload = GEMM.workload((m + 1, n * 16, k * 16), "bf16")
-    shapes = [tuple(probe.shape.values()) for probe in GEMM.probes(workload)]
+    shapes = [tuple(sized.shape.values()) for sized in GEMM.test_shapes(workload)]
     assert (1, n * 16, k * 16) in shapes
     assert (m // 2 + 1, n * 8, k * 8) in shapes
     assert any(rows == m + 6 and width % 16 == depth % 16 == 0 for rows, width, depth in shapes)

@@ -8,8 +8,7 @@ import termios
 from contextlib import suppress
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from tests.helpers import GEMM, start
 from tests.records import store_race

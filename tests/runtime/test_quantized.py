@@ -2,9 +2,15 @@
 
 import pytest
 import torch
-from torch import bfloat16, float16, float32, int8, int32
-from torch import float4_e2m1fn_x2 as fp4
-from torch import float8_e4m3fn as fp8
+from torch import (
+    bfloat16,
+    float4_e2m1fn_x2 as fp4,
+    float8_e4m3fn as fp8,
+    float16,
+    float32,
+    int8,
+    int32,
+)
 from torch.nn import functional
 
 import tuner

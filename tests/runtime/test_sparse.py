@@ -5,9 +5,7 @@ import weakref
 
 import pytest
 import torch
-from torch import bfloat16, int8
-from torch import float4_e2m1fn_x2 as fp4
-from torch import float8_e4m3fn as fp8
+from torch import bfloat16, float4_e2m1fn_x2 as fp4, float8_e4m3fn as fp8, int8
 
 import tuner
 from tests.helpers import assert_linear, operands, same_bits, values_of

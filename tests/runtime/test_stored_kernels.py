@@ -22,7 +22,7 @@ from tests.helpers import (
 from tuner.schedules.template import Template
 
 WORKLOAD = GEMM.workload((64, 128, 256), "fp32")
-NARROW = ("--shape", "64x128x256", "--dtype", "fp32")
+LOW_PRECISION = ("--shape", "64x128x256", "--dtype", "fp32")
 CALL = "import torch as t, tuner; print(tuner.gemm(t.ones(64, 256), t.ones(128, 256)).min().item())"
 NO_COMPILER = {"CC": "no-such-compiler"}
 
@@ -92,11 +92,11 @@ def test_a_plain_reinstall_is_still_valid(tuned_cpu, reinstalled):
 def test_an_edited_part_is_stale_serves_on_and_seeds_the_next_search(tuned_cpu, reinstalled):
     with (reinstalled / "tuner/schedules/edges.py").open("a") as part:
         part.write("# edited\n")
-    assert cli_json("db", "best", *NARROW, root=reinstalled)[0]["stale"]
+    assert cli_json("db", "best", *LOW_PRECISION, root=reinstalled)[0]["stale"]
     assert call(root=reinstalled, env=NO_COMPILER) == ""
 
     old = tuner.load("gemm", (64, 128, 256), "fp32", device="cpu").config
-    search = ("search", "--target", "cpu", "-op", "gemm", *NARROW, "--trials", "2")
+    search = ("search", "--target", "cpu", "-op", "gemm", *LOW_PRECISION, "--trials", "2")
     (row,) = cli_json(*search, root=reinstalled)
     assert (row["stale"], row["trials"]) == (False, 5)
     assert stored_trials(tuned_cpu, WORKLOAD)[-1].config == old
@@ -105,7 +105,7 @@ def test_an_edited_part_is_stale_serves_on_and_seeds_the_next_search(tuned_cpu, 
 def test_a_renamed_knob_is_stale_and_the_call_still_works(tuned_cpu, reinstalled):
     for path in (reinstalled / "tuner/schedules/cpu").glob("*.py"):
         path.write_text(path.read_text().replace("tile_k", "depth"))
-    assert cli_json("db", "best", *NARROW, root=reinstalled)[0]["stale"]
+    assert cli_json("db", "best", *LOW_PRECISION, root=reinstalled)[0]["stale"]
     assert call(root=reinstalled, env=NO_COMPILER) == ""
 
 

@@ -31,7 +31,8 @@ EXPECTED = {
 
 
 def compile_for(candidate, workload, device):
-    host = build.lower(candidate.template, candidate.config, workload, device)
+    tir = candidate.template.trace(candidate.config, workload, device)
+    host = build.lower(candidate.template, tir, device)
     assert "AllocWorkspace" not in host.inspect_source()  # it would ignore torch's streams
     source = host.imports[0].inspect_source()
     cubin = nvrtc.compile_cubin(source, candidate.template.cuda_arch(device))

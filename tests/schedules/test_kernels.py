@@ -12,7 +12,7 @@ from tests.schedules.samples import for_samples, sizes_for
 from tuner.candidates import Candidate
 from tuner.measure.operands import Operands, compare
 from tuner.ops import get_operator
-from tuner.ops.core.dtypes import DTYPES, NARROW
+from tuner.ops.core.dtypes import DTYPES, LOW_PRECISION
 from tuner.ops.core.operator import Tolerance
 from tuner.ops.core.parsing import parse_pairs
 from tuner.ops.gemm.options import spec_of
@@ -57,7 +57,7 @@ def resized(workload, *sizes):
 
 def is_linear(candidate, workload):
     plain = workload.op == "gemm" and workload.sparsity == "dense"
-    return plain and workload.dtype not in NARROW and {*workload.options} <= {"bias"}
+    return plain and workload.dtype not in LOW_PRECISION and {*workload.options} <= {"bias"}
 
 
 def check(kernel, workload, target):
@@ -80,7 +80,7 @@ def test_awkward_sizes(kernel, target, candidate, workload):
     taken = [sized for sized in valid if candidate.accepts(sized, device)]
     is_choosy = candidate.template.name.startswith(("hopper", "cpu.panel"))
     assert len(taken) >= (3 if is_choosy else len(valid))
-    for sized in (*taken, *op.kin(taken[-2])):
+    for sized in (*taken, *op.compatible_workloads(taken[-2])):
         check(kernel, sized, target)
 
 
@@ -157,7 +157,9 @@ def test_sums_may_pass_the_largest_half(kernel, target, candidate, workload):
     assert torch.equal(y, torch.full_like(y, 65504))
 
 
-@for_samples(lambda _, workload: workload.dtype in NARROW and "prepacked" not in workload.options)
+@for_samples(
+    lambda _, workload: workload.dtype in LOW_PRECISION and "prepacked" not in workload.options
+)
 def test_every_code_has_its_value(kernel, target, candidate, workload):
     """Each row of x holds one byte, so each result is one product, or two of fp4."""
     sized = resized(workload, 256, 256, 512)

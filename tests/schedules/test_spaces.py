@@ -5,13 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from tests.helpers import A100, GEMM, H100, script
 from tuner.candidates import Candidate
 from tuner.ops import get_operator
-from tuner.ops.core.dtypes import NARROW
+from tuner.ops.core.dtypes import LOW_PRECISION
 from tuner.schedules import TEMPLATES, parse_backends, templates_of
 from tuner.schedules.cpu.gemm.blocked.config import CpuGemmConfig
 from tuner.schedules.device import Device
@@ -32,7 +31,7 @@ sizes = st.integers(1, 40) | st.integers(1, 5000).map(lambda n: n * 8) | st.inte
     sizes, sizes, sizes, st.sampled_from(GEMM.dtypes), st.sampled_from([H100, A100, ADA, AVX2, ARM])
 )
 def test_every_template_that_applies_has_configs_with_finite_features(m, n, k, dtype, device):
-    workload = GEMM.workload((m, n, min(2 * k, 2**16) if dtype in NARROW else k), dtype)
+    workload = GEMM.workload((m, n, min(2 * k, 2**16) if dtype in LOW_PRECISION else k), dtype)
     templates = [t for t in templates_of("gemm", ["tvm"]) if t.applies(workload, device)]
     assert templates
     for template in templates:

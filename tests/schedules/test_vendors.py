@@ -59,7 +59,7 @@ def test_torch_computes_every_workload(target, op, dtype, options):
     shape = (64, 256, 512)[: len(operator.size_names)]
     dtype, *sparsity = dtype.split()
     workload = operator.workload(shape, dtype, parse_pairs([options], "option"), *sparsity)
-    for sized in (workload, *operator.probes(workload)):
+    for sized in (workload, *operator.test_shapes(workload)):
         verify([torch_config], sized, find_device(target))
 
 
@@ -105,7 +105,7 @@ def test_every_cublaslt_algorithm_is_right(dtype, options):
     workload = GEMM.workload((64, 512, 4096), dtype, parse_pairs([options], "option"))
     candidates = [Candidate(CUBLASLT, config) for config in CUBLASLT.configs(workload, device)]
     assert candidates
-    for sized in (workload, *GEMM.probes(workload)):
+    for sized in (workload, *GEMM.test_shapes(workload)):
         verify([c for c in candidates if c.serves(sized, workload, device)], sized, device)
 
 
@@ -131,7 +131,7 @@ def test_every_cusparselt_algorithm_is_right(dtype, sparsity, options):
         > 1
         < len({c.config.splits for c in candidates})
     )
-    for sized in (workload, *GEMM.probes(workload)):
+    for sized in (workload, *GEMM.test_shapes(workload)):
         verify([c for c in candidates if c.serves(sized, workload, device)], sized, device)
 
 

@@ -1,5 +1,4 @@
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from tests.helpers import GEMM, execute, stored_trials, stored_winner
 from tests.search.faulty import Faulty

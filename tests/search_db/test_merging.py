@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from tests.search_db.test_database import DEVICE, WORKLOAD, trial
 from tuner.search_db import Database, Standing, merging

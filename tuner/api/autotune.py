@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from tuner.candidates import is_stale
+from tuner.freshness import is_stale
 from tuner.ops import Workload
 from tuner.runtime.catalog import Catalog
 from tuner.runtime.dispatch import DISPATCHER, FOR_CUSTOM_OPS, TUNE

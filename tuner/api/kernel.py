@@ -83,7 +83,7 @@ class _FixedDispatcher(Dispatcher):
             resized = choice.resized(call.workload, loaded, device)
             if resized is None or loaded.resized(free) not in (
                 call.workload,
-                *op.kin(call.workload),
+                *op.compatible_workloads(call.workload),
             ):
                 raise ValueError(f"the tensors make {call.workload}; this kernel is for {loaded}")
             choice = resized

@@ -1,22 +1,23 @@
-"""The public operators."""
+"""Each operator's public function."""
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tuner.ops import get_operator
+from tuner.ops import OPERATORS
 from tuner.ops.weights.ggml.weight import QuantWeight
 from tuner.ops.weights.prepacked.weight import PrepackedWeight
 from tuner.ops.weights.sparse.weight import SparseWeight
 from tuner.runtime.arguments import Options, as_number
 from tuner.runtime.dispatch import DISPATCHER
 
-_call = DISPATCHER.call
-_GEMM, _QUANTIZE_ROWS, _ATTENTION = map(get_operator, ("gemm", "quantize_rows", "attention"))
-_QUANT_GEMV, _DEQUANTIZE = map(get_operator, ("quant_gemv", "dequantize"))
+_call: Callable[..., Tensor] = DISPATCHER.call
+_call_for_pair: Callable[..., tuple[Tensor, Tensor]] = DISPATCHER.call
 
 
 def gemm(
@@ -56,8 +57,7 @@ def gemm(
             ("activation", activation), ("out_dtype", out_dtype),
             ("fast_accum", fast_accum), ("allow_tf32", allow_tf32), ("lifted", lifted),
         )  # fmt: skip
-    result: Tensor = _call(_GEMM, (x, w, bias, x_scale, w_scale), out, options)
-    return result
+    return _call(OPERATORS["gemm"], (x, w, bias, x_scale, w_scale), out, options)
 
 
 def quantize_rows(
@@ -79,8 +79,9 @@ def quantize_rows(
         raise ValueError(f"scale is {scale}; it must be above zero and finite")
     given = _as_tensor(scale, x)
     options = (("out_dtype", dtype), ("group_size", group_size), ("lift", lift))
-    result = _call(_QUANTIZE_ROWS, (x, given), None, options)
-    return tuple(result) if given is None else (result, given)
+    if given is None:
+        return _call_for_pair(OPERATORS["quantize_rows"], (x, None), None, options)
+    return _call(OPERATORS["quantize_rows"], (x, given), None, options), given
 
 
 def _as_tensor(scale: Any, beside: object) -> Any:
@@ -96,8 +97,7 @@ def quant_gemv(x: Tensor, w: QuantWeight, *, out: Tensor | None = None) -> Tenso
     As in ggml, x is first rounded to int8, with a scale for each 32 values. Kernels are fastest up
     to 16 rows.
     """
-    result: Tensor = _call(_QUANT_GEMV, (x, w), out)
-    return result
+    return _call(OPERATORS["quant_gemv"], (x, w), out)
 
 
 def dequantize(
@@ -105,8 +105,7 @@ def dequantize(
 ) -> Tensor:
     """The values of w, as [N, K]. They are in `dtype`, or else that of `out`, or else fp32."""
     dtype = getattr(out, "dtype", torch.float32) if dtype is None else dtype
-    result: Tensor = _call(_DEQUANTIZE, (w,), out, (("dtype", dtype),))
-    return result
+    return _call(OPERATORS["dequantize"], (w,), out, (("dtype", dtype),))
 
 
 def attention(
@@ -130,5 +129,99 @@ def attention(
     if scale is None:  # a q that is no tensor is refused below
         scale = max([1, *map(int, getattr(q, "shape", ())[-1:])]) ** -0.5
     arguments = q, k, v, as_number("scale", scale, positive=True), kv_starts, kv_lens
-    result: Tensor = _call(_ATTENTION, arguments, out, (("causal", causal), ("window", window)))
-    return result
+    return _call(OPERATORS["attention"], arguments, out, (("causal", causal), ("window", window)))
+
+
+def silu(x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`x * sigmoid(x)`."""
+    return _call(OPERATORS["silu"], (x,), out)
+
+
+def gelu(x: Tensor, approximate: str = "none", *, out: Tensor | None = None) -> Tensor:
+    """As `torch.nn.functional.gelu`; `approximate` is "none" or "tanh"."""
+    return _call(OPERATORS["gelu"], (x,), out, (("approximate", approximate),))
+
+
+def swiglu(gate: Tensor, up: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`silu(gate) * up`. The two halves of one tensor, from `chunk(2, -1)`, are read in place."""
+    return _call(OPERATORS["swiglu"], (gate, up), out)
+
+
+def add(x: Tensor, y: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`x + y`, of one shape."""
+    return _call(OPERATORS["add"], (x, y), out)
+
+
+def axpy(a: float, x: Tensor, y: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`a * x + y`, for a number and two tensors of one shape."""
+    return _call(OPERATORS["axpy"], (a if a.__class__ is float else as_number("a", a), x, y), out)
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    *,
+    residual: Tensor | None = None,
+    weight_offset: float = 0.0,
+    out: Tensor | None = None,
+) -> Any:
+    """`x / sqrt(mean(x^2) + eps) * (weight + weight_offset)`, over the last dimension.
+
+    With a `residual`, it returns `(rms_norm(x + residual), x + residual)`.
+    """
+    if eps.__class__ is not float or weight_offset.__class__ is not float:
+        eps, weight_offset = as_number("eps", eps), as_number("weight_offset", weight_offset)
+    return _call(OPERATORS["rms_norm"], (x, weight, eps, residual, weight_offset), out)
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float = 1e-5,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.layer_norm` over the last dimension."""
+    eps = eps if eps.__class__ is float else as_number("eps", eps)
+    return _call(OPERATORS["layer_norm"], (x, weight, bias, eps), out)
+
+
+def softmax(x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Over the last dimension."""
+    return _call(OPERATORS["softmax"], (x,), out)
+
+
+def dot(x: Tensor, y: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The dot product of two vectors, as a tensor of their type with no dimensions."""
+    return _call(OPERATORS["dot"], (x, y), out)
+
+
+def topk_gating(logits: Tensor, k: int, renormalize: bool = False) -> tuple[Tensor, Tensor]:
+    """For logits [..., experts]: the k largest of their softmax in fp32, and int32 indices.
+
+    Both are [..., k], largest first. With `renormalize`, each token's weights sum to one.
+    """
+    options = (("k", k if k.__class__ is int else _as_k(k)), ("renormalize", renormalize))
+    return _call_for_pair(OPERATORS["topk_gating"], (logits,), None, options)
+
+
+def cosine_topk(queries: Tensor, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """For queries [..., dim] and vectors [N, dim]: the k least `1 - cosine`, and int32 indices.
+
+    Both are [..., k], nearest first; distances are fp32. A zero vector is at distance 1 from all.
+    """
+    return _call_for_pair(
+        OPERATORS["cosine_topk"],
+        (queries, vectors),
+        None,
+        (("k", k if k.__class__ is int else _as_k(k)),),
+    )
+
+
+def _as_k(k: Any) -> int:
+    try:
+        return operator.index(k)
+    except TypeError:
+        raise TypeError(f"k must be an int, not {k!r}") from None

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from tuner.candidates import is_stale
 from tuner.cli import flags, terminal
 from tuner.database import pruning
 from tuner.database.exchange import winners_of
+from tuner.freshness import is_stale, recheck
 from tuner.reports.tables import formats
 from tuner.reports.tables.filters import Filter
 from tuner.reports.tables.listings import key_fields, row_order
@@ -73,6 +73,7 @@ def bundle(
     with KernelStore(path).in_use():
         is_whole = _built(batches, path, jobs)
         kernels = write_bundle(batches, path, folder)
+    recheck((batch.device, batch.workload, trial) for batch in batches for trial in batch.trials)
     if stale := sum(any(map(is_stale, batch.trials)) for batch in batches):
         terminal.note(f"{stale} winners are stale; `tuner db verify` would check and renew them")
     terminal.note(

@@ -9,7 +9,7 @@ from pathlib import Path
 import tuner
 from tuner.database.building import kernel_names
 from tuner.schedules.device import Device
-from tuner.schedules.identity import package_version
+from tuner.schedules.versions import package_version
 from tuner.search_db import Database, KernelStore, bundles
 from tuner.search_db.records import Batch
 from tuner.stored import readable

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from tuner.candidates import Candidate, is_foreign, is_stale
+from tuner.candidates import Candidate
 from tuner.database.building import kernel_names
 from tuner.database.exchange import batches_of
+from tuner.freshness import has_other_code, is_foreign, is_stale, recheck
 from tuner.reports.tables.formats import Column, Listing, Row
 from tuner.schedules.device import Device
-from tuner.schedules.identity import source_hash
 from tuner.search_db import Database, KernelStore, Trial
 from tuner.search_db.merging import winner_alone
 from tuner.search_db.records import Json
@@ -56,7 +57,9 @@ class _Findings:
 def _survey(path: Path) -> _Findings:
     found = _Findings()
     with with_shipped(path, *(gpu.name for gpu in local_gpus())) as database:
-        for batch in batches_of(database, lambda *keys: True):
+        everything = partial(batches_of, database, lambda *keys: True)
+        recheck((b.device, b.workload, trial) for b in everything() for trial in b.trials)
+        for batch in everything():
             kept, is_here = winner_alone(batch), local_device(batch.device) is not None
             needed = {trial.uid for trial in kept.trials}
             stale = [t.uid for t in batch.trials if t.uid not in needed and _is_spent(t, is_here)]
@@ -82,6 +85,4 @@ def _is_spent(trial: Trial, is_here: bool) -> bool:
     if is_foreign(trial) or not is_stale(trial):
         return False
     candidate = Candidate.of(trial)
-    return (
-        is_here or candidate is None or trial.provenance.source != source_hash(candidate.template)
-    )
+    return is_here or candidate is None or has_other_code(trial)

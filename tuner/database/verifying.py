@@ -9,7 +9,8 @@ from pathlib import Path
 
 from loguru import logger
 
-from tuner.candidates import Candidate, is_foreign, is_stale
+from tuner.candidates import Candidate
+from tuner.freshness import is_foreign, is_stale
 from tuner.measure.measurer import TrialError
 from tuner.measure.results import Built, Timing
 from tuner.ops import Workload
@@ -21,11 +22,12 @@ from tuner.reports.tables.listings import (
     kernel_fields,
     key_fields,
 )
-from tuner.schedules import plain_template
+from tuner.schedules import TEMPLATES, plain_template
 from tuner.schedules.device import Device
+from tuner.schedules.identity import source_hash
 from tuner.schedules.knobs import Config
 from tuner.schedules.toolchain.errors import MachineError, ToolchainError
-from tuner.search.confirmation import confirm, probed, record_race
+from tuner.search.confirmation import confirm, record_race, verified_at_test_shapes
 from tuner.search.history import History
 from tuner.search.session import Session
 from tuner.search_db import DatabaseError, KernelStore, Standing, Status, Winner
@@ -58,6 +60,7 @@ def verify_winner(session: Session, path: Path, workload: Workload) -> Row:
     """Its status is `ok`, `renewed` or one of `BAD`. Only what is stale or wrong is written."""
     with suppress(DatabaseError):  # it may be read-only
         session.database.settle(session.device.to_json(), workload.to_json())
+    session.catch_up(workload)
     history = History(session.database, workload, session.device)
     if (winner := history.winner) is None:
         raise RuntimeError("all its finalists have failed; search again")
@@ -124,13 +127,15 @@ def _checked(session: Session, store: KernelStore, winner: Winner, workload: Wor
         if candidate in check.stored:
             check.wrong[candidate] = error
 
-    check.passed = probed(session, workload, libraries, note)
+    check.passed = verified_at_test_shapes(session, workload, libraries, note)
     return check
 
 
 def _served(store: KernelStore, standing: Standing, todays: str | None) -> Path | None:
-    """A stale trial's kernel gives way to today's build, which the new race will be of."""
-    verified = None if is_stale(standing.trial) else store.find(standing.trial.kernel)
+    """A kernel of other source gives way to today's build, which a new race would be of."""
+    trial = standing.trial
+    is_todays = trial.provenance.source == source_hash(TEMPLATES[trial.template])
+    verified = store.find(trial.kernel) if is_todays and not is_stale(trial) else None
     return verified or store.find(todays)
 
 

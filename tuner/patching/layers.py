@@ -14,13 +14,11 @@ from typing import Any
 
 from torch import nn
 
-from tuner.api.operators import gemm
+from tuner.api.operators import gelu, gemm, layer_norm, rms_norm, swiglu
 from tuner.patching.conditions import PLAIN, is_observed, suits_kernels
 from tuner.patching.formulas import Formula, X, is_call, parts_of, term
 from tuner.patching.forwards import Facts, TunedForward
 from tuner.patching.tracing import Trace, attribute
-from tuner.runtime.elementwise import gelu, swiglu
-from tuner.runtime.reductions import layer_norm, rms_norm
 
 _WEIGHT, _BIAS = term("own", "weight"), term("own", "bias")
 _FORMS = ("silu", "none", "tanh")  # SiLU, or else GELU's approximation

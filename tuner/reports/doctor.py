@@ -10,9 +10,9 @@ from pathlib import Path
 
 from tuner.reports.tables.formats import Column, Listing, Row
 from tuner.schedules.device import find_device, missing_gpu
-from tuner.schedules.identity import package_version
 from tuner.schedules.toolchain import checks, loader, nvrtc
 from tuner.schedules.toolchain.errors import ToolchainError
+from tuner.schedules.versions import package_version
 from tuner.search_db import Database, KernelStore
 from tuner.search_db.schema import MIGRATIONS
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from tuner.candidates import Candidate, is_stale
+from tuner.candidates import Candidate
+from tuner.freshness import is_stale, recheck
 from tuner.ops import Workload, get_operator
 from tuner.reports.roofline import LATENCY_US, Roofline, peaks_of
 from tuner.reports.tables import figures, formats, layout
@@ -52,6 +53,7 @@ def explain(lookup: Lookup, workload: Workload, device: Device) -> tuple[Row, Of
         row |= {"backend": plain.backend, "template": plain.name, "config": {}, "rivals": []}
         row["why"] = _why_missed(lookup, workload, device)
     else:
+        recheck([(offer.winner.device, offer.winner.workload, offer.standing.trial)])
         row |= kernel_fields(offer.standing.trial) | {
             "why": _why(offer, workload, device),
             "tuned_shape": offer.tuned.shape,
@@ -92,8 +94,8 @@ def sources(offer: Offer | None, workload: Workload, device: Device) -> dict[str
     for candidate in filter(None, (Candidate.of(standing.trial) for standing in standings)):
         template, config = candidate.template, candidate.config
         if isinstance(template, GeneratedTemplate) and candidate.accepts(workload, device):
-            module = lower(template, config, workload, device)
-            texts[f"TIR of {candidate}"] = template.trace(config, workload, device).script()
+            tir = template.trace(config, workload, device)
+            texts[f"TIR of {candidate}"], module = tir.script(), lower(template, tir, device)
             if device.target == "cuda":
                 return texts | {"Generated CUDA": module.imports[0].inspect_source("cuda")}
             return texts | {"Generated assembly": module.inspect_source("asm")}
@@ -170,7 +172,7 @@ def _rivals(offer: Offer, workload: Workload, device: Device) -> Iterator[Row]:
             return "our fallback"
         if not candidate.serves(workload, offer.tuned, device):
             return "refuses these sizes"
-        return "less accurate" if candidate.template.is_yardstick(workload) else None
+        return "less accurate" if candidate.template.is_baseline(workload) else None
 
     for rank, standing in enumerate(offer.winner.standings, 1):
         times = {"latency_us": round(standing.latency_us, 3), "noise": round(standing.noise, 4)}

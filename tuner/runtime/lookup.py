@@ -68,11 +68,11 @@ class Lookup:
     def offers(self, workload: Workload, device: Device) -> Iterator[Offer]:
         """In the order that dispatch tries them, whether or not they take the sizes."""
         backends = parse_backends(os.environ.get("TUNER_BACKENDS"), "TUNER_BACKENDS")
-        for relative in (workload, *get_operator(workload.op).kin(workload)):
+        for relative in (workload, *get_operator(workload.op).compatible_workloads(workload)):
             for tuned, winner, is_shipped in self._records(relative, device):
                 for standing in winner.standings:
                     template = TEMPLATES.get(standing.trial.template)
-                    if template is None or template.is_yardstick(workload):
+                    if template is None or template.is_baseline(workload):
                         continue
                     if backends is None or template.backend in backends:
                         yield Offer(tuned, winner, standing, is_shipped)

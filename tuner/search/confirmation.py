@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from loguru import logger
 
-from tuner.candidates import Candidate, is_foreign
+from tuner.candidates import Candidate
+from tuner.freshness import is_foreign
 from tuner.measure.measurer import TrialError
 from tuner.measure.results import Built, Timing
 from tuner.ops import Workload, get_operator
@@ -33,7 +34,7 @@ def confirm(
 ) -> None:
     """Record a confirmation, unless no trial has succeeded.
 
-    A `brief` one keeps only each template's first, since all that it keeps must pass the probes.
+    A `brief` one keeps only each template's first, since all that it keeps is verified further.
     """
     # Read again, for the trials that other processes have added meanwhile.
     history = History(session.database, workload, session.device)
@@ -55,7 +56,7 @@ def confirm(
         timings = dict(zip(built, raced, strict=True))
         if brief:
             timings = {c: timings[c] for c in _firsts(rank(timings, history.incumbents))}
-        probed(session, workload, dict.fromkeys(timings), fail)
+        verified_at_test_shapes(session, workload, dict.fromkeys(timings), fail)
         if not failed.intersection(finalists):
             trials = {candidate: history.fresh[candidate] for candidate in (*finalists, *failed)}
             record_race(session, workload, history, timings, trials, settled)
@@ -72,7 +73,7 @@ def record_race(
 ) -> None:
     """In place of the races in `history`. `trials` has all that took part, ranked or not."""
     ranking = rank(timings, history.incumbents)
-    winner = next((c for c in ranking if not c.template.is_yardstick(workload)), ranking[0])
+    winner = next((c for c in ranking if not c.template.is_baseline(workload)), ranking[0])
     standings = [
         Standing(trials[c], timings[c].latency_us, timings[c].noise)
         for c in dict.fromkeys([winner, *ranking])
@@ -165,38 +166,38 @@ def _beats(challenger: Timing, incumbent: Timing) -> bool:
     return challenger.latency_us * (1 + margin) < incumbent.latency_us
 
 
-def probed(
+def verified_at_test_shapes(
     session: Session,
     workload: Workload,
     libraries: Mapping[Candidate, Path | None],
     on_failure: Callable[[Candidate, TrialError], None],
 ) -> dict[Candidate, Built]:
     """Those that are right at every size they would serve. One without a library is built."""
-    probes = [*get_operator(workload.op).probes(workload), workload]
-    return _verified(session, workload, probes, libraries, on_failure)
+    test_shapes = [*get_operator(workload.op).test_shapes(workload), workload]
+    return _verified(session, workload, test_shapes, libraries, on_failure)
 
 
 def _verified(
     session: Session,
     workload: Workload,
-    probes: Sequence[Workload],
+    test_shapes: Sequence[Workload],
     libraries: Mapping[Candidate, Path | None],
     on_failure: Callable[[Candidate, TrialError], None],
 ) -> dict[Candidate, Built]:
     passed, out, plain = {}, set(), plain_template(workload.op)
-    for probe in probes:
+    for sized in test_shapes:
         for candidate, library in libraries.items():
-            # A yardstick never serves, and torch serves every miss whatever is found here.
-            is_moot = candidate.template.is_yardstick(probe) or candidate.template is plain
-            if candidate in out or (is_moot and probe != workload):
+            # A baseline never serves, and torch serves every miss whatever is found here.
+            is_moot = candidate.template.is_baseline(sized) or candidate.template is plain
+            if candidate in out or (is_moot and sized != workload):
                 continue
-            if not candidate.serves(probe, workload, session.device):
+            if not candidate.serves(sized, workload, session.device):
                 continue
             try:
                 built = Built(candidate, library) if library else session.build(candidate, workload)
-                session.verify(built, probe)
+                session.verify(built, sized)
                 passed[candidate] = built
             except TrialError as error:
-                on_failure(candidate, TrialError(error.status, f"at {probe}: {error}"))
+                on_failure(candidate, TrialError(error.status, f"at {sized}: {error}"))
                 out.add(candidate)
     return {candidate: built for candidate, built in passed.items() if candidate not in out}

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tuner.candidates import Candidate, is_stale
+from tuner.candidates import Candidate
+from tuner.freshness import is_stale
 from tuner.ops import Workload
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import Device

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import tuner
 from tuner.candidates import Candidate
+from tuner.freshness import recheck
 from tuner.measure.measurer import Measurer, TrialError
 from tuner.measure.results import TIMING_METHOD, Built, Timing
 from tuner.ops import Workload
 from tuner.schedules.device import Device
-from tuner.schedules.identity import package_version, source_hash, template_versions
+from tuner.schedules.identity import source_hash
 from tuner.schedules.toolchain.errors import CompileError
+from tuner.schedules.versions import package_version, template_versions
 from tuner.search.model.transfer_cache import Memory
 from tuner.search.settings import Settings
 from tuner.search_db import Database, KernelStore, Provenance, Status, Trial
@@ -26,10 +28,16 @@ class Session:
     device: Device
     settings: Settings
     database: Database
+    store: KernelStore
     pool: CompilePool
     measurer: Measurer
     memory: Memory
     _verified: set[tuple[Built, Workload]] = field(default_factory=set, init=False)
+
+    def catch_up(self, workload: Workload) -> None:
+        """Find out which of a workload's trials an upgrade has left fresh."""
+        keys = self.device.to_json(), workload.to_json()
+        recheck(((*keys, trial) for trial in self.database.trials(*keys)), self.pool)
 
     def build(self, candidate: Candidate, workload: Workload) -> Built:
         """Wait for a candidate's kernel, or raise `TrialError`."""
@@ -65,6 +73,9 @@ class Session:
     def trial(self, candidate: Candidate, workload: Workload, outcome: float | TrialError) -> Trial:
         template = candidate.template
         versions = measuring_versions() | template_versions(template)
+        kernel = candidate.kernel_name(workload, self.device)
+        if code := self.store.code_hash(kernel):
+            versions["code"] = code
         failure = outcome if isinstance(outcome, TrialError) else None
         return Trial(
             backend=template.backend,
@@ -75,7 +86,7 @@ class Session:
             latency_us=None if isinstance(outcome, TrialError) else outcome,
             error=str(failure) if failure else None,
             scratch_bytes=candidate.scratch_bytes(workload, self.device),
-            kernel=candidate.kernel_name(workload, self.device),
+            kernel=kernel,
         )
 
 
@@ -90,7 +101,7 @@ def open_session(
         store.in_use() if path.exists() else nullcontext(),
         start_workers(device, settings, store) as (pool, measurer),
     ):
-        yield Session(device, settings, database, pool, measurer, Memory(database, device))
+        yield Session(device, settings, database, store, pool, measurer, Memory(database, device))
 
 
 @contextmanager

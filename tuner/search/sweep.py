@@ -163,6 +163,7 @@ class _Sweep:
         if time.monotonic() >= self._end + _LOOKING_S:
             return Outcome(workload, Result.OUT_OF_TIME, "the time budget is spent")
         self._session.database.settle(self._session.device.to_json(), workload.to_json())
+        self._session.catch_up(workload)
         trials = Trials(self._session, self._survey(position))
         if not trials.candidates:
             return Outcome(workload, Result.FAILED, "none of the chosen templates takes it")

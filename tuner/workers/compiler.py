@@ -5,23 +5,27 @@ from __future__ import annotations
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from tuner.candidates import Candidate
 from tuner.imports import import_lightly
 from tuner.ops import Workload
 from tuner.schedules.device import Device
+from tuner.schedules.identity import code_hash
 from tuner.schedules.template import GeneratedTemplate
 from tuner.schedules.toolchain import checks, nvrtc
 from tuner.schedules.toolchain.errors import CompileError, MachineError, ToolchainError
 from tuner.schedules.toolchain.scratch import scratch_folder
 from tuner.search_db import KernelStore
 from tuner.search_db.faults import blames_machine
+from tuner.search_db.kernels import with_code_hash
 from tuner.workers.process import Worker
+
+R = TypeVar("R")
 
 _TIMEOUT_S = 300
 # A compiler that can see a GPU opens a context on it, which takes 0.5 GB from the operands.
@@ -45,7 +49,8 @@ def check_toolchain(device: Device) -> None:
 class CompilePool:
     """Builds each kernel once, however many workloads ask for it."""
 
-    def __init__(self, store: KernelStore, jobs: int) -> None:
+    def __init__(self, store: KernelStore | None, jobs: int) -> None:
+        """Without a store, it can only `trace`."""
         self.jobs = jobs
         self._store = store
         self._threads = ThreadPoolExecutor(jobs, "tuner-compile")
@@ -77,13 +82,18 @@ class CompilePool:
         if (known := self._futures.get(name or "")) and not _deserves_another_try(known):
             return known
         future: Future[Path | None] = Future()
+        assert self._store is not None
         found = self._store.find(name)
         if name is None or found:
             future.set_result(found)
             return future
-        future = self._threads.submit(self._build, name, candidate, workload, device)
+        future = self._threads.submit(self._build, self._store, name, candidate, workload, device)
         self._futures[name] = future
         return future
+
+    def trace(self, candidate: Candidate, workload: Workload, device: Device) -> Future[str]:
+        """The hash of a generated kernel's code. Nothing is built."""
+        return self._threads.submit(self._call, _code_hash, candidate, workload, device)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -98,9 +108,22 @@ class CompilePool:
         for worker in list(self._workers):
             worker.signal(number)
 
-    def _build(self, name: str, candidate: Candidate, workload: Workload, device: Device) -> Path:
+    def _build(
+        self,
+        store: KernelStore,
+        name: str,
+        candidate: Candidate,
+        workload: Workload,
+        device: Device,
+    ) -> Path:
         check_toolchain(device)
-        self._store.check_writable()
+        store.check_writable()
+        return store.add(name, self._call(_compile, candidate, workload, device))
+
+    def _call(
+        self, task: Callable[..., R], candidate: Candidate, workload: Workload, device: Device
+    ) -> R:
+        """Run a task in this thread's worker, and tell a config's faults from the machine's."""
         if not hasattr(self._own, "worker"):
             self._own.worker = Worker(_ENVIRONMENT | {"TMPDIR": str(self._temporary)})
             self._workers.append(self._own.worker)
@@ -114,7 +137,7 @@ class CompilePool:
             except RuntimeError as error:
                 raise ToolchainError(f"TVM did not start ({error}); run `tuner doctor`") from error
         try:
-            library = worker.call(_compile, candidate, workload, device, timeout=_TIMEOUT_S)
+            return worker.call(task, candidate, workload, device, timeout=_TIMEOUT_S)
         except ToolchainError:
             raise
         except RuntimeError as error:
@@ -123,7 +146,6 @@ class CompilePool:
             if device.target == "cuda" and "NVRTC" in str(error):
                 worker.call(checks.check_nvrtc, device.arch)
             raise CompileError(str(error)) from error
-        return self._store.add(name, library)
 
 
 def _deserves_another_try(build: Future[Path | None]) -> bool:
@@ -136,8 +158,17 @@ def _import_compiler() -> None:
     import_lightly("tvm.contrib.tvmjs", "torch")  # which TVM would, at the first library's export
 
 
+def _code_hash(candidate: Candidate, workload: Workload, device: Device) -> str:
+    template, config = candidate.template, candidate.config
+    assert isinstance(template, GeneratedTemplate)
+    return code_hash(template, config, template.trace(config, workload, device), device)
+
+
 def _compile(candidate: Candidate, workload: Workload, device: Device) -> bytes:
     from tuner.schedules.toolchain.build import build_library
 
-    assert isinstance(candidate.template, GeneratedTemplate)
-    return build_library(candidate.template, candidate.config, workload, device)
+    template, config = candidate.template, candidate.config
+    assert isinstance(template, GeneratedTemplate)
+    tir = template.trace(config, workload, device)
+    code = code_hash(template, config, tir, device)
+    return with_code_hash(build_library(template, tir, device), code)

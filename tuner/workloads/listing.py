@@ -9,8 +9,7 @@ from dataclasses import replace
 from tuner.ops import OPERATORS, Workload
 from tuner.workloads import flags, tables
 from tuner.workloads.entries import Entry, Request
-from tuner.workloads.models import gguf as gguf_model
-from tuner.workloads.models import layers as models
+from tuner.workloads.models import gguf as gguf_model, layers as models
 
 MOST_WORKLOADS = 50_000
 

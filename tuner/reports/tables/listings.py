@@ -8,7 +8,8 @@ from dataclasses import fields
 from functools import cache
 from typing import Any
 
-from tuner.candidates import Candidate, is_stale
+from tuner.candidates import Candidate
+from tuner.freshness import is_stale, recheck
 from tuner.ops import OPERATORS, Workload, stored_workload
 from tuner.ops.core.workload import format_pairs
 from tuner.ops.weights.sparse.patterns import DENSE
@@ -106,11 +107,17 @@ def add_dense_times(database: Database, rows: Sequence[Row], known: Sequence[Row
 
 
 def _winner_rows(database: Database, match: Match) -> list[Row]:
-    def describe(trial: Trial) -> Row:
-        return kernel_fields(trial) | {"stale": is_stale(trial)}
+    kernels: list[tuple[tuple[Json, Json, Trial], Row]] = []
 
-    rows = []
-    for race in database.summaries(match, GENERATED, describe):
+    def describe(device: Json, workload: Json, trial: Trial) -> Row:
+        kernels.append(((device, workload, trial), kernel_fields(trial)))
+        return kernels[-1][1]
+
+    rows, races = [], database.summaries(match, GENERATED, describe)
+    recheck(stored for stored, _ in kernels)
+    for (_, _, trial), kernel in kernels:
+        kernel["stale"] = is_stale(trial)
+    for race in races:
         row = key_fields(race.device, race.workload)
         row |= figures.fields(_unchecked(row), _device(**race.device), race.our_us, race.theirs)
         row |= race.winner
@@ -135,10 +142,9 @@ def _dense_key(device: str, workload: Json) -> str:
 
 def trial_rows(database: Database, match: Match, top: int) -> list[Row]:
     """For each workload: the `top` trials of each backend, finalists first, then every failure."""
-    rows = []
-    for device, workload, _ in database.trial_counts():
-        if not match(device, workload):
-            continue
+    rows, chosen = [], [(d, w) for d, w, _ in database.trial_counts() if match(d, w)]
+    recheck((*keys, trial) for keys in chosen for trial in database.trials(*keys))
+    for device, workload in chosen:
         standings = [s for w in database.winners(**device, **workload) for s in w.standings]
         ranks = {s.trial.uid: (rank, s.latency_us) for rank, s in enumerate(standings, 1)}
         trials = database.trials(device, workload)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.ops import get_operator
-from tuner.ops.core.dtypes import FLOATS, NARROW, find_dtype
+from tuner.ops.core.dtypes import FLOATS, LOW_PRECISION, find_dtype
 from tuner.ops.gemm.options import BLOCK
 from tuner.ops.weights.ggml.formats import FORMATS, find_format
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
@@ -114,10 +114,10 @@ def _products(
     """The GEMM, and what quantises its x."""
     dtype = find_dtype(scheme.dtype) or scheme.dtype or float_dtype
     options: dict[str, Any] = {**scheme.options, "bias": bias}
-    if dtype in NARROW and not request.dtypes:
+    if dtype in LOW_PRECISION and not request.dtypes:
         options["out_dtype"] = float_dtype
     yield Entry(get_operator("gemm"), shape, dtype, options, scheme.sparsity)
-    if dtype in NARROW:
+    if dtype in LOW_PRECISION:
         layout, rows = request.options.get("x_scale", options.get("x_scale")), shape[::2]
         making: dict[str, Any] = {"scale": layout} if scheme.static or layout == "tensor" else {}
         if layout == "block":

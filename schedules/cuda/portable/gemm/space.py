@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import ClassVar, TypeVar
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.core.dtypes import DTYPES, NARROW
+from tuner.ops.core.dtypes import DTYPES, LOW_PRECISION
 from tuner.ops.gemm.options import mnk, spec_of
 from tuner.schedules.common.gemm import GemmTemplate
 from tuner.schedules.common.tiling import ceil_div, oversized, slowest, tile_features
@@ -93,7 +93,7 @@ class SimtGemm(PortableGemm[SimtConfig]):
     name = "cuda.gemm_simt"
     summary = "fp32, narrow and sparse operands in fp32 or int32, any shape"
     config_type, kernel_function = SimtConfig, "trace_simt"
-    dtypes = ("fp32", *NARROW)
+    dtypes = ("fp32", *LOW_PRECISION)
     unpacks = True
     multiply_adds = 100
     shared_reads = 40
