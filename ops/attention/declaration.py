@@ -103,7 +103,7 @@ class _Task:
 
     def start(self, scale: Any) -> None:
         panels, width, q = self.tiling.panels, self.tiling.width, self.given["q"]
-        self.scaled, self.mixed = (
+        self.scaled, self.acc = (
             self._tile(panels, size, width) for size in (self.dim, self.padded)
         )
         self.largest, self.total = self._tile(panels, width), self._tile(panels, width)
@@ -115,7 +115,7 @@ class _Task:
             return T.cast(T.Select(side == 0, *self._seen(p, i)) - self.first, "int32")
 
         _write("bounds", self.bounds, bound)
-        _write("clear_mixed", self.mixed, lambda *_: T.float32(0))
+        _write("clear_acc", self.acc, lambda *_: T.float32(0))
         _write("clear_total", self.total, lambda *_: T.float32(0))
         _write("clear_largest", self.largest, lambda *_: T.min_value("float32"))
 
@@ -138,7 +138,7 @@ class _Task:
         seen = T.And(self.bounds[p, 0, i] <= key, key < self.bounds[p, 1, i])
         return T.Select(seen, scores[(*within, p, j, i)], T.float32(-math.inf))
 
-    def score(self, step: Any, scores: Any, within: Sequence[Any]) -> None:
+    def multiply_qk(self, step: Any, scores: Any, within: Sequence[Any]) -> None:
         """Fill `scores[*within]` with a tile's, and raise `largest` to them."""
         keys, masked = (
             self._loaded("k", step, self.dim),
@@ -153,7 +153,9 @@ class _Task:
             lambda old, *_: old, T.max,
         )  # fmt: skip
 
-    def mix(self, step: Any, scores: Any, within: Sequence[Any], factors: Any = None) -> None:
+    def multiply_pv(
+        self, step: Any, scores: Any, within: Sequence[Any], factors: Any = None
+    ) -> None:
         """Add a tile's weighted values to `mixed`, which is first multiplied by any `factors`."""
         tiling, masked = self.tiling, partial(self._masked, step, scores, within)
         weights = self._tile(tiling.panels, tiling.tile_keys, tiling.width)
@@ -165,7 +167,7 @@ class _Task:
         count = tiling.tile_keys
         _fold("total", self.total, count, lambda p, i, j: weights[p, j, i], kept)
         values = self._loaded("v", step, self.padded)
-        _fold("mix", self.mixed, count, lambda p, r, i, j: values[j, r] * weights[p, j, i], kept)
+        _fold("pv", self.acc, count, lambda p, r, i, j: values[j, r] * weights[p, j, i], kept)
 
     @contextmanager
     def _each_step(self, name: str) -> Iterator[Any]:
@@ -178,28 +180,28 @@ class _Task:
             scores = self._tile(panels, self.tiling.tile_keys, width)
             before, factors = self._tile(panels, width), self._tile(panels, width)
             _write("before", before, lambda p, i: self.largest[p, i])
-            self.score(step, scores, ())
+            self.multiply_qk(step, scores, ())
             _write("factors", factors, lambda p, i: T.exp(before[p, i] - self.largest[p, i]))
-            self.mix(step, scores, (), factors)
+            self.multiply_pv(step, scores, (), factors)
 
     def full_row(self, scores: Any, worker: Any) -> None:
         with self._each_step("scoring") as step:
             if self.tiling.scope == "global":
-                self.score(step, scores, (worker, step))
+                self.multiply_qk(step, scores, (worker, step))
             else:  # TVM's barriers guard only shared memory: a thread may reread just what it kept
                 tile = self._tile(*map(int, list(scores.shape)[2:]))
-                self.score(step, tile, ())
+                self.multiply_qk(step, tile, ())
                 with _nest("keep", tile.shape) as at:
                     T.buffer_store(scores, tile[tuple(at)], [worker, step, *at])
-        with self._each_step("mixing") as step:
-            self.mix(step, scores, (worker, step))
+        with self._each_step("weighing") as step:
+            self.multiply_pv(step, scores, (worker, step))
 
     def finish(self) -> None:
         """A row that has seen no key is zero."""
         out = self.given["out"]
         with _nest("out", (self.tiling.panels, self.tiling.width, self.dim)) as (p, i, r):
             total = self.total[p, i]
-            value = T.Select(total == 0, T.float32(0), self.mixed[p, r, i] * (1 / total))
+            value = T.Select(total == 0, T.float32(0), self.acc[p, r, i] * (1 / total))
             with T.If(self._row(p, i) < self.group * self.queries), T.Then():
                 T.buffer_store(out, T.cast(value, out.dtype), [*self._place(p, i), r])
 

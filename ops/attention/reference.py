@@ -48,6 +48,6 @@ def attended(
         # A row that sees no key is left unmasked, so that no NaN reaches a gradient.
         hidden = ((places < lows) | (places >= highs)) & (lows < highs)
         weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
-        mixed = (weights.flatten(2, 3) @ v).view(block.shape)
-        blocks.append(mixed.masked_fill(lows >= highs, 0))
+        acc = (weights.flatten(2, 3) @ v).view(block.shape)
+        blocks.append(acc.masked_fill(lows >= highs, 0))
     return torch.cat(blocks, 3).flatten(1, 2)

@@ -202,11 +202,11 @@ def declare(dtype: str, tiling: Tiling, scratch: bool = True) -> tirx.PrimFunc:
         measure("queries", *sides[0])
         measure("vectors", *sides[1])
         if tiling.stores_scores:
-            slab = layout.slab_tiles
-            scores = kept((slab, layout.vector_tiles, tile_n, tile_m), layout.scores_at)
-            with T.serial(T.ceildiv(layout.query_tiles, slab)) as turn, T.sblock("slab"):
-                first = T.axis.opaque(layout.query_tiles, turn * slab, "int64")
-                search(sides, lists, scores, first, T.min(slab, layout.query_tiles - first))
+            chunk = layout.chunk_tiles
+            scores = kept((chunk, layout.vector_tiles, tile_n, tile_m), layout.scores_at)
+            with T.serial(T.ceildiv(layout.query_tiles, chunk)) as turn, T.sblock("slab"):
+                first = T.axis.opaque(layout.query_tiles, turn * chunk, "int64")
+                search(sides, lists, scores, first, T.min(chunk, layout.query_tiles - first))
         else:
             search(sides, lists, None, 0, layout.query_tiles)
         merge(lists, distances, ids)

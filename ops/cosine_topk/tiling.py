@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-_SLAB_SCORES = 1 << 23  # 32 MiB, which stay in the last cache of an H100 or of a server's CPU
+_CHUNK_SCORES = 1 << 23  # 32 MiB, which stay in the last cache of an H100 or of a server's CPU
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Layout:
     query_tiles: Any
     vector_tiles: Any
     part_tiles: Any  # of vectors, in each part
-    slab_tiles: Any  # of queries, whose scores are stored at one time
+    chunk_tiles: Any  # of queries, whose scores are stored at one time
     distances_at: Any  # each query's list for each part
     ids_at: Any
     scores_at: Any
@@ -37,11 +37,11 @@ class Tiling:
         query_tiles = (queries + (self.tile_queries - 1)) // self.tile_queries
         vector_tiles = (vectors + (self.tile_vectors - 1)) // self.tile_vectors
         row_of_tiles = vector_tiles * (self.tile_queries * self.tile_vectors)
-        slab_tiles = -most(-most(_SLAB_SCORES // row_of_tiles, 1), -query_tiles)
+        chunk_tiles = -most(-most(_CHUNK_SCORES // row_of_tiles, 1), -query_tiles)
         distances_at, lists = 2 * (queries + vectors), queries * self.parts * k
         scores_at = (distances_at + 2 * lists + 63) // 64 * 64
         return Layout(
-            query_tiles, vector_tiles, (vector_tiles + (self.parts - 1)) // self.parts, slab_tiles,
+            query_tiles, vector_tiles, (vector_tiles + (self.parts - 1)) // self.parts, chunk_tiles,
             distances_at, distances_at + lists, scores_at,
-            scores_at + slab_tiles * row_of_tiles if self.stores_scores else scores_at,
+            scores_at + chunk_tiles * row_of_tiles if self.stores_scores else scores_at,
         )  # fmt: skip

@@ -31,10 +31,10 @@ def _packed_bits(w: Any, row: Any, column: Any, dtype: str) -> Any:
             return byte(at + 2 * slot) | byte(at + 2 * slot + 1) << 8
         return byte(at + slot) if bits == 8 else byte(at) >> 4 * slot & 15
 
-    both = byte(block.positions_at + row % BLOCK_ROWS * block.position_bytes + window // 2)
-    positions = both >> T.cast(window % 2 * 4, "int32")
-    second = T.Select(positions >> 2 & 3 == lane, value(1), 0)
-    return T.Select(positions & 3 == lane, value(0), second)
+    both = byte(block.metadata_at + row % BLOCK_ROWS * block.metadata_bytes + window // 2)
+    metadata = both >> T.cast(window % 2 * 4, "int32")
+    second = T.Select(metadata >> 2 & 3 == lane, value(1), 0)
+    return T.Select(metadata & 3 == lane, value(0), second)
 
 
 def _element(operand: Any, row: Any, column: Any, dtype: str) -> Any:
@@ -142,11 +142,11 @@ def declare(spec: GemmSpec) -> tirx.PrimFunc:
         w32 = T.sblock_alloc_buffer((n, k), wide)
         sums = T.sblock_alloc_buffer((m, n), wide)
         for i, r in T.grid(m, k):
-            with T.sblock("widen_x"):
+            with T.sblock("dequantize_x"):
                 vi, vr = T.axis.remap("SS", [i, r])
                 x32[vi, vr] = x_value(x, vi, vr, x_scale)
         for j, r in T.grid(n, k):
-            with T.sblock("widen_w"):
+            with T.sblock("dequantize_w"):
                 vj, vr = T.axis.remap("SS", [j, r])
                 w32[vj, vr] = w_value(w, vj, vr, w_scale)
         for i, j, r in T.grid(m, n, k):

@@ -102,8 +102,8 @@ class QuantGemv(QuantOperator):
     def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         import torch
 
-        x, slabs = rounded(inputs[0]).double(), decoded(workload, inputs[1])
-        return (torch.cat([x @ values.double().T for _, values in slabs], 1),)
+        x, chunks = rounded(inputs[0]).double(), decoded(workload, inputs[1])
+        return (torch.cat([x @ values.double().T for _, values in chunks], 1),)
 
     def fill(self, workload: Workload, inputs: Sequence[Tensor], generator: Generator) -> None:
         """Groups of x differ in size, and a few have an outlier that coarsens their rounding."""

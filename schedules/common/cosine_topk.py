@@ -56,7 +56,7 @@ class CosineTemplate(GeneratedTemplate[C]):
 
     def searches(self, layout: Layout, parts: int) -> int:
         """Pairs of a tile of queries and a part that can be selected for at one time."""
-        return int(layout.slab_tiles if self.stores_scores else layout.query_tiles) * parts
+        return int(layout.chunk_tiles if self.stores_scores else layout.query_tiles) * parts
 
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
         return is_contiguous(operand.shape, strides)

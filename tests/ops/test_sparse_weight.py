@@ -100,7 +100,7 @@ def test_pruning_drops_only_the_smallest(dtype, pattern, n, pairs):
 def test_positions_rise_even_in_padding():
     """The tensor cores' result is undefined otherwise."""
     w = tuner.sparsify(drawn(70, 50, "fp8"), "4:6", prune=True)
-    pairs = w.data[..., sparse_format.block_of("fp8").positions_at :].view(torch.uint8)
+    pairs = w.data[..., sparse_format.block_of("fp8").metadata_at :].view(torch.uint8)
     assert all((nibble & 3 < nibble >> 2).all() for nibble in (pairs & 15, pairs >> 4))
 
 

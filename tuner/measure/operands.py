@@ -101,8 +101,8 @@ class Operands:
                 raise WrongResultError(f"wrote to its input {guarded.name}")
         inputs, outputs = self.arguments[: len(self._specs)], self.arguments[len(self._specs) :]
         op = get_operator(self.workload.op)
-        expected = op.excusing_ties(self.workload, inputs, outputs, self._expected)
-        for output, expected in zip(self._outputs, expected, strict=True):
+        references = op.excusing_ties(self.workload, inputs, outputs, self._expected)
+        for output, expected in zip(self._outputs, references, strict=True):
             compare(output.name, output.tensor, expected, tolerance)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tuner.ops.weights.ggml.formats import PANEL, Format, Numbers
 
-_SLAB = 1 << 20  # values that are worked on at a time
+_CHUNK = 1 << 20  # values that are worked on at a time
 
 
 class Fields(NamedTuple):
@@ -23,9 +23,9 @@ class Fields(NamedTuple):
     dmin: Tensor | None = None
 
 
-def slabs(n: int, k: int) -> Iterator[slice]:
+def chunks(n: int, k: int) -> Iterator[slice]:
     """Whole panels of rows, few enough that their unpacked values take little memory."""
-    rows = max(_SLAB // max(k * PANEL, 1), 1) * PANEL
+    rows = max(_CHUNK // max(k * PANEL, 1), 1) * PANEL
     return (slice(first, min(first + rows, n)) for first in range(0, n, rows))
 
 
@@ -129,7 +129,7 @@ def from_panels(format: Format, panels: Tensor, rows: slice, k: int) -> Tensor:
 
 def decoded(format: Format, panels: Tensor, n: int, k: int) -> Iterator[tuple[slice, Tensor]]:
     """A weight's rows in fp32, a slab at a time."""
-    for rows in slabs(n, k):
+    for rows in chunks(n, k):
         yield rows, decode(format, from_panels(format, panels, rows, k)).flatten(1)
 
 
@@ -150,7 +150,7 @@ def draw(format: Format, panels: Tensor, n: int, k: int, generator: torch.Genera
             -1.5 * size, 1.5 * size, generator=generator
         )
 
-    for rows in slabs(n, k):
+    for rows in chunks(n, k):
         shape = rows.stop - rows.start, k // format.size
         codes = numbers(shape, format.codes, format.size)
         assert codes is not None

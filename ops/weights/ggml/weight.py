@@ -52,7 +52,7 @@ class QuantWeight(SavedWeight):
         """ggml's blocks, as uint8 [N, bytes in a row] on the weight's device."""
         (n, k), format = self.shape, FORMATS[self.w_dtype]
         raw = self.data.new_empty((n, k // format.size, format.nbytes), dtype=torch.uint8)
-        for rows in quant_blocks.slabs(n, k):
+        for rows in quant_blocks.chunks(n, k):
             raw[rows] = quant_blocks.from_panels(format, self.data, rows, k)
         return raw.flatten(1)
 
@@ -99,7 +99,7 @@ def _packed(
     format: Format, n: int, k: int, device: torch.device, blocks: Callable[[slice], Tensor]
 ) -> Tensor:
     data = torch.empty(format.panel_shape(n, k), dtype=torch.int32, device=device)
-    for rows in quant_blocks.slabs(n if k else 0, k):
+    for rows in quant_blocks.chunks(n if k else 0, k):
         panels = quant_blocks.to_panels(format, blocks(rows))
         data[rows.start // PANEL :][: len(panels)] = panels
     return data

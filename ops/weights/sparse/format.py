@@ -30,15 +30,15 @@ class Block:
 
     strip_values: int  # in each row of a strip
     strip_bytes: int  # likewise
-    position_bytes: int  # in each row
+    metadata_bytes: int  # in each row
 
     @property
-    def positions_at(self) -> int:
+    def metadata_at(self) -> int:
         return BLOCK_ROWS * STRIPS * self.strip_bytes
 
     @property
     def nbytes(self) -> int:
-        return self.positions_at + BLOCK_ROWS * self.position_bytes
+        return self.metadata_at + BLOCK_ROWS * self.metadata_bytes
 
 
 @cache
@@ -61,9 +61,9 @@ def pack(w: Tensor, dtype: str, pattern: Pattern, prune: bool) -> Tensor:
     rows = _chunk_rows(k)
     for first in range(0, n if k else 0, rows):
         codes = _codes(w[first : first + rows], dtype)
-        values, positions = _claim(codes, dtype, pattern, prune, first)
+        values, metadata = _claim(codes, dtype, pattern, prune, first)
         blocks = packed[first // BLOCK_ROWS : (first + rows) // BLOCK_ROWS]
-        blocks.view(torch.uint8).copy_(_to_blocks(values, positions, dtype, *blocks.shape[:2]))
+        blocks.view(torch.uint8).copy_(_to_blocks(values, metadata, dtype, *blocks.shape[:2]))
     return packed
 
 
@@ -152,9 +152,9 @@ def _claim(
         )
     masks = (kept.int() << lanes).sum(2, dtype=torch.int32)
     slots = _claims(length).to(codes.device)[masks]
-    positions = slots & 3
-    columns = positions.long() + lanes[: length - 2] // 2 * 2
-    return (groups.gather(2, columns) * (slots > 3)).flatten(1), positions.flatten(1)
+    metadata = slots & 3
+    columns = metadata.long() + lanes[: length - 2] // 2 * 2
+    return (groups.gather(2, columns) * (slots > 3)).flatten(1), metadata.flatten(1)
 
 
 @cache
@@ -179,14 +179,14 @@ def _claims(length: int) -> Tensor:
     return torch.cat(slots, 1).to(torch.uint8)
 
 
-def _to_blocks(values: Tensor, positions: Tensor, dtype: str, count: int, steps: int) -> Tensor:
+def _to_blocks(values: Tensor, metadata: Tensor, dtype: str, count: int, steps: int) -> Tensor:
     import torch
     from torch.nn.functional import pad
 
     padding = (0, steps * step_k(dtype) // 2 - values.shape[1], 0, count * BLOCK_ROWS - len(values))
     # Padding too must name two positions in rising order: 0 and 1.
     nibbles = pad(
-        positions[:, 0::2] | (positions[:, 1::2] ^ 1) << 2, (0, padding[1] // 2, *padding[2:])
+        metadata[:, 0::2] | (metadata[:, 1::2] ^ 1) << 2, (0, padding[1] // 2, *padding[2:])
     )
     strips = [
         part.view(count, BLOCK_ROWS, steps, number, -1).permute(0, 2, 3, 1, 4).flatten(2)
@@ -207,7 +207,7 @@ def _windows(blocks: Tensor, dtype: str) -> Tensor:
         rows: Tensor = strips.permute(0, 3, 1, 2, 4).flatten(2).flatten(0, 1)
         return rows.contiguous()
 
-    at = block_of(dtype).positions_at
+    at = block_of(dtype).metadata_at
     values: Tensor = _codes(by_row(blocks[..., :at], STRIPS), dtype).unflatten(1, (-1, 2))
     nibbles = _codes(by_row(blocks[..., at:], 1), "fp4")[..., None]
     lanes = torch.arange(4, dtype=torch.uint8, device=blocks.device)

@@ -24,9 +24,9 @@ def trace(
         sch.unroll(register)
         sch.vectorize(lane)
 
-    for name in ("clear_mixed", "weigh", *["factors"] * (not tiling.full_row)):
+    for name in ("clear_acc", "weigh", *["factors"] * (not tiling.full_row)):
         in_registers(sch.get_loops(sch.get_sblock(name))[-1])
-    for name in ("largest", "total", "multiply", "mix"):
+    for name in ("largest", "total", "multiply", "pv"):
         block, store = sch.get_sblock(name), sch.get_sblock(f"{name}_store")
         tile, *down, row, turn = sch.get_loops(block)
         if down:

@@ -9,7 +9,7 @@ ALL_LANES = 2**32 - 1
 
 
 @T.inline
-def across_lanes(totals: Any, lanes: int, combine: Callable[[Any, Any], Any]) -> None:
+def warp_reduce(totals: Any, lanes: int, combine: Callable[[Any, Any], Any]) -> None:
     """Give each run of `lanes` lanes the combination of its values, with the same bits in each."""
     other = T.alloc_local((1,), totals.dtype)
     for step in T.unroll(lanes.bit_length() - 1):
@@ -22,7 +22,7 @@ def across_lanes(totals: Any, lanes: int, combine: Callable[[Any, Any], Any]) ->
 
 
 @T.meta_class
-class Team:
+class BlockReduce:
     """`threads` of each of `cluster` blocks. All of a block's threads reduce, `times` at most.
 
     A team of fewer than `block_threads` shares its block with others, and has no cluster.
@@ -42,36 +42,36 @@ class Team:
 
     @T.inline
     def reduce(
-        self, totals: Any, turn: int, combine: Any, identity: Any, thread: Any, rank: Any = 0
+        self, totals: Any, phase: int, combine: Any, identity: Any, thread: Any, rank: Any = 0
     ) -> None:
         """Replace up to two `totals` with the whole team's. `turn` counts the calls."""
-        across_lanes(totals, min(self.threads, 32), combine)
+        warp_reduce(totals, min(self.threads, 32), combine)
         if self.threads * self.cluster > 32:
             lane, warp = T.meta_var((thread % 32, thread // 32))
-            self._publish(totals, turn, lane, rank * (self.threads // 32) + warp)
+            self._publish(totals, phase, lane, rank * (self.threads // 32) + warp)
             first = T.meta_var(warp - warp % (self.threads // 32))
             for i in T.unroll(totals.shape[0]):
                 totals[i] = identity
-                for lap in T.unroll(-(-self.warps // 32)):
-                    own = T.meta_var(self.partials[turn, i, first + lap * 32 + lane % self.warps])
+                for it in T.unroll(-(-self.warps // 32)):
+                    own = T.meta_var(self.partials[phase, i, first + it * 32 + lane % self.warps])
                     totals[i] = combine(totals[i], own)
-            across_lanes(totals, min(self.warps, 32), combine)
+            warp_reduce(totals, min(self.warps, 32), combine)
 
     @T.inline
-    def _publish(self, totals: Any, turn: int, lane: Any, at: Any) -> None:
+    def _publish(self, totals: Any, phase: int, lane: Any, at: Any) -> None:
         if self.cluster == 1:
             if lane == 0:
                 for i in T.unroll(totals.shape[0]):
-                    self.partials[turn, i, at] = totals[i]
+                    self.partials[phase, i, at] = totals[i]
             T.cuda.cta_sync()
         else:
-            if turn == 0:
+            if phase == 0:
                 T.ptx.barrier.cluster.wait.aligned()
             if lane < self.cluster:
                 remote = T.local_scalar("uint32")
                 for i in T.unroll(totals.shape[0]):
                     local: T.let = T.cuda.cvta_generic_to_shared(
-                        self.partials.ptr_to([turn, i, at])
+                        self.partials.ptr_to([phase, i, at])
                     )
                     T.ptx.mapa.shared__cluster.u32(remote, local, T.cast(lane, "uint32"))
                     T.ptx.st.shared__cluster.b32(remote, totals[i])

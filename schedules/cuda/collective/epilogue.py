@@ -12,14 +12,14 @@ from tuner.schedules.cuda.ptx.memory import Operands
 class TileVectors:
     """Each lane keeps the values for its own rows of sums; the warp shares the columns'."""
 
-    def __init__(self, io: Operands, sums: Any, transposed: bool, lane: Any) -> None:
+    def __init__(self, io: Operands, acc: Any, transposed: bool, lane: Any) -> None:
         self.io, self.spec, self.lane, self.transposed = io, io.spec, lane, transposed
-        self.out_bytes = io.pipeline.out_bytes
+        self.out_bytes = io.traits.out_bytes
         of_x = ["x_scale"] * io.spec.scales_result("x")
         of_w = ["w_scale"] * io.spec.scales_result("w") + ["bias"] * io.spec.bias
         self.by_row, self.by_column = (of_w, of_x) if transposed else (of_x, of_w)
-        self.rows = T.alloc_local((2, int(sums.shape[0]) * 2), "uint32")
-        self.columns = T.alloc_local((2, -(-int(sums.shape[1]) // 16)), "uint32")
+        self.rows = T.alloc_local((2, int(acc.shape[0]) * 2), "uint32")
+        self.columns = T.alloc_local((2, -(-int(acc.shape[1]) // 16)), "uint32")
 
     def fetch(self, row: Any, column: Any, warp: Any) -> None:
         """For the warpgroup whose part of y starts there."""
@@ -35,7 +35,7 @@ class TileVectors:
                 )
 
     @T.inline
-    def apply(self, words: Any, sums: Any, slab: Any, g: Any) -> None:
+    def apply(self, words: Any, acc: Any, mma_tile: Any, g: Any) -> None:
         """Finish the lane's four sums of one group of eight columns."""
         gathered = T.alloc_local((2,), "uint32")
         for j in T.unroll(2):
@@ -46,9 +46,9 @@ class TileVectors:
                     gathered[at], spread, holder, T.uint32(31), T.uint32(2**32 - 1)
                 )
             for i in T.unroll(2):
-                total = T.meta_var(sums[slab, 4 * g + 2 * i + j])
+                total = T.meta_var(acc[mma_tile, 4 * g + 2 * i + j])
                 arithmetic.finish(
-                    words[2 * i + j], self.spec, total, *self._values(gathered, 2 * slab + i)
+                    words[2 * i + j], self.spec, total, *self._values(gathered, 2 * mma_tile + i)
                 )
 
     def _values(self, gathered: Any, row: Any) -> list[Any]:

@@ -30,26 +30,26 @@ class _Writer:
         self.count, self.boxes, self.maps = count, boxes, maps
         self.slots = pool.alloc((warps // self.team, count, boxes[0].nbytes), "uint8", align=1024)
 
-    def write(self, sums: Any, vectors: TileVectors, row: Any, column: Any, warp: Any) -> None:
+    def write(self, acc: Any, vectors: TileVectors, row: Any, column: Any, warp: Any) -> None:
         """Finish and store the sums of the warpgroup whose part of y starts there.
 
         The fence before a store is slow, so one serves the whole tile if the slots hold it, and
         the next tile starts while the stores drain. Otherwise the slots' halves take turns.
         """
-        pieces = [(slab, box) for slab in range(int(sums.shape[0])) for box in self.boxes]
+        pieces = [(mma_tile, box) for mma_tile in range(int(acc.shape[0])) for box in self.boxes]
         size = self.count if len(pieces) <= self.count else max(self.count // 2, 1)
         halves = min(self.count // size, 2)
         for turn, start in enumerate(range(0, len(pieces), size)):
             batch = list(enumerate(pieces[start : start + size], turn % halves * size))
             tma.wait_stores_read(min(turn, halves - 1))
             self._sync(warp)
-            for slot, (slab, box) in batch:
-                self._stage(sums, slab, vectors, box, warp, slot)
+            for slot, (mma_tile, box) in batch:
+                self._stage(acc, mma_tile, vectors, box, warp, slot)
             T.evaluate(T.ptx.fence.proxy.async_.shared__cta())  # or TMA may read before these land
             self._sync(warp)
             with T.If(warp % self.team * 32 + vectors.lane == 0), T.Then():
-                for slot, (slab, box) in batch:
-                    self._store(slab, box, row, column, warp, slot)
+                for slot, (mma_tile, box) in batch:
+                    self._store(mma_tile, box, row, column, warp, slot)
                 tma.commit_stores()
 
     def finish(self) -> None:
@@ -68,19 +68,19 @@ class _Writer:
         else:
             T.evaluate(T.ptx.bar.sync(T.cast(_BARRIERS + warp // 4, "uint32"), T.uint32(128)))
 
-    def _stage(self, sums: Any, slab: int, vectors: Any, box: Box, warp: Any, slot: int) -> None:
+    def _stage(self, acc: Any, mma_tile: int, vectors: Any, box: Box, warp: Any, slot: int) -> None:
         raise NotImplementedError
 
-    def _store(self, slab: int, box: Box, row: Any, column: Any, warp: Any, slot: int) -> None:
+    def _store(self, mma_tile: int, box: Box, row: Any, column: Any, warp: Any, slot: int) -> None:
         raise NotImplementedError
 
 
 @T.inline
-def _store_halves(sums: Any, slab: int, vectors: Any, group: Any, name: str, to: Any) -> None:
+def _store_halves(acc: Any, mma_tile: int, vectors: Any, group: Any, name: str, to: Any) -> None:
     """Two groups of eight columns, as 16-bit values."""
     words, packed = T.alloc_local((4,), "uint32"), T.alloc_local((4,), "uint32")
     for half in T.unroll(2):
-        vectors.apply(words, sums, slab, group + half)
+        vectors.apply(words, acc, mma_tile, group + half)
         for i in T.unroll(2):
             low, high = T.meta_var((words[2 * i], words[2 * i + 1]))
             arithmetic.round_pair(packed[2 * half + i], low, high, vectors.spec.out_dtype)
@@ -88,41 +88,41 @@ def _store_halves(sums: Any, slab: int, vectors: Any, group: Any, name: str, to:
 
 
 @T.meta_class
-class Writer(_Writer):
+class EpilogueStore(_Writer):
     """Each warp has its own 16 rows of y, so no barrier spans the block."""
 
     team = 1
 
     @T.inline
-    def _stage(self, sums: Any, slab: int, vectors: Any, box: Box, warp: Any, slot: int) -> None:
+    def _stage(self, acc: Any, mma_tile: int, vectors: Any, box: Box, warp: Any, slot: int) -> None:
         lane, group = T.meta_var((vectors.lane, box.first // 8))
         for q in T.unroll(box.width // 32):
             if vectors.out_bytes == 2:
                 to = T.meta_var(
                     self._at(warp, slot, box.width, lane % 16, q * 32 + lane // 16 * 16)
                 )
-                _store_halves(sums, slab, vectors, group + q * 2, "x4", to)
+                _store_halves(acc, mma_tile, vectors, group + q * 2, "x4", to)
             else:
                 words = T.alloc_local((4,), "uint32")
-                vectors.apply(words, sums, slab, group + q)
+                vectors.apply(words, acc, mma_tile, group + q)
                 for i in T.unroll(2):
                     row, byte = T.meta_var((lane // 4 + i * 8, q * 32 + lane % 4 * 8))
                     to = T.meta_var(self._at(warp, slot, box.width, row, byte))
                     T.ptx.st.shared.v2.b32(to, words[2 * i], words[2 * i + 1])
 
-    def _store(self, slab: int, box: Box, row: Any, column: Any, warp: Any, slot: int) -> None:
-        own = row + slab * wgmma.ROWS + warp % 4 * box.rows
+    def _store(self, mma_tile: int, box: Box, row: Any, column: Any, warp: Any, slot: int) -> None:
+        own = row + mma_tile * wgmma.ROWS + warp % 4 * box.rows
         tma.store(self.slots.ptr_to([warp, slot, 0]), self.maps[box.width], own, column + box.first)
 
 
 @T.meta_class
-class TransposedWriter(_Writer):
+class TransposedStore(_Writer):
     """The sums' rows are y's columns, so it takes a warpgroup to fill 128 bytes of a row of y."""
 
     team = 4
 
     @T.inline
-    def _stage(self, sums: Any, slab: int, vectors: Any, box: Box, warp: Any, slot: int) -> None:
+    def _stage(self, acc: Any, mma_tile: int, vectors: Any, box: Box, warp: Any, slot: int) -> None:
         lane, group = T.meta_var((vectors.lane, box.first // 8))
         if vectors.out_bytes == 2:
             for q in T.unroll(box.rows // 16):
@@ -130,11 +130,11 @@ class TransposedWriter(_Writer):
                 to = T.meta_var(
                     self._at(warp, slot, ROW_BYTES, row, warp % 4 * 32 + lane // 8 % 2 * 16)
                 )
-                _store_halves(sums, slab, vectors, group + q * 2, "x4.trans", to)
+                _store_halves(acc, mma_tile, vectors, group + q * 2, "x4.trans", to)
         else:  # two boxes, one below the other
             words = T.alloc_local((4,), "uint32")
             for q in T.unroll(box.rows // 8):
-                vectors.apply(words, sums, slab, group + q)
+                vectors.apply(words, acc, mma_tile, group + q)
                 for s in T.unroll(4):
                     i, j = T.meta_var(wgmma.position(s, lane))
                     row, byte = T.meta_var(
@@ -142,8 +142,8 @@ class TransposedWriter(_Writer):
                     )
                     T.ptx.st.shared.b32(self._at(warp, slot, ROW_BYTES, row, byte), words[s])
 
-    def _store(self, slab: int, box: Box, row: Any, column: Any, warp: Any, slot: int) -> None:
+    def _store(self, mma_tile: int, box: Box, row: Any, column: Any, warp: Any, slot: int) -> None:
         for half in range(box.width // ROW_BYTES):
             source = self.slots.ptr_to([warp // 4, slot, half * box.rows * ROW_BYTES])
-            own = column + slab * wgmma.ROWS + half * 32
+            own = column + mma_tile * wgmma.ROWS + half * 32
             tma.store(source, self.maps[box.width], row + box.first, own)

@@ -4,7 +4,7 @@ from typing import Any
 
 from tvm.script import tirx as T
 
-from tuner.schedules.cuda.sm90.gemm.base import Pipeline
+from tuner.schedules.cuda.sm90.gemm.base import MainloopTraits
 
 _SCALE_ARRIVALS = 32  # the lanes that copy a stage's block scales
 _TURNS = 4  # the first of two named barriers
@@ -19,17 +19,17 @@ def wait(barrier: Any, phase: Any) -> None:
 
 
 @T.meta_class
-class Ring:
+class Pipeline:
     """A `full` and an `empty` barrier for each stage, and this thread's position among them."""
 
     def __init__(
-        self, pool: Any, stages: int, pipeline: Pipeline, consumer_warps: int, cluster: int = 1
+        self, pool: Any, stages: int, traits: MainloopTraits, consumer_warps: int, cluster: int = 1
     ) -> None:
         self.stages, self.cluster = stages, cluster
-        self.lanes_read = pipeline.blocked or pipeline.widens  # a stage, and not only wgmma
+        self.lanes_read = traits.blocked or traits.dequantizes  # a stage, and not only wgmma
         # A wgmma is a whole warpgroup's, so its four warps can divide the peers between them.
         self.team = 1 if self.lanes_read or cluster == 1 else 4
-        self.fills = 1 + _SCALE_ARRIVALS * pipeline.blocked
+        self.fills = 1 + _SCALE_ARRIVALS * traits.blocked
         self.releases = consumer_warps * cluster // self.team
         self.full = pool.alloc((stages,), "uint64", align=8)
         self.empty = pool.alloc((stages,), "uint64", align=8)
@@ -107,7 +107,7 @@ class Ring:
                 T.ptx.mbarrier.arrive.shared__cluster.b64(remote)
 
 
-class Turns:
+class OrderedBarrier:
     """Makes two warpgroups start their batches in turn, if it is `needed`.
 
     Left alone they fall into step, and then both add up their sums while neither multiplies.

@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm.script import tirx as T
 
-from tuner.schedules.cuda.ptx.tma import Share
+from tuner.schedules.cuda.ptx.tma import Multicast
 from tuner.schedules.cuda.sm90.gemm.persistent.config import HopperGemmConfig
 
 
@@ -38,20 +38,20 @@ class TileScheduler:
         """Clusters in the grid."""
         return T.min(self.tiles, self.slots)
 
-    def x_share(self, rank: Any) -> Share:
+    def x_multicast(self, rank: Any) -> Multicast:
         """Between the blocks whose tiles have the same rows as this one's."""
         down, across = self.config.cluster_m, self.config.cluster_n
         mask = sum(1 << j * down for j in range(across)) << rank % down
-        return Share(across, rank // down, mask) if across > 1 else Share()
+        return Multicast(across, rank // down, mask) if across > 1 else Multicast()
 
-    def w_share(self, rank: Any) -> Share:
+    def w_multicast(self, rank: Any) -> Multicast:
         down = self.config.cluster_m
         mask = ((1 << down) - 1) << rank // down * down
-        return Share(down, rank % down, mask) if down > 1 else Share()
+        return Multicast(down, rank % down, mask) if down > 1 else Multicast()
 
 
 @T.meta_class
-class Walk:
+class WorkTile:
     """A thread's way through its block's tiles. It avoids divisions, in which tensor cores idle."""
 
     def __init__(self, grid: TileScheduler, rank: Any) -> None:
@@ -64,7 +64,7 @@ class Walk:
         self.band = 0
 
     @T.inline
-    def reach(self, tile: Any) -> None:
+    def seek(self, tile: Any) -> None:
         """Set `row` and `column` to the first of the block's part of this tile, or a later one."""
         grid, config = T.meta_var((self.grid, self.grid.config))
         while tile - self.band * config.group * grid.columns >= config.group * grid.columns:

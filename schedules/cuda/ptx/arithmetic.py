@@ -19,7 +19,7 @@ PTX_TYPES = {
 }
 
 
-def sum_type(spec: GemmSpec) -> str:
+def acc_type(spec: GemmSpec) -> str:
     """Of the registers that hold sums. TVM's bindings take int32 sums as uint32."""
     return "uint32" if spec.whole_sums else "float32"
 
@@ -36,7 +36,7 @@ def fetch(bits: Any, vector: Any, index: Any) -> None:
     T.ptx[f"ld.global.b{vector.dtype.bits}"](bits, at)
 
 
-def widened(bits: Any, dtype: str) -> Any:
+def to_float(bits: Any, dtype: str) -> Any:
     """The fp32 value of what `fetch` has loaded."""
     if dtype == "fp32":
         return T.reinterpret("float32", bits)
@@ -68,11 +68,11 @@ def finish(word: Any, spec: GemmSpec, total: Any, x_scale: Any, w_scale: Any, bi
         if spec.dtype == "fp4":
             value *= T.float32(0.25)  # both operands were doubled
         if spec.scales_result("x"):
-            value *= widened(x_scale, "fp32")
+            value *= to_float(x_scale, "fp32")
         if spec.scales_result("w"):
-            value *= widened(w_scale, "fp32")
+            value *= to_float(w_scale, "fp32")
         if spec.bias:
-            value += widened(bias, spec.bias_dtype)
+            value += to_float(bias, spec.bias_dtype)
         value = activate(value, spec.activation, sigmoid)
         # Seeing only its bits used, NVVM would copy a sum to an integer while wgmma writes it.
         T.ptx.mov.f32(value, value)
@@ -82,4 +82,4 @@ def finish(word: Any, spec: GemmSpec, total: Any, x_scale: Any, w_scale: Any, bi
 @T.inline
 def round_pair(packed: Any, low: Any, high: Any, dtype: str) -> None:
     """Round two of `finish`'s words into the halves of a uint32."""
-    T.ptx[f"cvt.rn.{PTX_TYPES[dtype]}x2.f32"](packed, widened(high, "fp32"), widened(low, "fp32"))
+    T.ptx[f"cvt.rn.{PTX_TYPES[dtype]}x2.f32"](packed, to_float(high, "fp32"), to_float(low, "fp32"))

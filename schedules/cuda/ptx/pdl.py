@@ -28,13 +28,13 @@ def launched(kernel: tirx.PrimFunc, early_start: bool) -> tirx.PrimFunc:
 
 
 @T.inline
-def wait_for_previous() -> None:
+def wait() -> None:
     """Every thread calls this."""
     T.ptx.griddepcontrol.wait()
 
 
 @T.inline
-def let_next_start() -> None:
+def launch_dependents() -> None:
     """One thread of each block is enough. It belongs after the block's last load has started.
 
     The next kernel's prefetches then fill the gap in which memory would idle. Any earlier, they
@@ -44,8 +44,8 @@ def let_next_start() -> None:
 
 
 @T.inline
-def take_over(early_start: bool) -> None:
+def wait_and_launch_dependents(early_start: bool) -> None:
     """Both at once, for a kernel whose successor prefetches nothing."""
     if early_start:
-        wait_for_previous()
-        let_next_start()
+        wait()
+        launch_dependents()

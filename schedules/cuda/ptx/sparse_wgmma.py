@@ -16,14 +16,14 @@ def _sparse(family: str, source: str) -> InstructionEntry:
     action, sync, aligned, shape, *types = dense.slots
     k = 32 if family.endswith("16") else 64
     shape = replace(shape, choices=tuple(f"m64n{n}k{k}" for n in range(8, 257, 8)))
-    sums, a, b, *rest = dense.operands
-    positions = OperandSlot("sp_meta", dtype="u32")
+    acc, a, b, *rest = dense.operands
+    metadata = OperandSlot("sp_meta", dtype="u32")
     selector = OperandSlot("sp_sel", kind="imm", choices=("0", "1"))
     return replace(
         dense,
         name=f"{dense.name}_sparse",
         slots=(action, ModifierSlot("sp", ("sp",)), sync, aligned, shape, *types),
-        operands=(sums, a, b, positions, selector, *rest),
+        operands=(acc, a, b, metadata, selector, *rest),
     )
 
 
@@ -37,18 +37,18 @@ _PTX = PTXNamespace(_ENTRIES)
 
 
 def multiply(
-    sums: Any, slab: int, a: list[Any], b: Any, positions: Any, half: int, ptx_type: str, add: Any
+    acc: Any, mma_tile: int, a: list[Any], b: Any, metadata: Any, half: int, ptx_type: str, add: Any
 ) -> None:
     """As `wgmma.multiply`, for 64 bytes of each row of b. `a` is a descriptor or four registers.
 
     A 16-bit type's word of positions serves two instructions, and `half` says which this is.
     """
-    _, k, sum_type, flags = wgmma.FORMS[ptx_type]
-    count = int(sums.shape[1])
-    name = f"wgmma.mma_async.sp.sync.aligned.m64n{2 * count}k{2 * k}.{sum_type}"
+    _, k, acc_type, flags = wgmma.FORMS[ptx_type]
+    count = int(acc.shape[1])
+    name = f"wgmma.mma_async.sp.sync.aligned.m64n{2 * count}k{2 * k}.{acc_type}"
     T.evaluate(
         _PTX[f"{name}.{ptx_type}.{ptx_type}"](
-            *[sums[slab, j] for j in range(count)], *a, b, positions, half * (k == 16), add,
+            *[acc[mma_tile, j] for j in range(count)], *a, b, metadata, half * (k == 16), add,
             *flags[: 4 if len(a) == 1 else 3],
         )
     )  # fmt: skip

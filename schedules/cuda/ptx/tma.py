@@ -17,7 +17,7 @@ _STORE = "cp.async.bulk.tensor.2d.global.shared::cta.tile.bulk_group"
 
 
 @dataclass(frozen=True)
-class Share:
+class Multicast:
     """`count` blocks each load a part of a tile, and multicast it to all those in `mask`."""
 
     count: int = 1

@@ -24,7 +24,7 @@ def load(words: Any, at: Any, source: Any, inside: Any) -> None:
 def value(words: Any, at: Any, lane: Any, dtype: str) -> Any:
     per_word = lanes(dtype) // 4
     bits = words[at, lane // per_word] >> T.cast(lane % per_word * 16, "uint32")
-    return arithmetic.widened(bits, dtype)
+    return arithmetic.to_float(bits, dtype)
 
 
 @T.inline

@@ -42,9 +42,9 @@ def describe(descriptor: Any, tile: Any) -> None:
 
 
 @T.inline
-def describe_strips(descriptor: Any, slab: Any) -> None:
+def describe_strips(descriptor: Any, mma_tile: Any) -> None:
     """Of 64 rows in strips of 16 bytes, with no swizzle: 8 rows of a strip lie together."""
-    T.cuda.wgmma.encode_matrix_descriptor(T.address_of(descriptor), slab, ROWS, 8, 0)
+    T.cuda.wgmma.encode_matrix_descriptor(T.address_of(descriptor), mma_tile, ROWS, 8, 0)
 
 
 def advanced(descriptor: Any, nbytes: Any) -> Any:
@@ -53,12 +53,12 @@ def advanced(descriptor: Any, nbytes: Any) -> Any:
 
 
 @T.inline
-def multiply(sums: Any, slab: Any, a: Any, b: Any, ptx_type: str, add: Any) -> None:
+def multiply(acc: Any, mma_tile: Any, a: Any, b: Any, ptx_type: str, add: Any) -> None:
     """Start `sums[slab] += a @ b.T` for one step of K. Unless `add`, the sums are overwritten."""
-    ptx, k, sum_type, flags = T.meta_var(FORMS[ptx_type])
-    count = T.meta_var(int(sums.shape[1]))
-    ptx[f"wgmma.mma_async.sync.aligned.m{ROWS}n{2 * count}k{k}.{sum_type}.{ptx_type}.{ptx_type}"](
-        *[sums[slab, j] for j in range(count)], a, b, add, *flags
+    ptx, k, acc_type, flags = T.meta_var(FORMS[ptx_type])
+    count = T.meta_var(int(acc.shape[1]))
+    ptx[f"wgmma.mma_async.sync.aligned.m{ROWS}n{2 * count}k{k}.{acc_type}.{ptx_type}.{ptx_type}"](
+        *[acc[mma_tile, j] for j in range(count)], a, b, add, *flags
     )
 
 

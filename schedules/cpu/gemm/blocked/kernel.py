@@ -19,8 +19,8 @@ def trace(config: CpuGemmConfig, workload: Workload, device: Device) -> tirx.Pri
 
     # Padding while packing keeps every bounds check out of the register tile.
     sch.pad_einsum(product, [*config.tile(device), config.tile_k])
-    sch.compute_inline(sch.get_sblock("widen_x"))
-    sch.compute_inline(sch.get_sblock("widen_w"))
+    sch.compute_inline(sch.get_sblock("dequantize_x"))
+    sch.compute_inline(sch.get_sblock("dequantize_w"))
     sch.compute_inline(sch.get_consumers(product)[0])
     pack_x, pack_w = sch.get_sblock("x32_pad"), sch.get_sblock("w32_pad")
     pack_rows, pack_vectors = (pack_x, pack_w) if along_n else (pack_w, pack_x)

@@ -41,8 +41,8 @@ def trace(config: CpuGemvConfig, workload: Workload, device: Device) -> tirx.Pri
     lanes = vector_lanes(device)
     span = config.vectors * lanes
     sch.pad_einsum(product, [config.tile_m, config.tile_n, span])
-    sch.compute_inline(sch.get_sblock("widen_x"))
-    sch.compute_inline(sch.get_sblock("widen_w"))
+    sch.compute_inline(sch.get_sblock("dequantize_x"))
+    sch.compute_inline(sch.get_sblock("dequantize_w"))
     if config.tile_m * config.tile_n > 1:  # the sums are padded too
         sch.compute_inline(sch.get_consumers(product)[0])
 

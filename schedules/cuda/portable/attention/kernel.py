@@ -20,13 +20,13 @@ def trace(
     )
     sch.bind(sch.get_loops(sch.get_sblock("worker"))[0], "blockIdx.x")
     written = [
-        "queries", "bounds", "clear_mixed", "clear_total", "clear_largest", "load_k",
+        "queries", "bounds", "clear_acc", "clear_total", "clear_largest", "load_k",
         "weigh", "load_v", "out", *(["keep"] if tiling.full_row else ["before", "factors"]),
         *["pad"] * (workload.shape["dim"] % tiling.tile_dim > 0),
     ]  # fmt: skip
     for block in map(sch.get_sblock, written):
         spread(sch, sch.fuse(*sch.get_loops(block)), threads)
-    for name in ("largest", "total", "multiply", "mix"):
+    for name in ("largest", "total", "multiply", "pv"):
         block = sch.get_sblock(name)
         *shared, row, turn = sch.get_loops(block)
         if len(shared) == 2:

@@ -25,7 +25,7 @@ def trace_wmma(config: WmmaConfig, workload: Workload, device: Device) -> tirx.P
     """Each warp multiplies 16x16 fragments; the sums leave through shared memory."""
     dtype = DTYPES[workload.dtype]
     intrinsics = wmma.intrinsics(dtype.long_name)
-    sch, product, loads = _pad(config, workload, widened=False)
+    sch, product, loads = _pad(config, workload, dequantized=False)
     warps_m, warps_n = config.tile_m // config.warp_m, config.tile_n // config.warp_n
     axes = (("threadIdx.y", warps_m * warps_n), ("threadIdx.x", 32))
 
@@ -84,7 +84,7 @@ def trace_wmma(config: WmmaConfig, workload: Workload, device: Device) -> tirx.P
 
 def trace_simt(config: SimtConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     """Each thread sums a small tile in registers, one outer product for each step of K."""
-    sch, product, loads = _pad(config, workload, widened=True)
+    sch, product, loads = _pad(config, workload, dequantized=True)
     threads_m, threads_n = config.tile_m // config.thread_m, config.tile_n // config.thread_n
 
     i, j, r = sch.get_loops(product)
@@ -114,7 +114,7 @@ def trace_simt(config: SimtConfig, workload: Workload, device: Device) -> tirx.P
 
 
 def _pad(
-    config: BlockTile, workload: Workload, widened: bool
+    config: BlockTile, workload: Workload, dequantized: bool
 ) -> tuple[s_tir.Schedule, Any, list[Any]]:
     """The product on whole tiles, and the two blocks that zero-pad x and w into shared memory.
 
@@ -123,14 +123,14 @@ def _pad(
     sch = s_tir.Schedule(get_operator(workload.op).declare(workload))
     product = sch.get_sblock("product")
     tile = [config.tile_m, config.tile_n, config.tile_k]
-    if widened:
+    if dequantized:
         sch.pad_einsum(product, tile)
-    sch.compute_inline(sch.get_sblock("widen_x"))
-    sch.compute_inline(sch.get_sblock("widen_w"))
-    if not widened:
+    sch.compute_inline(sch.get_sblock("dequantize_x"))
+    sch.compute_inline(sch.get_sblock("dequantize_w"))
+    if not dequantized:
         sch.pad_einsum(product, tile)
     sch.compute_inline(sch.get_consumers(product)[0])
-    loads = [sch.get_sblock(f"{name}{'32' * widened}_pad") for name in "xw"]
+    loads = [sch.get_sblock(f"{name}{'32' * dequantized}_pad") for name in "xw"]
     for load in loads:
         sch.set_scope(load, 0, wmma.SHARED)
     return sch, product, loads

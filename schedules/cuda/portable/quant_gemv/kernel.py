@@ -46,10 +46,10 @@ def trace(config: PortableQuantConfig, workload: Workload, device: Device) -> ti
     i, panel, lane, step, place = sch.get_loops(product)
     i_tile, i = sch.split(i, [None, config.tile_m])
     task, panel = sch.split(panel, [None, config.panels])
-    trip, turn = sch.split(step, [None, config.split_k])
-    sch.reorder(task, i_tile, turn, lane, trip, place, panel, i)
+    k_tile, turn = sch.split(step, [None, config.split_k])
+    sch.reorder(task, i_tile, turn, lane, k_tile, place, panel, i)
     partial = sch.rfactor(turn, 0)
-    _, i_tile, turn, lane, trip, place, panel, i = sch.get_loops(partial)
+    _, i_tile, turn, lane, k_tile, place, panel, i = sch.get_loops(partial)
     sch.reverse_compute_at(product, i_tile, preserve_unit_loops=True)
     sch.reverse_compute_at(store, i_tile, preserve_unit_loops=True)
     sch.set_scope(partial, 0, "shared")
@@ -69,7 +69,7 @@ def trace(config: PortableQuantConfig, workload: Workload, device: Device) -> ti
     sch.bind(sch.fuse(turn, lane), "threadIdx.x")
     sch.bind(sch.fuse(*sch.get_loops(partial)[:2]), "blockIdx.x")
     _round_x(sch)
-    sch.decompose_reduction(partial, trip)
+    sch.decompose_reduction(partial, k_tile)
     return sch.mod["main"]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import tvm_ffi
 from tvm.script import tirx as T
 
-from tuner.schedules.cuda.collective.block_reduce import ALL_LANES, across_lanes
+from tuner.schedules.cuda.collective.block_reduce import ALL_LANES, warp_reduce
 from tuner.schedules.cuda.ptx import arithmetic, pdl, vectors
 from tuner.schedules.cuda.ptx.memory import View, address
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
@@ -41,7 +41,7 @@ def _inverse(total: Any) -> Any:
 
 
 @T.inline
-def _write_row(io: Problem, softmax: Softmax, sums: Any, half: Any, row: Any, inside: Any) -> None:
+def _write_row(io: Problem, softmax: Softmax, acc: Any, half: Any, row: Any, inside: Any) -> None:
     """Neighbouring lanes swap a pair, so that each store fills whole sectors of 32 bytes."""
     inverse: T.float32 = _inverse(softmax.totals[half])
     odd = T.meta_var(softmax.thread % 2 == 1)
@@ -50,9 +50,7 @@ def _write_row(io: Problem, softmax: Softmax, sums: Any, half: Any, row: Any, in
     pairs, other = T.alloc_local((2,), "uint32"), T.alloc_local((1,), "uint32")
     for at in T.unroll(-(-io.heads.dim // 16)):
         for i in T.unroll(2):
-            values = T.meta_var(
-                [sums[0, 8 * at + 4 * i + 2 * half + j] * inverse for j in range(2)]
-            )
+            values = T.meta_var([acc[0, 8 * at + 4 * i + 2 * half + j] * inverse for j in range(2)])
             arithmetic.round_pair(pairs[i], *[T.reinterpret("uint32", v) for v in values], io.dtype)
         spare = T.meta_var(T.Select(odd, pairs[0], pairs[1]))
         T.ptx.shfl_sync.bfly.b32(other[0], spare, T.uint32(1), T.uint32(31), T.uint32(ALL_LANES))
@@ -64,23 +62,21 @@ def _write_row(io: Problem, softmax: Softmax, sums: Any, half: Any, row: Any, in
 
 
 @T.inline
-def _write_part(
-    io: Problem, task: Task, softmax: Softmax, sums: Any, half: Any, place: Any
-) -> None:
+def _write_part(io: Problem, task: Task, softmax: Softmax, acc: Any, half: Any, place: Any) -> None:
     rows, states = T.meta_var(_parts(io))
     row: T.int32 = (place[0] * io.head_count + place[1]) * io.queries + place[2]
     part: T.int32 = row * io.config.splits + task.split
     for at in T.unroll(io.heads.dim // 8):
         to = T.meta_var(address(rows, part, 8 * at + softmax.thread % 4 * 2))
-        T.ptx["st.global.v2.f32"](to, sums[0, 4 * at + 2 * half], sums[0, 4 * at + 2 * half + 1])
+        T.ptx["st.global.v2.f32"](to, acc[0, 4 * at + 2 * half], acc[0, 4 * at + 2 * half + 1])
     if softmax.thread % 4 == 0:
         state = T.meta_var((softmax.largest[half], softmax.totals[half]))
         T.ptx["st.global.v2.f32"](address(states, part, 0), *state)
 
 
 @T.inline
-def write(io: Problem, task: Task, softmax: Softmax, sums: Any) -> None:
-    across_lanes(softmax.totals, 4, operator.add)
+def write(io: Problem, task: Task, softmax: Softmax, acc: Any) -> None:
+    warp_reduce(softmax.totals, 4, operator.add)
     for half in T.unroll(2):
         member: T.int32 = softmax.row(half) // io.heads.packed
         place = T.meta_var(
@@ -89,54 +85,56 @@ def write(io: Problem, task: Task, softmax: Softmax, sums: Any) -> None:
         inside = T.meta_var(T.And(member < io.tile_queries, task.query + member < io.queries))
         if io.config.splits > 1:
             if inside:
-                _write_part(io, task, softmax, sums, half, place)
+                _write_part(io, task, softmax, acc, half, place)
         else:
-            _write_row(io, softmax, sums, half, _row_address(io, *place), inside)
+            _write_row(io, softmax, acc, half, _row_address(io, *place), inside)
 
 
 @T.inline
-def merge(io: Problem, scale: Any) -> None:
+def combine(io: Problem, scale: Any) -> None:
     """A launch of its own. A team of lanes adds up eight columns of a row, in a fixed order."""
-    splits, octets = T.meta_var((io.config.splits, io.heads.dim // 8))
-    team = T.meta_var(1 << (-(-splits // _PARTS) - 1).bit_length())
-    count, rows = T.meta_var((-(-splits // team), io.batch * io.head_count * io.queries))
+    splits, groups8 = T.meta_var((io.config.splits, io.heads.dim // 8))
+    row_lanes = T.meta_var(1 << (-(-splits // _PARTS) - 1).bit_length())
+    count, rows = T.meta_var((-(-splits // row_lanes), io.batch * io.head_count * io.queries))
     with T.attr({"tirx.device_entry": True}):
-        block = T.cta_id([T.truncdiv(rows * octets * team - 1, _THREADS) + 1])
+        block = T.cta_id([T.truncdiv(rows * groups8 * row_lanes - 1, _THREADS) + 1])
         thread = T.thread_id([_THREADS])
-        index: T.int32 = (block * _THREADS + thread) // team
-        row: T.int32 = T.min(index // octets, rows - 1)
+        index: T.int32 = (block * _THREADS + thread) // row_lanes
+        row: T.int32 = T.min(index // groups8, rows - 1)
         words = T.alloc_local((2 * count, 4), "uint32")
         states = T.alloc_local((count, 2), "float32")
-        largest, sums = T.alloc_local((1,), "float32"), T.alloc_local((9,), "float32")
-        pdl.take_over(io.config.early_start)
+        largest, acc = T.alloc_local((1,), "float32"), T.alloc_local((9,), "float32")
+        pdl.wait_and_launch_dependents(io.config.early_start)
         largest[0] = T.min_value("float32")
         for i in T.unroll(count):
-            split = T.meta_var(i * team + thread % team)
+            split = T.meta_var(i * row_lanes + thread % row_lanes)
             part = T.meta_var(row * splits + T.min(split, splits - 1))
             T.ptx["ld.global.v2.f32"](states[i, 0], states[i, 1], address(_parts(io)[1], part, 0))
             for j in T.unroll(2):
-                source = T.meta_var(address(_parts(io)[0], part, index % octets * 8 + 4 * j))
+                source = T.meta_var(address(_parts(io)[0], part, index % groups8 * 8 + 4 * j))
                 vectors.load(words, 2 * i + j, source, split < splits)
         for i in T.unroll(count):
             largest[0] = T.max(largest[0], states[i, 0])
-        across_lanes(largest, team, T.max)
+        warp_reduce(largest, row_lanes, T.max)
         for j in T.unroll(9):  # the last is the total
-            sums[j] = T.float32(0)
+            acc[j] = T.float32(0)
         for i in T.unroll(count):
             factor: T.float32 = power_of_two((states[i, 0] - largest[0]) * rate_of(scale))
-            sums[8] += T.Select(i * team + thread % team < splits, factor * states[i, 1], 0.0)
+            acc[8] += T.Select(
+                i * row_lanes + thread % row_lanes < splits, factor * states[i, 1], 0.0
+            )
             for j in T.unroll(8):
-                sums[j] += factor * vectors.value(words, 2 * i + j // 4, j % 4, "fp32")
-        across_lanes(sums, team, operator.add)
-        sums[8] = _inverse(sums[8])
+                acc[j] += factor * vectors.value(words, 2 * i + j // 4, j % 4, "fp32")
+        warp_reduce(acc, row_lanes, operator.add)
+        acc[8] = _inverse(acc[8])
         for j in T.unroll(8):
-            sums[j] *= sums[8]
-        vectors.pack(words, 0, sums, io.dtype)
-        if thread % team == 0 and index // octets < rows:
+            acc[j] *= acc[8]
+        vectors.pack(words, 0, acc, io.dtype)
+        if thread % row_lanes == 0 and index // groups8 < rows:
             head: T.int32 = T.truncdiv(row, io.queries)
             batch: T.int32 = T.truncdiv(head, io.head_count)
             start = T.meta_var(
                 _row_address(io, batch, head - batch * io.head_count, row - head * io.queries)
             )
-            to = T.meta_var(T.reinterpret("handle", start + T.cast(index % octets * 16, "int64")))
+            to = T.meta_var(T.reinterpret("handle", start + T.cast(index % groups8 * 16, "int64")))
             vectors.store(to, words, 0)

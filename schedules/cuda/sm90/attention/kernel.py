@@ -22,15 +22,15 @@ def trace(
     config: HopperAttentionConfig, workload: Workload, device: Device, full_row: bool
 ) -> tirx.PrimFunc:
     io, consumers = Problem(config, workload, device.units), config.consumers
-    sums_count, quads = io.heads.strips * STRIP // 2, config.tile_keys // 8
+    acc_count, quads = io.heads.strips * STRIP // 2, config.tile_keys // 8
 
     @T.inline
     def produce(tiles: Tiles, maps: Any, block: Any) -> None:
         q_map, k_map, v_map = T.meta_var(maps)
         policy = T.meta_var(evict_first() if config.evict_kv else None)
         task = Task(io)
-        for turn in T.serial(io.rounds(block), unroll=False):
-            task.reach(block, turn)
+        for iteration in T.serial(io.rounds(block), unroll=False):
+            task.seek(block, iteration)
             tiles.load(k_map, task, 0, policy)
             tiles.load_q(q_map, task)
             for step in T.serial(1, task.steps, unroll=False):
@@ -40,7 +40,7 @@ def trace(
             for step in T.serial(0 if full_row else task.steps - 1, task.steps, unroll=False):
                 tiles.load(v_map, task, step, policy)
         if config.early_start:
-            pdl.let_next_start()
+            pdl.launch_dependents()
 
     @T.inline
     def take_turn(thread: Any) -> None:
@@ -54,59 +54,61 @@ def trace(
             T.ptx.bar.arrive(T.cast(_TURNS + following, "uint32"), T.uint32(256))
 
     @T.inline
-    def score(tiles: Tiles, softmax: Softmax, thread: Any) -> None:
+    def compute_scores(tiles: Tiles, softmax: Softmax, thread: Any) -> None:
         """A tile's scores, with nothing else in flight."""
-        tiles.ring.wait_full()
+        tiles.pipeline.wait_full()
         take_turn(thread)
-        tiles.multiply(softmax.scores, thread // 128)
+        tiles.multiply_qk(softmax.scores, thread // 128)
         give_turn(thread)
         wgmma.wait(0)
-        tiles.ring.release(tiles.ring.stage, thread)
-        tiles.ring.advance()
+        tiles.pipeline.release(tiles.pipeline.stage, thread)
+        tiles.pipeline.advance()
 
     @T.inline
-    def mix(tiles: Tiles, task: Task, step: Any, softmax: Softmax, sums: Any, thread: Any) -> None:
+    def multiply_pv(
+        tiles: Tiles, task: Task, step: Any, softmax: Softmax, acc: Any, thread: Any
+    ) -> None:
         """A tile's weighted values, likewise."""
-        tiles.ring.wait_full()
+        tiles.pipeline.wait_full()
         tiles.clear_padding(task, step, thread)
-        tiles.mix(sums, softmax.weights)
+        tiles.multiply_pv(acc, softmax.weights)
         wgmma.wait(0)
-        tiles.ring.release(tiles.ring.stage, thread)
-        tiles.ring.advance()
+        tiles.pipeline.release(tiles.pipeline.stage, thread)
+        tiles.pipeline.advance()
 
     @T.inline
     def release_q(tiles: Tiles, thread: Any) -> None:
-        tiles.q_ring.release(tiles.q_ring.stage, thread)
-        tiles.q_ring.advance()
+        tiles.q_pipeline.release(tiles.q_pipeline.stage, thread)
+        tiles.q_pipeline.advance()
 
     @T.inline
-    def online(tiles: Tiles, task: Task, softmax: Softmax, sums: Any, thread: Any) -> None:
+    def online(tiles: Tiles, task: Task, softmax: Softmax, acc: Any, thread: Any) -> None:
         """A tile's softmax runs while the tensor cores mix the values of the tile before."""
-        ring = T.meta_var(tiles.ring)
-        score(tiles, softmax, thread)
+        pipeline = T.meta_var(tiles.pipeline)
+        compute_scores(tiles, softmax, thread)
         softmax.update(task.key(0))
         softmax.pack()
         for step in T.serial(1, task.steps, unroll=False):
-            k_stage: T.int32 = ring.stage
-            ring.wait_full()
+            k_stage: T.int32 = pipeline.stage
+            pipeline.wait_full()
             take_turn(thread)
-            tiles.multiply(softmax.scores, thread // 128)
-            ring.advance()
-            ring.wait_full()
-            tiles.mix(sums, softmax.weights)
+            tiles.multiply_qk(softmax.scores, thread // 128)
+            pipeline.advance()
+            pipeline.wait_full()
+            tiles.multiply_pv(acc, softmax.weights)
             give_turn(thread)
             wgmma.wait(1)
-            ring.release(k_stage, thread)
+            pipeline.release(k_stage, thread)
             softmax.update(task.key(step))
-            ring.wait_full()  # over at once; its loop keeps ptxas from waiting before the softmax
+            pipeline.wait_full()  # over at once; its loop keeps ptxas from waiting before the softmax
             wgmma.wait(0)
-            ring.release(ring.stage, thread)
-            ring.advance()
+            pipeline.release(pipeline.stage, thread)
+            pipeline.advance()
             softmax.pack()
-            for s in T.unroll(sums_count):
-                sums[0, s] *= softmax.factors[s // 2 % 2]
+            for s in T.unroll(acc_count):
+                acc[0, s] *= softmax.factors[s // 2 % 2]
         release_q(tiles, thread)
-        mix(tiles, task, task.steps - 1, softmax, sums, thread)
+        multiply_pv(tiles, task, task.steps - 1, softmax, acc, thread)
 
     def stored(softmax: Softmax, block: Any, step: Any, quad: Any) -> tuple[Any, list[Any]]:
         """Four of a thread's scores, and their place in scratch. No other thread reads them."""
@@ -117,10 +119,10 @@ def trace(
 
     @T.inline
     def whole_row(
-        tiles: Tiles, task: Task, softmax: Softmax, sums: Any, thread: Any, block: Any
+        tiles: Tiles, task: Task, softmax: Softmax, acc: Any, thread: Any, block: Any
     ) -> None:
         for step in T.serial(task.steps, unroll=False):
-            score(tiles, softmax, thread)
+            compute_scores(tiles, softmax, thread)
             softmax.mask(task.key(step))
             softmax.raise_largest()
             for quad in T.unroll(quads):
@@ -134,26 +136,26 @@ def trace(
                 T.ptx["ld.global.v4.f32"](*four, place)
             softmax.exponentiate()
             softmax.pack()
-            mix(tiles, task, step, softmax, sums, thread)
+            multiply_pv(tiles, task, step, softmax, acc, thread)
 
     @T.inline
     def consume(tiles: Tiles, scale: Any, block: Any, thread: Any) -> None:
         task = Task(io)
         softmax = Softmax(io, scale, thread)
-        sums = T.alloc_local((1, sums_count), "float32")
+        acc = T.alloc_local((1, acc_count), "float32")
         if thread // 128 == consumers - 1:
             give_turn(thread)
-        for turn in T.serial(io.rounds(block), unroll=False):
-            task.reach(block, turn)
+        for iteration in T.serial(io.rounds(block), unroll=False):
+            task.seek(block, iteration)
             softmax.start(task)
-            for s in T.unroll(sums_count):
-                sums[0, s] = T.float32(0)
-            tiles.q_ring.wait_full()
+            for s in T.unroll(acc_count):
+                acc[0, s] = T.float32(0)
+            tiles.q_pipeline.wait_full()
             if full_row:
-                whole_row(tiles, task, softmax, sums, thread, block)
+                whole_row(tiles, task, softmax, acc, thread, block)
             else:
-                online(tiles, task, softmax, sums, thread)
-            epilogue.write(io, task, softmax, sums)
+                online(tiles, task, softmax, acc, thread)
+            epilogue.write(io, task, softmax, acc)
 
     @T.inline
     def attend(maps: Any, scale: Any) -> None:
@@ -167,10 +169,10 @@ def trace(
             pool.commit()
             if warp == 1 and lane == 0:
                 tma.prefetch_descriptors(*maps)
-            tiles.q_ring.initialise(warp == 0 and lane == 0)
-            tiles.ring.initialise(warp == 0 and lane == 0)
+            tiles.q_pipeline.initialise(warp == 0 and lane == 0)
+            tiles.pipeline.initialise(warp == 0 and lane == 0)
             if config.early_start:
-                pdl.wait_for_previous()
+                pdl.wait()
             if warp < 4:
                 if consumers > 1:
                     T.ptx.setmaxnreg.dec.sync.aligned.u32(REGISTERS[consumers][0])
@@ -196,7 +198,7 @@ def trace(
         encode(v_map, io.v, 1, config.tile_keys)
         attend((q_map, k_map, v_map), scale)
         if config.splits > 1:
-            epilogue.merge(io, scale)
+            epilogue.combine(io, scale)
 
     extras = ["scratch"] * (full_row or config.splits > 1)
     return pdl.entry(main, workload, config.early_start, extras)

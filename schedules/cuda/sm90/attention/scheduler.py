@@ -22,8 +22,8 @@ class Problem:
         )
         self.tile_queries = config.tile_queries(self.heads)
         self.tiles = T.truncdiv(self.queries - 1, self.tile_queries) + 1
-        self.packs = T.truncdiv(self.head_count, self.heads.packed)  # in each sequence
-        self.tasks = self.batch * self.packs * self.tiles * config.splits
+        self.packed_groups = T.truncdiv(self.head_count, self.heads.packed)  # in each sequence
+        self.tasks = self.batch * self.packed_groups * self.tiles * config.splits
         self.blocks = T.min(self.tasks, sms)
 
     def match(self, *handles: Any) -> None:
@@ -46,9 +46,11 @@ class Problem:
         whole = T.truncdiv(self.tasks, self.blocks)
         return whole + T.cast(self.task(block, whole) < self.tasks, "int32")
 
-    def task(self, block: Any, turn: Any) -> Any:
+    def task(self, block: Any, iteration: Any) -> Any:
         """Every other round is dealt backwards, which evens out tasks that grow shorter."""
-        return turn * self.blocks + T.Select(turn % 2 == 0, block, self.blocks - 1 - block)
+        return iteration * self.blocks + T.Select(
+            iteration % 2 == 0, block, self.blocks - 1 - block
+        )
 
 
 @T.meta_class
@@ -65,20 +67,22 @@ class Task:
         self.first, self.end, self.steps = (T.local_scalar("int32") for _ in range(3))
 
     @T.inline
-    def reach(self, block: Any, turn: Any) -> None:
+    def seek(self, block: Any, iteration: Any) -> None:
         io, config = T.meta_var((self.problem, self.problem.config))
-        index: T.int32 = io.task(block, turn)
+        index: T.int32 = io.task(block, iteration)
         self.split = T.truncmod(index, config.splits)
         index = T.truncdiv(index, config.splits)
         section: T.int32 = T.truncdiv(index, io.tiles * config.section) * config.section
         index -= section * io.tiles
         width = T.meta_var(
-            T.min(io.batch * io.packs - section, config.section) if config.section > 1 else 1
+            T.min(io.batch * io.packed_groups - section, config.section)
+            if config.section > 1
+            else 1
         )
         self.query = (io.tiles - 1 - T.truncdiv(index, width)) * io.tile_queries
         pack: T.int32 = section + T.truncmod(index, width)
-        self.batch = T.truncdiv(pack, io.packs)
-        self.head = (pack - self.batch * io.packs) * io.heads.packed
+        self.batch = T.truncdiv(pack, io.packed_groups)
+        self.head = (pack - self.batch * io.packed_groups) * io.heads.packed
 
         valid = T.meta_var(io.mask.valid(io.keys, *map(self._bound, io.bounds)))
         self.start = valid[0]

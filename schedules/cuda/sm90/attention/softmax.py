@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm.script import tirx as T
 
-from tuner.schedules.cuda.collective.block_reduce import across_lanes
+from tuner.schedules.cuda.collective.block_reduce import warp_reduce
 from tuner.schedules.cuda.ptx import arithmetic
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 
@@ -71,7 +71,7 @@ class Softmax:
             self.largest[s // 2 % 2] = T.max(self.largest[s // 2 % 2], self.scores[0, s])
 
     def agree(self) -> None:
-        across_lanes(self.largest, 4, T.max)
+        warp_reduce(self.largest, 4, T.max)
 
     @T.inline
     def exponentiate(self) -> None:

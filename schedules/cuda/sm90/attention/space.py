@@ -75,10 +75,10 @@ class HopperAttention(
         )
 
     def flaw(self, config: HopperAttentionConfig, workload: Workload, device: Device) -> str | None:
-        packs, tiles = _tiles(config, workload)
+        packed_groups, tiles = _tiles(config, workload)
         if (config.splits > 1) != self.splits:
             return "split-KV, and no other algorithm, splits the keys"
-        if max(packs * config.splits, config.section) * tiles > base.MAX_SIZE:
+        if max(packed_groups * config.splits, config.section) * tiles > base.MAX_SIZE:
             return "tasks are counted in int32"
         return _flaw(config, Heads.of(workload)) or super().flaw(config, workload, device)
 
@@ -88,18 +88,22 @@ class HopperAttention(
     def waste(
         self, config: HopperAttentionConfig, workload: Workload, device: Device
     ) -> str | None:
-        (packs, tiles), heads, shape = _tiles(config, workload), Heads.of(workload), workload.shape
+        (packed_groups, tiles), heads, shape = (
+            _tiles(config, workload),
+            Heads.of(workload),
+            workload.shape,
+        )
         if oversized(config.rows, max(config.rows - 64, 64), heads.packed * shape["queries"]):
             return "a consumer would have no rows"
         if oversized(config.tile_keys, max(config.tile_keys // 2, 32), shape["keys"]):
             return "half of the tile is padding"
         if config.section > 1 and (
-            tiles == 1 or not Mask.of(workload).causal or config.section >= 4 * packs
+            tiles == 1 or not Mask.of(workload).causal or config.section >= 4 * packed_groups
         ):
             return "a smaller section balances the SMs as well"
         if config.evict_kv and tiles * heads.group > heads.packed:
             return "another task still needs k and v"
-        if config.splits > 1 and packs * tiles * config.splits > 8 * device.units:
+        if config.splits > 1 and packed_groups * tiles * config.splits > 8 * device.units:
             return "a smaller split already evens out the waves"
         if config.splits > max(ceil_div(shape["keys"], config.tile_keys), 2):
             return "some splits have no keys"
@@ -108,10 +112,10 @@ class HopperAttention(
         return None
 
     def work(self, config: HopperAttentionConfig, workload: Workload, device: Device) -> Work:
-        packs, tiles = _tiles(config, workload)
+        packed_groups, tiles = _tiles(config, workload)
         steps = mean_steps(workload, config.tile_queries(Heads.of(workload)), config.tile_keys)
         each = max(steps / config.splits, 1)
-        return Work(packs * tiles * config.splits, each, config.rows, config.tile_keys)
+        return Work(packed_groups * tiles * config.splits, each, config.rows, config.tile_keys)
 
     def counts(self, config: HopperAttentionConfig, workload: Workload, device: Device) -> Counts:
         """The splits' results are written, read again, and merged."""
@@ -147,13 +151,13 @@ class HopperAttention(
         memory = get_operator(self.op).traffic(workload) + 2 * max(
             scratch - device.cache_bytes / 2, 0
         )
-        merging_us = self.splits * (1.5 + scratch / base.MEMORY_BYTES_PER_US)
+        combining_us = self.splits * (1.5 + scratch / base.MEMORY_BYTES_PER_US)
         return {
             **counts.features(),
             "scratch_bytes": scratch,
             "wave_fill": work.tasks / (waves * device.units),
             "estimate_us": base.launch_us(config.early_start)
-            + merging_us
+            + combining_us
             + slowest(cycles / base.CYCLES_PER_US, memory / base.MEMORY_BYTES_PER_US),
         }
 

@@ -9,15 +9,15 @@ from typing import Any
 
 from tvm.script import tirx as T
 
-from tuner.schedules.cuda.collective.pipeline import Ring
+from tuner.schedules.cuda.collective.pipeline import Pipeline
 from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import tma, wgmma
 from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES
 from tuner.schedules.cuda.sm90.attention.config import STRIP
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
-from tuner.schedules.cuda.sm90.gemm.base import Pipeline
+from tuner.schedules.cuda.sm90.gemm.base import MainloopTraits
 
-_PLAIN = Pipeline(ROW_BYTES, ROW_BYTES, False, False, False, False, False, 2)
+_PLAIN = MainloopTraits(ROW_BYTES, ROW_BYTES, False, False, False, False, False, 2)
 _LOAD = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _CLEARED = 4  # the first of three named barriers
 
@@ -51,34 +51,36 @@ class Tiles:
         self.kv = pool.alloc(
             (config.stages, self.strips, self.keys, ROW_BYTES), "uint8", align=1024
         )
-        self.q_ring = Ring(pool, q_stages, _PLAIN, 4 * config.consumers)
-        self.ring = Ring(pool, config.stages, _PLAIN, 4 * config.consumers)
+        self.q_pipeline = Pipeline(pool, q_stages, _PLAIN, 4 * config.consumers)
+        self.pipeline = Pipeline(pool, config.stages, _PLAIN, 4 * config.consumers)
 
-    def _load(self, ring: Ring, tiles: Any, rows: int, source: Sequence[Any], policy: Any) -> None:
+    def _load(
+        self, pipeline: Pipeline, tiles: Any, rows: int, source: Sequence[Any], policy: Any
+    ) -> None:
         """`source` is a descriptor, and a head, a position and a sequence."""
         name, hints = (_LOAD, []) if policy is None else (f"{_LOAD}.L2::cache_hint", [policy])
-        ring.acquire(self.heads.tile_bytes(rows))
+        pipeline.acquire(self.heads.tile_bytes(rows))
         for strip in range(self.strips):
-            box, described = tiles.ptr_to([ring.stage, strip, 0, 0]), T.address_of(source[0])
+            box, described = tiles.ptr_to([pipeline.stage, strip, 0, 0]), T.address_of(source[0])
             place = strip * STRIP, *source[1:]
-            T.evaluate(T.ptx[name](box, described, *place, ring.barrier(), *hints))
-        ring.advance()
+            T.evaluate(T.ptx[name](box, described, *place, pipeline.barrier(), *hints))
+        pipeline.advance()
 
     def load_q(self, q_map: Any, task: Task) -> None:
         rows = self.io.tile_queries * self.heads.packed
-        self._load(self.q_ring, self.q, rows, (q_map, task.head, task.query, task.batch), None)
+        self._load(self.q_pipeline, self.q, rows, (q_map, task.head, task.query, task.batch), None)
 
     def load(self, tensor_map: Any, task: Task, step: Any, policy: Any) -> None:
         """A tile of k or of v."""
         source = tensor_map, T.truncdiv(task.head, self.heads.group), task.key(step), task.batch
-        self._load(self.ring, self.kv, self.keys, source, policy)
+        self._load(self.pipeline, self.kv, self.keys, source, policy)
 
     @T.inline
-    def multiply(self, scores: Any, consumer: Any) -> None:
+    def multiply_qk(self, scores: Any, consumer: Any) -> None:
         """Start `scores = q @ k.T`, with the ring at a tile of k that has arrived."""
         q, k = T.local_scalar("uint64"), T.local_scalar("uint64")
-        wgmma.describe(q, self.q.ptr_to([self.q_ring.stage, 0, consumer * wgmma.ROWS, 0]))
-        wgmma.describe(k, self.kv.ptr_to([self.ring.stage, 0, 0, 0]))
+        wgmma.describe(q, self.q.ptr_to([self.q_pipeline.stage, 0, consumer * wgmma.ROWS, 0]))
+        wgmma.describe(k, self.kv.ptr_to([self.pipeline.stage, 0, 0, 0]))
         wgmma.begin()
         for part in T.unroll(-(-self.heads.dim // 16)):
             strip, along = T.meta_var((part // 4 * ROW_BYTES, part % 4 * wgmma.STEP_BYTES))
@@ -88,18 +90,18 @@ class Tiles:
         wgmma.commit()
 
     @T.inline
-    def mix(self, sums: Any, weights: Any) -> None:
+    def multiply_pv(self, acc: Any, weights: Any) -> None:
         """Start `sums += weights @ v`, likewise."""
         v = T.local_scalar("uint64")
         # In units of 16 bytes: from one strip to the next, and from eight keys to the next eight.
         T.cuda.wgmma.encode_matrix_descriptor(
-            T.address_of(v), self.kv.ptr_to([self.ring.stage, 0, 0, 0]), self.keys * 8, 64, 3
+            T.address_of(v), self.kv.ptr_to([self.pipeline.stage, 0, 0, 0]), self.keys * 8, 64, 3
         )
         shape = T.meta_var(f"m{wgmma.ROWS}n{self.strips * STRIP}k16")
         wgmma.begin()
         for part in T.unroll(self.keys // 16):
             T.ptx[f"wgmma.mma_async.sync.aligned.{shape}.f32.{self.kind}.{self.kind}"](
-                *[sums[0, j] for j in range(self.strips * STRIP // 2)],
+                *[acc[0, j] for j in range(self.strips * STRIP // 2)],
                 *[weights[4 * part + j] for j in range(4)],
                 wgmma.advanced(v, part * 16 * ROW_BYTES), True, 1, 1, 1,
             )  # fmt: skip
@@ -117,7 +119,7 @@ class Tiles:
                 for row in T.serial(valid + thread % 128 // 8, self.keys, step=16, unroll=False):
                     for strip in T.unroll(self.strips):
                         to = T.meta_var(
-                            self.kv.ptr_to([self.ring.stage, strip, row, thread % 8 * 16])
+                            self.kv.ptr_to([self.pipeline.stage, strip, row, thread % 8 * 16])
                         )
                         T.ptx["st.shared.v4.b32"](to, *[T.uint32(0)] * 4)
                 T.ptx.fence.proxy.async_.shared__cta()

@@ -24,5 +24,5 @@ class HopperCosineConfig(Config):
     @property
     def registers(self) -> int:
         """The sums, the loads in flight, and addresses."""
-        sums = self.tile_queries * self.warp_vectors // 32
-        return sums + self.loads * (self.tile_queries + self.warp_vectors) // 2 + 56
+        acc = self.tile_queries * self.warp_vectors // 32
+        return acc + self.loads * (self.tile_queries + self.warp_vectors) // 2 + 56

@@ -34,14 +34,14 @@ def trace(
         T.cast(count, "int32")
         for count in (layout.query_tiles, layout.vector_tiles, layout.part_tiles)
     )
-    sums_count, laps = tile_m * config.warp_vectors // 32, tile_n // 32
+    acc_count, iterations = tile_m * config.warp_vectors // 32, tile_n // 32
 
     @T.inline
     def measure(scores: Scores) -> None:
         with T.attr({"tirx.device_entry": True}):
             block = T.cta_id([query_tiles * (tile_m // 8) + T.ceildiv(n, 8)])
             thread = T.thread_id([8 * ROW_LANES])
-            pdl.take_over(config.early_start)
+            pdl.wait_and_launch_dependents(config.early_start)
             row: T.int32 = block * 8 + thread // ROW_LANES
             if block < query_tiles * (tile_m // 8):
                 scores.measure(True, row, thread % ROW_LANES)
@@ -73,32 +73,32 @@ def trace(
             part: T.int32 = T.truncdiv(block, query_tiles)
             start: T.int32 = part * part_tiles
             end: T.int32 = T.max(T.min(start + part_tiles, vector_tiles), start + 1)
-            sums, values = (
-                T.alloc_local((sums_count,), "float32"),
-                T.alloc_local((laps,), "float32"),
+            acc, values = (
+                T.alloc_local((acc_count,), "float32"),
+                T.alloc_local((iterations,), "float32"),
             )
             best = WarpList(slots, k, lane)
-            pdl.take_over(config.early_start)
-            for turn in T.serial(start, end, unroll=False):
-                scores.distances(sums, query, turn * tile_n + warp * config.warp_vectors, lane)
+            pdl.wait_and_launch_dependents(config.early_start)
+            for iteration in T.serial(start, end, unroll=False):
+                scores.distances(acc, query, iteration * tile_n + warp * config.warp_vectors, lane)
                 T.cuda.cta_sync()
-                for s in T.unroll(sums_count):
+                for s in T.unroll(acc_count):
                     i, j = T.meta_var(scores.position(s, lane))
-                    tile[i, warp * config.warp_vectors + j] = sums[s]
+                    tile[i, warp * config.warp_vectors + j] = acc[s]
                 T.cuda.cta_sync()
                 for own in T.serial(
                     warp, T.min(tile_m, m - query), step=config.warps, unroll=False
                 ):
-                    if turn == start:
+                    if iteration == start:
                         best.clear()
                     else:
                         for s in T.unroll(slots):
                             best.distances[s] = parked[own, s, lane]
                             best.ids[s] = parked_ids[own, s, lane]
-                    for lap in T.unroll(laps):
-                        values[lap] = tile[own, lap * 32 + lane]
-                    best.offer(values, turn * tile_n)
-                    if turn == end - 1:
+                    for it in T.unroll(iterations):
+                        values[it] = tile[own, it * 32 + lane]
+                    best.offer(values, iteration * tile_n)
+                    if iteration == end - 1:
                         write(best, lists, query + own, part)
                     else:
                         for s in T.unroll(slots):
@@ -116,24 +116,24 @@ def trace(
             lane = T.lane_id([32])
             query: T.int32 = T.truncmod(block, tiles) * tile_m
             vector: T.int32 = T.truncdiv(block, tiles) * tile_n + warp * config.warp_vectors
-            sums = T.alloc_local((sums_count,), "float32")
-            pdl.take_over(config.early_start)
-            scores.distances(sums, first + query, vector, lane)
-            for s in T.unroll(sums_count):
+            acc = T.alloc_local((acc_count,), "float32")
+            pdl.wait_and_launch_dependents(config.early_start)
+            scores.distances(acc, first + query, vector, lane)
+            for s in T.unroll(acc_count):
                 i, j = T.meta_var(scores.position(s, lane))
-                T.ptx["st.global.f32"](address(stored, query + i, vector + j), sums[s])
+                T.ptx["st.global.f32"](address(stored, query + i, vector + j), acc[s])
 
     @T.inline
     def scan(best: WarpList, matrix: View, row: Any, start: Any, end: Any) -> None:
         values = T.alloc_local((8,), "float32")
-        pdl.take_over(config.early_start)
+        pdl.wait_and_launch_dependents(config.early_start)
         best.clear()
         for first in T.serial(start, end, step=8 * 32, unroll=False):
-            for lap in T.unroll(8):
-                column = T.meta_var(first + lap * 32 + best.lane)
-                values[lap] = T.float32(VACANT)
+            for it in T.unroll(8):
+                column = T.meta_var(first + it * 32 + best.lane)
+                values[it] = T.float32(VACANT)
                 source = T.meta_var(address(matrix, row, column))
-                T.ptx["ld.global.f32"](values[lap], source, pred=column < end, preserve_dst=True)
+                T.ptx["ld.global.f32"](values[it], source, pred=column < end, preserve_dst=True)
             best.offer(values, first)
 
     @T.inline
@@ -189,11 +189,11 @@ def trace(
         measure(scores)
         if tiling.stores_scores:
             stored = T.meta_var(view(scratch, layout.scores_at, vector_tiles * tile_n))
-            slab: T.let = T.cast(layout.slab_tiles, "int32") * tile_m
-            for turn in T.serial(T.ceildiv(m, slab)):
-                count: T.let = T.min(slab, m - turn * slab)
-                multiply(scores, stored, turn * slab, count)
-                select(stored, lists, turn * slab, count)
+            chunk: T.let = T.cast(layout.chunk_tiles, "int32") * tile_m
+            for iteration in T.serial(T.ceildiv(m, chunk)):
+                count: T.let = T.min(chunk, m - iteration * chunk)
+                multiply(scores, stored, iteration * chunk, count)
+                select(stored, lists, iteration * chunk, count)
         else:
             stream(scores, lists)
         if parts > 1:

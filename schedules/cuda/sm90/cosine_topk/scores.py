@@ -12,7 +12,7 @@ from tvm.script import tirx as T
 
 from tuner.ops.cosine_topk.declaration import VACANT, distance_of, inverse_length, scale_of
 from tuner.ops.tir.expressions import size_bits
-from tuner.schedules.cuda.collective.block_reduce import across_lanes
+from tuner.schedules.cuda.collective.block_reduce import warp_reduce
 from tuner.schedules.cuda.ptx import arithmetic, vectors
 from tuner.schedules.cuda.ptx.memory import address
 from tuner.schedules.cuda.sm90.cosine_topk.config import HopperCosineConfig
@@ -35,7 +35,7 @@ class Scores:
         (self.queries, self.vectors), self.factors, self.fragments = rows, factors, fragments
         self.m, self.dim = self.queries.shape
         self.n, self.steps = self.vectors.shape[0], T.ceildiv(self.dim, 4 * self.lanes)
-        self.query_octets, self.vector_octets = config.tile_queries // 8, config.warp_vectors // 8
+        self.query_groups, self.vector_groups = config.tile_queries // 8, config.warp_vectors // 8
 
     @T.inline
     def _convert(self, words: Any, at: Any, scale: Any) -> None:
@@ -47,13 +47,13 @@ class Scores:
             for i in T.unroll(4):
                 low, high = T.meta_var((values[i % 2 * 2], values[i % 2 * 2 + 1]))
                 T.ptx["cvt.rn.f16x2.f32"](words[at, i], high, low)
-                values[i % 2 * 2] -= arithmetic.widened(words[at, i], "fp16")
-                values[i % 2 * 2 + 1] -= arithmetic.widened(words[at, i] >> 16, "fp16")
+                values[i % 2 * 2] -= arithmetic.to_float(words[at, i], "fp16")
+                values[i % 2 * 2 + 1] -= arithmetic.to_float(words[at, i] >> 16, "fp16")
         else:
             vectors.pack(words, at, values, self.dtype)
 
-    def _fragment(self, octet: Any, step: Any, lane: Any) -> Any:
-        return address(self.fragments, T.cast(octet, "int64") * self.steps + step, 4 * lane)
+    def _fragment(self, group8: Any, step: Any, lane: Any) -> Any:
+        return address(self.fragments, T.cast(group8, "int64") * self.steps + step, 4 * lane)
 
     @T.inline
     def measure(self, is_query: bool, row: Any, member: Any) -> None:
@@ -63,7 +63,7 @@ class Scores:
         largest, squares = T.alloc_local((1,), "int32"), T.alloc_local((1,), "float32")
         largest[0] = 0
         squares[0] = T.float32(0)
-        for turn in T.unroll(2):
+        for iteration in T.unroll(2):
             scale: T.float32 = scale_of(largest[0])
             for first in T.serial(member, 4 * self.steps, step=_LOADS * ROW_LANES, unroll=False):
                 for v in T.unroll(_LOADS):
@@ -73,21 +73,21 @@ class Scores:
                 for v in T.unroll(_LOADS):
                     for i in T.unroll(self.lanes):
                         value: T.float32 = vectors.value(words, v, i, self.dtype)
-                        if turn == 0:
+                        if iteration == 0:
                             largest[0] = T.max(largest[0], size_bits(value))
                         else:
                             squares[0] += (value * scale) * (value * scale)
                     own = T.meta_var(first + v * ROW_LANES)
                     if is_query:
-                        if turn == 1 and own < 4 * self.steps:
+                        if iteration == 1 and own < 4 * self.steps:
                             self._convert(words, v, scale)
                             to = T.meta_var(
                                 self._fragment(row // 8, own // 4, row % 8 * 4 + own % 4)
                             )
                             vectors.store(to, words, v)
-            if turn == 0:
-                across_lanes(largest, ROW_LANES, T.max)
-        across_lanes(squares, ROW_LANES, operator.add)
+            if iteration == 0:
+                warp_reduce(largest, ROW_LANES, T.max)
+        warp_reduce(squares, ROW_LANES, operator.add)
         if member == 0 and row < rows.shape[0]:
             T.ptx["st.global.v2.f32"](
                 address(self.factors, row if is_query else self.m + row, 0),
@@ -95,56 +95,56 @@ class Scores:
             )  # fmt: skip
 
     @T.inline
-    def distances(self, sums: Any, query: Any, vector: Any, lane: Any) -> None:
+    def distances(self, acc: Any, query: Any, vector: Any, lane: Any) -> None:
         """Of a warp's tile, which starts at this query and this vector."""
-        factors = T.alloc_local((self.vector_octets, 2), "float32")
-        for o in T.unroll(self.vector_octets):
+        factors = T.alloc_local((self.vector_groups, 2), "float32")
+        for o in T.unroll(self.vector_groups):
             own = T.meta_var(self.m + T.min(vector + o * 8 + lane // 4, self.n - 1))
             T.ptx["ld.global.v2.f32"](factors[o, 0], factors[o, 1], address(self.factors, own, 0))
-        self._multiply(sums, factors, query, vector, lane)
-        inverses = T.alloc_local((2 * self.query_octets,), "float32")
-        for q in T.unroll(2 * self.query_octets):
+        self._multiply(acc, factors, query, vector, lane)
+        inverses = T.alloc_local((2 * self.query_groups,), "float32")
+        for q in T.unroll(2 * self.query_groups):
             own = T.meta_var(T.min(query + q // 2 * 8 + lane % 4 * 2 + q % 2, self.m - 1))
             T.ptx["ld.global.f32"](inverses[q], address(self.factors, own, 1))
-        for s in T.unroll(sums.shape[0]):
+        for s in T.unroll(acc.shape[0]):
             i, j = T.meta_var(self.position(s, 0))
-            cosine: T.float32 = sums[s] * factors[j // 8, 1] * inverses[i // 4 + i % 2]
-            sums[s] = T.Select(
+            cosine: T.float32 = acc[s] * factors[j // 8, 1] * inverses[i // 4 + i % 2]
+            acc[s] = T.Select(
                 vector + j + lane // 4 < self.n, distance_of(cosine), T.float32(VACANT)
             )
 
     def position(self, s: Any, lane: Any) -> tuple[Any, Any]:
         """The query and the vector of a lane's sum, within the warp's tile."""
-        query = s // 4 % self.query_octets * 8 + lane % 4 * 2 + s % 2
-        return query, s // 4 // self.query_octets * 16 + s // 2 % 2 * 8 + lane // 4
+        query = s // 4 % self.query_groups * 8 + lane % 4 * 2 + s % 2
+        return query, s // 4 // self.query_groups * 16 + s // 2 % 2 * 8 + lane // 4
 
     @T.inline
-    def _multiply(self, sums: Any, factors: Any, query: Any, vector: Any, lane: Any) -> None:
+    def _multiply(self, acc: Any, factors: Any, query: Any, vector: Any, lane: Any) -> None:
         loads = T.meta_var(self.config.loads)
-        ours = T.alloc_local((self.query_octets * loads, 4), "uint32")
-        theirs = T.alloc_local((self.vector_octets * loads, 4), "uint32")
-        for s in T.unroll(sums.shape[0]):
-            sums[s] = T.float32(0)
+        ours = T.alloc_local((self.query_groups * loads, 4), "uint32")
+        theirs = T.alloc_local((self.vector_groups * loads, 4), "uint32")
+        for s in T.unroll(acc.shape[0]):
+            acc[s] = T.float32(0)
         for first in T.serial(0, self.steps, step=loads, unroll=False):
-            for at in T.unroll(self.vector_octets * loads):
+            for at in T.unroll(self.vector_groups * loads):
                 row = T.meta_var(vector + at // loads * 8 + lane // 4)
                 column = T.meta_var(((first + at % loads) * 4 + lane % 4) * self.lanes)
                 inside = T.meta_var(T.And(row < self.n, column < self.dim))
                 vectors.load(theirs, at, address(self.vectors, row, column), inside)
-            for at in T.unroll(self.query_octets * loads):
+            for at in T.unroll(self.query_groups * loads):
                 step = T.meta_var(first + at % loads)
                 source = T.meta_var(self._fragment(query // 8 + at // loads, step, lane))
                 vectors.load(ours, at, source, step < self.steps)
             for step in T.unroll(loads):
-                for o in T.unroll(self.vector_octets):
+                for o in T.unroll(self.vector_groups):
                     self._convert(theirs, o * loads + step, factors[o, 0])
-                for tile in T.unroll(sums.shape[0] // 4):
-                    a = T.meta_var(tile // self.query_octets * 2 * loads + step)
+                for tile in T.unroll(acc.shape[0] // 4):
+                    a = T.meta_var(tile // self.query_groups * 2 * loads + step)
                     self._add_step(
-                        sums, 4 * tile, theirs, a, ours, tile % self.query_octets * loads + step
+                        acc, 4 * tile, theirs, a, ours, tile % self.query_groups * loads + step
                     )
 
-    def _add_step(self, sums: Any, at: Any, theirs: Any, a: Any, ours: Any, b: Any) -> None:
+    def _add_step(self, acc: Any, at: Any, theirs: Any, a: Any, ours: Any, b: Any) -> None:
         """Tensor cores round towards zero, so they add up one step and no more."""
         kind, below = "bf16" if self.dtype == "bf16" else "f16", a + self.config.loads
         part = T.alloc_local((4,), "float32")
@@ -155,4 +155,4 @@ class Scores:
             T.evaluate(mma(*four, *rows, ours[b, j], ours[b, j + 1], *before))
             before = four
         for c in range(4):
-            T.buffer_store(sums, sums[at + c] + part[c], [at + c])
+            T.buffer_store(acc, acc[at + c] + part[c], [at + c])

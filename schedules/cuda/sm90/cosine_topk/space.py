@@ -67,16 +67,16 @@ class HopperCosine(HopperTemplate[HopperCosineConfig], CosineTemplate[HopperCosi
         waits = 600 * (1 + ceil_div(steps, config.loads))
         inserting = insertions(k, vectors / config.parts) * (40 + 10 * config.slots)
         if self.stores_scores:
-            slabs = ceil_div(layout.query_tiles, layout.slab_tiles)
-            per_sm = ceil_div(layout.slab_tiles * layout.vector_tiles, sms)
+            chunks = ceil_div(layout.query_tiles, layout.chunk_tiles)
+            per_sm = ceil_div(layout.chunk_tiles * layout.vector_tiles, sms)
             lists = ceil_div(
-                min(queries, layout.slab_tiles * config.tile_queries) * config.parts, sms
+                min(queries, layout.chunk_tiles * config.tile_queries) * config.parts, sms
             )
             selecting = ceil_div(lists, 48) * layout.part_tiles * 400 + inserting * max(
                 lists / 10, 1
             )
             multiplying = slowest(per_sm * busy, ceil_div(per_sm, resident) * waits)
-            cycles, launches = slabs * (multiplying + selecting), 2 * slabs
+            cycles, launches = chunks * (multiplying + selecting), 2 * chunks
         else:
             per_sm = ceil_div(layout.query_tiles * config.parts, sms)
             issued = layout.part_tiles * busy + config.tile_queries * inserting / 10

@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tuner.ops import Workload
-from tuner.schedules.cuda.collective.block_reduce import Team, across_lanes
+from tuner.schedules.cuda.collective.block_reduce import BlockReduce, warp_reduce
 from tuner.schedules.cuda.ptx import arithmetic, pdl, vectors
 from tuner.schedules.cuda.ptx.memory import View, address, argument, size
 from tuner.schedules.cuda.sm90.dot.config import HopperDotConfig
@@ -34,9 +34,9 @@ def trace(config: HopperDotConfig, workload: Workload, device: Device) -> tirx.P
             block = T.cta_id([blocks])
             thread = T.thread_id([threads])
             pool = T.SMEMPool()
-            team = Team(pool, threads, threads, 1, 1, "float32")
+            reducer = BlockReduce(pool, threads, threads, 1, 1, "float32")
             pool.commit()
-            pdl.take_over(config.early_start)
+            pdl.wait_and_launch_dependents(config.early_start)
             words, total = T.alloc_local((2 * count, 4), "uint32"), T.alloc_local((1,), "float32")
             total[0] = T.float32(0)
             span = T.meta_var(threads * count)
@@ -54,7 +54,7 @@ def trace(config: HopperDotConfig, workload: Workload, device: Device) -> tirx.P
                         words, count + v, i, dtype
                     )
                 total[0] += part
-            team.reduce(total, 0, operator.add, T.float32(0), thread)
+            reducer.reduce(total, 0, operator.add, T.float32(0), thread)
             if thread == 0:
                 if blocks > 1:
                     T.ptx["st.global.f32"](scratch.ptr_to([block * 4]), total[0])
@@ -66,15 +66,15 @@ def trace(config: HopperDotConfig, workload: Workload, device: Device) -> tirx.P
         with T.attr({"tirx.device_entry": True}):
             T.cta_id([1])
             lane = T.thread_id([32])
-            pdl.take_over(config.early_start)
-            laps = T.meta_var(-(-blocks // 32))
-            parts, total = T.alloc_local((laps,), "float32"), T.alloc_local((1,), "float32")
-            for lap in T.unroll(laps):
-                T.ptx["ld.global.f32"](parts[lap], scratch.ptr_to([(lap * 32 + lane) % blocks * 4]))
+            pdl.wait_and_launch_dependents(config.early_start)
+            iterations = T.meta_var(-(-blocks // 32))
+            parts, total = T.alloc_local((iterations,), "float32"), T.alloc_local((1,), "float32")
+            for it in T.unroll(iterations):
+                T.ptx["ld.global.f32"](parts[it], scratch.ptr_to([(it * 32 + lane) % blocks * 4]))
             total[0] = T.float32(0)
-            for lap in T.unroll(laps):
-                total[0] += parts[lap]
-            across_lanes(total, min(blocks, 32), operator.add)
+            for it in T.unroll(iterations):
+                total[0] += parts[it]
+            warp_reduce(total, min(blocks, 32), operator.add)
             if lane == 0:
                 store(out, total[0])
 

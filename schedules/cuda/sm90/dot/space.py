@@ -12,7 +12,7 @@ from tuner.schedules.cuda.sm90.dot.config import HopperDotConfig
 from tuner.schedules.device import Device
 
 
-def _trips(config: HopperDotConfig, workload: Workload) -> float:
+def _iterations(config: HopperDotConfig, workload: Workload) -> float:
     return (
         get_operator("dot").traffic(workload)
         / 32
@@ -29,7 +29,7 @@ class HopperDot(VectorRows[HopperDotConfig]):
 
     def waste(self, config: HopperDotConfig, workload: Workload, device: Device) -> str | None:
         if (
-            _trips(config, workload) <= 0.5
+            _iterations(config, workload) <= 0.5
             and config.blocks * config.threads * config.vectors > 128
         ):
             return "half of the loads lie beyond the end"
@@ -44,7 +44,7 @@ class HopperDot(VectorRows[HopperDotConfig]):
         launches = base.launch_us(config.early_start) - 1 + 1.2 * (config.blocks > 1)
         return {
             "estimate_us": launches
-            + slowest(waves * _trips(config, workload) * 0.6, traffic / rate)
+            + slowest(waves * _iterations(config, workload) * 0.6, traffic / rate)
         }
 
     def scratch_bytes(

@@ -40,7 +40,7 @@ def trace(config: HopperElementwiseConfig, workload: Workload, device: Device) -
         thread = T.thread_id([config.threads])
         start: T.int32 = block * (config.threads * count) + thread
         if config.early_start:
-            pdl.wait_for_previous()
+            pdl.wait()
 
         words, results = T.alloc_local((2 * count, 4), "uint32"), T.alloc_local((lanes,), "float32")
         for v in T.unroll(count):
@@ -49,7 +49,7 @@ def trace(config: HopperElementwiseConfig, workload: Workload, device: Device) -
             if len(op.tensors) == 2:
                 vectors.load(words, count + v, place(second, own), own < total)
         if config.early_start:
-            pdl.let_next_start()
+            pdl.launch_dependents()
         for v in T.unroll(count):
             if start + v * config.threads < total:
                 for i in T.unroll(lanes):

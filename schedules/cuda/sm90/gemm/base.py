@@ -20,13 +20,13 @@ from tuner.schedules.template import C, is_contiguous
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class MainloopTraits:
     """What a workload's types make of the stages between TMA and wgmma."""
 
     loaded_bytes: int  # of each row of x in a stage
     w_bytes: int  # likewise
     promotes: bool  # fp8: sums leave the tensor cores' 14 bits for fp32 after 128 products
-    widens: bool  # dense fp4: each stage is rewritten as int8
+    dequantizes: bool  # dense fp4: each stage is rewritten as int8
     in_registers: bool  # sparse fp4: w is widened there, and x while it is lifted
     blocked: bool  # each stage brings its scales
     sparse: bool
@@ -38,30 +38,30 @@ class Pipeline:
     def shared_bytes(self, stages: int, tile_m: int, tile_n: int) -> int:
         """Two barriers go with each stage."""
         scales = (tile_m + 4) * 4 * self.blocked
-        widened = 2 * (tile_m + tile_n) * ROW_BYTES * self.widens
-        return stages * (self.stage_bytes(tile_m, tile_n) + 16 + scales) + widened
+        dequantized = 2 * (tile_m + tile_n) * ROW_BYTES * self.dequantizes
+        return stages * (self.stage_bytes(tile_m, tile_n) + 16 + scales) + dequantized
 
     def stage_cycles(self, a_rows: int, b_rows: int, warpgroups: int) -> tuple[float, ...]:
         """What one stage takes in the tensor cores, in shared memory, and in one warpgroup."""
-        slabs = a_rows // 64
+        mma_tiles = a_rows // 64
         if self.sparse:
             own = b_rows * 0.7 + 220 if self.promotes else 170 + 100 * self.in_registers
-            return slabs * b_rows, slabs * (32 + b_rows), slabs / warpgroups * own
-        multiply, read = slabs * b_rows * 2, slabs * (64 + b_rows) * 1.25
-        if self.widens:
+            return mma_tiles * b_rows, mma_tiles * (32 + b_rows), mma_tiles / warpgroups * own
+        multiply, read = mma_tiles * b_rows * 2, mma_tiles * (64 + b_rows) * 1.25
+        if self.dequantizes:
             return multiply, read, (a_rows + b_rows) * 2.5 + 150
-        return multiply, read, self.promotes * slabs / warpgroups * (b_rows * 2.8 + 120)
+        return multiply, read, self.promotes * mma_tiles / warpgroups * (b_rows * 2.8 + 120)
 
 
 @cache
-def pipeline_for(spec: GemmSpec) -> Pipeline:
-    widens = spec.dtype == "fp4" and not spec.sparse
-    loaded_bytes = ROW_BYTES // (1 + widens)
-    return Pipeline(
+def traits_for(spec: GemmSpec) -> MainloopTraits:
+    dequantizes = spec.dtype == "fp4" and not spec.sparse
+    loaded_bytes = ROW_BYTES // (1 + dequantizes)
+    return MainloopTraits(
         loaded_bytes=loaded_bytes,
         w_bytes=block_of(spec.dtype).nbytes // BLOCK_ROWS if spec.sparse else loaded_bytes,
         promotes=spec.dtype == "fp8" and not spec.fast_accum,
-        widens=widens,
+        dequantizes=dequantizes,
         in_registers=spec.dtype == "fp4" and spec.sparse,
         blocked=spec.blocked,
         sparse=spec.sparse,
@@ -76,8 +76,8 @@ def steps_of(workload: Workload) -> int:
     return ceil_div(spec.pattern.lifted_k(k, spec.dtype) if spec.sparse else k, step_k(spec.dtype))
 
 
-def pipeline_of(workload: Workload) -> Pipeline:
-    return pipeline_for(spec_of(workload))
+def traits_of(workload: Workload) -> MainloopTraits:
+    return traits_for(spec_of(workload))
 
 
 def load_cycles(x_bytes: int, x_sharers: int, w_bytes: int, w_sharers: int) -> float:

@@ -8,7 +8,7 @@ from tvm.script import tirx as T
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.norm.recipes import RECIPES, Pass, Row, combine, finished, identity
-from tuner.schedules.cuda.collective.block_reduce import Team
+from tuner.schedules.cuda.collective.block_reduce import BlockReduce
 from tuner.schedules.cuda.ptx import arithmetic, pdl, vectors
 from tuner.schedules.cuda.ptx.memory import address, argument, size
 from tuner.schedules.cuda.sm90.norm.config import HopperRowsConfig
@@ -18,8 +18,8 @@ from tuner.schedules.device import Device
 def trace(config: HopperRowsConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     dtype, recipe, lanes = workload.dtype, RECIPES[workload.op], vectors.lanes(workload.dtype)
     given = {operand.name for operand in get_operator(workload.op).inputs(workload)}
-    team_threads, count, cluster = config.threads_per_row, config.vectors, config.cluster
-    apart = team_threads * cluster * lanes  # columns between a thread's vectors
+    row_threads, count, cluster = config.threads_per_row, config.vectors, config.cluster
+    apart = row_threads * cluster * lanes  # columns between a thread's vectors
     # With few vectors there are registers to load the weight and the bias beside the row.
     early = config.values(dtype) <= 16 or config.threads <= 256
     m, k = size("m"), size("k")
@@ -28,28 +28,30 @@ def trace(config: HopperRowsConfig, workload: Workload, device: Device) -> tirx.
     def load_row(
         values: Any, x: Any, residual: Any, total: Any, row: Any, first: Any, end: Any
     ) -> None:
-        words, sums = T.alloc_local((2 * count, 4), "uint32"), T.alloc_local((lanes,), "float32")
+        words, acc = T.alloc_local((2 * count, 4), "uint32"), T.alloc_local((lanes,), "float32")
         for v in T.unroll(count):
             at = T.meta_var(first + v * apart)
             vectors.load(words, v, address(x, row, at), at < end)
             if "residual" in given:
                 vectors.load(words, count + v, address(residual, row, at), at < end)
         if config.early_start:
-            pdl.let_next_start()
+            pdl.launch_dependents()
         for v in T.unroll(count):
             if "residual" in given:
                 for i in T.unroll(lanes):
-                    sums[i] = vectors.value(words, v, i, dtype) + vectors.value(
+                    acc[i] = vectors.value(words, v, i, dtype) + vectors.value(
                         words, count + v, i, dtype
                     )
-                vectors.pack(words, v, sums, dtype)
+                vectors.pack(words, v, acc, dtype)
                 if first + v * apart < end:
                     vectors.store(address(total, row, first + v * apart), words, v)
             for i in T.unroll(lanes):
                 values[v, i] = vectors.value(words, v, i, dtype)
 
     @T.inline
-    def run(step: Pass, turn: int, row: Row, values: Any, team: Team, where: Any) -> None:
+    def run(
+        step: Pass, phase: int, row: Row, values: Any, reducer: BlockReduce, where: Any
+    ) -> None:
         thread, rank, first, end = T.meta_var(where)
         totals = T.alloc_local((len(step.terms),), "float32")
         for t in T.unroll(len(step.terms)):
@@ -61,15 +63,15 @@ def trace(config: HopperRowsConfig, workload: Workload, device: Device) -> tirx.
                     totals[0] = combine(step.reducer, totals[0], step.terms[0](values[v, i]))
                     if len(step.terms) == 2:
                         totals[1] = combine(step.reducer, totals[1], step.terms[1](values[v, i]))
-        team.reduce(
-            totals, turn, partial(combine, step.reducer), identity(step.reducer), thread, rank
+        reducer.reduce(
+            totals, phase, partial(combine, step.reducer), identity(step.reducer), thread, rank
         )
         totals[0] = step.number(row, *[totals[t] for t in range(len(step.terms))])
         row.numbers.append(totals[0])
 
-    def run_all(row: Row, values: Any, team: Team, where: Any) -> None:
-        for turn, step in enumerate(recipe):
-            run(step, turn, row, values, team, where)
+    def run_all(row: Row, values: Any, reducer: BlockReduce, where: Any) -> None:
+        for phase, step in enumerate(recipe):
+            run(step, phase, row, values, reducer, where)
 
     @T.inline
     def load_vectors(words: Any, v: Any, weight: Any, bias: Any, column: Any) -> None:
@@ -97,19 +99,19 @@ def trace(config: HopperRowsConfig, workload: Workload, device: Device) -> tirx.
         out = argument("out", out_, (m, k), dtype)
         total = argument("total", total_, (m, k), dtype)
         T.device_entry()
-        block = T.cta_id([(T.truncdiv(m - 1, config.threads // team_threads) + 1) * cluster])
+        block = T.cta_id([(T.truncdiv(m - 1, config.threads // row_threads) + 1) * cluster])
         if cluster > 1:
             T.cta_id_in_cluster([cluster])
         thread = T.thread_id([config.threads])
         pool = T.SMEMPool()
-        team = Team(pool, team_threads, config.threads, cluster, len(recipe), "float32")
+        reducer = BlockReduce(pool, row_threads, config.threads, cluster, len(recipe), "float32")
         pool.commit()
-        own: T.int32 = block // cluster * (config.threads // team_threads) + thread // team_threads
-        first: T.int32 = (block % cluster * team_threads + thread % team_threads) * lanes
+        own: T.int32 = block // cluster * (config.threads // row_threads) + thread // row_threads
+        first: T.int32 = (block % cluster * row_threads + thread % row_threads) * lanes
         end: T.int32 = T.Select(own < m, k, 0)
-        team.start()
+        reducer.start()
         if config.early_start:
-            pdl.wait_for_previous()
+            pdl.wait()
 
         values, words = (
             T.alloc_local((count, lanes), "float32"),
@@ -123,9 +125,9 @@ def trace(config: HopperRowsConfig, workload: Workload, device: Device) -> tirx.
                 load_vectors(words, v, weight, bias, first + v * apart)
         load_row(values, x, residual, total, own, first, end)
         row = T.meta_var(
-            Row(T.cast(k, "float32"), arithmetic.widened(leading[0], dtype), eps, arithmetic.exp)
+            Row(T.cast(k, "float32"), arithmetic.to_float(leading[0], dtype), eps, arithmetic.exp)
         )
-        run_all(row, values, team, (thread, block % cluster, first, end))
+        run_all(row, values, reducer, (thread, block % cluster, first, end))
 
         results, packed = T.alloc_local((lanes,), "float32"), T.alloc_local((1, 4), "uint32")
         for v in T.unroll(count):

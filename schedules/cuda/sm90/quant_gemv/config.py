@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tuner.ops.weights.ggml.formats import Format
 from tuner.schedules.knobs import Config, knob
 
-TRIP = 256  # columns of a stage
+TILE_K = 256  # columns of a stage
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,11 @@ class HopperQuantConfig(Config):
     early_start: bool = knob(False, True)  # programmatic dependent launch
 
     def stage_bytes(self, format: Format) -> int:
-        return self.tile_n * TRIP // format.step * format.words * 4
+        return self.tile_n * TILE_K // format.step * format.words * 4
 
     def shared_bytes(self, format: Format) -> int:
-        ring = self.stages * (self.stage_bytes(format) + 8)
-        return self.warps * (ring + self.tile_m * (self.tile_n + 4) * 4) + 32
+        pipeline = self.stages * (self.stage_bytes(format) + 8)
+        return self.warps * (pipeline + self.tile_m * (self.tile_n + 4) * 4) + 32
 
     @property
     def least_blocks(self) -> int:

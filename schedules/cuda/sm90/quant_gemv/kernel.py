@@ -9,10 +9,9 @@ from tuner.ops import Workload
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.quant_gemv.reference import X_GROUP, format_of
 from tuner.ops.weights.ggml.formats import PANEL
-from tuner.schedules.cuda.collective import pipeline as ring
 from tuner.schedules.cuda.ptx import arithmetic, pdl, tma
 from tuner.schedules.cuda.ptx.memory import View, address, argument, evict_first, size
-from tuner.schedules.cuda.sm90.quant_gemv.config import TRIP, HopperQuantConfig
+from tuner.schedules.cuda.sm90.quant_gemv.config import TILE_K, HopperQuantConfig
 from tuner.schedules.cuda.sm90.quant_gemv.products import Products
 from tuner.schedules.device import Device
 
@@ -22,37 +21,45 @@ def trace(config: HopperQuantConfig, workload: Workload, device: Device) -> tirx
     tile_m, tile_n, warps, stages = config.tile_m, config.tile_n, config.warps, config.stages
     m, n, k, stored_panels, steps = map(size, ("m", "n", "k", "panels", "steps"))
     rows, columns = T.truncdiv(m - 1, tile_m) + 1, T.truncdiv(n - 1, tile_n) + 1
-    trips, panels, trip_steps = T.truncdiv(k - 1, TRIP) + 1, tile_n // PANEL, TRIP // format.step
+    k_tiles, panels, tile_steps = (
+        T.truncdiv(k - 1, TILE_K) + 1,
+        tile_n // PANEL,
+        TILE_K // format.step,
+    )
     step_words = format.words * PANEL
 
-    def piece(w: Any, panel: Any, trip: Any) -> tuple[Any, Any]:
+    def piece(w: Any, panel: Any, k_tile: Any) -> tuple[Any, Any]:
         """Where a panel's trip lies, and its bytes. The last panel stands in for any beyond it."""
         by_panel = View(w.data, (stored_panels, T.cast(steps, "int64") * step_words), w.dtype)
-        first = T.cast(trip, "int64") * trip_steps * step_words
-        count = T.min(steps - trip * trip_steps, trip_steps) * step_words * 4
+        first = T.cast(k_tile, "int64") * tile_steps * step_words
+        count = T.min(steps - k_tile * tile_steps, tile_steps) * step_words * 4
         return address(by_panel, T.min(panel, stored_panels - 1), first), count
 
     @T.inline
-    def fill(rings: Any, full: Any, warp: Any, stage: Any, w: Any, first: Any, trip: Any) -> None:
+    def fill(
+        staged: Any, full: Any, warp: Any, stage: Any, w: Any, first: Any, k_tile: Any
+    ) -> None:
         """By one lane."""
-        barrier, nbytes = T.meta_var((full.ptr_to([warp, stage]), piece(w, first, trip)[1]))
+        barrier, nbytes = T.meta_var((full.ptr_to([warp, stage]), piece(w, first, k_tile)[1]))
         policy = T.meta_var(evict_first() if config.evict_w else None)
         T.ptx.mbarrier.arrive.expect_tx.shared.b64(barrier, T.cast(nbytes * panels, "uint32"))
         for panel in T.unroll(panels):
-            to = T.meta_var(rings.ptr_to([warp, stage, panel, 0]))
-            tma.load_bytes(to, piece(w, first + panel, trip)[0], nbytes, barrier, None, policy)
+            to = T.meta_var(staged.ptr_to([warp, stage, panel, 0]))
+            tma.load_bytes(to, piece(w, first + panel, k_tile)[0], nbytes, barrier, None, policy)
 
-    def multiply(products: Products, rings: Any, warp: Any, stage: Any, trip: Any) -> None:
+    def multiply(products: Products, staged: Any, warp: Any, stage: Any, k_tile: Any) -> None:
         """x is loaded a round ahead."""
 
         def word(row: Any, at: Any) -> Any:
-            return rings[warp, stage, row // PANEL, at * PANEL + row % PANEL]
+            return staged[warp, stage, row // PANEL, at * PANEL + row % PANEL]
 
         span = products.spread * X_GROUP
-        for first in range(0, TRIP, span):
+        for first in range(0, TILE_K, span):
             xs = products.round_x()
-            products.load_x(trip * TRIP + (first + span if first + span < TRIP else warps * TRIP))
-            products.add(xs, word, first, k - trip * TRIP)
+            products.load_x(
+                k_tile * TILE_K + (first + span if first + span < TILE_K else warps * TILE_K)
+            )
+            products.add(xs, word, first, k - k_tile * TILE_K)
 
     @T.prim_func
     def main(x_: T.handle, w_: T.handle, y_: T.handle) -> None:
@@ -65,7 +72,7 @@ def trace(config: HopperQuantConfig, workload: Workload, device: Device) -> tirx
         warp = T.warp_id([warps])
         lane = T.lane_id([32])
         pool = T.SMEMPool()
-        rings = pool.alloc((warps, stages, panels, trip_steps * step_words), "int32", align=16)
+        staged = pool.alloc((warps, stages, panels, tile_steps * step_words), "int32", align=16)
         partial = pool.alloc((warps, tile_m, tile_n + 4), "float32", align=16)
         full = pool.alloc((warps, stages), "uint64", align=8)
         pool.commit()
@@ -78,35 +85,35 @@ def trace(config: HopperQuantConfig, workload: Workload, device: Device) -> tirx
             T.ptx.fence.mbarrier_init.release.cluster()
         T.cuda.cta_sync()
         if config.early_start:
-            if lane < stages * panels and warp + lane // panels * warps < trips:
+            if lane < stages * panels and warp + lane // panels * warps < k_tiles:
                 ahead = T.meta_var(piece(w, panel + lane % panels, warp + lane // panels * warps))
                 tma.prefetch_bytes(*ahead)
-            pdl.wait_for_previous()
+            pdl.wait()
         for s in T.unroll(stages):
-            if lane == 0 and warp + s * warps < trips:
-                fill(rings, full, warp, s, w, panel, warp + s * warps)
+            if lane == 0 and warp + s * warps < k_tiles:
+                fill(staged, full, warp, s, w, panel, warp + s * warps)
         T.cuda.warp_sync()
 
         products = T.meta_var(Products(format, dtype, tile_m, tile_n, x, row, lane))
-        products.load_x(warp * TRIP)
-        for turn in T.serial(T.truncdiv(trips - warp + warps - 1, warps), unroll=False):
-            trip: T.int32 = turn * warps + warp
-            stage: T.int32 = T.truncmod(turn, stages)
+        products.load_x(warp * TILE_K)
+        for iteration in T.serial(T.truncdiv(k_tiles - warp + warps - 1, warps), unroll=False):
+            k_tile: T.int32 = iteration * warps + warp
+            stage: T.int32 = T.truncmod(iteration, stages)
             if config.early_start:
-                if trip + stages * warps >= trips:
-                    pdl.let_next_start()
-            ring.wait(full.ptr_to([warp, stage]), T.truncdiv(turn, stages) & 1)
-            multiply(products, rings, warp, stage, trip)
+                if k_tile + stages * warps >= k_tiles:
+                    pdl.launch_dependents()
+            barriers.wait(full.ptr_to([warp, stage]), T.truncdiv(iteration, stages) & 1)
+            multiply(products, staged, warp, stage, k_tile)
             T.ptx.fence.proxy.async_.shared__cta()  # or the next copy may overtake a lane's loads
             T.cuda.warp_sync()
-            if lane == 0 and trip + stages * warps < trips:
-                fill(rings, full, warp, stage, w, panel, trip + stages * warps)
+            if lane == 0 and k_tile + stages * warps < k_tiles:
+                fill(staged, full, warp, stage, w, panel, k_tile + stages * warps)
             T.cuda.warp_sync()
         products.write(partial, warp)
         T.cuda.cta_sync()
 
-        for lap in T.unroll(-(-tile_m * tile_n // (warps * 32))):
-            at = T.meta_var((lap * warps + warp) * 32 + lane)
+        for it in T.unroll(-(-tile_m * tile_n // (warps * 32))):
+            at = T.meta_var((it * warps + warp) * 32 + lane)
             i, j = T.meta_var((at // tile_n, at % tile_n))
             if i < tile_m and row + i < m and panel * PANEL + j < n:
                 total: T.float32 = partial[0, i, j]

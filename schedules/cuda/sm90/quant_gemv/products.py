@@ -21,7 +21,7 @@ from tuner.ops.quant_gemv.declaration import part_of
 from tuner.ops.quant_gemv.reference import X_GROUP
 from tuner.ops.tir.expressions import as_float, size_bits
 from tuner.ops.weights.ggml.formats import Format
-from tuner.schedules.cuda.collective.block_reduce import across_lanes
+from tuner.schedules.cuda.collective.block_reduce import warp_reduce
 from tuner.schedules.cuda.ptx import arithmetic
 from tuner.schedules.cuda.ptx.memory import address
 from tuner.schedules.cuda.sm90.cosine_topk.warp_list import from_lane
@@ -35,11 +35,11 @@ def _kept(values: Sequence[Any], dtype: str) -> list[Any]:
     return [registers[at] for at in range(len(values))]
 
 
-def _mma(sums: Sequence[Any], a: Sequence[Any], b: Sequence[Any]) -> None:
+def _mma(acc: Sequence[Any], a: Sequence[Any], b: Sequence[Any]) -> None:
     """Over 16 values for each word of b."""
     a, b = _kept(a, "uint32"), _kept(b, "uint32")
     name = f"mma.sync.aligned.m16n8k{16 * len(b)}.row.col.s32.s8.s8.s32"
-    T.evaluate(T.ptx[name](*sums, *a, *b, *sums))
+    T.evaluate(T.ptx[name](*acc, *a, *b, *acc))
 
 
 class _Rounded(NamedTuple):
@@ -47,7 +47,7 @@ class _Rounded(NamedTuple):
 
     codes: list[Any]  # a word of each half of a group
     scales: list[Any]
-    sums: list[list[Any]]  # of each part's codes, times minus the format's zero if it has one
+    acc: list[list[Any]]  # of each part's codes, times minus the format's zero if it has one
 
 
 class Products:
@@ -57,23 +57,27 @@ class Products:
         self, format: Format, dtype: str, tile_m: int, tile_n: int, x: Any, row: Any, lane: Any
     ) -> None:
         self.format, self.dtype, self.x, self.row, self.lane = format, dtype, x, row, lane
-        self.spread, self.octets, self.slabs = max(8 // tile_m, 1), -(-tile_m // 8), tile_n // 32
+        self.spread, self.groups8, self.mma_tiles = (
+            max(8 // tile_m, 1),
+            -(-tile_m // 8),
+            tile_n // 32,
+        )
         self.words = part_of(format) // 16  # of x, in a part
-        self.sums = T.alloc_local((self.slabs, self.octets, 4, 2), "float32")
-        for at in product(*map(range, map(int, self.sums.shape))):
-            T.buffer_store(self.sums, T.float32(0), at)
-        self._loaded = T.alloc_local((self.octets, 2, DTYPES[dtype].itemsize), "uint32")
+        self.acc = T.alloc_local((self.mma_tiles, self.groups8, 4, 2), "float32")
+        for at in product(*map(range, map(int, self.acc.shape))):
+            T.buffer_store(self.acc, T.float32(0), at)
+        self._loaded = T.alloc_local((self.groups8, 2, DTYPES[dtype].itemsize), "uint32")
 
     def load_x(self, first: Any) -> None:
         """Start loading the groups from this column of x on. Beyond x they are zeros."""
         (m, k), column, count = self.x.shape, self.lane // 4, DTYPES[self.dtype].itemsize
-        for octet, half in product(range(self.octets), range(2)):
-            row = self.row + octet * 8 + column // self.spread
+        for group8, half in product(range(self.groups8), range(2)):
+            row = self.row + group8 * 8 + column // self.spread
             at = first + column % self.spread * X_GROUP + half * 16 + self.lane % 4 * 4
             for i in range(count):
-                T.buffer_store(self._loaded, T.uint32(0), [octet, half, i])
+                T.buffer_store(self._loaded, T.uint32(0), [group8, half, i])
             into, inside = (
-                [self._loaded[octet, half, i] for i in range(count)],
+                [self._loaded[group8, half, i] for i in range(count)],
                 T.And(row < m, at < k),
             )
             load = T.ptx[f"ld.global.v{count}.b32"]
@@ -81,17 +85,17 @@ class Products:
 
     def round_x(self) -> list[_Rounded]:
         """What was loaded last."""
-        return [self._round(octet) for octet in range(self.octets)]
+        return [self._round(group8) for group8 in range(self.groups8)]
 
-    def _round(self, octet: int) -> _Rounded:
+    def _round(self, group8: int) -> _Rounded:
         per_word = 4 // DTYPES[self.dtype].itemsize
         bits = (
-            self._loaded[octet, half, i // per_word] >> T.uint32(i % per_word * 16)
+            self._loaded[group8, half, i // per_word] >> T.uint32(i % per_word * 16)
             for half, i in product(range(2), range(4))
         )
-        values = _kept([arithmetic.widened(each, self.dtype) for each in bits], "float32")
+        values = _kept([arithmetic.to_float(each, self.dtype) for each in bits], "float32")
         (largest,) = _kept([reduce(T.max, map(size_bits, values))], "int32")
-        across_lanes(largest.source, 4, T.max)
+        warp_reduce(largest.source, 4, T.max)
         codes = [
             (decode.x_code(value, largest) & 0xFF) << at % 4 * 8 for at, value in enumerate(values)
         ]
@@ -101,11 +105,11 @@ class Products:
             from_lane(scale, own, (self.lane % 4 * 2 + which) * 4)
 
         factor = -decode.zero_of(self.format) or int(self.format.dmin_at is not None)
-        sums = [_kept([T.int32(0)] * 4, "uint32") for _ in range(2 // self.words)]
-        for part, four in enumerate(sums if factor else ()):
+        acc = [_kept([T.int32(0)] * 4, "uint32") for _ in range(2 // self.words)]
+        for part, four in enumerate(acc if factor else ()):
             same = T.uint32(factor % 256 * 0x01010101)
             _mma(four, [same] * 2 * self.words, words[part * self.words :][: self.words])
-        return _Rounded(words, scales, sums)
+        return _Rounded(words, scales, acc)
 
     def add(self, xs: list[_Rounded], word: Callable[..., Any], first: int, inside: Any) -> None:
         """Add the groups from column `first` of a stage on; those from `inside` on are not there.
@@ -117,10 +121,10 @@ class Products:
         def of_step(row: Any, column: Any) -> decode.Words:
             return lambda at: word(row, column // format.step * format.words + at)
 
-        for slab, part in product(range(self.slabs), range(2 // self.words)):
-            rows = [slab * 32 + self.lane // 4 * 4 + row for row in range(4)]
+        for mma_tile, part in product(range(self.mma_tiles), range(2 // self.words)):
+            rows = [mma_tile * 32 + self.lane // 4 * 4 + row for row in range(4)]
             halves = range(part * self.words, (part + 1) * self.words)
-            starts = (x.sums[part] if decode.zero_of(format) else [T.int32(0)] * 4 for x in xs)
+            starts = (x.acc[part] if decode.zero_of(format) else [T.int32(0)] * 4 for x in xs)
             dots = [_kept(start * 2, "uint32") for start in starts]
             for group in range(self.spread):
                 column, is_own = first + group * X_GROUP, self.lane // 4 % self.spread == group
@@ -137,27 +141,27 @@ class Products:
             for (at, row), which in product(enumerate(rows), range(2)):
                 column = first + (2 * quarter + which) % self.spread * X_GROUP + part * 16
                 place = format, of_step(row, column), column % format.step
-                for octet, (x, eight) in enumerate(zip(xs, dots, strict=True)):
+                for group8, (x, eight) in enumerate(zip(xs, dots, strict=True)):
                     term = decode.scale_at(*place) * _as_number(eight[2 * at + which])
                     if format.dmin_at is not None:
-                        term += decode.offset_at(*place) * _as_number(x.sums[part][which])
+                        term += decode.offset_at(*place) * _as_number(x.acc[part][which])
                     if format.size == X_GROUP:  # K may end inside a stage
                         term = T.Select(column < inside, term, T.float32(0))
-                    index = slab, octet, at, which
-                    T.buffer_store(self.sums, self.sums[index] + term * x.scales[which], index)
+                    index = mma_tile, group8, at, which
+                    T.buffer_store(self.acc, self.acc[index] + term * x.scales[which], index)
 
     def write(self, partial: Any, warp: Any) -> None:
         """Store the totals at `partial[warp, row of x, row of w]`."""
         pairs, lanes = min(self.spread, 2), max(self.spread // 2, 1)
-        for slab, octet, row, first in product(
-            range(self.slabs), range(self.octets), range(4), range(0, 2, pairs)
+        for mma_tile, group8, row, first in product(
+            range(self.mma_tiles), range(self.groups8), range(4), range(0, 2, pairs)
         ):
-            own = (self.sums[slab, octet, row, first + which] for which in range(pairs))
+            own = (self.acc[mma_tile, group8, row, first + which] for which in range(pairs))
             (total,) = _kept([reduce(T.Add, own)], "float32")
-            across_lanes(total.source, lanes, T.Add)
+            warp_reduce(total.source, lanes, T.Add)
             with T.If(self.lane % lanes == 0), T.Then():
-                i = octet * 8 + (self.lane % 4 * 2 + first) // self.spread
-                T.buffer_store(partial, total, [warp, i, slab * 32 + self.lane // 4 * 4 + row])
+                i = group8 * 8 + (self.lane % 4 * 2 + first) // self.spread
+                T.buffer_store(partial, total, [warp, i, mma_tile * 32 + self.lane // 4 * 4 + row])
 
 
 def _as_number(register: Any) -> Any:

@@ -11,7 +11,7 @@ from tuner.schedules.common.quant_gemv import QuantTemplate
 from tuner.schedules.common.tiling import ceil_div, oversized, slowest
 from tuner.schedules.cuda.sm90 import base
 from tuner.schedules.cuda.sm90.base import HopperTemplate
-from tuner.schedules.cuda.sm90.quant_gemv.config import TRIP, HopperQuantConfig
+from tuner.schedules.cuda.sm90.quant_gemv.config import TILE_K, HopperQuantConfig
 from tuner.schedules.device import Device
 
 
@@ -37,12 +37,12 @@ class HopperQuantGemv(HopperTemplate[HopperQuantConfig], QuantTemplate[HopperQua
 
     def waste(self, config: HopperQuantConfig, workload: Workload, device: Device) -> str | None:
         m, _, k = workload.shape.values()
-        trips = ceil_div(k, TRIP)
+        k_tiles = ceil_div(k, TILE_K)
         if config.tile_m != min(1 << (m - 1).bit_length(), 16):
             return "the tile is not the smallest that covers M"
-        if config.warps > 2 and oversized(config.warps, config.warps // 2, trips):
+        if config.warps > 2 and oversized(config.warps, config.warps // 2, k_tiles):
             return "half of the warps have no work"
-        if config.stages > ceil_div(trips, config.warps):
+        if config.stages > ceil_div(k_tiles, config.warps):
             return "a warp has more stages than trips"
         return None
 
@@ -55,14 +55,17 @@ class HopperQuantGemv(HopperTemplate[HopperQuantConfig], QuantTemplate[HopperQua
             device.shared_bytes // config.shared_bytes(format),
             2048 // (config.warps * config.registers),
         )
-        waves, trips = ceil_div(blocks, device.units * resident), ceil_div(k, TRIP * config.warps)
+        waves, k_tiles = (
+            ceil_div(blocks, device.units * resident),
+            ceil_div(k, TILE_K * config.warps),
+        )
         # Of a warp's trip: rounding x, decoding, and a float for each product of a group.
         instructions = 70 * config.tile_m + config.tile_n * (
             4 + 2.5 * config.tile_m * 32 / min(format.group, 32)
         )
-        issue = ceil_div(blocks, device.units) * config.warps * trips * instructions / 4
+        issue = ceil_div(blocks, device.units) * config.warps * k_tiles * instructions / 4
         alone = waves * (
-            ceil_div(trips, config.stages) * base.LOAD_CYCLES + trips * 3 * instructions
+            ceil_div(k_tiles, config.stages) * base.LOAD_CYCLES + k_tiles * 3 * instructions
         )
         memory_us = get_operator(self.op).traffic(workload) / base.MEMORY_BYTES_PER_US
         in_flight = config.warps * config.stages * config.stage_bytes(format)

@@ -46,7 +46,7 @@ def _divide(ratios: Any, divisor: Any, bounded: bool) -> None:
 def trace(config: HopperQuantizeConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     spec = QuantizeSpec.of(workload)
     source, target = DTYPES[spec.dtype], DTYPES[spec.out_dtype]
-    team, vectors, warps = config.threads_per_row, config.vectors, config.threads // 32
+    row_threads, vectors, warps = config.threads_per_row, config.vectors, config.threads // 32
     in_words, out_words = VECTOR * source.bits // 32, VECTOR * target.bits // 32
     m, k = size("m"), size("k")
     length = spec.group_size or k
@@ -55,21 +55,21 @@ def trace(config: HopperQuantizeConfig, workload: Workload, device: Device) -> t
     def value(words: Any, v: Any, i: Any) -> Any:
         per_word = VECTOR // in_words
         bits = words[v, i // per_word] >> T.cast(i % per_word * source.bits, "uint32")
-        return arithmetic.widened(bits, spec.dtype)
+        return arithmetic.to_float(bits, spec.dtype)
 
     @T.inline
     def team_max(largest: Any, of_warps: Any, warp: Any, lane: Any) -> None:
         other = T.local_scalar("int32")
-        for step in T.unroll(min(team, 32).bit_length() - 1):
+        for step in T.unroll(min(row_threads, 32).bit_length() - 1):
             distance = T.meta_var(T.cast(1 << step, "uint32"))
             T.ptx.shfl_sync.bfly.b32(other, largest[0], distance, T.uint32(31), T.uint32(2**32 - 1))
             largest[0] = T.max(largest[0], other)
-        if team > 32:
+        if row_threads > 32:
             if lane == 0:
                 of_warps[warp] = largest[0]
             T.cuda.cta_sync()
-            for i in T.unroll(team // 32):
-                largest[0] = T.max(largest[0], of_warps[warp - warp % (team // 32) + i])
+            for i in T.unroll(row_threads // 32):
+                largest[0] = T.max(largest[0], of_warps[warp - warp % (row_threads // 32) + i])
 
     @T.inline
     def encode(packed: Any, ratios: Any) -> None:
@@ -89,7 +89,7 @@ def trace(config: HopperQuantizeConfig, workload: Workload, device: Device) -> t
     def store_lifted(codes: Any, staged: Any, own: Any, row: Any, thread: Any) -> None:
         """From the row's codes in shared memory, four windows at a time."""
         words, pair = T.alloc_local((2 * out_words,), "uint32"), T.meta_var(2 // target.per_element)
-        for at in T.serial(thread % team, codes.shape[1] // (8 * pair), step=team):
+        for at in T.serial(thread % row_threads, codes.shape[1] // (8 * pair), step=row_threads):
             lifting.gather(
                 words, at * 4, PATTERNS[spec.lift].windows, k // 2, 8 * pair, "shared",
                 lambda source: staged.ptr_to([own, source * pair]),
@@ -105,40 +105,44 @@ def trace(config: HopperQuantizeConfig, workload: Workload, device: Device) -> t
         codes = argument("codes", codes_, (m, size("stored_k")), spec.out_dtype)
         scales = argument("scales", scales_, (m, size("groups")), "fp32", (size("s0"), size("s1")))
         T.device_entry()
-        block = T.cta_id([T.truncdiv(m * groups - 1, config.threads // team) + 1])
+        block = T.cta_id([T.truncdiv(m * groups - 1, config.threads // row_threads) + 1])
         warp = T.warp_id([warps])
         lane = T.lane_id([32])
         pool = T.SMEMPool()
         of_warps = pool.alloc((warps,), "int32", align=16)
         staged = T.meta_var(
             pool.alloc(
-                (config.threads // team, config.span // target.per_element), "uint8", align=16
+                (config.threads // row_threads, config.span // target.per_element),
+                "uint8",
+                align=16,
             )
             if spec.lifts
             else None
         )
         pool.commit()
-        own = T.meta_var((warp * 32 + lane) // team)
-        group: T.int32 = block * (config.threads // team) + own
+        own = T.meta_var((warp * 32 + lane) // row_threads)
+        group: T.int32 = block * (config.threads // row_threads) + own
         row: T.int32 = T.truncdiv(group, groups)
-        first: T.int32 = T.truncmod(group, groups) * length + (warp * 32 + lane) % team * VECTOR
+        first: T.int32 = (
+            T.truncmod(group, groups) * length + (warp * 32 + lane) % row_threads * VECTOR
+        )
         end: T.int32 = T.Select(row < m, T.min((T.truncmod(group, groups) + 1) * length, k), 0)
         if config.early_start:
-            pdl.wait_for_previous()
+            pdl.wait()
 
         words = T.alloc_local((vectors, in_words), "uint32")
         for v in T.unroll(vectors):
             for half in T.unroll(in_words // 4):
                 for i in T.unroll(4):
                     words[v, half * 4 + i] = T.uint32(0)
-                at = T.meta_var(first + v * team * VECTOR)
+                at = T.meta_var(first + v * row_threads * VECTOR)
                 T.ptx["ld.global.v4.b32"](
                     *[words[v, half * 4 + i] for i in range(4)], address(x, row, at + half * 4),
                     pred=at < end, preserve_dst=True,
                 )  # fmt: skip
 
         if config.early_start:
-            pdl.let_next_start()
+            pdl.launch_dependents()
 
         divisor = T.alloc_local((1,), "float32")
         if spec.computes_scale:
@@ -148,14 +152,14 @@ def trace(config: HopperQuantizeConfig, workload: Workload, device: Device) -> t
                 largest[0] = T.max(largest[0], size_bits(value(words, i // VECTOR, i % VECTOR)))
             team_max(largest, of_warps, warp, lane)
             divisor[0] = scale_for(largest[0], spec.out_dtype)
-            if row < m and (warp * 32 + lane) % team == 0:
+            if row < m and (warp * 32 + lane) % row_threads == 0:
                 T.ptx["st.global.f32"](address(scales, row, T.truncmod(group, groups)), divisor[0])
         else:
             arithmetic.fetch(divisor[0], scale, row)
 
         ratios, packed = T.alloc_local((VECTOR,), "float32"), T.alloc_local((2,), "uint32")
         for v in T.unroll(vectors):
-            column: T.let = first + v * team * VECTOR
+            column: T.let = first + v * row_threads * VECTOR
             if column < end:
                 for i in T.unroll(VECTOR):
                     ratios[i] = value(words, v, i)

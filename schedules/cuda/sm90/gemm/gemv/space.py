@@ -51,7 +51,7 @@ class HopperGemv(HopperGemmTemplate[GemvConfig]):
         blocks = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n)
         resident = min(65536 // (32 * config.warps * config.registers), 64 // config.warps)
         span = config.warps * config.loads * LOAD_BYTES
-        trips = ceil_div(k * DTYPES[workload.dtype].itemsize, span)
+        k_tiles = ceil_div(k * DTYPES[workload.dtype].itemsize, span)
         waves = ceil_div(blocks, device.units * resident)
         memory_us = get_operator(self.op).traffic(workload) / base.MEMORY_BYTES_PER_US
         return {
@@ -61,7 +61,7 @@ class HopperGemv(HopperGemmTemplate[GemvConfig]):
             "bytes_in_flight": min(blocks, device.units * resident) * span * config.tile_n,
             "estimate_us": base.launch_us(config.early_start)
             - 1  # it has no ring to fill
-            + slowest(waves * (trips * 0.7 + 0.2), memory_us * (1 + m / config.tile_n / 8)),
+            + slowest(waves * (k_tiles * 0.7 + 0.2), memory_us * (1 + m / config.tile_n / 8)),
         }
 
 

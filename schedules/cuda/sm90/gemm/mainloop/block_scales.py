@@ -28,23 +28,27 @@ class BlockScales:
         self.until_turn = warp
 
     @T.inline
-    def produce(self, ring: Any, row: Any, column: Any, first: Any, steps: Any, lane: Any) -> None:
+    def produce(
+        self, pipeline: Any, row: Any, column: Any, first: Any, steps: Any, lane: Any
+    ) -> None:
         """A whole warp, for the tile at `row` and `column`, from step `first` on."""
         x_scale, w_scale = T.meta_var((self.operands.x_scale, self.operands.w_scale))
         for step in T.serial(first, first + steps, unroll=False):
             if self.until_turn == 0:
-                ring.wait_empty()
+                pipeline.wait_empty()
                 for i in T.unroll(-(-self.tile_m // 32)):
                     if i * 32 + lane < self.tile_m:
-                        self._copy(ring.stage, i * 32 + lane, x_scale, row + i * 32 + lane, step)
+                        self._copy(
+                            pipeline.stage, i * 32 + lane, x_scale, row + i * 32 + lane, step
+                        )
                 if lane < 2:
                     self._copy(
-                        ring.stage, self.tile_m + lane, w_scale, column // BLOCK + lane, step
+                        pipeline.stage, self.tile_m + lane, w_scale, column // BLOCK + lane, step
                     )
-                T.ptx.cp.async_.mbarrier.arrive.noinc.shared.b64(ring.barrier())
+                T.ptx.cp.async_.mbarrier.arrive.noinc.shared.b64(pipeline.barrier())
                 self.until_turn = self.warps
             self.until_turn = self.until_turn - 1
-            ring.advance()
+            pipeline.advance()
 
     @T.inline
     def _copy(self, stage: Any, at: Any, scales: Any, row: Any, step: Any) -> None:
@@ -75,9 +79,9 @@ class RowFactors:
         self.x, self.w = T.alloc_local((2,), "float32"), T.alloc_local((2,), "float32")
 
     @T.inline
-    def read(self, stage: Any, slab: Any) -> None:
+    def read(self, stage: Any, mma_tile: Any) -> None:
         for half in T.unroll(2):
-            at = T.meta_var(self.first_row + slab * wgmma.ROWS + half * 8)
+            at = T.meta_var(self.first_row + mma_tile * wgmma.ROWS + half * 8)
             T.ptx.ld.shared.f32(self.x[half], self.scales.staged.ptr_to([stage, at]))
         self.scales.read_pair(self.w, 0, stage, self.scales.tile_m)
 
@@ -98,7 +102,7 @@ class ColumnFactors:
         self.w = T.alloc_local((2,), "float32")
 
     @T.inline
-    def read(self, stage: Any, slab: Any) -> None:
+    def read(self, stage: Any, mma_tile: Any) -> None:
         for g in T.unroll(self.scales.tile_m // 8):
             self.scales.read_pair(self.x, 2 * g, stage, g * 8 + self.lane % 4 * 2)
         self.scales.read_pair(self.w, 0, stage, self.scales.tile_m)

@@ -24,12 +24,12 @@ def four(result: Any, nibbles: Any) -> None:
 
 
 @T.inline
-def widen(packed: Any, stage: Any, wide: Any, turn: Any, thread: Any, threads: int) -> None:
+def dequantize(packed: Any, stage: Any, wide: Any, phase: Any, thread: Any, threads: int) -> None:
     """Rows of 64 bytes under TMA's 64-byte swizzle become rows of 128 under wgmma's."""
     chunks = T.meta_var(int(packed.shape[1]) * 4)
     source, result = T.alloc_local((4,), "uint32"), T.alloc_local((8,), "uint32")
-    for lap in T.unroll(-(-chunks // threads)):
-        chunk: T.let = lap * threads + thread
+    for it in T.unroll(-(-chunks // threads)):
+        chunk: T.let = it * threads + thread
         row, place = T.meta_var((chunk // 4, chunk % 4))
         if chunk < chunks:
             T.ptx.ld.shared.v4.b32(
@@ -40,6 +40,6 @@ def widen(packed: Any, stage: Any, wide: Any, turn: Any, thread: Any, threads: i
                 four(result[i], source[i // 2] >> T.cast(i % 2 * 16, "uint32"))
             for half in T.unroll(2):
                 T.ptx.st.shared.v4.b32(
-                    wide.ptr_to([turn, row, ((place * 2 + half) ^ (row % 8)) * 16]),
+                    wide.ptr_to([phase, row, ((place * 2 + half) ^ (row % 8)) * 16]),
                     *[result[half * 4 + i] for i in range(4)],
                 )

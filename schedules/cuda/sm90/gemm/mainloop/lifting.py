@@ -49,7 +49,7 @@ def _lift(io: Operands, windows: Any, early_start: bool) -> None:
         thread = T.thread_id([THREADS])
         row: T.int32 = T.truncdiv(block, per_row)
         vector: T.int32 = (block - row * per_row) * THREADS + thread
-        pdl.take_over(early_start)
+        pdl.wait_and_launch_dependents(early_start)
         words, wide = (
             T.alloc_local((4 // dtype.per_element,), "uint32"),
             T.alloc_local((4,), "uint32"),
@@ -72,7 +72,7 @@ def _lift(io: Operands, windows: Any, early_start: bool) -> None:
 def encode_x(x_map: Any, io: Operands, windows: Any, rows: int, early_start: bool) -> None:
     """On the host: describe x, or, if a group has `windows`, lift it and describe the result."""
     if not io.spec.sparse:
-        tma.encode(x_map, io.x, rows, io.pipeline.loaded_bytes, io.spec.allow_tf32)
+        tma.encode(x_map, io.x, rows, io.traits.loaded_bytes, io.spec.allow_tf32)
     elif windows == 0:
         tma.encode(x_map, io.x, rows, ROW_BYTES)
     else:

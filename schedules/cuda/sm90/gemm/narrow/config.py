@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tuner.schedules.cuda.sm90.gemm.base import Pipeline
+from tuner.schedules.cuda.sm90.gemm.base import MainloopTraits
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import Config, knob
 
@@ -27,7 +27,7 @@ class NarrowGemmConfig(Config):
         return self.tile_m, self.tile_n, self.split_k
 
     @property
-    def sums_bytes(self) -> int:
+    def partial_bytes(self) -> int:
         return self.tile_m * (self.tile_n + ROW_PADDING) * 4
 
     @property
@@ -35,16 +35,16 @@ class NarrowGemmConfig(Config):
         """Whether registers hold the fp8 sums of two stages."""
         return self.tile_m <= 64
 
-    def stage_bytes(self, pipeline: Pipeline) -> int:
-        return pipeline.stage_bytes(self.tile_m, self.tile_n)
+    def stage_bytes(self, traits: MainloopTraits) -> int:
+        return traits.stage_bytes(self.tile_m, self.tile_n)
 
-    def shared_bytes(self, pipeline: Pipeline) -> int:
+    def shared_bytes(self, traits: MainloopTraits) -> int:
         """The partial sums take the stages' place."""
-        return pipeline.shared_bytes(self.stages, self.tile_m, self.tile_n)
+        return traits.shared_bytes(self.stages, self.tile_m, self.tile_n)
 
-    def resident(self, pipeline: Pipeline, device: Device) -> int:
+    def resident(self, traits: MainloopTraits, device: Device) -> int:
         """Blocks that an SM holds; each costs it 1 KB of shared memory more than it asks for."""
-        copies = 1 + pipeline.promotes * (2 if self.overlaps else 1)
+        copies = 1 + traits.promotes * (2 if self.overlaps else 1)
         registers = (self.tile_n * 2 + 32) * (self.tile_m // 2 * copies + 40)
-        by_memory = (device.shared_bytes + 1024) // (self.shared_bytes(pipeline) + 1024)
+        by_memory = (device.shared_bytes + 1024) // (self.shared_bytes(traits) + 1024)
         return max(min(by_memory, 65536 // registers), 1)

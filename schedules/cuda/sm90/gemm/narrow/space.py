@@ -8,7 +8,7 @@ from tuner.ops import Workload, get_operator
 from tuner.ops.gemm.options import mnk
 from tuner.schedules.common.tiling import ceil_div, oversized, slowest, tile_features
 from tuner.schedules.cuda.sm90 import base
-from tuner.schedules.cuda.sm90.gemm.base import HopperGemmTemplate, pipeline_of, steps_of
+from tuner.schedules.cuda.sm90.gemm.base import HopperGemmTemplate, steps_of, traits_of
 from tuner.schedules.cuda.sm90.gemm.narrow.config import NarrowGemmConfig
 from tuner.schedules.cuda.sm90.gemm.sparse import SparseWeights
 from tuner.schedules.device import Device
@@ -20,12 +20,12 @@ class NarrowGemm(HopperGemmTemplate[NarrowGemmConfig]):
     config_type = NarrowGemmConfig
 
     def flaw(self, config: NarrowGemmConfig, workload: Workload, device: Device) -> str | None:
-        pipeline = pipeline_of(workload)
-        if pipeline.promotes and config.tile_m > 128:
+        traits = traits_of(workload)
+        if traits.promotes and config.tile_m > 128:
             return "the sums do not fit in registers"
-        if config.shared_bytes(pipeline) > device.shared_bytes:
+        if config.shared_bytes(traits) > device.shared_bytes:
             return "the stages do not fit in shared memory"
-        if config.sums_bytes > config.stages * config.stage_bytes(pipeline):
+        if config.partial_bytes > config.stages * config.stage_bytes(traits):
             return "the partial sums do not fit in the stages' place"
         if config.split_k > min(steps_of(workload), device.units):
             return "each block of a cluster needs an SM, and a step of K"
@@ -37,8 +37,8 @@ class NarrowGemm(HopperGemmTemplate[NarrowGemmConfig]):
         steps = ceil_div(steps_of(workload), config.split_k)
         if config.tile_m > 8 and oversized(config.tile_m, config.tile_m // 2, m):
             return "half of the tile is padding"
-        pipeline = pipeline_of(workload)
-        alone = pipeline.sparse and pipeline.blocked  # no other template takes these
+        traits = traits_of(workload)
+        alone = traits.sparse and traits.blocked  # no other template takes these
         if m > config.tile_m and (config.tile_m < 64 or (m > 4 * config.tile_m and not alone)):
             return "each row of tiles reads all of w again, with no multicast"
         if config.split_k > 1 and tiles * (config.split_k - 1) >= 4 * device.units:
@@ -52,24 +52,24 @@ class NarrowGemm(HopperGemmTemplate[NarrowGemmConfig]):
     def features(
         self, config: NarrowGemmConfig, workload: Workload, device: Device
     ) -> Mapping[str, float]:
-        (m, n, _), pipeline = mnk(workload), pipeline_of(workload)
-        resident = config.resident(pipeline, device)
+        (m, n, _), traits = mnk(workload), traits_of(workload)
+        resident = config.resident(traits, device)
         slots = max(device.units * resident // config.split_k, 1)
         features = tile_features(workload, config.tile_m, config.tile_n, slots)
         blocks = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n) * config.split_k
         per_sm = ceil_div(blocks, base.usable_sms(device.units, config.split_k))
         in_flight = (config.stages - 1) * min(resident, per_sm)
         step = slowest(
-            *pipeline.stage_cycles(config.tile_n, config.tile_m, config.tile_n // 64),
-            config.stage_bytes(pipeline) / base.L2_BYTES_PER_CYCLE,
+            *traits.stage_cycles(config.tile_n, config.tile_m, config.tile_n // 64),
+            config.stage_bytes(traits) / base.L2_BYTES_PER_CYCLE,
             base.LOAD_CYCLES / in_flight,
         )
-        reduce = config.sums_bytes / (16 if config.split_k > 1 else 32)
+        reduce = config.partial_bytes / (16 if config.split_k > 1 else 32)
         cycles = per_sm * (ceil_div(steps_of(workload), config.split_k) * step + reduce) + 300
         memory_us = get_operator(self.op).traffic(workload) / base.MEMORY_BYTES_PER_US
-        tile_bytes = config.tile_n * pipeline.w_bytes
+        tile_bytes = config.tile_n * traits.w_bytes
         return features | {
-            "shared_bytes": config.shared_bytes(pipeline),
+            "shared_bytes": config.shared_bytes(traits),
             "blocks_per_sm": blocks / device.units,
             "resident_blocks": resident,
             # With a slot to spare, the next call sets itself up while this one runs.

@@ -8,7 +8,7 @@ from functools import cache
 
 from tuner.schedules.cuda.layouts import ROW_BYTES, Box
 from tuner.schedules.cuda.sm90 import base
-from tuner.schedules.cuda.sm90.gemm.base import Pipeline
+from tuner.schedules.cuda.sm90.gemm.base import MainloopTraits
 from tuner.schedules.knobs import Config, knob
 
 STAGES = (3, 4, 5, 6, 7, 8, 9, 10, 12, 16)
@@ -51,33 +51,33 @@ class HopperGemmConfig(Config):
         return 2 if self.ping_pong else min(self.rows // 64, 2)
 
     @property
-    def slabs(self) -> int:
+    def mma_tiles(self) -> int:
         """Instructions of 64 rows that cover one consumer's part of a tile."""
         return self.rows // 64 // (1 if self.ping_pong else self.consumers)
 
     @property
     def overlaps(self) -> bool:
         """Whether registers hold the fp8 sums of two stages."""
-        return self.slabs == 1 and self.columns <= 128
+        return self.mma_tiles == 1 and self.columns <= 128
 
     def slots(self, sms: int) -> int:
         """Clusters that run at once."""
         return max(base.usable_sms(sms, self.cluster) // self.cluster, 1)
 
-    def boxes(self, pipeline: Pipeline) -> list[Box]:
+    def boxes(self, traits: MainloopTraits) -> list[Box]:
         """The stores that cover a slab: for each warp, 128 bytes at a time and then the rest."""
-        whole = self.tile_n * pipeline.out_bytes
+        whole = self.tile_n * traits.out_bytes
         return [
-            Box(byte // pipeline.out_bytes, 16, min(whole - byte, ROW_BYTES))
+            Box(byte // traits.out_bytes, 16, min(whole - byte, ROW_BYTES))
             for byte in range(0, whole, ROW_BYTES)
         ]
 
-    def store_slots(self, pipeline: Pipeline) -> int:
+    def store_slots(self, traits: MainloopTraits) -> int:
         """Boxes that can wait in shared memory: the whole tile's, if the stages leave room."""
-        return _budget(self, pipeline)[0]
+        return _budget(self, traits)[0]
 
-    def shared_bytes(self, pipeline: Pipeline) -> int:
-        return _budget(self, pipeline)[1]
+    def shared_bytes(self, traits: MainloopTraits) -> int:
+        return _budget(self, traits)[1]
 
 
 @dataclass(frozen=True)
@@ -91,18 +91,18 @@ class SparseGemmConfig(HopperGemmConfig):
     def rows(self) -> int:
         return self.tile_n
 
-    def boxes(self, pipeline: Pipeline) -> list[Box]:
+    def boxes(self, traits: MainloopTraits) -> list[Box]:
         """For each warpgroup, and of 4 KB at most."""
-        rows = math.gcd(self.tile_m, 64 // pipeline.out_bytes)
-        return [Box(row, rows, 64 * pipeline.out_bytes) for row in range(0, self.tile_m, rows)]
+        rows = math.gcd(self.tile_m, 64 // traits.out_bytes)
+        return [Box(row, rows, 64 * traits.out_bytes) for row in range(0, self.tile_m, rows)]
 
 
 @cache
-def _budget(config: HopperGemmConfig, pipeline: Pipeline) -> tuple[int, int]:
-    boxes = config.boxes(pipeline)
-    slot = boxes[0].nbytes * config.consumers * (1 if pipeline.sparse else 4)
-    ring = pipeline.shared_bytes(config.stages, config.tile_m, config.tile_n)
+def _budget(config: HopperGemmConfig, traits: MainloopTraits) -> tuple[int, int]:
+    boxes = config.boxes(traits)
+    slot = boxes[0].nbytes * config.consumers * (1 if traits.sparse else 4)
+    pipeline = traits.shared_bytes(config.stages, config.tile_m, config.tile_n)
     # A lone consumer keeps few, since it may be leaving room for the next call's block.
-    wanted = len(boxes) * config.slabs if config.consumers == 2 else min(len(boxes), 2)
-    count = max(min(wanted, (base.SHARED_BYTES - ring) // slot), 1)
-    return count, ring + count * slot
+    wanted = len(boxes) * config.mma_tiles if config.consumers == 2 else min(len(boxes), 2)
+    count = max(min(wanted, (base.SHARED_BYTES - pipeline) // slot), 1)
+    return count, pipeline + count * slot

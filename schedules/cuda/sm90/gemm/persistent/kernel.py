@@ -8,16 +8,16 @@ from tvm.script import tirx as T
 from tuner.ops import Workload
 from tuner.ops.gemm.options import spec_of
 from tuner.schedules.cuda.collective.epilogue import TileVectors
-from tuner.schedules.cuda.collective.epilogue_store import TransposedWriter, Writer
-from tuner.schedules.cuda.collective.pipeline import Ring
-from tuner.schedules.cuda.collective.tile_scheduler import TileScheduler, Walk
+from tuner.schedules.cuda.collective.epilogue_store import EpilogueStore, TransposedStore
+from tuner.schedules.cuda.collective.pipeline import Pipeline
+from tuner.schedules.cuda.collective.tile_scheduler import TileScheduler, WorkTile
 from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import arithmetic, pdl, tma, wgmma
 from tuner.schedules.cuda.ptx.memory import Operands, evict_first
 from tuner.schedules.cuda.sm90.gemm.mainloop import lifting
 from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import BlockScales, RowFactors
-from tuner.schedules.cuda.sm90.gemm.mainloop.dense import Stages
-from tuner.schedules.cuda.sm90.gemm.mainloop.sparse import SparseStages
+from tuner.schedules.cuda.sm90.gemm.mainloop.dense import DenseMainloop
+from tuner.schedules.cuda.sm90.gemm.mainloop.sparse import SparseMainloop
 from tuner.schedules.cuda.sm90.gemm.persistent.config import HopperGemmConfig
 from tuner.schedules.device import Device
 
@@ -25,51 +25,51 @@ from tuner.schedules.device import Device
 def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     spec = spec_of(workload)
     io = Operands(spec)
-    pipeline, cluster, cluster_m = io.pipeline, config.cluster, config.cluster_m
+    traits, cluster, cluster_m = io.traits, config.cluster, config.cluster_m
     warps, turns = 4 * config.consumers, 2 if config.ping_pong else 1
     x_rows = config.tile_m // config.cluster_n  # that one block loads for all
-    boxes, store_slots = config.boxes(pipeline), config.store_slots(pipeline)
+    boxes, store_slots = config.boxes(traits), config.store_slots(traits)
     grid = TileScheduler(io.m, io.n, config, config.slots(device.units))
 
     @T.inline
-    def prefetch(stages: Any, w_source: Any, block: Any) -> None:
-        walk = Walk(grid, block % cluster)
-        walk.reach(block // cluster)
+    def prefetch(mainloop: Any, w_source: Any, block: Any) -> None:
+        work = WorkTile(grid, block % cluster)
+        work.seek(block // cluster)
         steps = T.meta_var(T.min(io.steps, config.stages))
-        stages.prefetch_w(w_source, walk.column, 0, steps, grid.w_share(block % cluster))
+        mainloop.prefetch_w(w_source, work.column, 0, steps, grid.w_multicast(block % cluster))
 
     @T.inline
-    def produce(ring: Any, stages: Any, x_map: Any, w_source: Any, block: Any) -> None:
-        x_share, w_share = T.meta_var(
-            (grid.x_share(block % cluster), grid.w_share(block % cluster))
+    def produce(pipeline: Any, mainloop: Any, x_map: Any, w_source: Any, block: Any) -> None:
+        x_multicast, w_multicast = T.meta_var(
+            (grid.x_multicast(block % cluster), grid.w_multicast(block % cluster))
         )
         x_row, policy = T.meta_var(
-            (x_share.own * x_rows, evict_first() if config.evict_w else None)
+            (x_multicast.own * x_rows, evict_first() if config.evict_w else None)
         )
-        walk = Walk(grid, block % cluster)
+        work = WorkTile(grid, block % cluster)
         for tile in T.serial(block // cluster, grid.tiles, step=grid.workers):
-            walk.reach(tile)
+            work.seek(tile)
             for step in T.serial(io.steps, unroll=False):
-                ring.acquire(stages.stage_bytes)
-                box, at = T.meta_var((stages.x_box(ring.stage, x_row), step * io.stride))
-                tma.load(box, x_map, walk.row + x_row, at, ring.barrier(), x_share.mask)
-                stages.load_w(ring, w_source, walk.column, step, w_share, policy)
-                ring.advance()
+                pipeline.acquire(mainloop.stage_bytes)
+                box, at = T.meta_var((mainloop.x_box(pipeline.stage, x_row), step * io.stride))
+                tma.load(box, x_map, work.row + x_row, at, pipeline.barrier(), x_multicast.mask)
+                mainloop.load_w(pipeline, w_source, work.column, step, w_multicast, policy)
+                pipeline.advance()
         if config.early_start:
-            pdl.let_next_start()
-        ring.drain()
+            pdl.launch_dependents()
+        pipeline.drain()
 
     @T.inline
-    def produce_scales(ring: Any, scales: Any, block: Any, warp: Any, lane: Any) -> None:
+    def produce_scales(pipeline: Any, scales: Any, block: Any, warp: Any, lane: Any) -> None:
         scales.start(warp)
-        walk = Walk(grid, block % cluster)
+        work = WorkTile(grid, block % cluster)
         for tile in T.serial(block // cluster, grid.tiles, step=grid.workers):
-            walk.reach(tile)
-            scales.produce(ring, walk.row, walk.column, 0, io.steps, lane)
+            work.seek(tile)
+            scales.produce(pipeline, work.row, work.column, 0, io.steps, lane)
         scales.drain()
 
     @T.inline
-    def multiply_in_turn(ring: Any, stages: Any, sums: Any, tile: Any, thread: Any) -> None:
+    def multiply_in_turn(pipeline: Any, mainloop: Any, acc: Any, tile: Any, thread: Any) -> None:
         """Ping-pong: one consumer multiplies a whole tile while the other stores its last."""
         me = T.meta_var(thread // 128)
 
@@ -81,41 +81,41 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
         # A barrier's phase is one bit, so a consumer must not wait on a stage two laps ahead.
         if tile >= grid.workers:
             T.ptx.bar.sync(T.cast(1 + me, "uint32"), T.uint32(256))
-            ring.skip(io.steps)
-        stages.multiply(ring, sums, io.steps, thread, issued=hand_over)
+            pipeline.skip(io.steps)
+        mainloop.multiply(pipeline, acc, io.steps, thread, issued=hand_over)
 
     @T.inline
     def consume(
-        ring: Any, stages: Any, scales: Any, writer: Any, block: Any, warp: Any, lane: Any
+        pipeline: Any, mainloop: Any, scales: Any, store: Any, block: Any, warp: Any, lane: Any
     ) -> None:
-        sums = T.alloc_local((config.slabs, config.columns // 2), arithmetic.sum_type(spec))
-        vectors = TileVectors(io, sums, spec.sparse, lane)
+        acc = T.alloc_local((config.mma_tiles, config.columns // 2), arithmetic.acc_type(spec))
+        vectors = TileVectors(io, acc, spec.sparse, lane)
         me: T.let = warp // 4
-        first = T.meta_var(0 if config.ping_pong else me * config.slabs * wgmma.ROWS)
+        first = T.meta_var(0 if config.ping_pong else me * config.mma_tiles * wgmma.ROWS)
         down, across = T.meta_var((0, first) if spec.sparse else (first, 0))
-        stages.start(first)
-        walk = Walk(grid, block % cluster)
+        mainloop.start(first)
+        work = WorkTile(grid, block % cluster)
         for tile in T.serial(
             block // cluster + me % turns * grid.workers, grid.tiles, step=grid.workers * turns
         ):
-            walk.reach(tile)
-            vectors.fetch(walk.row + down, walk.column + across, warp)
+            work.seek(tile)
+            vectors.fetch(work.row + down, work.column + across, warp)
             if config.ping_pong:
-                multiply_in_turn(ring, stages, sums, tile, warp * 32 + lane)
+                multiply_in_turn(pipeline, mainloop, acc, tile, warp * 32 + lane)
             else:
                 factors = T.meta_var(
-                    RowFactors(scales, config.tile_n, down + warp % 4 * 16 + lane // 4, walk.column)
+                    RowFactors(scales, config.tile_n, down + warp % 4 * 16 + lane // 4, work.column)
                     if spec.blocked
                     else None
                 )
-                stages.multiply(ring, sums, io.steps, warp * 32 + lane, factors)
-            writer.write(sums, vectors, walk.row + down, walk.column + across, warp)
-        writer.finish()
+                mainloop.multiply(pipeline, acc, io.steps, warp * 32 + lane, factors)
+            store.write(acc, vectors, work.row + down, work.column + across, warp)
+        store.finish()
 
-    def make_stages(pool: Any) -> Any:
+    def make_mainloop(pool: Any) -> Any:
         if spec.sparse:
-            return SparseStages(pool, config, spec, warps * 32)
-        return Stages(pool, config, spec, warps * 32, swapped=False)
+            return SparseMainloop(pool, config, spec, warps * 32)
+        return DenseMainloop(pool, config, spec, warps * 32, swapped=False)
 
     @T.prim_func
     def main(
@@ -132,7 +132,7 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
         lifting.encode_x(x_map, io, windows, x_rows, config.early_start)
         if not spec.sparse:
             w_rows = T.meta_var(config.tile_n // cluster_m)
-            tma.encode(w_map, io.w, w_rows, pipeline.loaded_bytes, spec.allow_tf32)
+            tma.encode(w_map, io.w, w_rows, traits.loaded_bytes, spec.allow_tf32)
         tma.encode(y_map, io.y, boxes[0].rows, min(boxes[0].width, ROW_BYTES))
         if len(y_maps) > 1:
             tma.encode(rest_map, io.y, boxes[-1].rows, boxes[-1].width)
@@ -145,33 +145,33 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
         warp = T.warp_id([4 + warps])
         lane = T.lane_id([32])
         pool = T.SMEMPool()
-        writer = (TransposedWriter if spec.sparse else Writer)(
+        store = (TransposedStore if spec.sparse else EpilogueStore)(
             pool, warps, store_slots, boxes, y_maps
         )
-        stages = make_stages(pool)
+        mainloop = make_mainloop(pool)
         scales = T.meta_var(BlockScales(pool, config, io, 3) if spec.blocked else None)
-        ring = Ring(pool, config.stages, pipeline, warps // turns, cluster)
+        pipeline = Pipeline(pool, config.stages, traits, warps // turns, cluster)
         pool.commit()
 
         if warp == 1 and lane == 0:
             tma.prefetch_descriptors(x_map, *[w_map][spec.sparse :], *y_maps.values())
             if config.early_start:
-                prefetch(stages, w_source, block)
-        ring.initialise(warp == 0 and lane == 0)
+                prefetch(mainloop, w_source, block)
+        pipeline.initialise(warp == 0 and lane == 0)
         if config.early_start:
-            pdl.wait_for_previous()
+            pdl.wait()
 
         if warp < 4:
             if config.consumers == 2:
                 T.ptx.setmaxnreg.dec.sync.aligned.u32(40)
             if warp == 0:
                 if T.cuda.elect_sync():
-                    produce(ring, stages, x_map, w_source, block)
+                    produce(pipeline, mainloop, x_map, w_source, block)
             elif spec.blocked:
-                produce_scales(ring, scales, block, warp - 1, lane)
+                produce_scales(pipeline, scales, block, warp - 1, lane)
         else:
             if config.consumers == 2:
                 T.ptx.setmaxnreg.inc.sync.aligned.u32(232)
-            consume(ring, stages, scales, writer, block, warp - 4, lane)
+            consume(pipeline, mainloop, scales, store, block, warp - 4, lane)
 
     return pdl.entry(main, workload, config.early_start, io.extras)

@@ -13,10 +13,10 @@ from tuner.schedules.common.tiling import ceil_div, oversized, slowest, tile_fea
 from tuner.schedules.cuda.sm90 import base
 from tuner.schedules.cuda.sm90.gemm.base import (
     HopperGemmTemplate,
-    Pipeline,
+    MainloopTraits,
     load_cycles,
-    pipeline_of,
     steps_of,
+    traits_of,
 )
 from tuner.schedules.cuda.sm90.gemm.persistent.config import (
     STAGES,
@@ -31,21 +31,23 @@ _SIFTED: dict[Hashable, list[HopperGemmConfig]] = {}
 
 
 @cache
-def _flaw(config: HopperGemmConfig, pipeline: Pipeline, sms: int, shared_bytes: int) -> str | None:
-    if (config.slabs + pipeline.promotes) * config.columns // 2 + 24 * pipeline.in_registers > 192:
+def _flaw(
+    config: HopperGemmConfig, traits: MainloopTraits, sms: int, shared_bytes: int
+) -> str | None:
+    if (config.mma_tiles + traits.promotes) * config.columns // 2 + 24 * traits.in_registers > 192:
         return "the sums do not fit in registers"
-    if config.ping_pong and (pipeline.promotes or pipeline.widens):
+    if config.ping_pong and (traits.promotes or traits.dequantizes):
         return "both consumers must work on each stage to keep the tensor cores busy"
-    if pipeline.blocked and config.tile_n - gcd(config.tile_n, BLOCK) > BLOCK:
+    if traits.blocked and config.tile_n - gcd(config.tile_n, BLOCK) > BLOCK:
         return "a tile would span three of w's blocks"
     if config.cluster > min(sms, 8):
         return "a cluster has at most eight blocks, each on an SM of its own"
-    if config.shared_bytes(pipeline) > shared_bytes:
+    if config.shared_bytes(traits) > shared_bytes:
         return "the stages do not fit in shared memory"
     return None
 
 
-def _waste(config: HopperGemmConfig, pipeline: Pipeline) -> str | None:
+def _waste(config: HopperGemmConfig, traits: MainloopTraits) -> str | None:
     """The pruning rules that hold at every size."""
     if not config.early_start:
         return "the next call starts only after the last load, so it cannot get in the way"
@@ -53,32 +55,32 @@ def _waste(config: HopperGemmConfig, pipeline: Pipeline) -> str | None:
         return "a group has several rows of tiles, which all need w"
     if config.group > 1 and config.group * config.tile_m * config.cluster_m not in range(768, 2049):
         return "a wave that is far from square reads more from memory"
-    ring = pipeline.shared_bytes(config.stages, config.tile_m, config.tile_n)
-    share, deepest = ring / base.SHARED_BYTES, config.stages >= STAGES[-2]
+    pipeline = traits.shared_bytes(config.stages, config.tile_m, config.tile_n)
+    share, deepest = pipeline / base.SHARED_BYTES, config.stages >= STAGES[-2]
     if config.consumers == 2 and share * (1 + 2 / config.stages) < 1 and not deepest:
         return "two more stages would fit, and hide more latency than the slots in their place"
-    leaves_half = 0.3 < share < 0.5 and config.shared_bytes(pipeline) < base.SHARED_BYTES / 2
+    leaves_half = 0.3 < share < 0.5 and config.shared_bytes(traits) < base.SHARED_BYTES / 2
     if config.consumers == 1 and share < 0.6 and not deepest and not leaves_half:
         return "shared memory left idle hides no latency, and holds no block of the next call"
     return None
 
 
 @cache
-def _shortlist(kind: type[HopperGemmConfig], pipeline: Pipeline) -> list[HopperGemmConfig]:
+def _shortlist(kind: type[HopperGemmConfig], traits: MainloopTraits) -> list[HopperGemmConfig]:
     return [
         config
         for config in kind.space()
-        if not _waste(config, pipeline) and not _flaw(config, pipeline, 8, base.SHARED_BYTES)
+        if not _waste(config, traits) and not _flaw(config, traits, 8, base.SHARED_BYTES)
     ]
 
 
 @cache
-def _step_cycles(config: HopperGemmConfig, pipeline: Pipeline) -> tuple[float, int, int]:
+def _step_cycles(config: HopperGemmConfig, traits: MainloopTraits) -> tuple[float, int, int]:
     """What one stage takes, and its bytes of x and of w."""
-    x_bytes = pipeline.stage_bytes(config.tile_m, 0)
-    w_bytes = pipeline.stage_bytes(0, config.tile_n)
+    x_bytes = traits.stage_bytes(config.tile_m, 0)
+    w_bytes = traits.stage_bytes(0, config.tile_n)
     cycles = slowest(
-        *pipeline.stage_cycles(config.rows, config.columns, config.consumers),
+        *traits.stage_cycles(config.rows, config.columns, config.consumers),
         load_cycles(x_bytes, config.cluster_n, w_bytes, config.cluster_m),
         base.LOAD_CYCLES / (config.stages - 1),
     )
@@ -91,16 +93,16 @@ class HopperGemm(HopperGemmTemplate[HopperGemmConfig]):
     config_type = HopperGemmConfig
 
     def flaw(self, config: HopperGemmConfig, workload: Workload, device: Device) -> str | None:
-        return _flaw(config, pipeline_of(workload), device.units, device.shared_bytes)
+        return _flaw(config, traits_of(workload), device.units, device.shared_bytes)
 
     def shortlist(self, workload: Workload, device: Device) -> Sequence[HopperGemmConfig]:
-        return _shortlist(self.config_type, pipeline_of(workload))
+        return _shortlist(self.config_type, traits_of(workload))
 
     def configs(self, workload: Workload, device: Device) -> list[HopperGemmConfig]:
         """Sifting takes long, and depends on neither K nor the pattern."""
         if not self.applies(workload, device):
             return []
-        key = self.config_type, mnk(workload)[:2], pipeline_of(workload), device
+        key = self.config_type, mnk(workload)[:2], traits_of(workload), device
         if key not in _SIFTED:
             if len(_SIFTED) >= _MOST_SIFTED:
                 _SIFTED.clear()
@@ -130,19 +132,19 @@ class HopperGemm(HopperGemmTemplate[HopperGemmConfig]):
             return "a smaller group puts the same tiles in flight together"
         if config.evict_w and rows > 1:
             return "another row of tiles still needs w"
-        return _waste(config, pipeline_of(workload))
+        return _waste(config, traits_of(workload))
 
     def features(
         self, config: HopperGemmConfig, workload: Workload, device: Device
     ) -> Mapping[str, float]:
-        (m, n, _), pipeline, steps = mnk(workload), pipeline_of(workload), steps_of(workload)
+        (m, n, _), traits, steps = mnk(workload), traits_of(workload), steps_of(workload)
         span_m, span_n = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
         slots = config.slots(device.units)
         features = tile_features(workload, span_m, span_n, slots)
         rows, columns = ceil_div(m, span_m), ceil_div(n, span_n)
 
-        step, x_bytes, w_bytes = _step_cycles(config, pipeline)
-        store = config.tile_m * config.tile_n * pipeline.out_bytes / 50 + 300
+        step, x_bytes, w_bytes = _step_cycles(config, traits)
+        store = config.tile_m * config.tile_n * traits.out_bytes / 50 + 300
         stores = 1.1 if config.ping_pong else features["waves"]  # that nothing hides
         cycles = features["waves"] * steps * step + stores * store
         cycles += 800 * (config.cluster > 1)  # to start a cluster, and to keep it in step
@@ -158,8 +160,8 @@ class HopperGemm(HopperGemmTemplate[HopperGemmConfig]):
             least if least < device.cache_bytes else max(features["waves"] * wave_bytes, least)
         )
         return features | {
-            "shared_bytes": config.shared_bytes(pipeline),
-            "store_slots": config.store_slots(pipeline),
+            "shared_bytes": config.shared_bytes(traits),
+            "store_slots": config.store_slots(traits),
             "traffic": traffic / least,
             "estimate_us": base.launch_us(config.early_start)
             + slowest(cycles / base.CYCLES_PER_US, traffic / base.MEMORY_BYTES_PER_US),
