@@ -13,13 +13,12 @@ from typing import Any
 
 from tvm import tirx
 from tvm.script import tirx as T
-from tvm.script.ir_builder import IRBuilder
 
 from tuner.ops.attention.mask import Mask
 from tuner.ops.attention.tiling import Tiling
 from tuner.ops.core.operator import Operator
 from tuner.ops.core.workload import Workload
-from tuner.ops.tir.expressions import as_float, matrix
+from tuner.ops.tir.expressions import as_float, parameter
 
 
 @contextmanager
@@ -214,9 +213,9 @@ def declare(op: Operator, workload: Workload, tiling: Tiling) -> tirx.PrimFunc:
     workers = T.min(tasks, tiling.workers)
     used = {operand.name for operand in (*op.inputs(workload), *op.outputs(workload))}
 
-    def strided(name: str, handle: Any, *sizes: Any) -> Any:
+    def strided(name: str, *sizes: Any) -> Any:
         strides = [*(tirx.Var(f"{name}_stride{axis}", "int64") for axis in range(3)), T.int64(1)]
-        return IRBuilder.name(name, matrix(handle, (batch, *sizes, dim), workload.dtype, strides))
+        return parameter(name, (batch, *sizes, dim), workload.dtype, strides)
 
     def body(named: dict[str, Any], scale: Any, memory: Any) -> None:
         if tiling.full_row:
@@ -241,18 +240,15 @@ def declare(op: Operator, workload: Workload, tiling: Tiling) -> tirx.PrimFunc:
     size = tirx.Var("scratch_bytes", "int64")
 
     @T.prim_func(s_tir=True)
-    def main(
-        q_: T.handle, k_: T.handle, v_: T.handle, scale: T.float32, kv_starts_: T.handle,
-        kv_lens_: T.handle, out_: T.handle, scratch_: T.handle,
-    ) -> None:  # fmt: skip
+    def main(scale: T.float32) -> None:
         T.func_attr({"tirx.noalias": True})
-        q = strided("q", q_, heads, queries)
-        k = strided("k", k_, kv_heads, keys)
-        v = strided("v", v_, kv_heads, keys)
-        kv_starts = matrix(kv_starts_, (batch,), "int32")
-        kv_lens = matrix(kv_lens_, (batch,), "int32")
-        out = strided("out", out_, heads, queries)
-        scratch = matrix(scratch_, (size,), "int8")
+        q = strided("q", heads, queries)
+        k = strided("k", kv_heads, keys)
+        v = strided("v", kv_heads, keys)
+        kv_starts = parameter("kv_starts", (batch,), "int32")
+        kv_lens = parameter("kv_lens", (batch,), "int32")
+        out = strided("out", heads, queries)
+        scratch = parameter("scratch", (size,), "int8")
         with T.sblock("root"):
             T.reads()
             T.writes()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -9,8 +10,8 @@ if TYPE_CHECKING:
 
 
 def activated(y: Tensor, name: str) -> Tensor:
-    from torch.nn import functional
+    from torch.nn.functional import gelu, relu, silu
 
-    if name.startswith("gelu"):
-        return functional.gelu(y, approximate="tanh" if name == "gelu_tanh" else "none")
-    return y if name == "none" else functional.relu(y) if name == "relu" else functional.silu(y)
+    tanh = partial(gelu, approximate="tanh")
+    result: Tensor = {"relu": relu, "gelu": gelu, "gelu_tanh": tanh, "silu": silu}[name](y)  # type: ignore[operator]
+    return result

@@ -15,7 +15,7 @@ from tvm.script import tirx as T
 
 from tuner.ops.cosine_topk.tiling import Tiling
 from tuner.ops.tir.blocks import reduce_block, write_block
-from tuner.ops.tir.expressions import as_float, matrix, size_bits
+from tuner.ops.tir.expressions import as_float, parameter, size_bits
 
 VACANT = 3.0  # the distance of an empty place in a list, and of a vector past the end
 GROUP = 8  # vectors that one comparison can rule out
@@ -125,12 +125,12 @@ def declare(dtype: str, tiling: Tiling, scratch: bool = True) -> tirx.PrimFunc:
             with T.grid(into.shape[0], padded) as loops, T.sblock(name):
                 row, r = T.axis.remap("SS", loops)
                 T.buffer_store(into, unit(side, first + row, r), [row, r])
-        sums = _floats(tile_n, tile_m)
-        _reduce("product", sums, padded, 0, lambda s, j, i, r: s + theirs[j, r] * ours[i, r])
-        with T.grid(*sums.shape) as loops, T.sblock("distance"):
+        acc = _floats(tile_n, tile_m)
+        _reduce("product", acc, padded, 0, lambda s, j, i, r: s + theirs[j, r] * ours[i, r])
+        with T.grid(*acc.shape) as loops, T.sblock("distance"):
             j, i = T.axis.remap("SS", loops)
             there = vector_tile * tile_n + j < n
-            write(j, i, T.Select(there, distance_of(sums[j, i]), T.float32(VACANT)))
+            write(j, i, T.Select(there, distance_of(acc[j, i]), T.float32(VACANT)))
 
     @T.inline
     def select(read: Any, lists: Any, query_tile: Any, vector_tile: Any, part: Any) -> None:
@@ -214,16 +214,13 @@ def declare(dtype: str, tiling: Tiling, scratch: bool = True) -> tirx.PrimFunc:
     size = tirx.Var("scratch_bytes", "int64")
 
     @T.prim_func(s_tir=True)
-    def main(
-        queries_: T.handle, vectors_: T.handle, distances_: T.handle, ids_: T.handle,
-        scratch_: T.handle,
-    ) -> None:  # fmt: skip
+    def main() -> None:
         T.func_attr({"tirx.noalias": True})
-        queries = matrix(queries_, (m, dim), dtype)
-        vectors = matrix(vectors_, (n, dim), dtype)
-        distances = matrix(distances_, (m, k), "fp32")
-        ids = matrix(ids_, (m, k), "int32")
-        memory = matrix(scratch_, (size,), "int8")
+        queries = parameter("queries", (m, dim), dtype)
+        vectors = parameter("vectors", (n, dim), dtype)
+        distances = parameter("distances", (m, k), "fp32")
+        ids = parameter("ids", (m, k), "int32")
+        memory = parameter("scratch", (size,), "int8")
         with T.sblock("root"):
             T.reads()
             T.writes()

@@ -7,7 +7,7 @@ from tvm.script import tirx as T
 
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.tir.blocks import reduce_block, write_block
-from tuner.ops.tir.expressions import as_float, matrix
+from tuner.ops.tir.expressions import as_float, parameter
 
 
 def declare(dtype: str) -> tirx.PrimFunc:
@@ -24,11 +24,11 @@ def declare(dtype: str) -> tirx.PrimFunc:
         write_block("round", T.int64(1), out, (), lambda _: T.cast(total, DTYPES[dtype].long_name))
 
     @T.prim_func(s_tir=True)
-    def main(x_: T.handle, y_: T.handle, out_: T.handle) -> None:
+    def main() -> None:
         T.func_attr({"tirx.noalias": True})
-        x = matrix(x_, (n,), dtype)
-        y = matrix(y_, (n,), dtype)
-        out = matrix(out_, (1,), dtype)
+        x = parameter("x", (n,), dtype)
+        y = parameter("y", (n,), dtype)
+        out = parameter("out", (1,), dtype)
         for i in T.serial(T.int64(1)):
             with T.sblock("row"):
                 T.axis.remap("S", [i])

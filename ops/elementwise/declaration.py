@@ -1,61 +1,47 @@
 """The elementwise operators in TensorIR."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tvm import tirx
 from tvm.script import tirx as T
 
 from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.core.operator import Operator
 from tuner.ops.core.workload import Workload
-from tuner.ops.elementwise.op import Elementwise
-from tuner.ops.tir.expressions import activate, as_float, matrix
+from tuner.ops.tir.expressions import activate, as_float, parameter
 
 
-def formula(workload: Workload, first: Any, second: Any, a: Any, sigmoid: Any = None) -> Any:
-    """One result, from fp32 values of the operator's tensors and of its number."""
-    if workload.op in ("add", "axpy"):
-        return (first if workload.op == "add" else a * first) + second
-    if workload.op == "gelu":
-        return activate(first, "gelu_tanh" if workload.options else "gelu", sigmoid)
-    silu = activate(first, "silu", sigmoid)
-    return silu * second if workload.op == "swiglu" else silu
+def parameters(
+    op: Operator, dtype: str, shape: tuple[tirx.Var, ...], align: int | None = None
+) -> dict[str, Any]:
+    """Declare the operator's arguments, and then `out`. The rows of an argument may lie apart."""
+
+    def argument(name: str) -> Any:
+        if name in op.scalars:
+            return T.arg(name, T.float32())
+        stride = tirx.Var(f"{name}_stride", shape[0].ty)
+        strides = (stride, T.cast(1, stride.ty.dtype)) if len(shape) == 2 else None
+        return parameter(name, shape, dtype, strides, align)
+
+    given = {name: argument(name) for name in op.arguments}
+    return given | {"out": parameter("out", shape, dtype, align=align)}
 
 
-def signed(op: Elementwise, main: tirx.PrimFunc) -> tirx.PrimFunc:
-    """A function of (a, first, second, out), with only the parameters that the operator has."""
-    a, first, second, out = main.params
-    used = [*[a] * len(op.scalars), *[first, second][: len(op.tensors)], out]
-    return tirx.PrimFunc(used, main.body, main.ret_type, main.attrs)
-
-
-def declare(op: Elementwise, workload: Workload) -> tirx.PrimFunc:
-    """The rows of a matrix that is read may lie apart."""
+def declare(op: Operator, workload: Workload, formula: Callable[..., Any]) -> tirx.PrimFunc:
     shape = tuple(tirx.Var(name, "int64") for name in op.size_names)
-    dtype = workload.dtype
 
-    def operand(handle: Any, name: str) -> Any:
-        strides = (tirx.Var(f"{name}_stride", "int64"), T.int64(1)) if len(shape) == 2 else None
-        return matrix(handle, shape, dtype, strides)
-
-    def result(first: Any, second: Any, a: Any) -> Any:
-        value = formula(workload, as_float(first), as_float(second), a)
-        return T.cast(value, DTYPES[dtype].long_name)
+    def body(given: dict[str, Any]) -> None:
+        with T.grid(*shape) as loops, T.sblock("map"):
+            axes = T.axis.remap("S" * len(shape), loops if len(shape) > 1 else [loops])
+            at = tuple(axes) if len(shape) > 1 else (axes,)
+            values = (given[n] if n in op.scalars else as_float(given[n][at]) for n in op.arguments)
+            result = formula(workload, activate, *values)
+            T.buffer_store(given["out"], T.cast(result, DTYPES[workload.dtype].long_name), at)
 
     @T.prim_func(s_tir=True)
-    def main(a: T.float32, first_: T.handle, second_: T.handle, out_: T.handle) -> None:
+    def main() -> None:
         T.func_attr({"tirx.noalias": True})
-        first = operand(first_, "first")
-        second = operand(second_, "second")
-        out = matrix(out_, shape, dtype)
-        if len(shape) == 1:
-            for i in T.serial(shape[0]):
-                with T.sblock("map"):
-                    vi = T.axis.remap("S", [i])
-                    out[vi] = result(first[vi], second[vi], a)
-        else:
-            for i, j in T.grid(*shape):
-                with T.sblock("map"):
-                    vi, vj = T.axis.remap("SS", [i, j])
-                    out[vi, vj] = result(first[vi, vj], second[vi, vj], a)
+        body(parameters(op, workload.dtype, shape))
 
-    return signed(op, main)
+    return main

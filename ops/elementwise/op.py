@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -40,6 +40,10 @@ class Elementwise(Operator):
     cost: ClassVar[int]  # arithmetic operations for each element
 
     @abstractmethod
+    def formula(self, workload: Workload, activate: Callable[..., Any], *values: Any) -> Any:
+        """One result in TIR, from the fp32 values of the arguments."""
+
+    @abstractmethod
     def in_torch(self, workload: Workload, *arguments: Any, out: Tensor | None = None) -> Tensor:
         """The result, in the arguments' own type."""
 
@@ -60,7 +64,7 @@ class Elementwise(Operator):
     def declare(self, workload: Workload) -> PrimFunc:
         from tuner.ops.elementwise.declaration import declare
 
-        return declare(self, workload)
+        return declare(self, workload, self.formula)
 
     def reference(self, workload: Workload, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
         wide = (t if isinstance(t, float) else t.double() for t in inputs)
@@ -91,6 +95,9 @@ class Silu(Elementwise):
     name, aliases, summary = "silu", ("swish",), "x * sigmoid(x)"
     arguments, cost = ("x",), 16
 
+    def formula(self, workload: Workload, activate: Callable[..., Any], *values: Any) -> Any:
+        return activate(*values, "silu")
+
     def in_torch(self, workload: Workload, *arguments: Any, out: Tensor | None = None) -> Tensor:
         result: Tensor = _activations().silu(*arguments, out=out)
         return result
@@ -100,6 +107,9 @@ class Gelu(Elementwise):
     name, summary = "gelu", "x times the normal distribution function of x, or its form in tanh"
     arguments, cost = ("x",), 24
     options: ClassVar = {"approximate": Option("none", choice_parser(("none", "tanh")), "as torch")}
+
+    def formula(self, workload: Workload, activate: Callable[..., Any], *values: Any) -> Any:
+        return activate(*values, "gelu_tanh" if workload.options else "gelu")
 
     def in_torch(self, workload: Workload, *arguments: Any, out: Tensor | None = None) -> Tensor:
         result: Tensor = _activations().gelu(*arguments, **workload.options, out=out)
@@ -117,6 +127,9 @@ class Swiglu(Elementwise):
         "cpu": Defaults("fp32", [(4**power, 4096) for power in range(0, 7, 2)]),
     }
 
+    def formula(self, workload: Workload, activate: Callable[..., Any], *values: Any) -> Any:
+        return activate(values[0], "silu") * values[1]
+
     def in_torch(self, workload: Workload, *arguments: Any, out: Tensor | None = None) -> Tensor:
         import torch
 
@@ -131,6 +144,9 @@ class Add(Elementwise):
     name, summary = "add", "x + y"
     arguments, cost = ("x", "y"), 1
 
+    def formula(self, workload: Workload, activate: Callable[..., Any], *values: Any) -> Any:
+        return values[0] + values[1]
+
     def in_torch(self, workload: Workload, *arguments: Any, out: Tensor | None = None) -> Tensor:
         import torch
 
@@ -141,6 +157,9 @@ class Axpy(Elementwise):
     name, summary = "axpy", "a * x + y, for a number a"
     arguments, cost = ("a", "x", "y"), 2
     scalars: ClassVar = {"a": 0.75}
+
+    def formula(self, workload: Workload, activate: Callable[..., Any], *values: Any) -> Any:
+        return values[0] * values[1] + values[2]
 
     def in_torch(self, workload: Workload, *arguments: Any, out: Tensor | None = None) -> Tensor:
         import torch

@@ -6,7 +6,7 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tuner.ops.gating.reference import MOST_EXPERTS
-from tuner.ops.tir.expressions import as_float, matrix, size_bits
+from tuner.ops.tir.expressions import as_float, parameter, size_bits
 
 _LARGEST = 0x7F7FFFFF  # the bits of the largest fp32
 ABSENT = 1 - 2**31  # the key of an expert that is taken, or is not there
@@ -28,11 +28,11 @@ def declare(dtype: str, renormalize: bool) -> tirx.PrimFunc:
     tokens, experts, k = (tirx.Var(name, "int64") for name in ("tokens", "experts", "k"))
 
     @T.prim_func(s_tir=True)
-    def main(logits_: T.handle, weights_: T.handle, ids_: T.handle) -> None:
+    def main() -> None:
         T.func_attr({"tirx.noalias": True})
-        logits = matrix(logits_, (tokens, experts), dtype)
-        weights = matrix(weights_, (tokens, k), "fp32")
-        ids = matrix(ids_, (tokens, k), "int32")
+        logits = parameter("logits", (tokens, experts), dtype)
+        weights = parameter("weights", (tokens, k), "fp32")
+        ids = parameter("ids", (tokens, k), "int32")
         for i in T.serial(tokens):
             with T.sblock("token"):
                 vi = T.axis.remap("S", [i])

@@ -79,12 +79,19 @@ def scale_layouts(
     return {"x_scale": x_layout, "w_scale": w_layout}
 
 
-def implied_out_dtype(dtype: str, bias: Tensor | None, options: Mapping[str, object]) -> object:
-    """The result's type where the caller names none."""
+def check_like_result(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: str) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}, as y is")
+    if find_dtype(tensor.dtype) != dtype:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {dtype}, as y is")
+
+
+def implied_out_dtype(dtype: str, typed: Sequence[Tensor], options: Mapping[str, object]) -> object:
+    """The result's type where the caller names none. Codes take that of a bias or its like."""
     if dtype in FLOATS:
         return dtype
-    if bias is not None:
-        return bias.dtype
+    if typed:
+        return typed[0].dtype
     plain = all(
         options.get(name, "none") == "none" for name in ("x_scale", "w_scale", "activation")
     )

@@ -6,9 +6,12 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.core.epilogue import Per
+from tuner.ops.gemm.epilogue import OPERANDS, epilogue_of
 from tuner.ops.gemm.options import BLOCK, GemmSpec
 from tuner.ops.tir import expressions
-from tuner.ops.tir.expressions import as_float, matrix
+from tuner.ops.tir.epilogue import store_result
+from tuner.ops.tir.expressions import as_float, parameter
 from tuner.ops.weights.ggml.formats import PANEL
 from tuner.ops.weights.prepacked.format import per_word
 from tuner.ops.weights.sparse import format as sparse_format
@@ -52,112 +55,103 @@ def _value_of(bits: Any, dtype: str) -> Any:
         return as_float(T.reinterpret("float16", T.cast(bits, "uint16")))
     if dtype == "int8":
         return (bits ^ 0x80) - 0x80
-    return expressions.fp8_value(bits) if dtype == "fp8" else expressions.fp4_doubled(bits, 0)
+    return expressions.fp8_value(bits) if dtype == "fp8" else expressions.fp4_value(bits, 0)
 
 
-def scales(spec: GemmSpec, handle: Any, name: str) -> Any:
-    axes = range(2 if spec.blocked else 1)
-    shape = tuple(tirx.Var(f"{name}_size{axis}", "int64") for axis in axes)
-    strides = [tirx.Var(f"{name}_stride{axis}", "int64") for axis in axes]
-    return matrix(handle, shape, "fp32", strides if spec.blocked else None)
+def later_parameters(
+    spec: GemmSpec, m: Any, n: Any, size_dtype: str = "int64", align: int | None = None
+) -> dict[str, tirx.Buffer]:
+    """Declare what follows x and w: any scales, the epilogue's other operands, and y."""
+    epilogue, given = epilogue_of(spec), {}
+    steps = {step.name: step for step in epilogue.operands()}
 
+    def sizes(name: str, count: int) -> list[tirx.Var]:
+        return [tirx.Var(f"{name}{axis}", size_dtype) for axis in range(count)]
 
-def finished(
-    spec: GemmSpec, total: Any, i: Any, j: Any, bias: Any, x_scale: Any, w_scale: Any
-) -> Any:
-    if spec.out_dtype == "int32":
-        return total
-    value = as_float(total) * T.float32(0.25) if spec.dtype == "fp4" else as_float(total)
-    for operand, scale, at in (("x", x_scale, i), ("w", w_scale, j)):
-        if spec.scales_result(operand):
-            value *= scale[T.min(at, scale.shape[0] - 1)]
-    if spec.bias:
-        value += as_float(bias[j])
-    value = expressions.activate(value, spec.activation)
-    return T.cast(value, DTYPES[spec.out_dtype].long_name)
+    for name in OPERANDS:
+        if spec.blocked and name.endswith("_scale"):
+            given[name] = parameter(
+                name, sizes(f"{name}_size", 2), "fp32", sizes(f"{name}_stride", 2)
+            )
+        elif (step := steps.get(name)) and step.may_be_scalar:
+            given[name] = parameter(name, sizes(f"{name}_size", 1), step.dtype)
+        elif step:
+            rows, columns = [m] * (step.per != Per.COLUMN), [epilogue.narrowed(n, step)]
+            shape = rows + columns * (step.per != Per.ROW)
+            given[name] = parameter(name, shape, step.dtype, align=align)
+    return given | {"y": parameter("y", (m, epilogue.narrowed(n)), spec.out_dtype, align=align)}
 
 
 def declare(spec: GemmSpec) -> tirx.PrimFunc:
-    """It names every operand that there can be. A scale of one element serves every row.
-
-    With a sparse weight, the sum runs over the lifted K.
-    """
+    """A scale of one element serves every row. With a sparse weight, K is the lifted one."""
     m, n, stored_k, blocks, steps = (
         tirx.Var(name, "int64") for name in ["m", "n", "k", "blocks", "steps"]
     )
-    x_k = stored_k * DTYPES[spec.dtype].per_element
-    w_shape: tuple[Any, ...] = (n, stored_k)
-    k, w_dtype = x_k, spec.dtype
+    x_count, w_count = (DTYPES[dtype].per_element for dtype in (spec.x_dtype, spec.w_dtype))
+    k = x_k = stored_k * x_count
+    w_shape: tuple[Any, ...] = (n, stored_k if x_count == w_count else k // w_count)
     if spec.sparse:
-        k, w_dtype = steps * step_k(spec.dtype), "int8"
-        w_shape = (blocks, steps, sparse_format.block_of(spec.dtype).nbytes)
+        k = steps * step_k(spec.w_dtype)
+        w_shape = (blocks, steps, sparse_format.block_of(spec.w_dtype).nbytes)
     if spec.prepacked:
-        w_shape = (blocks, steps, PANEL * per_word(spec.dtype))
-    wide = "int32" if spec.whole_sums else "float32"
+        w_shape = (blocks, steps, PANEL * per_word(spec.w_dtype))
+    wide = spec.acc_dtype
 
-    def widened(operand: Any, row: Any, r: Any, scale: Any, scale_row: Any) -> Any:
-        stored = _element(operand, row, r // DTYPES[spec.dtype].per_element, spec.dtype)
-        if spec.dtype == "fp4":
-            return expressions.fp4_doubled(stored, r % 2)
-        if spec.dtype != "fp8":
-            return T.cast(stored, wide)
-        value = expressions.fp8_value(stored)
-        return value * scale[scale_row, r // BLOCK] if spec.blocked else value
+    def dequantized(operand: Any, dtype: str, row: Any, r: Any) -> Any:
+        stored = _element(operand, row, r // DTYPES[dtype].per_element, dtype)
+        if dtype == "fp4":
+            return expressions.fp4_value(stored, r % 2)
+        return expressions.fp8_value(stored) if dtype == "fp8" else T.cast(stored, wide)
 
     def source(r: Any) -> Any:
         """x is narrower than the lifted K unless it comes lifted."""
-        return T.Select(x_k < k, spec.pattern.source(r), r) if spec.pattern.slides else r
+        slides = spec.sparse and spec.pattern.slides
+        return T.Select(x_k < k, spec.pattern.source(r), r) if slides else r
 
-    def x_value(x: Any, i: Any, r: Any, scale: Any) -> Any:
-        if not spec.sparse:
-            return widened(x, i, r, scale, i)
-        inside = widened(x, i, T.min(source(r), x_k - 1), scale, i)
-        return T.Select(source(r) < x_k, inside, T.cast(0, wide))
+    def x_column(r: Any) -> Any:
+        return T.min(source(r), x_k - 1) if spec.sparse else r
 
-    def w_value(w: Any, j: Any, r: Any, scale: Any) -> Any:
-        if not spec.sparse:
-            return widened(w, j, r, scale, j // BLOCK)
-        value = _value_of(_packed_bits(w, j, r, spec.dtype), spec.dtype)
-        if spec.blocked:
-            return value * scale[j // BLOCK, T.min(source(r), x_k - 1) // BLOCK]
-        return value
+    def x_value(x: Any, given: dict[str, Any], i: Any, r: Any) -> Any:
+        value = dequantized(x, spec.x_dtype, i, x_column(r))
+        value = value * given["x_scale"][i, x_column(r) // BLOCK] if spec.blocked else value
+        return T.Select(source(r) < x_k, value, T.cast(0, wide)) if spec.sparse else value
+
+    def w_value(w: Any, given: dict[str, Any], j: Any, r: Any) -> Any:
+        if spec.sparse:
+            value = T.cast(_value_of(_packed_bits(w, j, r, spec.w_dtype), spec.w_dtype), wide)
+        else:
+            value = dequantized(w, spec.w_dtype, j, r)
+        return value * given["w_scale"][j // BLOCK, x_column(r) // BLOCK] if spec.blocked else value
+
+    def store(given: dict[str, Any], acc: Any, i: Any, j: Any) -> None:
+        store_result(epilogue_of(spec), given, i, j, lambda column: acc[i, column])
 
     @T.prim_func(s_tir=True)
-    def main(
-        x_: T.handle,
-        w_: T.handle,
-        bias_: T.handle,
-        x_scale_: T.handle,
-        w_scale_: T.handle,
-        y_: T.handle,
-    ) -> None:
-        T.func_attr({"tirx.noalias": True})  # lets LLVM keep a tile of sums in registers
-        x = matrix(x_, (m, stored_k), spec.dtype)
-        w = matrix(w_, w_shape, w_dtype)
-        bias = matrix(bias_, (n,), spec.bias_dtype)
-        x_scale = scales(spec, x_scale_, "x_scale")
-        w_scale = scales(spec, w_scale_, "w_scale")
-        y = matrix(y_, (m, n), spec.out_dtype)
+    def main() -> None:
+        T.func_attr({"tirx.noalias": True})  # lets LLVM keep a tile of accumulators in registers
+        x = parameter("x", (m, stored_k), spec.x_dtype)
+        w = parameter("w", w_shape, "int8" if spec.sparse else spec.w_dtype)
+        given = T.meta_var(later_parameters(spec, m, n))
         x32 = T.sblock_alloc_buffer((m, k), wide)
         w32 = T.sblock_alloc_buffer((n, k), wide)
-        sums = T.sblock_alloc_buffer((m, n), wide)
+        acc = T.sblock_alloc_buffer((m, n), wide)
         for i, r in T.grid(m, k):
             with T.sblock("dequantize_x"):
                 vi, vr = T.axis.remap("SS", [i, r])
-                x32[vi, vr] = x_value(x, vi, vr, x_scale)
+                x32[vi, vr] = x_value(x, given, vi, vr)
         for j, r in T.grid(n, k):
             with T.sblock("dequantize_w"):
                 vj, vr = T.axis.remap("SS", [j, r])
-                w32[vj, vr] = w_value(w, vj, vr, w_scale)
+                w32[vj, vr] = w_value(w, given, vj, vr)
         for i, j, r in T.grid(m, n, k):
             with T.sblock("product"):
                 vi, vj, vr = T.axis.remap("SSR", [i, j, r])
                 with T.init():
-                    sums[vi, vj] = T.cast(0, wide)
-                sums[vi, vj] += x32[vi, vr] * w32[vj, vr]
+                    acc[vi, vj] = T.cast(0, wide)
+                acc[vi, vj] += x32[vi, vr] * w32[vj, vr]
         for i, j in T.grid(m, n):
             with T.sblock("epilogue"):
                 vi, vj = T.axis.remap("SS", [i, j])
-                y[vi, vj] = finished(spec, sums[vi, vj], vi, vj, bias, x_scale, w_scale)
+                store(given, acc, vi, vj)
 
     return main

@@ -8,12 +8,15 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.ops.core import low_precision
+from tuner.ops.core.arguments import check_float
 from tuner.ops.core.dtypes import DTYPES, FLOATS, LOW_PRECISION
+from tuner.ops.core.epilogue import Per
 from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tolerance
 from tuner.ops.core.workload import OptionValue, Workload
 from tuner.ops.gemm import arguments as gemm_arguments, options as gemm_options
-from tuner.ops.gemm.options import BLOCK, MAX_EXACT_K, mnk, spec_of, x_columns
-from tuner.ops.gemm.reference import block_scaled, finished, unpacked
+from tuner.ops.gemm.epilogue import OPERANDS, epilogue_of
+from tuner.ops.gemm.options import BLOCK, MOST_INT8_K, mnk, spec_for, spec_of, x_columns
+from tuner.ops.gemm.reference import block_scaled, unpacked
 from tuner.ops.weights.packed import PackedWeight
 from tuner.ops.weights.prepacked import format as prepacked_format
 from tuner.ops.weights.sparse import format as sparse_format
@@ -31,6 +34,7 @@ _GPU_SHAPES = (
     *((m, n, k) for m in (64, 512, 4096) for n, k in _LAYERS),
 )
 _CPU_SHAPES = ((512, 512, 512), (64, 2048, 2048), (256, 1024, 1024))
+_TYPED = [name for name in OPERANDS if not name.endswith("_scale")]  # in a type of y's or x's
 _CODE_SPREAD = {"fp8": 100.0, "int8": 32.0, "fp4": 2.0}  # about what quantising a row leaves
 
 
@@ -49,7 +53,8 @@ class Gemm(Operator):
         "cuda": Defaults("bf16", _GPU_SHAPES),
         "cpu": Defaults("fp32", _CPU_SHAPES),
     }
-    arguments = ("x", "w", "bias", "x_scale", "w_scale")
+    arguments = ("x", "w", *OPERANDS)
+    optional = OPERANDS
     packable = ("w",)
 
     def option_defaults(self, dtype: str) -> dict[str, OptionValue]:
@@ -58,17 +63,23 @@ class Gemm(Operator):
     def reconcile(
         self, dtype: str, sparsity: str, given: Mapping[str, OptionValue]
     ) -> Mapping[str, OptionValue]:
-        return gemm_options.reconcile(dtype, sparsity, given)
+        options = gemm_options.reconcile(dtype, sparsity, given)
+        spec = spec_for(dtype, sparsity, tuple(options.items()))
+        if spec.out_dtype == "int32" and (dtype != "int8" or epilogue_of(spec).steps):
+            raise ValueError("out_dtype int32 is for int8 without scales, bias or activation")
+        return options
 
     def on_target(self, workload: Workload, target: str) -> Workload:
         return workload if target == "cpu" else self.with_options(workload, {"prepacked": False})
 
     def flaw(self, workload: Workload) -> str | None:
-        k, dtype = mnk(workload)[2], workload.dtype
+        (_, n, k), dtype, spec = mnk(workload), workload.dtype, spec_of(workload)
         if k % DTYPES[dtype].per_element:
             return f"fp4 packs two values in a byte, so K must be even, not {k}"
-        if k > MAX_EXACT_K.get(dtype, k):
-            return f"{dtype} is summed in int32, so K must be at most {MAX_EXACT_K[dtype]}, not {k}"
+        if spec.acc_dtype == "int32" and k > MOST_INT8_K:
+            return f"{dtype} is summed in int32, so K must be at most {MOST_INT8_K}, not {k}"
+        if n % epilogue_of(spec).span:
+            return f"{spec.activation} takes w's rows in pairs, so N must be even, not {n}"
         return None
 
     def compatible_workloads(self, workload: Workload) -> list[Workload]:
@@ -87,34 +98,33 @@ class Gemm(Operator):
 
     def inputs(self, workload: Workload) -> tuple[Operand, ...]:
         (m, n, k), spec = mnk(workload), spec_of(workload)
-        stored_k, groups = x_columns(workload) // DTYPES[spec.dtype].per_element, -(-k // BLOCK)
-        w = Operand("w", (n, stored_k), spec.dtype, weight=True)
+        x = Operand("x", (m, x_columns(workload) // DTYPES[spec.x_dtype].per_element), spec.x_dtype)
+        shape: tuple[int, ...] = n, k // DTYPES[spec.w_dtype].per_element
         if spec.sparse:
-            shape = sparse_format.packed_shape(n, k, spec.dtype, spec.pattern)
-            w = Operand("w", shape, "int8", weight=True)
+            shape = sparse_format.packed_shape(n, k, spec.w_dtype, spec.pattern)
         if spec.prepacked:
-            shape = prepacked_format.packed_shape(n, stored_k, spec.dtype)
-            w = Operand("w", shape, spec.dtype, weight=True)
-        operands = [Operand("x", (m, stored_k), spec.dtype), w]
-        if spec.bias:
-            operands.append(Operand("bias", (n,), spec.bias_dtype))
+            shape = prepacked_format.packed_shape(n, shape[1], spec.w_dtype)
+        w = Operand("w", shape, "int8" if spec.sparse else spec.w_dtype, weight=True)
+        others, epilogue, groups = [], epilogue_of(spec), -(-k // BLOCK)
+        for step in epilogue.operands():
+            columns = epilogue.narrowed(n, step)
+            shape = (m,) if step.per == Per.ROW else (m,) * (step.per == Per.ELEMENT) + (columns,)
+            is_scalar = getattr(spec, step.name) == "tensor"
+            others.append(Operand(step.name, (1,) if is_scalar else shape, step.dtype))
         if spec.blocked:
             # A step of K needs one column of x's scales. cuBLASLt takes no other layout.
-            operands.append(Operand("x_scale", (m, groups), "fp32", column_major=True))
-            operands.append(Operand("w_scale", (-(-n // BLOCK), groups), "fp32"))
-        for name, layout, rows in (("x_scale", spec.x_scale, m), ("w_scale", spec.w_scale, n)):
-            if layout in ("tensor", "row"):
-                operands.append(Operand(name, (rows if layout == "row" else 1,), "fp32"))
-        return tuple(operands)
+            others.append(Operand("x_scale", (m, groups), "fp32", column_major=True))
+            others.append(Operand("w_scale", (-(-n // BLOCK), groups), "fp32"))
+        return x, w, *sorted(others, key=lambda operand: OPERANDS.index(operand.name))
 
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
-        m, n, _ = mnk(workload)
-        return (Operand("y", (m, n), spec_of(workload).out_dtype),)
+        (m, n, _), epilogue = mnk(workload), epilogue_of(spec_of(workload))
+        return (Operand("y", (m, epilogue.narrowed(n)), epilogue.out_dtype),)
 
     def declare(self, workload: Workload) -> PrimFunc:
         from tuner.ops.gemm.declaration import declare
 
-        return self.signed(declare(spec_of(workload)), workload)
+        return declare(spec_of(workload))
 
     def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         import torch
@@ -126,26 +136,26 @@ class Gemm(Operator):
         )
         if spec.blocked:
             x, w = block_scaled(x, given["x_scale"], 1), block_scaled(w, given["w_scale"], BLOCK)
-        vectors = map(given.get, self.arguments[2:])
-        return (finished(x @ w.T, spec, *vectors),)
+        return (epilogue_of(spec).in_torch(x @ w.T, given),)
 
     def fill(self, workload: Workload, inputs: Sequence[Tensor], generator: Generator) -> None:
         import torch
 
         given, (_, n, k), spec = self.named(workload, inputs), mnk(workload), spec_of(workload)
-        if "bias" in given:
-            given["bias"].normal_(generator=generator)
+        for name in (name for name in given if name in _TYPED):
+            given[name].normal_(generator=generator)
         spread, w = _spread(workload), given["w"]
         if spec.sparse or spec.prepacked:
-            w = given["x"].new_empty((n, k // DTYPES[spec.dtype].per_element))
-        floats = spec.dtype in FLOATS
+            kind = DTYPES[spec.w_dtype]
+            w = w.new_empty((n, k // kind.per_element), dtype=kind.torch)
+        floats = spec.x_dtype in FLOATS
         low_precision.draw(given["x"], 1 if floats else spread, generator)
         low_precision.draw(w, k**-0.5 if floats else spread, generator)  # sums of unit variance
         if spec.sparse:
-            given["w"].copy_(sparse_format.pack(w, spec.dtype, spec.pattern, prune=True))
+            given["w"].copy_(sparse_format.pack(w, spec.w_dtype, spec.pattern, prune=True))
         if spec.prepacked:
             given["w"].view(torch.int32).copy_(
-                prepacked_format.pack(w, spec.dtype).view(torch.int32)
+                prepacked_format.pack(w, spec.w_dtype).view(torch.int32)
             )
         scales = [given[name] for name in ("x_scale", "w_scale") if name in given]
         for scale in scales:
@@ -162,35 +172,42 @@ class Gemm(Operator):
         absolute = epsilon + 8 * DTYPES["fp32"].epsilon * math.sqrt(k)
         if spec.allow_tf32:
             absolute += 2**-8
-        if spec.dtype == "fp8":  # Hopper's tensor cores cut every partial sum to 14 bits
+        if spec.x_dtype == "fp8":  # Hopper's tensor cores cut every partial sum to 14 bits
             absolute += 2**-8 * (max(k / 256, 1) if spec.fast_accum else 1)
-        if spec.dtype in LOW_PRECISION and spec.x_scale == spec.w_scale == "none":
-            absolute *= _spread(workload) ** 2 * math.sqrt(k)
+        span = epilogue_of(spec).span
+        absolute *= 8 ** (span - 1)  # the error of one of a pair is multiplied by the other
+        if spec.x_dtype in LOW_PRECISION and spec.x_scale == spec.w_scale == "none":
+            absolute *= (_spread(workload) ** 2 * math.sqrt(k)) ** span
         return Tolerance(epsilon if spec.activation == "none" else 2 * epsilon, absolute)
 
     def flops(self, workload: Workload) -> int:
         return 2 * math.prod(mnk(workload))
 
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
-        x, w, bias, x_scale, w_scale = arguments
+        named = dict(zip(self.arguments, arguments, strict=True))
+        x, w, is_lifted = named["x"], named["w"], bool(options.get("lifted"))
         if x is None or w is None:
             raise TypeError(f"{'x' if x is None else 'w'} must be a torch.Tensor, not None")
-        dtype, n, k = gemm_arguments.check_operands(x, w, bias, bool(options.get("lifted")))
-        for name, tensor in zip(self.arguments[2:], arguments[2:], strict=True):
-            gemm_arguments.check_float(name, tensor)
-        rows = tuple(x.shape[:-1])
+        dtype, n, k = gemm_arguments.check_operands(x, w, named["bias"], is_lifted)
+        for name in OPERANDS:
+            check_float(name, named[name])
+        rows, typed = tuple(x.shape[:-1]), [named[n] for n in _TYPED if named[n] is not None]
         given = {name: value for name, value in options.items() if value is not None}
-        given |= gemm_arguments.scale_layouts(x_scale, w_scale, rows, n, k)
-        given.setdefault("out_dtype", gemm_arguments.implied_out_dtype(dtype, bias, given))
-        sizes = {"m": math.prod(rows), "n": n, "k": k}
+        given |= gemm_arguments.scale_layouts(named["x_scale"], named["w_scale"], rows, n, k)
+        given.setdefault("out_dtype", gemm_arguments.implied_out_dtype(dtype, typed, given))
+        given |= {name: named[name] is not None for name in _TYPED}
+        given["prepacked"] = w.data.dim() == 3
         sparsity = w.pattern if isinstance(w, PackedWeight) else DENSE
-        given |= {"bias": bias is not None, "prepacked": w.data.dim() == 3}
-        workload = self.checked(sizes, dtype, given, sparsity)
-        return Call(workload, ((*rows, n),))
+        workload = self.checked({"m": math.prod(rows), "n": n, "k": k}, dtype, given, sparsity)
+        epilogue = epilogue_of(spec_of(workload))
+        for step in epilogue.operands(Per.ELEMENT):
+            shape = (*rows, epilogue.narrowed(n, step))
+            gemm_arguments.check_like_result(step.name, named[step.name], shape, step.dtype)
+        return Call(workload, ((*rows, epilogue.narrowed(n)),))
 
 
 def _spread(workload: Workload) -> float:
     """The deviation of test codes: small where no scale would keep their sums within fp16."""
     spec = spec_of(workload)
     unscaled = spec.x_scale == spec.w_scale == "none" and spec.out_dtype != "int32"
-    return 2.0 if unscaled else _CODE_SPREAD.get(spec.dtype, 1.0)
+    return 2.0 if unscaled else _CODE_SPREAD.get(spec.x_dtype, 1.0)

@@ -14,11 +14,11 @@ from tuner.ops.core.workload import OptionValue, Workload
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, Pattern
 
 BLOCK = 128  # values along K, and rows of w, that share a block scale
-MAX_EXACT_K = {"int8": (2**31 - 1) // 128**2, "fp4": (2**31 - 1) // 12**2}  # sums are int32
+MOST_INT8_K = (2**31 - 1) // 128**2  # the accumulators are int32
 SPARSE_DTYPES = ("bf16", "fp16", *LOW_PRECISION)
 
 _ACTIVATION = choice_parser(
-    ("none", "relu", "gelu", "gelu_tanh", "silu"),
+    ("none", "relu", "gelu", "gelu_tanh", "silu", "swiglu"),
     {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"},
 )
 _LAYOUT = choice_parser(
@@ -47,7 +47,8 @@ def type_defaults(dtype: str) -> dict[str, OptionValue]:
 class GemmSpec:
     """All that a workload says besides its sizes."""
 
-    dtype: str
+    x_dtype: str
+    w_dtype: str
     sparsity: str
     bias: bool
     activation: str
@@ -74,16 +75,16 @@ class GemmSpec:
 
     @property
     def bias_dtype(self) -> str:
-        return self.out_dtype if self.dtype in LOW_PRECISION else self.dtype
+        return self.out_dtype if self.x_dtype in LOW_PRECISION else self.x_dtype
 
     @property
     def blocked(self) -> bool:
         return self.w_scale == "block"
 
     @property
-    def whole_sums(self) -> bool:
-        """Whether products are summed exactly, as int32. fp4's values are doubled for that."""
-        return self.dtype in MAX_EXACT_K
+    def acc_dtype(self) -> str:
+        """The accumulators' type, as TVM spells it."""
+        return "int32" if self.x_dtype == self.w_dtype == "int8" else "float32"
 
     def scales_result(self, operand: str) -> bool:
         """Whether `x` or `w` has a scale that can wait until the sums are complete."""
@@ -91,14 +92,16 @@ class GemmSpec:
 
 
 def spec_of(workload: Workload) -> GemmSpec:
-    return _spec(workload.dtype, workload.sparsity, workload.settings)
+    return spec_for(workload.dtype, workload.sparsity, workload.settings)
 
 
 @lru_cache(1024)
-def _spec(dtype: str, sparsity: str, settings: tuple[tuple[str, OptionValue], ...]) -> GemmSpec:
+def spec_for(
+    dtype: str, sparsity: str = DENSE, settings: tuple[tuple[str, OptionValue], ...] = ()
+) -> GemmSpec:
     values: dict[str, Any] = {name: option.default for name, option in OPTIONS.items()}
     values |= type_defaults(dtype) | dict(settings)
-    return GemmSpec(dtype, sparsity, **values)
+    return GemmSpec(dtype, dtype, sparsity, **values)
 
 
 def reconcile(
@@ -109,7 +112,7 @@ def reconcile(
     exact = options.get("out_dtype") == "int32"
     if exact or "block" in (options.get("x_scale"), options.get("w_scale")):
         options = dict.fromkeys(("x_scale", "w_scale"), "none" if exact else "block") | options
-    spec = _spec(dtype, sparsity, tuple(options.items()))
+    spec = spec_for(dtype, sparsity, tuple(options.items()))
     layouts = {spec.x_scale, spec.w_scale}
     if dtype not in LOW_PRECISION and layouts != {"none"}:
         raise ValueError(f"x_scale and w_scale are for {', '.join(LOW_PRECISION)}, not {dtype}")
@@ -118,8 +121,6 @@ def reconcile(
             f"block scales are for fp8, on both operands; here {dtype} has"
             f" x_scale={spec.x_scale} and w_scale={spec.w_scale}"
         )
-    if exact and (dtype != "int8" or layouts != {"none"} or spec.bias or spec.activation != "none"):
-        raise ValueError("out_dtype int32 is for int8 without scales, bias or activation")
     if dtype != "fp8" or spec.blocked:
         options.pop("fast_accum", None)
     if not (spec.sparse and spec.pattern.slides):
@@ -142,4 +143,4 @@ def mnk(workload: Workload) -> tuple[int, int, int]:
 def x_columns(workload: Workload) -> int:
     """Values in a row of x."""
     k, spec = mnk(workload)[2], spec_of(workload)
-    return spec.pattern.lifted_k(k, spec.dtype) if spec.lifted else k
+    return spec.pattern.lifted_k(k, spec.x_dtype) if spec.lifted else k

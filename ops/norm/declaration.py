@@ -13,7 +13,7 @@ from tuner.ops.core.workload import Workload
 from tuner.ops.norm.online import find_numbers
 from tuner.ops.norm.recipes import RECIPES, Row, combine, finished, identity
 from tuner.ops.tir.blocks import reduce_block, single_block, write_block
-from tuner.ops.tir.expressions import as_float, matrix
+from tuner.ops.tir.expressions import as_float, parameter
 
 
 def declare(
@@ -81,17 +81,14 @@ def declare(
         write_block("result", k, out, (i,), result)
 
     @T.prim_func(s_tir=True)
-    def main(
-        x_: T.handle, weight_: T.handle, bias_: T.handle, eps: T.float32, residual_: T.handle,
-        weight_offset: T.float32, out_: T.handle, total_: T.handle,
-    ) -> None:  # fmt: skip
+    def main(eps: T.float32, weight_offset: T.float32) -> None:
         T.func_attr({"tirx.noalias": True})
-        x = matrix(x_, (m, k), dtype)
-        weight = matrix(weight_, (k,), dtype)
-        bias = matrix(bias_, (k,), dtype)
-        residual = matrix(residual_, (m, k), dtype)
-        out = matrix(out_, (m, k), dtype)
-        total = matrix(total_, (m, k), dtype)
+        x = parameter("x", (m, k), dtype)
+        weight = parameter("weight", (k,), dtype)
+        bias = parameter("bias", (k,), dtype)
+        residual = parameter("residual", (m, k), dtype)
+        out = parameter("out", (m, k), dtype)
+        total = parameter("total", (m, k), dtype)
         for i in T.serial(m):
             with T.sblock("row"):
                 vi = T.axis.remap("S", [i])

@@ -17,7 +17,7 @@ from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.quant_gemv import decode
 from tuner.ops.quant_gemv.reference import X_GROUP, X_WORDS
 from tuner.ops.tir.blocks import reduce_block, write_block
-from tuner.ops.tir.expressions import as_float, matrix, size_bits
+from tuner.ops.tir.expressions import as_float, parameter, size_bits
 from tuner.ops.weights.ggml.formats import PANEL, Format
 
 _SCALE, _SUMS = 8, 9  # among a group's `X_WORDS`
@@ -151,25 +151,25 @@ def declare_gemv(
                 value += offsets[panel, step, place, lane] * code_sum
             return value * T.reinterpret("float32", of_x(_SCALE))
 
-        sums = T.sblock_alloc_buffer((rows, panels, T.int64(PANEL)), "float32")
-        with _grid(*sums.shape, steps, format.step // part) as loops, T.sblock("product"):
+        acc = T.sblock_alloc_buffer((rows, panels, T.int64(PANEL)), "float32")
+        with _grid(*acc.shape, steps, format.step // part) as loops, T.sblock("product"):
             axes = T.axis.remap("SSSRR", loops)
             with T.init():
-                T.buffer_store(sums, T.float32(0), axes[:3])
-            T.buffer_store(sums, sums[axes[0], axes[1], axes[2]] + term(*axes), axes[:3])
-        with _grid(*sums.shape) as loops, T.sblock("store"):
+                T.buffer_store(acc, T.float32(0), axes[:3])
+            T.buffer_store(acc, acc[axes[0], axes[1], axes[2]] + term(*axes), axes[:3])
+        with _grid(*acc.shape) as loops, T.sblock("store"):
             i, panel, lane = T.axis.remap("SSS", loops)
             with T.If(T.And(i < m, panel * PANEL + lane < n)), T.Then():
-                value = T.cast(sums[i, panel, lane], DTYPES[dtype].long_name)
+                value = T.cast(acc[i, panel, lane], DTYPES[dtype].long_name)
                 T.buffer_store(y, value, [i, panel * PANEL + lane])
 
     @T.prim_func(s_tir=True)
-    def main(x_: T.handle, w_: T.handle, y_: T.handle, scratch_: T.handle) -> None:
+    def main() -> None:
         T.func_attr({"tirx.noalias": True})
-        x = matrix(x_, (m, k), dtype)
-        w = matrix(w_, (stored_panels, steps, format.words, PANEL), "int32")
-        y = matrix(y_, (m, n), dtype)
-        memory = T.match_buffer(scratch_, (size,), "int8", align=16)
+        x = parameter("x", (m, k), dtype)
+        w = parameter("w", (stored_panels, steps, format.words, PANEL), "int32")
+        y = parameter("y", (m, n), dtype)
+        memory = parameter("scratch", (size,), "int8", align=16)
         with T.sblock("root"):
             T.reads()
             T.writes()
@@ -199,10 +199,10 @@ def declare_values(format: Format, dtype: str) -> tirx.PrimFunc:
                 T.buffer_store(values, T.cast(value, DTYPES[dtype].long_name), [row, column])
 
     @T.prim_func(s_tir=True)
-    def main(w_: T.handle, values_: T.handle) -> None:
+    def main() -> None:
         T.func_attr({"tirx.noalias": True})
-        w = matrix(w_, (panels, steps, format.words, PANEL), "int32")
-        values = matrix(values_, (n, k), dtype)
+        w = parameter("w", (panels, steps, format.words, PANEL), "int32")
+        values = parameter("values", (n, k), dtype)
         with T.sblock("root"):
             T.reads()
             T.writes()

@@ -8,7 +8,7 @@ from tvm.script import tirx as T
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.low_precision import LARGEST
 from tuner.ops.quantize_rows.options import SMALLEST_SCALE, QuantizeSpec
-from tuner.ops.tir.expressions import as_float, matrix, nearest_code, size_bits
+from tuner.ops.tir.expressions import as_float, nearest_code, parameter, size_bits
 from tuner.ops.weights.sparse.patterns import PATTERNS
 
 
@@ -41,12 +41,12 @@ def declare(spec: QuantizeSpec) -> tirx.PrimFunc:
         return T.cast(packed, DTYPES[spec.out_dtype].kernel_name)
 
     @T.prim_func(s_tir=True)
-    def main(x_: T.handle, scale_: T.handle, codes_: T.handle, scales_: T.handle) -> None:
+    def main() -> None:
         T.func_attr({"tirx.noalias": True})
-        x = matrix(x_, (m, k), spec.dtype)
-        scale = matrix(scale_, (given,), "fp32")
-        codes = matrix(codes_, (m, stored_k), spec.out_dtype)
-        scales = matrix(scales_, (m, stored_groups), "fp32", strides)
+        x = parameter("x", (m, k), spec.dtype)
+        scale = parameter("scale", (given,), "fp32")
+        codes = parameter("codes", (m, stored_k), spec.out_dtype)
+        scales = parameter("scales", (m, stored_groups), "fp32", strides)
         for i, g in T.grid(m, groups):
             with T.sblock("group"):
                 vi, vg = T.axis.remap("SS", [i, g])

@@ -5,9 +5,12 @@ Everything here selects rather than branches, so that loops over it can be vecto
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+from tvm import tirx
 from tvm.script import tirx as T
+from tvm.script.ir_builder import IRBuilder
 
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.low_precision import LARGEST
@@ -15,11 +18,15 @@ from tuner.ops.core.low_precision import LARGEST
 _FP8_NAN = 0x7F
 
 
-def matrix(handle: Any, shape: tuple[Any, ...], dtype: str, strides: Any = None) -> Any:
-    """A kernel's argument, as it lies in memory."""
+def parameter(
+    name: str, shape: Sequence[Any], dtype: str, strides: Any = None, align: int | None = None
+) -> tirx.Buffer:
+    """Add a tensor to the parameters of the function that is being traced."""
     # TVM assumes 64-byte alignment unless told otherwise, and a sliced tensor then segfaults.
-    kind = DTYPES[dtype]
-    return T.match_buffer(handle, shape, kind.kernel_name, strides=strides, align=kind.itemsize)
+    kind, handle = DTYPES[dtype], T.arg(f"{name}_handle", T.handle())
+    align = align or kind.itemsize
+    buffer = T.match_buffer(handle, shape, kind.kernel_name, strides=strides, align=align)
+    return IRBuilder.name(name, buffer)
 
 
 def as_float(value: Any) -> Any:
@@ -35,11 +42,11 @@ def fp8_value(byte: Any) -> Any:
     return T.Select(code > 0x7F, -value, value)
 
 
-def fp4_doubled(byte: Any, which: Any) -> Any:
-    """Twice the value of a byte's low (0) or high (1) nibble, which is a whole number."""
+def fp4_value(byte: Any, which: Any) -> Any:
+    """The value of a byte's low (0) or high (1) nibble."""
     code = T.cast(byte, "int32") >> T.cast(which, "int32") * 4
-    size = T.cast(T.uint32(0xC8643210) >> T.cast((code & 7) * 4, "uint32") & 15, "int32")
-    return T.Select(code & 8 == 8, -size, size)
+    halves = as_float(T.uint32(0xC8643210) >> T.cast((code & 7) * 4, "uint32") & 15)
+    return halves * T.Select(code & 8 == 8, T.float32(-0.5), T.float32(0.5))
 
 
 def nearest_code(value: Any, dtype: str) -> Any:
@@ -81,4 +88,4 @@ def activate(value: Any, name: str, sigmoid: Any = None) -> Any:
     if name == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
         slope = T.float32(1) + T.float32(0.044715) * value * value
         return value * sigmoid(value * slope * T.float32(math.sqrt(8 / math.pi)))
-    return value
+    raise ValueError(f"there is no activation named {name!r}")

@@ -65,7 +65,7 @@ def finish(word: Any, spec: GemmSpec, total: Any, x_scale: Any, w_scale: Any, bi
         T.ptx.mov.b32(word, total)
     else:
         value: T.float32 = as_float(T.reinterpret("int32", total)) if spec.whole_sums else total
-        if spec.dtype == "fp4":
+        if spec.x_dtype == "fp4":
             value *= T.float32(0.25)  # both operands were doubled
         if spec.scales_result("x"):
             value *= to_float(x_scale, "fp32")

@@ -60,7 +60,7 @@ class Operands:
     def __init__(self, spec: GemmSpec) -> None:
         self.spec, self.pipeline = spec, pipeline_for(spec)
         self.m, self.n, self.stored_k = map(size, "mnk")  # K in torch's elements: pairs, for fp4
-        self.stride = self.pipeline.loaded_bytes // DTYPES[spec.dtype].itemsize  # of a step of x
+        self.stride = self.pipeline.loaded_bytes // DTYPES[spec.x_dtype].itemsize  # of a step of x
         self.steps = T.truncdiv(self.stored_k + self.stride - 1, self.stride)
         self.extras: tuple[str, ...] = ()  # the kernel's parameters beyond the operator's
         if spec.sparse:
@@ -71,14 +71,14 @@ class Operands:
     ) -> None:
         """Bind the kernel's handles."""
         spec, m, n, k = self.spec, self.m, self.n, self.stored_k
-        self.x = argument("x", x, (m, k), spec.dtype, (size("x_stride"), 1))
+        self.x = argument("x", x, (m, k), spec.x_dtype, (size("x_stride"), 1))
         if spec.sparse:
-            shape = (size("blocks"), self.steps, block_of(spec.dtype).nbytes)
+            shape = (size("blocks"), self.steps, block_of(spec.x_dtype).nbytes)
             self.w = argument("w", w, shape, "int8")
             whole = argument("scratch", scratch, (tirx.Var("scratch_bytes", "int64"),), "int8")
             self.lifted = View(whole.data, (m, self.steps * self.stride), self.x.dtype)
         else:
-            self.w = argument("w", w, (n, k), spec.dtype, (size("w_stride"), 1))
+            self.w = argument("w", w, (n, k), spec.x_dtype, (size("w_stride"), 1))
         self.bias = argument("bias", bias, (n,), spec.bias_dtype)
         self.x_scale = self._scales("x_scale", x_scale)
         self.w_scale = self._scales("w_scale", w_scale)

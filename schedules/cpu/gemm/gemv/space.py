@@ -22,7 +22,7 @@ class CpuGemv(CpuGemmTemplate[CpuGemvConfig]):
 
     def applies(self, workload: Workload, device: Device) -> bool:
         spec = spec_of(workload)
-        plain = not (spec.sparse or spec.prepacked or spec.blocked or spec.dtype == "fp4")
+        plain = not (spec.sparse or spec.prepacked or spec.blocked or spec.x_dtype == "fp4")
         return super().applies(workload, device) and plain
 
     def waste(self, config: CpuGemvConfig, workload: Workload, device: Device) -> str | None:

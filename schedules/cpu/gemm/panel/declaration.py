@@ -6,14 +6,17 @@ One operand is read where it lies. The other is turned into panels, unless it co
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tuner.ops.gemm.declaration import finished, scales
+from tuner.ops.gemm.declaration import later_parameters
+from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import GemmSpec
-from tuner.ops.tir.expressions import matrix
+from tuner.ops.tir.epilogue import store_result
+from tuner.ops.tir.expressions import parameter
 from tuner.ops.weights.ggml.formats import PANEL
 from tuner.ops.weights.prepacked.format import per_word
 from tuner.schedules.cpu.gemm.panel.blocking import Blocking
@@ -66,10 +69,10 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
     )
     across, along, lanes, tile_k = blocking.across, blocking.along, blocking.lanes, blocking.tile_k
     across_size, along_size = (m, n) if blocking.along_n else (n, m)
-    words, vectors = k // per_word(spec.dtype), along.tile // lanes
-    wide = "int32" if spec.whole_sums else "float32"
+    words, vectors = k // per_word(spec.x_dtype), along.tile // lanes
+    wide, epilogue = spec.acc_dtype, epilogue_of(spec)
     is_stream = spec.prepacked and across.most_tiles == 1  # each panel is read once
-    flip = T.int32(-0x7F7F7F80 * spec.whole_sums)
+    flip = T.int32(-0x7F7F7F80 * (wide == "int32"))
 
     def as_words(operand: Any) -> Any:
         shape = (
@@ -111,14 +114,14 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
             )
         return panels
 
-    def task(index: Any, x: Any, w: Any, store: Callable[[Any, Any, Any], Any]) -> None:
+    def task(index: Any, x: Any, w: Any, given: dict[str, Any]) -> None:
         plain, source = (x, w) if blocking.along_n else (w, x)
         first_row, row_tiles, first, vector_tiles = _opaque(
             *across.share(across_size, index % across.tasks(across_size)),
             *along.share(along_size, index // across.tasks(across_size)),
         )
         (turn,) = _opaque(T.ceildiv(along.tile, row_tiles))  # lines that a row of tiles fetches
-        sums = _buffer(wide, across.most_tiles, along.most_tiles, across.tile, vectors, lanes)
+        acc = _buffer(wide, across.most_tiles, along.most_tiles, across.tile, vectors, lanes)
         excess = _buffer(wide, 1, along.most_tiles, 1, vectors, lanes)  # what `flip` has added
 
         def prepacked(vector: Any, r: Any, lane: Any) -> Any:
@@ -157,7 +160,7 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
 
                 _nest(f"{name}_load", shape, loaded)
                 with _each(f"{name}_line", depth // _LINE) as line:
-                    if into is sums and machine.prefetch and not is_stream:
+                    if into is acc and machine.prefetch and not is_stream:
                         fetch_rows_and_next_block(column, line * _LINE)
                     steps("product", line * _LINE, T.int64(_LINE))
                 with _each(f"{name}_end", 1):  # a reduction must be its scope's only writer
@@ -192,62 +195,62 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
                 row_tile, kept_at = place(at)
                 i = first_row + row_tile * across.tile + row
                 j = first + (column * vectors + vector) * lanes + lane
-                total = sums[kept_at, column, row, vector, lane]
-                if spec.whole_sums:  # both may have wrapped around
-                    extra = excess[0, column, 0, vector, lane]
-                    total = T.cast(T.cast(total, "uint32") - T.cast(extra, "uint32"), "int32")
                 with T.If(T.And(i < across_size, j < along_size)), T.Then():
-                    store(total, *((i, j) if blocking.along_n else (j, i)))
+                    y_row, y_column = (i, j) if blocking.along_n else (j, i)
+                    own = partial(accumulator, [kept_at, column, row, vector, lane], y_column)
+                    store_result(epilogue, given, y_row, y_column, own)
+
+        def accumulator(place: list[Any], own: Any, wanted: Any) -> Any:
+            """The one for y's column `wanted`, in the tile where `place` has the column `own`."""
+            if epilogue.span > 1:
+                place = [*place]
+                place[4 if blocking.along_n else 2] += wanted - own
+            total = acc[tuple(place)]
+            if wide == "int32":  # both may have wrapped around
+                extra = excess[0, place[1], 0, place[3], place[4]]
+                total = T.cast(T.cast(total, "uint32") - T.cast(extra, "uint32"), "int32")
+            return total
 
         # TVM allocates a buffer around its uses, so without this each block would get new ones.
-        for kept in (sums, excess)[: 1 + spec.whole_sums]:
+        for kept in (acc, excess)[: 1 + (wide == "int32")]:
             with _each("outlast", 1) as zero:
                 T.buffer_store(kept, T.cast(0, wide), [zero] * 5)
         with _each("block", T.ceildiv(words, tile_k)) as block:
             start = block * tile_k
             depth, is_last = T.min(words - start, tile_k), start + tile_k >= words
             panels = None if spec.prepacked else pack(source, first, vector_tiles, start, depth)
-            if spec.whole_sums:
+            if wide == "int32":
                 multiply("excess", excess, (0, 0), lambda *_: flip)
             with _each("row_tile", row_tiles) as row_tile:
                 # Whole rows of y go out at once, through the first tiles' place, which is in cache.
                 to = T.Select(is_last, T.int64(0), row_tile) if blocking.along_n else row_tile
-                multiply("tile", sums, (row_tile, to), lambda row, r: broadcast(row, r) ^ flip)
+                multiply("tile", acc, (row_tile, to), lambda row, r: broadcast(row, r) ^ flip)
                 if blocking.along_n:
                     with T.If(is_last), T.Then():
                         finish(1, lambda _: (row_tile, 0))
         if not blocking.along_n:
             finish(row_tiles, lambda at: (at, at))
 
-    def stages(x: Any, w: Any, y: Any, *vectors: Any) -> None:
-        def store(total: Any, i: Any, j: Any) -> None:
-            T.buffer_store(y, finished(spec, total, i, j, *vectors), [i, j])
-
+    def stages(x: Any, w: Any, given: dict[str, Any]) -> None:
         x, w, tasks = as_words(x), as_words(w), across.tasks(across_size) * along.tasks(along_size)
         with _each("task", tasks) as index:
             T.reads()
-            T.writes(y[0:m, 0:n])
-            task(index, x, w, store)
+            T.writes(given["y"][0:m, 0 : epilogue.narrowed(n)])
+            task(index, x, w, given)
 
     w_shape: tuple[Any, ...] = (n, k)
     if spec.prepacked:
-        w_shape = stored_panels, stored_words, PANEL * per_word(spec.dtype)
+        w_shape = stored_panels, stored_words, PANEL * per_word(spec.x_dtype)
 
     @T.prim_func(s_tir=True)
-    def main(
-        x_: T.handle, w_: T.handle, bias_: T.handle, x_scale_: T.handle, w_scale_: T.handle,
-        y_: T.handle,
-    ) -> None:  # fmt: skip
+    def main() -> None:
         T.func_attr({"tirx.noalias": True})
-        x = matrix(x_, (m, k), spec.dtype)
-        w = matrix(w_, w_shape, spec.dtype)
-        bias = matrix(bias_, (n,), spec.bias_dtype)
-        x_scale = scales(spec, x_scale_, "x_scale")
-        w_scale = scales(spec, w_scale_, "w_scale")
-        y = matrix(y_, (m, n), spec.out_dtype)
+        x = parameter("x", (m, k), spec.x_dtype)
+        w = parameter("w", w_shape, spec.w_dtype)
+        given = T.meta_var(later_parameters(spec, m, n))
         with T.sblock("root"):
             T.reads()
             T.writes()
-            stages(x, w, y, bias, x_scale, w_scale)
+            stages(x, w, given)
 
     return main

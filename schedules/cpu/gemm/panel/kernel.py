@@ -6,7 +6,7 @@ from typing import Any
 from tvm import s_tir, tirx
 from tvm.script import tirx as T
 
-from tuner.ops import Workload, get_operator
+from tuner.ops import Workload
 from tuner.ops.gemm.options import spec_of
 from tuner.schedules.common import edges
 from tuner.schedules.cpu.gemm.panel.config import PanelConfig
@@ -69,10 +69,10 @@ def _transposition(lanes: int) -> str:
 
 def trace(config: PanelConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     spec, blocking = spec_of(workload), config.blocking(device)
-    machine = Machine(words.MULTIPLY_ADD[spec.dtype], _prefetch if config.prefetch else None)
+    machine = Machine(words.MULTIPLY_ADD[spec.x_dtype], _prefetch if config.prefetch else None)
     declared = declare(spec, blocking, machine)
-    sch = s_tir.Schedule(get_operator(workload.op).signed(declared, workload))
-    for tile in ("tile", "excess")[: 1 + spec.whole_sums]:
+    sch = s_tir.Schedule(declared)
+    for tile in ("tile", "excess")[: 1 + (spec.acc_dtype == "int32")]:
         for stage in ("load", "product", "rest", "save"):
             row, vector, lane = sch.get_loops(sch.get_sblock(f"{tile}_{stage}"))[-3:]
             sch.unroll(row)
@@ -96,6 +96,6 @@ def trace(config: PanelConfig, workload: Workload, device: Device) -> tirx.PrimF
         sch.reorder(column, vector, lane, row_tile, row)
     (task,) = sch.get_loops(sch.get_sblock("task"))
     sch.parallel(task)
-    for name, value in words.imports(spec.dtype).items():
+    for name, value in words.imports(spec.x_dtype).items():
         sch.annotate(task, name, value)
     return polynomials.expanded(edges.split_edges(sch.mod["main"]))

@@ -76,7 +76,7 @@ class PanelGemm(CpuGemmTemplate[PanelConfig]):
         # Cycles for a step of K: two multiplies or two loads a cycle, four cycles from one multiply
         # to the next, and a vector from L2 in two.
         step = max(sums, config.rows + config.vectors, 8, 4 * config.vectors) / 2 + 0.3
-        tiles = (row_tiles + spec_of(workload).whole_sums / 2) * width / blocking.along.tile
+        tiles = (row_tiles + (workload.dtype == "int8") / 2) * width / blocking.along.tile
         multiply = tiles * (step * words + ceil_div(words, depth) * (3 * sums + 40))
         fetch = words * (width * (0.05 if spec_of(workload).prepacked else 0.6) + rows * 0.08)
         store = rows * width * (5 if config.vector_axis == "m" else 0.4)

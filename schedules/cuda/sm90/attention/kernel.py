@@ -185,10 +185,7 @@ def trace(
                 consume(tiles, scale, block, (warp - 4) * 32 + lane)
 
     @T.prim_func
-    def main(
-        q_: T.handle, k_: T.handle, v_: T.handle, scale: T.float32, kv_starts_: T.handle,
-        kv_lens_: T.handle, out_: T.handle, scratch_: T.handle,
-    ) -> None:  # fmt: skip
+    def main(scale: T.float32) -> None:
         io.match(q_, k_, v_, kv_starts_, kv_lens_, out_, scratch_)
         q_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
         k_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)

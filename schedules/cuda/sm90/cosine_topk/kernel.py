@@ -170,15 +170,12 @@ def trace(
         return View(T.reinterpret("handle", start), (None, width), tvm_ffi.dtype("float32"))
 
     @T.prim_func
-    def main(
-        queries_: T.handle, vectors_: T.handle, distances_: T.handle, ids_: T.handle,
-        scratch_: T.handle,
-    ) -> None:  # fmt: skip
-        queries = argument("queries", queries_, (m, dim), workload.dtype)
-        vectors = argument("vectors", vectors_, (n, dim), workload.dtype)
-        distances = argument("distances", distances_, (m, k), "fp32", align=4)
-        ids = argument("ids", ids_, (m, k), "int32", align=4)
-        scratch = argument("scratch", scratch_, (tirx.Var("scratch_bytes", "int64"),), "int8")
+    def main() -> None:
+        queries = argument("queries", (m, dim), workload.dtype)
+        vectors = argument("vectors", (n, dim), workload.dtype)
+        distances = argument("distances", (m, k), "fp32", align=4)
+        ids = argument("ids", (m, k), "int32", align=4)
+        scratch = argument("scratch", (tirx.Var("scratch_bytes", "int64"),), "int8")
         fragments_at: T.let = layout.words
         factors, fragments = T.meta_var((view(scratch, 0, 2), view(scratch, fragments_at, 128)))
         scores = Scores(config, workload.dtype, (queries, vectors), factors, fragments)

@@ -79,11 +79,11 @@ def trace(config: HopperDotConfig, workload: Workload, device: Device) -> tirx.P
                 store(out, total[0])
 
     @T.prim_func
-    def main(x_: T.handle, y_: T.handle, out_: T.handle, scratch_: T.handle) -> None:
-        x = argument("x", x_, (n,), dtype)
-        y = argument("y", y_, (n,), dtype)
-        out = argument("out", out_, (1,), dtype, align=16 // lanes)
-        scratch = argument("scratch", scratch_, (4 * blocks,), "int8")
+    def main() -> None:
+        x = argument("x", (n,), dtype)
+        y = argument("y", (n,), dtype)
+        out = argument("out", (1,), dtype, align=16 // lanes)
+        scratch = argument("scratch", (4 * blocks,), "int8")
         sum_parts(x, y, out, scratch)
         if blocks > 1:
             sum_blocks(out, scratch)

@@ -31,7 +31,7 @@ def trace(config: HopperElementwiseConfig, workload: Workload, device: Device) -
         return address(tensor, T.truncdiv(vector, per_row), T.truncmod(vector, per_row) * lanes)
 
     @T.prim_func
-    def main(a: T.float32, first_: T.handle, second_: T.handle, out_: T.handle) -> None:
+    def main(a: T.float32) -> None:
         first = operand("first", first_)
         second = operand("second", second_)
         out = operand("out", out_)

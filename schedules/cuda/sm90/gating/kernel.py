@@ -76,10 +76,10 @@ def trace(config: HopperGatingConfig, workload: Workload, device: Device) -> tir
                     places[i] += T.cast(beats, "int32")
 
     @T.prim_func
-    def main(logits_: T.handle, weights_: T.handle, ids_: T.handle) -> None:
-        logits = argument("logits", logits_, (tokens, experts), dtype, align=DTYPES[dtype].itemsize)
-        weights = argument("weights", weights_, (tokens, k), "fp32", align=4)
-        ids = argument("ids", ids_, (tokens, k), "int32", align=4)
+    def main() -> None:
+        logits = argument("logits", (tokens, experts), dtype, align=DTYPES[dtype].itemsize)
+        weights = argument("weights", (tokens, k), "fp32", align=4)
+        ids = argument("ids", (tokens, k), "int32", align=4)
         T.device_entry()
         block = T.cta_id([T.truncdiv(tokens - 1, block_tokens) + 1])
         thread = T.thread_id([config.threads])

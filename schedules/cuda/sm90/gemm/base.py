@@ -55,14 +55,14 @@ class MainloopTraits:
 
 @cache
 def traits_for(spec: GemmSpec) -> MainloopTraits:
-    dequantizes = spec.dtype == "fp4" and not spec.sparse
+    dequantizes = spec.x_dtype == "fp4" and not spec.sparse
     loaded_bytes = ROW_BYTES // (1 + dequantizes)
     return MainloopTraits(
         loaded_bytes=loaded_bytes,
-        w_bytes=block_of(spec.dtype).nbytes // BLOCK_ROWS if spec.sparse else loaded_bytes,
-        promotes=spec.dtype == "fp8" and not spec.fast_accum,
+        w_bytes=block_of(spec.x_dtype).nbytes // BLOCK_ROWS if spec.sparse else loaded_bytes,
+        promotes=spec.x_dtype == "fp8" and not spec.fast_accum,
         dequantizes=dequantizes,
-        in_registers=spec.dtype == "fp4" and spec.sparse,
+        in_registers=spec.x_dtype == "fp4" and spec.sparse,
         blocked=spec.blocked,
         sparse=spec.sparse,
         out_bytes=DTYPES[spec.out_dtype].itemsize,
@@ -73,7 +73,9 @@ def traits_for(spec: GemmSpec) -> MainloopTraits:
 def steps_of(workload: Workload) -> int:
     """Stages that cover K."""
     spec, k = spec_of(workload), mnk(workload)[2]
-    return ceil_div(spec.pattern.lifted_k(k, spec.dtype) if spec.sparse else k, step_k(spec.dtype))
+    return ceil_div(
+        spec.pattern.lifted_k(k, spec.x_dtype) if spec.sparse else k, step_k(spec.x_dtype)
+    )
 
 
 def traits_of(workload: Workload) -> MainloopTraits:
@@ -100,9 +102,9 @@ class HopperGemmTemplate(HopperTemplate[C], GemmTemplate[C]):
         return (
             super().applies(workload, device)
             and spec.sparse == self.sparse
-            and (spec.dtype != "fp32" or spec.allow_tf32)
+            and (spec.x_dtype != "fp32" or spec.allow_tf32)
             and n * DTYPES[spec.out_dtype].bits % (8 * TMA_ALIGNMENT) == 0
-            and k * DTYPES[spec.dtype].bits % (8 * TMA_ALIGNMENT) == 0
+            and k * DTYPES[spec.x_dtype].bits % (8 * TMA_ALIGNMENT) == 0
             and max(m, n, k, ceil_div(m, 8) * ceil_div(n, 8)) <= MAX_SIZE  # blocks are int32 too
         )
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def _windows(workload: Workload) -> int:
     """In a group of the pattern that x is lifted for first; 0 if it is read as it lies."""
     spec = spec_of(workload)
-    return spec.pattern.windows if spec.lifts else int(spec.dtype == "fp4")
+    return spec.pattern.windows if spec.lifts else int(spec.x_dtype == "fp4")
 
 
 @cache

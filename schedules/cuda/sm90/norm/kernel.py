@@ -88,16 +88,13 @@ def trace(config: HopperRowsConfig, workload: Workload, device: Device) -> tirx.
         return finished(row, value, weight, offset if "weight_offset" in given else None, bias)
 
     @T.prim_func
-    def main(
-        x_: T.handle, weight_: T.handle, bias_: T.handle, eps: T.float32, residual_: T.handle,
-        weight_offset: T.float32, out_: T.handle, total_: T.handle,
-    ) -> None:  # fmt: skip
-        x = argument("x", x_, (m, k), dtype)
-        weight = argument("weight", weight_, (k,), dtype)
-        bias = argument("bias", bias_, (k,), dtype)
-        residual = argument("residual", residual_, (m, k), dtype)
-        out = argument("out", out_, (m, k), dtype)
-        total = argument("total", total_, (m, k), dtype)
+    def main(eps: T.float32, weight_offset: T.float32) -> None:
+        x = argument("x", (m, k), dtype)
+        weight = argument("weight", (k,), dtype)
+        bias = argument("bias", (k,), dtype)
+        residual = argument("residual", (m, k), dtype)
+        out = argument("out", (m, k), dtype)
+        total = argument("total", (m, k), dtype)
         T.device_entry()
         block = T.cta_id([(T.truncdiv(m - 1, config.threads // row_threads) + 1) * cluster])
         if cluster > 1:

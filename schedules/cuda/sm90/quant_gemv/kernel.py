@@ -62,10 +62,10 @@ def trace(config: HopperQuantConfig, workload: Workload, device: Device) -> tirx
             products.add(xs, word, first, k - k_tile * TILE_K)
 
     @T.prim_func
-    def main(x_: T.handle, w_: T.handle, y_: T.handle) -> None:
-        x = argument("x", x_, (m, k), dtype)
-        w = argument("w", w_, (stored_panels, steps, format.words, PANEL), "int32")
-        y = argument("y", y_, (m, n), dtype, align=DTYPES[dtype].itemsize)
+    def main() -> None:
+        x = argument("x", (m, k), dtype)
+        w = argument("w", (stored_panels, steps, format.words, PANEL), "int32")
+        y = argument("y", (m, n), dtype, align=DTYPES[dtype].itemsize)
         T.device_entry()
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": config.least_blocks})
         block = T.cta_id([rows * columns])

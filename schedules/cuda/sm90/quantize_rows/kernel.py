@@ -99,11 +99,11 @@ def trace(config: HopperQuantizeConfig, workload: Workload, device: Device) -> t
             )
 
     @T.prim_func
-    def main(x_: T.handle, scale_: T.handle, codes_: T.handle, scales_: T.handle) -> None:
-        x = argument("x", x_, (m, k), spec.dtype)
-        scale = argument("scale", scale_, (size("given"),), "fp32")
-        codes = argument("codes", codes_, (m, size("stored_k")), spec.out_dtype)
-        scales = argument("scales", scales_, (m, size("groups")), "fp32", (size("s0"), size("s1")))
+    def main() -> None:
+        x = argument("x", (m, k), spec.dtype)
+        scale = argument("scale", (size("given"),), "fp32")
+        codes = argument("codes", (m, size("stored_k")), spec.out_dtype)
+        scales = argument("scales", (m, size("groups")), "fp32", (size("s0"), size("s1")))
         T.device_entry()
         block = T.cta_id([T.truncdiv(m * groups - 1, config.threads // row_threads) + 1])
         warp = T.warp_id([warps])

@@ -21,11 +21,15 @@ _PREFETCH_BYTES = 2048  # of each row of w, while the previous kernel finishes
 
 def trace(config: GemvConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     spec = spec_of(workload)
-    io, acc_type, itemsize = Operands(spec), arithmetic.acc_type(spec), DTYPES[spec.dtype].itemsize
+    io, acc_type, itemsize = (
+        Operands(spec),
+        arithmetic.acc_type(spec),
+        DTYPES[spec.x_dtype].itemsize,
+    )
     tile_m, tile_n, warps, loads = config.tile_m, config.tile_n, config.warps, config.loads
     x_groups, w_groups = tile_m // 8, tile_n // 8  # a load covers eight rows
     iterations = -(-tile_m * tile_n // (warps * 32))
-    kind, adds = arithmetic.PTX_TYPES[spec.dtype], "s32" if spec.whole_sums else "f32"
+    kind, adds = arithmetic.PTX_TYPES[spec.x_dtype], "s32" if spec.whole_sums else "f32"
     mma = f"mma.sync.aligned.m16n8k{32 // itemsize}.row.col.{adds}.{kind}.{kind}.{adds}"
     load_w = "ld.global.L1::no_allocate" + ".L2::cache_hint" * config.evict_w + ".L2::256B.v4.b32"
     width = LOAD_BYTES // itemsize
@@ -75,9 +79,7 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> tirx.PrimFu
         T.ptx[f"st.global.b{DTYPES[spec.out_dtype].bits}"](address(io.y, row, column), word)
 
     @T.prim_func
-    def main(
-        x: T.handle, w: T.handle, bias: T.handle, x_scale: T.handle, w_scale: T.handle, y: T.handle
-    ) -> None:
+    def main() -> None:
         io.match(x, w, bias, x_scale, w_scale, y)
         T.device_entry()
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})  # or ptxas saves on loads in flight

@@ -26,7 +26,7 @@ class HopperGemv(HopperGemmTemplate[GemvConfig]):
         spec = spec_of(workload)
         return (
             super().applies(workload, device)
-            and spec.dtype not in ("fp32", "fp4")
+            and spec.x_dtype not in ("fp32", "fp4")
             and not spec.blocked
         )
 

@@ -42,8 +42,8 @@ class DenseMainloop:
         self.a_rows = config.tile_n if swapped else config.tile_m
         self.x_first, self.w_first = self.a_rows * swapped, self.a_rows * (not swapped)
         self.rows = config.tile_m + config.tile_n
-        self.traits, self.ptx_type = traits_for(spec), PTX_TYPES[spec.dtype]
-        self.stride = self.traits.loaded_bytes // DTYPES[spec.dtype].itemsize
+        self.traits, self.ptx_type = traits_for(spec), PTX_TYPES[spec.x_dtype]
+        self.stride = self.traits.loaded_bytes // DTYPES[spec.x_dtype].itemsize
         self.turns = OrderedBarrier(self.traits.promotes and self.overlaps and threads == 256)
         self.stage_bytes = self.rows * self.traits.loaded_bytes
         # Swizzled tiles need 1024-byte alignment. `align` counts from the pool's base, so static

@@ -41,7 +41,7 @@ def gather(
 @T.inline
 def _lift(io: Operands, windows: Any, early_start: bool) -> None:
     """A kernel of its own. Each thread writes 16 bytes of the scratch, where fp4 is widened."""
-    dtype, vectors = T.meta_var((DTYPES[io.spec.dtype], io.steps * (ROW_BYTES // 16)))
+    dtype, vectors = T.meta_var((DTYPES[io.spec.x_dtype], io.steps * (ROW_BYTES // 16)))
     per_row = T.meta_var(T.truncdiv(vectors - 1, THREADS) + 1)
     pair = T.meta_var(2 // dtype.per_element)  # in elements
     with T.attr({"tirx.device_entry": True}):
@@ -60,7 +60,7 @@ def _lift(io: Operands, windows: Any, early_start: bool) -> None:
                 "global", lambda source: address(io.x, row, source * pair),
             )  # fmt: skip
             for i in T.unroll(4):
-                if io.spec.dtype == "fp4":
+                if io.spec.x_dtype == "fp4":
                     fp4.four(wide[i], words[i // 2] >> T.cast(i % 2 * 16, "uint32"))
                 else:
                     wide[i] = words[i]

@@ -25,7 +25,7 @@ class SparseMainloop:
     """
 
     def __init__(self, pool: Any, config: Any, spec: GemmSpec, threads: int) -> None:
-        self.spec, self.traits, self.block = spec, traits_for(spec), block_of(spec.dtype)
+        self.spec, self.traits, self.block = spec, traits_for(spec), block_of(spec.x_dtype)
         self.x_rows, self.mma_tiles = config.tile_m, config.tile_n // BLOCK_ROWS
         self.in_registers = self.traits.in_registers
         self.stage_bytes = self.traits.stage_bytes(config.tile_m, config.tile_n)
@@ -105,7 +105,7 @@ class SparseMainloop:
             if self.in_registers:
                 w = [self.values[read, half * 4 + i] for i in range(4)]
             metadata = self.metadata[read, half * (self.block.metadata_bytes > 8)]
-            kind = PTX_TYPES[self.spec.dtype]
+            kind = PTX_TYPES[self.spec.x_dtype]
             sparse_wgmma.multiply(acc, row, w, x, metadata, half, kind, True if half else add)
 
     def multiply(

@@ -97,10 +97,7 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> tirx.
         return DenseMainloop(pool, config, spec, threads, swapped=True)
 
     @T.prim_func
-    def main(
-        x: T.handle, w: T.handle, bias: T.handle, x_scale: T.handle, w_scale: T.handle, y: T.handle,
-        scratch: T.handle, windows: T.int32,
-    ) -> None:  # fmt: skip
+    def main() -> None:
         io.match(x, w, bias, x_scale, w_scale, y, scratch)
         x_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
         w_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
