@@ -10,11 +10,12 @@ from pathlib import Path
 APPLICATION_ID = 0x54495254  # "TIRT"
 _SQLITE_MAGIC = b"SQLite format 3\0"
 LOCK_WAIT_S = 300
-_SERVES_FROM = 2  # the version since which winners and misses have been stored as they are now
+_OLDEST = 2  # the first version that was released; it stores winners and misses as they are now
 
-# Step n takes a file from version n to n + 1. A released step is never edited.
-MIGRATIONS: list[tuple[str, ...]] = [
-    (
+# Each step brings a file to its version; the first starts from an empty file. A later change of
+# the schema is a new step.
+MIGRATIONS: dict[int, tuple[str, ...]] = {
+    2: (
         """CREATE TABLE devices (
             id INTEGER PRIMARY KEY,
             target TEXT NOT NULL, name TEXT NOT NULL, arch TEXT NOT NULL, units INTEGER NOT NULL,
@@ -45,7 +46,8 @@ MIGRATIONS: list[tuple[str, ...]] = [
             device INTEGER NOT NULL REFERENCES devices,
             workload INTEGER NOT NULL REFERENCES workloads,
             versions TEXT NOT NULL,
-            created_at TEXT NOT NULL)""",
+            created_at TEXT NOT NULL, settled INTEGER NOT NULL DEFAULT 0)""",
+        "CREATE INDEX confirmations_by_workload ON confirmations (device, workload)",
         """CREATE TABLE standings (
             confirmation INTEGER NOT NULL REFERENCES confirmations,
             rank INTEGER NOT NULL,
@@ -57,31 +59,20 @@ MIGRATIONS: list[tuple[str, ...]] = [
             workload INTEGER NOT NULL REFERENCES workloads,
             confirmation INTEGER NOT NULL REFERENCES confirmations,
             PRIMARY KEY (device, workload)) WITHOUT ROWID""",
-        # The latest confirmation wins, in whatever order the rows arrive.
-        """CREATE TRIGGER keep_winner AFTER INSERT ON confirmations BEGIN
-            INSERT INTO winners VALUES (NEW.device, NEW.workload, NEW.id)
-            ON CONFLICT (device, workload) DO UPDATE SET confirmation = NEW.id
-            WHERE (NEW.created_at, NEW.uid) >
-                (SELECT created_at, uid FROM confirmations WHERE id = winners.confirmation);
-        END""",
         """CREATE TABLE misses (
             device INTEGER NOT NULL REFERENCES devices,
             workload INTEGER NOT NULL REFERENCES workloads,
             calls INTEGER NOT NULL, last_at TEXT NOT NULL,
             PRIMARY KEY (device, workload)) WITHOUT ROWID""",
     ),
-    (
-        "ALTER TABLE confirmations ADD COLUMN settled INTEGER NOT NULL DEFAULT 0",
-        "CREATE INDEX confirmations_by_workload ON confirmations (device, workload)",
-    ),
-    (
+    3: (
         "ALTER TABLE confirmations ADD COLUMN supersedes TEXT",
         # No race: the standings of several, kept only while they are the winner's.
         "ALTER TABLE confirmations ADD COLUMN merged INTEGER NOT NULL DEFAULT 0",
-        "DROP TRIGGER keep_winner",
+        "DROP TRIGGER IF EXISTS keep_winner",  # release 0.1 chose winners with it
         "CREATE INDEX winners_by_confirmation ON winners (confirmation)",  # for deleting a race
     ),
-]
+}
 
 
 class DatabaseError(ValueError):
@@ -109,7 +100,7 @@ def connect(path: Path, write: bool, wait_s: float, serving: bool) -> sqlite3.Co
     # `rw` falls back to reading on a read-only mount, and can undo a killed writer's transaction.
     connection = _open(f"{path.absolute().as_uri()}?mode={'rwc' if write else 'rw'}", wait_s)
     try:
-        if _version(connection, path) >= (_SERVES_FROM if serving else len(MIGRATIONS)):
+        if _version(connection, path) >= (_OLDEST if serving else max(MIGRATIONS)):
             return connection
         if write:
             return _migrated(connection, path)
@@ -158,10 +149,15 @@ def _version(connection: sqlite3.Connection, path: Path) -> int:
     too_short = path.exists() and 0 < path.stat().st_size < len(_SQLITE_MAGIC)
     if too_short or (owner != APPLICATION_ID and (owner or version or objects)):
         raise not_a_database(path)
-    if version > len(MIGRATIONS):
+    if version > max(MIGRATIONS):
         raise DatabaseError(
-            f"{path} has schema version {version}, newer than this release's {len(MIGRATIONS)};"
+            f"{path} has schema version {version}, newer than this release's {max(MIGRATIONS)};"
             " upgrade tir-tuner, or choose another file with --db or TUNER_DB"
+        )
+    if 0 < version < _OLDEST:
+        raise DatabaseError(
+            f"{path} has schema version {version}, which no release reads;"
+            " move it aside, or choose another file with --db or TUNER_DB"
         )
     return int(version)
 
@@ -175,9 +171,9 @@ def not_a_database(path: Path) -> DatabaseError:
 def _migrated(connection: sqlite3.Connection, path: Path) -> sqlite3.Connection:
     with transaction(connection):
         # Read again under the lock: another process may have migrated the file meanwhile.
-        for step in MIGRATIONS[_version(connection, path) :]:
-            for statement in step:
+        for version in range(max(_version(connection, path) + 1, _OLDEST), max(MIGRATIONS) + 1):
+            for statement in MIGRATIONS[version]:
                 connection.execute(statement)
         connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-        connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+        connection.execute(f"PRAGMA user_version = {max(MIGRATIONS)}")
     return connection

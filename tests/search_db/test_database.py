@@ -145,12 +145,17 @@ def foreign(db):
 
 
 def newer(db):
-    restore(db, 1)
+    restore(db, 2)
     execute(db, "PRAGMA user_version = 99")
 
 
+def unreleased(db):
+    restore(db, 2)
+    execute(db, "PRAGMA user_version = 1")
+
+
 def truncated(db):
-    restore(db, 1)
+    restore(db, 2)
     db.write_bytes(db.read_bytes()[:9000])
 
 
@@ -162,6 +167,7 @@ def truncated(db):
         (lambda db: db.write_text("x"), "is not a tir-tuner database"),
         (foreign, "is not a tir-tuner database"),
         (newer, "schema version 99, newer than"),
+        (unreleased, "schema version 1, which no release reads"),
         (truncated, "it is damaged"),
     ],
 )
@@ -175,12 +181,12 @@ def test_other_files_are_refused_by_name_and_left_untouched(db, make, message, w
     assert list(db.parent.iterdir()) == [db]
 
 
-@pytest.mark.parametrize("version", range(1, len(schema.MIGRATIONS) + 1))
+@pytest.mark.parametrize("version", schema.MIGRATIONS)
 def test_every_version_opens_whole(db, version):
     restore(db, version)
     with Database(db, write=True) as database:
         (winner,) = database.winners()
-        assert (winner.device, winner.workload, winner.settled) == (DEVICE, WORKLOAD, version > 1)
+        assert (winner.device, winner.workload, winner.settled) == (DEVICE, WORKLOAD, True)
         assert [(s.trial.backend, s.latency_us) for s in winner.standings] == [
             ("tvm", 4.0),
             ("torch", 5.0),
@@ -191,17 +197,17 @@ def test_every_version_opens_whole(db, version):
 
 def test_the_latest_fixture_has_todays_schema(db, tmp_path):
     """A schema change needs a migration and a fixture, not an edit of an old step."""
-    restore(db, len(schema.MIGRATIONS))
+    restore(db, max(schema.MIGRATIONS))
     with Database(tmp_path / "new.db", write=True):
         query = "SELECT name, sql FROM sqlite_master ORDER BY name"
         assert execute(db, query) == execute(tmp_path / "new.db", query)
 
 
 def test_readers_migrate_in_memory_and_writers_in_place(db, monkeypatch):
-    restore(db, 1)
-    before, latest = db.read_bytes(), len(schema.MIGRATIONS) + 1
+    restore(db, 2)
+    before, latest = db.read_bytes(), max(schema.MIGRATIONS) + 1
     step = ("UPDATE standings SET latency_us = latency_us * 2",)
-    monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, step])
+    monkeypatch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS | {latest: step})
     for write in (False, True, True):
         with Database(db, write) as database:
             assert database.winners()[0].standings[0].latency_us == 8.0
@@ -210,9 +216,10 @@ def test_readers_migrate_in_memory_and_writers_in_place(db, monkeypatch):
 
 
 def test_a_failed_migration_changes_nothing(db, monkeypatch):
-    restore(db, 1)
+    restore(db, 2)
     before = db.read_bytes()
-    monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, ("DELETE FROM misses", "oops")])
+    step = {max(schema.MIGRATIONS) + 1: ("DELETE FROM misses", "oops")}
+    monkeypatch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS | step)
     with pytest.raises(DatabaseError):
         Database(db, write=True)
     assert db.read_bytes() == before

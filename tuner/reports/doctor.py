@@ -98,7 +98,7 @@ def _gpu() -> str:
 def _database(path: Path) -> str:
     with Database(path) as database:
         winners = len(database.tuned_shapes({}))
-    state = f"schema {len(MIGRATIONS)}, {winners} winners" if path.exists() else "not made yet"
+    state = f"schema {max(MIGRATIONS)}, {winners} winners" if path.exists() else "not made yet"
     return f"{path}: {state}{_read_only(path, 'a search needs another --db')}"
 
 
