@@ -19,33 +19,36 @@ if not __package__:  # run as a file, from a checkout that may not be installed
 
 from tools import spaces
 from tools.spaces import Recorded, Times
-from tuner.search.model.transfer import Experience
-from tuner.search.proposer import Space
-from tuner.search.settings import GENERATED_TRIALS
+from tuner.search.budget import GENERATED_TRIALS, Budget
+from tuner.search.model.transfer import TransferData
+from tuner.search.proposer import Proposer
+from tuner.search.settings import Settings
 from tuner.search.space import Table
 
 
 def search(
-    recorded: Recorded, experience: Experience, trials: int, seed: int, stop_early: bool = False
+    recorded: Recorded, data: TransferData, trials: int, seed: int, stop_early: bool = False
 ) -> Times:
-    space = Space(Table.of([*recorded.times], recorded.workload, recorded.device), experience, seed)
+    budget = Budget(Settings(stop_early=stop_early), recorded.workload, lambda: data)
+    table = Table.of([*recorded.times], recorded.workload, recorded.device)
+    proposer = Proposer(table, data, budget.has_neighbours(), seed)
     tried: Times = {}
-    while len(tried) < trials and not (stop_early and space.settled):
-        if (candidate := space.propose()) is None:
+    while len(tried) < trials and not budget.has_converged(proposer):
+        if (candidate := proposer.propose()) is None:
             break
         tried[candidate] = recorded.times.get(candidate)
-        space.observe(candidate, tried[candidate])
+        proposer.observe(candidate, tried[candidate])
     return tried
 
 
-def learn(experience: Experience, others: Iterable[Recorded], seed: int) -> Experience:
+def learn(data: TransferData, others: Iterable[Recorded], seed: int) -> TransferData:
     """What default searches of other spaces leave in the database."""
     for other in others:
-        tried = search(other, experience, GENERATED_TRIALS, seed, stop_early=True)
+        tried = search(other, data, GENERATED_TRIALS, seed, stop_early=True)
         ranking = sorted((c for c in tried if tried[c]), key=lambda c: tried[c] or 0)
-        experience.add_trials(other.device, other.workload, list(tried.items()))
-        experience.add_winner(other.device, other.workload, ranking)
-    return experience
+        data.add_trials(other.device, other.workload, list(tried.items()))
+        data.add_winner(other.device, other.workload, ranking)
+    return data
 
 
 def share(recorded: Recorded, times: Iterable[float | None]) -> float:
@@ -66,8 +69,8 @@ def replay(
     shares: dict[str, list[float]] = {"guided": [], "random": []}
     counts: list[int] = []
     for seed in range(seeds):
-        experience = learn(Experience(chosen[0].device), others, seed)
-        guided = [search(space, experience, trials, seed, transfer).values() for space in chosen]
+        data = learn(TransferData(chosen[0].device), others, seed)
+        guided = [search(space, data, trials, seed, transfer).values() for space in chosen]
         everything = [list(space.times.values()) for space in chosen]
         blind = [random.Random(seed).sample(own, min(trials, len(own))) for own in everything]
         for name, runs in (("guided", guided), ("random", blind)):

@@ -13,7 +13,7 @@ from tuner.schedules import TEMPLATES
 from tuner.schedules.device import find_device
 from tuner.schedules.knobs import Config
 from tuner.schedules.vendor.baselines.rows import GatingBaseline
-from tuner.search.model.transfer import Experience
+from tuner.search.model.transfer import TransferData
 from tuner.speedups import CPU_CALL_US
 
 MASKED = named("attention 4x32x8x1x4096x128 bf16 causal=1 kv_lens=1")
@@ -136,8 +136,8 @@ def test_a_baseline_does_not_rule_a_vendor_out_of_a_short_search():
     device, workload = find_device("cpu"), GEMM.workload((64, 64, 64), "int8")
     names = ("baseline.dense_gemm", "vendor.onednn_gemm", "vendor.torch_gemm")
     dense, first, second = (Candidate(TEMPLATES[name], Config()) for name in names)
-    experience = Experience(device)
-    experience.add_trials(device, workload, [(dense, 1), (first, 10), (second, 11)])
-    experience.add_winner(device, workload, [])
-    kept, _ = experience.worthwhile(workload.resized({"m": 96}), [first, second])
+    transfer = TransferData(device)
+    transfer.add_trials(device, workload, [(dense, 1), (first, 10), (second, 11)])
+    transfer.add_winner(device, workload, [])
+    kept, _ = transfer.worthwhile(workload.resized({"m": 96}), [first, second])
     assert kept == [first, second]

@@ -6,6 +6,7 @@ from tuner.candidates import Candidate
 from tuner.measure.results import Timing
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import find_device
+from tuner.search.budget import Race
 from tuner.search.confirmation import confirm, contenders, rank
 from tuner.search.session import open_session
 from tuner.search.settings import Settings
@@ -65,7 +66,7 @@ def test_a_lucky_trial_loses_the_head_to_head(db, monkeypatch):
     assert incumbent in [standing.trial for standing in standings[:-1]]
 
 
-def test_a_brief_one_keeps_each_templates_first_that_passes_the_probes(db, monkeypatch):
+def test_a_short_race_keeps_each_templates_first_that_passes_the_test_shapes(db, monkeypatch):
     """The kernel that wins the race is wrong at ragged sizes."""
     monkeypatch.setitem(TEMPLATES, Faulty.name, Faulty("ragged_only", "slow"))
     workload, device = GEMM.workload((16, 16, 16), "fp32"), find_device("cpu")
@@ -73,7 +74,7 @@ def test_a_brief_one_keeps_each_templates_first_that_passes_the_probes(db, monke
     with open_session(db, device, Settings(), write=True) as session:
         for config in template.configs(workload, device):
             session.record(Candidate(template, config), workload, 1.0)
-        confirm(session, workload, brief=True)
+        confirm(session, workload, Race(is_short=True))
     (standing,) = stored_winner(db, workload).standings
     assert standing.trial.config == {"fault": "slow"}
     failure = stored_trials(db, workload)[-1]

@@ -10,7 +10,7 @@ from tuner.candidates import Candidate
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import find_device
 from tuner.schedules.toolchain.errors import CompileError
-from tuner.search.model.transfer import Experience
+from tuner.search.model.transfer import TransferData
 from tuner.search.outcomes import Outcome, Result, summary
 from tuner.search.settings import Settings
 from tuner.search.sweep import search
@@ -52,18 +52,18 @@ def test_a_vendor_far_behind_gets_every_config_that_was_good_nearby(db, monkeypa
 def test_a_vendors_config_is_judged_only_where_it_met_another():
     """One that is best at many rows is then tried alone at fewer, which says nothing of it."""
     device = find_device("cpu")
-    experience = Experience(device)
+    transfer = TransferData(device)
     few, many = (Candidate(Sluggish(), SluggishConfig(algorithm)) for algorithm in (0, 1))
     races = {16: [(few, 1), (many, 9)], 96: [(many, 9)], 1024: [(few, 20), (many, 10)]}
     for m, trials in races.items():
-        experience.add_trials(device, TUNED.resized({"m": m}), trials)
-        experience.add_winner(device, TUNED.resized({"m": m}), [])
-    assert experience.worthwhile(TUNED, [many, few]) == ([few], [])
-    assert experience.worthwhile(TUNED.resized({"m": 384}), [few, many]) == ([many], [])
-    assert experience.worthwhile(TUNED.resized({"m": 128}), [few, many]) == ([], [few, many])
+        transfer.add_trials(device, TUNED.resized({"m": m}), trials)
+        transfer.add_winner(device, TUNED.resized({"m": m}), [])
+    assert transfer.worthwhile(TUNED, [many, few]) == ([few], [])
+    assert transfer.worthwhile(TUNED.resized({"m": 384}), [few, many]) == ([many], [])
+    assert transfer.worthwhile(TUNED.resized({"m": 128}), [few, many]) == ([], [few, many])
 
 
-def test_a_brief_search_overtakes_long_ones_that_wait_for_compilers(db, monkeypatch):
+def test_a_search_that_stops_early_overtakes_long_ones_that_wait_for_compilers(db, monkeypatch):
     results(db, KNOWN, trials=2)
     first, second = (TUNED.resized({"m": m}) for m in (64, 65))
     build, overtaken, opened = CompilePool.build, threading.Event(), {}
@@ -83,7 +83,7 @@ def test_a_brief_search_overtakes_long_ones_that_wait_for_compilers(db, monkeypa
             overtaken.set()
 
     monkeypatch.setattr(CompilePool, "build", stalling)
-    monkeypatch.setattr("tuner.search.trials.GENERATED_TRIALS", 2)
+    monkeypatch.setattr("tuner.search.budget.GENERATED_TRIALS", 2)
     with ThreadPoolExecutor() as threads:
         outcomes = search([first, second, NEW], find_device("cpu"), db, Settings(jobs=1), report)
     assert list(opened) == [first, NEW, second]

@@ -11,7 +11,7 @@ from tuner.schedules.device import find_device
 from tuner.search.model import features
 from tuner.search.outcomes import Result
 from tuner.search.settings import Settings, parse_duration
-from tuner.search.space import Survey, candidates_of
+from tuner.search.space import SearchSpace, candidates_of
 from tuner.search.sweep import search
 from tuner.speedups import CPU_CALL_US
 
@@ -72,7 +72,7 @@ def test_a_new_shape_starts_from_its_neighbour(tuned_cpu):
     )
 
 
-def test_later_workloads_are_surveyed_while_a_gpu_is_waited_for(db, monkeypatch):
+def test_later_workloads_are_prepared_while_a_gpu_is_waited_for(db, monkeypatch):
     """A CPU's measurer does no chores, so here they come before each race."""
     race, derived, chores, racing, calls = Measurer.race, features.derived, [], [], []
 
@@ -102,8 +102,8 @@ def test_later_workloads_are_surveyed_while_a_gpu_is_waited_for(db, monkeypatch)
     assert [ahead for workload, ahead in calls if workload == broken] == [True, False]
 
 
-def test_a_survey_in_pieces_equals_one_made_at_once():
-    whole, pieces = (Survey(templates_of("gemm"), TUNED, find_device("cpu")) for _ in range(2))
+def test_a_search_space_in_pieces_equals_one_made_at_once():
+    whole, pieces = (SearchSpace(templates_of("gemm"), TUNED, find_device("cpu")) for _ in range(2))
     assert sum(iter(pieces.advance, False)) > 1
     assert pieces.table.rows == whole.table.rows
     for ours, theirs in zip(

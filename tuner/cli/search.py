@@ -19,7 +19,8 @@ from tuner.reports.tables import formats, listings
 from tuner.reports.tables.filters import Filter
 from tuner.schedules import parse_backends
 from tuner.schedules.device import Device, cpu_device, find_device, parse_target
-from tuner.search.settings import GENERATED_TRIALS, Settings, parse_duration, parse_templates
+from tuner.search.budget import GENERATED_TRIALS
+from tuner.search.settings import Settings, parse_duration, parse_templates
 from tuner.search_db import Database
 from tuner.workloads.entries import Request
 from tuner.workloads.listing import list_workloads

@@ -19,7 +19,7 @@ from tuner.cluster.jobs import Jobs
 from tuner.ops import Workload
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.errors import ToolchainError
-from tuner.search.model.transfer_cache import lessons
+from tuner.search.model.transfer_cache import transfer_batches
 from tuner.search.outcomes import Outcome, Progress
 from tuner.search.settings import Settings
 from tuner.search_db import Database, KernelStore
@@ -155,7 +155,7 @@ class _Link:
         for op in {workload.op for workload in job}:
             since, self._marks[op] = self._marks.get(op, Mark()), database.mark()
             keys = database.changed(since, op=op, target=self.device.target)
-            batches += lessons(database, keys, self.device)
+            batches += transfer_batches(database, keys, self.device)
         finalists = (
             standing.trial.kernel
             for batch in batches

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from loguru import logger
-
 from tuner.candidates import Candidate
 from tuner.measure.measurer import TrialError
 from tuner.ops import Workload
@@ -26,14 +24,8 @@ def time_baselines(session: Session, workload: Workload, history: History) -> in
     """Give each a trial, and count them. One that fails is stored as failed, and no more."""
     candidates, best_us = untimed_baselines(session, workload, history), None
     for candidate in candidates:
-        outcome: float | TrialError
-        try:
-            built = session.build(candidate, workload)
-            session.verify(built, workload)
-            outcome = session.measurer.time(built, workload, best_us).latency_us
+        outcome = session.measure(candidate, workload, best_us)
+        if not isinstance(outcome, TrialError):
             best_us = min(outcome, best_us or outcome)
-        except TrialError as error:
-            logger.warning("{}: {} failed ({}): {}", workload, candidate, error.status, error)
-            outcome = error
         session.record(candidate, workload, outcome)
     return len(candidates)

@@ -17,6 +17,7 @@ from tuner.schedules import plain_template
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.errors import MachineError
 from tuner.schedules.vendor.baseline import Baseline
+from tuner.search.budget import Race
 from tuner.search.history import History
 from tuner.search.session import Session, measuring_versions
 from tuner.search_db import Standing, Status, Trial
@@ -26,19 +27,17 @@ K = TypeVar("K")
 MIN_GAIN = 0.01  # to unseat an incumbent, however steady the samples look
 _FASTEST, _FAMILIES = 4, 5
 _WITHIN = 1.25  # trials are timed apart, while clocks drift, but not by this much
-_RACE_S, _BRIEF_RACE_S = 0.25, 0.04
+_FULL_RACE = Race()
 
 
-def confirm(
-    session: Session, workload: Workload, settled: bool = False, brief: bool = False
-) -> None:
+def confirm(session: Session, workload: Workload, race: Race = _FULL_RACE) -> None:
     """Record a confirmation, unless no trial has succeeded.
 
-    A `brief` one keeps only each template's first, since all that it keeps is verified further.
+    A short race keeps only each template's best, since all that it keeps is verified further.
     """
     # Read again, for the trials that other processes have added meanwhile.
     history = History(session.database, workload, session.device)
-    seconds, failed = _BRIEF_RACE_S if brief else _RACE_S, set[Candidate]()
+    failed = set[Candidate]()
 
     def fail(candidate: Candidate, error: TrialError) -> None:
         if error.status == Status.COMPILE_ERROR:  # the same code has compiled before
@@ -48,18 +47,18 @@ def confirm(
         session.record(candidate, workload, failure)
         failed.add(candidate)
 
-    while finalists := choose_finalists(history, failed, brief):
+    while finalists := choose_finalists(history, failed, race.is_short):
         built = _verified(session, workload, [workload], dict.fromkeys(finalists), fail)
         if failed.intersection(finalists):
             continue
-        raced = session.measurer.race([*built.values()], workload, seconds, MIN_GAIN / 3)
+        raced = session.measurer.race([*built.values()], workload, race.seconds, MIN_GAIN / 3)
         timings = dict(zip(built, raced, strict=True))
-        if brief:
+        if race.is_short:
             timings = {c: timings[c] for c in _firsts(rank(timings, history.incumbents))}
         verified_at_test_shapes(session, workload, dict.fromkeys(timings), fail)
         if not failed.intersection(finalists):
             trials = {candidate: history.fresh[candidate] for candidate in (*finalists, *failed)}
-            record_race(session, workload, history, timings, trials, settled)
+            record_race(session, workload, history, timings, trials, race.is_final)
             return
 
 
@@ -69,7 +68,7 @@ def record_race(
     history: History,
     timings: Mapping[Candidate, Timing],
     trials: Mapping[Candidate, Trial],
-    settled: bool = False,
+    is_final: bool = False,
 ) -> None:
     """In place of the races in `history`. `trials` has all that took part, ranked or not."""
     ranking = rank(timings, history.incumbents)
@@ -86,7 +85,7 @@ def record_race(
     weighed = {trial.uid for trial in (*trials.values(), *history.void)}
     supersedes = history.known | weighed - {standing.trial.uid for standing in standings}
     keys = session.device.to_json(), workload.to_json()
-    session.database.add_confirmation(*keys, standings, measuring_versions(), settled, supersedes)
+    session.database.add_confirmation(*keys, standings, measuring_versions(), is_final, supersedes)
 
 
 def _absent(
@@ -112,11 +111,11 @@ def _absent(
 
 
 def choose_finalists(
-    history: History, failed: set[Candidate], brief: bool = False
+    history: History, failed: set[Candidate], is_short: bool = False
 ) -> list[Candidate]:
     """The fastest few of each backend, the best of each template, and the incumbents of each.
 
-    If `brief`, a backend that is far behind sends only the last two kinds.
+    In a short race, a backend that is far behind sends only the last two kinds.
     """
     latency = {
         c: t.latency_us for c, t in history.fresh.items() if t.latency_us and c not in failed
@@ -126,7 +125,7 @@ def choose_finalists(
     serving = [c for c in ordered if not isinstance(c.template, Baseline)] or ordered
     for backend in dict.fromkeys(c.template.backend for c in ordered):
         own = [c for c in ordered if c.template.backend == backend]
-        limit = _WITHIN * latency[serving[0] if brief else own[0]]
+        limit = _WITHIN * latency[serving[0] if is_short else own[0]]
         finalists += contenders([c for c in own if latency[c] <= limit])
     # A slower template may be the only one that takes a nearby size.
     incumbents = [c for c in history.incumbents if c in latency]

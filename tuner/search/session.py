@@ -7,6 +7,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from loguru import logger
+
 import tuner
 from tuner.candidates import Candidate
 from tuner.freshness import recheck
@@ -17,7 +19,7 @@ from tuner.schedules.device import Device
 from tuner.schedules.identity import source_hash
 from tuner.schedules.toolchain.errors import CompileError
 from tuner.schedules.versions import package_version, template_versions
-from tuner.search.model.transfer_cache import Memory
+from tuner.search.model.transfer_cache import TransferCache
 from tuner.search.settings import Settings
 from tuner.search_db import Database, KernelStore, Provenance, Status, Trial
 from tuner.workers.compiler import CompilePool, default_jobs
@@ -31,7 +33,7 @@ class Session:
     store: KernelStore
     pool: CompilePool
     measurer: Measurer
-    memory: Memory
+    transfer: TransferCache
     _verified: set[tuple[Built, Workload]] = field(default_factory=set, init=False)
 
     def catch_up(self, workload: Workload) -> None:
@@ -51,6 +53,18 @@ class Session:
         if (built, workload) not in self._verified:
             self.measurer.verify(built, workload)
             self._verified.add((built, workload))
+
+    def measure(
+        self, candidate: Candidate, workload: Workload, best_us: float | None
+    ) -> float | TrialError:
+        """Build, verify and time a candidate. Return its latency, or why it failed."""
+        try:
+            built = self.build(candidate, workload)
+            self.verify(built, workload)
+            return self.measurer.time(built, workload, best_us).latency_us
+        except TrialError as error:
+            logger.warning("{}: {} failed ({}): {}", workload, candidate, error.status, error)
+            return error
 
     def race(
         self, candidates: Iterable[Candidate], workload: Workload, seconds: float
@@ -101,7 +115,8 @@ def open_session(
         store.in_use() if path.exists() else nullcontext(),
         start_workers(device, settings, store) as (pool, measurer),
     ):
-        yield Session(device, settings, database, store, pool, measurer, Memory(database, device))
+        transfer = TransferCache(database, device)
+        yield Session(device, settings, database, store, pool, measurer, transfer)
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from typing import Any
 from tuner.schedules import TEMPLATES
 from tuner.schedules.template import Template
 
-GENERATED_TRIALS = 32
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
 _SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600}
 _PART = r"(\d+\.?\d*|\.\d+)\s*([a-z]+|$)\s*"
@@ -20,8 +19,7 @@ _PART = r"(\d+\.?\d*|\.\d+)\s*([a-z]+|$)\s*"
 
 @dataclass(frozen=True)
 class Settings:
-    # For each workload, counting those already in the database. None: GENERATED_TRIALS of ours,
-    # and one of each of the vendors' configs; or fewer, with `stop_early`, where that is learnt.
+    # For each workload, counting those already in the database. None leaves it to `Budget`.
     trials: int | None = None
     stop_early: bool = True
     time_budget_s: float | None = None  # for this run, over all its workloads
@@ -43,10 +41,6 @@ class Settings:
                 raise TypeError(f"{name} must be an int, not {value!r}")
             if not low <= value <= high:
                 raise ValueError(f"{name} must be from {low} to {high}, not {value}")
-
-    @property
-    def stops_early(self) -> bool:
-        return self.stop_early and self.trials is None
 
     def takes(self, template: Template[Any]) -> bool:
         """Whether the search may try it."""

@@ -74,7 +74,7 @@ class Table:
         )
 
 
-class Survey:
+class SearchSpace:
     """Each part is worked out once. For a GEMM on a GPU, that takes as long as a short race."""
 
     def __init__(

@@ -17,12 +17,13 @@ from tuner.schedules import GENERATED, TEMPLATES, templates_of
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.errors import MachineError, ToolchainError
 from tuner.search.baselines import time_baselines, untimed_baselines
+from tuner.search.budget import Budget
 from tuner.search.confirmation import confirm
 from tuner.search.history import History
 from tuner.search.outcomes import Outcome, Progress, Result
 from tuner.search.session import Session, open_session
 from tuner.search.settings import Settings
-from tuner.search.space import Survey
+from tuner.search.space import SearchSpace
 from tuner.search.trials import Trials
 from tuner.search_db import Winner
 from tuner.speedups import Comparison, sides
@@ -78,15 +79,15 @@ class _Sweep:
         self._savings: dict[int, float] = {}  # of those that the budget has cut short
         self._check_machine = cache(self._check)
         self._unopened: deque[int] = deque()  # of an overlapped run
-        self._survey = lru_cache(4 * _MOST_OPEN)(self._new_survey)
-        self._surveyed: set[int] = set()  # ahead of their turns
+        self._space = lru_cache(4 * _MOST_OPEN)(self._new_space)
+        self._prepared: set[int] = set()  # ahead of their turns
         self._unfamiliar: set[int] = set()  # as of the last search at full length
 
     def run(self) -> list[Outcome]:
         if self._end < math.inf:
             self._run_within_budget()
         else:
-            with self._session.measurer.meanwhile(self._survey_ahead):
+            with self._session.measurer.meanwhile(self._prepare_ahead):
                 self._run_overlapped()
         return [self._outcomes[position] for position in range(len(self._workloads))]
 
@@ -110,15 +111,15 @@ class _Sweep:
                 self._attempt(min(compiling), self._advance)
 
     def _overtaker(self) -> int | None:
-        """A later workload whose search will be brief, for while long ones wait for compilers."""
-        brief = sum(trials.is_brief for trials in self._open.values())
-        if brief >= min(len(self._open), _MOST_OPEN) or not self._session.settings.stops_early:
+        """Pick a later workload that will stop early, to run while long searches compile."""
+        stopping = sum(trials.budget.stops_early for trials in self._open.values())
+        if stopping >= min(len(self._open), _MOST_OPEN):
             return None
-        experience = cache(self._session.memory.experience)
+        settings, load = self._session.settings, cache(self._session.transfer.load)
         for position in itertools.islice(self._unopened, _MOST_OVERTAKEN):
             if position not in self._unfamiliar:
                 workload = self._workloads[position]
-                if experience(workload.op).knows(workload):
+                if Budget(settings, workload, partial(load, workload.op)).stops_early:
                     return position
                 self._unfamiliar.add(position)
         return None
@@ -164,11 +165,11 @@ class _Sweep:
             return Outcome(workload, Result.OUT_OF_TIME, "the time budget is spent")
         self._session.database.settle(self._session.device.to_json(), workload.to_json())
         self._session.catch_up(workload)
-        trials = Trials(self._session, self._survey(position))
+        trials = Trials(self._session, self._space(position))
         if not trials.candidates:
             return Outcome(workload, Result.FAILED, "none of the chosen templates takes it")
         untimed = untimed_baselines(self._session, workload, trials.history)
-        if not trials.planned and not trials.history.unconfirmed and not untimed:
+        if not trials.budget.planned and not trials.history.unconfirmed and not untimed:
             return _verdict(trials, self._session.device, trials.history.winner, Result.UNCHANGED)
         if time.monotonic() >= self._end:
             return Outcome(workload, Result.OUT_OF_TIME, "the time budget is spent")
@@ -182,9 +183,9 @@ class _Sweep:
         trials = self._open[position]
         run = partial(trials.run, math.inf, math.inf, lambda: self._report(trials))
         if trials.compiling:
-            run(patient=True, most=trials.done + 1)
+            run(patient=True, most=trials.budget.done + 1)
         run(patient=False)
-        return self._finish(position) if trials.done >= trials.planned else None
+        return self._finish(position) if trials.budget.is_spent else None
 
     def _alone(self, position: int, share: float, most: float = math.inf) -> Outcome:
         """With a share of the time that is left, all to itself."""
@@ -197,39 +198,38 @@ class _Sweep:
         trials.run(deadline, self._end, lambda: self._report(trials), patient=True, most=most)
         may_time = time.monotonic() < self._end and (trials.best_us(True) or trials.best_us(False))
         timed = may_time and time_baselines(session, trials.workload, trials.history)
-        if not trials.done and not trials.history.unconfirmed and not timed:
+        if not trials.budget.done and not trials.history.unconfirmed and not timed:
             return Outcome(trials.workload, Result.OUT_OF_TIME, "the time budget is spent")
-        now, is_whole = time.monotonic(), trials.done == trials.planned
-        settled = is_whole and trials.may_settle
-        confirm(session, trials.workload, settled, trials.is_brief)
+        now = time.monotonic()
+        confirm(session, trials.workload, trials.budget.race())
         self._confirm_s = time.monotonic() - now
         self._worked += position not in self._outcomes
-        if not trials.is_brief:
+        if not trials.budget.stops_early:
             self._unfamiliar.clear()
-        if not is_whole and trials.saving_us:
+        if trials.saving_us:
             self._savings[position] = trials.saving_us
         winner = History(session.database, trials.workload, session.device).winner
         return _verdict(trials, session.device, winner, Result.TUNED)
 
-    def _new_survey(self, position: int) -> Survey:
+    def _new_space(self, position: int) -> SearchSpace:
         workload, session = self._workloads[position], self._session
         templates = [t for t in templates_of(workload.op) if session.settings.takes(t)]
-        return Survey(templates, workload, session.device)
+        return SearchSpace(templates, workload, session.device)
 
-    def _survey_ahead(self) -> bool:
+    def _prepare_ahead(self) -> bool:
         """Work out a few of a later workload's features. Its errors wait for its turn."""
         soon = itertools.islice(self._unopened, _MOST_OPEN)
-        if (position := next((at for at in soon if at not in self._surveyed), None)) is None:
+        if (position := next((at for at in soon if at not in self._prepared), None)) is None:
             return False
         with suppress(Exception):
-            if self._survey(position).advance():
+            if self._space(position).advance():
                 return True
-        self._surveyed.add(position)
+        self._prepared.add(position)
         return True
 
     def _report(self, trials: Trials) -> None:
         left = None if self._end == math.inf else max(self._end - time.monotonic(), 0)
-        part = sum(each.done / max(each.planned, 1) for each in self._open.values())
+        part = sum(t.budget.done / max(t.budget.planned, 1) for t in self._open.values())
         ours, device = trials.best_us(generated=True), self._session.device
         best = Comparison.of(trials.workload, device, ours, trials.vendor_times)
         done = min(len(self._outcomes) + part, len(self._workloads))

@@ -14,7 +14,7 @@ _REACH = 1.5  # the weights of all the knobs together, before any trial
 _PRIOR_POINTS = 2  # that the expected deviation counts for
 
 
-class Process:
+class GaussianProcess:
     """Two configs correlate less for each knob in which they differ, by that knob's weight."""
 
     def __init__(self, knobs: np.ndarray, deviation: float) -> None:

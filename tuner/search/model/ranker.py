@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 import xgboost
 
-from tuner.search.model.gaussian_process import MOST_POINTS, Process
+from tuner.search.model.gaussian_process import MOST_POINTS, GaussianProcess
 
 _PARAMETERS = {
     "objective": "reg:squarederror",
@@ -51,10 +51,10 @@ class Ranker:
         neighbours: Callable[[int], Iterable[int]],
         seed: int,
         free: Sequence[int] = (),
-        trusted: bool = False,
+        trusts_prior: bool = False,
     ) -> None:
         self._features, self._prior = np.column_stack([knobs, features, prior]), prior
-        self._process = Process(knobs, _DEVIATIONS[trusted])
+        self._process = GaussianProcess(knobs, _DEVIATIONS[trusts_prior])
         self._neighbours = neighbours
         self._random = np.random.default_rng(seed)
         self._bonus = self._random.uniform(0, 1e-4, len(prior))

@@ -21,11 +21,11 @@ from tuner.search.model.cost_model import CostModel
 Key = tuple[Device, Workload]
 
 _FARTHEST, _NEAR = math.log(16), math.log(4.1)  # in any one size
-_LOOKED_AT, _SEEDS, _TRUSTED_FROM = 24, 3, 3
+_LOOKED_AT, _SEEDS = 24, 3
 _VENDOR_WITNESSES, _VENDOR_KEPT, _VENDOR_WITHIN = 3, 4, 1.3
 
 
-class Experience:
+class TransferData:
     def __init__(self, device: Device) -> None:
         self.model, self._device = CostModel(), device
         self._leaders: dict[Key, list[Candidate]] = {}
@@ -62,10 +62,9 @@ class Experience:
             ]
         return list(dict.fromkeys(found))[:_SEEDS]
 
-    def knows(self, workload: Workload) -> bool:
-        """Whether this device has tuned enough workloads like it for the model to be trusted."""
-        alike = (other for other in self._alike(workload) if self._leaders[self._device, other])
-        return len(list(itertools.islice(alike, _TRUSTED_FROM))) == _TRUSTED_FROM
+    def tuned_neighbours(self, workload: Workload) -> Iterator[Workload]:
+        """Yield the similar workloads for which this device has a generated kernel."""
+        return (other for other in self._alike(workload) if self._leaders[self._device, other])
 
     def worthwhile(
         self, workload: Workload, vendors: Sequence[Candidate]

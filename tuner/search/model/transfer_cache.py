@@ -1,4 +1,4 @@
-"""Keep each operator's experience in step with the database, whoever writes to it."""
+"""Keep each operator's transfer data in step with the database, whoever writes to it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tuner.schedules.device import Device
 from tuner.schedules.identity import source_hash
 from tuner.schedules.template import GeneratedTemplate
 from tuner.search.model.cost_model import MOST_TRIALS
-from tuner.search.model.transfer import Experience
+from tuner.search.model.transfer import TransferData
 from tuner.search_db import Database
 from tuner.search_db.faults import blames_machine
 from tuner.search_db.merging import winner_of
@@ -24,7 +24,7 @@ from tuner.search_db.records import Batch, Json, Mark
 _MOST_WORKLOADS = 4000
 
 
-def lessons(
+def transfer_batches(
     database: Database, keys: Sequence[tuple[Json, Json]], device: Device
 ) -> Iterator[Batch]:
     """The records of these, or a sample if they are too many, with this device's first."""
@@ -33,30 +33,30 @@ def lessons(
     return (database.batch(*key, most=MOST_TRIALS // len(chosen)) for key in chosen)
 
 
-class Memory:
+class TransferCache:
     def __init__(self, database: Database, device: Device) -> None:
         self._database, self._device = database, device
-        self._experiences: dict[str, Experience] = {}
+        self._data: dict[str, TransferData] = {}
         self._marks: dict[str, Mark] = defaultdict(Mark)
         self._learnt: set[str] = set()  # trials, by their ids
         self._built: dict[str, set[Candidate]] = defaultdict(set)  # by `_variant`
 
-    def experience(self, op: str) -> Experience:
+    def load(self, op: str) -> TransferData:
         """With all that has been stored so far, stale or not."""
-        experience = self._experiences.setdefault(op, Experience(self._device))
+        transfer = self._data.setdefault(op, TransferData(self._device))
         since, self._marks[op] = self._marks[op], self._database.mark()
         keys = self._database.changed(since, op=op, target=self._device.target)
-        for batch in lessons(self._database, keys, self._device):
+        for batch in transfer_batches(self._database, keys, self._device):
             try:
                 # A stored device lacks its sizes of memory, so it borrows this one's.
                 device, workload = (
                     replace(self._device, **batch.device),
                     stored_workload(batch.workload),
                 )
-                self._learn(experience, device, workload, batch)
+                self._learn(transfer, device, workload, batch)
             except (ArithmeticError, TypeError, ValueError):
                 continue  # another release's workload, or a table that makes no sense
-        return experience
+        return transfer
 
     def built(self, workload: Workload) -> Iterator[Candidate]:
         """The candidates that earlier trials have left compiled for a workload."""
@@ -68,7 +68,7 @@ class Memory:
         return repr((template.name, template.variant(workload, self._device)))
 
     def _learn(
-        self, experience: Experience, device: Device, workload: Workload, batch: Batch
+        self, transfer: TransferData, device: Device, workload: Workload, batch: Batch
     ) -> None:
         candidates = {
             trial.uid: candidate
@@ -78,10 +78,10 @@ class Memory:
         telling = (trial for trial in batch.trials if not blames_machine(trial.error))
         new = [t for t in telling if t.uid in candidates and t.uid not in self._learnt]
         self._learnt.update(trial.uid for trial in new)
-        experience.add_trials(device, workload, [(candidates[t.uid], t.latency_us) for t in new])
+        transfer.add_trials(device, workload, [(candidates[t.uid], t.latency_us) for t in new])
         if winner := winner_of(batch):
             ranking = (candidates.get(standing.trial.uid) for standing in winner.standings)
-            experience.add_winner(device, workload, list(filter(None, ranking)))
+            transfer.add_winner(device, workload, list(filter(None, ranking)))
         for trial in new * (device == self._device):
             template = candidates[trial.uid].template
             if isinstance(template, GeneratedTemplate) and trial.provenance.source == source_hash(
