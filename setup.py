@@ -29,10 +29,13 @@ setup(
         "apache-tvm==0.27.*",
         # With a later FFI, TVM's tensorize crashes the process.
         "apache-tvm-ffi>=0.1.14.post0,<0.1.15",
+        "charset-normalizer>=3.4",
         "gguf>=0.17",
         "loguru>=0.7",
+        "markupsafe>=2.1",
         "numpy>=1.26",
         "platformdirs>=4",
+        "pydantic>=2.7",
         "rich>=13",
         "torch>=2.11",
         "typer>=0.16",

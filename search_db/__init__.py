@@ -1,4 +1,4 @@
-"""Remember: trials, confirmations and winners in SQLite, and the kernels built for them."""
+"""Trials, confirmations and winners in SQLite, and the kernels built for them."""
 
 from tuner.search_db.database import Database
 from tuner.search_db.kernels import KernelStore

@@ -13,7 +13,7 @@ FORMAT, MANIFEST = 1, "bundle.json"
 
 
 def bundle_format(database: Path) -> object:
-    """What the manifest says, or None if the database is no bundle's."""
+    """Return the format in the manifest, or None if the database is not in a bundle."""
     try:
         version = json.loads(database.with_name(MANIFEST).read_bytes())["tir-tuner bundle"]
     except (OSError, ValueError, KeyError, TypeError):

@@ -27,7 +27,7 @@ from tuner.search_db.summaries import Summary, T, summarise
 
 
 class Database:
-    """One connection, for one thread. Every write is committed before it returns.
+    """Holds one connection, for one thread. Every write is committed before it returns.
 
     A device is `{target, name, arch, units}`, a workload `{op, shape, dtype, sparsity, options}`.
     """
@@ -91,7 +91,7 @@ class Database:
                 self._settle(device, workload)
 
     def underlay(self, batches: Iterable[Batch]) -> None:
-        """From now on read a copy in memory, with these wherever the file has not met them."""
+        """From now on read a copy in memory, with these batches added where they are news."""
 
         def is_news(batch: Batch) -> bool:
             theirs, own = merging.winner_of(batch), self.winners(**batch.device, **batch.workload)
@@ -146,12 +146,12 @@ class Database:
                 )
 
     def trials(self, device: Json, workload: Json) -> list[Trial]:
-        """A workload's trials on a device, oldest first."""
+        """List a workload's trials on a device, oldest first."""
         with self._explained():
             return self._trials(device | workload, "ORDER BY t.created_at, t.id")
 
     def winners(self, **match: Any) -> list[Winner]:
-        """Those whose device and workload have the given fields."""
+        """List the winners whose device and workload have the given fields."""
         where, values = rows.matching(match)
         query = (
             f"SELECT {KEYS}, c.id, {STANDING}, {TRIAL}"
@@ -167,7 +167,7 @@ class Database:
         return list(winners.values())
 
     def tuned_shapes(self, bounds: Mapping[str, tuple[float, float]], **match: Any) -> list[Json]:
-        """The shapes of the matching workloads that have a winner, with each size in its bounds."""
+        """List the matching shapes that have a winner, and whose sizes are within `bounds`."""
         where, values = rows.matching(match)
         for at, (name, (low, high)) in enumerate(bounds.items()):
             where += f" AND json_extract(shape, :size{at}) BETWEEN :low{at} AND :high{at}"
@@ -185,7 +185,7 @@ class Database:
         backend: str,
         describe: Callable[[Json, Json, Trial], T],
     ) -> list[Summary[T]]:
-        """The wanted winners in brief, with `backend` as ours.
+        """Summarise the wanted winners. `backend` names our own side.
 
         Few kernels win many workloads, so each is described once, by any one of its trials.
         """
@@ -193,19 +193,19 @@ class Database:
             return summarise(self._connection, wanted, backend, describe)
 
     def devices(self, **match: Any) -> list[Json]:
-        """Those that have the given fields."""
+        """List the devices that have the given fields."""
         where, values = rows.matching(match)
         query = f"SELECT target, name, arch, units FROM devices {where}"
         with self._explained():
             return list(map(dict, self._connection.execute(query, values)))
 
     def trial_counts(self) -> list[tuple[Json, Json, int]]:
-        """Every (device, workload) that has trials, with their number."""
+        """List every (device, workload) that has trials, with their number."""
         counts = "(SELECT device, workload, count(*) AS n FROM trials GROUP BY device, workload)"
         return self._counts(f"SELECT {KEYS}, n FROM {counts} t {JOIN_KEYS.format('t')}")
 
     def misses(self) -> list[tuple[Json, Json, int]]:
-        """Every (device, workload) that has missed, with its calls, most first."""
+        """List every (device, workload) that has missed, with its calls, most first."""
         return self._counts(
             f"SELECT {KEYS}, calls AS n FROM misses m {JOIN_KEYS.format('m')} ORDER BY n DESC"
         )
@@ -218,7 +218,7 @@ class Database:
             return Mark(*self._connection.execute(f"SELECT {last}").fetchone())
 
     def changed(self, since: Mark, **match: Any) -> list[tuple[Json, Json]]:
-        """Every matching (device, workload) that has later records."""
+        """List every matching (device, workload) that has records after the mark."""
         where, values = rows.matching(match)
         # The index holds the answer for a whole table, and the row ids find a small end of it.
         trials = "trials NOT INDEXED WHERE id > :trial" if since.trial else "trials"
@@ -228,12 +228,11 @@ class Database:
         )
         query = f"SELECT {KEYS} FROM ({later}) t {JOIN_KEYS.format('t')} {where}"
         with self._explained():
-            return list(
-                map(rows.as_keys, self._connection.execute(query, values | since._asdict()))
-            )
+            found = self._connection.execute(query, values | since._asdict())
+            return list(map(rows.as_keys, found))
 
     def batch(self, device: Json, workload: Json, most: int | None = None) -> Batch:
-        """A workload's records; with `most`, its finalists, failures and that many trials."""
+        """Read a workload's records. With `most`, read finalists, failures and that many trials."""
         with self._explained():
             return self._batch(device, workload, most)
 
@@ -309,12 +308,10 @@ class Database:
         row["supersedes"] = None if race.supersedes is None else rows.encode(race.supersedes)
         del row["standings"]
         number = self._insert("confirmations", row)
+        ranked = enumerate(race.standings)
         self._connection.executemany(
             "INSERT INTO standings VALUES (?, ?, (SELECT id FROM trials WHERE uid = ?), ?, ?)",
-            [
-                (number, at, s.trial.uid, s.latency_us, s.noise)
-                for at, s in enumerate(race.standings)
-            ],
+            [(number, at, s.trial.uid, s.latency_us, s.noise) for at, s in ranked],
         )
 
     def _has(self, table: str, uid: str) -> bool:

@@ -23,5 +23,5 @@ _MACHINE = re.compile(
 
 
 def blames_machine(error: str | None) -> bool:
-    """Whether an error comes from the state of a machine, and so says nothing of a config."""
+    """Return whether an error comes from a machine's state, and so says nothing of a config."""
     return bool(error and _MACHINE.search(error))

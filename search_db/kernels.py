@@ -25,7 +25,7 @@ def with_code_hash(library: bytes, code: str) -> bytes:
 
 
 class KernelStore:
-    """The kernels of one database: at TUNER_CACHE if that is set, and beside the database."""
+    """Keeps a database's kernels: in TUNER_CACHE if that is set, and beside the database."""
 
     def __init__(self, database: Path, cached: bool = True) -> None:
         self.folders = [database.with_name(f"{database.name}.kernels")]
@@ -33,7 +33,7 @@ class KernelStore:
             self.folders.insert(0, Path(cache).expanduser().absolute())
 
     def find(self, name: object) -> Path | None:
-        """An intact kernel's file. `name` may come from anyone's table: only a hash is one."""
+        """Return an intact kernel's file. `name` may come from anyone, so it must be a hash."""
         if not isinstance(name, str) or not re.fullmatch(r"[0-9a-f]{32}", name):
             return None
         for folder in self.folders:
@@ -48,12 +48,12 @@ class KernelStore:
         return None
 
     def read(self, name: object) -> bytes | None:
-        """An intact kernel, as `add` takes it."""
+        """Return an intact kernel's bytes, as `add` takes them."""
         path = self.find(name)
         return path.read_bytes()[:-_SEAL_BYTES] if path else None
 
     def code_hash(self, name: object) -> str | None:
-        """What `with_code_hash` gave an intact kernel."""
+        """Return the hash that `with_code_hash` gave an intact kernel."""
         _, marked, code = (self.read(name) or b"")[-64:].partition(_CODE)
         return code.decode() if marked else None
 
@@ -83,7 +83,7 @@ class KernelStore:
 
     @contextmanager
     def unused(self) -> Iterator[list[Path] | None]:
-        """The files beside the database, for pruning; None while any process may need them."""
+        """Lock and list the files beside the database, or give None if a process is using them."""
         folder, files = self.folders[-1], []
         with ExitStack() as stack:
             try:
@@ -110,7 +110,7 @@ class KernelStore:
 
 @contextmanager
 def _locked(folder: Path, kind: int) -> Iterator[None]:
-    """Linux lets the lock go however the process ends."""
+    """Lock a folder. Linux releases the lock however the process ends."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(descriptor, kind)

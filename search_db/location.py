@@ -9,7 +9,7 @@ FILE_NAME = "tuner.db"
 
 
 def database_path(given: str | os.PathLike[str] | None = None) -> Path:
-    """`given`, else TUNER_DB, else the user's data folder. A folder means the tuner.db in it."""
+    """Use `given`, else TUNER_DB, else the user's data folder. A folder means its tuner.db."""
     text = os.fspath(given or os.environ.get("TUNER_DB", ""))
     if not text:
         from platformdirs import user_data_path
@@ -20,5 +20,5 @@ def database_path(given: str | os.PathLike[str] | None = None) -> Path:
 
 
 def misses_path(database: Path) -> Path:
-    """The database that counts misses: TUNER_MISSES, else the one that serves."""
+    """Return the database that counts misses: TUNER_MISSES, else the one that serves."""
     return database_path(os.environ.get("TUNER_MISSES") or database)

@@ -20,17 +20,17 @@ _METHODS = ("tir-tuner", "timing")  # versions that leave a kernel the same
 
 
 def disqualifies(trial: Trial) -> bool:
-    """Whether it shows that its kernel must not serve."""
+    """Return whether a trial shows that its kernel must not serve."""
     return trial.status in _DISQUALIFYING and not blames_machine(trial.error)
 
 
 def known_uids(batch: Batch) -> set[str]:
-    """Of its races, and of all that they supersede, which may since have been pruned."""
+    """Collect the uids of the races and of all that they supersede, even if since pruned."""
     return {uid for race in batch.confirmations for uid in (race.uid, *(race.supersedes or ()))}
 
 
 def current_races(batch: Batch) -> list[Confirmation]:
-    """Those that no other supersedes."""
+    """List the races that no other supersedes."""
     races = sorted(batch.confirmations, key=lambda race: race.uid)
     named = {uid for race in races for uid in race.supersedes or ()}
     silent = [race for race in races if race.supersedes is None]
@@ -39,7 +39,7 @@ def current_races(batch: Batch) -> list[Confirmation]:
 
 
 def deciding_race(batch: Batch) -> Confirmation | None:
-    """A stored race if it holds all that is known, and else a new one that is made from several."""
+    """Return the stored race that holds all that is known, or else merge several into one."""
     races, failures = current_races(batch), list(filter(disqualifies, batch.trials))
     standings = interleaved(
         [s for s in race.standings if not any(_strikes(f, s.trial) for f in failures)]
@@ -58,7 +58,7 @@ def winner_of(batch: Batch) -> Winner | None:
 
 
 def winner_alone(batch: Batch) -> Batch:
-    """Only what decides the winner: current races, their trials, and what strikes any."""
+    """Keep only what decides the winner: current races, their trials, and failures of those."""
     races = current_races(batch)
     ranked = {s.trial.uid: s.trial for race in races for s in race.standings}
     strikes = [
@@ -70,7 +70,7 @@ def winner_alone(batch: Batch) -> Batch:
 
 
 def interleaved(rankings: Iterable[Sequence[Standing]]) -> list[Standing]:
-    """By time, except that each ranking keeps its own order. A kernel is listed once."""
+    """Merge rankings by time, keeping each one's own order. A kernel is listed once."""
     firsts: dict[tuple[str, str], Standing] = {}
     for standing in heapq.merge(*rankings, key=lambda standing: standing.latency_us):
         firsts.setdefault(_kernel(standing.trial), standing)
@@ -82,7 +82,7 @@ def _kernel(trial: Trial) -> tuple[str, str]:
 
 
 def _strikes(failure: Trial, trial: Trial) -> bool:
-    """Whether both are of one build of one kernel."""
+    """Return whether a failure and a trial are of the same build of the same kernel."""
     then, now = failure.provenance, trial.provenance
     is_same_code = then.source == now.source or (then.code is not None and then.code == now.code)
     return (
@@ -97,7 +97,7 @@ def _strikes(failure: Trial, trial: Trial) -> bool:
 
 
 def _continues(new: Confirmation, old: Confirmation) -> bool:
-    """For races that do not say what they supersede: whether one timed the other's winner again.
+    """Return whether a race from before `supersedes` timed an older race's winner again.
 
     It then ranks that very trial, or its renewal, and its search dated it after the old race.
     """

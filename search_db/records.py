@@ -14,12 +14,12 @@ REACH = 2  # a record serves sizes up to this many times its own, or this many t
 
 
 def new_id() -> str:
-    """Unique across databases, so that merging two is a union."""
+    """Make an id that is unique across databases, so that merging two is a union."""
     return uuid.uuid4().hex
 
 
 def timestamp(moment: datetime | None = None) -> str:
-    """UTC in a fixed width, so that text order is time order."""
+    """Format a UTC time in a fixed width, so that text order is time order."""
     return (moment or datetime.now(UTC)).isoformat(timespec="microseconds")
 
 
@@ -86,14 +86,14 @@ class Winner:
 
     @property
     def leaders(self) -> list[Standing]:
-        """Each template's first, in the race's order."""
+        """List each template's best standing, in the race's order."""
         firsts: dict[str, Standing] = {}
         for standing in self.standings:
             firsts.setdefault(standing.trial.template, standing)
         return list(firsts.values())
 
     def overlooks(self, other: Winner) -> bool:
-        """Whether the other's winner is faster, and from a backend that was not in this race."""
+        """Return whether the other's winner is faster, and from a backend that this race lacked."""
         ours, theirs = self.standings[0], other.standings[0]
         met = {standing.trial.backend for standing in self.standings}
         return theirs.trial.backend not in met and theirs.latency_us < ours.latency_us
@@ -114,7 +114,7 @@ class Confirmation:
 
 
 class Mark(NamedTuple):
-    """How far one database has been read: its last row of each kind."""
+    """Marks how far a database has been read, by its last row of each kind."""
 
     trial: int = 0
     confirmation: int = 0

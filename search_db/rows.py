@@ -1,4 +1,4 @@
-"""Between records and the rows of SQL."""
+"""Convert between records and SQL rows."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def encode(value: object) -> str:
 
 
 def columns(fields: Mapping[str, Any]) -> Json:
-    """Fields of a device or a workload as they are stored. Only known names may reach SQL."""
+    """Encode a device's or a workload's fields as stored. Only known names may reach SQL."""
     if unknown := fields.keys() - {*_DEVICE, *_WORKLOAD}:
         raise KeyError(f"no device or workload has the fields {sorted(unknown)}")
     return {name: encode(v) if isinstance(v, dict) else v for name, v in fields.items()}
@@ -43,7 +43,7 @@ def matching(match: Mapping[str, Any]) -> tuple[str, Json]:
 
 
 def as_keys(row: sqlite3.Row) -> tuple[Json, Json]:
-    """Of a row that starts with `KEYS`."""
+    """Decode the device and the workload of a row that starts with `KEYS`."""
     target, name, arch, units, op, shape, dtype, sparsity, options = row[:9]
     return {"target": target, "name": name, "arch": arch, "units": units}, {
         "op": op,
@@ -55,12 +55,12 @@ def as_keys(row: sqlite3.Row) -> tuple[Json, Json]:
 
 
 def as_winner(row: sqlite3.Row) -> Winner:
-    """Its standings are left to add."""
+    """Decode a winner. The caller adds its standings."""
     return Winner(*as_keys(row), [], row["confirmed_at"], bool(row["settled"]))
 
 
 def as_confirmation(row: sqlite3.Row) -> Confirmation:
-    """Its standings are left to add."""
+    """Decode a confirmation. The caller adds its standings."""
     about = json.loads(row["measured_by"]), bool(row["settled"]), row["race"], row["confirmed_at"]
     return Confirmation([], *about, json.loads(row["supersedes"] or "null"))
 
@@ -70,14 +70,14 @@ def as_standing(row: sqlite3.Row) -> Standing:
 
 
 def as_trial(row: sqlite3.Row) -> Trial:
-    """Of a row that ends with `TRIAL`. Columns are read by place, which takes half the time."""
+    """Decode a row that ends with `TRIAL`. Reading columns by position takes half the time."""
     backend, template, config, status, source, convention, versions, *rest = row[-13:]
     origin = _provenance(source, convention, versions)
     return Trial(backend, template, _decoded(config), status, origin, *rest)
 
 
 def _decoded(text: str) -> Any:
-    """Few configs and options make up many rows. Each gets a copy of its own."""
+    """Parse JSON through a cache, since configs repeat. Each caller gets its own copy."""
     return copy.copy(_parsed(text))
 
 

@@ -111,7 +111,7 @@ def connect(path: Path, write: bool, wait_s: float, serving: bool) -> sqlite3.Co
 
 
 def in_memory(connection: sqlite3.Connection) -> sqlite3.Connection:
-    """A copy, in place of a connection, which is closed."""
+    """Copy a database into memory, and close the original connection."""
     copy = _open(":memory:")
     connection.backup(copy)
     connection.close()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import gzip
 import itertools
 import json
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from tuner.search_db import exports
@@ -19,15 +21,15 @@ FOLDER, SUFFIX = Path(__file__).with_name("tables"), ".jsonl.gz"
 
 @dataclass(frozen=True)
 class Entry:
-    """A workload of a table. A call needs few of them, so each is read only when asked for."""
+    """Holds one workload of a table. A call needs few, so each is decoded only when asked for."""
 
     device: Json
     workload: Json
-    lines: list[tuple[str, str]]
+    read: Callable[[], list[Batch]]
 
     @cached_property
     def batch(self) -> Batch:
-        return exports.read(self.lines)[0]
+        return self.read()[0]
 
     @cached_property
     def winner(self) -> Winner | None:
@@ -35,12 +37,12 @@ class Entry:
 
 
 def file_name(text: str) -> str:
-    """Stored text as one safe part of a path."""
+    """Turn stored text into one safe part of a path."""
     return re.sub(r"[^a-z0-9_]+", "-", text.lower()).strip("-")[:100] or "unnamed"
 
 
 def shipped(device_name: str) -> list[Entry]:
-    """The workloads of the devices with this in their name.
+    """List the shipped workloads of the devices that have this text in their name.
 
     TUNER_TABLES names another folder of tables, or is `none`.
     """
@@ -56,10 +58,22 @@ def shipped(device_name: str) -> list[Entry]:
 
 @cache
 def _table(path: Path) -> list[Entry]:
-    with path.open("rb") as file:
-        lines = exports.numbered_lines(str(path), file)
-        groups = itertools.groupby(lines, lambda numbered: exports.keys_of(numbered[1]))
-        try:
-            return [Entry(**json.loads(keys + "}"), lines=list(own)) for keys, own in groups]
-        except (json.JSONDecodeError, TypeError):
-            raise ValueError(f"{path} is not as `tuner db export` wrote it") from None
+    read: Callable[[list[tuple[str, str]]], list[Batch]] = _decode
+    if path.parent == FOLDER:
+        text = gzip.decompress(path.read_bytes()).decode()
+        lines = [(path.name, line) for line in text.splitlines()]
+    else:
+        from tuner.search_db import validation
+
+        with path.open("rb") as file:
+            lines, read = list(validation.numbered_lines(str(path), file)), validation.read
+    groups = itertools.groupby(lines, lambda numbered: exports.keys_of(numbered[1]))
+    try:
+        return [Entry(**json.loads(k + "}"), read=partial(read, list(own))) for k, own in groups]
+    except (json.JSONDecodeError, TypeError):
+        raise ValueError(f"{path} is not as `tuner db export` wrote it") from None
+
+
+def _decode(lines: list[tuple[str, str]]) -> list[Batch]:
+    """The package's own tables need no validation, so serving does not import pydantic."""
+    return exports.decode((place, json.loads(line)) for place, line in lines)

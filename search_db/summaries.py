@@ -1,4 +1,4 @@
-"""Winners in brief. A listing has tens of thousands, too many to read as whole records."""
+"""Summaries of winners. A listing has tens of thousands, too many to read as whole records."""
 
 from __future__ import annotations
 
@@ -66,11 +66,8 @@ def summarise(
             known[key] = describe(*chosen[race], found)
         return known[key]
 
-    chosen = {
-        row[-1]: keys
-        for row in connection.execute(_WINNERS)
-        if wanted(*(keys := rows.as_keys(row)))
-    }
+    winners = ((row[-1], rows.as_keys(row)) for row in connection.execute(_WINNERS))
+    chosen: dict[int, tuple[Json, Json]] = {n: keys for n, keys in winners if wanted(*keys)}
     asked = {"races": json.dumps([*chosen]), "backend": backend}
     theirs = defaultdict(list)
     for row in connection.execute(_THEIRS, asked):

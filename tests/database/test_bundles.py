@@ -1,5 +1,6 @@
 """Serving from a bundle, and from the tables that come with the package."""
 
+import gzip
 import platform
 import shutil
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import tuner
-from tests.helpers import GEMM, H100, assert_linear, execute, operands, with_mounts
+from tests.helpers import GEMM, H100, assert_linear, execute, finish, operands, start, with_mounts
 from tests.records import store_race
 from tools import ship_tables
 from tools.benchmark.suites import LAYERS
@@ -16,7 +17,7 @@ from tuner.candidates import Candidate
 from tuner.runtime.lookup import Lookup
 from tuner.schedules.device import Device
 from tuner.search.history import History
-from tuner.search_db import Database, bundles, shipped
+from tuner.search_db import Database, bundles, shipped, validation
 from tuner.workloads.entries import Request
 from tuner.workloads.listing import list_workloads
 
@@ -122,6 +123,33 @@ def test_the_h100_table_serves_every_preset_with_a_generated_kernel(db, monkeypa
     offers = [lookup.serving(workload, H100) for workload in workloads]
     assert [offer and offer.tuned for offer in offers] == workloads
     assert sum(path.stat().st_size for path in shipped.FOLDER.iterdir()) < ship_tables.MOST_BYTES
+
+
+def test_the_packages_tables_are_valid_and_are_read_without_validation(monkeypatch):
+    monkeypatch.setenv("TUNER_TABLES", "")
+    script = (
+        "import sys; sys.modules['pydantic'] = sys.modules['charset_normalizer'] = None;"
+        "import tuner.cli.main, tuner.runtime.dispatch; from tuner.search_db import shipped;"
+        "assert all(entry.winner for entry in shipped.shipped('h100'))"
+    )
+    finish(start("-c", script))
+    for path in shipped.FOLDER.iterdir():
+        with path.open("rb") as file:
+            validated = validation.read(validation.numbered_lines(path.name, file))
+        entries = shipped.shipped(path.name.removesuffix(shipped.SUFFIX))
+        assert validated == [entry.batch for entry in entries]
+
+
+def test_a_users_table_is_validated(db, tmp_path, monkeypatch):
+    store_race(db, GEMM.workload((64, 4096, 4096), "bf16"), 14, 16)
+    ship_tables.main("h100", tmp_path / "tables")
+    (path,) = (tmp_path / "tables").iterdir()
+    text = gzip.decompress(path.read_bytes())
+    path.write_bytes(gzip.compress(text.replace(b'"noise":', b'"noise":"x","was":')))
+    monkeypatch.setenv("TUNER_TABLES", str(path.parent))
+    (entry,) = shipped.shipped("h100")
+    with pytest.raises(ValueError, match=r"gz, line \d: standings\.0\.noise: "):
+        _ = entry.winner
 
 
 def test_stale_tables_are_not_shipped(db, tmp_path):

@@ -79,14 +79,27 @@ def test_a_file_as_windows_saves_it(run, exported, tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format":1', '"format":2', "line 1: its format is 2, newer than 1; upgrade"),
+        ('"format":1', '"format":2', "in.jsonl, line 1: format: it is 2, newer than 1; upgrade"),
+        ('"format":1', '"format":1.0', "line 1: format: Input should be a valid integer"),
+        ('"record":"trial"', '"record":[]', "line 1: record: Input should be 'trial' or"),
+        ('"status":"ok"', '"status":"fine"', "line 1: status: Input should be 'ok'"),
+        ('"backend":"tvm"', r'"backend":"\ud800"', "line 1: backend: "),
+        ('"options":{}', '"options":{"bias":[]}', "line 1: workload.options.bias"),
         ('"format":1}', '"form', "line 1: this is not a whole JSON line"),
-        ('"latency_us":1200.0', '"latency_us":NaN', "line 1: latency_us is nan"),
-        ('"latency_us":1200.0', '"latency_us":0', "a nanosecond or more"),
+        (
+            '"latency_us":1200.0',
+            '"latency_us":NaN',
+            "line 1: latency_us: Input should be a finite number",
+        ),
+        (
+            '"latency_us":1200.0',
+            '"latency_us":0',
+            "latency_us: Input should be greater than or equal to 0.001",
+        ),
         ('"latency_us":1200.0', '"latency_us":null', "its status is ok"),
-        ('"m":4096', '"m":"4096"', "sizes and units must be whole numbers"),
+        ('"m":4096', '"m":"4096"', "workload.shape.m: Input should be a valid integer"),
         ('"arch":"sm_80"', '"arch":"../x"', "an arch such as sm_90"),
-        ('"backend":"tvm",', "", "backend must be str, not null"),
+        ('"backend":"tvm",', "", "backend: Field required"),
         ('"uid":"', '"uid":"x', "line 5: it ranks"),
         ("+00:00", "", "with its zone"),
     ],
@@ -97,6 +110,12 @@ def test_a_bad_line_is_named_and_nothing_is_stored(run, exported, tmp_path, old,
         message
         in imported(run, tmp_path, [exported[0].replace(old, new), *exported[1:]], status=2)[0]
     )
+
+
+def test_a_trials_code_hash_survives(run, exported, tmp_path):
+    lines = [line.replace('"versions":{}', '"versions":{"code":"0a1b"}') for line in exported]
+    assert lines != exported
+    assert imported(run, tmp_path, lines)[1] == lines
 
 
 def test_other_bad_files(run, exported, tmp_path):

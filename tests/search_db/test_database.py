@@ -249,7 +249,7 @@ def test_summaries_agree_with_the_whole_winners(db):
     def kernel(each):
         return each.backend, each.config["tile_m"], each.provenance.source
 
-    def describe(each):
+    def describe(device, workload, each):
         described.append(kernel(each))
         return kernel(each)
 

@@ -20,7 +20,7 @@ from tuner.workers.compiler import CompilePool, default_jobs
 
 @dataclass
 class Builds:
-    """Kernels by name, and what stood in the way of others."""
+    """Records which kernels were built, and what stood in the way of the others."""
 
     built: set[str] = field(default_factory=set)
     present: set[str] = field(default_factory=set)
@@ -37,7 +37,7 @@ class Builds:
 
 
 def kernel_names(trial: Trial, workload: Workload, device: Device) -> list[str]:
-    """What dispatch looks for: the kernel that was verified, and then today's build of it."""
+    """List the names that dispatch looks for: the verified kernel, then today's build of it."""
     names, candidate = [verified_kernel(trial, workload)], Candidate.of(trial)
     if (
         candidate
@@ -49,7 +49,7 @@ def kernel_names(trial: Trial, workload: Workload, device: Device) -> list[str]:
 
 
 def build_winners(winners: Sequence[Winner], path: Path, jobs: int | None) -> Builds:
-    """Each template's first in each race: dispatch needs another only for what that refuses."""
+    """Build each template's best in each race. Dispatch rarely needs the others."""
     store, builds = KernelStore(path), Builds()
     waiting: dict[str, tuple[Workload, Candidate, Future[Path | None]]] = {}
     with store.in_use(), CompilePool(store, jobs or default_jobs()) as pool:

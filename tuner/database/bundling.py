@@ -16,7 +16,7 @@ from tuner.stored import readable
 
 
 def write_bundle(batches: Sequence[Batch], source: Path, folder: Path) -> int:
-    """Add to what it holds, kernels first, so that a server may be reading it. It counts those."""
+    """Add winners to a bundle, and count the kernels. Those go first: a server may be reading."""
     versions = {name: package_version(name) for name in ("apache-tvm", "apache-tvm-ffi", "torch")}
     bundle = bundles.begin(folder, {"tir-tuner": tuner.__version__, **versions})
     store, own = KernelStore(source), KernelStore(bundle, cached=False)

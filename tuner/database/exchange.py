@@ -25,12 +25,12 @@ STREAM = "-"
 
 
 def batches_of(database: Database, match: listings.Match) -> Iterator[Batch]:
-    """In the order of an export."""
+    """Read each matching workload's records, in the order of an export."""
     return (database.batch(*key) for key in _keys(database, match))
 
 
 def winners_of(database: Database, match: listings.Match) -> Iterator[Batch]:
-    """Likewise, but only what decides each winner: the other trials are not read."""
+    """Read only the records that decide each matching winner, in the order of an export."""
     batches = (database.batch(*key, most=0) for key in _keys(database, match))
     return (winner_alone(batch) for batch in batches if batch.confirmations)
 
@@ -41,7 +41,7 @@ def _keys(database: Database, match: listings.Match) -> list[tuple[Json, Json]]:
 
 
 def write_lines(batches: Iterable[Batch], name: str) -> int:
-    """To a file, compressed if its name ends in .gz, or to stdout. It counts the records."""
+    """Export to a file, compressed if its name ends in .gz, or to stdout. Count the records."""
     count = 0
     with _text_file(name) as file:
         for batch in batches:
@@ -51,7 +51,7 @@ def write_lines(batches: Iterable[Batch], name: str) -> int:
 
 
 def write_tables(rows: Sequence[Row], folder: Path) -> list[Path]:
-    """Winners as DEVICE/DTYPE/OP.csv."""
+    """Write winners as DEVICE/DTYPE/OP.csv."""
 
     def place(row: Row) -> Path:
         dtype = row["options"].get("w_dtype", row["dtype"])
@@ -68,10 +68,19 @@ def write_tables(rows: Sequence[Row], folder: Path) -> list[Path]:
 
 
 def read_records(names: Sequence[str]) -> list[Batch]:
-    """From exports and from other databases. Every file is checked before any is used."""
+    """Read exports and other databases. Every file is checked before any is used."""
+    from tuner.search_db import validation
+
+    def lines() -> Iterator[tuple[str, str]]:
+        for path in (path for path in paths if path not in databases):
+            if path and path.is_dir():
+                raise ValueError(f"{path} is a folder; name an export, or a database's file")
+            with path.open("rb") if path else sys.stdin.buffer as file:
+                yield from validation.numbered_lines(str(path or "stdin"), file)
+
     paths = [None if name == STREAM else Path(name).expanduser() for name in names]
     databases = [path for path in paths if path and is_sqlite(path)]
-    batches = exports.read(line for path in paths if path not in databases for line in _lines(path))
+    batches = validation.read(lines())
     for path in databases:
         with Database(path) as other:
             batches += map(exports.without_kernels, batches_of(other, lambda *keys: True))
@@ -83,7 +92,7 @@ def read_records(names: Sequence[str]) -> list[Batch]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of any old one only once it is whole."""
+    """Open a file that takes the place of any old one only once it is whole."""
     if is_sqlite(path) or path.is_dir():
         raise ValueError(
             f"{path} is a {'folder' if path.is_dir() else 'database'}; name another file"
@@ -101,13 +110,6 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def _lines(path: Path | None) -> Iterator[tuple[str, str]]:
-    if path and path.is_dir():
-        raise ValueError(f"{path} is a folder; name an export, or a database's file")
-    with path.open("rb") if path else sys.stdin.buffer as file:
-        yield from exports.numbered_lines(str(path or "stdin"), file)
 
 
 @contextmanager

@@ -23,7 +23,7 @@ PRUNED = Listing(("what", "count"), (Column("count", "count", "{}"), Column("wha
 
 
 def prune(path: Path, dry_run: bool, note: Callable[[str], None]) -> list[Row]:
-    """A row for each kind of thing that goes. Kernels in TUNER_CACHE may be others', and stay."""
+    """Prune, and count each kind of thing that goes. TUNER_CACHE may be shared, so it stays."""
     # No search can start, and so choose a winner, between reading the records and deleting files.
     with KernelStore(path, cached=False).unused() as files:
         found = _survey(path)
@@ -78,7 +78,7 @@ def _survey(path: Path) -> _Findings:
 
 
 def _is_spent(trial: Trial, is_here: bool) -> bool:
-    """Whether it is stale wherever it could be used.
+    """Return whether a trial is stale wherever it could be used.
 
     Nothing is known here of a plugin that is not loaded, or of the packages beside another device.
     """

@@ -57,7 +57,7 @@ class _Check:
 
 
 def verify_winner(session: Session, path: Path, workload: Workload) -> Row:
-    """Its status is `ok`, `renewed` or one of `BAD`. Only what is stale or wrong is written."""
+    """Check a winner. Its status is `ok`, `renewed` or in `BAD`; an `ok` one writes nothing."""
     with suppress(DatabaseError):  # it may be read-only
         session.database.settle(session.device.to_json(), workload.to_json())
     session.catch_up(workload)
@@ -66,12 +66,8 @@ def verify_winner(session: Session, path: Path, workload: Workload) -> Row:
         raise RuntimeError("all its finalists have failed; search again")
     check, first = _checked(session, KernelStore(path), winner, workload), winner.standings[0]
     row = key_fields(winner.device, winner.workload) | kernel_fields(first.trial)
-    row |= {
-        "status": "ok",
-        "stored_us": round(first.latency_us, 3),
-        "latency_us": None,
-        "detail": None,
-    }
+    row |= {"status": "ok", "stored_us": round(first.latency_us, 3)}
+    row |= {"latency_us": None, "detail": None}
     timings = _raced(session, workload, check) if check.passed else {}
     if (leader := Candidate.of(first.trial)) in timings:
         row["latency_us"] = round(timings[leader].latency_us, 3)
@@ -105,7 +101,7 @@ def verify_winner(session: Session, path: Path, workload: Workload) -> Row:
 
 
 def _checked(session: Session, store: KernelStore, winner: Winner, workload: Workload) -> _Check:
-    """Every finalist, since any may serve, at all the sizes that a search checks it at."""
+    """Verify every finalist, since any may serve, at all the sizes that a search checks."""
     check, device = _Check(), session.device
     for standing in winner.standings:
         if (candidate := Candidate.of(standing.trial)) and candidate.accepts(workload, device):
@@ -132,7 +128,7 @@ def _checked(session: Session, store: KernelStore, winner: Winner, workload: Wor
 
 
 def _served(store: KernelStore, standing: Standing, todays: str | None) -> Path | None:
-    """A kernel of other source gives way to today's build, which a new race would be of."""
+    """Find the kernel to check: the verified one, or today's build if the source has changed."""
     trial = standing.trial
     is_todays = trial.provenance.source == source_hash(TEMPLATES[trial.template])
     verified = store.find(trial.kernel) if is_todays and not is_stale(trial) else None
@@ -158,7 +154,7 @@ def _raced(session: Session, workload: Workload, check: _Check) -> dict[Candidat
 
 
 def _regressed(check: _Check, timings: Mapping[Candidate, Timing], target: str) -> Candidate | None:
-    """The winner or the best generated kernel, if it is slower than noise and drift explain."""
+    """Return the winner or our best kernel if it is slower than noise and drift explain."""
     slowdowns = {
         candidate: timings[candidate].latency_us / standing.latency_us
         for candidate, standing in check.stored.items()
@@ -181,7 +177,7 @@ def _renew(
     check: _Check,
     timings: Mapping[Candidate, Timing],
 ) -> None:
-    """A new race, of fresh trials, and without the kernels that were wrong."""
+    """Store a new race of fresh trials, without the kernels that were wrong."""
     trials = {c: session.record(c, workload, error) for c, error in check.wrong.items()}
     trials |= {c: session.record(c, workload, timing.latency_us) for c, timing in timings.items()}
     if timings:

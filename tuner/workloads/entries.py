@@ -15,7 +15,7 @@ DECODING_M = (1, 4, 16)
 
 @dataclass(frozen=True)
 class Request:
-    """The flags that multiply or narrow a source. One that is empty was not given."""
+    """Holds the flags that multiply or narrow a source. An empty one was not given."""
 
     target: str
     ops: Sequence[Operator] = ()

@@ -12,7 +12,7 @@ from tuner.workloads.entries import STANDARD_M, Entry, Request
 
 
 def entries(request: Request, shapes: Sequence[str], square: bool) -> Iterator[Entry]:
-    """Every combination of the flags' values."""
+    """Yield an entry for every combination of the flags' values."""
     for op in request.ops or [get_operator("gemm")]:
         defaults = op.defaults[request.target]
         for dtype, sparsity in itertools.product(

@@ -1,4 +1,4 @@
-"""From all the sources that a command names to its workloads."""
+"""Gather the workloads of all the sources that a command names."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def list_workloads(
     model_names: Sequence[str] = (),
     files: Sequence[str] = (),
 ) -> list[Workload]:
-    """Each of them once, in the sources' order."""
+    """List each workload once, in the sources' order."""
     if (request.layers or request.tp > 1) and not model_names:
         raise ValueError("--layers and --tp are for --model")
     sources = [_with_options(request, _of_model(request, name)) for name in model_names]
@@ -51,7 +51,7 @@ def _of_model(request: Request, name: str) -> Iterator[Entry]:
 
 
 def _with_options(request: Request, entries: Iterator[Entry]) -> Iterator[Entry]:
-    """Among several operators, an option is for those that have it."""
+    """Give each entry those of the --option values that its operator has."""
     for entry in entries:
         given = {name: value for name, value in request.options.items() if name in entry.op.options}
         yield replace(entry, options={**entry.options, **given}) if given else entry

@@ -20,7 +20,7 @@ from tuner.stored import local_device, readable
 def missed_workloads(
     path: Path, target: str, wanted: Filter, note: Callable[[str], None], here: Device | None
 ) -> list[Workload]:
-    """Costliest first, by calls times the least time of one. Each stands for the others near it."""
+    """List misses, costliest first. One that a costlier one's record would serve is left out."""
     lookup = Lookup(path)
     with Database(misses_path(path)) as database:
         misses = [miss for miss in database.misses() if wanted.matches(*miss[:2])]
@@ -48,7 +48,7 @@ def missed_workloads(
 
 
 def served_misses(path: Path) -> list[tuple[Json, Json]]:
-    """Those that a record would now serve."""
+    """List the misses that a record would now serve."""
     lookup = Lookup(path)
     with Database(misses_path(path)) as database:
         return [(d, w) for d, w, _ in database.misses() if _is_served(lookup, d, w)]

@@ -53,7 +53,7 @@ def _column(name: str) -> str:
 
 def _json_rows(path: Path, text: str) -> Iterator[Row]:
     def items(value: Any) -> list[Any]:
-        """A list of them, one of them, or an object that holds their only list."""
+        """Take the items of a list, of an object that holds one list, or a single item."""
         if isinstance(value, dict) and not _KNOWN & set(map(_column, value)) - {"op", "dtype"}:
             lists = [each for each in value.values() if isinstance(each, list)]
             shared = {key: each for key, each in value.items() if _column(key) in _KNOWN}
@@ -112,7 +112,7 @@ def _csv_rows(path: Path, text: str) -> Iterator[Row]:
 
 
 def _size(name: str, cell: Any) -> Any:
-    """4096, as spreadsheets also write it: 4,096 and 4 096, or 4096.0 and 4.096E+03."""
+    """Read a size as spreadsheets write it: 4096, 4,096, 4 096, 4096.0 or 4.096E+03."""
     if isinstance(cell, float) and cell.is_integer():
         return int(cell)
     if not isinstance(cell, str):
@@ -137,7 +137,7 @@ def _options(cell: Any) -> Mapping[str, Any]:
 
 
 def _operators(request: Request, row: Mapping[str, Any]) -> list[Operator]:
-    """The row's own, else those of -op, else the first that takes its sizes and its dtype."""
+    """Use the row's operator, else those of -op, else the first that fits its sizes and dtype."""
     if "op" in row:
         return [op for op in [get_operator(row["op"])] if request.wants(op)]
     sizes, dtypes = _SIZES & row.keys(), [row["dtype"]] if "dtype" in row else request.dtypes

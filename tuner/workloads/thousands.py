@@ -21,7 +21,7 @@ class Record(NamedTuple):
 
 
 class _Spill(NamedTuple):
-    """A whole number just past a row's sizes, where a split one would have pushed the last."""
+    """Describes a number just past a row's sizes, where a split size would push the last one."""
 
     column: int
     cells: int
@@ -29,7 +29,7 @@ class _Spill(NamedTuple):
 
 
 def refuse_split_numbers(names: Sequence[str], records: Sequence[Record], delimiter: str) -> None:
-    """Such a row has two cells that read as one number, and a sign that they should.
+    """Refuse a row in which two cells read as one number, given a sign that they should.
 
     The sign is a leading zero, or a number past the sizes, unless a row that can be read in only
     one way has such a number there too.
@@ -64,7 +64,7 @@ def refuse_split_numbers(names: Sequence[str], records: Sequence[Record], delimi
 
 
 def _end_of_sizes(names: Sequence[str], cells: Sequence[str]) -> int:
-    """The column after the last that gives one of this row's sizes."""
+    """Return the column after the last that gives one of this row's sizes."""
     sizes = _SIZES
     with suppress(IndexError, ValueError):  # it names no operator, or one that is refused later
         sizes = {"shape", *get_operator(cells[names.index("op")]).size_names}
@@ -72,7 +72,7 @@ def _end_of_sizes(names: Sequence[str], cells: Sequence[str]) -> int:
 
 
 def _pairs(record: Record, end: int, delimiter: str) -> dict[int, tuple[str, str]]:
-    """By column: the digits that end a cell, and the three that follow with no quote or space."""
+    """Find, by column, digits that end a cell and are followed directly by three more."""
     found = {}
     for at, (cell, following) in enumerate(itertools.pairwise(record.cells[: end + 1])):
         left = re.search(r"(?<![\d.])[1-9]\d{0,2}$", cell)

@@ -26,7 +26,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Architecture:
-    """Beyond `linears`, what is zero or empty is not there, or not known."""
+    """Describes a model. Beyond `linears`, a zero or empty field is absent or unknown."""
 
     depth: int
     linears: list[Linear]
@@ -41,7 +41,7 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Family:
-    """What its classes fix, and those of their defaults that real files rely on."""
+    """Holds what a family's classes fix, and those of their defaults that real files rely on."""
 
     implied: Mapping[str, Any] = field(default_factory=dict)
     qkv_bias: str | bool = "attention_bias"  # a field, or the fact
@@ -123,10 +123,8 @@ def architecture(config: Config, tp: int) -> Architecture:
     ):
         linears += mlp("intermediate_size", "mlp")
     if family.experts:
-        count, chosen = (
-            config.size("num_experts", "num_local_experts"),
-            config.size("num_experts_per_tok"),
-        )
+        count = config.size("num_experts", "num_local_experts")
+        chosen = config.size("num_experts_per_tok")
         gating = count, chosen, config.flag("norm_topk_prob")
         width = "intermediate_size" if config.model_type == "mixtral" else "moe_intermediate_size"
         linears += mlp(width, "mlp.experts.0", Fraction(chosen, count))

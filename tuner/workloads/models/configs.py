@@ -18,7 +18,7 @@ _UNSET: Any = object()
 
 
 def read_config(name: str) -> dict[str, Any]:
-    """From the file, its folder or a hub id."""
+    """Read a config.json, given the file, its folder or a hub id."""
     path = Path(name).expanduser()
     if path.is_dir():
         path /= "config.json"
@@ -49,7 +49,7 @@ def _download(name: str) -> Path:
 
 
 class Config:
-    """The language model's part. What is read from it is never guessed."""
+    """Reads the language model's part of a config. Nothing is ever guessed."""
 
     def __init__(self, name: str, whole: Mapping[str, Any]) -> None:
         self.name, self.whole = name, whole
@@ -66,12 +66,12 @@ class Config:
         return str(self.resolved("the model_type of its text_config").model_type)
 
     def either(self, *names: str) -> Any:
-        """The first of these fields that is set, here or beside a nested `text_config`."""
+        """Return the first of these fields that is set, inside or beside a nested `text_config`."""
         values = (part.get(name) for part in (self.text, self.whole) for name in names)
         return next((value for value in values if value is not None), None)
 
     def get(self, *names: str) -> Any:
-        """A field under any of its names; as transformers would have it, if it is left out."""
+        """Return a field under any of its names, or transformers' default if it is left out."""
         for source in (self.text, self.implied):
             for name in names:
                 if name in source:
@@ -83,7 +83,7 @@ class Config:
         return value
 
     def size(self, *names: str, otherwise: int | None = None, least: int = 1) -> int:
-        """`otherwise` is what null stands for."""
+        """Return a field that must be a whole number. A null stands for `otherwise`."""
         value = otherwise if (value := self.get(*names)) is None else value
         if isinstance(value, float) and value.is_integer():
             value = int(value)
@@ -97,7 +97,7 @@ class Config:
         return bool(value)
 
     def resolved(self, wanted: str) -> Any:
-        """As transformers' own class."""
+        """Load the config into transformers' own class, which fills in the defaults."""
         if not find_spec("transformers"):
             raise ValueError(f"{self.name} leaves {wanted} to transformers; add it, or {INSTALL}")
         try:

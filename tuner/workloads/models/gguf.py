@@ -15,7 +15,7 @@ _GEMM, _QUANT_GEMV, _DEQUANTIZE = map(get_operator, ("gemm", "quant_gemv", "dequ
 
 
 def is_gguf(name: str) -> bool:
-    """By its name or, as in a store of blobs, by its first bytes."""
+    """Recognise a GGUF file by its name or, as in a store of blobs, by its first bytes."""
     try:
         with Path(name).expanduser().open("rb") as file:
             if file.read(4) == b"GGUF":

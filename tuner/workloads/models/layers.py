@@ -111,7 +111,7 @@ def _linear_entries(
 def _products(
     shape: tuple[int, int, int], bias: bool, scheme: Scheme, float_dtype: str, request: Request
 ) -> Iterator[Entry]:
-    """The GEMM, and what quantises its x."""
+    """Yield a layer's GEMM, and the workload that quantises its x."""
     dtype = find_dtype(scheme.dtype) or scheme.dtype or float_dtype
     options: dict[str, Any] = {**scheme.options, "bias": bias}
     if dtype in LOW_PRECISION and not request.dtypes:
@@ -152,7 +152,7 @@ def _other_entries(request: Request, model: Architecture, dtype: str) -> Iterato
 
 
 def _attention_forms(model: Architecture, m: int) -> Iterator[tuple[int, int, int, dict[str, Any]]]:
-    """The batch, queries, keys and options of each call on m tokens."""
+    """Yield the batch, queries, keys and options of each attention call on m tokens."""
     padded = {"kv_starts": True, "kv_lens": True}  # what `tuner.patch` gives for any mask
     prefills = [(batch, m // batch) for batch in DECODING_M if m // batch > 1]
     for window in model.windows:

@@ -37,7 +37,7 @@ def architecture(config: Config, tp: int) -> Architecture:
 
 
 def _layers(path: str, module: Any, chosen: int | None) -> Iterator[Linear]:
-    """A module's own, and the fused forms of its children."""
+    """Yield a module's own linear layers, and the fused forms of its children."""
     from torch import nn
 
     name, own = _short(path), dict(module.named_parameters(recurse=False))
@@ -53,10 +53,8 @@ def _layers(path: str, module: Any, chosen: int | None) -> Iterator[Linear]:
         (count, *fused), (_, *down) = own["gate_up_proj"].shape, own["down_proj"].shape
         order = 1 if fused == [2 * down[1], down[0]] else -1  # some keep them as [K, N]
         for name, (n, k) in (("gate_up", fused[::order]), ("down", down[::order])):
-            biased, module_path = (
-                f"{name}_proj_bias" in own,
-                f"{path}.0.{name.removesuffix('_up')}_proj",
-            )
+            biased = f"{name}_proj_bias" in own
+            module_path = f"{path}.0.{name.removesuffix('_up')}_proj"
             yield Linear(name, n, k, biased, (module_path,), Fraction(chosen, count))
     children = {
         _short(key): child for key, child in module.named_children() if isinstance(child, nn.Linear)

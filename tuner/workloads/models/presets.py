@@ -26,7 +26,7 @@ def _squashed(name: str) -> str:
 
 
 def find_preset(name: str) -> tuple[dict[str, Any], str | None] | None:
-    """Its fields, and any type that ends the name, as in Qwen2.5-7B-INT8."""
+    """Return a preset's fields, and any dtype that ends its name, as in Qwen2.5-7B-INT8."""
     spelled = _SPELLING.fullmatch(_squashed(name[:100]))
     for preset, fields in PRESETS.items():
         if spelled and spelled[1] == _squashed(preset):

@@ -13,12 +13,8 @@ from tuner.workloads.models.architectures import Linear
 from tuner.workloads.models.configs import Config
 
 _LAYOUTS = {
-    "tensor": "tensor",
-    "token": "row",
-    "channel": "row",
-    "group": "block",
-    "block": "block",
-}
+    "tensor": "tensor", "token": "row", "channel": "row", "group": "block", "block": "block",
+}  # fmt: skip
 _IGNORING = ("ignore", "ignored_layers", "modules_to_not_convert")
 
 
@@ -40,7 +36,7 @@ class Quantization:
     ignored: Sequence[str] = ()  # modules, or `re:` and a pattern
 
     def schemes(self, layer: Linear, depth: int) -> list[Scheme]:
-        """Some of a model's layers may have been left as they were."""
+        """List a layer's schemes, of which there are two if it is quantised only at some depths."""
         if self.scheme == Scheme() or not layer.paths:
             return [Scheme()]
         kept = {self._ignores(path.format(at)) for path in layer.paths for at in range(depth)}
@@ -96,9 +92,8 @@ def _fp8(given: Mapping[str, Any], method: str) -> Scheme:
 def _compressed(given: Mapping[str, Any]) -> Scheme:
     structure = (given.get("sparsity_config") or {}).get("sparsity_structure")
     sparsity = "2:4" if structure == "2:4" else DENSE
-    first, *others = [_group(g, sparsity) for g in (given.get("config_groups") or {}).values()] or [
-        Scheme(sparsity=sparsity)
-    ]
+    groups = [_group(g, sparsity) for g in (given.get("config_groups") or {}).values()]
+    first, *others = groups or [Scheme(sparsity=sparsity)]
     if any(other != first for other in others):
         raise UnsupportedError("config_groups that differ")
     return first
