@@ -94,7 +94,7 @@ def bench_row(
 def _rivals(
     session: Session, workload: Workload, finalists: Sequence[Candidate], backend: str | None
 ) -> list[Candidate]:
-    """Each vendor template's first finalist, torch, and the baselines that are right."""
+    """List each vendor template's first finalist, torch, and the baselines that are right."""
     device, plain = session.device, Candidate(plain_template(workload.op), Config())
     firsts = {c.template: c for c in [plain, *finalists[::-1]] if not c.generated}
     vendors = [c for c in firsts.values() if not isinstance(c.template, Baseline)]
@@ -114,7 +114,7 @@ def _rivals(
 
 
 def summary(rows: Sequence[Row]) -> list[str]:
-    """For each kind of workload: a line against the fastest rival, and one against torch's."""
+    """Sum up each kind of workload against the fastest rival, and against torch."""
     kinds: dict[str, list[Row]] = {}
     for row in rows:
         kind = f"{row['op']} {row['dtype']} {row['sparsity']}".removesuffix(f" {DENSE}")

@@ -21,7 +21,7 @@ COLUMNS = (
 
 
 def compared(ours: Sequence[Row], others: Sequence[Row]) -> tuple[list[Row], str]:
-    """The regressions, worst first, and then the gains; and a sentence that counts everything."""
+    """Return the regressions, worst first, then the gains, and a sentence that counts them."""
 
     def key(row: Row) -> str:
         return repr([row[name] for name in ("device", *WORKLOAD_FIELDS)])
@@ -39,11 +39,6 @@ def compared(ours: Sequence[Row], others: Sequence[Row]) -> tuple[list[Row], str
         f" {counts['same']}, only in this: {len(ours) - len(rows)},"
         f" only in the other: {len(others) - len(rows)}"
     )
-    changed: list[Row] = [
-        row | {"tone": "loss" if row["ratio"] < 1 else None}
-        for row in rows
-        if row["change"] != "same"
-    ]
-    return sorted(
-        changed, key=lambda r: r["ratio"] if r["ratio"] < 1 else 1 + 1 / r["ratio"]
-    ), sentence
+    changed = [row for row in rows if row["change"] != "same"]
+    changed.sort(key=lambda row: row["ratio"] if row["ratio"] < 1 else 1 + 1 / row["ratio"])
+    return [row | {"tone": "loss" if row["ratio"] < 1 else None} for row in changed], sentence

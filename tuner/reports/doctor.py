@@ -50,12 +50,8 @@ def doctor_rows(database: Path) -> list[Row]:
         gpu.append(library if library["status"] == "ok" else library | {"status": "optional"})
     else:
         gpu = [row if row["status"] == "ok" else row | {"status": "optional"} for row in gpu]
-    return [
-        *rows,
-        *gpu,
-        _check("database", _database, database),
-        _check("kernels", _kernels, database),
-    ]
+    stores = _check("database", _database, database), _check("kernels", _kernels, database)
+    return [*rows, *gpu, *stores]
 
 
 def _check(name: str, probe: Callable[..., object], *args: object) -> Row:
@@ -63,12 +59,8 @@ def _check(name: str, probe: Callable[..., object], *args: object) -> Row:
         return {"check": name, "status": "ok", "detail": str(probe(*args) or "works"), "fix": None}
     except (ToolchainError, ValueError, OSError, ImportError) as error:
         detail, _, fix = str(error).partition("; ")
-        return {
-            "check": name,
-            "status": "missing",
-            "detail": detail,
-            "fix": fix or "reinstall tir-tuner",
-        }
+        fix = fix or "reinstall tir-tuner"
+        return {"check": name, "status": "missing", "detail": detail, "fix": fix}
 
 
 def _package(name: str) -> str:

@@ -45,7 +45,7 @@ _RIVALS = Listing(
 
 
 def explain(lookup: Lookup, workload: Workload, device: Device) -> tuple[Row, Offer | None]:
-    """Times, and so the roofline, are those of the shape that was tuned."""
+    """Describe the kernel that serves. Its times and roofline are those of the tuned shape."""
     offer, peaks = lookup.serving(workload, device), peaks_of(device)
     row: Row = dict.fromkeys(EXPLAINED.fields) | workload.to_json() | {"device": str(device)}
     if offer is None:
@@ -86,7 +86,7 @@ def write_text(row: Row, workload: Workload) -> None:
 
 
 def sources(offer: Offer | None, workload: Workload, device: Device) -> dict[str, str]:
-    """By title: the declaration, and the TIR and the code of the best generated kernel."""
+    """Return the declaration, and the best generated kernel's TIR and code, by title."""
     from tuner.schedules.toolchain.build import lower
 
     texts = {"TensorIR declaration": get_operator(workload.op).declare(workload).script()}
@@ -131,7 +131,7 @@ def _why(offer: Offer, workload: Workload, device: Device) -> str:
 
 
 def _lead(first: Standing, second: Standing, device: Device) -> float | None:
-    """How much longer the second takes; None if the first's call costs all that it gains."""
+    """Return how much longer the second takes, or None if the first's call eats up its gain."""
     ours, theirs = first.latency_us, second.latency_us
     if first.trial.backend == GENERATED != second.trial.backend and ours <= theirs:
         ours += call_us(device.target)

@@ -47,7 +47,7 @@ _CHILD = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import launch
 
 
 def find_ncu() -> str:
-    """On the path, or else in a CUDA toolkit."""
+    """Find Nsight Compute on the path, or else in a CUDA toolkit."""
     toolkits = os.environ.get("CUDA_PATH"), os.environ.get("CUDA_HOME"), "/usr/local/cuda"
     folders = [*os.get_exec_path(), *(f"{toolkit}/bin" for toolkit in toolkits if toolkit)]
     if found := shutil.which("ncu", path=os.pathsep.join(folders)):
@@ -59,7 +59,7 @@ def find_ncu() -> str:
 
 
 def profile(ncu: str, built: Built, workload: Workload, device: Device) -> list[Row]:
-    """A row for each launch. Clocks are left alone, and caches start empty."""
+    """Profile a kernel, with a row for each launch. Clocks are left alone; caches start empty."""
     with scratch_folder() as folder:
         log = folder / "ncu.csv"
         command = [
@@ -99,7 +99,7 @@ def profile(ncu: str, built: Built, workload: Workload, device: Device) -> list[
 
 
 def launch() -> None:
-    """The profiled process. Its parent sends it the job."""
+    """Run the kernel in the profiled process, whose parent sends it the job."""
     built, workload, device = pickle.load(sys.stdin.buffer)
     tasks.start(device, 0)
     tasks.prepare(workload, device, 0)
@@ -113,10 +113,8 @@ def _launches(lines: Sequence[str]) -> list[Row]:
     for line in csv.DictReader(lines):
         if line.get("Metric Name") in fields:
             row = rows.setdefault(line["ID"], dict.fromkeys(_METRICS))
-            (name, factor), text = (
-                fields[line["Metric Name"]],
-                line["Metric Value"].replace(",", ""),
-            )
+            (name, factor) = fields[line["Metric Name"]]
+            text = line["Metric Value"].replace(",", "")
             row["kernel"] = line["Kernel Name"]
             if text[:1].isdecimal():  # or else "n/a"
                 row[name] = round((int(text) if text.isdecimal() else float(text)) * factor, 4)

@@ -9,7 +9,7 @@ from functools import cache
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS
-from tuner.schedules.arch import ARCHS, Arch, PeakRates
+from tuner.schedules.arch import ARCHS, PeakRates
 from tuner.schedules.cpu.gemm.panel.space import native_dtypes
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.errors import ToolchainError
@@ -23,7 +23,7 @@ _STREAM_BYTES, _SAMPLES = 256 << 20, 5
 
 @dataclass(frozen=True)
 class Peaks:
-    """Rates for each microsecond. A type with no rate of its own is computed as `widened`."""
+    """Holds rates per microsecond. A type with no rate of its own is computed as `widened`."""
 
     bytes: float
     operations: Mapping[str, float]
@@ -31,17 +31,19 @@ class Peaks:
     source: str
 
 
-def _sheet(arch: Arch, card: PeakRates) -> Peaks:
+def _peaks(card: PeakRates, has_fp8: bool, source: str = "its data sheet") -> Peaks:
     """8-bit types run at twice the 16-bit rate; fp4 runs as int8."""
-    doubled = ("int8", "fp4", "fp8") if "fp8" in arch.features else ("int8",)
+    doubled = ("int8", "fp4", "fp8") if has_fp8 else ("int8",)
     tensor = card.tensor_teraflops * 1e6
     rates = {"fp32": card.fp32_teraflops * 1e6, "tf32": tensor / 2, "bf16": tensor}
     rates |= dict.fromkeys(doubled, 2 * tensor)
-    return Peaks(card.terabytes * 1e6, rates, "bf16", "its data sheet")
+    return Peaks(card.terabytes * 1e6, rates, "bf16", source)
 
 
 DATA_SHEETS = {
-    name: _sheet(arch, card) for arch in ARCHS.values() for name, card in arch.cards.items()
+    name: _peaks(card, "fp8" in arch.features)
+    for arch in ARCHS.values()
+    for name, card in arch.cards.items()
 }
 
 
@@ -78,7 +80,7 @@ class Roofline:
 
 @cache
 def peaks_of(device: Device) -> Peaks | None:
-    """From a data sheet, or else measured if the device is here."""
+    """Take a device's peak rates from its data sheet, or else measure them if it is here."""
     if device.name in DATA_SHEETS:
         return DATA_SHEETS[device.name]
     if (local := local_device(device.to_json())) is None:
@@ -104,12 +106,8 @@ def _measure_cpu(device: Device) -> Peaks:
         rates["bf16"] = max(rates.get("bf16", 0), rates["fp32"])  # it may be widened instead
         rates.setdefault("int8", 2 * rates["fp32"])  # four products a lane, in two instructions
         read = peaks.reading(device)
-        return Peaks(
-            _STREAM_BYTES / _best_us(lambda: read(data)),
-            rates,
-            "fp32",
-            "this CPU, as just measured",
-        )
+        bandwidth = _STREAM_BYTES / _best_us(lambda: read(data))
+        return Peaks(bandwidth, rates, "fp32", "this CPU, as just measured")
     finally:
         torch.set_num_threads(threads)
 
@@ -129,8 +127,9 @@ def _measure_gpu(index: int) -> Peaks:
     wide = data[: side * side].view(side, side)
     half = wide.bfloat16()
     tensor, fp32 = (2 * side**3 / timed(lambda x=x: x @ x) / 1e6 for x in (half, wide))  # type: ignore[misc]
-    rates = _sheet(2 * data.nbytes / timed(data.neg_) / 1e6, tensor, fp32)
-    return Peaks(rates.bytes, rates.operations, rates.widened, "torch's kernels, as just measured")
+    terabytes = 2 * data.nbytes / timed(data.neg_) / 1e6
+    card = PeakRates(terabytes=terabytes, tensor_teraflops=tensor, fp32_teraflops=fp32)
+    return _peaks(card, True, "torch's kernels, as just measured")
 
 
 def _best_us(work: Callable[[], object]) -> float:

@@ -7,7 +7,9 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tuner.reports.html.markup import Markup, tag
+from markupsafe import Markup
+
+from tuner.reports.html.markup import tag
 
 Point = tuple[float, float]
 
@@ -17,7 +19,7 @@ _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 440, 270, 56, 42, 14
 def heat_map(
     corner: str, columns: Sequence[str], cells: Mapping[str, Mapping[str, tuple[float, bool]]]
 ) -> Markup:
-    """Speed-ups by row and column, and whether to star each. Colour is full at half and twice."""
+    """Draw a grid of (speed-up, is starred) cells. The colour is full at 0.5 and at 2."""
 
     def cell(figure: tuple[float, bool] | None) -> Markup:
         if figure is None:

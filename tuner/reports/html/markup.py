@@ -1,32 +1,28 @@
-"""HTML in which text is escaped unless it was made here."""
+"""HTML elements and tables. MarkupSafe escapes all text that is not `Markup` already."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from html import escape
+
+from markupsafe import Markup, escape
 
 from tuner.reports.tables.formats import Column, Row, cells
 
 FILTERS = ("device", "op", "dtype", "sparsity")
 
 
-class Markup(str):
-    """Text that is HTML already."""
-
-
 def tag(name: str, /, *children: object, **attributes: object) -> Markup:
     """An attribute `data_x` is written `data-x`, and `class_` is `class`. None is left out."""
-    written = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"'
+    written = Markup().join(
+        Markup(' {}="{}"').format(key.rstrip("_").replace("_", "-"), value)
         for key, value in attributes.items()
         if value is not None
     )
-    inner = "".join(c if isinstance(c, Markup) else escape(str(c)) for c in children)
-    return Markup(f"<{name}{written}>{inner}</{name}>")
+    return Markup("<{0}{1}>{2}</{0}>").format(name, written, Markup().join(map(escape, children)))
 
 
 def filtered_by(row: Row, names: Iterable[str] = FILTERS) -> dict[str, object]:
-    """The attributes that the page's filters read."""
+    """Return the attributes that the page's filters read."""
     return {"data_item": "", **{f"data_{name}": row[name] for name in names if name in row}}
 
 

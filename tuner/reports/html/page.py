@@ -10,13 +10,15 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import TypeVar
 
+from markupsafe import Markup
+
 import tuner
 from tuner.ops import OPERATORS, get_operator
 from tuner.ops.core.workload import format_pairs, format_shape
 from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.reports import comparison
 from tuner.reports.html import charts
-from tuner.reports.html.markup import FILTERS, Markup, filtered_by, table, tag
+from tuner.reports.html.markup import FILTERS, filtered_by, table, tag
 from tuner.reports.roofline import Roofline, peaks_of
 from tuner.reports.tables import figures, listings
 from tuner.reports.tables.formats import Column, Row
@@ -82,7 +84,7 @@ def page(
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
     )
     about = f"{len(rows):,} winners on {', '.join(devices)}. tir-tuner {tuner.__version__}."
-    return "<!doctype html>\n" + tag(
+    return Markup("<!doctype html>\n") + tag(
         "html",
         tag("head", head, tag("title", "tir-tuner report"), tag("style", Markup(style))),
         tag(
@@ -143,7 +145,7 @@ def _summary(rows: Sequence[Row]) -> Iterator[Row]:
 
 
 def _heat_maps(rows: Sequence[Row]) -> Iterator[Markup]:
-    """Across go the sizes that change from call to call, and down the layer's own."""
+    """Draw speed-ups with the size that varies by call across, and the layer's sizes down."""
     names: dict[str, str] = {}
     for model, fields in PRESETS.items():
         for layer in architecture(Config(model, fields), 1).linears:
@@ -166,7 +168,7 @@ def _heat_maps(rows: Sequence[Row]) -> Iterator[Markup]:
 
 
 def _rooflines(rows: Sequence[Row], devices: dict[str, Device]) -> Iterator[Markup]:
-    """A picture for each ceiling, which follows the type that the arithmetic is done in."""
+    """Draw one picture for each peak rate, which depends on the type of the arithmetic."""
     dots = []
     for row in rows:
         workload, peaks = readable(row), peaks_of(devices[row["device"]])

@@ -48,7 +48,7 @@ DENSE_COLUMNS = (
 def fields(
     workload: Workload, device: Device, kernel_us: float | None, theirs: Sequence[Timed]
 ) -> Row:
-    """From one race. `vendor_us / generated_us` is the speed-up, or one of them is None."""
+    """Make a row's figures from one race. The speed-up is `vendor_us / generated_us`."""
     ours, rival, rival_us, speedup, graphs_only = Comparison.of(workload, device, kernel_us, theirs)
     dense_us = None
     if workload.sparsity != DENSE:
@@ -67,13 +67,13 @@ def fields(
 
 
 def comparison(row: Row) -> Comparison:
-    """The reverse of `fields`."""
+    """Rebuild the comparison from which `fields` made a row."""
     names = ("generated_us", "rival", "vendor_us", "speedup", "graphs_only")
     return Comparison(*(row[name] for name in names))
 
 
 def add_dense(row: Row, twin: Row | None) -> None:
-    """Complete a sparse row. Its dense time is its race's or its dense twin's, if that is less."""
+    """Give a sparse row the faster dense time: that of its own race, or its dense twin's."""
     times = [twin["latency_us"] + twin["call_us"], twin["vendor_us"]] if twin else []
     if dense_us := min(filter(None, [row["dense_us"], *times]), default=None):
         row["dense_us"] = round(dense_us, 3)
@@ -83,13 +83,13 @@ def add_dense(row: Row, twin: Row | None) -> None:
 
 
 def over_dense(row: Row, dense_us: float | None) -> float | None:
-    """The speed-up of a sparse row's winner, with the cost of its call."""
+    """Return the speed-up of a sparse row's winner, counting the cost of its call."""
     sparse_us = row["latency_us"] + row["call_us"]
     return round(dense_us / sparse_us, 3) if dense_us and sparse_us else None
 
 
 def notes(rows: Sequence[Row]) -> list[str]:
-    """What a reader of these rows must know of their figures."""
+    """List what a reader of these rows must know of their figures."""
     ours = [row for row in rows if row["generated_us"]]
     return [
         *[GRAPHS_NOTE] * any(row["graphs_only"] or _beats_dense_in_graphs(row) for row in rows),

@@ -39,7 +39,7 @@ class Filter:
         device: str | None = None,
         sparsities: Sequence[str] | None = None,
     ) -> Filter:
-        """From flags as typed. Shapes and options select the operators that they make sense for."""
+        """Parse flags as typed. Shapes and options select the operators that they suit."""
         named = [get_operator(name) for name in split_list(ops or (), "-op")]
         by_shape, by_option, errors = {}, {}, []
         for op in named or OPERATORS.values():

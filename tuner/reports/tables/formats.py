@@ -24,7 +24,7 @@ _MARKDOWN = str.maketrans({mark: f"\\{mark}" for mark in "|<\\"})
 
 @dataclass(frozen=True)
 class Column:
-    """A column for people: a field of the row, or something derived from it."""
+    """A column shows a field of the row, or something derived from it."""
 
     title: str
     value: str | Callable[[Row], object]
@@ -66,7 +66,7 @@ def write(listing: Listing, rows: Sequence[Row], format_name: str) -> None:
 
 
 def _flat(name: str, rows: Sequence[Row]) -> list[object]:
-    """A field of every row, as one cell holds it."""
+    """Return one field of every row, flattened to fit a cell."""
     by_type: dict[type, Callable[[Any], str]] = {
         dict: format_shape if name == "shape" else format_pairs,
         list: lambda items: " ".join(map(str, items)),
@@ -77,7 +77,7 @@ def _flat(name: str, rows: Sequence[Row]) -> list[object]:
 
 
 def _json(listing: Listing, rows: Sequence[Row]) -> None:
-    """A row to a line, since indenting would take the slow encoder."""
+    """Print a row on each line, since indenting would take the slow encoder."""
     lines = (json.dumps({name: row[name] for name in listing.fields}) for row in rows)
     print("[", ",".join(f"\n  {line}" for line in lines), "\n]" if rows else "]", sep="")
 
@@ -93,7 +93,7 @@ def _csv(listing: Listing, rows: Sequence[Row]) -> None:
 
 
 def cells(columns: Sequence[Column], rows: Sequence[Row]) -> tuple[list[Column], list[Line]]:
-    """The columns that are shown, and each row's text in them."""
+    """Return the columns that are shown, and each row's text in them."""
     texts = {column: column.texts(rows) for column in columns}
     shown = [column for column in columns if not column.optional or any(texts[column])]
     return shown, list(zip(*map(texts.__getitem__, shown), strict=True))
@@ -108,7 +108,7 @@ def _markdown(listing: Listing, rows: Sequence[Row]) -> None:
 
 
 def _table(listing: Listing, rows: Sequence[Row]) -> None:
-    """Laid out here, since a Rich table takes a millisecond for each row."""
+    """Lay the table out ourselves, since Rich takes a millisecond for each row."""
     from rich.console import Console
     from rich.text import Text
 
@@ -136,7 +136,7 @@ def _table(listing: Listing, rows: Sequence[Row]) -> None:
 def _sections(
     listing: Listing, rows: Sequence[Row], room: int
 ) -> Iterator[tuple[str, list[Column], list[Line]]]:
-    """One table if it fits; otherwise a narrower one under each heading."""
+    """Yield one table if it fits, or else a narrower one under each heading."""
     columns, texts = cells(listing.columns, rows)
     named = [at for at, column in enumerate(columns) if column in listing.sections]
     if not named or layout.fits([[c.title for c in columns], *texts], room):

@@ -15,25 +15,25 @@ _LEAST_WRAPPED = 44  # a column of text that would be narrower goes under its ro
 
 
 def width() -> int:
-    """COLUMNS if it is set, else the terminal's, else what suits a log."""
+    """Return COLUMNS if it is set, else the terminal's width, else one that suits a log."""
     return max(shutil.get_terminal_size((_PIPED, 0)).columns, _NARROWEST)
 
 
 @lru_cache(1 << 12)
 def wrapped(text: str, room: int) -> tuple[str, ...]:
-    """Few configs fill many rows, and wrapping one takes as long as all the rest of its row."""
+    """Wrap text to a width. It is cached, since wrapping is slow and configs repeat."""
     return tuple(textwrap.wrap(text, room, break_on_hyphens=False))
 
 
 def fits(lines: Sequence[Line], room: int) -> bool:
-    """Whether every row takes one line."""
+    """Return whether every row fits on one line."""
     return _span(_widths(lines)) <= room
 
 
 def fitted(
     titles: Line, numeric: Sequence[bool], rows: Sequence[Line], room: int
 ) -> tuple[list[str], list[str]]:
-    """The lines of a table's head and of its body.
+    """Return the lines of a table's head and of its body.
 
     Where it is too wide, titles take two lines and its last column of text wraps. The columns on
     the right that still do not fit go under their row, each after its title.
@@ -60,7 +60,7 @@ def fitted(
 
 
 def _arranged(widths: list[int], numeric: Sequence[bool], room: int) -> tuple[int, list[int]]:
-    """How many columns stay in the row, and their widths."""
+    """Decide how many columns stay in the row, and their widths."""
     for count in range(len(widths), 1, -1):
         left = room - _span(widths[: count - 1]) - _GAP
         if widths[count - 1] <= left or (not numeric[count - 1] and left >= _LEAST_WRAPPED):
@@ -70,7 +70,7 @@ def _arranged(widths: list[int], numeric: Sequence[bool], room: int) -> tuple[in
 
 @lru_cache(1 << 12)
 def _under(titles: Line, texts: Line, room: int) -> list[str]:
-    """Short ones share a line."""
+    """Lay out the cells that go under their row. Short ones share a line."""
     lines: list[str] = []
     margin, is_open = " " * _INDENT, False
     for entry in (f"{title}: {text}" for title, text in zip(titles, texts, strict=True) if text):

@@ -38,10 +38,8 @@ _STALE = Column("stale", lambda row: "stale" if row["stale"] else None, optional
 
 
 def describe_kernel(row: Row) -> str:
-    config = row["config"]
-    return (
-        f"{row['template']} {format_pairs(config) if isinstance(config, dict) else config}".strip()
-    )
+    knobs = format_pairs(row["config"]) if isinstance(row["config"], dict) else row["config"]
+    return f"{row['template']} {knobs}".strip()
 
 
 _TRAFFIC = Column(
@@ -76,7 +74,7 @@ def tflops(row: Row, latency_us: float) -> float:
 
 
 def key_fields(device: Json, workload: Json) -> Row:
-    """The start of every row. The database sorts a shape's sizes; this puts them back in order."""
+    """Start a row, with the shape's sizes back in the operator's order."""
     op, shape = OPERATORS.get(workload["op"]), workload["shape"]
     if op and shape.keys() == set(op.size_names):
         shape = {name: shape[name] for name in op.size_names}
@@ -128,20 +126,20 @@ def _winner_rows(database: Database, match: Match) -> list[Row]:
 
 
 def _unchecked(row: Row) -> Workload:
-    """A row's workload as it was stored. Validating it would double a listing's time."""
+    """Rebuild a row's workload without validation, which would double a listing's time."""
     sizes, settings = tuple(row["shape"].items()), tuple(row["options"].items())
     return Workload(row["op"], sizes, row["dtype"], row["sparsity"], settings)
 
 
 def _dense_key(device: str, workload: Json) -> str:
-    """What a sparse workload shares with the dense one that it would replace."""
+    """Make a key that a sparse workload shares with the dense one that it would replace."""
     options = sorted(pair for pair in workload["options"].items() if pair[0] != "lifted")
     sizes = sorted(workload["shape"].items())
     return repr((device, workload["op"], workload["dtype"], sizes, options))
 
 
 def trial_rows(database: Database, match: Match, top: int) -> list[Row]:
-    """For each workload: the `top` trials of each backend, finalists first, then every failure."""
+    """List each workload's `top` trials of each backend, finalists first, then its failures."""
     rows, chosen = [], [(d, w) for d, w, _ in database.trial_counts() if match(d, w)]
     recheck((*keys, trial) for keys in chosen for trial in database.trials(*keys))
     for device, workload in chosen:
@@ -184,7 +182,7 @@ def row_order(row: Row) -> tuple[Any, ...]:
 
 
 def kernel_fields(trial: Trial) -> Row:
-    """The knobs in their template's order, if it still has them."""
+    """Describe a trial's kernel, with the knobs in their template's order if it still has them."""
     candidate = Candidate.of(trial)
     config = candidate.config.to_json() if candidate else trial.config
     return {"backend": trial.backend, "template": trial.template, "config": config}
@@ -199,7 +197,7 @@ def _device_name(**device: Any) -> str:
 
 
 def _counts(trial: Trial, device: Json, workload: Json) -> Row:
-    """By today's template, where it states them and still takes the trial."""
+    """Ask today's template for the trial's traffic and synchronisations, if it states them."""
     candidate, counts = Candidate.of(trial), None
     if candidate and candidate.template.op == workload["op"]:
         with contextlib.suppress(ValueError):  # a workload that this version cannot read

@@ -15,7 +15,7 @@ _KEY = ("device", "op", "shape", "dtype", "options")
 
 
 def by_sparsity(best: Sequence[Row]) -> tuple[Listing, list[Row]]:
-    """A row for each shape that has a sparse winner, and a column for each pattern.
+    """Make a row for each shape that has a sparse winner, and a column for each pattern.
 
     Workloads whose x comes lifted are left out, since their times leave out the lifting.
     """
