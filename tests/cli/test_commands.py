@@ -269,6 +269,7 @@ def test_listings_import_nothing_heavy(tuned_cpu, command):
 
 def test_ops(run):
     gemm, quantize, *_ = json.loads(run("ops", "--format", "json").out)
+    assert "wgmma" in gemm["needs"]["hopper.gemm"]
     assert (gemm["op"], gemm["sizes"], gemm["options"]["bias"]) == ("gemm", ["m", "n", "k"], False)
     assert "hopper.gemm" in gemm["templates"]
     assert (quantize["op"], quantize["options"]["out_dtype"]) == ("quantize_rows", "fp8")

@@ -8,7 +8,6 @@ from tuner.cli import flags, terminal
 from tuner.ops import OPERATORS, stored_workload
 from tuner.ops.core.parsing import parse_pairs
 from tuner.reports.tables import formats, layout
-from tuner.reports.tables.filters import Filter
 from tuner.reports.tables.listings import add_dense_times, key_fields, row_order
 from tuner.schedules import GENERATED, TEMPLATES
 from tuner.schedules.device import find_device
@@ -16,21 +15,16 @@ from tuner.schedules.toolchain.errors import ToolchainError
 from tuner.search.settings import Settings
 
 Knobs = Annotated[
-    list[str] | None,
-    typer.Option(metavar="NAME=VALUE", help="Override a knob, such as early_start=false."),
+    flags.Texts, flags.flag("--knob", "NAME=VALUE", "Override a knob, such as early_start=false.")
 ]
 
 
 def bench(
-    context: typer.Context,
-    op: flags.Ops = None,
-    shape: flags.Shapes = None,
-    dtype: flags.Dtypes = None,
-    sparsity: flags.Sparsities = None,
-    option: flags.Options = None,
+    *,
+    given: flags.Workloads,
     target: flags.Target = None,
     knob: Knobs = None,
-    db: flags.Db = None,
+    path: flags.DatabasePath,
     format: flags.Format = "table",
 ) -> None:
     """Time the generated winners beside their rivals.
@@ -38,13 +32,13 @@ def bench(
     It verifies and times this device's tuned workloads again, and stores nothing.
     """
     format = formats.parse_format(format)
-    wanted = Filter.parse(op, shape, dtype, option, sparsities=sparsity)
+    wanted = flags.as_filter(given)
     knobs = parse_pairs(knob or (), "knob")
     ours = [template for template in TEMPLATES.values() if template.backend == GENERATED]
     known = {k.name for template in ours for k in template.config_type.knobs()}
     for name in knobs.keys() - known:
         raise ValueError(f"no template has a knob {name!r}; known: {', '.join(sorted(known))}")
-    device, path = find_device(target), flags.chosen_database(context, db)
+    device = find_device(target)
 
     from tuner.reports.bench import BENCH, bench_row, summary
     from tuner.search.session import open_session

@@ -3,11 +3,8 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from tuner.cli import flags, terminal
 from tuner.reports.tables import formats, listings
-from tuner.reports.tables.filters import Filter
 from tuner.reports.tables.pivot import by_sparsity
 from tuner.schedules import parse_backends
 from tuner.search_db import Database
@@ -15,31 +12,24 @@ from tuner.search_db.location import misses_path
 from tuner.stored import with_shipped
 
 Pivot = Annotated[
-    str | None, typer.Option(metavar="sparsity", help="Each pattern's speed-up over dense.")
+    flags.Text, flags.flag("--pivot", "sparsity", "Each pattern's speed-up over dense.")
 ]
-Top = Annotated[int, typer.Option(metavar="N", min=1, help="Configs of each backend.")]
+Top = Annotated[int, flags.flag("--top", "N", "Configs of each backend.", min=1)]
 
 
 def best(
-    context: typer.Context,
-    op: flags.Ops = None,
-    shape: flags.Shapes = None,
-    dtype: flags.Dtypes = None,
-    sparsity: flags.Sparsities = None,
-    option: flags.Options = None,
-    target: flags.AnyTarget = None,
-    device: flags.DeviceName = None,
+    *,
+    wanted: flags.Wanted,
     backend: flags.Backends = None,
     pivot: Pivot = None,
-    db: flags.Db = None,
+    path: flags.DatabasePath,
     format: flags.Format = "table",
 ) -> None:
     """List the winners, and each generated kernel beside its rival.
 
     --shape may give only some sizes (m=64). --backend keeps the workloads that it wins.
     """
-    wanted = Filter.parse(op, shape, dtype, option, target, device, sparsity)
-    backends, path = parse_backends(backend, "--backend"), flags.chosen_database(context, db)
+    backends = parse_backends(backend, "--backend")
     if pivot is not None and pivot.strip().lower() != "sparsity":
         raise ValueError(f"--pivot takes sparsity, not {pivot!r}")
     with with_shipped(path, wanted.device) as database:
@@ -57,44 +47,20 @@ def best(
 
 
 def show(
-    context: typer.Context,
-    op: flags.Ops = None,
-    shape: flags.Shapes = None,
-    dtype: flags.Dtypes = None,
-    sparsity: flags.Sparsities = None,
-    option: flags.Options = None,
-    target: flags.AnyTarget = None,
-    device: flags.DeviceName = None,
-    top: Top = 3,
-    db: flags.Db = None,
-    format: flags.Format = "table",
+    *, wanted: flags.Wanted, top: Top = 3, path: flags.DatabasePath, format: flags.Format = "table"
 ) -> None:
     """List a workload's top configs and its failures."""
-    wanted = Filter.parse(op, shape, dtype, option, target, device, sparsity)
-    path = flags.chosen_database(context, db)
     with with_shipped(path, wanted.device) as database:
         rows = listings.trial_rows(database, wanted.matches, top)
     _print(listings.TRIALS, rows, format, path, "trials; `tuner db best` lists what is tuned")
 
 
-def misses(
-    context: typer.Context,
-    op: flags.Ops = None,
-    shape: flags.Shapes = None,
-    dtype: flags.Dtypes = None,
-    sparsity: flags.Sparsities = None,
-    option: flags.Options = None,
-    target: flags.AnyTarget = None,
-    device: flags.DeviceName = None,
-    db: flags.Db = None,
-    format: flags.Format = "table",
-) -> None:
+def misses(wanted: flags.Wanted, path: flags.DatabasePath, format: flags.Format = "table") -> None:
     """List the calls that had no tuned kernel.
 
     --shape may give only some sizes (m=64).
     """
-    wanted = Filter.parse(op, shape, dtype, option, target, device, sparsity)
-    path = misses_path(flags.chosen_database(context, db))
+    path = misses_path(path)
     with Database(path) as database:
         rows = listings.miss_rows(database, wanted.matches)
     _print(listings.MISSES, rows, format, path, "misses")

@@ -8,7 +8,7 @@ from tuner.reports.tables import formats
 from tuner.reports.tables.formats import Column, Listing
 from tuner.schedules import baselines_of, templates_of
 
-_FIELDS = ("op", "sizes", "dtypes", "options", "summary", "templates")
+_FIELDS = ("op", "sizes", "dtypes", "options", "summary", "templates", "needs")
 
 
 def ops(format: flags.Format = "table") -> None:
@@ -21,13 +21,21 @@ def ops(format: flags.Format = "table") -> None:
             "options": {name: option.default for name, option in op.options.items()},
             "summary": op.summary,
             "templates": [t.name for t in (*templates_of(op.name), *baselines_of(op.name))],
+            "needs": {t.name: "+".join(t.needs) for t in templates_of(op.name) if t.needs},
         }
         for op in OPERATORS.values()
     ]
-    formats.write(Listing(_FIELDS, [Column(name, name) for name in _FIELDS]), rows, format)
+    columns = [*(Column(name, name) for name in _FIELDS[:-2]), Column("templates", _templates)]
+    formats.write(Listing(_FIELDS, columns), rows, format)
 
 
-def doctor(context: typer.Context, db: flags.Db = None, format: flags.Format = "table") -> None:
+def _templates(row: formats.Row) -> str:
+    """List the templates, each with the features that it needs of a device."""
+    needs = row["needs"]
+    return " ".join(f"{t}({needs[t]})" if t in needs else t for t in row["templates"])
+
+
+def doctor(path: flags.DatabasePath, format: flags.Format = "table") -> None:
     """Check this machine, and say how to fix it.
 
     It exits with 1 if something is missing that this machine's default target needs.
@@ -35,7 +43,7 @@ def doctor(context: typer.Context, db: flags.Db = None, format: flags.Format = "
     from tuner.reports.doctor import DOCTOR, doctor_rows
 
     formats.parse_format(format)
-    rows = doctor_rows(flags.chosen_database(context, db))
+    rows = doctor_rows(path)
     formats.write(DOCTOR, rows, format)
     if any(row["status"] == "missing" for row in rows):
         raise typer.Exit(1)

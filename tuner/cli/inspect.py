@@ -10,7 +10,6 @@ from tuner.cli import flags, terminal
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.parsing import parse_pairs, split_list
 from tuner.reports.tables import formats, listings
-from tuner.reports.tables.filters import Filter
 from tuner.schedules.device import Device, find_device
 from tuner.search.settings import Settings
 from tuner.search_db import Database, database_path
@@ -21,24 +20,19 @@ from tuner.workloads.listing import list_workloads
 Source = Annotated[
     bool, typer.Option("--source", help="Print the TensorIR and the generated code.")
 ]
-Output = Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The page to write.")]
+Output = Annotated[Path, flags.flag("-o --output", "FILE", "The page to write.")]
 Against = Annotated[
-    str | None,
-    typer.Option(metavar="OTHER_DB", help="List gains and regressions over its winners."),
+    flags.Text, flags.flag("--against", "OTHER_DB", "List gains and regressions over its winners.")
 ]
 
 
 def explain(
-    context: typer.Context,
-    op: flags.Ops = None,
-    shape: flags.Shapes = None,
-    dtype: flags.Dtypes = None,
-    sparsity: flags.Sparsities = None,
-    option: flags.Options = None,
+    *,
+    given: flags.Workloads,
     target: flags.Target = None,
     device: flags.DeviceName = None,
     source: Source = False,
-    db: flags.Db = None,
+    path: flags.DatabasePath,
     format: flags.Format = "table",
 ) -> None:
     """Say which kernel a workload runs, and why.
@@ -49,12 +43,12 @@ def explain(
     from tuner.reports import explanation
     from tuner.runtime.lookup import Lookup
 
-    format, path = formats.parse_format(format), flags.chosen_database(context, db)
+    format = formats.parse_format(format)
     if source and format not in ("table", "json"):
         raise ValueError("--source is for --format table or json")
     hardware = named_device(path, device, target) if device else find_device(target)
     lookup, rows = Lookup(path), []
-    for workload in _workloads(hardware, op, shape, dtype, sparsity, option):
+    for workload in _workloads(hardware, given):
         row, offer = explanation.explain(lookup, workload, hardware)
         if format == "table":
             explanation.write_text(row, workload)
@@ -69,14 +63,10 @@ def explain(
 
 
 def profile(
-    context: typer.Context,
-    op: flags.Ops = None,
-    shape: flags.Shapes = None,
-    dtype: flags.Dtypes = None,
-    sparsity: flags.Sparsities = None,
-    option: flags.Options = None,
+    *,
+    given: flags.Workloads,
     target: flags.Target = None,
-    db: flags.Db = None,
+    path: flags.DatabasePath,
     format: flags.Format = "table",
 ) -> None:
     """Run a workload's kernel under Nsight Compute.
@@ -89,12 +79,12 @@ def profile(
     from tuner.search.session import open_session
 
     formats.parse_format(format)
-    ncu, path, rows = nsight.find_ncu(), flags.chosen_database(context, db), []
+    ncu, rows = nsight.find_ncu(), []
     if (device := find_device(target)).target != "cuda":
         raise ValueError("Nsight Compute profiles NVIDIA GPUs only; for a CPU, use `tuner explain`")
     lookup = Lookup(path)
     with open_session(path, device, Settings(jobs=1), write=False) as session:
-        for workload in _workloads(device, op, shape, dtype, sparsity, option):
+        for workload in _workloads(device, given):
             offer = lookup.serving(workload, device)
             if not offer or not (candidate := Candidate.of(offer.standing.trial)):
                 raise ValueError(
@@ -105,25 +95,18 @@ def profile(
 
 
 def report(
-    context: typer.Context,
+    *,
     output: Output = Path("report.html"),
     against: Against = None,
-    op: flags.Ops = None,
-    shape: flags.Shapes = None,
-    dtype: flags.Dtypes = None,
-    sparsity: flags.Sparsities = None,
-    option: flags.Options = None,
-    target: flags.AnyTarget = None,
-    device: flags.DeviceName = None,
-    db: flags.Db = None,
+    wanted: flags.Wanted,
+    path: flags.DatabasePath,
 ) -> None:
     """Write the database as one HTML page."""
     from tuner.database.exchange import replacing
     from tuner.reports.comparison import compared
     from tuner.reports.html.page import page
 
-    wanted = Filter.parse(op, shape, dtype, option, target, device, sparsity)
-    path, changes = flags.chosen_database(context, db), None
+    changes = None
     with with_shipped(path, wanted.device) as database:
         if not (rows := listings.best_rows(database, wanted.matches)):
             raise ValueError(f"{path} has no matching winners; `tuner search -op gemm` makes some")
@@ -136,14 +119,8 @@ def report(
     terminal.note(f"{len(rows)} winners are in {output}")
 
 
-def _workloads(
-    device: Device,
-    ops: list[str] | None,
-    shapes: list[str] | None,
-    dtypes: list[str] | None,
-    sparsities: list[str] | None,
-    options: list[str] | None,
-) -> list[Workload]:
+def _workloads(device: Device, given: flags.WorkloadFlags) -> list[Workload]:
+    ops, shapes, dtypes, sparsities, options = given
     if not ops and not shapes:
         raise ValueError("name a workload, such as -op gemm --shape 64x4096x4096")
     request = Request(

@@ -32,12 +32,12 @@ for command in (
     search.search, bench.bench, inspect.explain, inspect.profile, inspect.report, upkeep.bundle,
     info.ops, info.doctor,
 ):  # fmt: skip
-    app.command()(command)
+    app.command()(flags.expanded(command))
 for subcommand in (
     db.best, db.show, db.misses, exchange.export, exchange.import_, upkeep.build, upkeep.verify,
     upkeep.prune,
 ):  # fmt: skip
-    db_app.command(subcommand.__name__.rstrip("_"))(subcommand)
+    db_app.command(subcommand.__name__.rstrip("_"))(flags.expanded(subcommand))
 
 
 def _print_version(wanted: bool) -> None:

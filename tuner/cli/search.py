@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tuner.cli import flags, terminal
+from tuner.cli.flags import Text, Texts, flag
 from tuner.cluster.hosts import Host, local_hosts
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.parsing import parse_pairs, parse_size, split_list
@@ -30,57 +31,33 @@ from tuner.workloads.models.presets import PRESETS, find_preset
 if TYPE_CHECKING:
     from tuner.search.outcomes import Outcome
 
-Trials = Annotated[
-    int | None,
-    typer.Option(
-        metavar="N",
-        help=f"For each workload, earlier runs' included. Default: {GENERATED_TRIALS} of ours"
-        " and every vendor config, or fewer once nearby workloads are tuned.",
-    ),
-]
-TimeBudget = Annotated[
-    str | None, typer.Option(metavar="TIME", help="For this run, such as 90s or 5m.")
-]
-Seed = Annotated[int, typer.Option(metavar="N", help="For the search's choices and the test data.")]
-Models = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--model",
-        metavar="NAME",
-        help=f"{', '.join(PRESETS)}; a config.json, its folder or a hub id; a GGUF file. Repeats.",
-    ),
-]
-Files = Annotated[
-    list[str] | None, typer.Option("--workloads", metavar="FILE", help="CSV or JSON. Repeats.")
-]
-Rows = Annotated[
-    list[str] | None, typer.Option("--m", metavar="LIST", help="Rows, or tokens: 1,64,4096.")
-]
-Layers = Annotated[
-    list[str] | None,
-    typer.Option("--layers", metavar="LIST", help="Of a model, such as qkv,o,gate_up,down."),
-]
-Ranks = Annotated[int, typer.Option("--tp", metavar="N", min=1, help="Tensor-parallel ranks.")]
+_TRIALS = f"""For each workload, earlier runs' included. Default: {GENERATED_TRIALS} of ours and
+every vendor config, or fewer once nearby workloads are tuned."""
+_MODELS = f"{', '.join(PRESETS)}; a config.json, its folder or a hub id; a GGUF file. Repeats."
+Trials = Annotated[int | None, flag("--trials", "N", _TRIALS)]
+TimeBudget = Annotated[Text, flag("--time-budget", "TIME", "For this run, such as 90s or 5m.")]
+Seed = Annotated[int, flag("--seed", "N", "For the search's choices and the test data.")]
+Models = Annotated[Texts, flag("--model", "NAME", _MODELS)]
+Files = Annotated[Texts, flag("--workloads", "FILE", "CSV or JSON. Repeats.")]
+Rows = Annotated[Texts, flag("--m", "LIST", "Rows, or tokens: 1,64,4096.")]
+Layers = Annotated[Texts, flag("--layers", "LIST", "Of a model, such as qkv,o,gate_up,down.")]
+Ranks = Annotated[int, flag("--tp", "N", "Tensor-parallel ranks.", min=1)]
 Square = Annotated[bool, typer.Option("--square", help="M = N = K, at each of --m.")]
-Ray = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="A Ray cluster to search on, or local.")
-]
+Ray = Annotated[Text, flag("--ray", "ADDRESS", "A Ray cluster to search on, or local.")]
 Misses = Annotated[
     bool, typer.Option("--misses", help="What calls have found no kernel for, costliest first.")
 ]
 Templates = Annotated[
-    list[str] | None,
-    typer.Option("--template", metavar="LIST", help="Only these, such as hopper.gemv or 'cpu.*'."),
+    Texts, flag("--template", "LIST", "Only these, such as hopper.gemv or 'cpu.*'.")
 ]
 Threads = Annotated[
-    int | None,
-    typer.Option(metavar="N", min=1, max=1024, help="For CPU kernels. Default: torch's number."),
+    int | None, flag("--threads", "N", "For CPU kernels. Default: torch's number.", min=1, max=1024)
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only list the workloads.")]
 
 
 def search(
-    context: typer.Context,
+    *,
     op: flags.Ops = None,
     shape: flags.Shapes = None,
     model: Models = None,
@@ -103,7 +80,7 @@ def search(
     jobs: flags.Jobs = None,
     ray: Ray = None,
     dry_run: DryRun = False,
-    db: flags.Db = None,
+    path: flags.DatabasePath,
     format: flags.Format = "table",
 ) -> None:
     """Tune workloads and store the winners.
@@ -121,7 +98,6 @@ def search(
         jobs=jobs,
         in_order=misses,
     )
-    path = flags.chosen_database(context, db)
     request = Request(
         "cpu" if target is None else parse_target(target),
         list(map(get_operator, split_list(op or (), "-op"))),
@@ -167,19 +143,13 @@ def search(
 
     from tuner.search.outcomes import summary
 
-    keys = {
-        _key(device.to_json(), each.workload.to_json())
-        for device, own in outcomes.items()
-        for each in own
-    }
+    keys = {_key(d.to_json(), o.workload.to_json()) for d, own in outcomes.items() for o in own}
     with Database(path) as database:
-        formats.write(
-            listings.BEST, listings.best_rows(database, lambda *key: _key(*key) in keys), format
-        )
+        rows = listings.best_rows(database, lambda *key: _key(*key) in keys)
+    formats.write(listings.BEST, rows, format)
     everything = [outcome for own in outcomes.values() for outcome in own]
-    terminal.note(
-        "\n".join(summary(everything, time.monotonic() - started)) + f"; the database is {path}"
-    )
+    lines = summary(everything, time.monotonic() - started)
+    terminal.note("\n".join(lines) + f"; the database is {path}")
     if request.refusals or any(outcome.is_bad for outcome in everything):
         raise typer.Exit(1)
 
@@ -192,7 +162,7 @@ def _run(
     settings: Settings,
     started: float,
 ) -> "dict[Device, list[Outcome]]":
-    """In this process on a device, or else shared between hosts."""
+    """Search in this process if there is a `device`, or else share the work between hosts."""
     from tuner.cluster import driver
     from tuner.search import sweep
 
@@ -209,7 +179,5 @@ def _key(*parts: object) -> str:
 
 def _model_names(given: list[str]) -> list[str]:
     """A path may hold a comma, so only a list of presets is split."""
-    lists = (
-        [name] if not all(map(find_preset, name.split(","))) else name.split(",") for name in given
-    )
+    lists = (n.split(",") if all(map(find_preset, n.split(","))) else [n] for n in given)
     return [name for names in lists for name in names]

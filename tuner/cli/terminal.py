@@ -22,7 +22,7 @@ def note(text: str) -> None:
 
 
 def log_to_stderr() -> None:
-    """Plain lines, through whatever `sys.stderr` is by then, so that they clear the bar."""
+    """Log plain lines to whatever `sys.stderr` then is, so that they clear the progress bar."""
     from loguru import logger
 
     logger.remove()
@@ -30,7 +30,7 @@ def log_to_stderr() -> None:
 
 
 class Forecast:
-    """The time left, at the pace of the later half of the run: its start waits for compilers."""
+    """Estimates the time left from the later half of the run: its start waits for compilers."""
 
     def __init__(self, total: int) -> None:
         self._total, self._marks = total, deque([(0.0, 0.0)])
@@ -48,7 +48,7 @@ class Forecast:
 
 
 def describe(progress: Progress, seconds_left: float | None) -> str:
-    """The best so far against its rival, and the time left."""
+    """Describe the best time so far against its rival, and the time left."""
     parts = [*filter(None, [str(progress.comparison)])]
     if seconds_left is not None:
         parts.append(f"{timedelta(seconds=round(seconds_left))} left")
@@ -57,7 +57,7 @@ def describe(progress: Progress, seconds_left: float | None) -> str:
 
 @contextmanager
 def progress_bar(total: int) -> Iterator[Callable[[Progress], None]]:
-    """A live bar in a terminal; in a log, the same words every few seconds."""
+    """Show a live bar in a terminal, or else log the same words every few seconds."""
     from rich import progress as bars
     from rich.console import Console
 

@@ -27,38 +27,23 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Only count what would g
 
 
 def build(
-    context: typer.Context,
-    op: flags.Ops = None,
-    shape: flags.Shapes = None,
-    dtype: flags.Dtypes = None,
-    sparsity: flags.Sparsities = None,
-    option: flags.Options = None,
+    *,
+    given: flags.Workloads,
     target: flags.AnyTarget = None,
     jobs: flags.Jobs = None,
-    db: flags.Db = None,
+    path: flags.DatabasePath,
 ) -> None:
     """Compile the winners that have no kernel yet.
 
     Those are the imported and the shipped ones. A call would otherwise compile its own.
     """
-    wanted = Filter.parse(op, shape, dtype, option, target, sparsities=sparsity)
-    path = flags.chosen_database(context, db)
+    wanted = flags.as_filter(given, target)
     if not _built(_winners(path, wanted), path, jobs):
         raise typer.Exit(1)
 
 
 def bundle(
-    context: typer.Context,
-    folder: Folder,
-    op: flags.Ops = None,
-    shape: flags.Shapes = None,
-    dtype: flags.Dtypes = None,
-    sparsity: flags.Sparsities = None,
-    option: flags.Options = None,
-    target: flags.AnyTarget = None,
-    device: flags.DeviceName = None,
-    jobs: flags.Jobs = None,
-    db: flags.Db = None,
+    *, folder: Folder, wanted: flags.Wanted, jobs: flags.Jobs = None, path: flags.DatabasePath
 ) -> None:
     """Write winners and kernels for a server.
 
@@ -66,8 +51,7 @@ def bundle(
     """
     from tuner.database.bundling import write_bundle
 
-    wanted = Filter.parse(op, shape, dtype, option, target, device, sparsity)
-    path, folder = flags.chosen_database(context, db), folder.expanduser()
+    folder = folder.expanduser()
     check_folder(folder)
     batches = _winners(path, wanted)
     with KernelStore(path).in_use():
@@ -85,15 +69,11 @@ def bundle(
 
 
 def verify(
-    context: typer.Context,
-    op: flags.Ops = None,
-    shape: flags.Shapes = None,
-    dtype: flags.Dtypes = None,
-    sparsity: flags.Sparsities = None,
-    option: flags.Options = None,
+    *,
+    given: flags.Workloads,
     target: flags.AnyTarget = None,
     jobs: flags.Jobs = None,
-    db: flags.Db = None,
+    path: flags.DatabasePath,
     format: flags.Format = "table",
 ) -> None:
     """Check and time the winners again.
@@ -104,8 +84,8 @@ def verify(
     from tuner.search.session import open_session
 
     formats.parse_format(format)
-    wanted = Filter.parse(op, shape, dtype, option, target, sparsities=sparsity)
-    path, rows, failures = flags.existing(flags.chosen_database(context, db)), [], 0
+    wanted = flags.as_filter(given, target)
+    path, rows, failures = flags.existing(path), [], 0
     with Database(path) as database:
         winners = [w for w in database.winners() if wanted.matches(w.device, w.workload)]
     winners.sort(key=lambda w: (repr(w.device), row_order(key_fields(w.device, w.workload))))
@@ -133,22 +113,19 @@ def verify(
 
 
 def prune(
-    context: typer.Context,
-    dry_run: DryRun = False,
-    db: flags.Db = None,
-    format: flags.Format = "table",
+    *, dry_run: DryRun = False, path: flags.DatabasePath, format: flags.Format = "table"
 ) -> None:
     """Remove stale trials and unused kernels.
 
     Every winner keeps serving, and every search resumes as before.
     """
     formats.parse_format(format)
-    path = flags.existing(flags.chosen_database(context, db))
+    path = flags.existing(path)
     formats.write(pruning.PRUNED, pruning.prune(path, dry_run, terminal.note), format)
 
 
 def _winners(path: Path, wanted: Filter) -> list[Batch]:
-    """With those that are shipped for this machine's GPUs."""
+    """Read the matching winners, including those that are shipped for this machine's GPUs."""
     with with_shipped(path, *(gpu.name for gpu in local_gpus())) as database:
         batches = list(winners_of(database, wanted.matches))
     if not batches:
