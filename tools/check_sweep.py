@@ -29,7 +29,7 @@ _KINDS = "served", "generated"
 
 
 def draw(path: Path, device: Device, count: int, seed: int) -> dict[Workload, Winner]:
-    """The same workloads, in whatever order the sweep tuned them."""
+    """Draw tuned workloads at random, regardless of the order in which they were tuned."""
     with Database(path) as database:
         winners = {stored_workload(w.workload): w for w in database.winners(**device.to_json())}
     if len(winners) < count:
@@ -47,7 +47,7 @@ def _kernels(winner: Winner) -> dict[str, Candidate]:
 
 
 def shares(session: Session, workload: Workload, swept: Winner) -> dict[str, float]:
-    """The sweep's speed over the reference's: of the winner, and of the best generated kernel."""
+    """Return the sweep's speed over the reference's, for the winner and for our best kernel."""
     reference = History(session.database, workload, session.device).winner
     if reference is None:
         raise ValueError(f"the reference search found no winner for {workload}")

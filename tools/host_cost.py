@@ -27,7 +27,7 @@ CALLS, ROUNDS = 200, 101
 
 
 def per_call_us(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """Medians of interleaved batches, each short enough not to fill the GPU's launch queue."""
+    """Time calls in interleaved batches, each too short to fill the GPU's launch queue."""
     samples: list[list[float]] = [[] for _ in calls]
     for _ in range(ROUNDS):
         for call, own in zip(calls, samples, strict=True):
@@ -55,7 +55,7 @@ def report(backend: str) -> None:
 
 
 def report_small_operators() -> None:
-    """What a public function adds to its CPU kernel, at 4K elements."""
+    """Print what each public function adds to its CPU kernel's time, at 4K elements."""
     os.environ["TUNER_BACKENDS"] = "tvm"
     (x, y, out), (weight, bias) = torch.randn(3, 1, 4096), torch.randn(2, 4096)
     calls: dict[str, tuple[object, ...]] = {
@@ -81,7 +81,7 @@ def report_small_operators() -> None:
 
 
 def report_alternation() -> None:
-    """Two pools of threads would spin against each other."""
+    """Time our kernel and torch's in turn, where two thread pools would fight for the cores."""
     x, ours, theirs = torch.randn(3, 1 << 18)
     with tuner.autotune(trials=8):
         tuner.gelu(x)
@@ -91,7 +91,7 @@ def report_alternation() -> None:
 
 
 def first_call_s(folder: str) -> float:
-    """From a bundle, in a fresh process that has imported torch and made its tensors."""
+    """Time the first call from a bundle, in a fresh process that has imported torch."""
     device, size = ("cuda", 256) if torch.cuda.is_available() else ("cpu", 8)
     code = (
         f"import time, torch; x = torch.ones({size}, {size}, device={device!r}).bfloat16();"

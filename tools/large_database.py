@@ -43,7 +43,7 @@ print(sum(getrusage(whose).ru_maxrss for whose in (RUSAGE_SELF, RUSAGE_CHILDREN)
 
 
 def made_up(session: Session, winners: int, trials: int) -> Iterator[Batch]:
-    """Real configs with random times. torch wins every other race, the first of them 8x64x64's."""
+    """Yield real configs with random times. torch wins every other race, from 8x64x64 on."""
     draw, device = random.Random(0), session.device
     model = _GEMM.workload((512, 4096, 4096), "fp32")
     ours, (theirs,) = (
@@ -76,7 +76,7 @@ def fill(path: Path, winners: int, trials: int) -> None:
 
 
 def costs() -> dict[str, float]:
-    """Of the database that TUNER_DB names, in fresh processes."""
+    """Measure the costs of the database that TUNER_DB names, in fresh processes."""
     listings = {name: ("--format", name) for name in ("table", "csv", "json")}
     listings["one_m"] = ("--shape", "m=64")
     found = {f"{name}_s": start_up_s("db", "best", *flags) for name, flags in listings.items()}

@@ -48,7 +48,7 @@ _COLUMNS = (
 
 
 def cache_keyword(model: Any) -> str:
-    """transformers has renamed it."""
+    """Find the name of the model's cache argument, which transformers has changed."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
@@ -113,10 +113,7 @@ def main(
     rows: list[Row] = []
     with torch.no_grad(), _without_needless_masks():
         for name, case in cases.items():
-            steps = {
-                "stock": case.step(stock, stock),
-                "patched": case.step(stock, patched),
-            }
+            steps = {"stock": case.step(stock, stock), "patched": case.step(stock, patched)}
             with tuner.autotune(trials):
                 steps["patched"]()
             if compiled:
@@ -138,7 +135,7 @@ def _without_needless_masks() -> AbstractContextManager[object]:
 
 
 def _race(steps: dict[str, Step], expected: Tensor, rounds: int) -> Row:
-    """Medians of shuffled rounds. An error is the root mean square, relative to the logits'."""
+    """Time shuffled rounds. An error is the root mean square, relative to that of the logits."""
     steps = {side: _replayed(step) if expected.is_cuda else step for side, step in steps.items()}
     row: Row = {
         f"{side}_error": float((step() - expected).norm() / expected.norm())

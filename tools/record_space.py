@@ -30,7 +30,7 @@ from tuner.search_db import database_path
 def _measure(
     session: Session, workload: Workload, candidates: list[Candidate], seconds: float
 ) -> Times:
-    """In one interleaved race, so that drift favours none."""
+    """Time all the candidates in one interleaved race, so that drift favours none."""
     times: Times = dict.fromkeys(candidates)
     verified = []
     for candidate in candidates:
@@ -89,9 +89,8 @@ def main(
             for candidate in candidates:
                 session.pool.build(candidate, workload, device)
         for workload, candidates in plan.items():
-            recorded.append(
-                Recorded(workload, device, _measure(session, workload, candidates, seconds))
-            )
+            times = _measure(session, workload, candidates, seconds)
+            recorded.append(Recorded(workload, device, times))
             spaces.write(out, recorded)
 
 

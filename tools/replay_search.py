@@ -18,6 +18,7 @@ if not __package__:  # run as a file, from a checkout that may not be installed
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from tools import spaces
+from tools.running import run
 from tools.spaces import Recorded, Times
 from tuner.search.budget import GENERATED_TRIALS, Budget
 from tuner.search.model.transfer import TransferData
@@ -42,7 +43,7 @@ def search(
 
 
 def learn(data: TransferData, others: Iterable[Recorded], seed: int) -> TransferData:
-    """What default searches of other spaces leave in the database."""
+    """Add to the transfer data what default searches of other spaces would store."""
     for other in others:
         tried = search(other, data, GENERATED_TRIALS, seed, stop_early=True)
         ranking = sorted((c for c in tried if tried[c]), key=lambda c: tried[c] or 0)
@@ -58,7 +59,7 @@ def share(recorded: Recorded, times: Iterable[float | None]) -> float:
 def replay(
     found: dict[str, Recorded], columns: list[str], trials: int, seeds: int, transfer: bool
 ) -> dict[str, object]:
-    """Medians over the seeds, of geometric means over the columns."""
+    """Return the median, over the seeds, of the geometric mean over the columns."""
     for column in columns:
         if column not in found:
             raise ValueError(
@@ -99,8 +100,4 @@ def main(
 
 
 if __name__ == "__main__":
-    try:
-        typer.run(main)
-    except (ValueError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    run(main)

@@ -13,7 +13,7 @@ from tuner.cli import terminal
 
 
 def run(main: Callable[..., None]) -> None:
-    """Bad input is one line and the status 2, as in `tuner` itself."""
+    """Run a tool. Bad input gives one line and the status 2, as in `tuner` itself."""
     try:
         typer.run(main)
     except (ValueError, OSError) as error:
@@ -22,7 +22,7 @@ def run(main: Callable[..., None]) -> None:
 
 
 def python_output(*arguments: str, **environment: str) -> str:
-    """What a fresh interpreter prints."""
+    """Run a fresh interpreter, and return what it prints."""
     command, variables = [sys.executable, *arguments], os.environ | environment
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     if done.returncode:
@@ -31,7 +31,7 @@ def python_output(*arguments: str, **environment: str) -> str:
 
 
 def start_up_s(*arguments: str) -> float:
-    """The median time of a `tuner` command, from its start to its end."""
+    """Return the median time of a `tuner` command, from its start to its end."""
     times = []
     for _ in range(5):
         start = time.perf_counter()

@@ -30,7 +30,7 @@ def main(
     folder: Annotated[Path, typer.Option(help="Where tables go.")] = shipped.FOLDER,
     db: flags.Db = None,
 ) -> None:
-    """A table for each matching device. Stale winners are refused."""
+    """Write a table for each matching device. Stale winners are refused."""
     with Database(flags.existing(database_path(db))) as database:
         found = winners_of(database, Filter.parse(device=device).matches)
         batches = [_leaders(batch) for batch in found if winner_of(batch)]
@@ -49,7 +49,7 @@ def main(
 
 
 def _leaders(batch: Batch) -> Batch:
-    """The deciding race, cut to each template's first. Being another record, it has another id."""
+    """Cut the deciding race to each template's best. Being a new record, it gets a new id."""
     race, winner = deciding_race(batch), winner_of(batch)
     assert race and winner
     uid = hashlib.sha256(race.uid.encode()).hexdigest()[:32]
@@ -58,7 +58,7 @@ def _leaders(batch: Batch) -> Batch:
 
 
 def _as_todays(batch: Batch) -> Batch:
-    """With today's source for each trial, and no hash of its code, which a listing would trace."""
+    """Stamp trials with today's source, and drop the code hash, which a listing would trace."""
 
     def stamped(trial: Trial) -> Trial:
         versions = {name: v for name, v in trial.provenance.versions.items() if name != "code"}

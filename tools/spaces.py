@@ -37,13 +37,13 @@ class Recorded:
 
 
 class _Foreign(Template[Config]):
-    """Another project's kernel, of which only the knobs are known."""
+    """Stands for another project's kernel, of which only the knobs are known."""
 
     name, op, backend, targets = "recorded", "gemm", GENERATED, ("cuda",)
 
 
 def write(path: Path, spaces: Sequence[Recorded]) -> None:
-    """Of workloads that differ only in shape."""
+    """Write the spaces of workloads that differ only in shape."""
     candidates = list(dict.fromkeys(c for space in spaces for c in space.times))
     workload = spaces[0].workload.to_json()
     del workload["shape"]
@@ -60,7 +60,7 @@ def write(path: Path, spaces: Sequence[Recorded]) -> None:
 
 
 def read(path: Path) -> dict[str, Recorded]:
-    """By column."""
+    """Read a file's spaces, by the name of their column."""
     lines = read_text(path).splitlines()
     about = json.loads(lines.pop(0)[1:]) if lines[0].startswith("# {") else None
     rows = list(csv.DictReader(lines, restval=""))
@@ -73,14 +73,10 @@ def read(path: Path) -> dict[str, Recorded]:
     for column in columns:
         cells = zip(candidates, (row[column].strip() for row in rows), strict=True)
         times = {c: _time(path, column, cell) for c, cell in cells if cell}
-        described = (about or {}).get("workload", {"op": "gemm", "dtype": "fp32"})
-        workload = get_operator(described["op"]).workload(
-            column[3:] if about else (1, 1, 1),
-            *(
-                described.get(name, other)
-                for name, other in (("dtype", ""), ("options", {}), ("sparsity", "dense"))
-            ),
-        )
+        kind: dict[str, Any] = {"dtype": "", "options": {}, "sparsity": "dense"}
+        kind |= (about or {}).get("workload", {"op": "gemm", "dtype": "fp32"})
+        described = kind["dtype"], kind["options"], kind["sparsity"]
+        workload = get_operator(kind["op"]).workload(column[3:] if about else (1, 1, 1), *described)
         device = Device(**about["device"]) if about else Device("cuda", column[3:], "sm_0", 1)
         if any(times.values()):
             spaces[column] = Recorded(workload, device, times)

@@ -1,12 +1,13 @@
 import pytest
 
-from tests.helpers import H100, finish, start
+from tests.helpers import H100, ROOT, finish, start
 from tools.benchmark import report, results
 from tools.benchmark.suites import SUITES
+from tuner.ops import OPERATORS
 
 
 def benchmark(folder, *arguments, status=0):
-    flags = ("--folder", folder, "--target", "cpu", "--trials", 2)
+    flags = ("--folder", folder, "--output", folder, "--target", "cpu", "--trials", 2)
     return finish(start("-m", "tools.benchmark", *arguments, *flags), status)
 
 
@@ -33,7 +34,8 @@ def test_a_suite_without_a_rival_has_no_speed_ups(tmp_path):
 def test_a_sliding_pipeline_is_timed_whole(tmp_path, target, monkeypatch):
     if target == "cpu":  # compiling the peer takes half a minute there
         monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
-    flags = ("--shape", "64x2048x2048", "--folder", tmp_path, "--target", target, "--trials", 2)
+    flags = ("--shape", "64x2048x2048", "--target", target, "--trials", 2)
+    flags += ("--folder", tmp_path, "--output", tmp_path)
     finish(start("-m", "tools.benchmark", "sliding-int8-6-8", *flags))
     (row,) = results.read(tmp_path / "sliding-int8-6-8.csv").values()
     assert row.vendor == {"cpu": "torch", "cuda": "cusparselt"}[target]
@@ -43,7 +45,8 @@ def test_a_sliding_pipeline_is_timed_whole(tmp_path, target, monkeypatch):
 def test_a_selection_is_raced_against_the_usual_code(tmp_path, target, monkeypatch):
     if target == "cpu":
         monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
-    flags = ("--shape", "tokens=4", "--folder", tmp_path, "--target", target, "--trials", 2)
+    flags = ("--shape", "tokens=4", "--target", target, "--trials", 2)
+    flags += ("--folder", tmp_path, "--output", tmp_path)
     finish(start("-m", "tools.benchmark", "gating", *flags))
     (row,) = results.read(tmp_path / "gating.csv").values()
     assert (row.shape, row.vendor.removesuffix(".compile")) == ("4x128x8", "torch")
@@ -70,6 +73,25 @@ def test_rows_without_a_real_peer_do_not_count(tmp_path, vendors):
     assert ("| All | 1 | 30.000 |" in page) == ("cublaslt" in vendors)
     assert all(f"| {row.shape} |" in page for row in rows)
     assert "| torch |" not in page
+
+
+def test_every_operator_has_a_suite_of_its_defaults(tmp_path):
+    for name in OPERATORS:
+        for prefix in ("", "cpu-"):
+            assert SUITES[f"{prefix}{name.replace('_', '-')}-defaults"].workloads()
+    benchmark(tmp_path, "cpu-add-defaults", "--shape", "4096")
+    assert results.read(tmp_path / "cpu-add-defaults.csv")["4096"].vendor == "torch"
+
+
+def test_tables_and_plots_follow_from_the_csv_files_alone(tmp_path, db):
+    folder = ROOT / "docs/benchmarks"
+    flags = ("--report-only", "--folder", folder, "--output", tmp_path / "pages")
+    finish(start("-m", "tools.benchmark", *flags, "--target", "cuda"))
+    suites = {path.stem for path in folder.glob("*.csv")}
+    assert {path.stem for path in tmp_path.glob("pages/*.md")} == suites
+    assert {path.stem for path in tmp_path.glob("pages/*.png")} == suites - {"quantize-rows"}
+    assert not db.exists()
+    assert "no results of add" in benchmark(tmp_path, "add", "--report-only", status=2).stderr
 
 
 def test_the_gemm_suites_hold_every_layer_and_square():

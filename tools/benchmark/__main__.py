@@ -32,26 +32,49 @@ _BATCH = 24  # workloads that are tuned, and then measured, together
 
 
 def main(
-    suites: Annotated[list[str], typer.Argument(help=", ".join(SUITES))],
+    suites: Annotated[list[str] | None, typer.Argument(help=", ".join(SUITES))] = None,
     shape: flags.Shapes = None,
     trials: Annotated[int | None, typer.Option(min=1, help="As in tuner search.")] = None,
     again: Annotated[bool, typer.Option("--again", help="Replace results already there.")] = False,
-    folder: Annotated[Path, typer.Option(help="Where results go.")] = Path("docs/benchmarks"),
+    folder: Annotated[Path, typer.Option(help="For the CSV files.")] = Path("docs/benchmarks"),
+    output: Annotated[Path, typer.Option(help="For tables and plots.")] = Path("build/benchmarks"),
+    report_only: Annotated[bool, typer.Option("--report-only", help="Measure nothing.")] = False,
     target: flags.Target = None,
     db: flags.Db = None,
 ) -> None:
     """Tune suites, time them beside the vendors', and write each one's table and plot.
 
-    --shape keeps only some of a suite's workloads, and may be partial: m=64.
+    --shape keeps only some of a suite's workloads, and may be partial: m=64. --report-only
+    needs no GPU: it draws the named suites, or else all, from their CSV files.
     """
+    if report_only and not suites:
+        suites = sorted(path.stem for path in folder.glob("*.csv") if path.stem in SUITES)
+    if not suites:
+        raise ValueError(f"name a suite, or give --report-only with CSV files in {folder}")
     chosen = {name: _select(name, shape) for name in suites}
+    failures = 0 if report_only else _run(chosen, folder, again, trials, target, db)
+    ratios = []
+    for name in chosen:
+        rows = list(results.read(folder / f"{name}.csv").values())
+        if report_only and not rows:
+            raise ValueError(f"{folder} has no results of {name}")
+        report.write(output, name, rows)
+        ratios += [result.speedup for result in report.with_a_peer(name, rows)]
+    if len(chosen) > 1 and ratios:
+        print(f"all: geometric mean {geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}")
+    if failures:
+        raise typer.Exit(1)
+
+
+def _run(
+    chosen: dict[str, list[Workload]], folder: Path, again: bool, trials: int | None,
+    target: str | None, db: str | None,
+) -> int:  # fmt: skip
+    """Tune and measure the workloads into their CSV files, and count those that fail."""
     device = find_device(target)
-    folder.mkdir(parents=True, exist_ok=True)
     terminal.log_to_stderr()
-    failures, everything = 0, []
-    with open_session(
-        database_path(db), device, Settings(trials, stop_early=False), write=True
-    ) as session:
+    failures, settings = 0, Settings(trials, stop_early=False)
+    with open_session(database_path(db), device, settings, write=True) as session:
         for name, workloads in chosen.items():
             path = folder / f"{name}.csv"
             found = _earlier(path, device)
@@ -62,17 +85,7 @@ def main(
                 failures += len(batch) - len(measured)
                 found |= {result.shape: result for result in measured}
                 results.write(path, found)
-            if rows := list(found.values()):
-                report.write_page(folder, name, rows)
-            if rivalled := report.with_a_peer(name, rows):
-                report.write_plot(folder, name, rows)
-                print(f"{name}\n{report.summary(name, rows)}")
-                everything += rivalled
-    if len(chosen) > 1 and everything:
-        ratios = [result.speedup for result in everything]
-        print(f"all: geometric mean {geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}")
-    if failures:
-        raise typer.Exit(1)
+    return failures
 
 
 def _select(name: str, shapes: list[str] | None) -> list[Workload]:
@@ -110,7 +123,7 @@ def _measure(session: Session, suite: Suite, workloads: Sequence[Workload]) -> l
 def _tune(
     session: Session, workloads: Sequence[Workload], peer: str | None
 ) -> dict[Workload, Callable[[], Result]]:
-    """What times each workload that then has a winner."""
+    """Tune workloads, and return a function that times each one that has a winner."""
     search_in(session, workloads)
     winners = {
         workload: winner
@@ -124,9 +137,8 @@ def _tune(
             session.pool.build(late, workload, session.device)
 
     def race(workload: Workload) -> Result:
-        return Result.of(
-            workload, bench_row(session, winners[workload], {}, {"late_us": LATE}, RACE_S, peer)
-        )
+        row = bench_row(session, winners[workload], {}, {"late_us": LATE}, RACE_S, peer)
+        return Result.of(workload, row)
 
     return {workload: partial(race, workload) for workload in winners}
 

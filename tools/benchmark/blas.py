@@ -42,4 +42,4 @@ def _peers(data: Operands) -> dict[str, cpu_race.Turn]:
     return peers
 
 
-tune = partial(cpu_race.tune, _peers, Tolerance(2**-6, 2**-6))
+tune = cpu_race.against(_peers, Tolerance(2**-6, 2**-6))

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -16,7 +16,6 @@ from tuner.ops.core.operator import Tolerance
 from tuner.schedules import TEMPLATES
 from tuner.schedules.cpu import peaks
 from tuner.search.session import Session
-from tuner.search.sweep import search_in
 
 Turn = Callable[[int], object]  # a call on that copy of the weights
 
@@ -24,17 +23,9 @@ _ROUNDS, _SAMPLE_S = 15, 0.02
 _GLANCE_S, _GLANCES = 0.02, 100
 
 
-def tune(
-    peers: Callable[[Operands], Mapping[str, Turn]],
-    tolerance: Tolerance,
-    session: Session,
-    workloads: Sequence[Workload],
-) -> dict[Workload, Callable[[], Result]]:
-    """Each function times a workload beside its peers, whose results must be within `tolerance`."""
-    if session.device.target != "cpu":
-        raise ValueError("this suite is for --target cpu")
-    search_in(session, workloads)
-    return {workload: partial(_race, peers, tolerance, session, workload) for workload in workloads}
+def against(peers: Callable[[Operands], Mapping[str, Turn]], tolerance: Tolerance) -> object:
+    """Make a suite's `tune`, which races peers whose results must be within `tolerance`."""
+    return partial(winners.tune, partial(_race, peers, tolerance), "cpu")
 
 
 def _race(
@@ -44,9 +35,8 @@ def _race(
     workload: Workload,
 ) -> Result:
     op, device = get_operator(workload.op), session.device
-    data, kernel = Operands(workload, device, seed=0), winners.load_ours(session, workload, {})
-    kernel(*data.arguments)
-    data.check(op.tolerance(workload))
+    data = Operands(workload, device, seed=0)
+    (kernel,) = winners.checked(session, data, {})
     theirs = peers(data)
     for name, turn in theirs.items():
         compare(f"{name}'s y", turn(0), data.arguments[-1].double(), tolerance)  # type: ignore[arg-type]
@@ -80,7 +70,7 @@ def _settle() -> None:
 
 
 def _time(turns: Mapping[str, Turn], copies: int, threaded: bool) -> dict[str, float]:
-    """Medians in microseconds, of shuffled rounds. Each sample follows a call that is not timed."""
+    """Return median microseconds over shuffled rounds. An untimed call precedes each sample."""
     samples: dict[str, list[float]] = {name: [] for name in turns}
     shuffle, numbers = random.Random(0).sample, count()
     for _ in range(_ROUNDS):

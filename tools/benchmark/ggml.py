@@ -6,7 +6,7 @@ GGML_LIBRARIES names a folder with libggml-base.so and the libggml-cpu-*.so of a
 import ctypes
 import os
 from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -28,7 +28,7 @@ class _Settings(ctypes.Structure):
 
 @cache
 def _libraries() -> tuple[ctypes.CDLL, ctypes.CDLL]:
-    """The base, and the CPU back end that scores highest on this machine."""
+    """Load ggml's base library, and the CPU back end that scores highest on this machine."""
     folder = Path(os.environ.get("GGML_LIBRARIES", "")).absolute()
     if not (folder / "libggml-base.so").exists():
         raise ValueError(f"{folder} has no libggml-base.so; set GGML_LIBRARIES to ggml's folder")
@@ -45,7 +45,7 @@ def _call(name: str, *arguments: Any) -> c_void_p:
 
 @cache
 def _backend(threads: int) -> c_void_p:
-    """With a pool of threads that lasts, as llama.cpp has."""
+    """Start ggml's CPU back end with a lasting pool of threads, as llama.cpp does."""
     backend, settings = _call("ggml_backend_cpu_init"), ctypes.create_string_buffer(1024)
     _call("ggml_threadpool_params_init", settings, c_int(threads))
     _call("ggml_backend_cpu_set_threadpool", backend, _call("ggml_threadpool_new", settings))
@@ -54,24 +54,17 @@ def _backend(threads: int) -> c_void_p:
 
 
 def _product(data: Operands, raw: torch.Tensor, memory: c_void_p) -> Any:
-    """A function that computes y, from a weight in this kind of memory."""
+    """Make a function that computes y from a weight in this kind of memory."""
     (m, n, k), x = data.workload.shape.values(), data.arguments[0]
     backend, kind = _backend(data.device.units), format_of(data.workload).name.upper()
     contexts = [_call("ggml_init", _Settings(_CONTEXT_BYTES, None, True)) for _ in range(2)]
+    types = gguf.GGMLQuantizationType
     w, vector = (
-        _call(
-            "ggml_new_tensor_2d",
-            context,
-            c_int(gguf.GGMLQuantizationType[name]),
-            c_int64(k),
-            c_int64(rows),
-        )
+        _call("ggml_new_tensor_2d", context, c_int(types[name]), c_int64(k), c_int64(rows))
         for context, name, rows in zip(contexts, (kind, "F32"), (n, m), strict=True)
     )
-    result, graph = (
-        _call("ggml_mul_mat", contexts[1], w, vector),
-        _call("ggml_new_graph", contexts[1]),
-    )
+    result = _call("ggml_mul_mat", contexts[1], w, vector)
+    graph = _call("ggml_new_graph", contexts[1])
     _call("ggml_build_forward_expand", graph, result)
     _call("ggml_backend_alloc_ctx_tensors_from_buft", contexts[0], memory)
     _call("ggml_backend_alloc_ctx_tensors", contexts[1], backend)
@@ -79,10 +72,8 @@ def _product(data: Operands, raw: torch.Tensor, memory: c_void_p) -> Any:
         place = c_void_p(source.data_ptr()), c_size_t(0), c_size_t(source.nbytes)
         _call("ggml_backend_tensor_set", tensor, *place)
     values = (ctypes.c_float * (m * n)).from_address(_call("ggml_get_data", result).value or 0)
-    y, compute = (
-        torch.frombuffer(values, dtype=torch.float32),
-        _libraries()[0].ggml_backend_graph_compute,
-    )
+    y = torch.frombuffer(values, dtype=torch.float32)
+    compute = _libraries()[0].ggml_backend_graph_compute
     return lambda: (compute(backend, graph), y.view(m, n))[1]
 
 
@@ -94,4 +85,4 @@ def _peers(data: Operands) -> dict[str, cpu_race.Turn]:
 
 
 # ggml rounds x with one scale for 256 values, so the test data is not exact for it.
-tune = partial(cpu_race.tune, _peers, Tolerance(0, 0.25))
+tune = cpu_race.against(_peers, Tolerance(0, 0.25))

@@ -8,28 +8,15 @@ import torch
 from tools.benchmark import winners
 from tools.benchmark.results import LATE, Result
 from tuner.measure.operands import Operands
-from tuner.ops import Workload, get_operator
+from tuner.ops import Workload
 from tuner.search.session import Session
-from tuner.search.sweep import search_in
 
 _GROUP, _INNER_K_TILES = 32, (2, 4, 8)
 
 
-def tune(session: Session, workloads: Sequence[Workload]) -> dict[Workload, Callable[[], Result]]:
-    """Tune these. Each function then times one."""
-    if session.device.target != "cuda":
-        raise ValueError("this suite is for --target cuda")
-    search_in(session, workloads)
-    return {workload: partial(_race, session, workload) for workload in workloads}
-
-
 def _race(session: Session, workload: Workload) -> Result:
     data, (_, n, k) = Operands(workload, session.device, seed=0), workload.shape.values()
-    kernels = [winners.load_ours(session, workload, knobs) for knobs in ({}, LATE)]
-    for kernel in kernels:
-        data.poison_outputs()
-        kernel(*data.arguments)
-        data.check(get_operator(workload.op).tolerance(workload))
+    kernels = winners.checked(session, data, {}, LATE)
     x = data.arguments[0]
     codes = x.new_empty((n, k // 2), dtype=torch.uint8).random_()
     scales = x.new_empty((k // _GROUP, n, 2)).normal_(std=k**-0.5)
@@ -42,3 +29,6 @@ def _race(session: Session, workload: Workload) -> Result:
     launches = [partial(lambda kernel, own: kernel(*own), kernel) for kernel in kernels]
     peers = {f"torch int4 ({tiles} tiles)": peer(tiles) for tiles in _INNER_K_TILES}
     return winners.race(session, data, launches, peers)
+
+
+tune = partial(winners.tune, _race, "cuda")

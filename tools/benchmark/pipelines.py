@@ -63,10 +63,8 @@ def _race(session: Session, workload: Workload) -> Result:
     torch.compiler.reset()  # or it gives up after a few shapes
     lifted = torch.compile(_lifter(workload), dynamic=False)
     rescaled = torch.compile(_rescaled, dynamic=False)
-    vendor, sums = (
-        winners.winner(session, _unscaled(workload), generated=False),
-        torch.empty_like(y),
-    )
+    vendor = winners.winner(session, _unscaled(workload), generated=False)
+    sums = torch.empty_like(y)
     product = winners.load(session, _unscaled(workload), vendor)
     derivation = vendor.template.derivation(workload)
     weights = data.derived(derivation) if derivation else {}
@@ -80,12 +78,8 @@ def _race(session: Session, workload: Workload) -> Result:
     launches = ours({}), ours(LATE)
     launches[0](data.arguments)
     # A compiled division may round a few codes the other way.
-    compare(
-        "the peer's y",
-        peer(data.arguments),
-        y.double(),
-        Tolerance(2**-5, float(y.float().std()) / 8),
-    )
+    tolerance = Tolerance(2**-5, float(y.float().std()) / 8)
+    compare("the peer's y", peer(data.arguments), y.double(), tolerance)
     return winners.race(session, data, launches, {vendor.template.backend: peer})
 
 

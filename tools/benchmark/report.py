@@ -22,7 +22,7 @@ def with_a_peer(name: str, results: Sequence[Result]) -> list[Result]:
 
 
 def summary(name: str, results: Sequence[Result]) -> str:
-    """Speed-ups over the fastest vendor kernel, as a Markdown table."""
+    """Tabulate the speed-ups over the fastest vendor kernel, in Markdown."""
     results = with_a_peer(name, results)
     few = [result for result in results if result.sizes[0] <= _FEW_ROWS]
     few = [] if few == results else few
@@ -39,6 +39,16 @@ def summary(name: str, results: Sequence[Result]) -> str:
                 f" | {geometric_mean(late):.3f} | {min(late):.3f} |"
             )
     return "\n".join(lines)
+
+
+def write(folder: Path, name: str, results: Sequence[Result]) -> None:
+    """Write a suite's page, and its plot if it has a rival."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if results:
+        write_page(folder, name, results)
+    if with_a_peer(name, results):
+        write_plot(folder, name, results)
+        print(f"{name}\n{summary(name, results)}")
 
 
 def write_page(folder: Path, name: str, results: Sequence[Result]) -> None:
@@ -60,7 +70,7 @@ def write_page(folder: Path, name: str, results: Sequence[Result]) -> None:
     lines = [
         f"# {name}\n",
         f"{len(results)} of the suite's {total} workloads, on {results[0].device}, by"
-        f" `python -m tools.benchmark {name}`. [{name}.csv]({name}.csv) has the configs.\n",
+        f" `python -m tools.benchmark {name}`. {name}.csv has the configs.\n",
         *([f"{suite.note}\n"] if suite.note else []),
         *([f"{summary(name, results)}\n", picture] if rivalled else []),
         "| Shape | Generated µs | Vendor µs | Vendor | Speed-up | Without early start"

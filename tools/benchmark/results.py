@@ -1,9 +1,11 @@
 """A suite's results: a CSV file with a row for each workload."""
 
 import csv
+import io
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
+from tuner.database.exchange import replacing
 from tuner.ops import Workload
 from tuner.ops.core.workload import format_pairs, format_shape
 from tuner.reports.roofline import DATA_SHEETS, Roofline
@@ -50,7 +52,7 @@ class Result:
 
 
 def read(path: Path) -> dict[str, Result]:
-    """By shape; nothing if there is no file yet."""
+    """Read the results by shape. A missing file has none."""
     if not path.exists():
         return {}
     with path.open(newline="") as file:
@@ -63,9 +65,7 @@ def read(path: Path) -> dict[str, Result]:
 
 
 def write(path: Path, results: dict[str, Result]) -> None:
-    partial = path.with_suffix(".partial")
-    with partial.open("w", newline="") as file:
+    with replacing(path) as raw, io.TextIOWrapper(raw, "utf-8", newline="") as file:
         writer = csv.DictWriter(file, [f.name for f in fields(Result)], lineterminator="\n")
         writer.writeheader()
         writer.writerows(map(asdict, sorted(results.values(), key=lambda result: result.sizes)))
-    partial.replace(path)

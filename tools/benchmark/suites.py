@@ -1,9 +1,9 @@
-"""The suites. An operator adds its own here."""
+"""The benchmark suites: those written here, and one for each operator's default workloads."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tuner.ops import Workload, get_operator
+from tuner.ops import OPERATORS, Workload, get_operator
 from tuner.ops.weights.sparse.patterns import DENSE
 
 # (N, K) of the qkv, o, gate+up and down projections.
@@ -140,4 +140,11 @@ SUITES = {
         for prepacked in (False, True)
     },
     "quantize-rows": Suite("quantize_rows", "bf16", _ACTIVATIONS, note=_QUANTIZE),
+    **{
+        f"{'cpu-' * (target == 'cpu')}{name.replace('_', '-')}-defaults": Suite(
+            name, defaults.dtype, defaults.shapes
+        )
+        for name, op in OPERATORS.items()
+        for target, defaults in op.defaults.items()
+    },
 }

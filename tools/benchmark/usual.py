@@ -17,7 +17,6 @@ from tuner.ops import Workload, get_operator
 from tuner.schedules import plain_template
 from tuner.schedules.vendor.baselines.rows import usual_cosine, usual_gating
 from tuner.search.session import Session
-from tuner.search.sweep import search_in
 
 _SELECTIONS: dict[str, Callable[..., object]] = {
     "topk_gating": usual_gating,
@@ -25,19 +24,9 @@ _SELECTIONS: dict[str, Callable[..., object]] = {
 }
 
 
-def tune(session: Session, workloads: Sequence[Workload]) -> dict[Workload, Callable[[], Result]]:
-    """Tune these. Each function then times one."""
-    search_in(session, workloads)
-    return {workload: partial(_race, session, workload) for workload in workloads}
-
-
 def _race(session: Session, workload: Workload) -> Result:
     op, data = get_operator(workload.op), Operands(workload, session.device, seed=0)
-    ours = [winners.load_ours(session, workload, knobs) for knobs in ({}, LATE)]
-    for kernel in ours:
-        data.poison_outputs()
-        kernel(*data.arguments)
-        data.check(op.tolerance(workload))
+    ours = winners.checked(session, data, {}, LATE)
     inputs = op.named(workload, data.arguments[: len(op.inputs(workload))])
     for tensor in filter(torch.is_tensor, inputs.values()):
         tensor.normal_()  # the extreme values of test data could slow a peer down
@@ -58,3 +47,6 @@ def _race(session: Session, workload: Workload) -> Result:
 def _call(function: Callable[..., object], arguments: Sequence[Any], _: object) -> object:
     """No operand is a weight, so there is no rotation to follow."""
     return function(*arguments)
+
+
+tune = partial(winners.tune, _race, None)

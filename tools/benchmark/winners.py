@@ -1,6 +1,7 @@
 """Stored winners, for races in this process against code that is no template."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 
@@ -9,9 +10,23 @@ from tuner.candidates import Candidate, best_standing
 from tuner.measure import timing
 from tuner.measure.operands import Operands
 from tuner.measure.results import Timing
-from tuner.ops import Workload
+from tuner.ops import Workload, get_operator
 from tuner.search.session import Session
+from tuner.search.sweep import search_in
 from tuner.speedups import call_us
+
+
+def tune(
+    race: Callable[[Session, Workload], Result],
+    target: str | None,
+    session: Session,
+    workloads: Sequence[Workload],
+) -> dict[Workload, Callable[[], Result]]:
+    """Tune workloads, and return for each a function that races it. `target` is what that needs."""
+    if target not in (None, session.device.target):
+        raise ValueError(f"this suite is for --target {target}")
+    search_in(session, workloads)
+    return {workload: partial(race, session, workload) for workload in workloads}
 
 
 def winner(session: Session, workload: Workload, generated: bool = True) -> Candidate:
@@ -33,9 +48,21 @@ def load(session: Session, workload: Workload, candidate: Candidate) -> Callable
 def load_ours(
     session: Session, workload: Workload, knobs: Mapping[str, str]
 ) -> Callable[..., object]:
-    """The best generated kernel, with these knobs changed."""
+    """Load the best generated kernel, with these knobs changed."""
     best = winner(session, workload)
     return load(session, workload, Candidate(best.template, best.config.changed(knobs)))
+
+
+def checked(
+    session: Session, data: Operands, *changes: Mapping[str, str]
+) -> list[Callable[..., object]]:
+    """Load the best generated kernel with each change of knobs, and check its result."""
+    kernels = [load_ours(session, data.workload, knobs) for knobs in changes]
+    for kernel in kernels:
+        data.poison_outputs()
+        kernel(*data.arguments)
+        data.check(get_operator(data.workload.op).tolerance(data.workload))
+    return kernels
 
 
 def race(
@@ -44,7 +71,7 @@ def race(
     ours: Sequence[timing.Launch],
     peers: Mapping[str, timing.Launch],
 ) -> Result:
-    """Ours, as tuned and without an early start, against the fastest of the peers."""
+    """Race our kernel, as tuned and without an early start, against the fastest of the peers."""
     timers = [timing.make_timer(launch, data) for launch in (*ours, *peers.values())]
     samples = timing.time_together(timers, RACE_S)
     times = [Timing.of(own).latency_us for own in samples]
@@ -54,7 +81,7 @@ def race(
 def result(
     session: Session, workload: Workload, ours: Sequence[float], peers: Mapping[str, float]
 ) -> Result:
-    """From the microseconds of such a race. Ours are charged for their call, as in any listing."""
+    """Make a result from a race's microseconds. Ours pay for their call, as in any listing."""
     vendor, best = min(peers, key=peers.__getitem__), winner(session, workload)
     called = (us + call_us(session.device.target) for us in ours)
     generated_us, late_us, vendor_us = (round(us, 3) for us in (*called, peers[vendor]))
