@@ -32,7 +32,7 @@ from tuner.workers.compiler import default_jobs
 
 @dataclass(frozen=True)
 class Report:
-    """What has happened since the last one."""
+    """Holds what has happened on a host since its last report."""
 
     batches: list[Batch]
     kernels: dict[str, bytes]
@@ -42,7 +42,7 @@ class Report:
 
 
 def fingerprint() -> list[str]:
-    """Trials by other templates than the driver's would be stale as they came."""
+    """Hash the templates. Trials from a host whose hashes differ would arrive stale."""
     return sorted(map(source_hash, TEMPLATES.values()))
 
 
@@ -79,7 +79,7 @@ _agent: _Agent
 
 
 def start(seat: Seat, settings: Settings, shared: Sequence[Path]) -> tuple[Device, list[str]]:
-    """Its device, and its `fingerprint`. `shared` folders of kernels are read if they are there."""
+    """Start the agent, and return its device and fingerprint. It may read `shared` kernels."""
     global _agent
     load_plugins()
     device = find_device(seat.target)
@@ -117,7 +117,7 @@ def begin(
 
 
 def report(patience_s: float) -> Report:
-    """As soon as the job ends, or else after this long."""
+    """Report as soon as the job ends, or else after `patience_s`."""
     try:
         outcomes = _agent.ends.get(timeout=patience_s)
     except queue.Empty:
@@ -137,5 +137,5 @@ def report(patience_s: float) -> Report:
 
 
 def stop() -> None:
-    """Its process is about to be killed."""
+    """Remove the agent's files, since its process is about to be killed."""
     _agent.held.close()

@@ -37,7 +37,7 @@ def search(
     on_progress: Callable[[Progress], None] = lambda progress: None,
     started: float | None = None,
 ) -> dict[Device, list[Outcome]]:
-    """As `sweep.search`, on every kind of device that the hosts have."""
+    """Tune as `sweep.search` does, on every kind of device that the hosts have."""
     with Database(path, write=True) as database:
         database.check_writable()
     end = (started or time.monotonic()) + (settings.time_budget_s or math.inf)
@@ -169,7 +169,7 @@ class _Link:
             self._host.call(agent.begin, job, seconds, batches, kernels)
 
     def drain(self) -> agent.Report:
-        """Kernels are stored before the records that name them."""
+        """Fetch a report, and store its kernels before the records that name them."""
         with _on_the_host():
             report = self._host.call(agent.report, _REPORT_S)
         for name, library in report.kernels.items():

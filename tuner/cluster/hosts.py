@@ -1,4 +1,4 @@
-"""Where agents run. This has those for this machine's GPUs."""
+"""A host is a process that runs an agent. Local hosts serve this machine's GPUs."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ R = TypeVar("R")
 
 
 class HostLostError(RuntimeError):
-    """Its process or its machine has gone, with whatever it had not yet reported."""
+    """A host's process or machine has gone, with whatever it had not yet reported."""
 
 
 @dataclass(frozen=True)
 class Seat:
-    """What an agent is given of its machine."""
+    """Describes the part of a machine that an agent may use."""
 
     target: str
     index: int = 0  # of a GPU, among those that it sees
@@ -41,7 +41,7 @@ class Host(ABC):
 
     @property
     def is_gone(self) -> bool:
-        """Whether its machine is known to have left, so that it cannot start again."""
+        """Return whether its machine is known to have left, so that it cannot start again."""
         return False
 
 
@@ -61,7 +61,7 @@ class LocalHost(Host):
 
 
 def local_hosts(target: str) -> list[Host]:
-    """One for each visible GPU, if there are several."""
+    """Make a host for each visible GPU, or none unless there are several."""
     import torch
 
     count = torch.cuda.device_count() if target == "cuda" else 0

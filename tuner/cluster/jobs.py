@@ -25,7 +25,7 @@ class _Kind:
 
 
 class Jobs:
-    """For any number of threads."""
+    """Hands out workloads to the hosts. Any number of threads may share it."""
 
     def __init__(self, workloads: Sequence[Workload], hosts: int, end: float) -> None:
         self._workloads, self._hosts, self._end = workloads, hosts, end
@@ -34,7 +34,7 @@ class Jobs:
         self.stopped = False
 
     def take(self, device: Device) -> tuple[list[Workload], float | None]:
-        """A job and its seconds. It waits while another host's may come back; empty at the end."""
+        """Return a job and its seconds, waiting while one may come back. Empty means done."""
         with self._changed:
             kind = self._kinds.setdefault(device, _Kind(deque(self._workloads)))
             self._changed.wait_for(
@@ -46,9 +46,8 @@ class Jobs:
             # Jobs shrink towards the end, so that the hosts finish together.
             size = 1 if kind.losses[kind.waiting[0]] else min(-(-left // (2 * peers)), _LARGEST_JOB)
             seconds = (self._end - time.monotonic()) * min(size * peers / left, 1)
-            return [
-                kind.waiting.popleft() for _ in range(size)
-            ], None if seconds == math.inf else seconds
+            job = [kind.waiting.popleft() for _ in range(size)]
+            return job, None if seconds == math.inf else seconds
 
     def finish(self, device: Device, outcomes: Sequence[Outcome]) -> None:
         with self._changed:
@@ -56,7 +55,7 @@ class Jobs:
             self._changed.notify_all()
 
     def lose(self, device: Device, job: Sequence[Workload], reason: str) -> None:
-        """They go back, unless they seem to be what kills the hosts."""
+        """Put a lost job's workloads back, unless they seem to be what kills the hosts."""
         with self._changed:
             kind = self._kinds[device]
             kind.losses.update(job)
@@ -74,12 +73,12 @@ class Jobs:
 
     @property
     def done(self) -> float:
-        """Workloads, averaged over the kinds of device."""
+        """Count the finished workloads, averaged over the kinds of device."""
         with self._changed:
             return sum(len(kind.outcomes) for kind in self._kinds.values()) / len(self._kinds)
 
     def outcomes(self) -> dict[Device, list[Outcome]]:
-        """In the workloads' order."""
+        """Return each device's outcomes, in the workloads' order."""
         return {
             device: [
                 kind.outcomes.get(each) or Outcome(each, Result.FAILED, f"no {device} is left")

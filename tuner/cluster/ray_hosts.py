@@ -67,14 +67,14 @@ class RayHost(Host):
 
 
 class Cluster:
-    """Its nodes as they were when it was opened."""
+    """Holds a Ray cluster's nodes as they were when it was opened."""
 
     def __init__(self, nodes: list[Mapping[str, Any]]) -> None:
         self._nodes = nodes
         self.target = "cuda" if any(node["Resources"].get("GPU") for node in nodes) else "cpu"
 
     def hosts(self, target: str, threads: int | None = None) -> list[Host]:
-        """A CPU kernel is timed with its node to itself."""
+        """Make a host for each GPU, or for each whole node, which a CPU kernel needs to itself."""
         hosts: list[Host] = []
         for node in self._nodes:
             name, place = f"{node['NodeManagerHostname']}/{node['NodeID'][:6]}", node["NodeID"]
@@ -97,7 +97,7 @@ def _asked_threads() -> int | None:
 
 @contextmanager
 def open_cluster(address: str) -> Iterator[Cluster]:
-    """An existing one; or for `local`, a new one that keeps to loopback."""
+    """Connect to a Ray cluster or, for `local`, start one that keeps to loopback."""
     if not find_spec("ray"):
         raise ValueError("--ray needs Ray: pip install 'tir-tuner[ray]'")
     address, settings = address.strip(), {"RAY_USAGE_STATS_ENABLED": "0"}
@@ -125,7 +125,7 @@ def open_cluster(address: str) -> Iterator[Cluster]:
 
 
 def _reach(address: str) -> str:
-    """The address's host. Ray would go on for minutes with one that nobody listens on."""
+    """Check that the address answers, and return its host. Ray would keep trying for minutes."""
     if address == "auto":
         return ""
     parts = re.fullmatch(r"(?:ray://)?\[?(.+?)\]?:(\d{1,5})", address)

@@ -11,7 +11,7 @@ from tuner.search.session import Session
 
 
 def untimed_baselines(session: Session, workload: Workload, history: History) -> list[Candidate]:
-    """The configs that have no fresh trial."""
+    """List the baselines' configs that have no fresh trial."""
     return [
         candidate
         for template in baselines_of(workload.op, session.settings.backends)
@@ -21,7 +21,7 @@ def untimed_baselines(session: Session, workload: Workload, history: History) ->
 
 
 def time_baselines(session: Session, workload: Workload, history: History) -> int:
-    """Give each a trial, and count them. One that fails is stored as failed, and no more."""
+    """Give each untimed baseline a trial, and count them. A failure is only recorded."""
     candidates, best_us = untimed_baselines(session, workload, history), None
     for candidate in candidates:
         outcome = session.measure(candidate, workload, best_us)

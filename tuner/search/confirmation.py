@@ -70,7 +70,7 @@ def record_race(
     trials: Mapping[Candidate, Trial],
     is_final: bool = False,
 ) -> None:
-    """In place of the races in `history`. `trials` has all that took part, ranked or not."""
+    """Store a race that supersedes those in `history`. `trials` includes unranked ones."""
     ranking = rank(timings, history.incumbents)
     winner = next((c for c in ranking if not c.template.is_baseline(workload)), ranking[0])
     standings = [
@@ -91,7 +91,7 @@ def record_race(
 def _absent(
     history: History, workload: Workload, device: Device, present: Set[Candidate]
 ) -> Iterator[tuple[Standing, bool]]:
-    """The last leaders that could still serve, but took no part: stale, or from elsewhere.
+    """Yield the last race's leaders that could still serve, but did not run in this one.
 
     They keep their old times. Each comes with whether one that it stood behind was there.
     """
@@ -113,7 +113,7 @@ def _absent(
 def choose_finalists(
     history: History, failed: set[Candidate], is_short: bool = False
 ) -> list[Candidate]:
-    """The fastest few of each backend, the best of each template, and the incumbents of each.
+    """Choose the fastest few of each backend, and each template's best and its incumbent.
 
     In a short race, a backend that is far behind sends only the last two kinds.
     """
@@ -133,12 +133,12 @@ def choose_finalists(
 
 
 def _firsts(ordered: Sequence[Candidate]) -> list[Candidate]:
-    """Of each template."""
+    """Keep the first candidate of each template."""
     return list({c.template: c for c in reversed(ordered)}.values())
 
 
 def contenders(ordered: Sequence[Candidate]) -> list[Candidate]:
-    """The fastest few, and the fastest of each of the first few families.
+    """Keep the fastest few, and the fastest of each of the first few families.
 
     A trial is too short to bring a GPU's clock down. The race is not, and a family that leaves SMs
     idle then loses more than one that waits for memory.
@@ -150,7 +150,7 @@ def contenders(ordered: Sequence[Candidate]) -> list[Candidate]:
 
 
 def rank(timings: Mapping[K, Timing], incumbents: Sequence[K]) -> list[K]:
-    """Fastest first, except that an incumbent yields only to a gain beyond the noise."""
+    """Sort fastest first, except that an incumbent yields only to a gain beyond the noise."""
     left, ranking = dict(timings), []
     while left:
         fastest = min(left, key=lambda key: left[key].latency_us)
@@ -171,7 +171,7 @@ def verified_at_test_shapes(
     libraries: Mapping[Candidate, Path | None],
     on_failure: Callable[[Candidate, TrialError], None],
 ) -> dict[Candidate, Built]:
-    """Those that are right at every size they would serve. One without a library is built."""
+    """Keep the candidates that are right at every test shape, building any that lack a library."""
     test_shapes = [*get_operator(workload.op).test_shapes(workload), workload]
     return _verified(session, workload, test_shapes, libraries, on_failure)
 

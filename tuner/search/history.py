@@ -1,4 +1,4 @@
-"""What the database already knows about a workload. No clock has a say in it."""
+"""What the database already knows about a workload. Nothing here depends on timestamps."""
 
 from __future__ import annotations
 
@@ -43,20 +43,20 @@ class History:
 
     @property
     def incumbents(self) -> list[Candidate]:
-        """The winner's candidates, in its order, stale or not."""
+        """List the candidates of the last race in its order, stale or not."""
         standings = self.winner.standings if self.winner else []
         return [c for standing in standings if (c := self._usable(standing.trial))]
 
     @property
     def is_current(self) -> bool:
-        """Whether no template that was tried has changed since, and no trial is owed another."""
+        """Return whether no tried template has changed since, and no trial must be repeated."""
         tried = {trial.template for trial in self._trials if trial.template in TEMPLATES}
         is_owed = any(trial.uid not in self._weighed for trial in self.void)
         return not is_owed and tried == {candidate.template.name for candidate in self.fresh}
 
     @property
     def unconfirmed(self) -> bool:
-        """Whether a template's fastest trial is in no race, or the template is not in the last."""
+        """Return whether a template's best trial was never raced, or the last race lacks it."""
         fastest: dict[str, Trial] = {}
         for trial in sorted(self.fresh.values(), key=lambda trial: trial.latency_us or 0):
             if trial.latency_us:
@@ -65,7 +65,7 @@ class History:
         return any(name not in raced or t.uid not in self._weighed for name, t in fastest.items())
 
     def seeds(self) -> list[Candidate]:
-        """Where a search starts: its own winners, the shipped ones, and its best stale trials."""
+        """List what to try first: stored winners, shipped ones and the best stale trials."""
         keys = self._device.to_json(), self._workload.to_json()
         given = (e.winner for e in shipped(self._device.name) if (e.device, e.workload) == keys)
         trials = [standing.trial for winner in given if winner for standing in winner.leaders]
@@ -82,7 +82,7 @@ class History:
 
 
 def _verdict(trials: Sequence[Trial], is_incumbent: bool) -> Trial:
-    """The trial that speaks for a config: one that it failed, or else its fastest.
+    """Pick the trial that counts for a config: one that it failed, or else its fastest.
 
     Other work only ever slows a trial. A config that has run does compile, and one that serves
     does not hang.

@@ -44,7 +44,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Progress:
-    """The state of a sweep, after each trial."""
+    """A sweep reports this state after each trial."""
 
     workload: Workload
     done: float  # workloads, counting a part of this one
@@ -54,7 +54,7 @@ class Progress:
 
 
 def summary(outcomes: Sequence[Outcome], seconds: float) -> list[str]:
-    """What went wrong and why, each operator's speed-up, and the count of each result."""
+    """Describe what went wrong and why, each operator's speed-up, and the count of each result."""
     bad = [outcome for outcome in outcomes if outcome.is_bad]
     lines = list(map(str, bad[:_MOST_LISTED])) if len(outcomes) > 1 else []
     if len(bad) > _MOST_LISTED:

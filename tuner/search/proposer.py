@@ -14,7 +14,7 @@ from tuner.search.space import Table
 
 
 class Proposer:
-    """Generated candidates: the seeds, a config of each template, and then the ranker's."""
+    """Proposes the seeds first, then one config of each template, and then the ranker's choices."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Proposer:
         self._order = self._proposals(seeds)
 
     def propose(self) -> Candidate | None:
-        """The next candidate, or None once all have been proposed."""
+        """Return the next candidate, or None once all have been proposed."""
         candidate = next(self._order, None)
         if candidate is not None:
             self._taken.add(candidate)
@@ -57,7 +57,7 @@ class Proposer:
 
     @property
     def saving_us(self) -> float:
-        """What more trials may take off the best time."""
+        """Predict the microseconds that more trials may take off the best time."""
         best = min(self.latencies, default=math.inf)
         return best * max(self.ranker.gain(optimism=1), 1e-3) if best < math.inf else 0
 

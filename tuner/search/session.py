@@ -137,6 +137,6 @@ def start_workers(
 
 
 def measuring_versions() -> dict[str, str]:
-    """What every measurement depends on, whichever kernel it is of."""
+    """Return the versions that every measurement depends on, whatever its kernel."""
     torch = package_version("torch") or "unknown"
     return {"tir-tuner": tuner.__version__, "timing": TIMING_METHOD, "torch": torch}

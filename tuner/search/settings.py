@@ -43,14 +43,14 @@ class Settings:
                 raise ValueError(f"{name} must be from {low} to {high}, not {value}")
 
     def takes(self, template: Template[Any]) -> bool:
-        """Whether the search may try it."""
+        """Return whether the search may try a template."""
         return (self.backends is None or template.backend in self.backends) and (
             self.templates is None or template.name in self.templates
         )
 
 
 def parse_templates(patterns: Sequence[str]) -> frozenset[str] | None:
-    """The templates that these names match, in any case and with `*`. No name means all."""
+    """Return the templates that the names match, in any case and with `*`. None means all."""
     names: set[str] = set()
     for pattern in patterns:
         if not (found := {n for n in TEMPLATES if fnmatchcase(n.lower(), pattern.lower())}):
@@ -60,7 +60,7 @@ def parse_templates(patterns: Sequence[str]) -> frozenset[str] | None:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `90`, `90s`, `1.5m`, `2 minutes` or `1h30m`."""
+    """Parse `90`, `90s`, `1.5m`, `2 minutes` or `1h30m` into seconds."""
     lowered = text.strip().lower()
     seconds = math.nan
     if len(lowered) < 64 and not re.sub(_PART, "", lowered):

@@ -1,4 +1,4 @@
-"""What follows from a workload and a device alone: its candidates, and their features."""
+"""A workload's search space on a device: its candidates, and their features."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PIECE = 32  # rows: about a millisecond of work
 def candidates_of(
     templates: Sequence[Template[Any]], workload: Workload, device: Device
 ) -> list[Candidate]:
-    """Every config worth a trial."""
+    """List every config worth a trial. Last-resort templates count only if we have no other."""
     found: list[Candidate] = []
     for last_resort in (False, True):
         if not any(candidate.generated for candidate in found):
@@ -34,7 +34,7 @@ def candidates_of(
 
 @dataclass(frozen=True)
 class Columns:
-    """Named features, with NaN for what a row lacks."""
+    """Holds named features, with NaN where a row lacks one."""
 
     names: list[str]
     values: np.ndarray
@@ -48,7 +48,7 @@ class Columns:
 
 @dataclass(frozen=True)
 class Table:
-    """A row for each of some generated candidates."""
+    """Holds a row of features for each generated candidate."""
 
     rows: dict[Candidate, int]
     knobs: Columns
@@ -75,7 +75,7 @@ class Table:
 
 
 class SearchSpace:
-    """Each part is worked out once. For a GEMM on a GPU, that takes as long as a short race."""
+    """Lists candidates and computes features on demand, since a GPU's GEMM has very many."""
 
     def __init__(
         self, templates: Sequence[Template[Any]], workload: Workload, device: Device

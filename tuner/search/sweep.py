@@ -58,7 +58,7 @@ def search_in(
     end: float = math.inf,
     on_progress: Callable[[Progress], None] = lambda progress: None,
 ) -> list[Outcome]:
-    """As `search`, with workers that are already there."""
+    """Tune each workload as `search` does, in a session that is already open."""
     return _Sweep(session, workloads, end, on_progress).run()
 
 
@@ -125,7 +125,7 @@ class _Sweep:
         return None
 
     def _run_within_budget(self) -> None:
-        """A few trials for all, longest first; then the rest of the time by what each may save."""
+        """Give all a few trials, longest first, then share the time by what each may save."""
         count = len(self._workloads)
         order = list(range(count))
         if not self._session.settings.in_order:
@@ -159,7 +159,7 @@ class _Sweep:
                 self._outcomes[position] = outcome
 
     def _opened(self, position: int) -> Outcome | None:
-        """None if there are trials to run."""
+        """Open a workload's search. Return its outcome, or None if there is work to do."""
         workload = self._workloads[position]
         if time.monotonic() >= self._end + _LOOKING_S:
             return Outcome(workload, Result.OUT_OF_TIME, "the time budget is spent")
@@ -179,7 +179,7 @@ class _Sweep:
         return None
 
     def _advance(self, position: int) -> Outcome | None:
-        """Until its next trial would wait for a compiler. If it is waiting now, past that one."""
+        """Run trials until one would wait for a compiler. If one is waiting now, run it first."""
         trials = self._open[position]
         run = partial(trials.run, math.inf, math.inf, lambda: self._report(trials))
         if trials.compiling:
@@ -188,7 +188,7 @@ class _Sweep:
         return self._finish(position) if trials.budget.is_spent else None
 
     def _alone(self, position: int, share: float, most: float = math.inf) -> Outcome:
-        """With a share of the time that is left, all to itself."""
+        """Search one workload by itself, in a share of the time that is left."""
         now = time.monotonic()
         deadline = now + (self._end - now) * share - self._confirm_s
         return self._opened(position) or self._finish(position, deadline, most)

@@ -39,13 +39,13 @@ class Trials:
             self.budget.plan(self.candidates, self._tried)
 
     def best_us(self, generated: bool) -> float | None:
-        """The fastest trial so far of our kernels, or of the vendors'."""
+        """Return the fastest time so far of our kernels, or of the vendors'."""
         times = (t.latency_us for c, t in self._tried.items() if c.generated == generated)
         return min(filter(None, times), default=None)
 
     @property
     def vendor_times(self) -> list[tuple[str, str, float]]:
-        """The backend, the template and the time of each vendor's trial so far."""
+        """List the backend, the template and the time of each vendor's trial so far."""
         theirs = (trial for candidate, trial in self._tried.items() if not candidate.generated)
         return [(t.backend, t.template, t.latency_us) for t in theirs if t.latency_us]
 
@@ -55,12 +55,12 @@ class Trials:
 
     @property
     def compiling(self) -> int:
-        """How many of its kernels."""
+        """Count the queued kernels that are still compiling."""
         return sum(not build.done() for build in self._queue.values())
 
     @property
     def saving_us(self) -> float:
-        """What the trials that are left may save."""
+        """Predict the microseconds that the remaining trials may save."""
         return 0 if self.budget.is_spent else self._proposer.saving_us
 
     def _compile_ahead(self) -> None:
@@ -135,7 +135,7 @@ class Trials:
 def _first_built(
     builds: Mapping[Candidate, Future[Path | None]], seconds: float
 ) -> Candidate | None:
-    """So that one slow compilation does not hold up the trials behind it."""
+    """Wait for whichever kernel is ready first, so that a slow one holds up no others."""
     if seconds <= 0:
         return None
     done = wait(builds.values(), min(seconds, 3600), FIRST_COMPLETED).done

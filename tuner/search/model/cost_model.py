@@ -59,7 +59,7 @@ class CostModel:
     def correction(
         self, workload: Workload, device: Device, names: Sequence[str], rows: np.ndarray
     ) -> np.ndarray | float:
-        """To the log estimates of candidates, from their features under these names."""
+        """Predict what to add to candidates' log estimates, from their features under `names`."""
         if self._count > self._fitted_count * _REFIT_GROWTH:
             self._fit()
         if self._fitted is None:
@@ -93,9 +93,8 @@ class CostModel:
         predicted = np.zeros(len(matrix))
         # Workloads try different configs, so their levels depend on the model, and it on them.
         for rounds in _ROUNDS:
-            levels = np.bincount(groups, weights * (errors - predicted)) / np.bincount(
-                groups, weights
-            )
+            totals = np.bincount(groups, weights * (errors - predicted))
+            levels = totals / np.bincount(groups, weights)
             data.set_label(errors - levels[groups])
             booster = xgboost.train(_PARAMETERS, data, rounds)
             predicted = booster.predict(data)

@@ -14,7 +14,7 @@ from tuner.schedules.device import Device
 
 
 def _number(text: str) -> float:
-    """Any will do, as long as it is the same in every process."""
+    """Turn text into an arbitrary number that is the same in every process."""
     return float(zlib.crc32(text.encode()) % 2**16)
 
 
@@ -26,7 +26,7 @@ def of_knobs(candidate: Candidate) -> dict[str, float]:
 def derived(
     candidate: Candidate, workload: Workload, device: Device
 ) -> tuple[dict[str, float], float]:
-    """The template's hardware quantities, and the log of its analytical estimate."""
+    """Return the template's hardware quantities, and the log of its analytical estimate."""
     features = dict(candidate.template.features(candidate.config, workload, device))
     return features, math.log(features.pop("estimate_us", 1.0))
 

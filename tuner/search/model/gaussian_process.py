@@ -49,7 +49,7 @@ class GaussianProcess:
     def predict(
         self, points: Sequence[int], values: np.ndarray, pending: Sequence[int]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Every config's mean and deviation. The `pending` ones narrow it, though not yet known."""
+        """Return every config's mean and deviation. `pending` trials narrow the deviation."""
         everything, known = [*points, *pending][:MOST_POINTS], len(points)
         if not everything or not self._codes:
             return np.zeros(self._count), np.full(self._count, self._deviation)

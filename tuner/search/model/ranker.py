@@ -29,7 +29,7 @@ _NEIGHBOUR_TURN = 4
 
 
 def as_matrix(rows: Sequence[Mapping[str, float]], names: Sequence[str]) -> np.ndarray:
-    """With NaN for what a row lacks."""
+    """Lay out rows of named values as a matrix, with NaN where a row lacks one."""
     cells = [[row.get(name, math.nan) for name in names] for row in rows]
     return np.array(cells, dtype=np.float32).reshape(len(rows), len(names))
 
@@ -96,7 +96,7 @@ class Ranker:
         return index
 
     def gain(self, optimism: float = 0) -> float:
-        """The share of the best time so far that an untried config is predicted to save."""
+        """Predict the share of the best time so far that an untried config would save."""
         untried = np.ones(len(self._open), dtype=bool)
         untried[list(self._latencies)] = False
         return float(1 - self.merits(optimism)[untried].max(initial=1) ** -0.5)
@@ -109,7 +109,7 @@ class Ranker:
         return result
 
     def _learn(self) -> tuple[list[int], np.ndarray, np.ndarray]:
-        """The process's points and their errors, and the merits by the prior and by the trees."""
+        """Refit the models. Return the Gaussian process's points, their errors, and all merits."""
         tried = np.array(list(self._latencies), dtype=int)
         logs = np.log([latency or math.inf for latency in self._latencies.values()])
         good = np.isfinite(logs)
@@ -126,16 +126,15 @@ class Ranker:
         if len(tried) >= _LEAST_TRIALS:
             parameters = _PARAMETERS | {"seed": int(self._random.integers(2**31))}
             data = xgboost.DMatrix(self._features[tried], errors, nthread=1)
-            expected += 0.5 * xgboost.train(parameters, data, _ROUNDS).inplace_predict(
-                self._features
-            )
+            trees = xgboost.train(parameters, data, _ROUNDS)
+            expected += 0.5 * trees.inplace_predict(self._features)
             if len(tried) >= self._fitted_at + 4:
                 self._fitted_at = len(tried)
                 self._process.fit(points, errors[kept])
         return points, errors[kept], expected
 
     def _near_a_leader(self) -> list[int] | None:
-        """One step of one knob away: this finds what the features do not explain."""
+        """List configs one knob step from a leader. This finds what the features miss."""
         leaders = sorted((us, index) for index, us in self._latencies.items() if us is not None)
         nears = (
             [i for i in self._neighbours(leader) if self._open[i]] for _, leader in leaders[:3]

@@ -1,4 +1,4 @@
-"""What an operator's other workloads, on any device, say about a new one."""
+"""Transfer learning: what an operator's other workloads, on any device, say about a new one."""
 
 from __future__ import annotations
 
@@ -51,15 +51,13 @@ class TransferData:
         self._leaders[device, workload] = [c for c in ranking if c.generated]
 
     def seeds(self, workload: Workload) -> list[Candidate]:
-        """The best generated kernels of the nearest workloads, where they suit this one."""
+        """List the best generated kernels of the nearest workloads, where they suit this one."""
         device, found = self._device, []
         for key in itertools.islice(self._nearest(workload, _FARTHEST), _LOOKED_AT):
             taken = (c for c in self._leaders[key] if c.accepts(workload, device))
-            found += [
-                c
-                for c in itertools.islice(taken, 1)
-                if not c.template.waste(c.config, workload, device)
-            ]
+            best = next(taken, None)
+            if best and not best.template.waste(best.config, workload, device):
+                found.append(best)
         return list(dict.fromkeys(found))[:_SEEDS]
 
     def tuned_neighbours(self, workload: Workload) -> Iterator[Workload]:
@@ -69,33 +67,29 @@ class TransferData:
     def worthwhile(
         self, workload: Workload, vendors: Sequence[Candidate]
     ) -> tuple[list[Candidate], list[Candidate]]:
-        """Those that were near the best of their like nearby, best first; and those not known."""
+        """Return the vendors' configs that did well nearby, best first, and those never tried."""
         # A config that was tried alone beat nothing, yet would vouch for itself at any size.
         nearby = (self._vendors.get(other, {}) for other in self._alike(workload))
         witnesses = [own for own in nearby if len(own) > 1]
 
         def slowdowns_of(candidate: Candidate) -> list[float]:
-            """Least first."""
+            """List its times over the best vendor's at the nearest workloads, least first."""
             ratios = (own[candidate] / min(own.values()) for own in witnesses if candidate in own)
             return sorted(itertools.islice(ratios, _VENDOR_WITNESSES))
 
         slowdowns = {candidate: slowdowns_of(candidate) for candidate in vendors}
         known = sorted((c for c in vendors if slowdowns[c]), key=slowdowns.__getitem__)
-        kept = [
-            c
-            for at, c in enumerate(known[:_VENDOR_KEPT])
-            if not at or slowdowns[c][0] < _VENDOR_WITHIN
-        ]
-        return kept, [c for c in vendors if not slowdowns[c]]
+        close = [c for c in known[1:_VENDOR_KEPT] if slowdowns[c][0] < _VENDOR_WITHIN]
+        return [*known[:1], *close], [c for c in vendors if not slowdowns[c]]
 
     def _alike(self, workload: Workload) -> Iterator[Workload]:
-        """This device's tuned workloads of the same kind and near it, nearest first."""
+        """Yield this device's tuned workloads of the same kind and similar size, nearest first."""
         for device, other in self._nearest(workload, _NEAR):
             if device == self._device and _kind(other) == _kind(workload):
                 yield other
 
     def _nearest(self, workload: Workload, within: float) -> Iterator[Key]:
-        """This device's first, and among equals those of this type, which may be compiled."""
+        """Yield tuned workloads, nearest first. This device's and this dtype's are preferred."""
         if not self._leaders:
             return iter(())
         keys = list(self._leaders)
@@ -110,7 +104,7 @@ class TransferData:
         return (key for key in ordered if key != (self._device, workload))
 
     def _place(self, device: Device, workload: Workload) -> list[float]:
-        """Codes for what is either the same or not, and then the sizes as logs."""
+        """Give a workload coordinates: a code for each discrete trait, then the sizes as logs."""
         traits = device, _kind(workload), workload.sparsity, workload.settings
         codes = [self._codes.setdefault(trait, len(self._codes)) for trait in traits]
         return [*codes, *(math.log(size) for _, size in workload.sizes)]

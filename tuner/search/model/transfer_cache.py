@@ -27,7 +27,7 @@ _MOST_WORKLOADS = 4000
 def transfer_batches(
     database: Database, keys: Sequence[tuple[Json, Json]], device: Device
 ) -> Iterator[Batch]:
-    """The records of these, or a sample if they are too many, with this device's first."""
+    """Read these workloads' records, or a sample if there are too many, this device's first."""
     shuffled, own = random.Random(0).sample(keys, len(keys)), device.to_json()
     chosen = sorted(shuffled, key=lambda key: key[0] != own)[:_MOST_WORKLOADS]
     return (database.batch(*key, most=MOST_TRIALS // len(chosen)) for key in chosen)
@@ -42,24 +42,22 @@ class TransferCache:
         self._built: dict[str, set[Candidate]] = defaultdict(set)  # by `_variant`
 
     def load(self, op: str) -> TransferData:
-        """With all that has been stored so far, stale or not."""
+        """Return an operator's transfer data, updated with all that is stored, stale or not."""
         transfer = self._data.setdefault(op, TransferData(self._device))
         since, self._marks[op] = self._marks[op], self._database.mark()
         keys = self._database.changed(since, op=op, target=self._device.target)
         for batch in transfer_batches(self._database, keys, self._device):
             try:
                 # A stored device lacks its sizes of memory, so it borrows this one's.
-                device, workload = (
-                    replace(self._device, **batch.device),
-                    stored_workload(batch.workload),
-                )
+                device = replace(self._device, **batch.device)
+                workload = stored_workload(batch.workload)
                 self._learn(transfer, device, workload, batch)
             except (ArithmeticError, TypeError, ValueError):
                 continue  # another release's workload, or a table that makes no sense
         return transfer
 
     def built(self, workload: Workload) -> Iterator[Candidate]:
-        """The candidates that earlier trials have left compiled for a workload."""
+        """Yield the candidates that earlier trials have left compiled for a workload."""
         for template in templates_of(workload.op):
             if isinstance(template, GeneratedTemplate) and template.applies(workload, self._device):
                 yield from self._built[self._variant(template, workload)]
@@ -84,7 +82,6 @@ class TransferCache:
             transfer.add_winner(device, workload, list(filter(None, ranking)))
         for trial in new * (device == self._device):
             template = candidates[trial.uid].template
-            if isinstance(template, GeneratedTemplate) and trial.provenance.source == source_hash(
-                template
-            ):
+            source = trial.provenance.source
+            if isinstance(template, GeneratedTemplate) and source == source_hash(template):
                 self._built[self._variant(template, workload)].add(candidates[trial.uid])
