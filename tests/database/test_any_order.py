@@ -11,12 +11,10 @@ import pytest
 from tests.helpers import GEMM
 from tests.search.paced import Brisk, Idle
 from tuner.cli.main import main
-from tuner.database import verifying
 from tuner.freshness import is_stale
 from tuner.runtime.lookup import Lookup
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import cpu_device
-from tuner.search import confirmation
 from tuner.search_db import Database, records
 
 WORKLOAD, DEVICE = GEMM.workload((8, 8, 8), "fp32"), cpu_device(1)
@@ -74,8 +72,8 @@ def command(*words, days=0, writes=math.inf, absent=None):
 def _paced(monkeypatch):
     for template in (Brisk(), Idle()):
         monkeypatch.setitem(TEMPLATES, template.name, template)
-    for module in (confirmation, verifying):
-        monkeypatch.setattr(module, "_RACE_S", 0)
+    monkeypatch.setattr("tuner.search.budget.Race.seconds", 0)
+    monkeypatch.setattr("tuner.database.verifying._RACE_S", 0)
 
 
 @pytest.mark.parametrize("seed", range(4))
