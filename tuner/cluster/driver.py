@@ -19,7 +19,7 @@ from tuner.cluster.jobs import Jobs
 from tuner.ops import Workload
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.errors import ToolchainError
-from tuner.search.model.transfer_cache import lessons
+from tuner.search.model.transfer_cache import transfer_batches
 from tuner.search.outcomes import Outcome, Progress
 from tuner.search.settings import Settings
 from tuner.search_db import Database, KernelStore
@@ -37,7 +37,7 @@ def search(
     on_progress: Callable[[Progress], None] = lambda progress: None,
     started: float | None = None,
 ) -> dict[Device, list[Outcome]]:
-    """As `sweep.search`, on every kind of device that the hosts have."""
+    """Tune as `sweep.search` does, on every kind of device that the hosts have."""
     with Database(path, write=True) as database:
         database.check_writable()
     end = (started or time.monotonic()) + (settings.time_budget_s or math.inf)
@@ -155,7 +155,7 @@ class _Link:
         for op in {workload.op for workload in job}:
             since, self._marks[op] = self._marks.get(op, Mark()), database.mark()
             keys = database.changed(since, op=op, target=self.device.target)
-            batches += lessons(database, keys, self.device)
+            batches += transfer_batches(database, keys, self.device)
         finalists = (
             standing.trial.kernel
             for batch in batches
@@ -169,7 +169,7 @@ class _Link:
             self._host.call(agent.begin, job, seconds, batches, kernels)
 
     def drain(self) -> agent.Report:
-        """Kernels are stored before the records that name them."""
+        """Fetch a report, and store its kernels before the records that name them."""
         with _on_the_host():
             report = self._host.call(agent.report, _REPORT_S)
         for name, library in report.kernels.items():

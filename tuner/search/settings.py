@@ -12,7 +12,6 @@ from typing import Any
 from tuner.schedules import TEMPLATES
 from tuner.schedules.template import Template
 
-GENERATED_TRIALS = 32
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
 _SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600}
 _PART = r"(\d+\.?\d*|\.\d+)\s*([a-z]+|$)\s*"
@@ -20,8 +19,7 @@ _PART = r"(\d+\.?\d*|\.\d+)\s*([a-z]+|$)\s*"
 
 @dataclass(frozen=True)
 class Settings:
-    # For each workload, counting those already in the database. None: GENERATED_TRIALS of ours,
-    # and one of each of the vendors' configs; or fewer, with `stop_early`, where that is learnt.
+    # For each workload, counting those already in the database. None leaves it to `Budget`.
     trials: int | None = None
     stop_early: bool = True
     time_budget_s: float | None = None  # for this run, over all its workloads
@@ -44,19 +42,15 @@ class Settings:
             if not low <= value <= high:
                 raise ValueError(f"{name} must be from {low} to {high}, not {value}")
 
-    @property
-    def stops_early(self) -> bool:
-        return self.stop_early and self.trials is None
-
     def takes(self, template: Template[Any]) -> bool:
-        """Whether the search may try it."""
+        """Return whether the search may try a template."""
         return (self.backends is None or template.backend in self.backends) and (
             self.templates is None or template.name in self.templates
         )
 
 
 def parse_templates(patterns: Sequence[str]) -> frozenset[str] | None:
-    """The templates that these names match, in any case and with `*`. No name means all."""
+    """Return the templates that the names match, in any case and with `*`. None means all."""
     names: set[str] = set()
     for pattern in patterns:
         if not (found := {n for n in TEMPLATES if fnmatchcase(n.lower(), pattern.lower())}):
@@ -66,7 +60,7 @@ def parse_templates(patterns: Sequence[str]) -> frozenset[str] | None:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `90`, `90s`, `1.5m`, `2 minutes` or `1h30m`."""
+    """Parse `90`, `90s`, `1.5m`, `2 minutes` or `1h30m` into seconds."""
     lowered = text.strip().lower()
     seconds = math.nan
     if len(lowered) < 64 and not re.sub(_PART, "", lowered):

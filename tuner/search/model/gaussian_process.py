@@ -14,7 +14,7 @@ _REACH = 1.5  # the weights of all the knobs together, before any trial
 _PRIOR_POINTS = 2  # that the expected deviation counts for
 
 
-class Process:
+class GaussianProcess:
     """Two configs correlate less for each knob in which they differ, by that knob's weight."""
 
     def __init__(self, knobs: np.ndarray, deviation: float) -> None:
@@ -49,7 +49,7 @@ class Process:
     def predict(
         self, points: Sequence[int], values: np.ndarray, pending: Sequence[int]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Every config's mean and deviation. The `pending` ones narrow it, though not yet known."""
+        """Return every config's mean and deviation. `pending` trials narrow the deviation."""
         everything, known = [*points, *pending][:MOST_POINTS], len(points)
         if not everything or not self._codes:
             return np.zeros(self._count), np.full(self._count, self._deviation)
