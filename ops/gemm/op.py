@@ -109,7 +109,7 @@ class Gemm(Operator):
         for step in epilogue.operands():
             columns = epilogue.narrowed(n, step)
             shape = (m,) if step.per == Per.ROW else (m,) * (step.per == Per.ELEMENT) + (columns,)
-            is_scalar = getattr(spec, step.name) == "tensor"
+            is_scalar = step.may_be_scalar and getattr(spec, step.name) == "tensor"
             others.append(Operand(step.name, (1,) if is_scalar else shape, step.dtype))
         if spec.blocked:
             # A step of K needs one column of x's scales. cuBLASLt takes no other layout.

@@ -12,8 +12,9 @@ TMA_ALIGNMENT = 16  # bytes, for a matrix's address and for its row stride
 class Box:
     """One store of the epilogue."""
 
-    first: int  # the first column of sums in it
-    rows: int  # of y
+    first: int  # the first column of accumulators in it
+    columns: int  # of accumulators
+    rows: int  # of the result
     width: int  # bytes in each
 
     @property

@@ -1,24 +1,11 @@
 """The threads that share a row, from a few lanes up to a cluster, and their reductions."""
 
-from collections.abc import Callable
 from typing import Any
 
 from tvm.script import tirx as T
 
-ALL_LANES = 2**32 - 1
-
-
-@T.inline
-def warp_reduce(totals: Any, lanes: int, combine: Callable[[Any, Any], Any]) -> None:
-    """Give each run of `lanes` lanes the combination of its values, with the same bits in each."""
-    other = T.alloc_local((1,), totals.dtype)
-    for step in T.unroll(lanes.bit_length() - 1):
-        for i in T.unroll(totals.shape[0]):
-            distance = T.meta_var(T.cast(1 << step, "uint32"))
-            T.ptx.shfl_sync.bfly.b32(
-                other[0], totals[i], distance, T.uint32(31), T.uint32(ALL_LANES)
-            )
-            totals[i] = combine(totals[i], other[0])
+from tuner.schedules.cuda.ptx import barriers, memory
+from tuner.schedules.cuda.ptx.shuffles import warp_reduce
 
 
 @T.meta_class
@@ -38,7 +25,7 @@ class BlockReduce:
     def start(self) -> None:
         """No block may write to a peer that has not started."""
         if self.cluster > 1:
-            T.ptx.barrier.cluster.arrive.aligned()
+            barriers.cluster_arrive()
 
     @T.inline
     def reduce(
@@ -66,15 +53,11 @@ class BlockReduce:
             T.cuda.cta_sync()
         else:
             if phase == 0:
-                T.ptx.barrier.cluster.wait.aligned()
+                barriers.cluster_wait()
             if lane < self.cluster:
-                remote = T.local_scalar("uint32")
                 for i in T.unroll(totals.shape[0]):
-                    local: T.let = T.cuda.cvta_generic_to_shared(
-                        self.partials.ptr_to([phase, i, at])
-                    )
-                    T.ptx.mapa.shared__cluster.u32(remote, local, T.cast(lane, "uint32"))
-                    T.ptx.st.shared__cluster.b32(remote, totals[i])
+                    own = T.meta_var(self.partials.ptr_to([phase, i, at]))
+                    T.ptx.st.shared__cluster.b32(memory.in_block(lane, own), totals[i])
             T.cuda.warp_sync()
-            T.ptx.barrier.cluster.arrive.aligned()
-            T.ptx.barrier.cluster.wait.aligned()
+            barriers.cluster_arrive()
+            barriers.cluster_wait()

@@ -1,57 +1,104 @@
-"""A tile's scales and bias, fetched before its main loop and applied after it."""
+"""An `Epilogue` in a thread's registers: loading its operands, and finishing accumulators.
 
-from typing import Any
+Values travel as the bits of a uint32, so that nothing waits for a load until a step needs it.
+"""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer
 
-from tuner.schedules.cuda.ptx import arithmetic, wgmma
-from tuner.schedules.cuda.ptx.memory import Operands
+from tuner.ops.core.epilogue import Epilogue, Per, Step
+from tuner.ops.tir.expressions import as_float
+from tuner.schedules.cuda.ptx import arithmetic, memory
+
+Loaded = Mapping[str, Sequence[Expr]]  # each operand's values for some neighbouring accumulators
 
 
-@T.meta_class
-class TileVectors:
-    """Each lane keeps the values for its own rows of sums; the warp shares the columns'."""
+@dataclass(frozen=True)
+class ThreadEpilogue:
+    """Accumulators of integers lie in uint32 registers. All are multiplied by `scale` first."""
 
-    def __init__(self, io: Operands, acc: Any, transposed: bool, lane: Any) -> None:
-        self.io, self.spec, self.lane, self.transposed = io, io.spec, lane, transposed
-        self.out_bytes = io.traits.out_bytes
-        of_x = ["x_scale"] * io.spec.scales_result("x")
-        of_w = ["w_scale"] * io.spec.scales_result("w") + ["bias"] * io.spec.bias
-        self.by_row, self.by_column = (of_w, of_x) if transposed else (of_x, of_w)
-        self.rows = T.alloc_local((2, int(acc.shape[0]) * 2), "uint32")
-        self.columns = T.alloc_local((2, -(-int(acc.shape[1]) // 16)), "uint32")
+    epilogue: Epilogue
+    operands: Mapping[str, Buffer]
+    scale: float = 1
 
-    def fetch(self, row: Any, column: Any, warp: Any) -> None:
-        """For the warpgroup whose part of y starts there."""
-        row, column = (column, row) if self.transposed else (row, column)
-        for at, name in enumerate(self.by_row):
-            with T.unroll(self.rows.shape[1]) as i:
-                own = row + i // 2 * wgmma.ROWS + warp % 4 * 16 + i % 2 * 8 + self.lane // 4
-                arithmetic.fetch(self.rows[at, i], getattr(self.io, name), own)
-        for at, name in enumerate(self.by_column):
-            with T.unroll(self.columns.shape[1]) as i:
-                arithmetic.fetch(
-                    self.columns[at, i], getattr(self.io, name), column + i * 32 + self.lane
-                )
+    def count(self, step: Step, columns: int) -> int:
+        """How many of an operand's values so many neighbouring accumulators need."""
+        return 1 if step.per == Per.ROW else int(self.epilogue.narrowed(columns, step))
 
-    @T.inline
-    def apply(self, words: Any, acc: Any, mma_tile: Any, g: Any) -> None:
-        """Finish the lane's four sums of one group of eight columns."""
-        gathered = T.alloc_local((2,), "uint32")
-        for j in T.unroll(2):
-            holder = T.meta_var(T.cast(g % 4 * 8 + self.lane % 4 * 2 + j, "uint32"))
-            for at in T.unroll(len(self.by_column)):
-                spread = T.meta_var(self.columns[at, g // 4])
-                T.ptx.shfl_sync.idx.b32(
-                    gathered[at], spread, holder, T.uint32(31), T.uint32(2**32 - 1)
-                )
-            for i in T.unroll(2):
-                total = T.meta_var(acc[mma_tile, 4 * g + 2 * i + j])
-                arithmetic.finish(
-                    words[2 * i + j], self.spec, total, *self._values(gathered, 2 * mma_tile + i)
-                )
+    def index(self, step: Step, at: Expr) -> Expr:
+        """The place of a row's value in its vector, or of the first for a column's span."""
+        span = self.epilogue.span
+        return at if step.per == Per.ROW else self.epilogue.narrowed(at // span * span, step)
 
-    def _values(self, gathered: Any, row: Any) -> list[Any]:
-        found = {name: self.rows[at, row] for at, name in enumerate(self.by_row)}
-        found |= {name: gathered[at] for at, name in enumerate(self.by_column)}
-        return [found.get(name) for name in ("x_scale", "w_scale", "bias")]
+    def fetch(self, step: Step, index: Expr) -> Expr:
+        """Start loading one value of a vector.
+
+        An index past the end reads the last: that is all a per-tensor scale has, and results past
+        the edge are never stored.
+        """
+        vector = self.operands[step.name]
+        last = vector.ptr_to([T.min(index, vector.shape[0] - 1)])
+        return memory.load_values(last, 1, step.dtype)[0]
+
+    def fetch_columns(self, column: Expr, columns: int) -> dict[str, list[Expr]]:
+        """Start loading what so many accumulators of any row need, from this column's span on."""
+        return {
+            step.name: [self.fetch(step, self.index(step, column) + at) for at in range(count)]
+            for step in self.epilogue.operands(Per.COLUMN)
+            for count in [self.count(step, columns)]
+        }
+
+    def fetch_elements(self, row: Expr, column: Expr, columns: int) -> dict[str, list[Expr]]:
+        """Likewise for the operands that have a value for each element, in one load each."""
+        loaded = {}
+        for step in self.epilogue.operands(Per.ELEMENT):
+            matrix, count = self.operands[step.name], self.count(step, columns)
+            last_row, last = matrix.shape[0] - 1, matrix.shape[1] - count
+            at = T.min(row, last_row), T.min(self.index(step, column), last)
+            loaded[step.name] = memory.load_values(memory.address(matrix, *at), count, step.dtype)
+        return loaded
+
+    def finish(self, acc: Sequence[Expr], loaded: Loaded) -> list[Expr]:
+        """The 32-bit results of some neighbouring accumulators, which must be whole spans."""
+        span, words = self.epilogue.span, []
+        if self.epilogue.out_dtype == "int32":
+            return list(map(_moved, acc))
+        for first in range(0, len(acc), span):
+
+            def read(step: Step, at: int, first: int = first) -> Expr:
+                own = 0 if step.per == Per.ROW else self.epilogue.narrowed(first, step) + at
+                return arithmetic.to_float(loaded[step.name][own], step.dtype)
+
+            values = map(self._value, acc[first : first + span])
+            words += map(_as_word, self.epilogue.apply([*values], read, arithmetic.activate))
+        return words
+
+    def finish_own(self, acc: Sequence[Expr], loaded: Loaded, column: Expr) -> Expr:
+        """The result for one column of a span. If the span has one result, that is the one."""
+        words = self.finish(acc, loaded)
+        return T.Select(column % 2 == 0, *words) if len(words) > 1 else words[0]
+
+    def has_result(self, column: Expr) -> Expr:
+        """Whether the thread that has this column of accumulators is to store a result."""
+        return column % self.epilogue.span < self.epilogue.results
+
+    def _value(self, acc: Expr) -> Expr:
+        value = as_float(T.reinterpret("int32", acc)) if acc.ty.dtype == "uint32" else acc
+        return value if self.scale == 1 else value * T.float32(self.scale)
+
+
+def _moved(bits: Expr) -> Expr:
+    word = T.alloc_local((1,), "uint32")
+    T.evaluate(T.ptx.mov.b32(word[0], bits))
+    return word[0]
+
+
+def _as_word(value: Expr) -> Expr:
+    """Seeing only its bits used, NVVM would copy an accumulator while wgmma is writing it."""
+    (kept,) = arithmetic.in_registers([value], "float32")
+    T.evaluate(T.ptx.mov.f32(kept, kept))
+    return _moved(T.reinterpret("uint32", kept))

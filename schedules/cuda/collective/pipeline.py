@@ -1,36 +1,37 @@
-"""The ring of shared-memory stages between a producer thread and the consumer warps."""
+"""Pipelines: stages of shared memory that copies fill while warps work on earlier ones."""
 
 from typing import Any
 
+from tvm.backend.cuda.lang.alloc_pool import SMEMPool
+from tvm.ir import Expr
 from tvm.script import tirx as T
 
-from tuner.schedules.cuda.sm90.gemm.base import MainloopTraits
-
-_SCALE_ARRIVALS = 32  # the lanes that copy a stage's block scales
-_TURNS = 4  # the first of two named barriers
-
-
-@T.inline
-def wait(barrier: Any, phase: Any) -> None:
-    """TVM's own wait lets the thread sleep, which wakes it later."""
-    done: T.uint32 = 0
-    while done == 0:
-        T.ptx.mbarrier.try_wait.parity.shared.b64(done, barrier, T.cast(phase, "uint32"))
+from tuner.schedules.cuda.ptx import barriers, memory
 
 
 @T.meta_class
 class Pipeline:
-    """A `full` and an `empty` barrier for each stage, and this thread's position among them."""
+    """Between one producer thread and the consumer warps of a cluster.
+
+    Each stage has a `full` and an `empty` barrier. `stage` and `phase` are this thread's pipeline
+    state. `lanes_read` says that consumers read stages themselves, and not only through wgmma.
+    `more_producers` threads arrive at each full barrier besides the producer.
+    """
 
     def __init__(
-        self, pool: Any, stages: int, traits: MainloopTraits, consumer_warps: int, cluster: int = 1
+        self,
+        pool: SMEMPool,
+        stages: int,
+        consumer_warps: int,
+        cluster: int = 1,
+        lanes_read: bool = False,
+        more_producers: int = 0,
     ) -> None:
-        self.stages, self.cluster = stages, cluster
-        self.lanes_read = traits.blocked or traits.dequantizes  # a stage, and not only wgmma
+        self.stages, self.cluster, self.lanes_read = stages, cluster, lanes_read
         # A wgmma is a whole warpgroup's, so its four warps can divide the peers between them.
-        self.team = 1 if self.lanes_read or cluster == 1 else 4
-        self.fills = 1 + _SCALE_ARRIVALS * traits.blocked
-        self.releases = consumer_warps * cluster // self.team
+        self.sharing_warps = 1 if lanes_read or cluster == 1 else 4
+        self.fills = 1 + more_producers
+        self.releases = consumer_warps * cluster // self.sharing_warps
         self.full = pool.alloc((stages,), "uint64", align=8)
         self.empty = pool.alloc((stages,), "uint64", align=8)
         self.stage = T.local_scalar("int32")
@@ -41,9 +42,9 @@ class Pipeline:
         """Called by every thread of the cluster; `leader` is true in one thread of each block."""
         if leader:
             for s in T.unroll(self.stages):
-                T.ptx.mbarrier.init.shared.b64(self.full.ptr_to([s]), T.uint32(self.fills))
-                T.ptx.mbarrier.init.shared.b64(self.empty.ptr_to([s]), T.uint32(self.releases))
-            T.ptx.fence.mbarrier_init.release.cluster()
+                barriers.init(self.full.ptr_to([s]), self.fills)
+                barriers.init(self.empty.ptr_to([s]), self.releases)
+            barriers.publish_inits()
         if self.cluster > 1:
             T.cuda.cluster_sync()
         else:
@@ -70,14 +71,14 @@ class Pipeline:
 
     @T.inline
     def wait_empty(self) -> None:
-        # On the first lap this waits for parity 1 of a fresh barrier, which returns at once.
-        wait(self.empty.ptr_to([self.stage]), self.phase ^ 1)
+        # On the first pass this waits for parity 1 of a fresh barrier, which returns at once.
+        barriers.wait(self.empty.ptr_to([self.stage]), self.phase ^ 1)
 
     @T.inline
     def acquire(self, nbytes: int) -> None:
         """Producer: wait until the stage is free, and announce the bytes that will fill it."""
         self.wait_empty()
-        T.ptx.mbarrier.arrive.expect_tx.shared.b64(self.barrier(), T.uint32(nbytes))
+        barriers.expect_bytes(self.barrier(), nbytes)
 
     @T.inline
     def drain(self) -> None:
@@ -89,45 +90,46 @@ class Pipeline:
 
     @T.inline
     def wait_full(self) -> None:
-        wait(self.barrier(), self.phase)
+        barriers.wait(self.barrier(), self.phase)
 
     @T.inline
     def release(self, stage: Any, thread: Any) -> None:
         """Consumer warp: tell the cluster's producers that it has done with a stage."""
         if self.lanes_read:
             T.cuda.warp_sync()
-        peer = T.meta_var(thread % 32 * self.team + thread // 32 % self.team)
+        peer = T.meta_var(thread % 32 * self.sharing_warps + thread // 32 % self.sharing_warps)
         if self.cluster == 1:
             T.ptx.mbarrier.arrive.shared.b64(self.empty.ptr_to([stage]), pred=peer == 0)
         else:
             if peer < self.cluster:
-                remote = T.local_scalar("uint32")
-                local: T.let = T.cuda.cvta_generic_to_shared(self.empty.ptr_to([stage]))
-                T.ptx.mapa.shared__cluster.u32(remote, local, T.cast(peer, "uint32"))
+                remote = T.meta_var(memory.in_block(peer, self.empty.ptr_to([stage])))
                 T.ptx.mbarrier.arrive.shared__cluster.b64(remote)
 
 
-class OrderedBarrier:
-    """Makes two warpgroups start their batches in turn, if it is `needed`.
+@T.meta_class
+class WarpPipeline:
+    """Each warp fills stages of its own and then reads them, so it needs no `empty` barriers."""
 
-    Left alone they fall into step, and then both add up their sums while neither multiplies.
-    """
-
-    def __init__(self, needed: bool) -> None:
-        self.needed = needed
-
-    @T.inline
-    def start(self, second: Any) -> None:
-        if self.needed:
-            if second:
-                T.ptx.bar.arrive(T.uint32(_TURNS), T.uint32(256))
+    def __init__(self, pool: SMEMPool, warps: int, stages: int, warp: Expr) -> None:
+        self.stages, self.warp = stages, warp
+        self.full = pool.alloc((warps, stages), "uint64", align=8)
 
     @T.inline
-    def take(self, thread: Any) -> None:
-        if self.needed:
-            T.ptx.bar.sync(T.cast(_TURNS + thread // 128, "uint32"), T.uint32(256))
+    def initialise(self, lane: Expr) -> None:
+        """Called by every thread of the block."""
+        if lane == 0:
+            for s in T.unroll(self.stages):
+                barriers.init(self.barrier(s), 1)
+            barriers.publish_inits()
+        T.cuda.cta_sync()
 
-    @T.inline
-    def give(self, thread: Any) -> None:
-        if self.needed:
-            T.ptx.bar.arrive(T.cast(_TURNS + 1 - thread // 128, "uint32"), T.uint32(256))
+    def barrier(self, stage: Expr) -> Expr:
+        return self.full.ptr_to([self.warp, stage])
+
+    def wait_full(self, stage: Expr, iteration: Expr) -> None:
+        barriers.wait(self.barrier(stage), T.truncdiv(iteration, self.stages) & 1)
+
+    def release(self) -> None:
+        """Every lane calls this before one refills the stage, or the copy may overtake a load."""
+        memory.fence_async_proxy()
+        T.evaluate(T.cuda.warp_sync())

@@ -1,81 +1,122 @@
-"""Which tiles of the output a persistent block computes, and in what order."""
+"""Tile schedulers say which tiles of an m x n result a persistent block computes, and when."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
 
+from tvm.ir import Expr
 from tvm.script import tirx as T
 
 from tuner.schedules.cuda.ptx.tma import Multicast
-from tuner.schedules.cuda.sm90.gemm.persistent.config import HopperGemmConfig
 
 
-@dataclass(frozen=True)
+@T.meta_class
 class TileScheduler:
-    """Clusters take every `workers`-th cluster tile, walking `group` rows column by column.
+    """Each of `workers` clusters takes every so-manyth of the `tiles`.
 
-    A block's rank in its cluster is `rank_m + cluster_m * rank_n`.
+    The raster swizzle goes down `swizzle` rows of clusters before it moves to the next column, so
+    that tiles in flight together share their operands in L2. A block's rank in its cluster is
+    `rank_m + cluster_m * rank_n`. The device holds `slots` clusters at once.
     """
 
-    m: Any
-    n: Any
-    config: HopperGemmConfig
-    slots: int  # clusters that the device holds at once
+    def __init__(
+        self, shape: tuple[Expr, Expr], tile: tuple[int, int], cluster: tuple[int, int],
+        swizzle: int, slots: int,
+    ) -> None:  # fmt: skip
+        (self.tile_m, self.tile_n), (self.cluster_m, self.cluster_n) = tile, cluster
+        self.swizzle, self.slots = swizzle, slots
+        self.rows = T.truncdiv(shape[0] - 1, self.tile_m * self.cluster_m) + 1
+        self.columns = T.truncdiv(shape[1] - 1, self.tile_n * self.cluster_n) + 1
+        self.tiles = self.rows * self.columns
+        self.workers = T.min(self.tiles, slots)
 
-    @property
-    def rows(self) -> Any:
-        return T.truncdiv(self.m - 1, self.config.tile_m * self.config.cluster_m) + 1
-
-    @property
-    def columns(self) -> Any:
-        return T.truncdiv(self.n - 1, self.config.tile_n * self.config.cluster_n) + 1
-
-    @property
-    def tiles(self) -> Any:
-        return self.rows * self.columns
-
-    @property
-    def workers(self) -> Any:
-        """Clusters in the grid."""
-        return T.min(self.tiles, self.slots)
-
-    def x_multicast(self, rank: Any) -> Multicast:
+    def row_multicast(self, rank: Expr) -> Multicast:
         """Between the blocks whose tiles have the same rows as this one's."""
-        down, across = self.config.cluster_m, self.config.cluster_n
+        down, across = self.cluster_m, self.cluster_n
         mask = sum(1 << j * down for j in range(across)) << rank % down
         return Multicast(across, rank // down, mask) if across > 1 else Multicast()
 
-    def w_multicast(self, rank: Any) -> Multicast:
-        down = self.config.cluster_m
+    def column_multicast(self, rank: Expr) -> Multicast:
+        """Between the blocks whose tiles have the same columns."""
+        down = self.cluster_m
         mask = ((1 << down) - 1) << rank // down * down
         return Multicast(down, rank % down, mask) if down > 1 else Multicast()
 
 
 @T.meta_class
 class WorkTile:
-    """A thread's way through its block's tiles. It avoids divisions, in which tensor cores idle."""
+    """The `row` and `column` at which a block's tile starts. It only ever moves to later tiles."""
 
-    def __init__(self, grid: TileScheduler, rank: Any) -> None:
+    def __init__(self, grid: TileScheduler, rank: Expr) -> None:
         self.grid, self.rank = grid, rank
         self.band, self.row, self.column = (T.local_scalar("int32") for _ in range(3))
         self._start()
 
     @T.inline
     def _start(self) -> None:
-        self.band = 0
+        self.band = 0  # of the swizzle's rows
+
+    def seek(self, tile: Expr) -> None:
+        self._place(tile, self.grid.rows)
 
     @T.inline
-    def seek(self, tile: Any) -> None:
-        """Set `row` and `column` to the first of the block's part of this tile, or a later one."""
-        grid, config = T.meta_var((self.grid, self.grid.config))
-        while tile - self.band * config.group * grid.columns >= config.group * grid.columns:
+    def _place(self, tile: Expr, rows: Expr) -> None:
+        """It avoids divisions, in which the tensor cores would idle."""
+        grid, swizzle = T.meta_var((self.grid, self.grid.swizzle))
+        while tile - self.band * swizzle * grid.columns >= swizzle * grid.columns:
             self.band = self.band + 1
-        index: T.int32 = tile - self.band * config.group * grid.columns
-        height: T.int32 = T.min(grid.rows - self.band * config.group, config.group)
-        across: T.int32 = index // config.group
-        if height < config.group:
+        index: T.int32 = tile - self.band * swizzle * grid.columns
+        height: T.int32 = T.min(rows - self.band * swizzle, swizzle)
+        across: T.int32 = index // swizzle
+        if height < swizzle:
             across = T.truncdiv(index, height)
-        down: T.int32 = self.band * config.group + index - across * height
+        down: T.int32 = self.band * swizzle + index - across * height
         if self.band % 2 == 1:  # turn back, to the columns that are still in L2
             across = grid.columns - 1 - across
-        self.row = (down * config.cluster_m + self.rank % config.cluster_m) * config.tile_m
-        self.column = (across * config.cluster_n + self.rank // config.cluster_m) * config.tile_n
+        self.row = (down * grid.cluster_m + self.rank % grid.cluster_m) * grid.tile_m
+        self.column = (across * grid.cluster_n + self.rank // grid.cluster_m) * grid.tile_n
+
+
+@T.meta_class
+class GroupedWorkTile(WorkTile):
+    """For rows that come in `groups`, each tiled by itself. `end_of(group)` is read on the device.
+
+    The host cannot count the `tiles`, so it launches `slots` clusters. A tile's rows from `end` on
+    belong to later groups, and must not be stored.
+    """
+
+    def __init__(
+        self, grid: TileScheduler, rank: Expr, groups: Expr, end_of: Callable[[Expr], Expr]
+    ) -> None:
+        self.groups, self.end_of = groups, end_of
+        self.tiles, self.tiles_before, self.group = (T.local_scalar("int32") for _ in range(3))
+        self.start, self.end = (T.local_scalar("int32") for _ in range(2))
+        super().__init__(grid, rank)
+
+    def _rows(self) -> Expr:
+        """Rows of clusters in the current group, which may be empty."""
+        span = self.grid.tile_m * self.grid.cluster_m
+        return T.truncdiv(self.end - self.start + span - 1, span)
+
+    @T.inline
+    def _enter(self, group: Expr, start: Expr) -> None:
+        self.band = 0
+        self.group = group
+        self.start = start
+        self.end = self.end_of(self.group)
+
+    @T.inline
+    def _start(self) -> None:
+        self.tiles = 0
+        self.end = 0
+        for group in T.serial(self.groups, unroll=False):
+            self._enter(group, self.end)
+            self.tiles = self.tiles + self._rows() * self.grid.columns
+        self.tiles_before = 0
+        self._enter(0, 0)
+
+    @T.inline
+    def seek(self, tile: Expr) -> None:
+        while tile - self.tiles_before >= self._rows() * self.grid.columns:
+            self.tiles_before = self.tiles_before + self._rows() * self.grid.columns
+            self._enter(self.group + 1, self.end)
+        self._place(tile - self.tiles_before, self._rows())
+        self.row = self.row + self.start

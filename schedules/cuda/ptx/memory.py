@@ -1,28 +1,16 @@
-"""The arguments of a Hopper kernel. Sizes and strides are run-time values."""
+"""Addresses in global and shared memory, and loads and stores of a few values."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import tirx
+import tvm_ffi
+from tvm.ir import Expr
 from tvm.script import tirx as T
-from tvm.script.ir_builder import IRBuilder
+from tvm.tirx import Buffer
 
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.gemm.options import GemmSpec
-from tuner.ops.weights.sparse.format import block_of
-from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
-from tuner.schedules.cuda.sm90.gemm.base import pipeline_for
-
-
-def size(name: str) -> tirx.Var:
-    return tirx.Var(name, "int32")
-
-
-def argument(
-    name: str, handle: Any, shape: Any, dtype: str, strides: Any = None, align: int = TMA_ALIGNMENT
-) -> Any:
-    kind = DTYPES[dtype].kernel_name
-    return IRBuilder.name(name, T.match_buffer(handle, shape, kind, strides=strides, align=align))
+from tuner.schedules.cuda.ptx.arithmetic import round_pair
 
 
 @dataclass(frozen=True)
@@ -33,6 +21,12 @@ class View:
     shape: tuple[Any, Any]
     dtype: Any
     strides = None
+
+    @classmethod
+    def of_words(cls, scratch: Buffer, skipped: Expr, width: Expr) -> "View":
+        """Rows of 32-bit words in a kernel's scratch, after so many words."""
+        start = T.reinterpret("int64", scratch.data) + 4 * T.cast(skipped, "int64")
+        return cls(T.reinterpret("handle", start), (None, width), tvm_ffi.dtype("float32"))
 
 
 def strides_of(matrix: Any) -> Any:
@@ -54,38 +48,41 @@ def evict_first() -> Any:
     return policy[0]
 
 
-class Operands:
-    """Every operand that a GEMM can have; `Operator.signed` drops those that a workload lacks."""
+def in_block(rank: Expr, shared: Expr) -> Expr:
+    """The address of the same place in the shared memory of another block of the cluster."""
+    remote, local = T.alloc_local((1,), "uint32"), T.cuda.cvta_generic_to_shared(shared)
+    T.evaluate(T.ptx.mapa.shared__cluster.u32(remote[0], local, T.cast(rank, "uint32")))
+    return remote[0]
 
-    def __init__(self, spec: GemmSpec) -> None:
-        self.spec, self.pipeline = spec, pipeline_for(spec)
-        self.m, self.n, self.stored_k = map(size, "mnk")  # K in torch's elements: pairs, for fp4
-        self.stride = self.pipeline.loaded_bytes // DTYPES[spec.x_dtype].itemsize  # of a step of x
-        self.steps = T.truncdiv(self.stored_k + self.stride - 1, self.stride)
-        self.extras: tuple[str, ...] = ()  # the kernel's parameters beyond the operator's
-        if spec.sparse:
-            self.steps, self.extras = size("steps"), ("scratch", "windows")
 
-    def match(
-        self, x: Any, w: Any, bias: Any, x_scale: Any, w_scale: Any, y: Any, scratch: Any = None
-    ) -> None:
-        """Bind the kernel's handles."""
-        spec, m, n, k = self.spec, self.m, self.n, self.stored_k
-        self.x = argument("x", x, (m, k), spec.x_dtype, (size("x_stride"), 1))
-        if spec.sparse:
-            shape = (size("blocks"), self.steps, block_of(spec.x_dtype).nbytes)
-            self.w = argument("w", w, shape, "int8")
-            whole = argument("scratch", scratch, (tirx.Var("scratch_bytes", "int64"),), "int8")
-            self.lifted = View(whole.data, (m, self.steps * self.stride), self.x.dtype)
-        else:
-            self.w = argument("w", w, (n, k), spec.x_dtype, (size("w_stride"), 1))
-        self.bias = argument("bias", bias, (n,), spec.bias_dtype)
-        self.x_scale = self._scales("x_scale", x_scale)
-        self.w_scale = self._scales("w_scale", w_scale)
-        self.y = argument("y", y, (m, n), spec.out_dtype)
+def fence_async_proxy() -> None:
+    """Order this thread's accesses to shared memory before those of TMA and wgmma."""
+    T.evaluate(T.ptx.fence.proxy.async_.shared__cta())
 
-    def _scales(self, name: str, handle: Any) -> Any:
-        blocked = self.spec.blocked
-        shape = [size(f"{name}_size{axis}") for axis in range(1 + blocked)]
-        strides = [size(f"{name}_stride{axis}") for axis in range(2)] if blocked else None
-        return argument(name, handle, shape, "fp32", strides, align=4)
+
+def _access(count: int, dtype: str) -> tuple[str, int]:
+    """The type in the name of an instruction that moves so many values, and its registers."""
+    bits = count * DTYPES[dtype].bits
+    return (f"v{bits // 32}.b32", bits // 32) if bits > 32 else (f"b{bits}", 1)
+
+
+def load_values(source: Expr, count: int, dtype: str) -> list[Expr]:
+    """Start loading up to four neighbouring floats, each into the low bits of a uint32.
+
+    This is PTX, since the compiler may move a plain load above the wait for the previous kernel.
+    """
+    kind, size = _access(count, dtype)
+    words, per_word = T.alloc_local((size,), "uint32"), 32 // DTYPES[dtype].bits
+    T.evaluate(T.ptx[f"ld.global.{kind}"](*(words[at] for at in range(size)), source))
+    return [words[at // per_word] >> T.uint32(at % per_word * 16) for at in range(count)]
+
+
+def store_values(to: Expr, words: Sequence[Expr], dtype: str, space: str = "global") -> None:
+    """Round the 32-bit values in up to four uint32 to `dtype`, and store them side by side."""
+    kind, size = _access(len(words), dtype)
+    if DTYPES[dtype].bits == 16:
+        packed = T.alloc_local((size,), "uint32")
+        for at in range(size):
+            round_pair(packed[at], words[2 * at], words[min(2 * at + 1, len(words) - 1)], dtype)
+        words = [packed[at] for at in range(size)]
+    T.evaluate(T.ptx[f"st.{space}.{kind}"](to, *words))

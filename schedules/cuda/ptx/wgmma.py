@@ -76,8 +76,3 @@ def commit() -> None:
 def wait(pending: int) -> None:
     """Wait until all but the last `pending` committed batches are done."""
     T.ptx.wgmma.wait_group.sync.aligned(pending)
-
-
-def position(index: Any, lane: Any) -> tuple[Any, Any]:
-    """The row, among its warp's 16, and the column of a lane's sum number `index`."""
-    return lane // 4 + index // 2 % 2 * 8, index // 4 * 8 + lane % 4 * 2 + index % 2

@@ -3,29 +3,24 @@
 import operator
 from typing import Any
 
-import tvm_ffi
 from tvm.script import tirx as T
 
-from tuner.schedules.cuda.collective.block_reduce import ALL_LANES, warp_reduce
-from tuner.schedules.cuda.ptx import arithmetic, pdl, vectors
+from tuner.schedules.cuda.ptx import arithmetic, pdl, shuffles, vectors
 from tuner.schedules.cuda.ptx.memory import View, address
+from tuner.schedules.cuda.ptx.shuffles import warp_reduce
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
-from tuner.schedules.cuda.sm90.attention.softmax import Softmax, power_of_two, rate_of
+from tuner.schedules.cuda.sm90.attention.softmax import Softmax, rate_of
 
 _THREADS = 128  # in a block that merges
 _PARTS = 4  # that one thread merges, at most
 
 
-def scratch_view(io: Problem, width: int, skipped: Any = 0) -> View:
-    """Of fp32 rows, after so many words."""
-    start = T.reinterpret("int64", io.scratch.data) + 4 * T.cast(skipped, "int64")
-    return View(T.reinterpret("handle", start), (None, width), tvm_ffi.dtype("float32"))
-
-
 def _parts(io: Problem) -> tuple[View, View]:
     """For each row of the result and each split: its sums; and its largest score and its total."""
     count = io.batch * io.head_count * io.queries * io.config.splits
-    return scratch_view(io, io.heads.dim), scratch_view(io, 2, count * io.heads.dim)
+    return View.of_words(io.scratch, 0, io.heads.dim), View.of_words(
+        io.scratch, count * io.heads.dim, 2
+    )
 
 
 def _row_address(io: Problem, *place: Any) -> Any:
@@ -53,7 +48,7 @@ def _write_row(io: Problem, softmax: Softmax, acc: Any, half: Any, row: Any, ins
             values = T.meta_var([acc[0, 8 * at + 4 * i + 2 * half + j] * inverse for j in range(2)])
             arithmetic.round_pair(pairs[i], *[T.reinterpret("uint32", v) for v in values], io.dtype)
         spare = T.meta_var(T.Select(odd, pairs[0], pairs[1]))
-        T.ptx.shfl_sync.bfly.b32(other[0], spare, T.uint32(1), T.uint32(31), T.uint32(ALL_LANES))
+        shuffles.butterfly(other[0], spare, 1)
         T.ptx["st.global.v2.b32"](
             T.reinterpret("handle", start + T.cast(32 * at, "int64")),
             T.Select(odd, other[0], pairs[0]), T.Select(odd, pairs[1], other[0]),
@@ -119,7 +114,7 @@ def combine(io: Problem, scale: Any) -> None:
         for j in T.unroll(9):  # the last is the total
             acc[j] = T.float32(0)
         for i in T.unroll(count):
-            factor: T.float32 = power_of_two((states[i, 0] - largest[0]) * rate_of(scale))
+            factor: T.float32 = arithmetic.exp2((states[i, 0] - largest[0]) * rate_of(scale))
             acc[8] += T.Select(
                 i * row_lanes + thread % row_lanes < splits, factor * states[i, 1], 0.0
             )

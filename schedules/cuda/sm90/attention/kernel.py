@@ -6,16 +6,16 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tuner.ops import Workload
+from tuner.schedules.cuda.collective.ordered_barrier import OrderedBarrier
 from tuner.schedules.cuda.ptx import pdl, tma, wgmma
-from tuner.schedules.cuda.ptx.memory import address, evict_first
+from tuner.schedules.cuda.ptx.memory import View, address, evict_first
+from tuner.schedules.cuda.signature import entry
 from tuner.schedules.cuda.sm90.attention import epilogue
 from tuner.schedules.cuda.sm90.attention.config import REGISTERS, STRIP, HopperAttentionConfig
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 from tuner.schedules.cuda.sm90.attention.softmax import Softmax
-from tuner.schedules.cuda.sm90.attention.tiles import Tiles, encode
+from tuner.schedules.cuda.sm90.attention.tiles import Tiles, describe
 from tuner.schedules.device import Device
-
-_TURNS = 1  # the first of three named barriers
 
 
 def trace(
@@ -23,6 +23,7 @@ def trace(
 ) -> tirx.PrimFunc:
     io, consumers = Problem(config, workload, device.units), config.consumers
     acc_count, quads = io.heads.strips * STRIP // 2, config.tile_keys // 8
+    order = OrderedBarrier(consumers, config.take_turns)
 
     @T.inline
     def produce(tiles: Tiles, maps: Any, block: Any) -> None:
@@ -43,23 +44,12 @@ def trace(
             pdl.launch_dependents()
 
     @T.inline
-    def take_turn(thread: Any) -> None:
-        if config.take_turns:
-            T.ptx.bar.sync(T.cast(_TURNS + thread // 128, "uint32"), T.uint32(256))
-
-    @T.inline
-    def give_turn(thread: Any) -> None:
-        if config.take_turns:
-            following = T.meta_var((thread // 128 + 1) % consumers)
-            T.ptx.bar.arrive(T.cast(_TURNS + following, "uint32"), T.uint32(256))
-
-    @T.inline
     def compute_scores(tiles: Tiles, softmax: Softmax, thread: Any) -> None:
         """A tile's scores, with nothing else in flight."""
         tiles.pipeline.wait_full()
-        take_turn(thread)
+        order.wait(thread)
         tiles.multiply_qk(softmax.scores, thread // 128)
-        give_turn(thread)
+        order.arrive(thread)
         wgmma.wait(0)
         tiles.pipeline.release(tiles.pipeline.stage, thread)
         tiles.pipeline.advance()
@@ -91,12 +81,12 @@ def trace(
         for step in T.serial(1, task.steps, unroll=False):
             k_stage: T.int32 = pipeline.stage
             pipeline.wait_full()
-            take_turn(thread)
+            order.wait(thread)
             tiles.multiply_qk(softmax.scores, thread // 128)
             pipeline.advance()
             pipeline.wait_full()
             tiles.multiply_pv(acc, softmax.weights)
-            give_turn(thread)
+            order.arrive(thread)
             wgmma.wait(1)
             pipeline.release(k_stage, thread)
             softmax.update(task.key(step))
@@ -113,7 +103,7 @@ def trace(
     def stored(softmax: Softmax, block: Any, step: Any, quad: Any) -> tuple[Any, list[Any]]:
         """Four of a thread's scores, and their place in scratch. No other thread reads them."""
         tile = block * (T.truncdiv(io.keys - 1, config.tile_keys) + 1) + step
-        view = epilogue.scratch_view(io, 4 * 128 * consumers)
+        view = View.of_words(io.scratch, 0, 4 * 128 * consumers)
         four = [softmax.scores[0, 4 * quad + i] for i in range(4)]
         return address(view, tile * quads + quad, 4 * softmax.thread), four
 
@@ -143,8 +133,7 @@ def trace(
         task = Task(io)
         softmax = Softmax(io, scale, thread)
         acc = T.alloc_local((1, acc_count), "float32")
-        if thread // 128 == consumers - 1:
-            give_turn(thread)
+        order.start(thread // 128 == consumers - 1)
         for iteration in T.serial(io.rounds(block), unroll=False):
             task.seek(block, iteration)
             softmax.start(task)
@@ -186,16 +175,10 @@ def trace(
 
     @T.prim_func
     def main(scale: T.float32) -> None:
-        io.match(q_, k_, v_, kv_starts_, kv_lens_, out_, scratch_)
-        q_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
-        k_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
-        v_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
-        encode(q_map, io.q, io.heads.packed, io.tile_queries)
-        encode(k_map, io.k, 1, config.tile_keys)
-        encode(v_map, io.v, 1, config.tile_keys)
-        attend((q_map, k_map, v_map), scale)
+        io.declare()
+        attend(describe(io), scale)
         if config.splits > 1:
             epilogue.combine(io, scale)
 
     extras = ["scratch"] * (full_row or config.splits > 1)
-    return pdl.entry(main, workload, config.early_start, extras)
+    return entry(main, workload, config.early_start, extras)

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from tvm import tirx
+from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer
 
 from tuner.ops import Workload
 from tuner.ops.attention.mask import Mask
-from tuner.schedules.cuda.ptx.memory import argument, size
+from tuner.schedules.cuda.signature import argument, scratch_argument, size
 from tuner.schedules.cuda.sm90.attention.config import Heads, HopperAttentionConfig
 
 
@@ -26,20 +27,18 @@ class Problem:
         self.tasks = self.batch * self.packed_groups * self.tiles * config.splits
         self.blocks = T.min(self.tasks, sms)
 
-    def match(self, *handles: Any) -> None:
-        q, k, v, kv_starts, kv_lens, out, scratch = handles
+    def declare(self) -> None:
+        """Add the parameters to the function that is being traced."""
         rows, cache = (self.head_count, self.queries), (size("kv_heads"), self.keys)
-        self.q, self.k = self._strided("q", q, rows), self._strided("k", k, cache)
-        self.v, self.out = self._strided("v", v, cache), self._strided("out", out, rows)
-        self.bounds = {
-            name: argument(name, handle, (self.batch,), "int32", align=4)
-            for name, handle in (("kv_starts", kv_starts), ("kv_lens", kv_lens))
-        }
-        self.scratch = argument("scratch", scratch, (tirx.Var("scratch_bytes", "int64"),), "int8")
+        self.q, self.k = self._strided("q", rows), self._strided("k", cache)
+        self.v, self.out = self._strided("v", cache), self._strided("out", rows)
+        names = "kv_starts", "kv_lens"
+        self.bounds = {name: argument(name, (self.batch,), "int32", align=4) for name in names}
+        self.scratch = scratch_argument()
 
-    def _strided(self, name: str, handle: Any, sizes: tuple[Any, Any]) -> Any:
+    def _strided(self, name: str, sizes: tuple[Expr, Expr]) -> Buffer:
         strides = [*(size(f"{name}_stride{axis}") for axis in range(3)), 1]
-        return argument(name, handle, (self.batch, *sizes, self.heads.dim), self.dtype, strides)
+        return argument(name, (self.batch, *sizes, self.heads.dim), self.dtype, strides)
 
     def rounds(self, block: Any) -> Any:
         """The tasks of a block."""

@@ -5,19 +5,13 @@ from typing import Any
 
 from tvm.script import tirx as T
 
-from tuner.schedules.cuda.collective.block_reduce import warp_reduce
 from tuner.schedules.cuda.ptx import arithmetic
+from tuner.schedules.cuda.ptx.shuffles import warp_reduce
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 
 # `score * rate - largest * rate` is one instruction, but keeps the second product's rounding error.
 # Up to this exponent that is far below the weights' own.
 _MOST_FUSED = 1024
-
-
-def power_of_two(exponent: Any) -> Any:
-    power = T.alloc_local((1,), "float32")
-    T.evaluate(T.ptx.ex2.approx.ftz.f32(power[0], exponent))
-    return power[0]
 
 
 def rate_of(scale: Any) -> Any:
@@ -84,7 +78,7 @@ class Softmax:
             for half in T.unroll(2):
                 offsets[half] = T.float32(0)
         for s in T.unroll(self.count):
-            self.scores[0, s] = power_of_two(self.scores[0, s] * self.rate - offsets[s // 2 % 2])
+            self.scores[0, s] = arithmetic.exp2(self.scores[0, s] * self.rate - offsets[s // 2 % 2])
             self.totals[s // 2 % 2] += self.scores[0, s]
 
     @T.inline
@@ -96,7 +90,9 @@ class Softmax:
         self.raise_largest()
         self.agree()
         for half in T.unroll(2):
-            self.factors[half] = power_of_two((self.factors[half] - self.largest[half]) * self.rate)
+            self.factors[half] = arithmetic.exp2(
+                (self.factors[half] - self.largest[half]) * self.rate
+            )
             self.totals[half] *= self.factors[half]
         self.exponentiate()
 

@@ -7,36 +7,25 @@ and k along their rows. The second takes its weights from registers, and reads v
 from collections.abc import Sequence
 from typing import Any
 
+from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer
 
 from tuner.schedules.cuda.collective.pipeline import Pipeline
 from tuner.schedules.cuda.layouts import ROW_BYTES
-from tuner.schedules.cuda.ptx import tma, wgmma
+from tuner.schedules.cuda.ptx import barriers, memory, tma, wgmma
 from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES
 from tuner.schedules.cuda.sm90.attention.config import STRIP
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
-from tuner.schedules.cuda.sm90.gemm.base import MainloopTraits
-
-_PLAIN = MainloopTraits(ROW_BYTES, ROW_BYTES, False, False, False, False, False, 2)
-_LOAD = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-_CLEARED = 4  # the first of three named barriers
 
 
-def encode(tensor_map: Any, tensor: Any, heads: int, rows: int) -> None:
-    """On the host. In a box, the rows of one position's heads lie together."""
-    sizes = [tensor.shape[axis] for axis in (1, 2, 0)]
-    # The stride of a dimension of one is arbitrary in torch, but must still be legal here.
-    strides = [
-        T.Select(tensor.shape[axis] == 1, T.int64(16), T.cast(tensor.strides[axis], "int64") * 2)
-        for axis in (1, 2, 0)
-    ]
-    T.evaluate(
-        T.tensormap_encode_tiled(
-            tensor_map, tensor.data, tensor.shape[3], *sizes, *strides, STRIP, heads, rows, 1,
-            1, 1, 1, 1, descriptor_dtype=tensor.dtype, rank=4, swizzle=tma.SWIZZLES[ROW_BYTES],
-            l2_promotion=2,
-        )
-    )  # fmt: skip
+def describe(io: Problem) -> list[Expr]:
+    """On the host: descriptors of q, k and v. In a box, one position's heads lie together."""
+    descriptors, cache = [tma.new_descriptor() for _ in range(3)], (io.config.tile_keys, 1)
+    boxes = (io.tile_queries, io.heads.packed), cache, cache
+    for descriptor, tensor, box in zip(descriptors, (io.q, io.k, io.v), boxes, strict=True):
+        tma.encode(descriptor, tensor, (1, *box, STRIP), axes=(0, 2, 1, 3))
+    return descriptors
 
 
 @T.meta_class
@@ -51,28 +40,26 @@ class Tiles:
         self.kv = pool.alloc(
             (config.stages, self.strips, self.keys, ROW_BYTES), "uint8", align=1024
         )
-        self.q_pipeline = Pipeline(pool, q_stages, _PLAIN, 4 * config.consumers)
-        self.pipeline = Pipeline(pool, config.stages, _PLAIN, 4 * config.consumers)
+        self.q_pipeline = Pipeline(pool, q_stages, 4 * config.consumers)
+        self.pipeline = Pipeline(pool, config.stages, 4 * config.consumers)
 
     def _load(
-        self, pipeline: Pipeline, tiles: Any, rows: int, source: Sequence[Any], policy: Any
+        self, pipeline: Pipeline, tiles: Buffer, rows: int, source: Sequence[Expr], policy: Expr
     ) -> None:
-        """`source` is a descriptor, and a head, a position and a sequence."""
-        name, hints = (_LOAD, []) if policy is None else (f"{_LOAD}.L2::cache_hint", [policy])
+        """`source` is a descriptor, and a sequence, a position and a head."""
         pipeline.acquire(self.heads.tile_bytes(rows))
         for strip in range(self.strips):
-            box, described = tiles.ptr_to([pipeline.stage, strip, 0, 0]), T.address_of(source[0])
-            place = strip * STRIP, *source[1:]
-            T.evaluate(T.ptx[name](box, described, *place, pipeline.barrier(), *hints))
+            box, at = tiles.ptr_to([pipeline.stage, strip, 0, 0]), (*source[1:], strip * STRIP)
+            tma.load(box, source[0], at, pipeline.barrier(), policy=policy)
         pipeline.advance()
 
     def load_q(self, q_map: Any, task: Task) -> None:
         rows = self.io.tile_queries * self.heads.packed
-        self._load(self.q_pipeline, self.q, rows, (q_map, task.head, task.query, task.batch), None)
+        self._load(self.q_pipeline, self.q, rows, (q_map, task.batch, task.query, task.head), None)
 
     def load(self, tensor_map: Any, task: Task, step: Any, policy: Any) -> None:
         """A tile of k or of v."""
-        source = tensor_map, T.truncdiv(task.head, self.heads.group), task.key(step), task.batch
+        source = tensor_map, task.batch, task.key(step), T.truncdiv(task.head, self.heads.group)
         self._load(self.pipeline, self.kv, self.keys, source, policy)
 
     @T.inline
@@ -122,5 +109,5 @@ class Tiles:
                             self.kv.ptr_to([self.pipeline.stage, strip, row, thread % 8 * 16])
                         )
                         T.ptx["st.shared.v4.b32"](to, *[T.uint32(0)] * 4)
-                T.ptx.fence.proxy.async_.shared__cta()
-                T.ptx.bar.sync(T.cast(_CLEARED + thread // 128, "uint32"), T.uint32(128))
+                memory.fence_async_proxy()
+                barriers.sync(barriers.BarrierId.PADDING_CLEARED, 128, thread // 128)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import tvm_ffi
 from tvm import tirx
 from tvm.script import tirx as T
 
@@ -10,7 +9,8 @@ from tuner.ops import Workload
 from tuner.ops.cosine_topk.declaration import VACANT
 from tuner.ops.cosine_topk.tiling import Tiling
 from tuner.schedules.cuda.ptx import pdl
-from tuner.schedules.cuda.ptx.memory import View, address, argument, size
+from tuner.schedules.cuda.ptx.memory import View, address
+from tuner.schedules.cuda.signature import argument, entry, scratch_argument, size
 from tuner.schedules.cuda.sm90.cosine_topk.config import HopperCosineConfig
 from tuner.schedules.cuda.sm90.cosine_topk.scores import ROW_LANES, Scores
 from tuner.schedules.cuda.sm90.cosine_topk.warp_list import WarpList
@@ -164,28 +164,25 @@ def trace(
                     T.ptx["ld.global.b32"](best.ids[s], address(lists[1], query, best.ids[s]))
                 write(best, results, query, 0)
 
-    def view(scratch: Any, at: Any, width: Any) -> View:
-        """Of words; `address` needs no count of rows."""
-        start = T.reinterpret("int64", scratch.data) + 4 * at
-        return View(T.reinterpret("handle", start), (None, width), tvm_ffi.dtype("float32"))
-
     @T.prim_func
     def main() -> None:
         queries = argument("queries", (m, dim), workload.dtype)
         vectors = argument("vectors", (n, dim), workload.dtype)
         distances = argument("distances", (m, k), "fp32", align=4)
         ids = argument("ids", (m, k), "int32", align=4)
-        scratch = argument("scratch", (tirx.Var("scratch_bytes", "int64"),), "int8")
+        scratch = scratch_argument()
         fragments_at: T.let = layout.words
-        factors, fragments = T.meta_var((view(scratch, 0, 2), view(scratch, fragments_at, 128)))
+        factors, fragments = T.meta_var(
+            (View.of_words(scratch, 0, 2), View.of_words(scratch, fragments_at, 128))
+        )
         scores = Scores(config, workload.dtype, (queries, vectors), factors, fragments)
         in_parts = T.meta_var(
-            [view(scratch, at, parts * k) for at in (layout.distances_at, layout.ids_at)]
+            [View.of_words(scratch, at, parts * k) for at in (layout.distances_at, layout.ids_at)]
         )
         lists = T.meta_var(in_parts if parts > 1 else (distances, ids))
         measure(scores)
         if tiling.stores_scores:
-            stored = T.meta_var(view(scratch, layout.scores_at, vector_tiles * tile_n))
+            stored = T.meta_var(View.of_words(scratch, layout.scores_at, vector_tiles * tile_n))
             chunk: T.let = T.cast(layout.chunk_tiles, "int32") * tile_m
             for iteration in T.serial(T.ceildiv(m, chunk)):
                 count: T.let = T.min(chunk, m - iteration * chunk)
@@ -196,4 +193,4 @@ def trace(
         if parts > 1:
             merge(lists, (distances, ids))
 
-    return pdl.launched(main, config.early_start)
+    return entry(main, workload, config.early_start, ["scratch"])

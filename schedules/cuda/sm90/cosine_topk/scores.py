@@ -12,9 +12,9 @@ from tvm.script import tirx as T
 
 from tuner.ops.cosine_topk.declaration import VACANT, distance_of, inverse_length, scale_of
 from tuner.ops.tir.expressions import size_bits
-from tuner.schedules.cuda.collective.block_reduce import warp_reduce
-from tuner.schedules.cuda.ptx import arithmetic, vectors
+from tuner.schedules.cuda.ptx import arithmetic, mma, vectors
 from tuner.schedules.cuda.ptx.memory import address
+from tuner.schedules.cuda.ptx.shuffles import warp_reduce
 from tuner.schedules.cuda.sm90.cosine_topk.config import HopperCosineConfig
 
 ROW_LANES = 8  # that measure a row together
@@ -146,13 +146,12 @@ class Scores:
 
     def _add_step(self, acc: Any, at: Any, theirs: Any, a: Any, ours: Any, b: Any) -> None:
         """Tensor cores round towards zero, so they add up one step and no more."""
-        kind, below = "bf16" if self.dtype == "bf16" else "f16", a + self.config.loads
+        dtype, below = "bf16" if self.dtype == "bf16" else "fp16", a + self.config.loads
         part = T.alloc_local((4,), "float32")
         four, before = [part[c] for c in range(4)], [T.float32(0)] * 4
         for i, j in ((2, 0), (0, 2), (0, 0)) if self.dtype == "fp32" else ((0, 0), (2, 2)):
-            mma = T.ptx[f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"]
             rows = theirs[a, i], theirs[below, i], theirs[a, i + 1], theirs[below, i + 1]
-            T.evaluate(mma(*four, *rows, ours[b, j], ours[b, j + 1], *before))
+            mma.multiply(four, rows, (ours[b, j], ours[b, j + 1]), before, dtype)
             before = four
         for c in range(4):
             T.buffer_store(acc, acc[at + c] + part[c], [at + c])

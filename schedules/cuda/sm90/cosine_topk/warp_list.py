@@ -5,17 +5,7 @@ from typing import Any
 from tvm.script import tirx as T
 
 from tuner.ops.cosine_topk.declaration import VACANT
-from tuner.schedules.cuda.collective.block_reduce import ALL_LANES
-
-
-@T.inline
-def from_lane(into: Any, value: Any, lane: Any) -> None:
-    T.ptx.shfl_sync.idx.b32(into, value, T.cast(lane, "uint32"), T.uint32(31), T.uint32(ALL_LANES))
-
-
-@T.inline
-def _ballot(lanes: Any, condition: Any) -> None:
-    T.ptx.vote_sync.ballot.b32(lanes, condition, T.uint32(ALL_LANES))
+from tuner.schedules.cuda.ptx import shuffles
 
 
 @T.meta_class
@@ -49,27 +39,26 @@ class WarpList:
         least[0] = values[0]
         for i in T.unroll(1, values.shape[0]):
             least[0] = T.min(least[0], values[i])
-        from_lane(worst[0], self.distances[self.slots - 1], 31)
-        _ballot(better[0], least[0] < worst[0])
+        shuffles.from_lane(worst[0], self.distances[self.slots - 1], 31)
+        shuffles.ballot(better[0], least[0] < worst[0])
         if better[0] != 0:
             for i in T.unroll(values.shape[0]):
-                _ballot(better[0], values[i] < worst[0])
+                shuffles.ballot(better[0], values[i] < worst[0])
                 while better[0] != 0:
                     rest: T.uint32 = better[0] & better[0] - T.uint32(1)
                     lane: T.int32 = T.cast(T.popcount(better[0] - rest - T.uint32(1)), "int32")
-                    from_lane(least[0], values[i], lane)
+                    shuffles.from_lane(least[0], values[i], lane)
                     self._insert(least[0], first_id + 32 * i + lane)
                     better[0] = rest
-                from_lane(worst[0], self.distances[self.slots - 1], 31)
+                shuffles.from_lane(worst[0], self.distances[self.slots - 1], 31)
 
     @T.inline
     def _insert(self, distance: Any, index: Any) -> None:
         """All that are farther move down a place."""
         above = T.alloc_local((self.slots,), "float32")
         above_ids = T.alloc_local((self.slots,), "int32")
-        up = T.meta_var((T.uint32(1), T.uint32(0), T.uint32(ALL_LANES)))
-        T.ptx.shfl_sync.up.b32(above[0], self.distances[self.slots - 1], *up)
-        T.ptx.shfl_sync.up.b32(above_ids[0], self.ids[self.slots - 1], *up)
+        shuffles.from_below(above[0], self.distances[self.slots - 1])
+        shuffles.from_below(above_ids[0], self.ids[self.slots - 1])
         above[0] = T.Select(self.lane == 0, T.float32(-1), above[0])
         for s in T.unroll(1, self.slots):
             above[s] = self.distances[s - 1]

@@ -4,12 +4,16 @@ import operator
 from typing import Any
 
 from tvm import tirx
+from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer
 
 from tuner.ops import Workload
-from tuner.schedules.cuda.collective.block_reduce import BlockReduce, warp_reduce
-from tuner.schedules.cuda.ptx import arithmetic, pdl, vectors
-from tuner.schedules.cuda.ptx.memory import View, address, argument, size
+from tuner.schedules.cuda.collective.block_reduce import BlockReduce
+from tuner.schedules.cuda.ptx import memory, pdl, vectors
+from tuner.schedules.cuda.ptx.memory import View, address
+from tuner.schedules.cuda.ptx.shuffles import warp_reduce
+from tuner.schedules.cuda.signature import argument, entry, size
 from tuner.schedules.cuda.sm90.dot.config import HopperDotConfig
 from tuner.schedules.device import Device
 
@@ -21,12 +25,8 @@ def trace(config: HopperDotConfig, workload: Workload, device: Device) -> tirx.P
     def place(tensor: Any, vector: Any) -> Any:
         return address(View(tensor.data, (n // lanes, lanes), tensor.dtype), vector, 0)
 
-    @T.inline
-    def store(out: Any, total: Any) -> None:
-        word: T.uint32 = T.reinterpret("uint32", total)
-        if dtype != "fp32":
-            arithmetic.round_pair(word, word, word, dtype)
-        T.ptx[f"st.global.b{128 // lanes}"](out.ptr_to([0]), word)
+    def store(out: Buffer, total: Expr) -> None:
+        memory.store_values(out.ptr_to([0]), [T.reinterpret("uint32", total)], dtype)
 
     @T.inline
     def sum_parts(x: Any, y: Any, out: Any, scratch: Any) -> None:
@@ -88,4 +88,4 @@ def trace(config: HopperDotConfig, workload: Workload, device: Device) -> tirx.P
         if blocks > 1:
             sum_blocks(out, scratch)
 
-    return pdl.entry(main, workload, config.early_start, ["scratch"] * (blocks > 1))
+    return entry(main, workload, config.early_start, ["scratch"] * (blocks > 1))

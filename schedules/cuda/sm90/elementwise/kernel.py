@@ -3,13 +3,17 @@
 from typing import Any
 
 from tvm import tirx
+from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.elementwise.declaration import formula, signed
+from tuner.ops.elementwise.declaration import parameters
 from tuner.ops.elementwise.op import Elementwise
+from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
 from tuner.schedules.cuda.ptx import arithmetic, pdl, vectors
-from tuner.schedules.cuda.ptx.memory import View, address, argument, size
+from tuner.schedules.cuda.ptx.memory import View, address
+from tuner.schedules.cuda.signature import entry, size
 from tuner.schedules.cuda.sm90.elementwise.config import HopperElementwiseConfig
 from tuner.schedules.device import Device
 
@@ -21,20 +25,25 @@ def trace(config: HopperElementwiseConfig, workload: Workload, device: Device) -
     per_row = shape[-1] // lanes
     total = per_row * shape[0] if len(shape) == 2 else per_row
 
-    def operand(name: str, handle: Any) -> Any:
-        strides = (size(f"{name}_stride"), 1) if len(shape) == 2 and name != "out" else None
-        return argument(name, handle, shape, dtype, strides)
-
     def place(tensor: Any, vector: Any) -> Any:
         if not tensor.strides:
             return address(View(tensor.data, (total, lanes), tensor.dtype), vector, 0)
         return address(tensor, T.truncdiv(vector, per_row), T.truncmod(vector, per_row) * lanes)
 
+    def load(given: dict[str, Any], words: Buffer, v: Expr, vector: Expr) -> None:
+        for at, name in enumerate(op.tensors):
+            vectors.load(words, at * count + v, place(given[name], vector), vector < total)
+
+    def result(given: dict[str, Any], words: Buffer, v: Expr, i: Expr) -> Expr:
+        values = given | {
+            name: vectors.value(words, at * count + v, i, dtype)
+            for at, name in enumerate(op.tensors)
+        }
+        return op.formula(workload, arithmetic.activate, *map(values.get, op.arguments))
+
     @T.prim_func
-    def main(a: T.float32) -> None:
-        first = operand("first", first_)
-        second = operand("second", second_)
-        out = operand("out", out_)
+    def main() -> None:
+        given = T.meta_var(parameters(op, dtype, shape, TMA_ALIGNMENT))
         T.device_entry()
         block = T.cta_id([T.truncdiv(total - 1, config.threads * count) + 1])
         thread = T.thread_id([config.threads])
@@ -42,21 +51,20 @@ def trace(config: HopperElementwiseConfig, workload: Workload, device: Device) -
         if config.early_start:
             pdl.wait()
 
-        words, results = T.alloc_local((2 * count, 4), "uint32"), T.alloc_local((lanes,), "float32")
+        words, results = (
+            T.alloc_local((len(op.tensors) * count, 4), "uint32"),
+            T.alloc_local((lanes,), "float32"),
+        )
         for v in T.unroll(count):
             own = T.meta_var(start + v * config.threads)
-            vectors.load(words, v, place(first, own), own < total)
-            if len(op.tensors) == 2:
-                vectors.load(words, count + v, place(second, own), own < total)
+            load(given, words, v, own)
         if config.early_start:
             pdl.launch_dependents()
         for v in T.unroll(count):
             if start + v * config.threads < total:
                 for i in T.unroll(lanes):
-                    one: T.float32 = vectors.value(words, v, i, dtype)
-                    other = T.meta_var(vectors.value(words, count + v, i, dtype))
-                    results[i] = formula(workload, one, other, a, arithmetic.sigmoid)
+                    results[i] = result(given, words, v, i)
                 vectors.pack(words, v, results, dtype)
-                vectors.store(place(out, start + v * config.threads), words, v)
+                vectors.store(place(given["out"], start + v * config.threads), words, v)
 
-    return pdl.launched(signed(op, main), config.early_start)
+    return entry(main, workload, config.early_start)

@@ -9,9 +9,11 @@ from tvm.script import tirx as T
 from tuner.ops import Workload
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.gating.declaration import ABSENT, key_of, logit_of
-from tuner.schedules.cuda.collective.block_reduce import ALL_LANES, BlockReduce, warp_reduce
+from tuner.schedules.cuda.collective.block_reduce import BlockReduce
 from tuner.schedules.cuda.ptx import arithmetic, pdl
-from tuner.schedules.cuda.ptx.memory import address, argument, size
+from tuner.schedules.cuda.ptx.memory import address
+from tuner.schedules.cuda.ptx.shuffles import ALL_LANES, warp_reduce
+from tuner.schedules.cuda.signature import argument, entry, size
 from tuner.schedules.cuda.sm90.gating.config import HopperGatingConfig
 from tuner.schedules.device import Device
 
@@ -58,7 +60,7 @@ def trace(config: HopperGatingConfig, workload: Workload, device: Device) -> tir
 
     @T.inline
     def by_counting(orders: Any, places: Any, shared: Any, thread: Any) -> None:
-        reducer, member = T.meta_var((thread // token_threads, thread % token_threads))
+        own, member = T.meta_var((thread // token_threads, thread % token_threads))
         for i in T.unroll(count):
             shared[own, member + i * token_threads] = orders[i]
             places[i] = 0
@@ -133,4 +135,4 @@ def trace(config: HopperGatingConfig, workload: Workload, device: Device) -> tir
                 T.ptx["st.global.f32"](address(weights, token, places[i]), values[i] * total[0])
                 T.ptx["st.global.b32"](address(ids, token, places[i]), member + i * token_threads)
 
-    return pdl.entry(main, workload, config.early_start)
+    return entry(main, workload, config.early_start)

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from tuner.ops import Operand, Workload
 from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import GemmSpec, mnk, spec_of
 from tuner.ops.weights.sparse.format import BLOCK_ROWS, block_of
 from tuner.ops.weights.sparse.patterns import step_k
@@ -17,6 +18,9 @@ from tuner.schedules.cuda.layouts import ROW_BYTES, TMA_ALIGNMENT
 from tuner.schedules.cuda.sm90.base import MAX_SIZE, HopperTemplate
 from tuner.schedules.device import Device
 from tuner.schedules.template import C, is_contiguous
+
+# Hopper has no fp4 units, but twice an fp4 is a whole number, so fp4 is multiplied as int8.
+_MOST_FP4_K = (2**31 - 1) // 12**2
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class MainloopTraits:
     in_registers: bool  # sparse fp4: w is widened there, and x while it is lifted
     blocked: bool  # each stage brings its scales
     sparse: bool
-    out_bytes: int
+    out_bytes: int  # of y, for each accumulator
 
     def stage_bytes(self, tile_m: int, tile_n: int) -> int:
         return tile_m * self.loaded_bytes + tile_n * self.w_bytes
@@ -65,7 +69,7 @@ def traits_for(spec: GemmSpec) -> MainloopTraits:
         in_registers=spec.x_dtype == "fp4" and spec.sparse,
         blocked=spec.blocked,
         sparse=spec.sparse,
-        out_bytes=DTYPES[spec.out_dtype].itemsize,
+        out_bytes=epilogue_of(spec).narrowed(DTYPES[spec.out_dtype].itemsize),
     )
 
 
@@ -102,8 +106,10 @@ class HopperGemmTemplate(HopperTemplate[C], GemmTemplate[C]):
         return (
             super().applies(workload, device)
             and spec.sparse == self.sparse
+            and spec.x_dtype == spec.w_dtype
+            and (spec.x_dtype != "fp4" or k <= _MOST_FP4_K)
             and (spec.x_dtype != "fp32" or spec.allow_tf32)
-            and n * DTYPES[spec.out_dtype].bits % (8 * TMA_ALIGNMENT) == 0
+            and n * traits_for(spec).out_bytes % TMA_ALIGNMENT == 0
             and k * DTYPES[spec.x_dtype].bits % (8 * TMA_ALIGNMENT) == 0
             and max(m, n, k, ceil_div(m, 8) * ceil_div(n, 8)) <= MAX_SIZE  # blocks are int32 too
         )

@@ -10,7 +10,8 @@ from tuner.ops import Workload, get_operator
 from tuner.ops.norm.recipes import RECIPES, Pass, Row, combine, finished, identity
 from tuner.schedules.cuda.collective.block_reduce import BlockReduce
 from tuner.schedules.cuda.ptx import arithmetic, pdl, vectors
-from tuner.schedules.cuda.ptx.memory import address, argument, size
+from tuner.schedules.cuda.ptx.memory import address
+from tuner.schedules.cuda.signature import argument, entry, size
 from tuner.schedules.cuda.sm90.norm.config import HopperRowsConfig
 from tuner.schedules.device import Device
 
@@ -136,4 +137,4 @@ def trace(config: HopperRowsConfig, workload: Workload, device: Device) -> tirx.
                 vectors.pack(packed, 0, results, dtype)
                 vectors.store(address(out, own, first + v * apart), packed, 0)
 
-    return pdl.entry(main, workload, config.early_start)
+    return entry(main, workload, config.early_start)

@@ -3,14 +3,19 @@
 from typing import Any
 
 from tvm import tirx
+from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer
 
 from tuner.ops import Workload
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.quant_gemv.reference import X_GROUP, format_of
 from tuner.ops.weights.ggml.formats import PANEL
-from tuner.schedules.cuda.ptx import arithmetic, pdl, tma
-from tuner.schedules.cuda.ptx.memory import View, address, argument, evict_first, size
+from tuner.schedules.cuda.collective import split_k
+from tuner.schedules.cuda.collective.pipeline import WarpPipeline
+from tuner.schedules.cuda.ptx import barriers, memory, pdl, tma
+from tuner.schedules.cuda.ptx.memory import View, address, evict_first
+from tuner.schedules.cuda.signature import argument, entry, size
 from tuner.schedules.cuda.sm90.quant_gemv.config import TILE_K, HopperQuantConfig
 from tuner.schedules.cuda.sm90.quant_gemv.products import Products
 from tuner.schedules.device import Device
@@ -37,12 +42,13 @@ def trace(config: HopperQuantConfig, workload: Workload, device: Device) -> tirx
 
     @T.inline
     def fill(
-        staged: Any, full: Any, warp: Any, stage: Any, w: Any, first: Any, k_tile: Any
-    ) -> None:
-        """By one lane."""
-        barrier, nbytes = T.meta_var((full.ptr_to([warp, stage]), piece(w, first, k_tile)[1]))
+        staged: Buffer, pipeline: WarpPipeline, warp: Expr, stage: Expr, w: Buffer, first: Expr,
+        k_tile: Expr,
+    ) -> None:  # fmt: skip
+        """One lane starts the copies into a stage."""
+        barrier, nbytes = T.meta_var((pipeline.barrier(stage), piece(w, first, k_tile)[1]))
         policy = T.meta_var(evict_first() if config.evict_w else None)
-        T.ptx.mbarrier.arrive.expect_tx.shared.b64(barrier, T.cast(nbytes * panels, "uint32"))
+        barriers.expect_bytes(barrier, nbytes * panels)
         for panel in T.unroll(panels):
             to = T.meta_var(staged.ptr_to([warp, stage, panel, 0]))
             tma.load_bytes(to, piece(w, first + panel, k_tile)[0], nbytes, barrier, None, policy)
@@ -74,16 +80,12 @@ def trace(config: HopperQuantConfig, workload: Workload, device: Device) -> tirx
         pool = T.SMEMPool()
         staged = pool.alloc((warps, stages, panels, tile_steps * step_words), "int32", align=16)
         partial = pool.alloc((warps, tile_m, tile_n + 4), "float32", align=16)
-        full = pool.alloc((warps, stages), "uint64", align=8)
+        pipeline = WarpPipeline(pool, warps, stages, warp)
         pool.commit()
         row: T.int32 = T.truncmod(block, rows) * tile_m
         panel: T.int32 = T.truncdiv(block, rows) * panels
 
-        if lane == 0:
-            for s in T.unroll(stages):
-                T.ptx.mbarrier.init.shared.b64(full.ptr_to([warp, s]), T.uint32(1))
-            T.ptx.fence.mbarrier_init.release.cluster()
-        T.cuda.cta_sync()
+        pipeline.initialise(lane)
         if config.early_start:
             if lane < stages * panels and warp + lane // panels * warps < k_tiles:
                 ahead = T.meta_var(piece(w, panel + lane % panels, warp + lane // panels * warps))
@@ -91,7 +93,7 @@ def trace(config: HopperQuantConfig, workload: Workload, device: Device) -> tirx
             pdl.wait()
         for s in T.unroll(stages):
             if lane == 0 and warp + s * warps < k_tiles:
-                fill(staged, full, warp, s, w, panel, warp + s * warps)
+                fill(staged, pipeline, warp, s, w, panel, warp + s * warps)
         T.cuda.warp_sync()
 
         products = T.meta_var(Products(format, dtype, tile_m, tile_n, x, row, lane))
@@ -102,12 +104,11 @@ def trace(config: HopperQuantConfig, workload: Workload, device: Device) -> tirx
             if config.early_start:
                 if k_tile + stages * warps >= k_tiles:
                     pdl.launch_dependents()
-            barriers.wait(full.ptr_to([warp, stage]), T.truncdiv(iteration, stages) & 1)
+            pipeline.wait_full(stage, iteration)
             multiply(products, staged, warp, stage, k_tile)
-            T.ptx.fence.proxy.async_.shared__cta()  # or the next copy may overtake a lane's loads
-            T.cuda.warp_sync()
+            pipeline.release()
             if lane == 0 and k_tile + stages * warps < k_tiles:
-                fill(staged, full, warp, stage, w, panel, k_tile + stages * warps)
+                fill(staged, pipeline, warp, stage, w, panel, k_tile + stages * warps)
             T.cuda.warp_sync()
         products.write(partial, warp)
         T.cuda.cta_sync()
@@ -116,13 +117,8 @@ def trace(config: HopperQuantConfig, workload: Workload, device: Device) -> tirx
             at = T.meta_var((it * warps + warp) * 32 + lane)
             i, j = T.meta_var((at // tile_n, at % tile_n))
             if i < tile_m and row + i < m and panel * PANEL + j < n:
-                total: T.float32 = partial[0, i, j]
-                for other in T.unroll(1, warps):
-                    total += partial[other, i, j]
-                word: T.uint32 = T.reinterpret("uint32", total)
-                if dtype != "fp32":
-                    arithmetic.round_pair(word, word, word, dtype)
+                total = T.meta_var(split_k.sum_across_warps(partial, (i, j)))
                 to = T.meta_var(address(y, row + i, panel * PANEL + j))
-                T.ptx[f"st.global.b{DTYPES[dtype].bits}"](to, word)
+                memory.store_values(to, [T.reinterpret("uint32", total)], dtype)
 
-    return pdl.entry(main, workload, config.early_start)
+    return entry(main, workload, config.early_start)

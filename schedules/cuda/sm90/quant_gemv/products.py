@@ -21,25 +21,16 @@ from tuner.ops.quant_gemv.declaration import part_of
 from tuner.ops.quant_gemv.reference import X_GROUP
 from tuner.ops.tir.expressions import as_float, size_bits
 from tuner.ops.weights.ggml.formats import Format
-from tuner.schedules.cuda.collective.block_reduce import warp_reduce
-from tuner.schedules.cuda.ptx import arithmetic
+from tuner.schedules.cuda.ptx import arithmetic, mma
+from tuner.schedules.cuda.ptx.arithmetic import in_registers
 from tuner.schedules.cuda.ptx.memory import address
-from tuner.schedules.cuda.sm90.cosine_topk.warp_list import from_lane
-
-
-def _kept(values: Sequence[Any], dtype: str) -> list[Any]:
-    """Registers that hold these from here on."""
-    registers = T.alloc_local((len(values),), dtype)
-    for at, value in enumerate(values):
-        T.buffer_store(registers, T.cast(value, dtype), [at])
-    return [registers[at] for at in range(len(values))]
+from tuner.schedules.cuda.ptx.shuffles import from_lane, warp_reduce
 
 
 def _mma(acc: Sequence[Any], a: Sequence[Any], b: Sequence[Any]) -> None:
     """Over 16 values for each word of b."""
-    a, b = _kept(a, "uint32"), _kept(b, "uint32")
-    name = f"mma.sync.aligned.m16n8k{16 * len(b)}.row.col.s32.s8.s8.s32"
-    T.evaluate(T.ptx[name](*acc, *a, *b, *acc))
+    a, b = in_registers(a, "uint32"), in_registers(b, "uint32")
+    mma.multiply(acc, a, b, acc, "int8")
 
 
 class _Rounded(NamedTuple):
@@ -93,19 +84,19 @@ class Products:
             self._loaded[group8, half, i // per_word] >> T.uint32(i % per_word * 16)
             for half, i in product(range(2), range(4))
         )
-        values = _kept([arithmetic.to_float(each, self.dtype) for each in bits], "float32")
-        (largest,) = _kept([reduce(T.max, map(size_bits, values))], "int32")
+        values = in_registers([arithmetic.to_float(each, self.dtype) for each in bits], "float32")
+        (largest,) = in_registers([reduce(T.max, map(size_bits, values))], "int32")
         warp_reduce(largest.source, 4, T.max)
         codes = [
             (decode.x_code(value, largest) & 0xFF) << at % 4 * 8 for at, value in enumerate(values)
         ]
-        words = _kept([reduce(T.bitwise_or, codes[at : at + 4]) for at in (0, 4)], "int32")
-        own, *scales = _kept([decode.x_scale(largest)] * 3, "float32")
+        words = in_registers([reduce(T.bitwise_or, codes[at : at + 4]) for at in (0, 4)], "int32")
+        own, *scales = in_registers([decode.x_scale(largest)] * 3, "float32")
         for which, scale in enumerate(scales):
             from_lane(scale, own, (self.lane % 4 * 2 + which) * 4)
 
         factor = -decode.zero_of(self.format) or int(self.format.dmin_at is not None)
-        acc = [_kept([T.int32(0)] * 4, "uint32") for _ in range(2 // self.words)]
+        acc = [in_registers([T.int32(0)] * 4, "uint32") for _ in range(2 // self.words)]
         for part, four in enumerate(acc if factor else ()):
             same = T.uint32(factor % 256 * 0x01010101)
             _mma(four, [same] * 2 * self.words, words[part * self.words :][: self.words])
@@ -125,7 +116,7 @@ class Products:
             rows = [mma_tile * 32 + self.lane // 4 * 4 + row for row in range(4)]
             halves = range(part * self.words, (part + 1) * self.words)
             starts = (x.acc[part] if decode.zero_of(format) else [T.int32(0)] * 4 for x in xs)
-            dots = [_kept(start * 2, "uint32") for start in starts]
+            dots = [in_registers(start * 2, "uint32") for start in starts]
             for group in range(self.spread):
                 column, is_own = first + group * X_GROUP, self.lane // 4 % self.spread == group
                 at = column % format.step // 4 + quarter
@@ -157,7 +148,7 @@ class Products:
             range(self.mma_tiles), range(self.groups8), range(4), range(0, 2, pairs)
         ):
             own = (self.acc[mma_tile, group8, row, first + which] for which in range(pairs))
-            (total,) = _kept([reduce(T.Add, own)], "float32")
+            (total,) = in_registers([reduce(T.Add, own)], "float32")
             warp_reduce(total.source, lanes, T.Add)
             with T.If(self.lane % lanes == 0), T.Then():
                 i = group8 * 8 + (self.lane % 4 * 2 + first) // self.spread

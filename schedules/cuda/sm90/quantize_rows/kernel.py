@@ -11,8 +11,10 @@ from tuner.ops.quantize_rows.declaration import scale_for
 from tuner.ops.quantize_rows.options import QuantizeSpec
 from tuner.ops.tir.expressions import nearest_code, size_bits
 from tuner.ops.weights.sparse.patterns import PATTERNS
+from tuner.schedules.cuda.collective.block_reduce import BlockReduce
 from tuner.schedules.cuda.ptx import arithmetic, pdl
-from tuner.schedules.cuda.ptx.memory import address, argument, size
+from tuner.schedules.cuda.ptx.memory import address
+from tuner.schedules.cuda.signature import argument, entry, size
 from tuner.schedules.cuda.sm90.gemm.mainloop import lifting
 from tuner.schedules.cuda.sm90.quantize_rows.config import VECTOR, HopperQuantizeConfig
 from tuner.schedules.device import Device
@@ -58,20 +60,6 @@ def trace(config: HopperQuantizeConfig, workload: Workload, device: Device) -> t
         return arithmetic.to_float(bits, spec.dtype)
 
     @T.inline
-    def team_max(largest: Any, of_warps: Any, warp: Any, lane: Any) -> None:
-        other = T.local_scalar("int32")
-        for step in T.unroll(min(row_threads, 32).bit_length() - 1):
-            distance = T.meta_var(T.cast(1 << step, "uint32"))
-            T.ptx.shfl_sync.bfly.b32(other, largest[0], distance, T.uint32(31), T.uint32(2**32 - 1))
-            largest[0] = T.max(largest[0], other)
-        if row_threads > 32:
-            if lane == 0:
-                of_warps[warp] = largest[0]
-            T.cuda.cta_sync()
-            for i in T.unroll(row_threads // 32):
-                largest[0] = T.max(largest[0], of_warps[warp - warp % (row_threads // 32) + i])
-
-    @T.inline
     def encode(packed: Any, ratios: Any) -> None:
         for word in T.unroll(out_words):
             packed[word] = T.uint32(0)
@@ -109,7 +97,7 @@ def trace(config: HopperQuantizeConfig, workload: Workload, device: Device) -> t
         warp = T.warp_id([warps])
         lane = T.lane_id([32])
         pool = T.SMEMPool()
-        of_warps = pool.alloc((warps,), "int32", align=16)
+        reducer = BlockReduce(pool, row_threads, config.threads, 1, 1, "int32")
         staged = T.meta_var(
             pool.alloc(
                 (config.threads // row_threads, config.span // target.per_element),
@@ -150,12 +138,13 @@ def trace(config: HopperQuantizeConfig, workload: Workload, device: Device) -> t
             largest[0] = 0
             for i in T.unroll(vectors * VECTOR):
                 largest[0] = T.max(largest[0], size_bits(value(words, i // VECTOR, i % VECTOR)))
-            team_max(largest, of_warps, warp, lane)
+            reducer.reduce(largest, 0, T.max, 0, warp * 32 + lane)
             divisor[0] = scale_for(largest[0], spec.out_dtype)
             if row < m and (warp * 32 + lane) % row_threads == 0:
                 T.ptx["st.global.f32"](address(scales, row, T.truncmod(group, groups)), divisor[0])
         else:
-            arithmetic.fetch(divisor[0], scale, row)
+            own_scale = T.meta_var(scale.ptr_to([T.min(row, scale.shape[0] - 1)]))
+            T.ptx["ld.global.b32"](divisor[0], own_scale)
 
         ratios, packed = T.alloc_local((VECTOR,), "float32"), T.alloc_local((2,), "uint32")
         for v in T.unroll(vectors):
@@ -177,4 +166,4 @@ def trace(config: HopperQuantizeConfig, workload: Workload, device: Device) -> t
             if row < m:
                 store_lifted(codes, staged, own, row, warp * 32 + lane)
 
-    return pdl.entry(main, workload, config.early_start)
+    return entry(main, workload, config.early_start)

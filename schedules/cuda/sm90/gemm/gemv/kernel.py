@@ -6,14 +6,21 @@ That is not mma's own order of K, but a sum does not care, as long as x and w ar
 from typing import Any
 
 from tvm import tirx
+from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer
 
 from tuner.ops import Workload
 from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.core.epilogue import Per
 from tuner.ops.gemm.options import spec_of
-from tuner.schedules.cuda.ptx import arithmetic, pdl
-from tuner.schedules.cuda.ptx.memory import Operands, address, evict_first
+from tuner.schedules.cuda.collective import split_k
+from tuner.schedules.cuda.collective.epilogue import Loaded
+from tuner.schedules.cuda.ptx import memory, mma, pdl, tma
+from tuner.schedules.cuda.ptx.memory import address, evict_first
+from tuner.schedules.cuda.signature import entry
 from tuner.schedules.cuda.sm90.gemm.gemv.config import LOAD_BYTES, GemvConfig
+from tuner.schedules.cuda.sm90.gemm.operands import Operands
 from tuner.schedules.device import Device
 
 _PREFETCH_BYTES = 2048  # of each row of w, while the previous kernel finishes
@@ -21,16 +28,11 @@ _PREFETCH_BYTES = 2048  # of each row of w, while the previous kernel finishes
 
 def trace(config: GemvConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     spec = spec_of(workload)
-    io, acc_type, itemsize = (
-        Operands(spec),
-        arithmetic.acc_type(spec),
-        DTYPES[spec.x_dtype].itemsize,
-    )
+    io, itemsize = Operands(spec), DTYPES[spec.x_dtype].itemsize
     tile_m, tile_n, warps, loads = config.tile_m, config.tile_n, config.warps, config.loads
     x_groups, w_groups = tile_m // 8, tile_n // 8  # a load covers eight rows
     iterations = -(-tile_m * tile_n // (warps * 32))
-    kind, adds = arithmetic.PTX_TYPES[spec.x_dtype], "s32" if spec.whole_sums else "f32"
-    mma = f"mma.sync.aligned.m16n8k{32 // itemsize}.row.col.{adds}.{kind}.{kind}.{adds}"
+    apart = warps * 32 // tile_n  # rows between those that one thread finishes
     load_w = "ld.global.L1::no_allocate" + ".L2::cache_hint" * config.evict_w + ".L2::256B.v4.b32"
     width = LOAD_BYTES // itemsize
     rows, columns = T.truncdiv(io.m - 1, tile_m) + 1, T.truncdiv(io.n - 1, tile_n) + 1
@@ -67,27 +69,56 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> tirx.PrimFu
                     a = T.meta_var(tile // x_groups * 2 * loads + step // 2)
                     b, i = T.meta_var((tile % x_groups * loads + step // 2, step % 2 * 2))
                     four = T.meta_var([acc[tile, c] for c in range(4)])
-                    T.ptx[mma](
-                        *four, ws[a, i], ws[a + loads, i], ws[a, i + 1], ws[a + loads, i + 1],
-                        xs[b, i], xs[b, i + 1], *four,
-                    )  # fmt: skip
+                    of_w = T.meta_var([ws[a + c % 2 * loads, i + c // 2] for c in range(4)])
+                    mma.multiply(four, of_w, (xs[b, i], xs[b, i + 1]), four, spec.x_dtype)
 
-    @T.inline
-    def store(word: Any, row: Any, column: Any) -> None:
-        if DTYPES[spec.out_dtype].itemsize == 2:
-            arithmetic.round_pair(word, word, word, spec.out_dtype)
-        T.ptx[f"st.global.b{DTYPES[spec.out_dtype].bits}"](address(io.y, row, column), word)
+    def fetch_rows(row: Expr) -> dict[str, list[Expr]]:
+        steps = io.epilogue.epilogue.operands(Per.ROW)
+        return {step.name: [io.epilogue.fetch(step, row)] for step in steps}
+
+    def reduce_and_store(
+        partial: Buffer,
+        by_row: list[Loaded],
+        by_column: Loaded,
+        row: Expr,
+        column: Expr,
+        thread: Expr,
+    ) -> None:
+        """The elements of the tile that a thread finishes are in one column."""
+        epilogue, j, span = io.epilogue, thread % tile_n, io.epilogue.epilogue.span
+        for it, loaded in enumerate(by_row):
+            i = thread // tile_n + it * apart
+            inside = tirx.all(i < tile_m, row + i < io.m, column + j < io.n, epilogue.has_result(j))
+            with T.If(inside), T.Then():
+                loaded = {
+                    **loaded,
+                    **by_column,
+                    **epilogue.fetch_elements(row + i, column + j, span),
+                }
+                totals = [
+                    split_k.sum_across_warps(partial, (i, j // span * span + at))
+                    for at in range(span)
+                ]
+                to = address(io.y, row + i, epilogue.epilogue.narrowed(column + j))
+                memory.store_values(to, [epilogue.finish_own(totals, loaded, j)], spec.out_dtype)
+
+    def fetch_vectors(row: Expr, column: Expr, thread: Expr) -> tuple[list[Loaded], Loaded]:
+        rows = (row + thread // tile_n + it * apart for it in range(iterations))
+        by_row: list[Loaded] = list(map(fetch_rows, rows))
+        return by_row, io.epilogue.fetch_columns(
+            column + thread % tile_n, io.epilogue.epilogue.span
+        )
 
     @T.prim_func
     def main() -> None:
-        io.match(x, w, bias, x_scale, w_scale, y)
+        io.declare()
         T.device_entry()
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})  # or ptxas saves on loads in flight
         block = T.cta_id([rows * columns])
         warp = T.warp_id([warps])
         lane = T.lane_id([32])
         pool = T.SMEMPool()
-        partial = pool.alloc((warps, tile_m, tile_n + 4), acc_type, align=16)
+        partial = pool.alloc((warps, tile_m, tile_n + 4), io.acc_type, align=16)
         pool.commit()
         row: T.int32 = T.truncmod(block, rows) * tile_m
         column: T.int32 = T.truncdiv(block, rows) * tile_n
@@ -95,26 +126,13 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> tirx.PrimFu
         if config.early_start:
             if warp == 0 and lane < tile_n and column + lane < io.n:
                 ahead = T.meta_var(T.min(io.stored_k, _PREFETCH_BYTES // itemsize) * itemsize)
-                T.ptx["cp.async.bulk.prefetch.L2.global"](
-                    address(io.w, column + lane, 0), T.cast(ahead, "uint32")
-                )
+                tma.prefetch_bytes(address(io.w, column + lane, 0), ahead)
             pdl.wait()
 
-        # The elements of the tile that this thread finishes are in one column.
-        i, j = T.meta_var(((warp * 32 + lane) // tile_n, lane % tile_n))
-        apart = T.meta_var(warps * 32 // tile_n)
-        x_scales, vectors = T.alloc_local((iterations,), "uint32"), T.alloc_local((2,), "uint32")
-        if spec.scales_result("x"):
-            for it in T.unroll(iterations):
-                arithmetic.fetch(x_scales[it], io.x_scale, row + i + it * apart)
-        if spec.scales_result("w"):
-            arithmetic.fetch(vectors[0], io.w_scale, column + j)
-        if spec.bias:
-            arithmetic.fetch(vectors[1], io.bias, column + j)
-
-        acc = T.alloc_local((w_groups // 2 * x_groups, 4), acc_type)
+        by_row, by_column = T.meta_var(fetch_vectors(row, column, warp * 32 + lane))
+        acc = T.alloc_local((w_groups // 2 * x_groups, 4), io.acc_type)
         for s in T.unroll(acc.shape[0] * 4):
-            acc[s // 4, s % 4] = T.cast(0, acc_type)
+            acc[s // 4, s % 4] = T.cast(0, io.acc_type)
         multiply(acc, row, column, warp, lane)
         for s in T.unroll(acc.shape[0] * 4):
             own_row = T.meta_var(s // 4 % x_groups * 8 + lane % 4 * 2 + s % 2)
@@ -122,14 +140,6 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> tirx.PrimFu
             partial[warp, own_row, own_column] = acc[s // 4, s % 4]
         T.cuda.cta_sync()
 
-        total, word = T.alloc_local((1,), acc_type), T.alloc_local((1,), "uint32")
-        for it in T.unroll(iterations):
-            at: T.let = i + it * apart
-            if at < tile_m and row + at < io.m and column + j < io.n:
-                total[0] = partial[0, at, j]
-                for other in T.unroll(1, warps):
-                    total[0] += partial[other, at, j]
-                arithmetic.finish(word[0], spec, total[0], x_scales[it], vectors[0], vectors[1])
-                store(word[0], row + at, column + j)
+        reduce_and_store(partial, by_row, by_column, row, column, warp * 32 + lane)
 
-    return pdl.entry(main, workload, config.early_start)
+    return entry(main, workload, config.early_start)

@@ -11,7 +11,8 @@ from tvm.script import tirx as T
 
 from tuner.ops.gemm.options import BLOCK
 from tuner.schedules.cuda.ptx import wgmma
-from tuner.schedules.cuda.ptx.memory import Operands, address
+from tuner.schedules.cuda.ptx.memory import address
+from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
 
 @T.meta_class
@@ -32,7 +33,7 @@ class BlockScales:
         self, pipeline: Any, row: Any, column: Any, first: Any, steps: Any, lane: Any
     ) -> None:
         """A whole warp, for the tile at `row` and `column`, from step `first` on."""
-        x_scale, w_scale = T.meta_var((self.operands.x_scale, self.operands.w_scale))
+        x_scale, w_scale = T.meta_var([self.operands.given[f"{side}_scale"] for side in "xw"])
         for step in T.serial(first, first + steps, unroll=False):
             if self.until_turn == 0:
                 pipeline.wait_empty()

@@ -7,9 +7,9 @@ from tvm.script import tirx as T
 
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.gemm.options import GemmSpec
-from tuner.schedules.cuda.collective.pipeline import OrderedBarrier
+from tuner.schedules.cuda.collective.ordered_barrier import OrderedBarrier
 from tuner.schedules.cuda.layouts import ROW_BYTES
-from tuner.schedules.cuda.ptx import tma, wgmma
+from tuner.schedules.cuda.ptx import barriers, memory, tma, wgmma
 from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES
 from tuner.schedules.cuda.sm90.gemm.base import traits_for
 from tuner.schedules.cuda.sm90.gemm.mainloop import fp4
@@ -44,7 +44,7 @@ class DenseMainloop:
         self.rows = config.tile_m + config.tile_n
         self.traits, self.ptx_type = traits_for(spec), PTX_TYPES[spec.x_dtype]
         self.stride = self.traits.loaded_bytes // DTYPES[spec.x_dtype].itemsize
-        self.turns = OrderedBarrier(self.traits.promotes and self.overlaps and threads == 256)
+        self.order = OrderedBarrier(2, self.traits.promotes and self.overlaps and threads == 256)
         self.stage_bytes = self.rows * self.traits.loaded_bytes
         # Swizzled tiles need 1024-byte alignment. `align` counts from the pool's base, so static
         # shared memory, which would shift that base, must not be added to a kernel.
@@ -68,7 +68,7 @@ class DenseMainloop:
         """Start fetching this block's share of some steps into L2."""
         own = T.meta_var(column + multicast.own * (self.w_rows // multicast.count))
         for step in T.serial(steps, unroll=False):
-            tma.prefetch(w_map, own, (first + step) * self.stride)
+            tma.prefetch(w_map, (own, (first + step) * self.stride))
 
     def load_w(
         self,
@@ -82,7 +82,12 @@ class DenseMainloop:
         own = multicast.own * (self.w_rows // multicast.count)
         box = self.loaded.ptr_to([pipeline.stage, self.w_first + own, 0])
         tma.load(
-            box, w_map, column + own, step * self.stride, pipeline.barrier(), multicast.mask, policy
+            box,
+            w_map,
+            (column + own, step * self.stride),
+            pipeline.barrier(),
+            multicast.mask,
+            policy,
         )
 
     @T.inline
@@ -92,7 +97,7 @@ class DenseMainloop:
         wgmma.describe(self.b_descriptor, self.ready.ptr_to([0, self.a_rows, 0]))
         if self.traits.dequantizes:
             self.phase = 0
-        self.turns.start(first_row > 0)
+        self.order.start(first_row > 0)
 
     @T.inline
     def issue(self, acc: Any, stage: Any, add: Any, first_mma_tile: Any = 0) -> None:
@@ -171,9 +176,9 @@ class DenseMainloop:
 
     @T.inline
     def _issue_in_turn(self, partial: Any, stage: Any, thread: Any) -> None:
-        self.turns.take(thread)
+        self.order.wait(thread)
         self.issue(partial, stage, False)
-        self.turns.give(thread)
+        self.order.arrive(thread)
 
     def _overlapped_run(self, pipeline: Any, acc: Any, thread: Any, scales: Any) -> None:
         """One stage is added up while the tensor cores multiply the next into other registers."""
@@ -205,10 +210,10 @@ class DenseMainloop:
             fp4.dequantize(
                 self.loaded, pipeline.stage, self.ready, self.phase, thread, self.threads
             )
-            T.ptx.fence.proxy.async_.shared__cta()  # or wgmma may read before the stores land
+            memory.fence_async_proxy()  # or wgmma may read before the stores land
             pipeline.release(pipeline.stage, thread)
             wgmma.wait(0)  # so that past the barrier, no warpgroup is reading the other buffer
-            T.ptx.bar.sync(T.uint32(3), T.uint32(self.threads))
+            barriers.sync(barriers.BarrierId.DEQUANTIZED, self.threads)
             self.issue(acc, self.phase, step > 0)
             self.phase = self.phase ^ 1
             pipeline.advance()

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+from tvm.ir import Expr
 from tvm.script import tirx as T
 
 from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import pdl, tma
-from tuner.schedules.cuda.ptx.memory import Operands, address
+from tuner.schedules.cuda.ptx.memory import address
 from tuner.schedules.cuda.sm90.gemm.mainloop import fp4
+from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
 THREADS = 128
 
@@ -69,12 +71,24 @@ def _lift(io: Operands, windows: Any, early_start: bool) -> None:
 
 
 @T.inline
-def encode_x(x_map: Any, io: Operands, windows: Any, rows: int, early_start: bool) -> None:
-    """On the host: describe x, or, if a group has `windows`, lift it and describe the result."""
-    if not io.spec.sparse:
-        tma.encode(x_map, io.x, rows, io.traits.loaded_bytes, io.spec.allow_tf32)
-    elif windows == 0:
-        tma.encode(x_map, io.x, rows, ROW_BYTES)
+def _encode_lifted(x_map: Expr, io: Operands, box: tuple[int, int], early_start: bool) -> None:
+    if io.windows == 0:
+        tma.encode(x_map, io.x, box)
     else:
-        tma.encode(x_map, io.lifted, rows, ROW_BYTES)
-        _lift(io, windows, early_start)
+        tma.encode(x_map, io.lifted, box)
+        _lift(io, io.windows, early_start)
+
+
+def sources(io: Operands, x_rows: int, w_rows: int, early_start: bool) -> list[Expr]:
+    """On the host: what the main loop loads x and w from, in boxes of so many rows.
+
+    A dense operand has a descriptor. If a group of a sparse w has `windows`, x is lifted first.
+    """
+    x_map, tf32 = tma.new_descriptor(), io.spec.allow_tf32
+    if io.spec.sparse:
+        _encode_lifted(x_map, io, (x_rows, io.stride), early_start)
+        return [x_map, io.w]
+    w_map = tma.new_descriptor()
+    tma.encode(x_map, io.x, (x_rows, io.stride), tf32=tf32)
+    tma.encode(w_map, io.w, (w_rows, io.stride), tf32=tf32)
+    return [x_map, w_map]

@@ -7,7 +7,7 @@ from tvm.script import tirx as T
 
 from tuner.ops.gemm.options import GemmSpec
 from tuner.ops.weights.sparse.format import BLOCK_ROWS, block_of
-from tuner.schedules.cuda.collective.pipeline import OrderedBarrier
+from tuner.schedules.cuda.collective.ordered_barrier import OrderedBarrier
 from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import sparse_wgmma, tma, wgmma
 from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES
@@ -31,7 +31,7 @@ class SparseMainloop:
         self.stage_bytes = self.traits.stage_bytes(config.tile_m, config.tile_n)
         self.x = pool.alloc((config.stages, self.x_rows, ROW_BYTES), "uint8", align=1024)
         self.w = pool.alloc((config.stages, self.mma_tiles, self.block.nbytes), "uint8", align=128)
-        self.turns = OrderedBarrier(self.traits.promotes and threads == 256)
+        self.order = OrderedBarrier(2, self.traits.promotes and threads == 256)
         self.x_descriptor, self.w_descriptor = (T.local_scalar("uint64") for _ in range(2))
         self.first_mma_tile = T.local_scalar("int32")
         self.metadata = T.alloc_local((2, 2), "uint32")
@@ -71,7 +71,7 @@ class SparseMainloop:
         wgmma.describe(self.x_descriptor, self.x_box(0))
         if not self.in_registers:
             wgmma.describe_strips(self.w_descriptor, self.w.ptr_to([0, self.first_mma_tile, 0]))
-        self.turns.start(first_row > 0)
+        self.order.start(first_row > 0)
 
     @T.inline
     def _read(self, into: int, stage: Any, mma_tile: int, thread: Any) -> None:
@@ -184,12 +184,12 @@ class SparseMainloop:
         for mma_tile in range(mma_tiles):
             for at in range(run):
                 self._read(at, stages[at], mma_tile, thread)
-            self.turns.take(thread)
+            self.order.wait(thread)
             wgmma.begin()
             for at in range(run):
                 self._issue(partial, 0, at, stages[at], mma_tile, at > 0)
             wgmma.commit()
-            self.turns.give(thread)
+            self.order.arrive(thread)
             if scales is not None:
                 scales.read(stages[0], mma_tile)
             wgmma.wait(0)

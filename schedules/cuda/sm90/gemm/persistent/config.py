@@ -68,8 +68,9 @@ class HopperGemmConfig(Config):
         """The stores that cover a slab: for each warp, 128 bytes at a time and then the rest."""
         whole = self.tile_n * traits.out_bytes
         return [
-            Box(byte // traits.out_bytes, 16, min(whole - byte, ROW_BYTES))
+            Box(byte // traits.out_bytes, width // traits.out_bytes, 16, width)
             for byte in range(0, whole, ROW_BYTES)
+            for width in [min(whole - byte, ROW_BYTES)]
         ]
 
     def store_slots(self, traits: MainloopTraits) -> int:
@@ -94,7 +95,7 @@ class SparseGemmConfig(HopperGemmConfig):
     def boxes(self, traits: MainloopTraits) -> list[Box]:
         """For each warpgroup, and of 4 KB at most."""
         rows = math.gcd(self.tile_m, 64 // traits.out_bytes)
-        return [Box(row, rows, 64 * traits.out_bytes) for row in range(0, self.tile_m, rows)]
+        return [Box(row, rows, rows, 64 * traits.out_bytes) for row in range(0, self.tile_m, rows)]
 
 
 @cache

@@ -3,21 +3,24 @@
 from typing import Any
 
 from tvm import tirx
+from tvm.ir import Expr
 from tvm.script import tirx as T
 
 from tuner.ops import Workload
 from tuner.ops.gemm.options import spec_of
-from tuner.schedules.cuda.collective.epilogue import TileVectors
+from tuner.schedules.cuda.collective.broadcast import BroadcastOperands
 from tuner.schedules.cuda.collective.epilogue_store import EpilogueStore, TransposedStore
-from tuner.schedules.cuda.collective.pipeline import Pipeline
+from tuner.schedules.cuda.collective.ordered_barrier import OrderedBarrier
 from tuner.schedules.cuda.collective.tile_scheduler import TileScheduler, WorkTile
-from tuner.schedules.cuda.layouts import ROW_BYTES
-from tuner.schedules.cuda.ptx import arithmetic, pdl, tma, wgmma
-from tuner.schedules.cuda.ptx.memory import Operands, evict_first
+from tuner.schedules.cuda.layouts import ROW_BYTES, Box
+from tuner.schedules.cuda.ptx import pdl, tma, wgmma
+from tuner.schedules.cuda.ptx.memory import evict_first
+from tuner.schedules.cuda.signature import entry
 from tuner.schedules.cuda.sm90.gemm.mainloop import lifting
 from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import BlockScales, RowFactors
 from tuner.schedules.cuda.sm90.gemm.mainloop.dense import DenseMainloop
 from tuner.schedules.cuda.sm90.gemm.mainloop.sparse import SparseMainloop
+from tuner.schedules.cuda.sm90.gemm.operands import Operands
 from tuner.schedules.cuda.sm90.gemm.persistent.config import HopperGemmConfig
 from tuner.schedules.device import Device
 
@@ -29,19 +32,23 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
     warps, turns = 4 * config.consumers, 2 if config.ping_pong else 1
     x_rows = config.tile_m // config.cluster_n  # that one block loads for all
     boxes, store_slots = config.boxes(traits), config.store_slots(traits)
-    grid = TileScheduler(io.m, io.n, config, config.slots(device.units))
+    grid = TileScheduler(
+        (io.m, io.n), (config.tile_m, config.tile_n), (cluster_m, config.cluster_n), config.group,
+        config.slots(device.units),
+    )  # fmt: skip
+    order = OrderedBarrier(2)
 
     @T.inline
     def prefetch(mainloop: Any, w_source: Any, block: Any) -> None:
         work = WorkTile(grid, block % cluster)
         work.seek(block // cluster)
         steps = T.meta_var(T.min(io.steps, config.stages))
-        mainloop.prefetch_w(w_source, work.column, 0, steps, grid.w_multicast(block % cluster))
+        mainloop.prefetch_w(w_source, work.column, 0, steps, grid.column_multicast(block % cluster))
 
     @T.inline
     def produce(pipeline: Any, mainloop: Any, x_map: Any, w_source: Any, block: Any) -> None:
         x_multicast, w_multicast = T.meta_var(
-            (grid.x_multicast(block % cluster), grid.w_multicast(block % cluster))
+            (grid.row_multicast(block % cluster), grid.column_multicast(block % cluster))
         )
         x_row, policy = T.meta_var(
             (x_multicast.own * x_rows, evict_first() if config.evict_w else None)
@@ -52,7 +59,7 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
             for step in T.serial(io.steps, unroll=False):
                 pipeline.acquire(mainloop.stage_bytes)
                 box, at = T.meta_var((mainloop.x_box(pipeline.stage, x_row), step * io.stride))
-                tma.load(box, x_map, work.row + x_row, at, pipeline.barrier(), x_multicast.mask)
+                tma.load(box, x_map, (work.row + x_row, at), pipeline.barrier(), x_multicast.mask)
                 mainloop.load_w(pipeline, w_source, work.column, step, w_multicast, policy)
                 pipeline.advance()
         if config.early_start:
@@ -71,16 +78,15 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
     @T.inline
     def multiply_in_turn(pipeline: Any, mainloop: Any, acc: Any, tile: Any, thread: Any) -> None:
         """Ping-pong: one consumer multiplies a whole tile while the other stores its last."""
-        me = T.meta_var(thread // 128)
 
         @T.inline
         def hand_over() -> None:
             if tile + grid.workers < grid.tiles:
-                T.ptx.bar.arrive(T.cast(2 - me, "uint32"), T.uint32(256))
+                order.arrive(thread)
 
-        # A barrier's phase is one bit, so a consumer must not wait on a stage two laps ahead.
+        # A barrier's phase is one bit, so a consumer must not wait on a stage two phases ahead.
         if tile >= grid.workers:
-            T.ptx.bar.sync(T.cast(1 + me, "uint32"), T.uint32(256))
+            order.wait(thread)
             pipeline.skip(io.steps)
         mainloop.multiply(pipeline, acc, io.steps, thread, issued=hand_over)
 
@@ -88,8 +94,8 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
     def consume(
         pipeline: Any, mainloop: Any, scales: Any, store: Any, block: Any, warp: Any, lane: Any
     ) -> None:
-        acc = T.alloc_local((config.mma_tiles, config.columns // 2), arithmetic.acc_type(spec))
-        vectors = TileVectors(io, acc, spec.sparse, lane)
+        acc = T.alloc_local((config.mma_tiles, config.columns // 2), io.acc_type)
+        operands = T.meta_var(BroadcastOperands(io.epilogue, acc, spec.sparse, lane))
         me: T.let = warp // 4
         first = T.meta_var(0 if config.ping_pong else me * config.mma_tiles * wgmma.ROWS)
         down, across = T.meta_var((0, first) if spec.sparse else (first, 0))
@@ -99,7 +105,7 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
             block // cluster + me % turns * grid.workers, grid.tiles, step=grid.workers * turns
         ):
             work.seek(tile)
-            vectors.fetch(work.row + down, work.column + across, warp)
+            operands.fetch(work.row + down, work.column + across, warp)
             if config.ping_pong:
                 multiply_in_turn(pipeline, mainloop, acc, tile, warp * 32 + lane)
             else:
@@ -109,7 +115,7 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
                     else None
                 )
                 mainloop.multiply(pipeline, acc, io.steps, warp * 32 + lane, factors)
-            store.write(acc, vectors, work.row + down, work.column + across, warp)
+            store.write(operands, work.row + down, work.column + across)
         store.finish()
 
     def make_mainloop(pool: Any) -> Any:
@@ -117,22 +123,20 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
             return SparseMainloop(pool, config, spec, warps * 32)
         return DenseMainloop(pool, config, spec, warps * 32, swapped=False)
 
+    def encode_y(box: Box) -> Expr:
+        descriptor, width = tma.new_descriptor(), min(box.width, ROW_BYTES)
+        tma.encode(descriptor, io.y, (box.rows, width * 8 // io.y.dtype.bits))
+        return descriptor
+
+    def y_descriptors() -> dict[int, Expr]:
+        return {width: encode_y(box) for width, box in {b.width: b for b in boxes[::-1]}.items()}
+
     @T.prim_func
     def main() -> None:
-        io.match(x, w, bias, x_scale, w_scale, y, scratch)
-        x_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
-        w_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
-        y_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
-        rest_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
-        y_maps = T.meta_var({boxes[-1].width: rest_map, boxes[0].width: y_map})
-        w_source = T.meta_var(io.w if spec.sparse else w_map)
-        lifting.encode_x(x_map, io, windows, x_rows, config.early_start)
-        if not spec.sparse:
-            w_rows = T.meta_var(config.tile_n // cluster_m)
-            tma.encode(w_map, io.w, w_rows, traits.loaded_bytes, spec.allow_tf32)
-        tma.encode(y_map, io.y, boxes[0].rows, min(boxes[0].width, ROW_BYTES))
-        if len(y_maps) > 1:
-            tma.encode(rest_map, io.y, boxes[-1].rows, boxes[-1].width)
+        io.declare()
+        w_rows = T.meta_var(config.tile_n // cluster_m)
+        x_map, w_source = T.meta_var(lifting.sources(io, x_rows, w_rows, config.early_start))
+        y_maps = T.meta_var(y_descriptors())
 
         T.device_entry()
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})  # setmaxnreg needs a register cap
@@ -143,15 +147,15 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
         lane = T.lane_id([32])
         pool = T.SMEMPool()
         store = (TransposedStore if spec.sparse else EpilogueStore)(
-            pool, warps, store_slots, boxes, y_maps
+            pool, warps, store_slots, boxes, y_maps, warp - 4, lane
         )
         mainloop = make_mainloop(pool)
         scales = T.meta_var(BlockScales(pool, config, io, 3) if spec.blocked else None)
-        pipeline = Pipeline(pool, config.stages, traits, warps // turns, cluster)
+        pipeline = io.pipeline(pool, config.stages, warps // turns, cluster)
         pool.commit()
 
         if warp == 1 and lane == 0:
-            tma.prefetch_descriptors(x_map, *[w_map][spec.sparse :], *y_maps.values())
+            tma.prefetch_descriptors(x_map, *[w_source][spec.sparse :], *y_maps.values())
             if config.early_start:
                 prefetch(mainloop, w_source, block)
         pipeline.initialise(warp == 0 and lane == 0)
@@ -171,4 +175,4 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
                 T.ptx.setmaxnreg.inc.sync.aligned.u32(232)
             consume(pipeline, mainloop, scales, store, block, warp - 4, lane)
 
-    return pdl.entry(main, workload, config.early_start, io.extras)
+    return entry(main, workload, config.early_start, io.extras)

@@ -1,0 +1,56 @@
+"""Barriers: named ones between some warps, mbarriers in shared memory, and the cluster's."""
+
+from enum import IntEnum
+
+from tvm.ir import Expr
+from tvm.script import tirx as T
+
+
+class BarrierId(IntEnum):
+    """The first of each use's named barriers. A block has 16, and `cta_sync` takes number 0."""
+
+    MAINLOOP_DONE = 1  # one: no warp is still reading a stage
+    DEQUANTIZED = 2  # one: a stage has been rewritten
+    ORDERED = 3  # one for each of up to three warpgroups
+    EPILOGUE = 6  # one for each of two
+    PADDING_CLEARED = 8  # one for each of up to three
+
+
+def sync(first: BarrierId, threads: int, offset: Expr = 0) -> None:
+    """Wait until so many threads have arrived at the barrier `first + offset`."""
+    T.evaluate(T.ptx.bar.sync(T.cast(int(first) + offset, "uint32"), T.uint32(threads)))
+
+
+def arrive(first: BarrierId, threads: int, offset: Expr = 0) -> None:
+    """Count towards a `sync`, without waiting."""
+    T.evaluate(T.ptx.bar.arrive(T.cast(int(first) + offset, "uint32"), T.uint32(threads)))
+
+
+def init(mbarrier: Expr, arrivals: int) -> None:
+    T.evaluate(T.ptx.mbarrier.init.shared.b64(mbarrier, T.uint32(arrivals)))
+
+
+def publish_inits() -> None:
+    """Make new mbarriers visible to TMA and to the cluster."""
+    T.evaluate(T.ptx.fence.mbarrier_init.release.cluster())
+
+
+def expect_bytes(mbarrier: Expr, nbytes: Expr) -> None:
+    """Arrive, and hold the phase open until copies have delivered so many bytes."""
+    T.evaluate(T.ptx.mbarrier.arrive.expect_tx.shared.b64(mbarrier, T.cast(nbytes, "uint32")))
+
+
+@T.inline
+def wait(mbarrier: Expr, phase: Expr) -> None:
+    """Spin until the phase has ended. TVM's own wait lets the thread sleep, and wakes it later."""
+    done: T.uint32 = 0
+    while done == 0:
+        T.ptx.mbarrier.try_wait.parity.shared.b64(done, mbarrier, T.cast(phase, "uint32"))
+
+
+def cluster_arrive() -> None:
+    T.evaluate(T.ptx.barrier.cluster.arrive.aligned())
+
+
+def cluster_wait() -> None:
+    T.evaluate(T.ptx.barrier.cluster.wait.aligned())

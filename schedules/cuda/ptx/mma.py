@@ -1,0 +1,24 @@
+"""`mma.sync`: one warp's product of a 16-row and an 8-column tile, both in registers."""
+
+from collections.abc import Sequence
+
+from tvm.ir import Expr
+from tvm.script import tirx as T
+
+from tuner.ops.core.dtypes import DTYPES
+from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES
+
+
+def multiply(
+    result: Sequence[Expr], a: Sequence[Expr], b: Sequence[Expr], start: Sequence[Expr], dtype: str
+) -> None:
+    """Set four accumulators to `start + a @ b.T`. Each word of b covers 16 bytes of K."""
+    k, kind = 16 * len(b) // DTYPES[dtype].itemsize, PTX_TYPES[dtype]
+    acc = "s32" if kind == "s8" else "f32"
+    name = f"mma.sync.aligned.m16n8k{k}.row.col.{acc}.{kind}.{kind}.{acc}"
+    T.evaluate(T.ptx[name](*result, *a, *b, *start))
+
+
+def position(index: Expr, lane: Expr) -> tuple[Expr, Expr]:
+    """The row, among a warp's 16, and the column of a lane's accumulator. wgmma's are the same."""
+    return lane // 4 + index // 2 % 2 * 8, index // 4 * 8 + lane % 4 * 2 + index % 2

@@ -1,0 +1,50 @@
+"""The parameters of a Hopper GEMM, and what follows from their types."""
+
+from tvm.backend.cuda.lang.alloc_pool import SMEMPool
+from tvm.script import tirx as T
+
+from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.gemm.declaration import later_parameters
+from tuner.ops.gemm.epilogue import epilogue_of
+from tuner.ops.gemm.options import GemmSpec
+from tuner.ops.weights.sparse.format import block_of
+from tuner.schedules.cuda.collective.epilogue import ThreadEpilogue
+from tuner.schedules.cuda.collective.pipeline import Pipeline
+from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
+from tuner.schedules.cuda.ptx.memory import View
+from tuner.schedules.cuda.signature import argument, scratch_argument, size
+from tuner.schedules.cuda.sm90.gemm.base import traits_for
+
+
+class Operands:
+    """K counts torch's elements, which are pairs for fp4. `steps` k-tiles of `stride` cover it."""
+
+    def __init__(self, spec: GemmSpec) -> None:
+        self.spec, self.traits = spec, traits_for(spec)
+        self.m, self.n, self.stored_k = map(size, "mnk")
+        self.stride = self.traits.loaded_bytes // DTYPES[spec.x_dtype].itemsize
+        self.steps = T.truncdiv(self.stored_k + self.stride - 1, self.stride)
+        self.extras: tuple[str, ...] = ()  # the kernel's parameters beyond the operator's
+        if spec.sparse:
+            self.steps, self.extras = size("steps"), ("scratch", "windows")
+        # TVM's bindings take int32 accumulators as uint32.
+        self.acc_type = "uint32" if spec.x_dtype in ("int8", "fp4") else "float32"
+
+    def declare(self) -> None:
+        """Add the parameters to the function that is being traced."""
+        spec, m, n, k = self.spec, self.m, self.n, self.stored_k
+        self.x = argument("x", (m, k), spec.x_dtype, (size("x_stride"), 1))
+        if spec.sparse:
+            shape = (size("blocks"), self.steps, block_of(spec.w_dtype).nbytes)
+            self.w, self.windows = argument("w", shape, "int8"), T.arg("windows", T.int32())
+            self.lifted = View(scratch_argument().data, (m, self.steps * self.stride), self.x.dtype)
+        else:
+            self.w = argument("w", (n, k), spec.w_dtype, (size("w_stride"), 1))
+        self.given = later_parameters(spec, m, n, "int32", TMA_ALIGNMENT)
+        self.y, doubled = self.given["y"], [spec.x_dtype, spec.w_dtype].count("fp4")
+        self.epilogue = ThreadEpilogue(epilogue_of(spec), self.given, 0.5**doubled)
+
+    def pipeline(self, pool: SMEMPool, stages: int, warps: int, cluster: int = 1) -> Pipeline:
+        """For so many consumer warps. A warp of its own copies each stage's block scales."""
+        lanes_read = self.traits.blocked or self.traits.dequantizes
+        return Pipeline(pool, stages, warps, cluster, lanes_read, 32 * self.traits.blocked)
