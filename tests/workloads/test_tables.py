@@ -147,3 +147,10 @@ def test_squares_and_rows():
         list_workloads(request("gemm"), shapes=["8x16x32"])
     with pytest.raises(ValueError, match="over 50,000"):
         list_workloads(request("gemm", rows=range(1, 10**9)), shapes=["16x32"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_unicode_is_not_taken_for_a_code_page(tmp_path, encoding):
+    plain = "shape\n64x4096x4096\n"
+    typed = plain.replace("x", "\N{MULTIPLICATION SIGN}").encode(encoding)
+    assert read(tmp_path, typed) == read(tmp_path, plain)
