@@ -29,7 +29,7 @@ setup(
         "apache-tvm==0.27.*",
         # With a later FFI, TVM's tensorize crashes the process.
         "apache-tvm-ffi>=0.1.14.post0,<0.1.15",
-        "charset-normalizer>=3.4",
+        "chardet>=7",
         "gguf>=0.17",
         "loguru>=0.7",
         "markupsafe>=2.1",

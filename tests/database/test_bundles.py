@@ -128,7 +128,7 @@ def test_the_h100_table_serves_every_preset_with_a_generated_kernel(db, monkeypa
 def test_the_packages_tables_are_valid_and_are_read_without_validation(monkeypatch):
     monkeypatch.setenv("TUNER_TABLES", "")
     script = (
-        "import sys; sys.modules['pydantic'] = sys.modules['charset_normalizer'] = None;"
+        "import sys; sys.modules['pydantic'] = sys.modules['chardet'] = None;"
         "import tuner.cli.main, tuner.runtime.dispatch; from tuner.search_db import shipped;"
         "assert all(entry.winner for entry in shipped.shipped('h100'))"
     )
