@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tuner.schedules.template import GENERATED, Template, TorchTemplate
 from tuner.schedules.vendor.baseline import Baseline
@@ -43,8 +43,8 @@ def _registered(op: str, backends: Iterable[str] | None) -> list[Template[Any]]:
 
 
 def plain_template(op: str) -> TorchTemplate:
-    """The torch template that every operator has. It comes before any other of its kind."""
-    return next(t for t in templates_of(op) if isinstance(t, TorchTemplate))
+    """The torch template that every operator has."""
+    return cast(TorchTemplate, TEMPLATES[f"vendor.torch_{op}"])
 
 
 def parse_backends(names: str | Iterable[str] | None, where: str) -> frozenset[str] | None:

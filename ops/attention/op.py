@@ -30,7 +30,7 @@ class Attention(Operator):
     dtypes = FLOATS
     options: ClassVar = {
         "causal": Option(False, parse_bool, "the last query is at the last valid key"),
-        "window": Option(NO_WINDOW, parse_window, "a query sees only its last so many keys"),
+        "window": Option(NO_WINDOW, parse_window, "a query sees only its last so many keys", int),
         "kv_starts": Option(False, parse_bool, "a tensor gives each sequence's first key"),
         "kv_lens": Option(False, parse_bool, "a tensor gives the end of each sequence's keys"),
     }
@@ -46,7 +46,7 @@ class Attention(Operator):
     }  # fmt: skip
     arguments = ("q", "k", "v", "scale", *BOUNDS)
     scalars: ClassVar = {"scale": 1.0}
-    positive = ("scale",)
+    positive, optional = ("scale",), BOUNDS
 
     def numbers(self, workload: Workload) -> Mapping[str, float]:
         return {"scale": workload.shape["dim"] ** -0.5}

@@ -102,7 +102,7 @@ class Epilogue:
             operand: Tensor = given[step.name]
             if step.per == Per.ROW or (step.may_be_scalar and operand.numel() == 1):
                 return operand.reshape(-1, 1)
-            rows = 1 if step.per == Per.COLUMN else len(accumulators)
+            rows = 1 if step.per == Per.COLUMN else accumulators.shape[0]
             matrix = operand.reshape(rows, self.narrowed(accumulators.shape[1], step))
             return matrix[:, at :: self.narrowed(self.span, step)]
 

@@ -58,6 +58,8 @@ class Option:
     default: OptionValue
     parse: Callable[[str, object], OptionValue]
     help: str
+    kind: type | None = None  # of its values, if its default is of another
+    in_packing: bool = False  # whether a packed weight says it, so that no call does
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,8 @@ class Operator(ABC):
     # Those of them that are numbers, each with its value in tests. After a tensor, it is a default.
     scalars: ClassVar[Mapping[str, float]] = {}
     positive: ClassVar[tuple[str, ...]] = ()  # those numbers that must be above zero
+    optional: ClassVar[tuple[str, ...]] = ()  # those tensors that may be None
+    results_vary: ClassVar[bool] = False  # whether the number of results depends on the options
     packable: ClassVar[tuple[str, ...]] = ()  # those of them that may be a `PackedWeight`
 
     @abstractmethod
@@ -138,6 +142,19 @@ class Operator(ABC):
     def lead(self) -> int:
         """The place of the first tensor among `arguments`."""
         return next(at for at, name in enumerate(self.arguments) if name not in self.scalars)
+
+    @cached_property
+    def example(self) -> Workload:
+        """The first of the CPU's default workloads."""
+        return self.workload(self.defaults["cpu"].shapes[0], self.defaults["cpu"].dtype)
+
+    @cached_property
+    def keywords(self) -> dict[str, type]:
+        """The types of the settings that a call gives, since its tensors do not imply them."""
+        implied = {*self.arguments, *(n for n, option in self.options.items() if option.in_packing)}
+        given = self.call_options(self.example)
+        kinds = {name: option.kind for name, option in self.options.items()}
+        return {n: kinds.get(n) or type(value) for n, value in given.items() if n not in implied}
 
     def numbers(self, workload: Workload) -> Mapping[str, float]:
         """`scalars`, with the values that depend on the sizes."""

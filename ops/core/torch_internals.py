@@ -1,19 +1,93 @@
-"""Whether torch is transforming the code that runs, which only its own operators can follow."""
+"""Every private name of torch and `os` that is used. `import tuner` does not load this module.
+
+Each either has no public equal, or saves a share of an eager call's few microseconds.
+"""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-_in_functorch = torch._C._are_functorch_transforms_active
+_C: Any = torch._C
+_GUARDS = _C._dynamo.guards  # what torch.compile's own code calls
+_in_functorch = _C._are_functorch_transforms_active
+
+# It takes and gives bytes. `os.environ.get` costs a microsecond for a name that is not set.
+variable = os.environ._data.get  # type: ignore[attr-defined]
+dispatch_modes, function_modes = _C._len_torch_dispatch_stack, _C._is_torch_function_mode_enabled
+is_jit_tracing, mark_written = _C._is_tracing, _C._increment_version
+# The builtins behind torch's functions. Unlike `torch.nn.functional`'s, they take `out`.
+functional, builtins = _C._nn, _C._VariableFunctions
+make_copy_on_write, is_copy_on_write = torch._lazy_clone, _C._is_cow_tensor
+is_alias_of, no_torch_function = _C._is_alias_of, _C._disabled_torch_function_impl
+raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)  # of a GPU, by its index
 
 
 def is_transformed() -> bool:
     """Under `torch.func` or forward-mode AD, where a tensor may have a tangent or no memory."""
-    return forward_ad._current_level >= 0 or _in_functorch()
+    return forward_ad._current_level >= 0 or bool(_in_functorch())
 
 
-def may_differentiate(*tensors: Tensor) -> bool:
-    """Whether a derivative of a result of these tensors may be asked for."""
-    return is_transformed() or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
+def may_differentiate(*values: object) -> bool:
+    """Whether a derivative of a result of these values may be asked for."""
+    return is_transformed() or (torch.is_grad_enabled() and _C._any_requires_grad(*values))
+
+
+def has_function_mode() -> bool:
+    """Whether a mode may change what torch's functions do. The default device's does not."""
+    return any(not isinstance(m, DeviceContext) for m in _get_current_function_mode_stack())
+
+
+def has_dispatch_mode() -> bool:
+    """Whether a mode that is not one of torch's own, as fake tensors are, sees every operator."""
+    return not all(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
+
+
+def below_autograd(op: Any, keys: Any, given: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """Pass a custom op's call on from its autograd kernel."""
+    with _C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & _C._after_autograd_keyset, *given, **keywords)
+
+
+def is_only_user(tensor: Tensor) -> bool:
+    """Whether no other tensor is on this one's memory. The Python object that asks counts too."""
+    return bool(_C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2)
+
+
+def allocator(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, target: str
+) -> Callable[[], Tensor]:
+    """A maker of uninitialised tensors. It takes 1.5 us where `torch.empty` takes 3.2."""
+    if (direct := getattr(_GUARDS, f"_empty_strided_{target}", None)) is None:
+        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=target)
+    return partial(direct, tuple(shape), strides, dtype)
+
+
+def viewer(shape: tuple[int, ...], strides: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
+    """What gives a tensor's memory another shape, a third cheaper than `view`."""
+    if (direct := getattr(_GUARDS, "_reinterpret_tensor", None)) is None:
+        return lambda t: t.as_strided(shape, strides)
+    return lambda t: direct(t, shape, strides, 0)
+
+
+def guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """What checks in one call that other tensors are like these, in all but their alignment."""
+    guards = getattr(_GUARDS, "TensorGuards", None)
+    return guards and guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def comptime() -> Any:
+    """Dynamo's hook for running a function while it traces. Its import takes a second."""
+    from torch._dynamo.comptime import comptime
+
+    return comptime

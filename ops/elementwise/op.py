@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 @cache
 def _activations() -> Any:
     """torch's own functions, which unlike `torch.nn.functional`'s take `out`."""
-    import torch
+    from tuner.ops.core.torch_internals import functional
 
-    return torch._C._nn
+    return functional
 
 
 class Elementwise(Operator):

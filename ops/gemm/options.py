@@ -34,7 +34,9 @@ OPTIONS = {
     "fast_accum": Option(False, parse_bool, "fp8 sums may stay in the tensor cores' 14 bits"),
     "allow_tf32": Option(False, parse_bool, "fp32 operands may be rounded to TF32"),
     "lifted": Option(False, parse_bool, "x comes lifted for a sliding pattern"),
-    "prepacked": Option(False, parse_bool, "w comes from tuner.prepack; it matters on a CPU"),
+    "prepacked": Option(
+        False, parse_bool, "w comes from tuner.prepack; it matters on a CPU", in_packing=True
+    ),
 }
 
 

@@ -103,6 +103,7 @@ class RmsNorm(RowOperator):
     name, aliases = "rms_norm", ("rmsnorm",)
     summary = "x[m, k] / sqrt(mean(x^2) + eps) * (weight[k] + weight_offset)"
     arguments, cost = ("x", "weight", "eps", "residual", "weight_offset"), 8
+    optional, results_vary = ("weight", "residual"), True
     scalars: ClassVar = {"eps": 1e-6, "weight_offset": 0.0}
     options: ClassVar = {
         "weight": _WEIGHT,
@@ -123,6 +124,7 @@ class LayerNorm(RowOperator):
     name, aliases = "layer_norm", ("layernorm",)
     summary = "(x[m, k] - mean) / sqrt(variance + eps) * weight[k] + bias[k]"
     arguments, cost = ("x", "weight", "bias", "eps"), 12
+    optional = ("weight", "bias")
     scalars: ClassVar = {"eps": 1e-5}
     options: ClassVar = {"weight": _WEIGHT, "bias": Option(True, parse_bool, "add a vector")}
 

@@ -29,7 +29,9 @@ _LAYERS = ((4096, 4096), (14336, 4096), (4096, 14336))
 class QuantOperator(Operator):
     dtypes = FLOATS
     # No format is the default in a key, so that every listing names it.
-    options: ClassVar = {"w_dtype": Option("none", parse_format, "the format of w; or use --dtype")}
+    options: ClassVar = {
+        "w_dtype": Option("none", parse_format, "the format of w; or use --dtype", in_packing=True)
+    }
     packable = ("w",)
 
     def shorthand(self, dtype: object) -> Mapping[str, OptionValue]:

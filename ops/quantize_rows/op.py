@@ -36,7 +36,7 @@ class QuantizeRows(Operator):
         "cuda": Defaults("bf16", [(m, k) for m in (64, 512, 4096) for k in (3584, 18944)]),
         "cpu": Defaults("fp32", ((64, 2048), (512, 4096))),
     }
-    arguments = ("x", "scale")
+    arguments, optional, results_vary = ("x", "scale"), ("scale",), True
 
     def reconcile(
         self, dtype: str, sparsity: str, given: Mapping[str, OptionValue]

@@ -16,7 +16,6 @@ _LOCK = threading.Lock()
 # By the id of a weight's `data`, which is all of it that a compiled graph holds: how a layout was
 # made, the version of `data` then, and the layout. None once it has been dropped.
 _DERIVED: dict[int, tuple[Derivation, int, Tensor] | None] = {}
-_OWN_USES = 2  # of a storage: its one tensor, and the Python object that asks
 
 
 @dataclass(frozen=True)
@@ -56,10 +55,12 @@ class PackedWeight:
         """
         import torch
 
+        from tuner.ops.core.torch_internals import is_only_user
+
         data = self.data
         if data.is_inference() or (data.is_cuda and torch.cuda.is_current_stream_capturing()):
             return False
-        return bool(torch._C._storage_Use_Count(data.untyped_storage()._cdata) == _OWN_USES)
+        return is_only_user(data)
 
     def derived(self, derivation: Derivation) -> Tensor:
         """Made at first use, and again after `data` is written. Only the latest layout is kept."""

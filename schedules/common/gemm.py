@@ -6,9 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from tuner.ops import Operand, Workload
+from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import spec_of
 from tuner.schedules.device import Device
 from tuner.schedules.template import C, GeneratedTemplate, is_contiguous
+
+
+def splits_pairs(workload: Workload, columns: int) -> str | None:
+    """The flaw of finishing so many columns together, if the epilogue takes them in pairs."""
+    return "the tile splits a pair" if columns % epilogue_of(spec_of(workload)).span else None
 
 
 class GemmTemplate(GeneratedTemplate[C]):

@@ -6,11 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.autograd import forward_ad
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from tuner.ops.core.torch_internals import (
+    FakeTensor,
+    dispatch_modes,
+    function_modes,
+    has_dispatch_mode,
+    has_function_mode,
+    is_jit_tracing,
+    is_transformed,
+)
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 PLAIN = (Tensor, nn.Parameter, FakeTensor)  # a subclass, such as a quantised weight, is not
@@ -18,9 +23,6 @@ ATTENTION_MARK = "_tuned_attention"  # the attribute that a patched attention mo
 
 _STRIDED = torch.strided
 _compiling, _grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
-_function_modes = torch._C._len_torch_function_stack
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_transforming, _jit_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
 _autocasting = torch.is_autocast_enabled
 
 
@@ -40,21 +42,15 @@ class Live:
 
 def is_observed() -> bool:
     """Whether a mode, a transform or a tracer expects to see the model's own operators."""
-    if _transforming() or forward_ad._current_level >= 0:
+    if is_transformed():
         return True
     if _compiling():
-        return not torch.compiler.is_exporting() and _has_function_mode()
-    if not (_function_modes() or _dispatch_modes()):
-        return _jit_tracing()
+        return not torch.compiler.is_exporting() and has_function_mode()
+    if not (function_modes() or dispatch_modes()):
+        return bool(is_jit_tracing())
     if torch.compiler.is_exporting():
         return torch.onnx.is_in_onnx_export()
-    modes = _get_current_dispatch_mode_stack()  # fake tensors are one of torch's own
-    return _jit_tracing() or _has_function_mode() or not all(m.is_infra_mode() for m in modes)
-
-
-def _has_function_mode() -> bool:
-    """The default device is one too, but it only places new tensors."""
-    return any(not isinstance(m, DeviceContext) for m in _get_current_function_mode_stack())
+    return is_jit_tracing() or has_function_mode() or has_dispatch_mode()
 
 
 def suits_kernels(x: Any, *others: Any) -> bool:

@@ -15,10 +15,10 @@ from itertools import pairwise
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from tuner.ops.core import torch_internals
 from tuner.patching.formulas import (
     FUNCTIONS,
     Formula,
@@ -37,7 +37,7 @@ _Reader = Callable[[Any, Any], Any]
 
 _CALL = nn.Module._wrapped_call_impl
 _BUILTINS = {"float": float, "int": int}
-_TORCH_BUILTINS = (torch._C._VariableFunctions, torch._C._nn)
+_TORCH_BUILTINS = (torch_internals.builtins, torch_internals.functional)
 # Instructions that write outside the function, or could tell a stand-in from the real thing.
 _REFUSED = ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF", "IMPORT_", "MATCH_")
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from tuner.ops import Operator
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.operator import Call
+from tuner.ops.core.torch_internals import no_torch_function
 from tuner.ops.weights.packed import PackedWeight
 
 Arguments = Sequence[Any]  # the public function's tensors, with None for those left out
@@ -48,7 +49,7 @@ def is_overridden(value: object) -> bool:
         return False
     kind: Any = type(value)
     return (
-        kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+        kind.__torch_function__ is not no_torch_function
         or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
     )
 

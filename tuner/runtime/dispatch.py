@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -11,19 +10,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
-from tuner.api.torch_ops import traced
 from tuner.ops import Operator, Workload
 from tuner.ops.core.operator import Call
-from tuner.ops.core.torch_internals import is_transformed
+from tuner.ops.core.torch_internals import (
+    dispatch_modes,
+    function_modes,
+    has_function_mode,
+    is_jit_tracing,
+    is_transformed,
+    variable,
+)
 from tuner.ops.weights.packed import PackedWeight
 from tuner.runtime.arguments import Arguments, Options, check_out, check_tensors, is_overridden
 from tuner.runtime.catalog import Catalog, capturing, open_catalog
 from tuner.runtime.misses import miss_policy, miss_reporter
 from tuner.runtime.plans import Plan, kernel_plan, laid_out, place_of, plain_plan, takes
 from tuner.runtime.shortcuts import Shortcut, shortcut_to
+from tuner.runtime.traced import traced
 from tuner.schedules.device import Device, cpu_device, cuda_device
 from tuner.schedules.template import Template
 from tuner.search_db import database_path
@@ -37,12 +41,8 @@ TUNE: ContextVar[Callable[[Catalog, Workload, Device, int], None] | None] = Cont
     "tuner.autotune", default=None
 )
 
-# os.environ's own dictionary: `os.environ.get` costs a microsecond for a name that is not set.
-_variable = os.environ._data.get  # type: ignore[attr-defined]
 _tuning, _grad_enabled, _threads = TUNE.get, torch.is_grad_enabled, torch.get_num_threads
-# Tensors may be fake under any of these, or a tracer may be watching.
-_compiling, _dispatch_modes = torch.compiler.is_dynamo_compiling, torch._C._len_torch_dispatch_stack
-_jit_tracing, _function_modes = torch._C._is_tracing, torch._C._is_torch_function_mode_enabled
+_compiling = torch.compiler.is_dynamo_compiling
 
 
 def device_of(device: torch.device) -> Device:
@@ -62,11 +62,6 @@ def _signature(settings: object, operands: Arguments) -> tuple[object, ...]:
                 t.requires_grad, t.is_neg(),
             )  # fmt: skip
     return tuple(parts)
-
-
-def _is_intercepted() -> bool:
-    """Whether a mode may change what torch's functions do. The default device's does not."""
-    return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
 
 
 def _described(op: Operator, arguments: Arguments, out: Tensor | None, options: Options) -> Call:
@@ -101,16 +96,17 @@ class Dispatcher:
     def call(
         self, op: Operator, arguments: Arguments, out: Tensor | None, options: Options = ()
     ) -> Any:
-        if (_compiling() or _dispatch_modes() or _jit_tracing()) and not self._for_custom_ops:
+        # Tensors may be fake under any of these, or a tracer may be watching.
+        if (_compiling() or dispatch_modes() or is_jit_tracing()) and not self._for_custom_ops:
             return traced(op, arguments, out, options)
-        if (is_transformed() or (_function_modes() and _is_intercepted())) and (
+        if (is_transformed() or (function_modes() and has_function_mode())) and (
             not self._for_custom_ops
         ):
             return _on_torch(op, arguments, out, options)
         operands = arguments if out is None else (*arguments, out)
         try:
             settings = (
-                op, options, _variable(b"TUNER_DB"), _variable(b"TUNER_BACKENDS"), _tuning(),
+                op, options, variable(b"TUNER_DB"), variable(b"TUNER_BACKENDS"), _tuning(),
                 _grad_enabled(), _threads(), out is None, getattr(arguments[op.lead], "nbytes", 0),
             )  # fmt: skip
             for absent, tensors, guard, known in self._shortcuts.get(settings, ()):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from operator import attrgetter, itemgetter, methodcaller
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from tuner.candidates import Candidate
 from tuner.ops import Operand, Operator, Workload
+from tuner.ops.core import torch_internals
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.operator import Call
 from tuner.ops.weights.packed import PackedWeight
@@ -28,7 +28,7 @@ Plan = Callable[[Arguments, Tensor | None], Any]
 Adapter = Callable[[Any], Tensor]
 Gather = Callable[[Arguments], Sequence[Any]]  # a kernel's inputs, from the caller's arguments
 
-_mark_written, _inference_mode = torch._C._increment_version, torch.is_inference_mode_enabled
+_mark_written, _inference_mode = torch_internals.mark_written, torch.is_inference_mode_enabled
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ def picker(places: Sequence[int]) -> Gather:
 
 def _viewing(function: KernelFunction, views: Sequence[View | None]) -> KernelFunction:
     """A kernel that takes its tensors in the caller's shapes."""
-    viewers = [(at, _viewer(*view)) for at, view in enumerate(views) if view]
+    viewers = [(at, torch_internals.viewer(*view)) for at, view in enumerate(views) if view]
     if not viewers:
         return function
 
@@ -276,20 +276,8 @@ def _extent(tensor: Tensor) -> int:
 
 def _allocator(operand: Operand, shape: Sequence[int], target: str) -> Callable[[], Tensor]:
     """A maker of uninitialised tensors on the current device, from torch's allocator."""
-    # What torch.compile's own code calls: it takes 1.5 us where torch.empty takes 3.2.
-    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{target}", None)
-    strides, dtype = operand.strides(shape), DTYPES[operand.dtype].torch
-    if direct is None:
-        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=target)
-    return partial(direct, tuple(shape), strides, dtype)
-
-
-def _viewer(shape: tuple[int, ...], strides: tuple[int, ...]) -> Adapter:
-    """A tensor's memory under another shape: torch.compile's call, a third cheaper than `view`."""
-    direct = getattr(torch._C._dynamo.guards, "_reinterpret_tensor", None)
-    if direct is None:
-        return lambda t: t.as_strided(shape, strides)
-    return lambda t: direct(t, shape, strides, 0)
+    dtype = DTYPES[operand.dtype].torch
+    return torch_internals.allocator(shape, operand.strides(shape), dtype, target)
 
 
 def _with_scratch(function: KernelFunction, size: int, target: str) -> KernelFunction:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuner.ops.core.torch_internals import guard_of
 from tuner.ops.weights.packed import PackedWeight
 from tuner.runtime.plans import Gather, Plan, picker
 
@@ -22,12 +23,11 @@ Shortcut = tuple[Sequence[int], Gather, Callable[..., bool], Plan]
 
 def shortcut_to(plan: Plan, operands: Sequence[Any]) -> Shortcut | None:
     """For operands just like these; None where a guard cannot tell."""
-    guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
-    if guards is None or any(isinstance(operand, PackedWeight) for operand in operands):
+    if any(isinstance(operand, PackedWeight) for operand in operands):
         return None
     tensors = picker([at for at, operand in enumerate(operands) if isinstance(operand, Tensor)])
     if any(tensor.__class__ not in (Tensor, torch.nn.Parameter) for tensor in tensors(operands)):
         return None
-    guard = guards(*tensors(operands), dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    guard = guard_of(tensors(operands))
     absent = [at for at, operand in enumerate(operands) if operand is None]
-    return absent, tensors, guard.check, plan
+    return None if guard is None else (absent, tensors, guard, plan)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
 
+from tuner.ops.core import torch_internals
 from tuner.patching.attention.seals import Seal, is_untouched
 from tuner.patching.conditions import is_observed
 
@@ -57,7 +58,7 @@ def bounds_of_all(key: Tensor, window: Any) -> Bounds:
     window = window if isinstance(window, int) and window >= keys else None
     if not _can_read(key):  # a graph must own its tensors
         return Bounds(*_whole_rows(batch, keys, key.device), window)
-    stream = torch._C._cuda_getCurrentRawStream(key.device.index) if key.is_cuda else 0
+    stream = torch_internals.raw_stream(key.device.index) if key.is_cuda else 0
     return Bounds(*_shared_whole_rows(batch, keys, key.device, stream), window)
 
 

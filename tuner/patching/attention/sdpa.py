@@ -10,7 +10,6 @@ import inspect
 import math
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -18,6 +17,7 @@ from transformers.masking_utils import sdpa_mask
 
 from tuner.api.operators import attention
 from tuner.ops.attention.op import MOST_DIM
+from tuner.ops.core import torch_internals
 from tuner.patching.attention.masks import Bounds, bounds_of, bounds_of_all, with_bounds
 from tuner.patching.conditions import ATTENTION_MARK, suits_kernels
 
@@ -34,7 +34,7 @@ KNOWN_KEYWORDS = frozenset((
     "logits_to_keep", "labels", "num_items_in_batch",
 ))  # fmt: skip
 
-_TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
+_TORCH_SDPA = torch_internals.functional.scaled_dot_product_attention
 _MARKS: dict[int, set[int]] = {}  # the ids of the live marks, by the id of their config
 
 

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
 
+from tuner.ops.core import torch_internals
 from tuner.patching.conditions import Live
 
+comptime = torch_internals.comptime()
 _READS_NO_VALUES = {"size", "stride", "dim", "sym_size"}
 _TRACED = threading.local()  # carries an answer from `comptime`, which returns nothing
 
@@ -27,14 +28,14 @@ class Seal(Live):
     """
 
     def __init__(self, tensor: Tensor) -> None:
-        torch._lazy_clone(tensor)
+        torch_internals.make_copy_on_write(tensor)
         self._tensor, self._alias = weakref.ref(tensor), tensor.detach()
 
     def __next__(self) -> bool:
         tensor = self._tensor()
         return (
             tensor is not None
-            and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+            and torch_internals.is_copy_on_write(tensor)
             and tensor.is_set_to(self._alias)
         )
 
@@ -60,7 +61,7 @@ def _inspect_graph(context: Any) -> None:
         other
         for other in node.graph.find_nodes(op="placeholder")
         if isinstance(other.meta.get("example_value"), Tensor)
-        and torch._C._is_alias_of(other.meta["example_value"], value)  # type: ignore[attr-defined]
+        and torch_internals.is_alias_of(other.meta["example_value"], value)
     ]
     targets = [user.target for each in (node, *aliases) for user in each.users]
     uses = {getattr(target, "__name__", target) for target in targets} - _READS_NO_VALUES

@@ -3,6 +3,8 @@
 from tvm import s_tir, tirx
 
 from tuner.ops import Workload, get_operator
+from tuner.ops.gemm.epilogue import epilogue_of
+from tuner.ops.gemm.options import spec_of
 from tuner.schedules.common import edges
 from tuner.schedules.cpu.gemm.blocked.config import CpuGemmConfig
 from tuner.schedules.cpu.simd import packing
@@ -40,11 +42,11 @@ def trace(config: CpuGemmConfig, workload: Workload, device: Device) -> tirx.Pri
     packing.pack_panels(sch, pack_vectors, width, lanes)
     packing.pack_rows(sch, pack_rows, lanes)
 
-    if along_n:
+    if along_n and epilogue_of(spec_of(workload)).span == 1:
         _, j_inner = sch.split(sch.get_loops(epilogue)[-1], [None, lanes])
         sch.vectorize(j_inner)
         edges.mark(sch, j_inner)
-    else:
+    if not along_n:
         sch.transform_layout(product, ("write", 0), lambda i, j: (j, i))
     sch.storage_align(product, 0, axis=0, factor=32, offset=16)
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from tuner.ops import Workload
 from tuner.ops.gemm.options import mnk
+from tuner.schedules.common.gemm import splits_pairs
 from tuner.schedules.common.tiling import ceil_div, oversized, tile_features
 from tuner.schedules.cpu.gemm.base import CpuGemmTemplate
 from tuner.schedules.cpu.gemm.blocked.config import CpuGemmConfig
@@ -20,7 +21,7 @@ class CpuGemm(CpuGemmTemplate[CpuGemmConfig]):
     def flaw(self, config: CpuGemmConfig, workload: Workload, device: Device) -> str | None:
         if (config.rows + 1) * config.vectors + 1 > vector_registers(device):
             return "the sums, a row of vectors and a broadcast value do not fit in registers"
-        return None
+        return splits_pairs(workload, config.tile(device)[1])
 
     def waste(self, config: CpuGemmConfig, workload: Workload, device: Device) -> str | None:
         m, n, k = mnk(workload)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.gemm.options import mnk, spec_of
+from tuner.schedules.common.gemm import splits_pairs
 from tuner.schedules.common.tiling import ceil_div, oversized, slowest
 from tuner.schedules.cpu.gemm.base import CpuGemmTemplate, memory_us
 from tuner.schedules.cpu.gemm.gemv.config import CpuGemvConfig
@@ -24,6 +25,9 @@ class CpuGemv(CpuGemmTemplate[CpuGemvConfig]):
         spec = spec_of(workload)
         plain = not (spec.sparse or spec.prepacked or spec.blocked or spec.x_dtype == "fp4")
         return super().applies(workload, device) and plain
+
+    def flaw(self, config: CpuGemvConfig, workload: Workload, device: Device) -> str | None:
+        return splits_pairs(workload, config.tile_n)
 
     def waste(self, config: CpuGemvConfig, workload: Workload, device: Device) -> str | None:
         m, sums = mnk(workload)[0], config.tile_m * config.tile_n * config.vectors

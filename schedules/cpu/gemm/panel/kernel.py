@@ -7,6 +7,7 @@ from tvm import s_tir, tirx
 from tvm.script import tirx as T
 
 from tuner.ops import Workload
+from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import spec_of
 from tuner.schedules.common import edges
 from tuner.schedules.cpu.gemm.panel.config import PanelConfig
@@ -89,10 +90,10 @@ def trace(config: PanelConfig, workload: Workload, device: Device) -> tirx.PrimF
         edges.mark(sch, row)
         sch.tensorize(sch.get_loops(sch.get_sblock("transpose"))[0], _transposition(blocking.lanes))
     row_tile, row, column, vector, lane = sch.get_loops(sch.get_sblock("epilogue"))
-    if blocking.along_n:
+    if blocking.along_n and epilogue_of(spec).span == 1:
         sch.vectorize(lane)
         edges.mark(sch, lane)
-    else:  # y is still written row by row
+    if not blocking.along_n:  # y is still written row by row
         sch.reorder(column, vector, lane, row_tile, row)
     (task,) = sch.get_loops(sch.get_sblock("task"))
     sch.parallel(task)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from tuner.ops import Workload, get_operator
 from tuner.ops.gemm.options import mnk, spec_of
 from tuner.ops.weights.prepacked.format import per_word
+from tuner.schedules.common.gemm import splits_pairs
 from tuner.schedules.common.tiling import ceil_div, oversized, slowest
 from tuner.schedules.cpu.gemm.base import CpuGemmTemplate, memory_us
 from tuner.schedules.cpu.gemm.panel.config import PanelConfig
@@ -43,7 +44,7 @@ class PanelGemm(CpuGemmTemplate[PanelConfig]):
             return "the sums, a row of vectors and a broadcast word do not fit in registers"
         if spec_of(workload).prepacked and config.vector_axis == "m":
             return "w comes in panels"
-        return None
+        return splits_pairs(workload, config.rows) if config.vector_axis == "m" else None
 
     def waste(self, config: PanelConfig, workload: Workload, device: Device) -> str | None:
         across, along, words = _sizes(config, workload)

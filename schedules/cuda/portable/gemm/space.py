@@ -8,7 +8,7 @@ from typing import ClassVar, TypeVar
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import DTYPES, LOW_PRECISION
 from tuner.ops.gemm.options import mnk, spec_of
-from tuner.schedules.common.gemm import GemmTemplate
+from tuner.schedules.common.gemm import GemmTemplate, splits_pairs
 from tuner.schedules.common.tiling import ceil_div, oversized, slowest, tile_features
 from tuner.schedules.cuda.portable.base import PortableTemplate
 from tuner.schedules.cuda.portable.gemm.config import (
@@ -97,6 +97,9 @@ class SimtGemm(PortableGemm[SimtConfig]):
     unpacks = True
     multiply_adds = 100
     shared_reads = 40
+
+    def flaw(self, config: SimtConfig, workload: Workload, device: Device) -> str | None:
+        return super().flaw(config, workload, device) or splits_pairs(workload, config.thread_n)
 
 
 TEMPLATES = [WmmaGemm(), SimtGemm()]

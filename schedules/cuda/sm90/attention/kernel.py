@@ -90,7 +90,7 @@ def trace(
             wgmma.wait(1)
             pipeline.release(k_stage, thread)
             softmax.update(task.key(step))
-            pipeline.wait_full()  # over at once; its loop keeps ptxas from waiting before the softmax
+            pipeline.wait_full()  # over at once, but it keeps ptxas from moving the next wait up
             wgmma.wait(0)
             pipeline.release(pipeline.stage, thread)
             pipeline.advance()

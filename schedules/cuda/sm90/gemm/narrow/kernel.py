@@ -66,7 +66,7 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> tirx.
     def reduce_and_store(
         partial: Buffer, of_columns: Buffer, at: Sequence[Expr], *place: Expr
     ) -> None:
-        """Finish four columns, from `at` in the tile on, which is at this `place` in the product."""
+        """Finish the four columns from `at` in the tile, which lie at `place` in the product."""
         epilogue, loaded = io.epilogue.epilogue, io.epilogue.fetch_elements(*place, 4)
         totals = split_k.sum_across_cluster(partial, at, split)
         for own, step in enumerate(by_row):

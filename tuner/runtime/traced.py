@@ -1,0 +1,34 @@
+"""A public function's call as its custom op, for a compiler or a tracer that is watching."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.ops import Operator
+from tuner.ops.weights.packed import PackedWeight
+from tuner.runtime.arguments import Arguments, Options, check_out
+
+
+def traced(op: Operator, arguments: Arguments, out: Tensor | None, options: Options) -> Any:
+    """torch.compile traces this function itself."""
+    keywords: dict[str, object] = {
+        name: str(value) if isinstance(value, torch.dtype) else value
+        for name, value in options
+        if name in op.keywords and value is not None and value != "none"
+    }
+    plain = []
+    for argument in arguments:
+        if isinstance(argument, PackedWeight):
+            keywords["packing"] = argument.packing
+        plain.append(argument.data if isinstance(argument, PackedWeight) else argument)
+    results = getattr(torch.ops.tuner, op.name).default(*plain, **keywords)
+    if not isinstance(results, Tensor):
+        results = results[0] if len(results) == 1 else tuple(results)
+    if out is None:
+        return results
+    if not isinstance(results, Tensor) or (out.shape, out.dtype) != (results.shape, results.dtype):
+        check_out(op, op.describe(arguments, dict(options)), out)
+    return out.copy_(results)
