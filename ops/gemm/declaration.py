@@ -4,13 +4,14 @@ from typing import Any
 
 from tvm import tirx
 from tvm.script import tirx as T
+from tvm.sym import Analyzer
 
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.epilogue import Per
 from tuner.ops.gemm.epilogue import OPERANDS, epilogue_of
 from tuner.ops.gemm.options import BLOCK, GemmSpec
 from tuner.ops.tir import expressions
-from tuner.ops.tir.epilogue import store_result
+from tuner.ops.tir.epilogue import store_results
 from tuner.ops.tir.expressions import as_float, parameter
 from tuner.ops.weights.ggml.formats import PANEL
 from tuner.ops.weights.prepacked.format import per_word
@@ -58,6 +59,16 @@ def _value_of(bits: Any, dtype: str) -> Any:
     return expressions.fp8_value(bits) if dtype == "fp8" else expressions.fp4_value(bits, 0)
 
 
+def rows_of_w(spec: GemmSpec, size_dtype: str) -> Any:
+    """N, in terms of y's width, since a packed weight's shape does not give it."""
+    epilogue = epilogue_of(spec)
+    return tirx.Var("n", size_dtype) * (epilogue.span // epilogue.results)
+
+
+def _simplified(size: Any) -> Any:
+    return Analyzer().simplify(size)
+
+
 def later_parameters(
     spec: GemmSpec, m: Any, n: Any, size_dtype: str = "int64", align: int | None = None
 ) -> dict[str, tirx.Buffer]:
@@ -76,17 +87,20 @@ def later_parameters(
         elif (step := steps.get(name)) and step.may_be_scalar:
             given[name] = parameter(name, sizes(f"{name}_size", 1), step.dtype)
         elif step:
-            rows, columns = [m] * (step.per != Per.COLUMN), [epilogue.narrowed(n, step)]
+            rows, columns = (
+                [m] * (step.per != Per.COLUMN),
+                [_simplified(epilogue.narrowed(n, step))],
+            )
             shape = rows + columns * (step.per != Per.ROW)
             given[name] = parameter(name, shape, step.dtype, align=align)
-    return given | {"y": parameter("y", (m, epilogue.narrowed(n)), spec.out_dtype, align=align)}
+    shape = [m, _simplified(epilogue.narrowed(n))]
+    return given | {"y": parameter("y", shape, spec.out_dtype, align=align)}
 
 
 def declare(spec: GemmSpec) -> tirx.PrimFunc:
     """A scale of one element serves every row. With a sparse weight, K is the lifted one."""
-    m, n, stored_k, blocks, steps = (
-        tirx.Var(name, "int64") for name in ["m", "n", "k", "blocks", "steps"]
-    )
+    m, stored_k, blocks, steps = (tirx.Var(name, "int64") for name in ["m", "k", "blocks", "steps"])
+    n, span = rows_of_w(spec, "int64"), epilogue_of(spec).span
     x_count, w_count = (DTYPES[dtype].per_element for dtype in (spec.x_dtype, spec.w_dtype))
     k = x_k = stored_k * x_count
     w_shape: tuple[Any, ...] = (n, stored_k if x_count == w_count else k // w_count)
@@ -124,7 +138,7 @@ def declare(spec: GemmSpec) -> tirx.PrimFunc:
         return value * given["w_scale"][j // BLOCK, x_column(r) // BLOCK] if spec.blocked else value
 
     def store(given: dict[str, Any], acc: Any, i: Any, j: Any) -> None:
-        store_result(epilogue_of(spec), given, i, j, lambda column: acc[i, column])
+        store_results(epilogue_of(spec), given, i, j, lambda at: acc[i, j * span + at])
 
     @T.prim_func(s_tir=True)
     def main() -> None:
@@ -149,7 +163,7 @@ def declare(spec: GemmSpec) -> tirx.PrimFunc:
                 with T.init():
                     acc[vi, vj] = T.cast(0, wide)
                 acc[vi, vj] += x32[vi, vr] * w32[vj, vr]
-        for i, j in T.grid(m, n):
+        for i, j in T.grid(m, _simplified(n // span)):
             with T.sblock("epilogue"):
                 vi, vj = T.axis.remap("SS", [i, j])
                 store(given, acc, vi, vj)

@@ -11,27 +11,22 @@ from tuner.ops.core.epilogue import Epilogue, Per, Step
 from tuner.ops.tir.expressions import activate, as_float
 
 
-def store_result(
-    epilogue: Epilogue, given: Mapping[str, Buffer], i: Expr, j: Expr, acc: Callable[[Expr], Expr]
+def store_results(
+    epilogue: Epilogue, given: Mapping[str, Buffer], i: Expr, j: Expr, acc: Callable[[int], Expr]
 ) -> None:
-    """Write to y what row i's accumulator j gives, if anything. `acc` reads one of that row."""
+    """Write to y the results of row i's j-th span of accumulators, each of which `acc` reads."""
     y, span = given["y"], epilogue.span
     if epilogue.out_dtype == "int32":
-        T.buffer_store(y, acc(j), [i, j])
+        T.buffer_store(y, acc(0), [i, j])
         return
-    first = j // span * span
 
     def read(step: Step, at: int) -> Expr:
-        operand, column = given[step.name], epilogue.narrowed(first, step) + at
+        operand, column = given[step.name], j * epilogue.narrowed(span, step) + at
         place = [i] if step.per == Per.ROW else [i, column] if step.per == Per.ELEMENT else [column]
         last = operand.shape[0] - 1
         return as_float(operand[T.min(*place, last) if step.may_be_scalar else tuple(place)])
 
-    results = epilogue.apply([as_float(acc(first + at)) for at in range(span)], read, activate)
-    value = T.Select(j == first, *results) if len(results) > 1 else results[0]
-    rounded = T.cast(value, DTYPES[epilogue.out_dtype].long_name)
-    if len(results) == span:
-        T.buffer_store(y, rounded, [i, j])
-    else:
-        with T.If(j == first), T.Then():
-            T.buffer_store(y, rounded, [i, j // span])
+    results = epilogue.apply([as_float(acc(at)) for at in range(span)], read, activate)
+    for at, value in enumerate(results):
+        rounded = T.cast(value, DTYPES[epilogue.out_dtype].long_name)
+        T.buffer_store(y, rounded, [i, j * len(results) + at])

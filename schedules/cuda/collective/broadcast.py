@@ -10,9 +10,10 @@ from tvm.ir import Expr
 from tvm.script import tirx as T
 from tvm.tirx import Buffer
 
+from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.epilogue import Per, Step
 from tuner.schedules.cuda.collective.epilogue import ThreadEpilogue
-from tuner.schedules.cuda.ptx import shuffles, wgmma
+from tuner.schedules.cuda.ptx import memory, shuffles, wgmma
 
 
 def _keep(into: Buffer, at: Sequence[Expr], values: Sequence[Expr]) -> None:
@@ -35,6 +36,7 @@ class BroadcastOperands:
         self.epilogue = epilogue = thread.epilogue
         down, across = (Per.COLUMN, Per.ROW) if transposed else (Per.ROW, Per.COLUMN)
         mma_tiles, columns = int(acc.shape[0]), 2 * int(acc.shape[1])
+        self._shape = mma_tiles * wgmma.ROWS, columns
         self._run = 1 if transposed else epilogue.span  # a lane's columns that finish together
         self._rows = {
             step: T.alloc_local((2 * mma_tiles, thread.count(step, epilogue.span)), "uint32")
@@ -46,7 +48,7 @@ class BroadcastOperands:
         }
 
     def fetch(self, row: Expr, column: Expr, warp: Expr) -> None:
-        """Before the main loop: start loading the vectors for the tile that starts there."""
+        """Before the main loop: start loading the tile's vectors, and bring its matrices into L2."""
         top, self._left = (column, row) if self.transposed else (row, column)
         self._top, thread = top + warp % 4 * 16 + self.lane // 4, self.thread
         for step, kept in self._rows.items():
@@ -62,6 +64,14 @@ class BroadcastOperands:
                     [i],
                     [thread.fetch(step, thread.index(step, self._left) + i * 32 + self.lane)],
                 )
+        for step in self.epilogue.operands(Per.ELEMENT):
+            rows, columns = self._shape[:: -1 if self.transposed else 1]
+            per_line = 128 // DTYPES[step.dtype].itemsize
+            lines = -(-thread.count(step, columns) // per_line)
+            with T.unroll(-(-rows * lines // 128)) as i:
+                line = T.min(i * 128 + warp % 4 * 32 + self.lane, rows * lines - 1)
+                at = row + line // lines, thread.index(step, column) + line % lines * per_line
+                memory.prefetch(thread.element(step, *at, 1))
 
     def fetch_elements(self, mma_tile: int, first: int, groups: int) -> None:
         """Start loading the matrices' values for some groups of columns, from `first` on."""

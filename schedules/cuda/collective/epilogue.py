@@ -54,19 +54,24 @@ class ThreadEpilogue:
 
     def fetch_elements(self, row: Expr, column: Expr, columns: int) -> dict[str, list[Expr]]:
         """Likewise for the operands that have a value for each element, in one load each."""
-        loaded = {}
-        for step in self.epilogue.operands(Per.ELEMENT):
-            matrix, count = self.operands[step.name], self.count(step, columns)
-            last_row, last = matrix.shape[0] - 1, matrix.shape[1] - count
-            at = T.min(row, last_row), T.min(self.index(step, column), last)
-            loaded[step.name] = memory.load_values(memory.address(matrix, *at), count, step.dtype)
-        return loaded
+        return {
+            step.name: memory.load_values(source, count, step.dtype)
+            for step in self.epilogue.operands(Per.ELEMENT)
+            for count in [self.count(step, columns)]
+            for source in [self.element(step, row, self.index(step, column), count)]
+        }
+
+    def element(self, step: Step, row: Expr, column: Expr, count: int) -> Expr:
+        """The address of `count` values of a matrix, or of the nearest that lie inside it."""
+        matrix = self.operands[step.name]
+        row, column = T.min(row, matrix.shape[0] - 1), T.min(column, matrix.shape[1] - count)
+        return memory.address(matrix, row, column)
 
     def finish(self, acc: Sequence[Expr], loaded: Loaded) -> list[Expr]:
         """The 32-bit results of some neighbouring accumulators, which must be whole spans."""
         span, words = self.epilogue.span, []
         if self.epilogue.out_dtype == "int32":
-            return list(map(_moved, acc))
+            return list(map(arithmetic.opaque, acc))
         for first in range(0, len(acc), span):
 
             def read(step: Step, at: int, first: int = first) -> Expr:
@@ -91,14 +96,8 @@ class ThreadEpilogue:
         return value if self.scale == 1 else value * T.float32(self.scale)
 
 
-def _moved(bits: Expr) -> Expr:
-    word = T.alloc_local((1,), "uint32")
-    T.evaluate(T.ptx.mov.b32(word[0], bits))
-    return word[0]
-
-
 def _as_word(value: Expr) -> Expr:
     """Seeing only its bits used, NVVM would copy an accumulator while wgmma is writing it."""
     (kept,) = arithmetic.in_registers([value], "float32")
     T.evaluate(T.ptx.mov.f32(kept, kept))
-    return _moved(T.reinterpret("uint32", kept))
+    return arithmetic.opaque(T.reinterpret("uint32", kept))

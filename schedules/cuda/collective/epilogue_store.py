@@ -8,11 +8,10 @@ from tvm.script import tirx as T
 from tvm.tirx import Buffer
 
 from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.core.epilogue import Per
 from tuner.schedules.cuda.collective.broadcast import BroadcastOperands
 from tuner.schedules.cuda.layouts import ROW_BYTES, Box
 from tuner.schedules.cuda.ptx import arithmetic, barriers, memory, mma, tma, wgmma
-
-_FETCHED = 8  # the most groups of columns whose elements are loaded ahead
 
 
 class _Store:
@@ -22,6 +21,7 @@ class _Store:
     """
 
     sharing: int
+    fetched: int  # the most groups of columns whose elementwise operands are loaded ahead
 
     def __init__(
         self, pool: SMEMPool, warps: int, count: int, boxes: Sequence[Box],
@@ -41,6 +41,10 @@ class _Store:
         self.operands, self.epilogue = operands, operands.epilogue
         self.itemsize = DTYPES[self.epilogue.out_dtype].itemsize
         pieces = [(tile, box) for tile in range(int(operands.acc.shape[0])) for box in self.boxes]
+        if self.sharing > 1 and self.epilogue.operands(Per.ELEMENT):
+            pieces.sort(
+                key=lambda piece: piece[1].first
+            )  # so that a row's address is soon done with
         size = self.count if len(pieces) <= self.count else max(self.count // 2, 1)
         halves = min(self.count // size, 2)
         for iteration, start in enumerate(range(0, len(pieces), size)):
@@ -63,8 +67,8 @@ class _Store:
     def _stage(self, mma_tile: int, box: Box, slot: int) -> None:
         """Write a box's results to a slot: by `stmatrix` if they are whole tiles of 16 bits."""
         by_matrix = self.itemsize == 2 and self.epilogue.results == self.epilogue.span
-        for done in range(0, box.columns // 8, _FETCHED):
-            groups, first = min(box.columns // 8 - done, _FETCHED), box.first // 8 + done
+        for done in range(0, box.columns // 8, self.fetched):
+            groups, first = min(box.columns // 8 - done, self.fetched), box.first // 8 + done
             self.operands.fetch_elements(mma_tile, first, groups)
             with T.unroll(groups // (1 + by_matrix)) as q:
                 if by_matrix:
@@ -114,7 +118,7 @@ class _Store:
 class EpilogueStore(_Store):
     """Each warp has its own 16 rows of the result, so no barrier spans the block."""
 
-    sharing = 1
+    sharing, fetched = 1, 8
 
     def _matrix_row(self, q: Expr) -> tuple[str, Expr, Expr]:
         return "x4", self.lane % 16, q * 32 + self.lane // 16 * 16
@@ -140,7 +144,7 @@ class TransposedStore(_Store):
     A box that is wider than 128 bytes is stored as two, which lie one below the other in its slot.
     """
 
-    sharing = 4
+    sharing, fetched = 4, 2
 
     def _matrix_row(self, q: Expr) -> tuple[str, Expr, Expr]:
         row = q * 16 + self.lane // 16 * 8 + self.lane % 8

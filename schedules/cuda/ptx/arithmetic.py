@@ -42,6 +42,13 @@ def in_registers(values: Sequence[Expr], dtype: str) -> list[Expr]:
     return [registers[at] for at in range(len(values))]
 
 
+def opaque(bits: Expr) -> Expr:
+    """The same 32 bits, which the compiler no longer knows to be the same."""
+    word = T.alloc_local((1,), bits.ty.dtype)
+    T.evaluate(T.ptx.mov.b32(word[0], bits))
+    return word[0]
+
+
 def exp2(exponent: Expr) -> Expr:
     power = T.alloc_local((1,), "float32")
     T.evaluate(T.ptx.ex2.approx.ftz.f32(power[0], exponent))

@@ -48,6 +48,11 @@ def evict_first() -> Any:
     return policy[0]
 
 
+def prefetch(source: Expr) -> None:
+    """Start bringing a line into L2."""
+    T.evaluate(T.ptx["prefetch.global.L2"](source))
+
+
 def in_block(rank: Expr, shared: Expr) -> Expr:
     """The address of the same place in the shared memory of another block of the cluster."""
     remote, local = T.alloc_local((1,), "uint32"), T.cuda.cvta_generic_to_shared(shared)

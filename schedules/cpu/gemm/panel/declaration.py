@@ -12,10 +12,10 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tuner.ops.gemm.declaration import later_parameters
+from tuner.ops.gemm.declaration import later_parameters, rows_of_w
 from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import GemmSpec
-from tuner.ops.tir.epilogue import store_result
+from tuner.ops.tir.epilogue import store_results
 from tuner.ops.tir.expressions import parameter
 from tuner.ops.weights.ggml.formats import PANEL
 from tuner.ops.weights.prepacked.format import per_word
@@ -64,9 +64,10 @@ def _opaque(*values: Any) -> list[Any]:
 
 def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFunc:
     """K must be whole words. Rows past an operand's end repeat its last."""
-    m, n, k, stored_panels, stored_words = (
-        tirx.Var(name, "int64") for name in ("m", "n", "k", "panels", "words")
+    m, k, stored_panels, stored_words = (
+        tirx.Var(v, "int64") for v in ("m", "k", "panels", "words")
     )
+    n = rows_of_w(spec, "int64")
     across, along, lanes, tile_k = blocking.across, blocking.along, blocking.lanes, blocking.tile_k
     across_size, along_size = (m, n) if blocking.along_n else (n, m)
     words, vectors = k // per_word(spec.x_dtype), along.tile // lanes
@@ -195,16 +196,16 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
                 row_tile, kept_at = place(at)
                 i = first_row + row_tile * across.tile + row
                 j = first + (column * vectors + vector) * lanes + lane
-                with T.If(T.And(i < across_size, j < along_size)), T.Then():
-                    y_row, y_column = (i, j) if blocking.along_n else (j, i)
-                    own = partial(accumulator, [kept_at, column, row, vector, lane], y_column)
-                    store_result(epilogue, given, y_row, y_column, own)
+                y_row, y_column = (i, j) if blocking.along_n else (j, i)
+                starts_span = [y_column % epilogue.span == 0] * (epilogue.span > 1)
+                with T.If(tirx.all(i < across_size, j < along_size, *starts_span)), T.Then():
+                    own = partial(accumulator, [kept_at, column, row, vector, lane])
+                    store_results(epilogue, given, y_row, y_column // epilogue.span, own)
 
-        def accumulator(place: list[Any], own: Any, wanted: Any) -> Any:
-            """The one for y's column `wanted`, in the tile where `place` has the column `own`."""
-            if epilogue.span > 1:
-                place = [*place]
-                place[4 if blocking.along_n else 2] += wanted - own
+        def accumulator(first: list[Any], at: int) -> Any:
+            """The one that lies so many of y's columns after the `first`."""
+            place = [*first]
+            place[4 if blocking.along_n else 2] += at
             total = acc[tuple(place)]
             if wide == "int32":  # both may have wrapped around
                 extra = excess[0, place[1], 0, place[3], place[4]]
@@ -235,7 +236,7 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
         x, w, tasks = as_words(x), as_words(w), across.tasks(across_size) * along.tasks(along_size)
         with _each("task", tasks) as index:
             T.reads()
-            T.writes(given["y"][0:m, 0 : epilogue.narrowed(n)])
+            T.writes(given["y"][0:m, 0 : given["y"].shape[1]])
             task(index, x, w, given)
 
     w_shape: tuple[Any, ...] = (n, k)

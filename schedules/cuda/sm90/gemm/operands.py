@@ -4,7 +4,7 @@ from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.script import tirx as T
 
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.gemm.declaration import later_parameters
+from tuner.ops.gemm.declaration import later_parameters, rows_of_w
 from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import GemmSpec
 from tuner.ops.weights.sparse.format import block_of
@@ -21,7 +21,7 @@ class Operands:
 
     def __init__(self, spec: GemmSpec) -> None:
         self.spec, self.traits = spec, traits_for(spec)
-        self.m, self.n, self.stored_k = map(size, "mnk")
+        self.m, self.n, self.stored_k = size("m"), rows_of_w(spec, "int32"), size("k")
         self.stride = self.traits.loaded_bytes // DTYPES[spec.x_dtype].itemsize
         self.steps = T.truncdiv(self.stored_k + self.stride - 1, self.stride)
         self.extras: tuple[str, ...] = ()  # the kernel's parameters beyond the operator's
