@@ -30,7 +30,7 @@ OPERATORS: dict[str, Operator] = {
 }  # fmt: skip
 
 
-def operators_of(*kinds: type[Operator]) -> list[Operator]:
+def operators_of(*kinds: type) -> list[Operator]:
     """The operators of these classes, for a template that serves them all."""
     return [op for op in OPERATORS.values() if isinstance(op, kinds)]
 

@@ -35,8 +35,13 @@ def source_hash(template: Template[Any]) -> str:
     own = type(template).__module__
     if isinstance(template, GeneratedTemplate):
         operator = type(get_operator(template.op)).__module__
-        kernel = [template.kernel_module] * own.startswith(_KERNEL_SIDE)
-        roots = own, *kernel, operator, f"{_TOOLCHAIN}build", *template.sources
+        roots = (
+            own,
+            template.kernel_module or own,
+            operator,
+            f"{_TOOLCHAIN}build",
+            *template.sources,
+        )
         return _hash_modules(roots, _KERNEL_SIDE)
     # Nothing is built from a vendor's template, so only the way it calls its library counts.
     return _hash_modules((own, *template.sources), ("tuner.schedules.vendor.",))

@@ -144,8 +144,10 @@ class GeneratedTemplate(Template[C]):
         return arch_named(device.arch).target
 
     @property
-    def kernel_module(self) -> str:
-        return f"{type(self).__module__.rpartition('.')[0]}.kernel"
+    def kernel_module(self) -> str | None:
+        """It lies beside the space that the template comes from. A plugin may have none."""
+        homes = (kind.__module__.rpartition(".") for kind in type(self).__mro__)
+        return next((f"{folder}.kernel" for folder, _, name in homes if name == "space"), None)
 
     def trace(self, config: C, workload: Workload, device: Device) -> PrimFunc:
         """The kernel's TIR. This is where TVM is first imported."""
@@ -153,7 +155,7 @@ class GeneratedTemplate(Template[C]):
 
     def traced(self, *arguments: object) -> PrimFunc:
         """Call the kernel's function, for a `trace` that gives it more arguments."""
-        return getattr(import_module(self.kernel_module), self.kernel_function)(*arguments)
+        return getattr(import_module(str(self.kernel_module)), self.kernel_function)(*arguments)
 
     def adapted(self, kernel: KernelFunction, workload: Workload) -> KernelFunction:
         """A built kernel, given the bytes of those operands that it takes as bytes."""

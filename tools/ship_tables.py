@@ -15,12 +15,12 @@ from tools.running import run
 from tuner.cli import flags, terminal
 from tuner.database.exchange import winners_of, write_lines
 from tuner.freshness import is_stale, recheck
-from tuner.reports.tables.filters import Filter
 from tuner.schedules import TEMPLATES
 from tuner.schedules.identity import source_hash
 from tuner.search_db import Database, Provenance, Trial, database_path, shipped
 from tuner.search_db.merging import deciding_race, winner_alone, winner_of
 from tuner.search_db.records import Batch
+from tuner.workloads.filters import Filter
 
 MOST_BYTES = 1_000_000
 

@@ -23,7 +23,8 @@ def register_template(template: Template[Any]) -> None:
     kind = type(template)
     if missing := [name for name in _STATED if not hasattr(template, name)]:
         raise TypeError(f"{kind.__name__} must state its {', '.join(missing)}")
-    if getattr(kind, "trace", None) is GeneratedTemplate.trace:
+    is_inherited = getattr(kind, "trace", None) is GeneratedTemplate.trace
+    if isinstance(template, GeneratedTemplate) and is_inherited and not template.kernel_module:
         raise TypeError(f"{kind.__name__} must define its trace")
     for module in template.sources:
         if importlib.util.find_spec(module) is None:

@@ -7,7 +7,8 @@ from typing import Any
 
 from tuner.ops import Operand, Workload
 from tuner.ops.gemm.epilogue import epilogue_of
-from tuner.ops.gemm.options import spec_of
+from tuner.ops.gemm.options import mnk, spec_of
+from tuner.schedules.common.tiling import ceil_div
 from tuner.schedules.device import Device
 from tuner.schedules.template import C, GeneratedTemplate, is_contiguous
 
@@ -37,3 +38,16 @@ class GemmTemplate(GeneratedTemplate[C]):
         spec = spec_of(workload)
         either = {f"{side}_scale": "vector" for side in "xw" if spec.scales_result(side)}
         return {**super().variant(workload, device), **either, "lifted": "either"}
+
+
+def tile_features(workload: Workload, tile_m: int, tile_n: int, slots: int) -> dict[str, float]:
+    """Features of tiles that run `slots` at a time."""
+    m, n, _ = mnk(workload)
+    tiles = ceil_div(m, tile_m) * ceil_div(n, tile_n)
+    waves = ceil_div(tiles, slots)
+    return {
+        "waves": waves,
+        "wave_fill": tiles / (waves * slots),
+        "tile_waste": 1 - m * n / (tiles * tile_m * tile_n),
+        "intensity": tile_m * tile_n / (tile_m + tile_n),  # multiply-adds per element loaded
+    }

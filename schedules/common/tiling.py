@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from tuner.ops import Workload
-from tuner.ops.gemm.options import mnk
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -19,19 +18,6 @@ def extents(workload: Workload) -> tuple[int, int]:
 def oversized(tile: int, smaller: int, size: int) -> bool:
     """Whether the next tile size down already covers the whole dimension."""
     return size <= smaller < tile
-
-
-def tile_features(workload: Workload, tile_m: int, tile_n: int, slots: int) -> dict[str, float]:
-    """Features of tiles that run `slots` at a time."""
-    m, n, _ = mnk(workload)
-    tiles = ceil_div(m, tile_m) * ceil_div(n, tile_n)
-    waves = ceil_div(tiles, slots)
-    return {
-        "waves": waves,
-        "wave_fill": tiles / (waves * slots),
-        "tile_waste": 1 - m * n / (tiles * tile_m * tile_n),
-        "intensity": tile_m * tile_n / (tile_m + tile_n),  # multiply-adds per element loaded
-    }
 
 
 def slowest(*times: float) -> float:

@@ -1,6 +1,7 @@
 """Every operator as torch's compiler, its exporter and its other modes see it."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -119,3 +120,19 @@ def test_an_exported_program_runs_in_another_process(tmp_path):
         compiled = torch.compile(lambda x: tuner.softmax(x), backend="eager", fullgraph=True)
         assert torch.equal(compiled(x), x.softmax(-1))  # its name loads while it is traced
     """)
+
+
+def test_every_call_that_the_first_release_took_means_the_same():
+    """Exported programs hold their calls' positions, keywords and defaults."""
+    for line in (Path(__file__).parent / "fixtures/schemas_v1.txt").read_text().splitlines():
+        old = torch._C.parse_schema(line)
+        new = getattr(torch.ops.tuner, old.name.partition("::")[2]).default._schema
+        places = {argument.name: (at, argument) for at, argument in enumerate(new.arguments)}
+        for at, was in enumerate(old.arguments):
+            now_at, now = places.pop(was.name)
+            assert now.kwarg_only == was.kwarg_only and (was.kwarg_only or now_at == at), line
+            assert was.type.isSubtypeOf(now.type), line
+            if was.has_default_value():
+                assert now.has_default_value() and now.default_value == was.default_value, line
+        assert all(argument.has_default_value() for _, argument in places.values()), line
+        assert [r.type for r in new.returns] == [r.type for r in old.returns], line

@@ -11,6 +11,7 @@ from tests.helpers import (
     GEMM,
     ROOT,
     assert_linear,
+    cli,
     cli_json,
     execute,
     operands,
@@ -22,7 +23,7 @@ from tests.helpers import (
 from tuner.schedules.template import Template
 
 WORKLOAD = GEMM.workload((64, 128, 256), "fp32")
-LOW_PRECISION = ("--shape", "64x128x256", "--dtype", "fp32")
+ONE = ("--shape", "64x128x256", "--dtype", "fp32")
 CALL = "import torch as t, tuner; print(tuner.gemm(t.ones(64, 256), t.ones(128, 256)).min().item())"
 NO_COMPILER = {"CC": "no-such-compiler"}
 
@@ -84,28 +85,47 @@ def test_an_unbuilt_winner_is_not_compiled_under_capture(tune, monkeypatch):
     assert len(list(kernels.iterdir())) == 1
 
 
-def test_a_plain_reinstall_is_still_valid(tuned_cpu, reinstalled):
-    assert {row["stale"] for row in cli_json("db", "best", root=reinstalled)} == {False}
+def edit(root, name, old, new):
+    path = root / "tuner" / name
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_comments_and_docstrings_change_nothing(tuned_cpu, reinstalled):
+    edit(reinstalled, "ops/tir/expressions.py", "\nimport", "\n# A remark.\nimport")
+    edit(reinstalled, "ops/gemm/declaration.py", '"""The GEMM in', '"""A product in')
+    done = cli("db", "best", "--format", "json", root=reinstalled)
+    assert {row["stale"] for row in json.loads(done.stdout)} == {False}
+    assert "comparing" not in done.stderr
+    assert call(root=reinstalled, env=NO_COMPILER) == ""
+
+
+def test_an_upgrade_that_leaves_the_code_the_same_keeps_trials_fresh(tuned_cpu, reinstalled):
+    edit(reinstalled, "ops/gemm/declaration.py", "stored_k", "columns")
+    edit(reinstalled, "ops/tir/epilogue.py", "rounded", "result")
+    before = stored_trials(tuned_cpu, WORKLOAD)
+    search = ("search", "--target", "cpu", "-op", "gemm", *ONE, "--trials", "2")
+    (row,) = cli_json(*search, root=reinstalled)
+    assert not row["stale"] and stored_trials(tuned_cpu, WORKLOAD) == before
     assert call(root=reinstalled, env=NO_COMPILER) == ""
 
 
 def test_an_edited_part_is_stale_serves_on_and_seeds_the_next_search(tuned_cpu, reinstalled):
-    with (reinstalled / "tuner/schedules/edges.py").open("a") as part:
-        part.write("# edited\n")
-    assert cli_json("db", "best", *LOW_PRECISION, root=reinstalled)[0]["stale"]
+    edit(reinstalled, "ops/tir/epilogue.py", "T.cast(value, ", "T.cast(T.max(value, value - 1), ")
+    assert cli_json("db", "best", *ONE, root=reinstalled)[0]["stale"]
     assert call(root=reinstalled, env=NO_COMPILER) == ""
 
     old = tuner.load("gemm", (64, 128, 256), "fp32", device="cpu").config
-    search = ("search", "--target", "cpu", "-op", "gemm", *LOW_PRECISION, "--trials", "2")
+    search = ("search", "--target", "cpu", "-op", "gemm", *ONE, "--trials", "2")
     (row,) = cli_json(*search, root=reinstalled)
     assert (row["stale"], row["trials"]) == (False, 5)
     assert stored_trials(tuned_cpu, WORKLOAD)[-1].config == old
 
 
 def test_a_renamed_knob_is_stale_and_the_call_still_works(tuned_cpu, reinstalled):
-    for path in (reinstalled / "tuner/schedules/cpu").glob("*.py"):
+    for path in (reinstalled / "tuner/schedules/cpu").rglob("*.py"):
         path.write_text(path.read_text().replace("tile_k", "depth"))
-    assert cli_json("db", "best", *LOW_PRECISION, root=reinstalled)[0]["stale"]
+    assert cli_json("db", "best", *ONE, root=reinstalled)[0]["stale"]
     assert call(root=reinstalled, env=NO_COMPILER) == ""
 
 

@@ -8,6 +8,8 @@ from tests.helpers import A100, GEMM, H100, script
 from tests.schedules.samples import samples
 from tuner.candidates import Candidate
 from tuner.schedules import TEMPLATES, templates_of
+from tuner.schedules.arch import ARCHS
+from tuner.schedules.device import Device
 from tuner.schedules.toolchain import build, nvrtc
 from tuner.schedules.toolchain.errors import CompileError
 
@@ -83,3 +85,13 @@ def test_pips_packages_are_enough():
     )
     assert len(done.stdout.split()) > 2
     assert all("/nvidia/cu13/" in path for path in done.stdout.split())
+
+
+@pytest.mark.parametrize("arch", ["sm_100", "sm_120"])
+def test_templates_without_wgmma_compile_for_later_architectures(arch):
+    device = Device("cuda", "Blackwell", arch, 148, ARCHS[arch].shared_bytes)
+    taken = {c.template.name: (c, w) for c, w in samples("cuda") if c.accepts(w, device)}
+    assert "hopper.softmax" in taken and "hopper.gemm" not in taken
+    for name, sample in taken.items():
+        if name.startswith("hopper"):
+            compile_for(*sample, device)

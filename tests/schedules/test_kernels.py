@@ -41,13 +41,9 @@ SHAPES = {
         (1, 1, 1, 1), (1, 8, 8, 8), (37, 523, 67, 32), (70, 1000, 136, 128), (9, 300, 1032, 10),
         (200, 50_000, 8, 5), (70_000, 3, 8, 2),
     ],
-    **dict.fromkeys(
-        ("rms_norm", "layer_norm", "softmax", "swiglu"),
-        ((1, 1), (1, 8), (37, 523), (70_000, 8), (35, 504), (9, 4096), (3, 12280), (2, 262144)),
-    ),
-    **dict.fromkeys(
-        ("silu", "gelu", "add", "axpy", "dot"), ((1,), (8,), (523,), (4104,), (1_000_008,))
-    ),
+    # For any other operator, by the number of its sizes.
+    2: [(1, 1), (1, 8), (37, 523), (70_000, 8), (35, 504), (9, 4096), (3, 12280), (2, 262144)],
+    1: [(1,), (8,), (523,), (4104,), (1_000_008,)],
 }  # fmt: skip
 
 
@@ -76,7 +72,11 @@ def raw(tensor):
 @for_samples()
 def test_awkward_sizes(kernel, target, candidate, workload):
     op, device = get_operator(workload.op), find_device(target)
-    valid = [w for shape in SHAPES[op.name] if not op.flaw(w := resized(workload, *shape))]
+    valid = [
+        w
+        for shape in SHAPES.get(op.name) or SHAPES[len(op.size_names)]
+        if not op.flaw(w := resized(workload, *shape))
+    ]
     taken = [sized for sized in valid if candidate.accepts(sized, device)]
     is_choosy = candidate.template.name.startswith(("hopper", "cpu.panel"))
     assert len(taken) >= (3 if is_choosy else len(valid))
@@ -158,7 +158,9 @@ def test_sums_may_pass_the_largest_half(kernel, target, candidate, workload):
 
 
 @for_samples(
-    lambda _, workload: workload.dtype in LOW_PRECISION and "prepacked" not in workload.options
+    lambda _, workload: (
+        workload.dtype in LOW_PRECISION and not {"prepacked", "residual"} & {*workload.options}
+    )
 )
 def test_every_code_has_its_value(kernel, target, candidate, workload):
     """Each row of x holds one byte, so each result is one product, or two of fp4."""

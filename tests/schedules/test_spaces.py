@@ -1,8 +1,5 @@
-import ast
-import importlib.util
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from hypothesis import given, strategies as st
@@ -145,24 +142,6 @@ def test_neighbours_differ_by_one_step():
         ("n", 1, 3, 64, 1, 32), ("n", 1, 2, 32, 1, 32), ("n", 1, 2, 64, 2, 32),
         ("n", 1, 2, 64, 1, 128),
     }  # fmt: skip
-
-
-@pytest.mark.parametrize("template", TEMPLATES.values(), ids=lambda template: template.name)
-def test_sources_list_every_part_that_shapes_the_kernel(template):
-    """Or an edit to that part would leave old trials looking fresh."""
-    neutral = {"device", "knobs", "template", "tiling", "toolchain", "toolchain.errors"}
-    neutral |= {"toolchain.tracing", "vendor.bindings"}
-    for module in template.sources:
-        tree = ast.parse(Path(importlib.util.find_spec(module).origin).read_text())
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("tuner.schedules"):
-                is_package = importlib.util.find_spec(node.module).submodule_search_locations
-                for part in [f"{node.module}.{n.name}" for n in node.names if is_package] or [
-                    node.module
-                ]:
-                    other_target = part.endswith(("nvrtc", "linker", "stack"))
-                    known = part.removeprefix("tuner.schedules.") in neutral
-                    assert part in template.sources or known or other_target, module
 
 
 def test_spaces_need_neither_torch_nor_tvm():

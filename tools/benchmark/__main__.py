@@ -21,12 +21,12 @@ from tuner.cli import flags, terminal
 from tuner.ops import Workload
 from tuner.ops.core.workload import format_shape
 from tuner.reports.bench import bench_row
-from tuner.reports.tables.filters import Filter
 from tuner.schedules.device import Device, find_device
 from tuner.search.session import Session, open_session
 from tuner.search.settings import Settings
 from tuner.search.sweep import search_in
 from tuner.search_db import database_path
+from tuner.workloads.filters import Filter
 
 _BATCH = 24  # workloads that are tuned, and then measured, together
 

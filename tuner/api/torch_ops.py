@@ -94,7 +94,8 @@ class _CustomOp:
 
     def _arguments(self, given: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
         """All of the operator's arguments. `packing` says what a packed weight's bytes mean."""
-        op, arguments = self._op, [*given, *self._defaults[len(given) :]]
+        op = self._op
+        arguments: list[Any] = [*given, *self._defaults[len(given) :]]
         if packing := keywords.pop("packing", None):
             at, kind = op.arguments.index(op.packable[0]), _WEIGHTS.get(packing.partition(" ")[0])
             if kind is None:

@@ -8,8 +8,8 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from tuner.reports.tables.filters import Filter
 from tuner.search_db import database_path
+from tuner.workloads.filters import Filter
 
 Text = str | None
 Texts = list[str] | None

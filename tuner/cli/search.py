@@ -17,13 +17,13 @@ from tuner.cluster.hosts import Host, local_hosts
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.parsing import parse_pairs, parse_size, split_list
 from tuner.reports.tables import formats, listings
-from tuner.reports.tables.filters import Filter
 from tuner.schedules import parse_backends
 from tuner.schedules.device import Device, cpu_device, find_device, parse_target
 from tuner.search.budget import GENERATED_TRIALS
 from tuner.search.settings import Settings, parse_duration, parse_templates
 from tuner.search_db import Database
 from tuner.workloads.entries import Request
+from tuner.workloads.filters import Filter
 from tuner.workloads.listing import list_workloads
 from tuner.workloads.missed import forget_misses, missed_workloads, served_misses
 from tuner.workloads.models.presets import PRESETS, find_preset

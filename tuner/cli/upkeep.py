@@ -11,7 +11,6 @@ from tuner.database import pruning
 from tuner.database.exchange import winners_of
 from tuner.freshness import is_stale, recheck
 from tuner.reports.tables import formats
-from tuner.reports.tables.filters import Filter
 from tuner.reports.tables.listings import key_fields, row_order
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.errors import MachineError, ToolchainError
@@ -21,6 +20,7 @@ from tuner.search_db.bundles import check_folder
 from tuner.search_db.merging import winner_of
 from tuner.search_db.records import Batch
 from tuner.stored import local_device, local_gpus, readable, with_shipped
+from tuner.workloads.filters import Filter
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A new folder, or a bundle to add to.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only count what would go.")]

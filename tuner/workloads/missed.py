@@ -8,13 +8,13 @@ from pathlib import Path
 
 from tuner.measure.memory import floor_us
 from tuner.ops import Workload, get_operator
-from tuner.reports.tables.filters import Filter
 from tuner.runtime.lookup import Lookup, nearest
 from tuner.schedules.device import Device
 from tuner.search_db import Database
 from tuner.search_db.location import misses_path
 from tuner.search_db.records import Json
 from tuner.stored import local_device, readable
+from tuner.workloads.filters import Filter
 
 
 def missed_workloads(

@@ -69,7 +69,8 @@ class ThreadEpilogue:
 
     def finish(self, acc: Sequence[Expr], loaded: Loaded) -> list[Expr]:
         """The 32-bit results of some neighbouring accumulators, which must be whole spans."""
-        span, words = self.epilogue.span, []
+        span = self.epilogue.span
+        words: list[Expr] = []
         if self.epilogue.out_dtype == "int32":
             return list(map(arithmetic.opaque, acc))
         for first in range(0, len(acc), span):

@@ -67,4 +67,4 @@ def _sigmoid(value: Expr) -> Expr:
 
 
 def activate(value: Expr, name: str) -> Expr:
-    return expressions.activate(*in_registers([value], "float32"), name, _sigmoid)
+    return expressions.activate(in_registers([value], "float32")[0], name, _sigmoid)

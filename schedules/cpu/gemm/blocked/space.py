@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from tuner.ops import Workload
 from tuner.ops.gemm.options import mnk
-from tuner.schedules.common.gemm import splits_pairs
-from tuner.schedules.common.tiling import ceil_div, oversized, tile_features
+from tuner.schedules.common.gemm import splits_pairs, tile_features
+from tuner.schedules.common.tiling import ceil_div, oversized
 from tuner.schedules.cpu.gemm.base import CpuGemmTemplate
 from tuner.schedules.cpu.gemm.blocked.config import CpuGemmConfig
 from tuner.schedules.device import Device, vector_lanes, vector_registers

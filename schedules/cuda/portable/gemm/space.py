@@ -8,8 +8,8 @@ from typing import ClassVar, TypeVar
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import DTYPES, LOW_PRECISION
 from tuner.ops.gemm.options import mnk, spec_of
-from tuner.schedules.common.gemm import GemmTemplate, splits_pairs
-from tuner.schedules.common.tiling import ceil_div, oversized, slowest, tile_features
+from tuner.schedules.common.gemm import GemmTemplate, splits_pairs, tile_features
+from tuner.schedules.common.tiling import ceil_div, oversized, slowest
 from tuner.schedules.cuda.portable.base import PortableTemplate
 from tuner.schedules.cuda.portable.gemm.config import (
     FRAGMENT,

@@ -67,7 +67,7 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> tirx.
         partial: Buffer, of_columns: Buffer, at: Sequence[Expr], *place: Expr
     ) -> None:
         """Finish the four columns from `at` in the tile, which lie at `place` in the product."""
-        epilogue, loaded = io.epilogue.epilogue, io.epilogue.fetch_elements(*place, 4)
+        epilogue, loaded = io.epilogue.epilogue, io.epilogue.fetch_elements(place[0], place[1], 4)
         totals = split_k.sum_across_cluster(partial, at, split)
         for own, step in enumerate(by_row):
             loaded[step.name] = [T.reinterpret("uint32", partial[at[0], tile_n + own])]

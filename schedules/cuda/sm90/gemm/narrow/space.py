@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.gemm.options import mnk
-from tuner.schedules.common.tiling import ceil_div, oversized, slowest, tile_features
+from tuner.schedules.common.gemm import tile_features
+from tuner.schedules.common.tiling import ceil_div, oversized, slowest
 from tuner.schedules.cuda.sm90 import base
 from tuner.schedules.cuda.sm90.gemm.base import HopperGemmTemplate, steps_of, traits_of
 from tuner.schedules.cuda.sm90.gemm.narrow.config import NarrowGemmConfig

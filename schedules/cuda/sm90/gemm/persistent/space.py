@@ -9,7 +9,8 @@ from typing import Any
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.gemm.options import BLOCK, mnk, spec_of
-from tuner.schedules.common.tiling import ceil_div, oversized, slowest, tile_features
+from tuner.schedules.common.gemm import tile_features
+from tuner.schedules.common.tiling import ceil_div, oversized, slowest
 from tuner.schedules.cuda.sm90 import base
 from tuner.schedules.cuda.sm90.gemm.base import (
     HopperGemmTemplate,
