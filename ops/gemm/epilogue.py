@@ -28,6 +28,7 @@ def _steps(spec: GemmSpec) -> list[Step]:
         Step("w_scale", multiply, Per.COLUMN, may_be_scalar=True),
         Step("bias", add, Per.COLUMN, spec.bias_dtype),
         _activation(spec.activation),
+        Step("residual", add, Per.ELEMENT, spec.out_dtype),
     ]
 
 

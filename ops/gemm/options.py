@@ -28,6 +28,7 @@ _LAYOUT = choice_parser(
 OPTIONS = {
     "bias": Option(False, parse_bool, "add a vector to every row"),
     "activation": Option("none", _ACTIVATION, "applied after the bias"),
+    "residual": Option(False, parse_bool, "add a matrix like the result, last of all"),
     "x_scale": Option("none", _LAYOUT, "what shares one scale of x"),
     "w_scale": Option("none", _LAYOUT, "what shares one scale of w"),
     "out_dtype": Option("bf16", dtype_parser((*FLOATS, "int32")), "the type of y"),
@@ -54,6 +55,7 @@ class GemmSpec:
     sparsity: str
     bias: bool
     activation: str
+    residual: bool
     x_scale: str
     w_scale: str
     out_dtype: str

@@ -26,6 +26,7 @@ def calls(device):
     return {
         "gemm": lambda x: tuner.gemm(x, w, row[:32], activation="relu"),
         "gemm fp8": narrow,
+        "gemm fused": lambda x: tuner.gemm(x, w, activation="swiglu", residual=x[..., :16]),
         "gemm sparse": lambda x: tuner.gemm(x, sparse),
         "gemm prepacked": lambda x: tuner.gemm(x, packed),
         "quantize_rows": lambda x: tuner.quantize_rows(x, "int8", scale=0.05),
@@ -50,8 +51,8 @@ def calls(device):
 
 
 FORMS = [
-    *OPERATORS, "gemm fp8", "gemm sparse", "gemm prepacked", "quantize_rows groups",
-    "attention masked", "rms_norm residual",
+    *OPERATORS, "gemm fp8", "gemm fused", "gemm sparse", "gemm prepacked",
+    "quantize_rows groups", "attention masked", "rms_norm residual",
 ]  # fmt: skip
 
 

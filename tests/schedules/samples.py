@@ -1,13 +1,18 @@
 """Configs that between them take every branch of every generated template."""
 
+from functools import cache
+
 import pytest
 
+from tests.helpers import H100
 from tuner.candidates import Candidate
 from tuner.ops import OPERATORS
 from tuner.ops.core.parsing import parse_pairs
 from tuner.schedules import TEMPLATES
+from tuner.schedules.device import cpu_device
 
 T, F = True, False
+PAIRS, ADDED = "activation=swiglu", "residual=1"
 BLOCKS, BOUNDS = "x_scale=block", "kv_starts=1 kv_lens=1"
 # (template, dtype and any sparsity, options, knobs in their declared order)
 _SAMPLES = [
@@ -84,6 +89,24 @@ _SAMPLES = [
     ("hopper.gemv", "fp16", "activation=gelu", (16, 32, 2, 2, F, F)),
     ("hopper.gemv", "fp8", "bias=1 out_dtype=fp32", (16, 16, 16, 2, F, T)),
     ("hopper.gemv", "int8", "out_dtype=int32", (8, 32, 4, 8, T, T)),
+    ("cpu.gemm", "bf16", f"bias=1 {PAIRS} {ADDED}", ("n", 4, 2, 4, 1, 32)),
+    ("cpu.gemm", "int8", PAIRS, ("m", 6, 1, 1, 1, 32)),
+    ("cpu.panel_gemm", "fp32", f"{ADDED} activation=relu", ("n", 4, 2, 8, 2, 128, False)),
+    ("cpu.panel_gemm", "fp32", f"bias=1 {PAIRS}", ("n", 4, 2, 8, 2, 128, False)),
+    ("cpu.panel_gemm", "fp32", f"{PAIRS} {ADDED}", ("m", 6, 1, 8, 2, 128, False)),
+    ("cpu.gemv", "fp16", f"bias=1 {PAIRS} {ADDED}", (2, 2, 1, 0)),
+    ("cuda.gemm_simt", "fp32", f"bias=1 {PAIRS} {ADDED}", (32, 64, 16, 2, 4)),
+    ("cuda.gemm_wmma", "bf16", f"{PAIRS} {ADDED}", (32, 64, 16, 16, 16)),
+    ("hopper.gemm", "bf16", f"bias=1 {ADDED}", (128, 256, 4, 2, 1, 8, F, F, T)),
+    ("hopper.gemm", "fp16", f"bias=1 {PAIRS}", (128, 112, 6, 1, 2, 4, T, F, T)),
+    ("hopper.gemm", "fp8", f"{PAIRS} {ADDED} out_dtype=fp32", (128, 128, 4, 1, 1, 4, F, F, T)),
+    ("hopper.narrow_gemm", "bf16", f"bias=1 {PAIRS} {ADDED}", (32, 128, 4, 3, F, T)),
+    ("hopper.narrow_gemm", "int8", f"{ADDED} out_dtype=fp32", (16, 64, 4, 1, F, T)),
+    ("hopper.sparse_gemm", "bf16 2:4", f"bias=1 {ADDED}", (128, 256, 4, 1, 2, 4, F, F, T)),
+    ("hopper.sparse_gemm", "int8 6:8", f"{PAIRS} {ADDED}", (80, 128, 4, 1, 1, 4, T, F, T)),
+    ("hopper.sparse_narrow_gemm", "fp16 2:4", PAIRS, (16, 64, 3, 2, F, T)),
+    ("hopper.gemv", "bf16", f"bias=1 {PAIRS} {ADDED}", (8, 16, 8, 4, T, T)),
+    ("hopper.gemv", "fp8", ADDED, (16, 32, 2, 2, F, F)),
     ("cpu.quantize_rows", "fp32", "", ("rows",)),
     ("cpu.quantize_rows", "bf16", "out_dtype=int8 group_size=128", ("groups",)),
     ("cpu.quantize_rows", "fp16", "out_dtype=fp4", ("none",)),
@@ -104,12 +127,10 @@ _SAMPLES = [
     ("cpu.gelu", "bf16", "approximate=tanh", (1, T)),
     ("cpu.swiglu", "fp16", "", (2, T)),
     ("cpu.add", "bf16", "", (8, F)),
-    ("cpu.axpy", "fp32", "", (1, T)),
     ("cuda.silu", "fp16", "", (128, 1)),
     ("cuda.gelu", "fp32", "", (256, 2)),
     ("cuda.swiglu", "bf16", "", (128, 4)),
     ("cuda.add", "fp32", "", (512, 8)),
-    ("cuda.axpy", "bf16", "", (128, 2)),
     ("hopper.silu", "fp32", "", (64, 1, T)),
     ("hopper.gelu", "bf16", "", (128, 2, T)),
     ("hopper.gelu", "fp32", "approximate=tanh", (128, 1, F)),
@@ -200,9 +221,10 @@ def sizes_for(op, sizes=(512, 512, 512)):
     return own.get(op.name, sizes[-len(op.size_names) :])
 
 
-def samples(target, op=None):
-    """Pairs of a candidate and a workload to build it for."""
-    return [
+@cache
+def _all_samples():
+    """A template with no entry above gets the first and the last config of its space."""
+    found = [
         (
             Candidate(template, template.config_type(*knobs)),
             operator.workload(sizes_for(operator), dtype, parse_pairs([options], ""), *sparsity),
@@ -211,7 +233,25 @@ def samples(target, op=None):
         for dtype, *sparsity in [kind.split()]
         for template in [TEMPLATES[name]]
         for operator in [OPERATORS[template.op]]
-        if target in template.targets and op in (None, template.op)
+    ]
+    listed = {name for name, *_ in _SAMPLES}
+    for template in TEMPLATES.values():
+        if template.backend == "tvm" and template.name not in listed:
+            operator, (target,) = OPERATORS[template.op], template.targets
+            workload = operator.workload(sizes_for(operator), operator.defaults[target].dtype)
+            configs = template.configs(workload, H100 if target == "cuda" else cpu_device(2))
+            found += [
+                (Candidate(template, c), workload) for c in configs[:: max(len(configs) - 1, 1)]
+            ]
+    return found
+
+
+def samples(target, op=None):
+    """Pairs of a candidate and a workload to build it for."""
+    return [
+        (candidate, workload)
+        for candidate, workload in _all_samples()
+        if target in candidate.template.targets and op in (None, workload.op)
     ]
 
 

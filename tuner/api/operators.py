@@ -26,6 +26,7 @@ def gemm(
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
+    residual: Tensor | None = None,
     x_scale: Tensor | float | None = None,
     w_scale: Tensor | float | None = None,
     out_dtype: torch.dtype | str | None = None,
@@ -34,15 +35,18 @@ def gemm(
     lifted: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`activation(x @ w.T * scales + bias)`, by the fastest kernel in the database.
+    """`activation(x @ w.T * scales + bias) + residual`, by the fastest kernel in the database.
 
     x is [..., K], w is [N, K], bias is [N] and the result is [..., N], as in
     `torch.nn.functional.linear`. With `out`, the result is written there.
 
     x and w share a type: bf16, fp16, fp32, fp8 (e4m3), int8 or fp4. The last three take scales:
     one for the tensor, one for each row or, for fp8, [..., K/128] and [N/128, K/128] for blocks.
-    `activation` is "relu", "gelu", "gelu_tanh" or "silu". `fast_accum` lets fp8 sums stay in the
-    tensor cores' 14 bits, and `allow_tf32` lets fp32 operands be rounded to TF32.
+    `fast_accum` lets fp8 sums stay in the tensor cores' 14 bits, and `allow_tf32` lets fp32
+    operands be rounded to TF32.
+
+    `activation` is "relu", "gelu", "gelu_tanh", "silu" or "swiglu". The last takes w's rows in
+    pairs of a gate and an up row, so the result has N / 2 columns. `residual` is like the result.
 
     w may come from `prepack` or `sparsify`. `lifted` says that x comes from
     `quantize_rows(lift=w.pattern)`.
@@ -57,7 +61,7 @@ def gemm(
             ("activation", activation), ("out_dtype", out_dtype),
             ("fast_accum", fast_accum), ("allow_tf32", allow_tf32), ("lifted", lifted),
         )  # fmt: skip
-    return _call(OPERATORS["gemm"], (x, w, bias, x_scale, w_scale), out, options)
+    return _call(OPERATORS["gemm"], (x, w, bias, x_scale, w_scale, residual), out, options)
 
 
 def quantize_rows(
