@@ -48,7 +48,7 @@ class BroadcastOperands:
         }
 
     def fetch(self, row: Expr, column: Expr, warp: Expr) -> None:
-        """Before the main loop: start loading the tile's vectors, and bring its matrices into L2."""
+        """Start loading the tile's vectors, and bring its matrices into L2."""
         top, self._left = (column, row) if self.transposed else (row, column)
         self._top, thread = top + warp % 4 * 16 + self.lane // 4, self.thread
         for step, kept in self._rows.items():
