@@ -1,48 +1,68 @@
-"""The docs' examples run, and their links lead somewhere."""
+"""Each page opens with an example, the examples run as they stand, and links lead somewhere."""
 
-import ast
 import inspect
 import re
 import shlex
 import shutil
-import textwrap
+import sys
 from importlib import import_module
+from pathlib import Path
 
 import gguf
 import numpy
 import pytest
-import safetensors.torch
 import torch
 
 import tuner
 from tests.ggml import kind, write_gguf
-from tests.helpers import ROOT, execute, stored_trials
+from tests.helpers import A100, H100, ROOT, execute, stored_trials
 from tests.patching.test_transformers import build
+from tests.schedules.kernel import Kernel
+from tests.schedules.test_cubins import compile_for
+from tests.schedules.test_kernels import check
+from tuner.candidates import Candidate
 from tuner.ops import get_operator
 from tuner.schedules import TEMPLATES
+from tuner.schedules.device import find_device
 from tuner.search.session import start_workers
+from tuner.search_db import KernelStore
+from tuner.workers.compiler import CompilePool
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+HUB_ID = "Qwen/Qwen2.5-0.5B-Instruct"
+SWIGLU = get_operator("swiglu")
 
 
-def blocks(language):
-    """Each as (page, text)."""
+def blocks(language, pages=PAGES):
     fence = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
-    return [(page.name, text) for page in PAGES for text in fence.findall(page.read_text())]
+    return [text for page in pages for text in fence.findall(page.read_text())]
+
+
+def module_name(code):
+    """A block that starts with `# NAME.py` is a file, which the reader is told to save."""
+    named = re.match(r"# (\w+)\.py\n", code)
+    return named and named[1]
+
+
+def for_pages(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
 def commands():
-    lines = (line for _, text in blocks("sh") for line in text.replace("\\\n", " ").splitlines())
+    lines = (line for text in blocks("sh") for line in text.replace("\\\n", " ").splitlines())
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("tuner ")]
 
 
 @pytest.fixture
 def files(tmp_path, monkeypatch):
-    """The files that examples name, in the current folder."""
+    """The files that examples name, in the current folder. A tiny model stands for the hub's."""
     monkeypatch.chdir(tmp_path)
-    build("llama").config.save_pretrained("path/to")
-    (tmp_path / "shapes.csv").write_text(blocks("csv")[0][1])
-    shapes = {"blk.0.attn_q.weight": (8, 4096), "blk.0.ffn_up_exps.weight": (4, 8, 64)}
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    model = build("qwen2")
+    model.save_pretrained(HUB_ID)
+    model.config.save_pretrained("path/to")
+    Path("shapes.csv").write_text(blocks("csv")[0])
+    shapes = {"blk.0.attn_q.weight": (8, 256), "blk.0.ffn_up_exps.weight": (4, 8, 64)}
     packed = {
         name: (gguf.quantize(numpy.ones(shape, numpy.float32), kind("q8_0")), "q8_0")
         for name, shape in shapes.items()
@@ -50,12 +70,39 @@ def files(tmp_path, monkeypatch):
     write_gguf("model.gguf", packed)
 
 
-def test_every_command_runs(run, tuned_cpu, files, monkeypatch):
-    """A search is only listed, and a hub id stands for a local config."""
+@pytest.fixture(scope="module")
+def saved_modules(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plugins")
+    for code in filter(module_name, blocks("python")):
+        (folder / f"{module_name(code)}.py").write_text(code)
+    return folder
+
+
+@pytest.fixture
+def plugins(saved_modules, monkeypatch):
+    """The pages' modules can be imported, and what they register is forgotten afterwards."""
+    monkeypatch.syspath_prepend(saved_modules)
+    built_in = set(TEMPLATES)
+    yield
+    for name in TEMPLATES.keys() - built_in:
+        del TEMPLATES[name]
+    for path in saved_modules.glob("*.py"):
+        sys.modules.pop(path.stem, None)
+
+
+@for_pages(PAGES)
+def test_a_page_opens_with_an_example(page):
+    opening = re.match(r"# .*\n\n((?:(?!#|```|\|).*\n)*)```(python|sh)\n", page.read_text())
+    assert opening and opening[1].count("\n") <= 8
+
+
+def test_every_command_runs(run, tuned_cpu, files, plugins, monkeypatch):
+    """A search is only listed."""
     monkeypatch.delenv("TUNER_BACKENDS")
+    monkeypatch.delenv("TUNER_TABLES")
+    import_module("tma_swiglu")
     execute(tuned_cpu, "UPDATE standings SET latency_us = latency_us * 1000")
     shutil.copy(tuned_cpu, "yesterday.db")
-    shutil.copytree("path/to", "Qwen/Qwen2.5-7B-Instruct")
     assert len(commands()) > 30
     for words in commands():
         status = 2 if words[0] == "profile" else 0  # the workload is not tuned
@@ -63,70 +110,90 @@ def test_every_command_runs(run, tuned_cpu, files, monkeypatch):
         assert "--help" not in printed.err
 
 
-def examples():
-    return [each for each in blocks("python") if "register_template" not in each[1]]
+def shrunk(code):
+    """On the CPU, with small sizes, one trial, and a backend of torch.compile that is quick."""
+    code = re.sub(r"\b(1024|4096|8192|100_000)\b", "256", code)
+    code = code.replace('"cuda" if', '"cpu" if').replace("trials=16", "trials=1")
+    return code.replace("fullgraph=True", "fullgraph=True, backend='aot_eager'")
 
 
-@pytest.mark.parametrize(("page", "code"), examples(), ids=lambda text: text.split("(")[0])
-def test_every_python_example_runs(page, code, files, monkeypatch):
-    if signature := re.fullmatch(r"\w+ = tuner\.(\w+)(\(.*\*,.*\))\n", code, re.DOTALL):
-        shown = ast.parse(f"def f{signature[2]}: pass").body[0].args
-        real = (
-            ast.parse(textwrap.dedent(inspect.getsource(getattr(tuner, signature[1])))).body[0].args
-        )
-        for argument in (*real.args, *real.kwonlyargs):
-            argument.annotation = None
-        assert ast.unparse(shown) == ast.unparse(real)
-        return
+@for_pages([page for page in PAGES if blocks("python", [page])])
+def test_a_pages_python_runs_in_order(page, files, plugins, monkeypatch):
     monkeypatch.setenv("TUNER_ON_MISS", "ignore")
-    make = lambda *shape: torch.randn(shape).bfloat16()  # noqa: E731
-    side = 4096 if "4096, 4096), dtype" in code else 16
-    names = {
-        "torch": torch, "tuner": tuner, "safetensors": safetensors, "k": 3,
-        "x": make(2, 4096), "w": make(side, 4096), "bias": make(side), "batch": make(1, 4096),
-        "queries": make(2, 8), "vectors": make(9, 8),
-        "model": tuner.silu if "autotune" in code else build("llama"),
-    }  # fmt: skip
-    if "w.state_dict" in code or "w.pattern" in code:
-        codes, names["w_scale"] = tuner.quantize_rows(names["w"], torch.int8)
-        names["w"] = tuner.sparsify(codes, "6:8", prune=True)
-    small = code.replace('"cuda"', '"cpu"').replace("randn(512,", "randn(2,")
-    small = small.replace("randn(4096,", "randn(16,").replace("trials=None", "trials=1")
-    small = small.replace("fullgraph=True", "fullgraph=True, backend='aot_eager'")
-    exec(small, names)
-    assert "y" not in names or names["y"].isfinite().all()
+    names = {}
+    for code in blocks("python", [page]):
+        if module_name(code):
+            import_module(module_name(code))
+        else:
+            exec(shrunk(code), names)
+            assert "y" not in names or names["y"].isfinite().all()
 
 
-def test_the_template_of_ones_own_is_searched_and_served(run, db, tmp_path, monkeypatch):
-    ((_, code),) = set(blocks("python")) - set(examples())
-    (tmp_path / "my_templates.py").write_text(code)
+def shown_signatures():
+    text = "\n".join(page.read_text() for page in PAGES)
+    return re.findall(r"^```text\ntuner\.(\w+)(\([^`]*\))\n```", text, re.MULTILINE)
+
+
+@pytest.mark.parametrize(("name", "parameters"), shown_signatures(), ids=lambda text: text[:16])
+def test_a_signature_is_the_real_one(name, parameters):
+    real = inspect.signature(getattr(tuner, name)).parameters.values()
+    plain = inspect.Signature([each.replace(annotation=each.empty) for each in real])
+    assert inspect.signature(eval(f"lambda {parameters[1:-1]}: None".replace("\n", ""))) == plain
+
+
+def test_the_template_of_ones_own_is_searched_and_served(run, db, plugins, monkeypatch):
     monkeypatch.setattr("tuner.search.session.start_workers", start_workers)  # with the new path
-    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("TUNER_PLUGINS", "no_such_module")
     assert "'no_such_module', which does not import" in run("ops", status=2).err
     monkeypatch.setenv("TUNER_PLUGINS", "my_templates")
     monkeypatch.setitem(TEMPLATES, "cpu.add", TEMPLATES["cuda.add"])
-    try:
-        run(
-            "search", "--target", "cpu", "-op", "add", "--shape", 100000, "--trials", 2, "--jobs", 1
-        )
-        trials = stored_trials(db, get_operator("add").workload((100000,), "fp32"))
-        assert ("mine.add", "ok") in [(trial.template, trial.status) for trial in trials]
-        monkeypatch.setenv("TUNER_BACKENDS", "tvm")
-        kernel, (x, y) = tuner.load("add", (99999,), "fp32", device="cpu"), torch.randn(2, 99999)
-        assert kernel.template == "mine.add" and torch.equal(kernel(x, y), x + y)
+    run("search", "--target", "cpu", "-op", "add", "--shape", 100000, "--trials", 2, "--jobs", 1)
+    trials = stored_trials(db, get_operator("add").workload((100000,), "fp32"))
+    assert ("mine.add", "ok") in [(trial.template, trial.status) for trial in trials]
+    monkeypatch.setenv("TUNER_BACKENDS", "tvm")
+    kernel, (x, y) = tuner.load("add", (99999,), "fp32", device="cpu"), torch.randn(2, 99999)
+    assert kernel.template == "mine.add" and torch.equal(kernel(x, y), x + y)
 
-        mine = import_module("my_templates").ChunkedAdd
-        with pytest.raises(TypeError, match="must be an instance"):
-            tuner.register_template(mine)
-        monkeypatch.setattr(mine, "name", "cpu.gemm")
-        with pytest.raises(ValueError, match="is taken by CpuGemm"):
-            tuner.register_template(mine())
-    finally:
-        TEMPLATES.pop("mine.add", None)
+    mine = import_module("my_templates").ChunkedAdd
+    with pytest.raises(TypeError, match="must be an instance"):
+        tuner.register_template(mine)
+    monkeypatch.setattr(mine, "name", "cpu.gemm")
+    with pytest.raises(ValueError, match="is taken by CpuGemm"):
+        tuner.register_template(mine())
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+HOPPER_SAMPLES = [("bf16", (8, 4, True)), ("fp16", (16, 4, False)), ("fp32", (16, 2, True))]
+
+
+def hopper_candidate(knobs):
+    module = import_module("tma_swiglu")
+    return Candidate(TEMPLATES["mine.tma_swiglu"], module.TmaSwigluConfig(*knobs))
+
+
+@pytest.mark.parametrize(("dtype", "knobs"), HOPPER_SAMPLES)
+def test_the_hopper_kernel_compiles(dtype, knobs, plugins):
+    candidate, workload = hopper_candidate(knobs), SWIGLU.workload((37, 520), dtype)
+    assert candidate.accepts(workload, H100) and not candidate.accepts(workload, A100)
+    assert not candidate.accepts(SWIGLU.workload((37, 523), dtype), H100)
+    assert compile_for(candidate, workload, H100).spilled_bytes == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "knobs"), HOPPER_SAMPLES)
+def test_the_hopper_kernel_matches_the_reference(dtype, knobs, plugins, db):
+    """The larger shapes take each block around its stages several times."""
+    candidate, device = hopper_candidate(knobs), find_device("cuda")
+    shapes = [(1, 8), (37, 520), (3, 12280), (70_000, 8), (4099, 4104)]
+    workloads = [SWIGLU.workload(shape, dtype) for shape in shapes]
+    if not candidate.accepts(workloads[0], device):
+        pytest.skip(f"not for {device}")
+    with CompilePool(KernelStore(db), 1) as pool:  # a new worker, which has the plugin's path
+        library = pool.build(candidate, workloads[0], device).result()
+    for workload in workloads:
+        check(Kernel(candidate, workload, device, library), workload, "cuda")
+
+
+@for_pages([*PAGES, ROOT / "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / name if name else page
