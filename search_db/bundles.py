@@ -1,7 +1,5 @@
 """A bundle: a folder with a database of winners, their kernels, and a file that says so."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 

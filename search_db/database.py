@@ -1,7 +1,5 @@
 """Reading and writing the search database."""
 
-from __future__ import annotations
-
 import errno
 import json
 import sqlite3

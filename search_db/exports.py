@@ -1,7 +1,5 @@
 """Records as JSON Lines. A line stands alone, so files can be joined, sorted and compared."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Whose fault a failure is. Its text decides, so stored failures are judged as new ones are."""
 
-from __future__ import annotations
-
 import re
 
 _MACHINE = re.compile(

@@ -1,7 +1,5 @@
 """Built kernels, named by a hash of all that went into them."""
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import hashlib

@@ -4,8 +4,6 @@ A race supersedes the races that its search knew of. Of races that never met, no
 the truer, so their standings are merged by time.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Convert between records and SQL rows."""
 
-from __future__ import annotations
-
 import copy
 import json
 import sqlite3

@@ -1,7 +1,5 @@
 """The file format, its migrations, and how a file is opened."""
 
-from __future__ import annotations
-
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager

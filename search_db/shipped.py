@@ -1,7 +1,5 @@
 """The tables that come with the package: exports, each named after its device."""
 
-from __future__ import annotations
-
 import gzip
 import itertools
 import json

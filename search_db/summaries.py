@@ -1,7 +1,5 @@
 """Summaries of winners. A listing has tens of thousands, too many to read as whole records."""
 
-from __future__ import annotations
-
 import json
 import sqlite3
 from collections import defaultdict

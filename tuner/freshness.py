@@ -4,8 +4,6 @@ A trial stores the hashes of its template's source and of its kernel's code. Onc
 changed, `recheck` traces the kernel again, and the trial stays fresh if the code is the same.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Templates from outside the package."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 from importlib import import_module

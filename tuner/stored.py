@@ -1,7 +1,5 @@
 """From a database's keys to live workloads and devices."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager

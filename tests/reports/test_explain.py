@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 
 from tests.helpers import A100, GEMM, H100, execute, place_vendor
 from tests.records import store_race
@@ -122,3 +123,11 @@ def test_a_kernel_is_profiled(run_json, tune):
     row, *_ = run_json("profile", "--shape", "64x128x256", "--dtype", "bf16")
     assert None not in row.values()
     assert 1 < row["duration_us"] < 100 and 0 < row["occupancy"] <= 1
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the library may be there to ask")
+def test_a_library_for_an_absent_gpu_is_not_said_to_refuse(run, monkeypatch):
+    monkeypatch.delenv("TUNER_TABLES")
+    asked = ("--device", "h100", "--shape", "64x4608x3584", "--option", "bias=true")
+    printed = run("explain", *asked).out
+    assert "needs that device" in printed and "refuses" not in printed

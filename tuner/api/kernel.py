@@ -1,7 +1,5 @@
 """`tuner.load`: a kernel that is chosen once."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Each operator's public function."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from typing import Any

@@ -4,8 +4,6 @@
 needs derivatives or is batched turns into torch's own operators.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import import_module

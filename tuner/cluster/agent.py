@@ -1,7 +1,5 @@
 """What runs on a host: an ordinary search, into a database of its own that the driver drains."""
 
-from __future__ import annotations
-
 import atexit
 import math
 import queue

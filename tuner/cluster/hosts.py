@@ -1,7 +1,5 @@
 """A host is a process that runs an agent. Local hosts serve this machine's GPUs."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Which workloads are still to be given out. Each kind of device tunes all of them."""
 
-from __future__ import annotations
-
 import math
 import threading
 import time

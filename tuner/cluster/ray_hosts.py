@@ -1,7 +1,5 @@
 """A Ray cluster's hosts: an actor for each GPU or, for the CPU, for each node."""
 
-from __future__ import annotations
-
 import logging
 import os
 import re

@@ -1,7 +1,5 @@
 """Compile the kernels that winners lack."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field

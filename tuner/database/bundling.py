@@ -1,7 +1,5 @@
 """Write winners and their kernels into a folder that serves by itself."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Records out of a database and into another."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import itertools

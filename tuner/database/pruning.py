@@ -1,7 +1,5 @@
 """Drop what can neither serve a call nor spare a search any work."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial

@@ -1,7 +1,5 @@
 """Check and time stored winners again, and renew those that are stale."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field

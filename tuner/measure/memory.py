@@ -1,7 +1,5 @@
 """How much memory measuring a workload takes, and how much there is."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import re

@@ -1,7 +1,5 @@
 """A workload's test data between guard bands, and the check of a kernel's output."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any

@@ -1,7 +1,5 @@
 """Time kernels as they are served: whole calls back to back, on weights that are not in cache."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import random

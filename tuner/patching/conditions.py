@@ -1,7 +1,5 @@
 """Whether a call may go to a kernel, which is asked again at every call."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

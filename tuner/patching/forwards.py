@@ -3,8 +3,6 @@
 The module keeps its class, since other libraries choose layers by their exact type or its name.
 """
 
-from __future__ import annotations
-
 import inspect
 import weakref
 from collections.abc import Callable

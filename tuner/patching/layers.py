@@ -3,8 +3,6 @@
 No weight is copied or fused, so none can come apart from the model's own.
 """
 
-from __future__ import annotations
-
 import inspect
 import itertools
 import sys

@@ -1,7 +1,5 @@
 """Choose the modules of a model to tune, change them, and report on it."""
 
-from __future__ import annotations
-
 import re
 import sys
 from collections import defaultdict

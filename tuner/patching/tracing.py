@@ -5,8 +5,6 @@ it reads. So it can change nothing, no other thread notices, and the formula sta
 as the same reads give the same values.
 """
 
-from __future__ import annotations
-
 import dis
 import inspect
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Find the layers that are never called, because their parent reads their weights instead."""
 
-from __future__ import annotations
-
 import dis
 import inspect
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """`tuner bench`: time stored winners again, interleaved with their rivals."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from loguru import logger

@@ -1,7 +1,5 @@
 """One database's winners against another's."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 

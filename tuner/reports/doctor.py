@@ -1,7 +1,5 @@
 """`tuner doctor`: what this machine has, and the fix for each thing that it lacks."""
 
-from __future__ import annotations
-
 import os
 import platform
 import re

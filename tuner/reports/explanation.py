@@ -1,7 +1,5 @@
 """`tuner explain`: which kernel serves a workload, why, and how near it is to the limit."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 
@@ -26,6 +24,7 @@ from tuner.schedules.vendor.baseline import Baseline
 from tuner.schedules.vendor.rivals import rival_name
 from tuner.search_db import Standing
 from tuner.speedups import call_us, sides
+from tuner.stored import local_device
 
 _KERNEL = Column("kernel", describe_kernel)
 EXPLAINED = Listing(
@@ -171,7 +170,8 @@ def _rivals(offer: Offer, workload: Workload, device: Device) -> Iterator[Row]:
         if _is_fallback(standing, offer.tuned, device):
             return "our fallback"
         if not candidate.serves(workload, offer.tuned, device):
-            return "refuses these sizes"
+            can_tell = candidate.generated or local_device(device.to_json())
+            return "refuses these sizes" if can_tell else "needs that device"
         return "less accurate" if candidate.template.is_baseline(workload) else None
 
     for rank, standing in enumerate(offer.winner.standings, 1):

@@ -1,7 +1,5 @@
 """`tuner profile`: one launch of a kernel under Nsight Compute."""
 
-from __future__ import annotations
-
 import csv
 import os
 import pickle

@@ -1,7 +1,5 @@
 """The checks that every operator's tensors must pass."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Sequence
 from typing import Any

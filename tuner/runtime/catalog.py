@@ -1,7 +1,5 @@
 """Choose a kernel for a workload from a database's winners, and load it."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """From a call's tensors to its plan, which is made once for each signature."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable

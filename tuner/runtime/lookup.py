@@ -1,7 +1,5 @@
 """Find the records that may serve a workload: a database's winners, and the shipped ones."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Callable, Iterator

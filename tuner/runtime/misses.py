@@ -1,7 +1,5 @@
 """Calls that no record serves: warned of once, and counted off the calling thread."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import threading

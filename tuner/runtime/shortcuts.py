@@ -4,8 +4,6 @@ Reading a signature from Python takes a microsecond for each tensor, as long as 
 torch.compile's guard checks all of them in one call. It ignores alignment, as CPU kernels do.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A public function's call as its custom op, for a compiler or a tracer that is watching."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Time a workload's baselines after its trials, so that they take none of its budget."""
 
-from __future__ import annotations
-
 from tuner.candidates import Candidate
 from tuner.measure.measurer import TrialError
 from tuner.ops import Workload

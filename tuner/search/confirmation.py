@@ -1,7 +1,5 @@
 """Choose a workload's winner: time the finalists head to head, and verify them further."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import TypeVar

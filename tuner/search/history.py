@@ -1,7 +1,5 @@
 """What the database already knows about a workload. Nothing here depends on timestamps."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 

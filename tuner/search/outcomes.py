@@ -1,7 +1,5 @@
 """How a workload's search ends, and what is reported meanwhile."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass

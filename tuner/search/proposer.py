@@ -1,7 +1,5 @@
 """The candidates of one workload, in the order in which they are tried."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 

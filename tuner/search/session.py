@@ -1,7 +1,5 @@
 """What all the workloads of one search share: its settings, its workers and its database."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field

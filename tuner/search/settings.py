@@ -1,7 +1,5 @@
 """How a search runs."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence

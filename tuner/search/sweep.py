@@ -1,7 +1,5 @@
 """Search many workloads in turn, within one time budget."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import time

@@ -1,7 +1,5 @@
 """The trials of one workload: propose, compile ahead, verify, time, record."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Mapping

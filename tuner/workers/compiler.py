@@ -1,7 +1,5 @@
 """A pool of compiler processes that fills the kernel store."""
 
-from __future__ import annotations
-
 import os
 import signal
 import threading

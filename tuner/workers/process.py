@@ -4,8 +4,6 @@ It is a fresh interpreter rather than a `multiprocessing` child, which would run
 again, and it dies with its parent, even under `kill -9`.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import gc

@@ -1,7 +1,5 @@
 """What every source is asked, and what it gives: workloads that have yet to be validated."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """The text and the JSON of a user's file."""
 
-from __future__ import annotations
-
 import json
 import re
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Workloads that flags spell out."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Gather the workloads of all the sources that a command names."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

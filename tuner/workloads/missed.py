@@ -1,7 +1,5 @@
 """The workloads that calls have missed."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path

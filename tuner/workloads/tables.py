@@ -1,7 +1,5 @@
 """Workloads from a CSV or JSON file: one for each row, times the flags for what it leaves out."""
 
-from __future__ import annotations
-
 import csv
 import io
 import itertools

@@ -1,7 +1,5 @@
 """Refuse a row in which the delimiter may be a thousands separator, as in `1,4,096,512`."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Sequence

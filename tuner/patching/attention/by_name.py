@@ -4,8 +4,6 @@ Models branch on the name in their config, and take any that they do not know fo
 kind. So the name never gets there: the model takes its default, and its attention is patched.
 """
 
-from __future__ import annotations
-
 from functools import wraps
 from typing import Any
 

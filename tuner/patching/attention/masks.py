@@ -4,8 +4,6 @@ The mask stays the model's own, so whatever is done with it still works. It carr
 attribute, which a new tensor lacks, and they only count until it is written to.
 """
 
-from __future__ import annotations
-
 import math
 import sys
 from functools import lru_cache

@@ -3,8 +3,6 @@
 This only keeps the report true. What is right is decided at each call, from the call's arguments.
 """
 
-from __future__ import annotations
-
 import ast
 import inspect
 import re

@@ -4,8 +4,6 @@ Models branch on the name of their attention, and share their configs, so the na
 registered under it hands every other module's call, untouched, to transformers' own function.
 """
 
-from __future__ import annotations
-
 import inspect
 import math
 from typing import Any

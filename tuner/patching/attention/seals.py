@@ -3,8 +3,6 @@
 A version counter would miss writes through `.data` or NumPy, and inference mode has none.
 """
 
-from __future__ import annotations
-
 import threading
 import weakref
 from typing import Any

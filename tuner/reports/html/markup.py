@@ -1,7 +1,5 @@
 """HTML elements and tables. MarkupSafe escapes all text that is not `Markup` already."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from markupsafe import Markup, escape

@@ -1,7 +1,5 @@
 """`tuner report`: a database as one page, which loads nothing from anywhere."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The fields, columns and notes that set a generated kernel beside its rival, in any listing."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from tuner.ops import Workload

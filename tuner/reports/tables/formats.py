@@ -1,7 +1,5 @@
 """Every listing in every format."""
 
-from __future__ import annotations
-
 import csv
 import itertools
 import json

@@ -1,7 +1,5 @@
 """Fit a table's text to the terminal. Nothing is left out, and no figure is split."""
 
-from __future__ import annotations
-
 import shutil
 import textwrap
 from collections.abc import Sequence

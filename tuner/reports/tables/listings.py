@@ -1,7 +1,5 @@
 """The rows and columns of `tuner db`."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import fields

@@ -1,7 +1,5 @@
 """`tuner db best --pivot sparsity`: what each pattern gains over the best dense kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS

@@ -1,7 +1,5 @@
 """One XGBoost model for an operator: how far each estimate is off, on any workload and device."""
 
-from __future__ import annotations
-
 import math
 import random
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """What the cost models see of a candidate. All of it carries across shapes, types and devices."""
 
-from __future__ import annotations
-
 import math
 import zlib
 from functools import cache

@@ -1,7 +1,5 @@
 """A Gaussian process over the knobs. Trees cannot say where they know nothing; this can."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Choose the next config to try. This knows only numbers: nothing of templates or hardware."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 

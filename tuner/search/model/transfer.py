@@ -1,7 +1,5 @@
 """Transfer learning: what an operator's other workloads, on any device, say about a new one."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Keep each operator's transfer data in step with the database, whoever writes to it."""
 
-from __future__ import annotations
-
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The layers of the model families that are known here, as one rank of `tp` runs them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field

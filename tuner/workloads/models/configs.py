@@ -1,7 +1,5 @@
 """A Hugging Face config.json: where it is, and what its fields say or leave to their class."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from functools import cached_property

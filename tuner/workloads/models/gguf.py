@@ -1,7 +1,5 @@
 """The matrices of a GGUF file, each in its own shape and format."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path

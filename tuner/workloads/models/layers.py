@@ -1,7 +1,5 @@
 """The workloads of a preset or a Hugging Face model."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence

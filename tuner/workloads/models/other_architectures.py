@@ -1,7 +1,5 @@
 """The linear layers of any other model that transformers has, from its modules on `meta`."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The models that need no file, by the fields of their config.json that give their shapes."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a checkpoint's `quantization_config` makes of each linear layer."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
