@@ -26,7 +26,7 @@ def test_the_online_form_does_too(name):
     """The first rows make each lane's running maximum or mean move as far as it can."""
     op = OPERATORS[name]
     workload = op.workload((1, 1), "fp32")
-    kernel = tvm.compile(op.signed(declare(workload, 4), workload), HOST)["main"]
+    kernel = tvm.compile(declare(op, workload, 4), HOST)["main"]
     for width in (1, 3, 37, 1000):
         sized = op.workload((9, width), "fp32")
         *inputs, out = Operands(sized, find_device("cpu"), seed=0).arguments

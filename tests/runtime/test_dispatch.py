@@ -180,7 +180,9 @@ def test_load_resolves_once(tuned, target):
     for wrong in ((x, w), (x, w[:64], bias[:64]), (x.float(), w.float(), bias.float())):
         with pytest.raises(ValueError, match="this kernel is for gemm 64x128x256 fp16 bias=true"):
             kernel(*wrong)
-    with pytest.raises(TypeError, match="takes only x, w, bias, x_scale, w_scale and out"):
+    with pytest.raises(
+        TypeError, match="takes only x, w, bias, x_scale, w_scale, residual and out"
+    ):
         kernel(x, w, scale=bias)
 
 

@@ -102,7 +102,7 @@ _SAMPLES = [
     ("hopper.gemm", "fp8", f"{PAIRS} {ADDED} out_dtype=fp32", (128, 128, 4, 1, 1, 4, F, F, T)),
     ("hopper.narrow_gemm", "bf16", f"bias=1 {PAIRS} {ADDED}", (32, 128, 4, 3, F, T)),
     ("hopper.narrow_gemm", "int8", f"{ADDED} out_dtype=fp32", (16, 64, 4, 1, F, T)),
-    ("hopper.sparse_gemm", "bf16 2:4", f"bias=1 {ADDED}", (128, 256, 4, 1, 2, 4, F, F, T)),
+    ("hopper.sparse_gemm", "bf16 2:4", f"bias=1 {ADDED}", (128, 128, 4, 1, 2, 4, F, F, T)),
     ("hopper.sparse_gemm", "int8 6:8", f"{PAIRS} {ADDED}", (80, 128, 4, 1, 1, 4, T, F, T)),
     ("hopper.sparse_narrow_gemm", "fp16 2:4", PAIRS, (16, 64, 3, 2, F, T)),
     ("hopper.gemv", "bf16", f"bias=1 {PAIRS} {ADDED}", (8, 16, 8, 4, T, T)),

@@ -94,10 +94,15 @@ def test_one_binary_serves_every_size_but_not_every_type_or_card():
     assert len({name, *(candidate.kernel_name(*other) for other in others)}) == 4
 
 
+def assembly_of(template, config, workload, device):
+    tir = template.trace(config, workload, device)
+    return build.lower(template, tir, device).inspect_source("asm")
+
+
 def test_an_avx2_cpu_gets_no_wider_vectors():
     config = CpuGemmConfig("n", 6, 2, 4, 2, 128)
     workload = GEMM.workload((64, 64, 64), "fp16")
-    assembly = build.lower(TEMPLATES["cpu.gemm"], config, workload, AVX2).inspect_source("asm")
+    assembly = assembly_of(TEMPLATES["cpu.gemm"], config, workload, AVX2)
     assert "vfmadd" in assembly
     assert "ymm" in assembly
     assert "zmm" not in assembly
@@ -112,14 +117,14 @@ def test_the_cpus_features_choose_the_integer_dot(device, dot, instruction):
     workload = get_operator("quant_gemv").workload((1, 64, 512), "fp32", {"w_dtype": "q4_0"})
     configs = template.configs(workload, device)
     assert {config.dot for config in configs} == {dot}
-    assert instruction in build.lower(template, configs[0], workload, device).inspect_source("asm")
+    assert instruction in assembly_of(template, configs[0], workload, device)
 
 
 @pytest.mark.parametrize(("dtype", "instruction"), [("int8", "vpdpbusd"), ("bf16", "vdpbf16ps")])
-def test_narrow_words_are_multiplied_as_they_are(dtype, instruction):
+def test_low_precision_words_are_multiplied_as_they_are(dtype, instruction):
     template, workload = TEMPLATES["cpu.panel_gemm"], GEMM.workload((64, 64, 64), dtype)
     config = template.configs(workload, VNNI)[0]
-    assert instruction in build.lower(template, config, workload, VNNI).inspect_source("asm")
+    assert instruction in assembly_of(template, config, workload, VNNI)
     assert not template.applies(workload, AVX2)
 
 

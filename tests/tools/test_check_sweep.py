@@ -4,9 +4,9 @@ import pytest
 
 from tests.helpers import execute, finish, start, stored_trials
 from tools.check_sweep import draw, main, summary
-from tuner.schedules.device import find_device
+from tuner.schedules.device import cpu_device
 
-CPU = find_device("cpu")
+CPU = cpu_device(1)
 
 
 def test_the_drawn_workloads_are_searched_apart_and_raced(tuned_cpu):
