@@ -1,7 +1,5 @@
 """How to compute: the templates of every operator, by name."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
@@ -33,7 +31,7 @@ def templates_of(op: str, backends: Iterable[str] | None = None) -> list[Templat
 
 
 def baselines_of(op: str, backends: Iterable[str] | None = None) -> list[Template[Any]]:
-    """The templates that are only timed beside those, and take nothing from a search's trials."""
+    """The templates that are timed only for comparison, and use none of a search's trials."""
     return [t for t in _registered(op, backends) if isinstance(t, Baseline)]
 
 

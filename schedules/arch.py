@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class PeakRates(NamedTuple):
-    """From a card's data sheet, for dense operands."""
+    """A card's peak rates for dense operands, from its data sheet."""
 
     terabytes: float  # of memory traffic in a second
     tensor_teraflops: float  # in 16 bits; 8-bit types run at twice this, and TF32 at half

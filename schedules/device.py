@@ -1,7 +1,5 @@
 """The hardware that a trial is measured on and a winner is served on."""
 
-from __future__ import annotations
-
 import platform
 from dataclasses import dataclass, field
 from functools import cache
@@ -44,7 +42,7 @@ class Device:
         return feature in self.arch.split("+")
 
     def to_json(self) -> dict[str, Any]:
-        """The identity, as the database stores it."""
+        """Return the fields that identify the device in the database."""
         return {"target": self.target, "name": self.name, "arch": self.arch, "units": self.units}
 
     def __str__(self) -> str:
@@ -91,14 +89,8 @@ def cuda_device(index: int) -> Device:
     import torch
 
     gpu: Any = torch.cuda.get_device_properties(index)
-    return Device(
-        "cuda",
-        gpu.name,
-        f"sm_{gpu.major}{gpu.minor}",
-        gpu.multi_processor_count,
-        shared_bytes=gpu.shared_memory_per_block_optin,
-        cache_bytes=gpu.L2_cache_size,
-    )
+    arch, sms = f"sm_{gpu.major}{gpu.minor}", gpu.multi_processor_count
+    return Device("cuda", gpu.name, arch, sms, gpu.shared_memory_per_block_optin, gpu.L2_cache_size)
 
 
 @cache
@@ -120,7 +112,7 @@ def vector_lanes(device: Device) -> int:
 
 
 def has_vnni(device: Device) -> bool:
-    """At the full width of its vectors."""
+    """Whether the CPU has VNNI at the full width of its vectors."""
     return device.has("avx512_vnni" if device.has("avx512f") else "avx_vnni")
 
 

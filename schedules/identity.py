@@ -34,15 +34,9 @@ def source_hash(template: Template[Any]) -> str:
     """A hash of the template's code and of all that it imports, without comments or docstrings."""
     own = type(template).__module__
     if isinstance(template, GeneratedTemplate):
-        operator = type(get_operator(template.op)).__module__
-        roots = (
-            own,
-            template.kernel_module or own,
-            operator,
-            f"{_TOOLCHAIN}build",
-            *template.sources,
-        )
-        return _hash_modules(roots, _KERNEL_SIDE)
+        op = get_operator(template.op)
+        roots = own, template.kernel_module or own, type(op).__module__, op.declaration_module
+        return _hash_modules((*roots, f"{_TOOLCHAIN}build", *template.sources), _KERNEL_SIDE)
     # Nothing is built from a vendor's template, so only the way it calls its library counts.
     return _hash_modules((own, *template.sources), ("tuner.schedules.vendor.",))
 
@@ -60,7 +54,7 @@ def code_hash(
 
 
 def _hash_modules(roots: Iterable[str], followed: tuple[str, ...]) -> str:
-    """Of some modules, and of those that they import from the `followed` packages."""
+    """Hash some modules, and all that they import from the `followed` packages."""
     hashes, waiting = {}, list(roots)
     while waiting:
         if (module := waiting.pop()) not in hashes and (path := _file_of(module)):
@@ -71,7 +65,7 @@ def _hash_modules(roots: Iterable[str], followed: tuple[str, ...]) -> str:
 
 @cache
 def _file_of(module: str) -> Path | None:
-    """None for a registry, and for a name that is imported from a module and is none itself."""
+    """Find a module's file. A registry has none, nor has a name that is not a module."""
     if module in _REGISTRIES:
         return None
     if module.startswith(_KERNEL_SIDE):  # found without importing it, which may load TVM
@@ -87,7 +81,7 @@ def _read(path: Path) -> tuple[str, list[str]]:
     imports: list[str] = []
 
     def words(node: object) -> Iterator[str]:
-        """Unlike `ast.dump`, they are the same under every version of Python."""
+        """Serialise the tree. Unlike `ast.dump`, this is the same under every Python version."""
         if isinstance(node, ast.ImportFrom):
             imports.extend((node.module or "", *(f"{node.module}.{a.name}" for a in node.names)))
         elif isinstance(node, ast.Import):

@@ -1,7 +1,5 @@
 """Configs, and the knobs that they set."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math
@@ -25,7 +23,7 @@ class Knob:
         return type(value) is type(self.values[0]) and value in self.values
 
     def parse(self, text: str) -> KnobValue:
-        """A value from its spelling in a listing."""
+        """Parse a value as listings spell it."""
         if isinstance(self.values, range):
             raise ValueError(f"knob {self.name} is chosen by a library, and cannot be set")
         spellings = {str(value).lower(): value for value in self.values}
@@ -100,7 +98,7 @@ class Config:
         return {k.name: getattr(self, k.name) for k in self.knobs()}
 
     def changed(self, typed: Mapping[str, str]) -> Self:
-        """With those of its knobs that `typed` names set to the values spelled there."""
+        """Return a copy with the knobs that `typed` names set to the values spelled there."""
         changes = {k.name: k.parse(typed[k.name]) for k in self.knobs() if k.name in typed}
         return dataclasses.replace(self, **changes)
 
@@ -123,5 +121,5 @@ class Config:
 
 
 def _is_power(value: KnobValue) -> bool:
-    """Of two. Hardware favours those."""
+    """Whether it is a power of two, which hardware favours."""
     return isinstance(value, int) and not value & (value - 1)

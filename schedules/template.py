@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast, get_args
 
 from tuner.ops import Operand, Workload, get_operator
 from tuner.ops.core.dtypes import DTYPES
@@ -26,11 +26,12 @@ C = TypeVar("C", bound=Config)
 
 # Takes the operator's inputs, its outputs and, if the template asks for it, an int8 scratch tensor.
 KernelFunction = Callable[..., object]
+Features = Mapping[str, float]  # named inputs of the cost model
 
 
 @dataclass(frozen=True)
 class Counts:
-    """What an algorithm does by its own account, where that sets it apart from its rivals."""
+    """An algorithm's analytical costs, which set it apart from others for the same operator."""
 
     traffic_bytes: int  # between the cores and the last cache
     synchronisations: int  # times that a tile of rows must gather a statistic before going on
@@ -47,15 +48,22 @@ class Template(ABC, Generic[C]):
     backend: ClassVar[str]
     summary: ClassVar[str]
     targets: ClassVar[tuple[str, ...]]
-    config_type: type[C]
+    config_type: type[C]  # a subclass that gives C its value need not repeat it here
 
     needs: ClassVar[tuple[str, ...]] = ()  # features of the device; see `Device.has`
+    needs_alignment: ClassVar[bool] = True  # whether tensors must start on multiples of 16 bytes
     packages: ClassVar[tuple[str, ...]]  # another version of one of these makes its trials stale
     # For a plugin: modules whose code makes its trials stale when it changes, besides its own.
     sources: ClassVar[tuple[str, ...]] = ()
     # Raise this when kernels built earlier can no longer be called as the template now describes.
     convention: ClassVar[int] = 1
     last_resort: ClassVar[bool] = False  # searched only where no other generated template applies
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        given = [kind for base in vars(cls).get("__orig_bases__", ()) for kind in get_args(base)]
+        if given and is_dataclass(given[0]) and "config_type" not in vars(cls):
+            cls.config_type = cast(type[C], given[0])
 
     def applies(self, workload: Workload, device: Device) -> bool:
         """Whether the algorithm can compute this workload here, whatever the config."""
@@ -73,7 +81,7 @@ class Template(ABC, Generic[C]):
         return self.applies(workload, device) and self.flaw(config, workload, device) is None
 
     def shortlist(self, workload: Workload, device: Device) -> Sequence[C]:
-        """What `configs` sifts. A large space may leave out, once, what no sizes would let in."""
+        """The candidates that `configs` filters. A large space may drop those that fit no size."""
         return self.config_type.space()
 
     def configs(self, workload: Workload, device: Device) -> list[C]:
@@ -86,7 +94,7 @@ class Template(ABC, Generic[C]):
             if not self.flaw(config, workload, device) and not self.waste(config, workload, device)
         ]
 
-    def features(self, config: C, workload: Workload, device: Device) -> Mapping[str, float]:
+    def features(self, config: C, workload: Workload, device: Device) -> Features:
         """Hardware quantities for the cost model, beside the knobs.
 
         `estimate_us`, if given, is a rough analytical latency that the model learns to correct.
@@ -94,22 +102,22 @@ class Template(ABC, Generic[C]):
         return {}
 
     def counts(self, config: C, workload: Workload, device: Device) -> Counts | None:
-        """For the cost model and for listings. It may read only the device's stored fields."""
+        """Analytical costs, for the cost model and listings. Read only stored device fields."""
         return None
 
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
-        """Whether kernels take a tensor as it lies, `misalignment` bytes past a multiple of 16.
+        """Whether kernels take a tensor in place, `misalignment` bytes past a multiple of 16.
 
         A fresh tensor, with `operand.strides()`, must be taken; dispatch copies one that is not.
         """
-        return misalignment == 0 and is_contiguous(operand.shape, strides)
+        return not (self.needs_alignment and misalignment) and is_as_made(operand, strides)
 
     def derivation(self, workload: Workload) -> Derivation | None:
         """The layout that kernels take a packed weight in, if it is not the saved form."""
         return None
 
     def plans_each_shape(self, workload: Workload, device: Device) -> bool:
-        """Whether a new shape takes its library so long that it serves only the one it won at."""
+        """Whether its library plans each new shape so slowly that it serves only tuned shapes."""
         return False
 
     def is_baseline(self, workload: Workload) -> bool:
@@ -117,7 +125,7 @@ class Template(ABC, Generic[C]):
         return False
 
     def tolerance(self, workload: Workload) -> Tolerance:
-        """The operator's own, for every generated kernel."""
+        """The error that verification allows. Generated kernels all use the operator's own."""
         return get_operator(self.op).tolerance(workload)
 
     def scratch_bytes(self, config: C, workload: Workload, device: Device) -> int | None:
@@ -151,16 +159,16 @@ class GeneratedTemplate(Template[C]):
 
     def trace(self, config: C, workload: Workload, device: Device) -> PrimFunc:
         """The kernel's TIR. This is where TVM is first imported."""
-        return self.traced(config, workload, device)
+        function = getattr(import_module(str(self.kernel_module)), self.kernel_function)
+        return function(config, workload, device, *self.trace_arguments(config, device))
 
-    def traced(self, *arguments: object) -> PrimFunc:
-        """Call the kernel's function, for a `trace` that gives it more arguments."""
-        return getattr(import_module(str(self.kernel_module)), self.kernel_function)(*arguments)
+    def trace_arguments(self, config: C, device: Device) -> tuple[object, ...]:
+        """What the kernel's function takes after the config, the workload and the device."""
+        return ()
 
     def adapted(self, kernel: KernelFunction, workload: Workload) -> KernelFunction:
-        """A built kernel, given the bytes of those operands that it takes as bytes."""
-        op = get_operator(self.op)
-        types = [DTYPES[t.dtype] for t in (*op.inputs(workload), *op.outputs(workload))]
+        """Wrap a built kernel, so that its fp8 and fp4 operands are passed as bytes."""
+        types = [DTYPES[t.dtype] for t in get_operator(self.op).operands(workload)]
         places = [at for at, dtype in enumerate(types) if dtype.kernel_name != dtype.long_name]
         if not places:
             return kernel
@@ -176,7 +184,7 @@ class GeneratedTemplate(Template[C]):
 
 
 class FamilyTemplate(GeneratedTemplate[C]):
-    """A skeleton that several operators share. Each has an instance of its own."""
+    """A template that several operators share. Each has an instance of its own."""
 
     def __init__(self, op: str) -> None:
         self.op, self.name = op, f"{self.family}.{op}"
@@ -191,11 +199,10 @@ class VendorTemplate(Template[C]):
 
 
 class TorchTemplate(VendorTemplate[Config]):
-    """An operator's plain form: the baseline, and what serves misses and gradients."""
+    """An operator in plain torch: the baseline, which also serves untuned calls and gradients."""
 
     backend = "torch"
     targets: ClassVar[tuple[str, ...]] = ("cuda", "cpu")
-    config_type = Config
     packages: ClassVar[tuple[str, ...]] = ("torch",)
 
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
@@ -217,7 +224,7 @@ def is_as_made(operand: Operand, strides: tuple[int, ...]) -> bool:
 
 
 def is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    """As torch has it: the stride of a dimension of one is arbitrary."""
+    """Follow torch's rule, under which a dimension of one may have any stride."""
     expected = 1
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
         if size != 1 and stride != expected:

@@ -1,7 +1,5 @@
 """The versions of the packages that a template's kernels depend on, on this machine."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 

@@ -18,20 +18,17 @@ from tuner.ops.attention.mask import Mask
 from tuner.ops.attention.tiling import Tiling
 from tuner.ops.core.operator import Operator
 from tuner.ops.core.workload import Workload
-from tuner.ops.tir.expressions import as_float, parameter
+from tuner.ops.tir.blocks import block_buffer, grid_block, opaque_block
+from tuner.ops.tir.expressions import as_float
+from tuner.ops.tir.parameters import parameter, prim_func, scratch_parameter, size_vars
 
-
-@contextmanager
-def _block(name: str, extents: Sequence[Any], reduced: Sequence[int] = ()) -> Iterator[Any]:
-    wide = (T.cast(extent, "int64") for extent in (*extents, *reduced))
-    with T.grid(*wide) as loops, T.sblock(name):
-        yield T.axis.remap("S" * len(extents) + "R" * len(reduced), loops)
+_PLAIN = Tiling()
 
 
 @contextmanager
 def _nest(name: str, extents: Sequence[Any]) -> Iterator[Any]:
-    """In a scope of its own: TVM schedules nothing in one that rewrites what it has read."""
-    with T.sblock(f"{name}_scope"), _block(name, extents) as place:
+    """A nest in its own scope: TVM schedules nothing in a scope that rewrites what it has read."""
+    with T.sblock(f"{name}_scope"), grid_block(name, *extents) as place:
         yield place
 
 
@@ -41,22 +38,22 @@ def _write(name: str, into: Any, value: Callable[..., Any], extents: Any = None)
 
 
 def _fold(
-    name: str, into: Any, turns: int, term: Callable[..., Any], kept: Callable[..., Any] | None,
+    name: str, into: Any, count: int, term: Callable[..., Any], kept: Callable[..., Any] | None,
     combine: Callable[[Any, Any], Any] = operator.add, within: Sequence[Any] = (),
 ) -> None:  # fmt: skip
-    """Combine `term(*place, turn)` over the turns, and then with `kept(old value, *place)`.
+    """Combine `term(*place, r)` over `count` values of r, and then with `kept(old value, *place)`.
 
     The two blocks are `name` and `name_store`, and they fill `into[*within]`.
     """
     shape = list(into.shape)[len(within) :]
     with T.sblock(f"{name}_scope"):
         part = T.sblock_alloc_buffer(shape, "float32")
-        with _block(name, shape, [turns]) as (*at, turn):
+        with grid_block(name, *shape, reduced=[count]) as (*at, r):
             with T.init():
                 start = T.float32(0) if combine is operator.add else T.min_value("float32")
                 T.buffer_store(part, start, at)
-            T.buffer_store(part, combine(part[tuple(at)], term(*at, turn)), at)
-        with _block(f"{name}_store", shape) as at:
+            T.buffer_store(part, combine(part[tuple(at)], term(*at, r)), at)
+        with grid_block(f"{name}_store", *shape) as at:
             place, value = (*within, *at), part[tuple(at)]
             T.reads(value)  # TVM would not schedule a block that admits to reading `into`
             T.buffer_store(into, combine(kept(into[place], *at), value) if kept else value, place)
@@ -72,10 +69,10 @@ class _Task:
         self.dim, self.group = int(dim), heads // kv_heads
         self.padded = math.ceil(self.dim / tiling.tile_dim) * tiling.tile_dim
         tiles = tiling.row_tiles(heads, kv_heads, self.queries)
-        pack = T.truncdiv(task, tiles)
-        self.batch = T.truncdiv(pack, kv_heads)
-        self.kv_head = pack - self.batch * kv_heads
-        self.top = (task - pack * tiles) * tiling.tile_rows
+        group = T.truncdiv(task, tiles)
+        self.batch = T.truncdiv(group, kv_heads)
+        self.kv_head = group - self.batch * kv_heads
+        self.top = (task - group * tiles) * tiling.tile_rows
         bounds = (
             T.cast(given[name][self.batch], "int64") if name in given else None
             for name in ("kv_starts", "kv_lens")
@@ -86,13 +83,13 @@ class _Task:
         self.steps = tiling.key_tiles(T.max(self.end - self.first, 0))
 
     def _tile(self, *shape: int, dtype: str = "float32") -> Any:
-        return T.sblock_alloc_buffer(list(map(T.int64, shape)), dtype, scope=self.tiling.scope)
+        return block_buffer(dtype, *shape, scope=self.tiling.scope)
 
     def _row(self, panel: Any, i: Any) -> Any:
         return self.top + panel * self.tiling.width + i
 
     def _place(self, panel: Any, i: Any) -> tuple[Any, Any, Any]:
-        """A row's batch, head and query. Past the last query, it is the last again."""
+        """A row's batch, head and query. Rows past the last query repeat it."""
         row = self._row(panel, i)
         query, head = T.truncdiv(row, self.group), T.truncmod(row, self.group)
         return self.batch, self.kv_head * self.group + head, T.min(query, self.queries - 1)
@@ -102,9 +99,8 @@ class _Task:
 
     def start(self, scale: Any) -> None:
         panels, width, q = self.tiling.panels, self.tiling.width, self.given["q"]
-        self.scaled, self.acc = (
-            self._tile(panels, size, width) for size in (self.dim, self.padded)
-        )
+        self.scaled = self._tile(panels, self.dim, width)
+        self.acc = self._tile(panels, self.padded, width)
         self.largest, self.total = self._tile(panels, width), self._tile(panels, width)
         self.bounds = self._tile(panels, 2, width, dtype="int32")
         with _nest("queries", (panels, width, self.dim)) as (p, i, r):
@@ -119,7 +115,7 @@ class _Task:
         _write("clear_largest", self.largest, lambda *_: T.min_value("float32"))
 
     def _loaded(self, name: str, step: Any, width: int) -> Any:
-        """Past the end it repeats the last key, so that padding is never read."""
+        """Load a tile of k or v. It repeats the last key past the end, so padding is never read."""
         tile, source = self._tile(self.tiling.tile_keys, width), self.given[name]
 
         def value(j: Any, r: Any) -> Any:
@@ -138,24 +134,22 @@ class _Task:
         return T.Select(seen, scores[(*within, p, j, i)], T.float32(-math.inf))
 
     def multiply_qk(self, step: Any, scores: Any, within: Sequence[Any]) -> None:
-        """Fill `scores[*within]` with a tile's, and raise `largest` to them."""
-        keys, masked = (
-            self._loaded("k", step, self.dim),
-            partial(self._masked, step, scores, within),
-        )
-        _fold(
-            "multiply", scores, self.dim, lambda p, j, i, r: keys[j, r] * self.scaled[p, r, i],
-            None, within=within,
-        )  # fmt: skip
-        _fold(
-            "largest", self.largest, self.tiling.tile_keys, lambda p, i, j: masked(p, j, i),
-            lambda old, *_: old, T.max,
-        )  # fmt: skip
+        """Fill `scores[*within]` with a tile's QK product, and update the maxima in `largest`."""
+        keys = self._loaded("k", step, self.dim)
+
+        def product(p: Any, j: Any, i: Any, r: Any) -> Any:
+            return keys[j, r] * self.scaled[p, r, i]
+
+        def score(p: Any, i: Any, j: Any) -> Any:
+            return self._masked(step, scores, within, p, j, i)
+
+        _fold("multiply", scores, self.dim, product, None, within=within)
+        _fold("largest", self.largest, self.tiling.tile_keys, score, lambda old, *_: old, T.max)
 
     def multiply_pv(
         self, step: Any, scores: Any, within: Sequence[Any], factors: Any = None
     ) -> None:
-        """Add a tile's weighted values to `mixed`, which is first multiplied by any `factors`."""
+        """Add a tile's PV product to `acc`, which is first multiplied by any `factors`."""
         tiling, masked = self.tiling, partial(self._masked, step, scores, within)
         weights = self._tile(tiling.panels, tiling.tile_keys, tiling.width)
         _write("weigh", weights, lambda p, j, i: T.exp(masked(p, j, i) - self.largest[p, i]))
@@ -170,8 +164,8 @@ class _Task:
 
     @contextmanager
     def _each_step(self, name: str) -> Iterator[Any]:
-        with T.serial(self.steps) as turn, T.sblock(name):
-            yield T.axis.opaque(self.steps, turn, "int64")
+        with T.serial(self.steps) as step, T.sblock(name):
+            yield T.axis.opaque(self.steps, step, "int64")
 
     def online(self) -> None:
         panels, width = self.tiling.panels, self.tiling.width
@@ -205,31 +199,26 @@ class _Task:
                 T.buffer_store(out, T.cast(value, out.dtype), [*self._place(p, i), r])
 
 
-def declare(op: Operator, workload: Workload, tiling: Tiling) -> tirx.PrimFunc:
+def declare(op: Operator, workload: Workload, tiling: Tiling = _PLAIN) -> tirx.PrimFunc:
     """The head size is fixed, and the other sizes are run-time values."""
-    batch, heads, kv_heads, queries, keys = (tirx.Var(name, "int64") for name in op.size_names[:-1])
+    batch, heads, kv_heads, queries, keys = size_vars(*op.size_names[:-1])
     mask, dim = Mask.of(workload, T.min, T.max), T.int64(workload.shape["dim"])
     tasks = batch * kv_heads * tiling.row_tiles(heads, kv_heads, queries)
     workers = T.min(tasks, tiling.workers)
-    used = {operand.name for operand in (*op.inputs(workload), *op.outputs(workload))}
 
     def strided(name: str, *sizes: Any) -> Any:
         strides = [*(tirx.Var(f"{name}_stride{axis}", "int64") for axis in range(3)), T.int64(1)]
         return parameter(name, (batch, *sizes, dim), workload.dtype, strides)
 
-    def body(named: dict[str, Any], scale: Any, memory: Any) -> None:
+    def body(given: dict[str, Any], scale: Any, memory: Any) -> None:
         if tiling.full_row:
             shape = workers, tiling.key_tiles(keys), tiling.panels, tiling.tile_keys, tiling.width
             scores = T.decl_buffer([T.cast(n, "int64") for n in shape], "float32", memory.data)
-        with T.serial(workers) as loop, T.sblock("worker"):
+        with T.serial(workers) as loop, opaque_block("worker"):
             worker = T.axis.spatial(workers, loop, "int64")
-            T.reads()
-            T.writes()
-            with T.serial(T.ceildiv(tasks - worker, workers)) as turn, T.sblock("task"):
-                own = T.axis.opaque(tasks, turn * workers + worker, "int64")
-                T.reads()
-                T.writes()
-                task = _Task(tiling, mask, {name: named[name] for name in used - {"scale"}}, own)
+            with T.serial(T.ceildiv(tasks - worker, workers)) as iteration, opaque_block("task"):
+                own = T.axis.opaque(tasks, iteration * workers + worker, "int64")
+                task = _Task(tiling, mask, given, own)
                 task.start(scale)
                 if tiling.full_row:
                     task.full_row(scores, worker)
@@ -237,24 +226,14 @@ def declare(op: Operator, workload: Workload, tiling: Tiling) -> tirx.PrimFunc:
                     task.online()
                 task.finish()
 
-    size = tirx.Var("scratch_bytes", "int64")
-
-    @T.prim_func(s_tir=True)
-    def main(scale: T.float32) -> None:
-        T.func_attr({"tirx.noalias": True})
-        q = strided("q", heads, queries)
-        k = strided("k", kv_heads, keys)
-        v = strided("v", kv_heads, keys)
-        kv_starts = parameter("kv_starts", (batch,), "int32")
-        kv_lens = parameter("kv_lens", (batch,), "int32")
-        out = strided("out", heads, queries)
-        scratch = parameter("scratch", (size,), "int8")
-        with T.sblock("root"):
-            T.reads()
-            T.writes()
-            body(
-                {"q": q, "k": k, "v": v, "kv_starts": kv_starts, "kv_lens": kv_lens, "out": out},
-                scale, scratch,
-            )  # fmt: skip
+    @prim_func
+    def main() -> None:
+        given = {name: strided(name, heads, queries) for name in ("q", "out")}
+        given |= {name: strided(name, kv_heads, keys) for name in "kv"}
+        bounds = (name for name in ("kv_starts", "kv_lens") if name in workload.options)
+        given |= {name: parameter(name, (batch,), "int32") for name in bounds}
+        scale, memory = T.arg("scale", T.float32()), scratch_parameter()
+        with opaque_block("root"):
+            body(given, scale, memory)
 
     return op.signed(main, workload, ["scratch"] * tiling.full_row)

@@ -1,11 +1,9 @@
 """Which keys a query sees. The same formulas serve ints, torch's tensors and TIR."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from tuner.ops.core.workload import OptionValue, Workload
 
@@ -27,7 +25,7 @@ def parse_window(name: str, value: Any) -> OptionValue:
 
 @dataclass(frozen=True)
 class Mask:
-    """`least` and `most` are the minimum and the maximum of whatever the positions are."""
+    """A mask over key indices. `least` and `most` are min and max for the indices' type."""
 
     causal: bool
     window: int  # 0 for none
@@ -36,13 +34,13 @@ class Mask:
     most: Callable[[Any, Any], Any] = max
 
     @classmethod
-    def of(cls, workload: Workload, *extremes: Callable[[Any, Any], Any]) -> Mask:
+    def of(cls, workload: Workload, *extremes: Callable[[Any, Any], Any]) -> Self:
         options = workload.options
         bounded = "kv_starts" in options or "kv_lens" in options
         return cls("causal" in options, int(options.get("window", 0)), bounded, *extremes)
 
     def valid(self, keys: Any, start: Any = None, length: Any = None) -> tuple[Any, Any]:
-        """A sequence's first key and the one past its last, brought within the tensor."""
+        """Return a sequence's first key and the one past its last, clamped to the tensor."""
         first, end = (
             default if given is None else self.least(self.most(given, 0 * keys), keys)
             for given, default in ((start, 0 * keys), (length, keys))
@@ -50,14 +48,14 @@ class Mask:
         return first, end
 
     def seen(self, query: Any, queries: Any, valid: tuple[Any, Any]) -> tuple[Any, Any]:
-        """Likewise for one query. Neither falls as `query` rises, and the range may be empty."""
+        """Return one query's range of keys. It may be empty, and is monotonic in `query`."""
         first, end = valid
         if self.causal:
             end = self.least(end - queries + query + 1, end)
         return self.most(first, end - self.window) if self.window else first, end
 
     def pairs(self, queries: int, keys: int) -> int:
-        """Of a query and a key that it sees, in a sequence with no padding."""
+        """Count the pairs of a query and a key that it sees, in a sequence with no padding."""
         widest = min(self.window or keys, keys)
         if not self.causal:
             return queries * widest

@@ -15,7 +15,7 @@ from tuner.ops.core.workload import Workload
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
-    from tvm.tirx import PrimFunc
+
 
 MOST_DIM = 1024
 BOUNDS = ("kv_starts", "kv_lens")
@@ -84,12 +84,6 @@ class Attention(Operator):
 
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
         return (Operand("out", self.inputs(workload)[0].shape, workload.dtype),)
-
-    def declare(self, workload: Workload) -> PrimFunc:
-        from tuner.ops.attention.declaration import declare
-        from tuner.ops.attention.tiling import Tiling
-
-        return declare(self, workload, Tiling())
 
     def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         import torch

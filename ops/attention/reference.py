@@ -1,7 +1,5 @@
 """Attention in torch's plain operators, a block of queries at a time."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
@@ -14,7 +12,7 @@ _BLOCK_SCORES = 1 << 25
 def visible(
     workload: Workload, device: torch.device, kv_starts: Tensor | None, kv_lens: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Whether each key is valid, as [batch, keys]; and each query's range, as [batch, queries]."""
+    """Return the valid keys, as [batch, keys], and each query's range, as [batch, queries]."""
     batch, _, _, queries, keys, _ = workload.shape.values()
     mask = Mask.of(workload, torch.minimum, torch.maximum)
     bounds = (None if given is None else given[:, None] for given in (kv_starts, kv_lens))
@@ -34,7 +32,7 @@ def attended(
     kv_starts: Tensor | None = None,
     kv_lens: Tensor | None = None,
 ) -> Tensor:
-    """Computed in `dtype`. It reads no value back, so a CUDA graph can hold it."""
+    """Compute attention in `dtype`. It reads no value back, so a CUDA graph can capture it."""
     batch, heads, kv_heads, queries, keys, _ = workload.shape.values()
     valid, low, high = visible(workload, q.device, kv_starts, kv_lens)
     k, v = (torch.where(valid[:, None, :, None], t, 0).to(dtype) for t in (k, v))

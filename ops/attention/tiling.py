@@ -1,4 +1,4 @@
-"""How the declared attention is cut up. The formulas take ints, or TIR expressions."""
+"""How the declared attention is tiled. The formulas take ints or TIR expressions."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ class Tiling:
     width: int = 4  # rows in a panel
     tile_keys: int = 4
     tile_dim: int = 1  # the head size is padded to a multiple of this
-    workers: int = 1  # that take the tasks in turn
+    workers: int = 1  # that take the tasks round-robin
     full_row: bool = False  # all of a task's scores are stored, and then softmax is taken once
     scope: str = "global"  # the memory that holds a task's tiles
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def check_alike(tensors: Mapping[str, Tensor | None]) -> tuple[str, tuple[int, ...]]:
-    """The type and the shape that they must all have."""
+    """Check that the tensors have one float type and one shape, and return those."""
     lead, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
         if tensor is None or first is None:
@@ -40,7 +40,7 @@ def check_float(name: str, tensor: Tensor | None) -> None:
 
 
 def is_per_row(scale: Tensor, rows: Sequence[int]) -> bool:
-    """One value for each row: flat or in the rows' own shape, with any dimensions of one."""
+    """Whether a scale has one value for each row, flat or in the rows' shape, ignoring ones."""
     return _squeezed(scale.shape) in (_squeezed(rows), _squeezed([math.prod(rows)]))
 
 

@@ -29,12 +29,12 @@ class DType:
 
     @property
     def itemsize(self) -> int:
-        """Bytes of one torch element, which packs two values of a 4-bit type."""
+        """The bytes of one torch element, which packs two values of a 4-bit type."""
         return max(self.bits // 8, 1)
 
     @property
     def per_element(self) -> int:
-        """Values in one torch element."""
+        """The number of values in one torch element."""
         return max(8 // self.bits, 1)
 
     @property
@@ -76,7 +76,7 @@ def find_dtype(spelling: object) -> str | None:
 
 
 def parse_dtype(spelling: object) -> str:
-    """As `find_dtype`, but an unknown type is an error."""
+    """Find a type as `find_dtype` does, but raise `ValueError` for an unknown one."""
     name = find_dtype(spelling)
     if name is None:
         raise ValueError(f"unknown dtype {spelling!r}; known: {', '.join(DTYPES)}")

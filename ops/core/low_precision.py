@@ -39,7 +39,7 @@ def decode(codes: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def encode(values: Tensor, dtype: str) -> Tensor:
-    """The nearest codes to fp32 values, ties to even, saturating. NaN is 0 but in fp8."""
+    """The nearest codes to fp32 values, ties to even, saturating. NaN becomes 0, except in fp8."""
     import torch
 
     largest = LARGEST[dtype]

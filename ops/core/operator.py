@@ -7,16 +7,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.ops.core.dtypes import DTYPES, find_dtype
 from tuner.ops.core.parsing import ShapeLike, parse_shape
-from tuner.ops.core.workload import OptionValue, Workload
+from tuner.ops.core.workload import Options, OptionValue, Workload
 from tuner.ops.weights.sparse.patterns import DENSE, parse_sparsity
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
     from tvm.tirx import PrimFunc
+
+
+Tensors = Sequence["Tensor"]
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Operand:
         return cls(name, (), "fp32")
 
     def strides(self, shape: Sequence[int] | None = None) -> tuple[int, ...]:
-        """Of a fresh tensor; of one that has `shape`, with its leading dimensions not flattened."""
+        """The strides of a fresh tensor, or of one with this unflattened `shape`."""
         shape = self.shape if shape is None else shape
         inner = shape[:-1] if self.column_major else shape
         steps = tuple(math.prod(inner[axis + 1 :]) for axis in range(len(inner)))
@@ -105,6 +109,7 @@ class Operator(ABC):
     optional: ClassVar[tuple[str, ...]] = ()  # those tensors that may be None
     results_vary: ClassVar[bool] = False  # whether the number of results depends on the options
     packable: ClassVar[tuple[str, ...]] = ()  # those of them that may be a `PackedWeight`
+    cost: ClassVar[int] = 2  # arithmetic operations for each point of the iteration space
 
     @abstractmethod
     def inputs(self, workload: Workload) -> tuple[Operand, ...]:
@@ -114,9 +119,14 @@ class Operator(ABC):
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
         """The tensors that a kernel fills; they follow the inputs."""
 
-    @abstractmethod
+    @property
+    def declaration_module(self) -> str:
+        """It lies beside the operator's own module, and is where TVM is first imported."""
+        return f"{type(self).__module__.rpartition('.')[0]}.declaration"
+
     def declare(self, workload: Workload) -> PrimFunc:
         """The unscheduled TensorIR, with every size a run-time value."""
+        return import_module(self.declaration_module).declare(self, workload)
 
     @abstractmethod
     def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -131,16 +141,12 @@ class Operator(ABC):
         """How far a correct kernel may be from the reference, on the data of `fill`."""
 
     @abstractmethod
-    def flops(self, workload: Workload) -> int:
-        """Arithmetic operations that the result needs."""
-
-    @abstractmethod
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
         """Check the public function's tensors against each other, and name their workload."""
 
     @cached_property
     def lead(self) -> int:
-        """The place of the first tensor among `arguments`."""
+        """The index of the first tensor among `arguments`."""
         return next(at for at, name in enumerate(self.arguments) if name not in self.scalars)
 
     @cached_property
@@ -156,28 +162,33 @@ class Operator(ABC):
         kinds = {name: option.kind for name, option in self.options.items()}
         return {n: kinds.get(n) or type(value) for n, value in given.items() if n not in implied}
 
+    def operands(self, workload: Workload) -> tuple[Operand, ...]:
+        return *self.inputs(workload), *self.outputs(workload)
+
+    def flops(self, workload: Workload) -> int:
+        """Count the arithmetic operations that the result needs."""
+        return self.cost * math.prod(workload.shape.values())
+
     def numbers(self, workload: Workload) -> Mapping[str, float]:
-        """`scalars`, with the values that depend on the sizes."""
+        """Return `scalars`, with the values that depend on the sizes filled in."""
         return self.scalars
 
     def option_defaults(self, dtype: str) -> dict[str, OptionValue]:
         return {name: option.default for name, option in self.options.items()}
 
-    def shorthand(self, dtype: object) -> Mapping[str, OptionValue]:
+    def shorthand(self, dtype: object) -> Options:
         """The options that a word given as a dtype stands for, if it is no type of its own."""
         return {}
 
     def dtype_names(self) -> Sequence[str]:
-        """`dtypes`, and the words of `shorthand`."""
+        """List `dtypes`, and the words that `shorthand` takes."""
         return self.dtypes
 
     def on_target(self, workload: Workload, target: str) -> Workload:
-        """Without the options that make no difference there."""
+        """Drop the options that make no difference on this target."""
         return workload
 
-    def reconcile(
-        self, dtype: str, sparsity: str, given: Mapping[str, OptionValue]
-    ) -> Mapping[str, OptionValue]:
+    def reconcile(self, dtype: str, sparsity: str, given: Options) -> Options:
         """Apply the rules between options, or raise `ValueError`."""
         return given
 
@@ -190,12 +201,8 @@ class Operator(ABC):
         return []
 
     def excusing_ties(
-        self,
-        workload: Workload,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
-        expected: Sequence[Tensor],
-    ) -> Sequence[Tensor]:
+        self, workload: Workload, inputs: Tensors, outputs: Tensors, expected: Tensors
+    ) -> Tensors:
         """The reference, with a kernel's own choices wherever rounding may decide either way."""
         return expected
 
@@ -205,21 +212,19 @@ class Operator(ABC):
     def signed(
         self, function: PrimFunc, workload: Workload, extras: Sequence[str] = ()
     ) -> PrimFunc:
-        """A function that names every operand there can be, cut to this workload's and `extras`."""
+        """Cut a function's parameters down to this workload's operands and the `extras`."""
         from tvm.tirx import PrimFunc
 
         by_name = {parameter.name: parameter for parameter in function.params}
-        used = [by_name[t.name] for t in (*self.inputs(workload), *self.outputs(workload))]
-        return PrimFunc(
-            [*used, *map(by_name.get, extras)], function.body, function.ret_type, function.attrs
-        )
+        used = map(by_name.__getitem__, [*(t.name for t in self.operands(workload)), *extras])
+        return PrimFunc(list(used), function.body, function.ret_type, function.attrs)
 
     def traffic(self, workload: Workload) -> int:
-        """Bytes moved if each operand crosses the memory bus once."""
+        """Count the bytes moved if each operand crosses the memory bus once."""
         return _traffic(self, workload)
 
     def test_shapes(self, workload: Workload) -> list[Workload]:
-        """What else a winner will serve, and so is verified at: ragged, smallest, compatible."""
+        """List the other workloads that a winner is verified at: ragged, smallest, compatible."""
         shape = workload.shape
         others = [
             {name: max(size - 3, 1) for name, size in shape.items()},
@@ -234,9 +239,9 @@ class Operator(ABC):
         ]
         if len(shape) == 1:  # its one size must also be ragged and aligned
             others.insert(0, {name: max(size - 16, 1) for name, size in shape.items()})
-        test_shapes = [workload.resized(sizes) for sizes in others]
-        test_shapes += self.compatible_workloads(test_shapes[-1])[-1:]
-        return [w for w in dict.fromkeys(test_shapes) if w != workload and not self.flaw(w)]
+        shapes = [workload.resized(sizes) for sizes in others]
+        shapes += self.compatible_workloads(shapes[-1])[-1:]
+        return [w for w in dict.fromkeys(shapes) if w != workload and not self.flaw(w)]
 
     def workload(
         self,
@@ -268,9 +273,8 @@ class Operator(ABC):
         """The workload with canonical options: parsed, sorted and without defaults."""
         if sparsity != DENSE and dtype not in self.sparse_dtypes:
             taken = f"only in {', '.join(self.sparse_dtypes)}, not in {dtype}"
-            raise ValueError(
-                f"{self.name} takes sparsity {taken if self.sparse_dtypes else 'dense only'}"
-            )
+            taken = taken if self.sparse_dtypes else "dense only"
+            raise ValueError(f"{self.name} takes sparsity {taken}")
         defaults = self.option_defaults(dtype)
         values = sorted(self.reconcile(dtype, sparsity, self.parse_options(options)).items())
         settings = tuple((name, value) for name, value in values if value != defaults[name])
@@ -301,5 +305,5 @@ class Operator(ABC):
 
 @lru_cache(64)
 def _traffic(op: Operator, workload: Workload) -> int:
-    """Every config's estimate asks for it."""
-    return sum(t.nbytes for t in (*op.inputs(workload), *op.outputs(workload)) if t.shape)
+    """Cached, since every config's estimate asks for it."""
+    return sum(t.nbytes for t in op.operands(workload) if t.shape)

@@ -1,7 +1,5 @@
 """Sizes and options as people type them."""
 
-from __future__ import annotations
-
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -67,7 +65,7 @@ def parse_bool(name: str, value: object) -> bool:
 def choice_parser(
     choices: Sequence[str], aliases: Mapping[str, str] | None = None
 ) -> Callable[[str, object], str]:
-    """A reader of one of some words. Python's None reads as `none`."""
+    """Make a parser that accepts one of some words. Python's None reads as `none`."""
 
     def parse(name: str, value: object) -> str:
         word = str(value).strip().lower().replace("-", "_")
@@ -80,7 +78,7 @@ def choice_parser(
 
 
 def dtype_parser(choices: Sequence[str]) -> Callable[[str, object], str]:
-    """A reader of one of some types, in any spelling."""
+    """Make a parser that accepts one of some types, in any spelling."""
     return lambda name, value: choice_parser(choices)(name, find_dtype(value) or value)
 
 

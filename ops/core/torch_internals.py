@@ -3,8 +3,6 @@
 Each either has no public equal, or saves a share of an eager call's few microseconds.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -34,7 +32,7 @@ raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)  # of a GPU, by
 
 
 def is_transformed() -> bool:
-    """Under `torch.func` or forward-mode AD, where a tensor may have a tangent or no memory."""
+    """Whether `torch.func` or forward AD is on, where a tensor may have a tangent or no memory."""
     return forward_ad._current_level >= 0 or bool(_in_functorch())
 
 
@@ -67,21 +65,21 @@ def is_only_user(tensor: Tensor) -> bool:
 def allocator(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, target: str
 ) -> Callable[[], Tensor]:
-    """A maker of uninitialised tensors. It takes 1.5 us where `torch.empty` takes 3.2."""
+    """Return a fast allocator of empty tensors: 1.5 us, where `torch.empty` takes 3.2."""
     if (direct := getattr(_GUARDS, f"_empty_strided_{target}", None)) is None:
         return partial(torch.empty_strided, shape, strides, dtype=dtype, device=target)
     return partial(direct, tuple(shape), strides, dtype)
 
 
 def viewer(shape: tuple[int, ...], strides: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
-    """What gives a tensor's memory another shape, a third cheaper than `view`."""
+    """Return a function that reshapes a tensor in place of `view`, at two thirds of the cost."""
     if (direct := getattr(_GUARDS, "_reinterpret_tensor", None)) is None:
         return lambda t: t.as_strided(shape, strides)
     return lambda t: direct(t, shape, strides, 0)
 
 
 def guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
-    """What checks in one call that other tensors are like these, in all but their alignment."""
+    """Return a function that checks that other tensors are like these, in all but alignment."""
     guards = getattr(_GUARDS, "TensorGuards", None)
     return guards and guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 

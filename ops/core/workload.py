@@ -1,12 +1,11 @@
 """A workload: an operator with its sizes, dtype, sparsity and options."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 OptionValue = bool | int | float | str
+Options = Mapping[str, OptionValue]
 
 
 @dataclass(frozen=True)
@@ -28,19 +27,14 @@ class Workload:
         """The options that differ from their defaults."""
         return dict(self.settings)
 
-    def resized(self, shape: Mapping[str, int]) -> Workload:
+    def resized(self, shape: Mapping[str, int]) -> Self:
         """The same workload with some sizes replaced."""
         return replace(self, sizes=tuple((name, shape.get(name, old)) for name, old in self.sizes))
 
     def to_json(self) -> dict[str, Any]:
         """The form that the database and JSON listings use."""
-        return {
-            "op": self.op,
-            "shape": self.shape,
-            "dtype": self.dtype,
-            "sparsity": self.sparsity,
-            "options": self.options,
-        }
+        names = "op", "shape", "dtype", "sparsity", "options"
+        return {name: getattr(self, name) for name in names}
 
     def __str__(self) -> str:
         words = [self.op, format_shape(self.shape), self.dtype]

@@ -1,8 +1,8 @@
 """Cosine top-k in TensorIR.
 
 It is declared tile by tile, since no schedule could bound the memory of a whole score matrix.
-Each query keeps a sorted list, and meets the vectors in rising order of index. So a newcomer goes
-behind its equals, and ties need no more thought.
+Each query keeps a sorted list, and meets the vectors in rising order of index. A new entry goes
+behind its equals, which breaks ties by index.
 """
 
 import operator
@@ -13,9 +13,12 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
+from tuner.ops.core.operator import Operator
+from tuner.ops.core.workload import Workload
 from tuner.ops.cosine_topk.tiling import Tiling
-from tuner.ops.tir.blocks import reduce_block, write_block
-from tuner.ops.tir.expressions import as_float, parameter, size_bits
+from tuner.ops.tir.blocks import block_buffer, grid_block, opaque_block, reduce_block, write_block
+from tuner.ops.tir.expressions import as_float, size_bits
+from tuner.ops.tir.parameters import operand_parameters, prim_func, scratch_parameter, size_vars
 
 VACANT = 3.0  # the distance of an empty place in a list, and of a vector past the end
 GROUP = 8  # vectors that one comparison can rule out
@@ -27,7 +30,7 @@ def scale_of(largest: Any) -> Any:
 
 
 def inverse_length(largest: Any, squares: Any) -> Any:
-    """Of a scaled row; zero for one with no normal number."""
+    """The inverse norm of a scaled row, or zero for a row with no normal number."""
     return T.Select(largest >> 23 == 0, T.float32(0), T.float32(1) / T.sqrt(squares))
 
 
@@ -67,28 +70,24 @@ def _insert(lists: Any, at: Any, k: Any, value: Any, index: Any) -> None:
         ids[place[0]] = T.cast(index, "int32")
 
 
-def _floats(*shape: Any) -> Any:
-    return T.sblock_alloc_buffer([T.cast(size, "int64") for size in shape], "float32")
-
-
 def _reduce(name: str, into: Any, extent: Any, start: Any, step: Callable[..., Any]) -> None:
-    """`into[j, i]`, reduced over r."""
-    with T.grid(*into.shape, T.cast(extent, "int64")) as loops, T.sblock(name):
-        j, i, r = T.axis.remap("SSR", loops)
+    """Reduce `step` over r into `into[j, i]`."""
+    with grid_block(name, *into.shape, reduced=[extent]) as (j, i, r):
         with T.init():
             T.buffer_store(into, T.float32(start), [j, i])
         T.buffer_store(into, step(into[j, i], j, i, r), [j, i])
 
 
-def declare(dtype: str, tiling: Tiling, scratch: bool = True) -> tirx.PrimFunc:
+def declare(op: Operator, workload: Workload, tiled: Tiling | None = None) -> tirx.PrimFunc:
     """Its stages are the blocks `queries` and `vectors`, any `multiply`, `search` and `merge`."""
-    m, n, dim, k = (tirx.Var(name, "int64") for name in ("queries", "vectors", "dim", "k"))
+    m, n, dim, k = size_vars("queries", "vectors", "dim", "k")
+    tiling, scratch = tiled or Tiling(), tiled is not None  # a template's tiling comes with scratch
     tile_m, tile_n, parts = tiling.tile_queries, tiling.tile_vectors, tiling.parts
     layout, padded = tiling.at(m, n, k, T.max), T.ceildiv(dim, tiling.tile_dim) * tiling.tile_dim
     listed = m * parts * k
 
     def measure(name: str, rows: Any, factors: Any) -> None:
-        """A row times its two factors, in turn, has length one."""
+        """Write a row's two factors. Multiplied by one and then the other, it has length one."""
         with T.serial(rows.shape[0]) as row, T.sblock(name):
             i = T.axis.spatial(rows.shape[0], row, "int64")
             T.reads(rows[i, 0:dim])
@@ -104,9 +103,8 @@ def declare(dtype: str, tiling: Tiling, scratch: bool = True) -> tirx.PrimFunc:
 
             squares = reduce_block(f"{name}_squares", dim, square, operator.add, T.float32(0))
             both = scale_of(largest), inverse_length(largest, squares)
-            write_block(
-                f"{name}_factors", T.int64(2), factors, (i,), lambda j: T.Select(j == 0, *both)
-            )
+            extent = T.int64(2)
+            write_block(f"{name}_factors", extent, factors, (i,), lambda j: T.Select(j == 0, *both))
 
     def score(sides: Any, query_tile: Any, vector_tile: Any, write: Callable[..., None]) -> None:
         """Write the distance from vector j of a tile to query i."""
@@ -117,24 +115,22 @@ def declare(dtype: str, tiling: Tiling, scratch: bool = True) -> tirx.PrimFunc:
             value = as_float(rows[at, r]) * factors[at, 0] * factors[at, 1]
             return T.if_then_else(r < dim, value, T.float32(0))
 
-        ours, theirs = (_floats(size, padded) for size in (tile_m, tile_n))
+        ours, theirs = (block_buffer("float32", size, padded) for size in (tile_m, tile_n))
         for name, into, side, first in (
             ("unit_queries", ours, sides[0], query_tile * tile_m),
             ("unit_vectors", theirs, sides[1], vector_tile * tile_n),
         ):
-            with T.grid(into.shape[0], padded) as loops, T.sblock(name):
-                row, r = T.axis.remap("SS", loops)
+            with grid_block(name, into.shape[0], padded) as (row, r):
                 T.buffer_store(into, unit(side, first + row, r), [row, r])
-        acc = _floats(tile_n, tile_m)
+        acc = block_buffer("float32", tile_n, tile_m)
         _reduce("product", acc, padded, 0, lambda s, j, i, r: s + theirs[j, r] * ours[i, r])
-        with T.grid(*acc.shape) as loops, T.sblock("distance"):
-            j, i = T.axis.remap("SS", loops)
+        with grid_block("distance", *acc.shape) as (j, i):
             there = vector_tile * tile_n + j < n
             write(j, i, T.Select(there, distance_of(acc[j, i]), T.float32(VACANT)))
 
     @T.inline
     def select(read: Any, lists: Any, query_tile: Any, vector_tile: Any, part: Any) -> None:
-        least = _floats(tile_n // GROUP, tile_m)
+        least = block_buffer("float32", tile_n // GROUP, tile_m)
         _reduce("least", least, GROUP, VACANT, lambda s, g, i, r: T.min(s, read(g * GROUP + r, i)))
         for i in T.serial(T.int64(tile_m)):
             with T.sblock("select"):
@@ -154,15 +150,13 @@ def declare(dtype: str, tiling: Tiling, scratch: bool = True) -> tirx.PrimFunc:
                                 _insert(lists, at, k, read(j, vi), vector_tile * tile_n + j)
 
     def search(sides: Any, lists: Any, scores: Any, first: Any, count: Any) -> None:
-        """Of `count` tiles of queries."""
+        """Search for `count` tiles of queries, from `first` on."""
         if scores is not None:
-            with T.grid(layout.vector_tiles, count) as loops, T.sblock("multiply"):
-                column, row = T.axis.remap("SS", loops)
+            with grid_block("multiply", layout.vector_tiles, count) as (column, row):
                 T.reads(*_whole(*sides[0], *sides[1]))
                 T.writes(scores[row, column, 0:tile_n, 0:tile_m])
                 score(sides, first + row, column, partial(_store, scores, (row, column)))
-        with T.grid(count, T.int64(parts)) as loops, T.sblock("search"):
-            row, part = T.axis.remap("SS", loops)
+        with grid_block("search", count, parts) as (row, part):
             T.reads(*_whole(*sides[0], *sides[1], *([] if scores is None else [scores])))
             T.writes(*_whole(*lists))
             before = part * layout.part_tiles
@@ -170,7 +164,7 @@ def declare(dtype: str, tiling: Tiling, scratch: bool = True) -> tirx.PrimFunc:
             with T.serial(steps) as step, T.sblock("tile"):
                 column = T.axis.opaque(layout.vector_tiles, before + step, "int64")
                 if scores is None:
-                    tile, place = _floats(tile_n, tile_m), list[Any]()
+                    tile, place = block_buffer("float32", tile_n, tile_m), list[Any]()
                     score(sides, row, column, partial(_store, tile, place))
                 else:
                     tile, place = scores, [row, column]
@@ -204,29 +198,21 @@ def declare(dtype: str, tiling: Tiling, scratch: bool = True) -> tirx.PrimFunc:
         if tiling.stores_scores:
             chunk = layout.chunk_tiles
             scores = kept((chunk, layout.vector_tiles, tile_n, tile_m), layout.scores_at)
-            with T.serial(T.ceildiv(layout.query_tiles, chunk)) as turn, T.sblock("slab"):
-                first = T.axis.opaque(layout.query_tiles, turn * chunk, "int64")
+            with T.serial(T.ceildiv(layout.query_tiles, chunk)) as at, T.sblock("slab"):
+                first = T.axis.opaque(layout.query_tiles, at * chunk, "int64")
                 search(sides, lists, scores, first, T.min(chunk, layout.query_tiles - first))
         else:
             search(sides, lists, None, 0, layout.query_tiles)
         merge(lists, distances, ids)
 
-    size = tirx.Var("scratch_bytes", "int64")
-
-    @T.prim_func(s_tir=True)
+    @prim_func
     def main() -> None:
-        T.func_attr({"tirx.noalias": True})
-        queries = parameter("queries", (m, dim), dtype)
-        vectors = parameter("vectors", (n, dim), dtype)
-        distances = parameter("distances", (m, k), "fp32")
-        ids = parameter("ids", (m, k), "int32")
-        memory = parameter("scratch", (size,), "int8")
-        with T.sblock("root"):
-            T.reads()
-            T.writes()
-            body(queries, vectors, distances, ids, memory)
+        given = operand_parameters(op, workload, (m, n, dim, k))
+        memory = scratch_parameter() if scratch else None
+        with opaque_block("root"):
+            body(**given, memory=memory)
 
-    return tirx.PrimFunc(main.params[: 4 + scratch], main.body, main.ret_type, main.attrs)
+    return main
 
 
 def _store(into: Any, place: Any, j: Any, i: Any, value: Any) -> None:

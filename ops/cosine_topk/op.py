@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.ops.core.arguments import check_alike, check_like
 from tuner.ops.core.dtypes import DTYPES, FLOATS
-from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tolerance
+from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tensors, Tolerance
 from tuner.ops.core.workload import Workload
-from tuner.ops.cosine_topk.tiling import Tiling
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
-    from tvm.tirx import PrimFunc
+
 
 MOST_CHOSEN = 128
 MOST_ROWS = 2**31 - 2**16  # ids are int32, and a kernel's last tile reaches past the end
@@ -39,9 +38,8 @@ class CosineTopk(Operator):
     def flaw(self, workload: Workload) -> str | None:
         queries, vectors, _, k = workload.shape.values()
         if not 1 <= k <= min(vectors, MOST_CHOSEN):
-            return (
-                f"k is {k}; it must be from 1 to {MOST_CHOSEN}, and at most the {vectors} vectors"
-            )
+            limits = f"from 1 to {MOST_CHOSEN}, and at most the {vectors} vectors"
+            return f"k is {k}; it must be {limits}"
         if max(queries, vectors) > MOST_ROWS:
             return f"cosine_topk takes at most {MOST_ROWS:,} queries, and as many vectors"
         return None
@@ -51,9 +49,8 @@ class CosineTopk(Operator):
 
     def test_shapes(self, workload: Workload) -> list[Workload]:
         smallest = workload.resized({"queries": 1, "vectors": workload.shape["k"]})
-        return [
-            w for w in dict.fromkeys([*super().test_shapes(workload), smallest]) if w != workload
-        ]
+        shapes = dict.fromkeys([*super().test_shapes(workload), smallest])
+        return [w for w in shapes if w != workload]
 
     def inputs(self, workload: Workload) -> tuple[Operand, ...]:
         shape = workload.shape
@@ -63,11 +60,6 @@ class CosineTopk(Operator):
         shape = workload.shape["queries"], workload.shape["k"]
         return Operand("distances", shape, "fp32"), Operand("ids", shape, "int32")
 
-    def declare(self, workload: Workload) -> PrimFunc:
-        from tuner.ops.cosine_topk.declaration import declare
-
-        return declare(workload.dtype, Tiling(), scratch=False)
-
     def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         from tuner.ops.cosine_topk.reference import distances_to, nearest
 
@@ -75,12 +67,8 @@ class CosineTopk(Operator):
         return distances_to(inputs[0], inputs[1], ids), ids.double()
 
     def excusing_ties(
-        self,
-        workload: Workload,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
-        expected: Sequence[Tensor],
-    ) -> Sequence[Tensor]:
+        self, workload: Workload, inputs: Tensors, outputs: Tensors, expected: Tensors
+    ) -> Tensors:
         """A row's ids may be others, at nearly the same distances. Exact ties excuse nothing."""
         (distances, ids), (least, first) = outputs, expected
         rows = (ids != first).any(1).nonzero()[:, 0]

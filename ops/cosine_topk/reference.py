@@ -11,7 +11,7 @@ _GRID = 2**28  # distances are compared as multiples of its inverse
 
 
 def _units(rows: Tensor) -> Tensor:
-    """Rows of length one, or of zeros. One that is not finite gets a NaN."""
+    """Normalise the rows. A zero row stays zero, and one that is not finite gets a NaN."""
     wide = rows.double()
     zero = (wide.abs() < torch.finfo(torch.float32).tiny).all(-1, keepdim=True)
     return wide / torch.where(zero, torch.inf, wide.norm(dim=-1, keepdim=True))
@@ -23,8 +23,8 @@ def _distances(cosines: Tensor) -> Tensor:
 
 @torch.no_grad()
 def nearest(queries: Tensor, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """fp32 distances and int32 ids, for two matrices."""
-    # A distance's bits above its vector's index: `topk` alone would break ties anyhow.
+    """Find each query's k nearest vectors, as fp32 distances and int32 ids."""
+    # Each key is a distance's bits above an index, since `topk` breaks ties arbitrarily.
     most_rows = max(_BLOCK // max(vectors.shape[1], 1), 1)
     width = min(most_rows, len(vectors), 1 << 14)
     height = min(most_rows, _BLOCK // width)
@@ -42,7 +42,7 @@ def nearest(queries: Tensor, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def distances_to(queries: Tensor, vectors: Tensor, ids: Tensor) -> Tensor:
-    """From each query to the vectors that its row of ids names. It can be differentiated."""
+    """Compute differentiable distances from each query to the vectors that its ids name."""
     height = max(_BLOCK // max(ids.shape[1] * vectors.shape[1], 1), 1)
     blocks = zip(queries.split(height), ids.split(height), strict=True)
     return torch.cat(

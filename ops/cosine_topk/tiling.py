@@ -1,4 +1,4 @@
-"""How a nearest-neighbour search is cut up, and what it keeps in scratch.
+"""How a nearest-neighbour search is tiled, and what it keeps in scratch.
 
 A template reserves scratch from these formulas on ints, and its kernel finds its way by the same
 ones on TIR expressions.

@@ -1,37 +1,28 @@
 """The dot product in TensorIR."""
 
-from typing import Any
+import operator
 
 from tvm import tirx
 from tvm.script import tirx as T
 
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.tir.blocks import reduce_block, write_block
-from tuner.ops.tir.expressions import as_float, parameter
+from tuner.ops.core.operator import Operator
+from tuner.ops.core.workload import Workload
+from tuner.ops.tir.blocks import grid_block, reduce_block, write_block
+from tuner.ops.tir.expressions import as_float
+from tuner.ops.tir.parameters import operand_parameters, prim_func, size_vars
 
 
-def declare(dtype: str) -> tirx.PrimFunc:
-    n = tirx.Var("n", "int64")
+def declare(op: Operator, workload: Workload) -> tirx.PrimFunc:
+    (n,), kind = size_vars("n"), DTYPES[workload.dtype].long_name
 
-    def one_row(x: Any, y: Any, out: Any) -> None:
-        total = reduce_block(
-            "reduce0",
-            n,
-            lambda j: as_float(x[j]) * as_float(y[j]),
-            lambda a, b: a + b,
-            T.float32(0),
-        )
-        write_block("round", T.int64(1), out, (), lambda _: T.cast(total, DTYPES[dtype].long_name))
-
-    @T.prim_func(s_tir=True)
+    @prim_func
     def main() -> None:
-        T.func_attr({"tirx.noalias": True})
-        x = parameter("x", (n,), dtype)
-        y = parameter("y", (n,), dtype)
-        out = parameter("out", (1,), dtype)
-        for i in T.serial(T.int64(1)):
-            with T.sblock("row"):
-                T.axis.remap("S", [i])
-                one_row(x, y, out)
+        x, y, out = operand_parameters(op, workload, [n]).values()
+        with grid_block("row", 1):
+            total = reduce_block(
+                "reduce0", n, lambda j: as_float(x[j]) * as_float(y[j]), operator.add, T.float32(0)
+            )
+            write_block("round", T.int64(1), out, (), lambda _: T.cast(total, kind))
 
     return main

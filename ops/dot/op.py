@@ -14,11 +14,10 @@ from tuner.ops.elementwise.op import Elementwise
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
-    from tvm.tirx import PrimFunc
 
 
 class Dot(Operator):
-    """Summed in fp32, in an order that is the same at every call."""
+    """It is summed in fp32, in an order that is the same at every call."""
 
     name, summary = "dot", "sum(x[n] * y[n])"
     size_names = request_sizes = ("n",)
@@ -32,11 +31,6 @@ class Dot(Operator):
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
         return (Operand("out", (1,), workload.dtype),)
 
-    def declare(self, workload: Workload) -> PrimFunc:
-        from tuner.ops.dot.declaration import declare
-
-        return declare(workload.dtype)
-
     def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return ((inputs[0].double() @ inputs[1].double())[None],)
 
@@ -46,11 +40,8 @@ class Dot(Operator):
             tensor[0] = tensor[-1] = 0.5
 
     def tolerance(self, workload: Workload) -> Tolerance:
-        sums = DTYPES["fp32"].epsilon * (16 + 2 * math.sqrt(workload.shape["n"]))
-        return Tolerance(DTYPES[workload.dtype].epsilon, sums)
-
-    def flops(self, workload: Workload) -> int:
-        return 2 * workload.shape["n"]
+        acc_error = DTYPES["fp32"].epsilon * (16 + 2 * math.sqrt(workload.shape["n"]))
+        return Tolerance(DTYPES[workload.dtype].epsilon, acc_error)
 
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
         dtype, shape = check_alike(dict(zip(self.arguments, arguments, strict=True)))

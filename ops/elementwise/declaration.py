@@ -1,6 +1,5 @@
 """The elementwise operators in TensorIR."""
 
-from collections.abc import Callable
 from typing import Any
 
 from tvm import tirx
@@ -9,7 +8,10 @@ from tvm.script import tirx as T
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.operator import Operator
 from tuner.ops.core.workload import Workload
-from tuner.ops.tir.expressions import activate, as_float, parameter
+from tuner.ops.elementwise.op import Elementwise
+from tuner.ops.tir.blocks import grid_block
+from tuner.ops.tir.expressions import activate, as_float
+from tuner.ops.tir.parameters import parameter, prim_func, size_vars
 
 
 def parameters(
@@ -28,20 +30,16 @@ def parameters(
     return given | {"out": parameter("out", shape, dtype, align=align)}
 
 
-def declare(op: Operator, workload: Workload, formula: Callable[..., Any]) -> tirx.PrimFunc:
-    shape = tuple(tirx.Var(name, "int64") for name in op.size_names)
+def declare(op: Elementwise, workload: Workload) -> tirx.PrimFunc:
+    shape = size_vars(*op.size_names)
 
-    def body(given: dict[str, Any]) -> None:
-        with T.grid(*shape) as loops, T.sblock("map"):
-            axes = T.axis.remap("S" * len(shape), loops if len(shape) > 1 else [loops])
+    @prim_func
+    def main() -> None:
+        given = parameters(op, workload.dtype, shape)
+        with grid_block("map", *shape) as axes:
             at = tuple(axes) if len(shape) > 1 else (axes,)
             values = (given[n] if n in op.scalars else as_float(given[n][at]) for n in op.arguments)
-            result = formula(workload, activate, *values)
+            result = op.formula(workload, activate, *values)
             T.buffer_store(given["out"], T.cast(result, DTYPES[workload.dtype].long_name), at)
-
-    @T.prim_func(s_tir=True)
-    def main() -> None:
-        T.func_attr({"tirx.noalias": True})
-        body(parameters(op, workload.dtype, shape))
 
     return main

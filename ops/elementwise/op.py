@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.ops.core.arguments import check_alike
@@ -16,19 +15,10 @@ from tuner.ops.core.workload import Workload
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
-    from tvm.tirx import PrimFunc
-
-
-@cache
-def _activations() -> Any:
-    """torch's own functions, which unlike `torch.nn.functional`'s take `out`."""
-    from tuner.ops.core.torch_internals import functional
-
-    return functional
 
 
 class Elementwise(Operator):
-    """Computed in fp32, and rounded once. A tensor of any shape counts as its `n` elements."""
+    """It is computed in fp32 and rounded once. A tensor of any shape counts as its `n` elements."""
 
     size_names: ClassVar[tuple[str, ...]] = ("n",)
     request_sizes: ClassVar[tuple[str, ...]] = ("n",)
@@ -37,7 +27,6 @@ class Elementwise(Operator):
         "cuda": Defaults("bf16", [(4**power,) for power in range(6, 14)]),
         "cpu": Defaults("fp32", [(4**power,) for power in range(6, 13)]),
     }
-    cost: ClassVar[int]  # arithmetic operations for each element
 
     @abstractmethod
     def formula(self, workload: Workload, activate: Callable[..., Any], *values: Any) -> Any:
@@ -61,11 +50,6 @@ class Elementwise(Operator):
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
         return (Operand("out", tuple(workload.shape.values()), workload.dtype),)
 
-    def declare(self, workload: Workload) -> PrimFunc:
-        from tuner.ops.elementwise.declaration import declare
-
-        return declare(self, workload, self.formula)
-
     def reference(self, workload: Workload, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
         wide = (t if isinstance(t, float) else t.double() for t in inputs)
         return (self.in_torch(workload, *wide),)
@@ -78,9 +62,6 @@ class Elementwise(Operator):
         # A product or a sum may be 20 times the size of the function that errs by 1e-6.
         slack = 1e-6 if len(self.tensors) == 1 else 4e-6
         return Tolerance(DTYPES[workload.dtype].epsilon + 1e-6, slack)
-
-    def flops(self, workload: Workload) -> int:
-        return self.cost * math.prod(workload.shape.values())
 
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
         named = dict(zip(self.arguments, arguments, strict=True))
@@ -99,7 +80,9 @@ class Silu(Elementwise):
         return activate(*values, "silu")
 
     def in_torch(self, workload: Workload, *arguments: Any, out: Tensor | None = None) -> Tensor:
-        result: Tensor = _activations().silu(*arguments, out=out)
+        from tuner.ops.core.torch_internals import functional
+
+        result: Tensor = functional.silu(*arguments, out=out)
         return result
 
 
@@ -112,7 +95,9 @@ class Gelu(Elementwise):
         return activate(*values, "gelu_tanh" if workload.options else "gelu")
 
     def in_torch(self, workload: Workload, *arguments: Any, out: Tensor | None = None) -> Tensor:
-        result: Tensor = _activations().gelu(*arguments, **workload.options, out=out)
+        from tuner.ops.core.torch_internals import functional
+
+        result: Tensor = functional.gelu(*arguments, **workload.options, out=out)
         return result
 
 

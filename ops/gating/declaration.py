@@ -5,8 +5,11 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
+from tuner.ops.core.operator import Operator
+from tuner.ops.core.workload import Workload
 from tuner.ops.gating.reference import MOST_EXPERTS
-from tuner.ops.tir.expressions import as_float, parameter, size_bits
+from tuner.ops.tir.expressions import as_float, size_bits
+from tuner.ops.tir.parameters import operand_parameters, size_vars
 
 _LARGEST = 0x7F7FFFFF  # the bits of the largest fp32
 ABSENT = 1 - 2**31  # the key of an expert that is taken, or is not there
@@ -23,16 +26,14 @@ def logit_of(key: Any) -> Any:
     return T.Select(key < 0, -T.reinterpret("float32", -key), T.reinterpret("float32", key))
 
 
-def declare(dtype: str, renormalize: bool) -> tirx.PrimFunc:
+def declare(op: Operator, workload: Workload) -> tirx.PrimFunc:
     """Each of k rounds takes the first expert with the largest key."""
-    tokens, experts, k = (tirx.Var(name, "int64") for name in ("tokens", "experts", "k"))
+    tokens, experts, k = sizes = size_vars(*op.size_names)
 
     @T.prim_func(s_tir=True)
     def main() -> None:
         T.func_attr({"tirx.noalias": True})
-        logits = parameter("logits", (tokens, experts), dtype)
-        weights = parameter("weights", (tokens, k), "fp32")
-        ids = parameter("ids", (tokens, k), "int32")
+        logits, weights, ids = T.meta_var(operand_parameters(op, workload, sizes).values())
         for i in T.serial(tokens):
             with T.sblock("token"):
                 vi = T.axis.remap("S", [i])
@@ -50,22 +51,22 @@ def declare(dtype: str, renormalize: bool) -> tirx.PrimFunc:
                 for j in T.serial(count):
                     powers[j] = T.exp(logit_of(keys[j]) - logit_of(best[0]))
                 total[0] = T.float32(0)
-                for turn in T.serial(k):
+                for rank in T.serial(k):
                     best[1] = MOST_EXPERTS
                     for j in T.serial(count):
                         best[1] = T.min(best[1], T.Select(keys[j] == best[0], j, MOST_EXPERTS))
-                    ids[vi, turn] = best[1]
-                    weights[vi, turn] = powers[best[1]]
-                    if renormalize:
+                    ids[vi, rank] = best[1]
+                    weights[vi, rank] = powers[best[1]]
+                    if "renormalize" in workload.options:
                         total[0] += powers[best[1]]
                     keys[best[1]] = ABSENT
                     best[0] = ABSENT
                     for j in T.serial(count):
                         best[0] = T.max(best[0], keys[j])
-                if not renormalize:
+                if "renormalize" not in workload.options:
                     for j in T.serial(count):
                         total[0] += powers[j]
-                for turn in T.serial(k):
-                    weights[vi, turn] /= total[0]
+                for rank in T.serial(k):
+                    weights[vi, rank] /= total[0]
 
     return main

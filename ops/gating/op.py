@@ -15,7 +15,6 @@ from tuner.ops.gating.reference import MOST_CHOSEN, MOST_EXPERTS, gated
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
-    from tvm.tirx import PrimFunc
 
 
 class TopkGating(Operator):
@@ -37,10 +36,8 @@ class TopkGating(Operator):
         _, experts, k = workload.shape.values()
         if not 1 <= experts <= MOST_EXPERTS:
             return f"gating takes 1 to {MOST_EXPERTS} experts, not {experts}"
-        if not 1 <= k <= min(experts, MOST_CHOSEN):
-            return (
-                f"k is {k}; with {experts} experts it must be from 1 to {min(experts, MOST_CHOSEN)}"
-            )
+        if not 1 <= k <= (most := min(experts, MOST_CHOSEN)):
+            return f"k is {k}; with {experts} experts it must be from 1 to {most}"
         return None
 
     def call_options(self, workload: Workload) -> dict[str, object]:
@@ -53,11 +50,6 @@ class TopkGating(Operator):
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
         tokens, _, k = workload.shape.values()
         return Operand("weights", (tokens, k), "fp32"), Operand("ids", (tokens, k), "int32")
-
-    def declare(self, workload: Workload) -> PrimFunc:
-        from tuner.ops.gating.declaration import declare
-
-        return declare(workload.dtype, bool(workload.options))
 
     def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         weights, ids = gated(inputs[0].double(), workload.shape["k"], bool(workload.options))

@@ -12,7 +12,7 @@ LARGEST = 3.4028234663852886e38  # fp32's; logits are cut to this size, and NaN 
 
 
 def gated(logits: Tensor, k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    """Weights in the logits' type, and ids. Only a stable sort breaks ties by index."""
+    """Return weights in the logits' type, and ids. Only a stable sort breaks ties by index."""
     finite = logits.nan_to_num(-LARGEST, LARGEST, -LARGEST)
     ids = finite.argsort(dim=-1, descending=True, stable=True)[..., :k]
     if renormalize:

@@ -1,4 +1,4 @@
-"""From the tensors of a `tuner.gemm` call to its sizes and options."""
+"""Check the tensors of a `tuner.gemm` call, and derive its sizes and options."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def check_operands(
     x: Tensor, w: Tensor | PackedWeight, bias: Tensor | None, lifted: bool
 ) -> tuple[str, int, int]:
-    """The operands' type, N and K."""
+    """Check the operands against each other, and return their type, N and K."""
     dtype = find_dtype(x.dtype)
     if hasattr(w, "w_dtype"):
         raise TypeError("w is a QuantWeight; tuner.quant_gemv takes those")
@@ -35,9 +35,8 @@ def check_operands(
     if isinstance(w, PackedWeight) and w.pattern != DENSE and PATTERNS[w.pattern].slides:
         wide = PATTERNS[w.pattern].lifted_k(k, dtype) // DTYPES[dtype].per_element
         width = wide if lifted else width
-        hint = (
-            f", once lifted for {w.pattern}" if lifted else f", or [..., {wide}] with lifted=True"
-        )
+        hint = f", or [..., {wide}] with lifted=True"
+        hint = f", once lifted for {w.pattern}" if lifted else hint
     if x.shape[-1:] != (width,):
         raise ValueError(
             f"x has shape {tuple(x.shape)}; it must be [..., {width}]"
@@ -92,7 +91,5 @@ def implied_out_dtype(dtype: str, typed: Sequence[Tensor], options: Mapping[str,
         return dtype
     if typed:
         return typed[0].dtype
-    plain = all(
-        options.get(name, "none") == "none" for name in ("x_scale", "w_scale", "activation")
-    )
+    plain = all(options.get(n, "none") == "none" for n in ("x_scale", "w_scale", "activation"))
     return "int32" if dtype == "int8" and plain else "bf16"

@@ -4,6 +4,7 @@ from typing import Any
 
 from tvm import tirx
 from tvm.script import tirx as T
+from tvm.script.ir_builder import IRBuilder
 from tvm.sym import Analyzer
 
 from tuner.ops.core.dtypes import DTYPES
@@ -11,8 +12,10 @@ from tuner.ops.core.epilogue import Per
 from tuner.ops.gemm.epilogue import OPERANDS, epilogue_of
 from tuner.ops.gemm.options import BLOCK, GemmSpec
 from tuner.ops.tir import expressions
+from tuner.ops.tir.blocks import grid_block
 from tuner.ops.tir.epilogue import store_results
-from tuner.ops.tir.expressions import as_float, parameter
+from tuner.ops.tir.expressions import as_float
+from tuner.ops.tir.parameters import parameter, prim_func, size_vars
 from tuner.ops.weights.ggml.formats import PANEL
 from tuner.ops.weights.prepacked.format import per_word
 from tuner.ops.weights.sparse import format as sparse_format
@@ -42,7 +45,7 @@ def _packed_bits(w: Any, row: Any, column: Any, dtype: str) -> Any:
 
 
 def _element(operand: Any, row: Any, column: Any, dtype: str) -> Any:
-    """Of a plain matrix or a prepacked one."""
+    """Read an element of a plain or a prepacked matrix."""
     if len(operand.shape) == 2:
         return operand[row, column]
     count = per_word(dtype)
@@ -65,10 +68,6 @@ def rows_of_w(spec: GemmSpec, size_dtype: str) -> Any:
     return tirx.Var("n", size_dtype) * (epilogue.span // epilogue.results)
 
 
-def _simplified(size: Any) -> Any:
-    return Analyzer().simplify(size)
-
-
 def later_parameters(
     spec: GemmSpec, m: Any, n: Any, size_dtype: str = "int64", align: int | None = None
 ) -> dict[str, tirx.Buffer]:
@@ -81,25 +80,21 @@ def later_parameters(
 
     for name in OPERANDS:
         if spec.blocked and name.endswith("_scale"):
-            given[name] = parameter(
-                name, sizes(f"{name}_size", 2), "fp32", sizes(f"{name}_stride", 2)
-            )
+            shape, strides = sizes(f"{name}_size", 2), sizes(f"{name}_stride", 2)
+            given[name] = parameter(name, shape, "fp32", strides)
         elif (step := steps.get(name)) and step.may_be_scalar:
             given[name] = parameter(name, sizes(f"{name}_size", 1), step.dtype)
         elif step:
-            rows, columns = (
-                [m] * (step.per != Per.COLUMN),
-                [_simplified(epilogue.narrowed(n, step))],
-            )
-            shape = rows + columns * (step.per != Per.ROW)
+            columns = [Analyzer().simplify(epilogue.narrowed(n, step))] * (step.per != Per.ROW)
+            shape = [m] * (step.per != Per.COLUMN) + columns
             given[name] = parameter(name, shape, step.dtype, align=align)
-    shape = [m, _simplified(epilogue.narrowed(n))]
+    shape = [m, Analyzer().simplify(epilogue.narrowed(n))]
     return given | {"y": parameter("y", shape, spec.out_dtype, align=align)}
 
 
 def declare(spec: GemmSpec) -> tirx.PrimFunc:
     """A scale of one element serves every row. With a sparse weight, K is the lifted one."""
-    m, stored_k, blocks, steps = (tirx.Var(name, "int64") for name in ["m", "k", "blocks", "steps"])
+    m, stored_k, blocks, steps = size_vars("m", "k", "blocks", "steps")
     n, span = rows_of_w(spec, "int64"), epilogue_of(spec).span
     x_count, w_count = (DTYPES[dtype].per_element for dtype in (spec.x_dtype, spec.w_dtype))
     k = x_k = stored_k * x_count
@@ -137,35 +132,24 @@ def declare(spec: GemmSpec) -> tirx.PrimFunc:
             value = dequantized(w, spec.w_dtype, j, r)
         return value * given["w_scale"][j // BLOCK, x_column(r) // BLOCK] if spec.blocked else value
 
-    def store(given: dict[str, Any], acc: Any, i: Any, j: Any) -> None:
-        store_results(epilogue_of(spec), given, i, j, lambda at: acc[i, j * span + at])
-
-    @T.prim_func(s_tir=True)
+    @prim_func
     def main() -> None:
-        T.func_attr({"tirx.noalias": True})  # lets LLVM keep a tile of accumulators in registers
         x = parameter("x", (m, stored_k), spec.x_dtype)
         w = parameter("w", w_shape, "int8" if spec.sparse else spec.w_dtype)
-        given = T.meta_var(later_parameters(spec, m, n))
-        x32 = T.sblock_alloc_buffer((m, k), wide)
-        w32 = T.sblock_alloc_buffer((n, k), wide)
-        acc = T.sblock_alloc_buffer((m, n), wide)
-        for i, r in T.grid(m, k):
-            with T.sblock("dequantize_x"):
-                vi, vr = T.axis.remap("SS", [i, r])
-                x32[vi, vr] = x_value(x, given, vi, vr)
-        for j, r in T.grid(n, k):
-            with T.sblock("dequantize_w"):
-                vj, vr = T.axis.remap("SS", [j, r])
-                w32[vj, vr] = w_value(w, given, vj, vr)
-        for i, j, r in T.grid(m, n, k):
-            with T.sblock("product"):
-                vi, vj, vr = T.axis.remap("SSR", [i, j, r])
-                with T.init():
-                    acc[vi, vj] = T.cast(0, wide)
-                acc[vi, vj] += x32[vi, vr] * w32[vj, vr]
-        for i, j in T.grid(m, _simplified(n // span)):
-            with T.sblock("epilogue"):
-                vi, vj = T.axis.remap("SS", [i, j])
-                store(given, acc, vi, vj)
+        given = later_parameters(spec, m, n)
+        x32, w32, acc = (
+            IRBuilder.name(name, T.sblock_alloc_buffer(shape, wide))  # schedules use the names
+            for name, shape in (("x32", (m, k)), ("w32", (n, k)), ("acc", (m, n)))
+        )
+        with grid_block("dequantize_x", m, k) as (i, r):
+            T.buffer_store(x32, x_value(x, given, i, r), [i, r])
+        with grid_block("dequantize_w", n, k) as (j, r):
+            T.buffer_store(w32, w_value(w, given, j, r), [j, r])
+        with grid_block("product", m, n, reduced=[k]) as (i, j, r):
+            with T.init():
+                T.buffer_store(acc, T.cast(0, wide), [i, j])
+            T.buffer_store(acc, acc[i, j] + x32[i, r] * w32[j, r], [i, j])
+        with grid_block("epilogue", m, Analyzer().simplify(n // span)) as (i, j):
+            store_results(epilogue_of(spec), given, i, j, lambda at: acc[i, j * span + at])
 
     return main

@@ -12,7 +12,7 @@ from tuner.ops.core.arguments import check_float
 from tuner.ops.core.dtypes import DTYPES, FLOATS, LOW_PRECISION
 from tuner.ops.core.epilogue import Per
 from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tolerance
-from tuner.ops.core.workload import OptionValue, Workload
+from tuner.ops.core.workload import Options, OptionValue, Workload
 from tuner.ops.gemm import arguments as gemm_arguments, options as gemm_options
 from tuner.ops.gemm.epilogue import OPERANDS, epilogue_of
 from tuner.ops.gemm.options import BLOCK, MOST_INT8_K, mnk, spec_for, spec_of, x_columns
@@ -28,12 +28,9 @@ if TYPE_CHECKING:
 
 # (N, K) of qwen2.5-7b's qkv, o, gate+up and down projections.
 _LAYERS = ((4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944))
-_GPU_SHAPES = (
-    (512, 4096, 4096),
-    (4096, 4096, 4096),
-    *((m, n, k) for m in (64, 512, 4096) for n, k in _LAYERS),
-)
-_CPU_SHAPES = ((512, 512, 512), (64, 2048, 2048), (256, 1024, 1024))
+_ON_GPU = [(512, 4096, 4096), (4096, 4096, 4096)]
+_ON_GPU += [(m, n, k) for m in (64, 512, 4096) for n, k in _LAYERS]
+_ON_CPU = ((512, 512, 512), (64, 2048, 2048), (256, 1024, 1024))
 _TYPED = [name for name in OPERANDS if not name.endswith("_scale")]  # in a type of y's or x's
 _CODE_SPREAD = {"fp8": 100.0, "int8": 32.0, "fp4": 2.0}  # about what quantising a row leaves
 
@@ -41,18 +38,13 @@ _CODE_SPREAD = {"fp8": 100.0, "int8": 32.0, "fp4": 2.0}  # about what quantising
 class Gemm(Operator):
     """Products are summed in fp32 or int32, and rounded once: after scales, bias and activation."""
 
-    name = "gemm"
-    aliases = ("matmul", "linear")
+    name, aliases = "gemm", ("matmul", "linear")
     summary = "y[m, n] = activation(x[m, k] @ w[n, k].T * scales + bias[n])"
-    size_names = ("m", "n", "k")
-    request_sizes = ("m",)
+    size_names, request_sizes = ("m", "n", "k"), ("m",)
     dtypes = (*FLOATS, *LOW_PRECISION)
     sparse_dtypes = gemm_options.SPARSE_DTYPES
     options: ClassVar = gemm_options.OPTIONS
-    defaults: ClassVar = {
-        "cuda": Defaults("bf16", _GPU_SHAPES),
-        "cpu": Defaults("fp32", _CPU_SHAPES),
-    }
+    defaults: ClassVar = {"cuda": Defaults("bf16", _ON_GPU), "cpu": Defaults("fp32", _ON_CPU)}
     arguments = ("x", "w", *OPERANDS)
     optional = OPERANDS
     packable = ("w",)
@@ -60,9 +52,7 @@ class Gemm(Operator):
     def option_defaults(self, dtype: str) -> dict[str, OptionValue]:
         return super().option_defaults(dtype) | gemm_options.type_defaults(dtype)
 
-    def reconcile(
-        self, dtype: str, sparsity: str, given: Mapping[str, OptionValue]
-    ) -> Mapping[str, OptionValue]:
+    def reconcile(self, dtype: str, sparsity: str, given: Options) -> Options:
         options = gemm_options.reconcile(dtype, sparsity, given)
         spec = spec_for(dtype, sparsity, tuple(options.items()))
         if spec.out_dtype == "int32" and (dtype != "int8" or epilogue_of(spec).steps):
@@ -91,9 +81,7 @@ class Gemm(Operator):
         ]
         if spec.sparse and spec.pattern.slides and not spec.blocked:
             choices.append([("lifted", spec.lifted), ("lifted", not spec.lifted)])
-        others = (
-            self.with_options(workload, dict(layouts)) for layouts in itertools.product(*choices)
-        )
+        others = (self.with_options(workload, dict(some)) for some in itertools.product(*choices))
         return [other for other in others if other != workload]
 
     def inputs(self, workload: Workload) -> tuple[Operand, ...]:
@@ -130,10 +118,8 @@ class Gemm(Operator):
         import torch
 
         spec, given = spec_of(workload), self.named(workload, inputs)
-        x, w = (
-            low_precision.decode(t, torch.float64)
-            for t in (given["x"], unpacked(workload, given["w"]))
-        )
+        x = low_precision.decode(given["x"], torch.float64)
+        w = low_precision.decode(unpacked(workload, given["w"]), torch.float64)
         if spec.blocked:
             x, w = block_scaled(x, given["x_scale"], 1), block_scaled(w, given["w_scale"], BLOCK)
         return (epilogue_of(spec).in_torch(x @ w.T, given),)
@@ -154,9 +140,8 @@ class Gemm(Operator):
         if spec.sparse:
             given["w"].copy_(sparse_format.pack(w, spec.w_dtype, spec.pattern, prune=True))
         if spec.prepacked:
-            given["w"].view(torch.int32).copy_(
-                prepacked_format.pack(w, spec.w_dtype).view(torch.int32)
-            )
+            packed = prepacked_format.pack(w, spec.w_dtype)
+            given["w"].view(torch.int32).copy_(packed.view(torch.int32))
         scales = [given[name] for name in ("x_scale", "w_scale") if name in given]
         for scale in scales:
             mean = (spread**2 * k**0.5) ** (-1 / len(scales))
@@ -179,9 +164,6 @@ class Gemm(Operator):
         if spec.x_dtype in LOW_PRECISION and spec.x_scale == spec.w_scale == "none":
             absolute *= (_spread(workload) ** 2 * math.sqrt(k)) ** span
         return Tolerance(epsilon if spec.activation == "none" else 2 * epsilon, absolute)
-
-    def flops(self, workload: Workload) -> int:
-        return 2 * math.prod(mnk(workload))
 
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
         named = dict(zip(self.arguments, arguments, strict=True))

@@ -1,8 +1,5 @@
 """A GEMM workload's options, with their defaults and the rules between them."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -10,7 +7,7 @@ from typing import Any
 from tuner.ops.core.dtypes import FLOATS, LOW_PRECISION
 from tuner.ops.core.operator import Option
 from tuner.ops.core.parsing import choice_parser, dtype_parser, parse_bool
-from tuner.ops.core.workload import OptionValue, Workload
+from tuner.ops.core.workload import Options, OptionValue, Workload
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, Pattern
 
 BLOCK = 128  # values along K, and rows of w, that share a block scale
@@ -91,7 +88,7 @@ class GemmSpec:
         return "int32" if self.x_dtype == self.w_dtype == "int8" else "float32"
 
     def scales_result(self, operand: str) -> bool:
-        """Whether `x` or `w` has a scale that can wait until the sums are complete."""
+        """Whether `x` or `w` has a scale that can wait for the epilogue."""
         return getattr(self, f"{operand}_scale") in ("tensor", "row")
 
 
@@ -108,9 +105,7 @@ def spec_for(
     return GemmSpec(dtype, dtype, sparsity, **values)
 
 
-def reconcile(
-    dtype: str, sparsity: str, given: Mapping[str, OptionValue]
-) -> dict[str, OptionValue]:
+def reconcile(dtype: str, sparsity: str, given: Options) -> dict[str, OptionValue]:
     """Add what the given options imply, drop what has no effect, and refuse what conflicts."""
     options = dict(given)
     exact = options.get("out_dtype") == "int32"
@@ -145,6 +140,6 @@ def mnk(workload: Workload) -> tuple[int, int, int]:
 
 
 def x_columns(workload: Workload) -> int:
-    """Values in a row of x."""
+    """Count the values in a row of x."""
     k, spec = mnk(workload)[2], spec_of(workload)
     return spec.pattern.lifted_k(k, spec.x_dtype) if spec.lifted else k

@@ -12,8 +12,9 @@ from tuner.ops.core.operator import Operator
 from tuner.ops.core.workload import Workload
 from tuner.ops.norm.online import find_numbers
 from tuner.ops.norm.recipes import RECIPES, Row, combine, finished, identity
-from tuner.ops.tir.blocks import reduce_block, single_block, write_block
-from tuner.ops.tir.expressions import as_float, parameter
+from tuner.ops.tir.blocks import grid_block, reduce_block, single_block, write_block
+from tuner.ops.tir.expressions import as_float
+from tuner.ops.tir.parameters import operand_parameters, prim_func, size_vars
 
 
 def declare(
@@ -23,12 +24,10 @@ def declare(
     Each pass ends in a block for its number. With `online_lanes`, two passes share one read.
     With `skips`, a total that will be ignored is taken over no values.
     """
-    m, k = (tirx.Var(name, "int64") for name in "mk")
-    dtype, kind = workload.dtype, DTYPES[workload.dtype].long_name
-    given = {operand.name for operand in op.inputs(workload)}
+    (m, k), kind = size_vars("m", "k"), DTYPES[workload.dtype].long_name
 
     def passes(row: Row, value: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """The last updated value, by column."""
+        """Emit the recipe's passes. Return the last updated value, as a function of the column."""
         count = 0
         for step in RECIPES[workload.op]:
             value = partial(_then, value, partial(step.update, row))
@@ -42,62 +41,46 @@ def declare(
                 extent = k
                 if skips and totals and step.suffices:
                     extent = T.Select(step.suffices(totals[0]), T.int64(0), k)
-                totals.append(
-                    reduce_block(f"reduce{count}", extent, partial(_then, value, term), *reducer)
-                )
+                terms = partial(_then, value, term)
+                totals.append(reduce_block(f"reduce{count}", extent, terms, *reducer))
                 count += 1
             number = step.number(row, *totals)
             row.numbers.append(single_block(f"number{len(row.numbers)}", number))
         return value
 
     def online(row: Row, value: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """As `passes`, in one read."""
+        """Do what `passes` does, in one read of the row."""
         find_numbers(RECIPES[workload.op], row, value, k, online_lanes)
         for step in RECIPES[workload.op]:
             value = partial(_then, value, partial(step.update, row))
         return value
 
-    def one_row(i: Any, x: Any, residual: Any, out: Any, total: Any, eps: Any, **last: Any) -> None:
+    def one_row(i: Any, given: dict[str, Any]) -> None:
+        def added(j: Any) -> Any:
+            return T.cast(as_float(given["x"][i, j]) + as_float(given["residual"][i, j]), kind)
+
         def source(j: Any) -> Any:
-            return as_float((total if "residual" in given else x)[i, j])
+            return as_float(given["total" if "residual" in given else "x"][i, j])
 
         def result(j: Any) -> Any:
-            weight, bias = (
-                as_float(last[n][j]) if n in given else None for n in ("weight", "bias")
-            )
-            offset = last["offset"] if "weight_offset" in given else None
-            return T.cast(finished(row, value(j), weight, offset, bias), kind)
+            vectors = (as_float(given[n][j]) if n in given else None for n in ("weight", "bias"))
+            weight, bias = vectors
+            return T.cast(finished(row, value(j), weight, given.get("weight_offset"), bias), kind)
 
         if "residual" in given:
-            write_block(
-                "add",
-                k,
-                total,
-                (i,),
-                lambda j: T.cast(as_float(x[i, j]) + as_float(residual[i, j]), kind),
-            )
-        row = Row(as_float(k), source(0), eps, T.exp)
+            write_block("add", k, given["total"], (i,), added)
+        row = Row(as_float(k), source(0), given.get("eps"), T.exp)
         value = (online if online_lanes else passes)(row, source)
-        write_block("result", k, out, (i,), result)
+        write_block("result", k, given["out"], (i,), result)
 
-    @T.prim_func(s_tir=True)
-    def main(eps: T.float32, weight_offset: T.float32) -> None:
-        T.func_attr({"tirx.noalias": True})
-        x = parameter("x", (m, k), dtype)
-        weight = parameter("weight", (k,), dtype)
-        bias = parameter("bias", (k,), dtype)
-        residual = parameter("residual", (m, k), dtype)
-        out = parameter("out", (m, k), dtype)
-        total = parameter("total", (m, k), dtype)
-        for i in T.serial(m):
-            with T.sblock("row"):
-                vi = T.axis.remap("S", [i])
-                T.reads(x[vi, 0:k])  # naming `total`, which it also writes, would stop the threads
-                one_row(
-                    vi, x, residual, out, total, eps, weight=weight, bias=bias, offset=weight_offset
-                )
+    @prim_func
+    def main() -> None:
+        given = operand_parameters(op, workload, (m, k))
+        with grid_block("row", m) as i:
+            T.reads(given["x"][i, 0:k])  # naming `total`, which it also writes, would bar threading
+            one_row(i, given)
 
-    return op.signed(main, workload)
+    return main
 
 
 def _then(first: Callable[[Any], Any], second: Callable[[Any], Any], column: Any) -> Any:

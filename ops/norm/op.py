@@ -15,20 +15,17 @@ from tuner.ops.core.workload import Workload
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
-    from tvm.tirx import PrimFunc
 
 
 class RowOperator(Operator):
-    """Computed in fp32, and rounded once. An option of an argument's name says that it is given."""
+    """It is computed in fp32 and rounded once. An argument's option says that it is given."""
 
-    size_names = ("m", "k")
-    request_sizes = ("m",)
+    size_names, request_sizes = ("m", "k"), ("m",)
     dtypes = FLOATS
     defaults: ClassVar = {
         "cuda": Defaults("bf16", [(m, 4096) for m in (1, 64, 512, 4096, 16384)]),
         "cpu": Defaults("fp32", [(4**power, 4096) for power in range(0, 7, 2)]),
     }
-    cost: ClassVar[int]  # arithmetic operations for each element
 
     @abstractmethod
     def in_torch(self, x: Tensor, **others: Any) -> Tensor:
@@ -52,14 +49,8 @@ class RowOperator(Operator):
 
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
         names = ("out", "total") if workload.options.get("residual") else ("out",)
-        return tuple(
-            Operand(name, tuple(workload.shape.values()), workload.dtype) for name in names
-        )
-
-    def declare(self, workload: Workload) -> PrimFunc:
-        from tuner.ops.norm.declaration import declare
-
-        return declare(self, workload)
+        shape = tuple(workload.shape.values())
+        return tuple(Operand(name, shape, workload.dtype) for name in names)
 
     def reference(self, workload: Workload, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
         given = self.named(workload, inputs)
@@ -76,11 +67,8 @@ class RowOperator(Operator):
         inputs[0][2::4] *= 8
 
     def tolerance(self, workload: Workload) -> Tolerance:
-        sums = DTYPES["fp32"].epsilon * (16 + math.sqrt(workload.shape["k"]) / 2)
-        return Tolerance(DTYPES[workload.dtype].epsilon + sums, 4 * sums)
-
-    def flops(self, workload: Workload) -> int:
-        return self.cost * math.prod(workload.shape.values())
+        acc_error = DTYPES["fp32"].epsilon * (16 + math.sqrt(workload.shape["k"]) / 2)
+        return Tolerance(DTYPES[workload.dtype].epsilon + acc_error, 4 * acc_error)
 
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
         named = dict(zip(self.arguments, arguments, strict=True))
@@ -89,9 +77,8 @@ class RowOperator(Operator):
             raise ValueError("x has shape (); it must be [..., K]")
         given = {name: named[name] is not None for name in self.options}
         for name in filter(given.get, given):
-            check_like(
-                name, named[name], "x", named["x"], shape if name == "residual" else shape[-1:]
-            )
+            wanted = shape if name == "residual" else shape[-1:]
+            check_like(name, named[name], "x", named["x"], wanted)
         workload = self.checked({"m": math.prod(shape[:-1]), "k": shape[-1]}, dtype, given)
         return Call(workload, (shape,) * len(self.outputs(workload)))
 

@@ -1,4 +1,4 @@
-"""The arithmetic of the row operators, as passes that any skeleton can run.
+"""The arithmetic of the row operators, as passes that any kernel can run.
 
 A pass reduces terms of each value, and turns the totals into one number for the row. Later passes,
 and the result, may use the earlier numbers.
@@ -20,7 +20,7 @@ class Row:
     """What a recipe may know of its row, all in fp32."""
 
     width: Any
-    first: Any  # value
+    first: Any  # the row's first value
     eps: Any
     exp: Callable[[Any], Any]
     numbers: list[Any] = field(default_factory=list)  # of the passes so far
@@ -30,10 +30,10 @@ class Row:
 class Pass:
     reducer: str  # sum or max
     terms: Sequence[Callable[[Any], Any]]
-    number: Callable[..., Any]  # of the row and of each term's total
+    number: Callable[..., Any]  # takes the row and each term's total
     update: Callable[[Row, Any], Any] = lambda row, value: value  # applied first, and lasting
     keeps: bool = False  # whether the updated values are dearer to compute again than to store
-    # Of the first term's total: whether `number` will ignore the second's.
+    # Takes the first term's total, and says whether `number` will ignore the second's.
     suffices: Callable[[Any], Any] | None = None
     # For the online form of a second pass: a term's total over `count` values, once the first
     # pass's number has moved. It takes the row, the term, the total, the count, and old less new.
@@ -41,7 +41,7 @@ class Pass:
 
 
 def _squares(update: Callable[[Row, Any], Any], rebase: Callable[..., Any] | None = None) -> Pass:
-    """Its number is what normalises the updated values."""
+    """A pass that sums squares. Its number is the factor that normalises the updated values."""
 
     def fits(plain: Any) -> Any:
         return plain < T.float32(3e38)
@@ -53,13 +53,12 @@ def _squares(update: Callable[[Row, Any], Any], rebase: Callable[..., Any] | Non
     def square(scale: float) -> Callable[[Any], Any]:
         return lambda value: (value * T.float32(scale)) * (value * T.float32(scale))
 
-    return Pass(
-        "sum", (square(1 / _SMALL), square(_TINY)), factor, update, suffices=fits, rebase=rebase
-    )
+    terms = square(1 / _SMALL), square(_TINY)
+    return Pass("sum", terms, factor, update, suffices=fits, rebase=rebase)
 
 
 def _shifted(row: Row, value: Any) -> Any:
-    """Less the first, so that a large mean costs no accuracy."""
+    """Subtract the row's first value, so that a large mean costs no accuracy."""
     return value * T.float32(_SMALL) - row.first * T.float32(_SMALL)
 
 
@@ -100,7 +99,7 @@ def combine(reducer: str, a: Any, b: Any) -> Any:
 
 
 def finished(row: Row, value: Any, weight: Any, offset: Any, bias: Any) -> Any:
-    """`weight` and `bias` may be None."""
+    """Normalise a value and apply the `weight` and the `bias`, either of which may be None."""
     value = value * row.numbers[-1]
     if weight is not None:
         value = value * (weight if offset is None else weight + offset)

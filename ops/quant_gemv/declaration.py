@@ -14,10 +14,13 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.core.operator import Operator
+from tuner.ops.core.workload import Workload
 from tuner.ops.quant_gemv import decode
-from tuner.ops.quant_gemv.reference import X_GROUP, X_WORDS
-from tuner.ops.tir.blocks import reduce_block, write_block
-from tuner.ops.tir.expressions import as_float, parameter, size_bits
+from tuner.ops.quant_gemv.reference import X_GROUP, X_WORDS, format_of
+from tuner.ops.tir.blocks import grid_block, opaque_block, reduce_block, write_block
+from tuner.ops.tir.expressions import as_float, size_bits
+from tuner.ops.tir.parameters import parameter, prim_func, scratch_parameter, size_vars
 from tuner.ops.weights.ggml.formats import PANEL, Format
 
 _SCALE, _SUMS = 8, 9  # among a group's `X_WORDS`
@@ -28,7 +31,7 @@ class Dot:
     """`add(start, codes, xs)` adds the products of the bytes in two lists of words to an int32."""
 
     add: Callable[[Any, Sequence[Any], Sequence[Any]], Any]
-    unsigned: bool = False  # whether it reads the bytes of codes so
+    unsigned: bool = False  # whether it reads the codes' bytes as unsigned
 
 
 def _add_bytes(start: Any, codes: Sequence[Any], xs: Sequence[Any]) -> Any:
@@ -37,11 +40,8 @@ def _add_bytes(start: Any, codes: Sequence[Any], xs: Sequence[Any]) -> Any:
     return sum((byte(code, at) * byte(x, at) for code, x in pairs for at in range(4)), start)
 
 
-PLAIN_DOT = Dot(_add_bytes)
-
-
 def part_of(format: Format) -> int:
-    """Columns whose products are summed as integers: they share every scale."""
+    """The number of columns whose products are summed as integers, since they share every scale."""
     return min(format.group, X_GROUP)
 
 
@@ -49,18 +49,14 @@ def decoding_blocks(format: Format) -> tuple[str, ...]:
     return ("codes", "scales", "offsets")[: 2 + (format.dmin_at is not None)]
 
 
-def _grid(*extents: Any) -> Any:
-    return T.grid(*(T.cast(extent, "int64") for extent in extents))
-
-
 def _decoded(format: Format, w: Any, panels: Any, flip: int = 0) -> tuple[Any, Any, Any]:
-    """Words of codes, scales and any offsets, by [panel, step, place, lane]."""
+    """Declare the decoded codes, scales and any offsets, indexed by [panel, step, place, lane]."""
 
     def block(name: str, dtype: str, span: int, value: Callable[[Any, Any], Any]) -> Any:
         shape = panels, w.shape[1], T.int64(format.step // span), T.int64(PANEL)
         into = T.sblock_alloc_buffer(shape, dtype)
-        with _grid(*shape) as loops, T.sblock(name):
-            panel, step, place, lane = axes = T.axis.remap("SSSS", loops)
+        with grid_block(name, *shape) as axes:
+            panel, step, place, lane = axes
             last = T.min(panel, w.shape[0] - 1)
             T.buffer_store(into, value(lambda at: w[last, step, at, lane], place), axes)
         return into
@@ -79,8 +75,7 @@ def _decoded(format: Format, w: Any, panels: Any, flip: int = 0) -> tuple[Any, A
 def _quantise(format: Format, x: Any, kept: Any, kept_bytes: Any, zero: int) -> None:
     """Beside its codes and its scale, a group keeps what the sum of each part's codes adds."""
     part = part_of(format)
-    with T.grid(*kept.shape[:2]) as loops, T.sblock("quantise"):
-        i, group = T.axis.remap("SS", loops)
+    with grid_block("quantise", *kept.shape[:2]) as (i, group):
         T.reads(x[i, 0 : x.shape[1]])
         T.writes(kept[i, group, 0:X_WORDS])
         # A group that only pads the last step repeats the one before, against weights of zero.
@@ -107,17 +102,12 @@ def _quantise(format: Format, x: Any, kept: Any, kept_bytes: Any, zero: int) -> 
 
 
 def declare_gemv(
-    format: Format,
-    dtype: str,
-    tile_m: int = 1,
-    tile_panels: int = 1,
-    dot: Dot = PLAIN_DOT,
-    scratch: bool = True,
+    workload: Workload, tile_m: int = 1, tile_panels: int = 1, own_dot: Dot | None = None
 ) -> tirx.PrimFunc:
     """Rows and panels are padded to whole tiles, by repeating the last."""
-    m, n, k, stored_panels, steps, size = (
-        tirx.Var(name, "int64") for name in ("m", "n", "k", "panels", "steps", "scratch_bytes")
-    )
+    format, dtype = format_of(workload), workload.dtype
+    dot, scratch = own_dot or Dot(_add_bytes), own_dot is not None  # only templates have scratch
+    m, n, k, stored_panels, steps = size_vars("m", "n", "k", "panels", "steps")
     rows = T.ceildiv(m, tile_m) * tile_m
     panels = T.ceildiv(stored_panels, tile_panels) * tile_panels
     part, groups = part_of(format), format.step // X_GROUP
@@ -130,9 +120,8 @@ def declare_gemv(
             kept = T.decl_buffer(shape, "int32", memory.data, align=16)
         else:
             kept = T.sblock_alloc_buffer(shape, "int32")
-        _quantise(
-            format, x, kept, T.decl_buffer((*shape[:2], 4 * shape[2]), "int8", kept.data), zero
-        )
+        kept_bytes = T.decl_buffer((*shape[:2], 4 * shape[2]), "int8", kept.data)
+        _quantise(format, x, kept, kept_bytes, zero)
         codes, scales, offsets = _decoded(format, w, panels, -0x7F7F7F80 if flips else 0)
 
         def term(i: Any, panel: Any, lane: Any, step: Any, place: Any) -> Any:
@@ -152,44 +141,41 @@ def declare_gemv(
             return value * T.reinterpret("float32", of_x(_SCALE))
 
         acc = T.sblock_alloc_buffer((rows, panels, T.int64(PANEL)), "float32")
-        with _grid(*acc.shape, steps, format.step // part) as loops, T.sblock("product"):
-            axes = T.axis.remap("SSSRR", loops)
+        with grid_block("product", *acc.shape, reduced=[steps, format.step // part]) as axes:
             with T.init():
                 T.buffer_store(acc, T.float32(0), axes[:3])
             T.buffer_store(acc, acc[axes[0], axes[1], axes[2]] + term(*axes), axes[:3])
-        with _grid(*acc.shape) as loops, T.sblock("store"):
-            i, panel, lane = T.axis.remap("SSS", loops)
-            with T.If(T.And(i < m, panel * PANEL + lane < n)), T.Then():
+        with grid_block("store", *acc.shape) as (i, panel, lane):
+            column = panel * PANEL + lane
+            with T.If(T.And(i < m, column < n)), T.Then():
                 value = T.cast(acc[i, panel, lane], DTYPES[dtype].long_name)
-                T.buffer_store(y, value, [i, panel * PANEL + lane])
+                T.buffer_store(y, value, [i, column])
 
-    @T.prim_func(s_tir=True)
+    @prim_func
     def main() -> None:
-        T.func_attr({"tirx.noalias": True})
         x = parameter("x", (m, k), dtype)
         w = parameter("w", (stored_panels, steps, format.words, PANEL), "int32")
         y = parameter("y", (m, n), dtype)
-        memory = parameter("scratch", (size,), "int8", align=16)
-        with T.sblock("root"):
-            T.reads()
-            T.writes()
+        memory = scratch_parameter(align=16) if scratch else None
+        with opaque_block("root"):
             stages(x, w, y, memory)
 
-    return tirx.PrimFunc(main.params[: 3 + scratch], main.body, main.ret_type, main.attrs)
+    return main
 
 
-def declare_values(format: Format, dtype: str) -> tirx.PrimFunc:
-    n, k, panels, steps = (tirx.Var(name, "int64") for name in ("n", "k", "panels", "steps"))
+def declare(op: Operator, workload: Workload) -> tirx.PrimFunc:
+    return declare_gemv(workload) if op.name == "quant_gemv" else declare_values(workload)
+
+
+def declare_values(workload: Workload) -> tirx.PrimFunc:
+    format, dtype = format_of(workload), workload.dtype
+    n, k, panels, steps = size_vars("n", "k", "panels", "steps")
 
     def stages(w: Any, values: Any) -> None:
         codes, scales, offsets = _decoded(format, w, panels)
-        with _grid(panels, steps, PANEL, format.step) as loops, T.sblock("values"):
-            panel, step, lane, at = T.axis.remap("SSSS", loops)
-            row, column, place = (
-                panel * PANEL + lane,
-                step * format.step + at,
-                at // part_of(format),
-            )
+        with grid_block("values", panels, steps, PANEL, format.step) as (panel, step, lane, at):
+            row, column = panel * PANEL + lane, step * format.step + at
+            place = at // part_of(format)
             code = decode.signed_byte(codes[panel, step, at // 4, lane], at % 4)
             value = scales[panel, step, place, lane] * as_float(code - decode.zero_of(format))
             if offsets is not None:
@@ -198,14 +184,11 @@ def declare_values(format: Format, dtype: str) -> tirx.PrimFunc:
             with T.If(T.And(row < n, column // X_GROUP < k // X_GROUP)), T.Then():
                 T.buffer_store(values, T.cast(value, DTYPES[dtype].long_name), [row, column])
 
-    @T.prim_func(s_tir=True)
+    @prim_func
     def main() -> None:
-        T.func_attr({"tirx.noalias": True})
         w = parameter("w", (panels, steps, format.words, PANEL), "int32")
         values = parameter("values", (n, k), dtype)
-        with T.sblock("root"):
-            T.reads()
-            T.writes()
+        with opaque_block("root"):
             stages(w, values)
 
     return main

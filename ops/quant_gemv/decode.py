@@ -11,11 +11,11 @@ from tuner.ops.weights.ggml.formats import Bits, Format, Numbers
 Words = Callable[[Any], Any]  # a step's int32 at an index
 
 _EACH_BYTE = 0x01010101
-_LEAST_BITS = 7 << 23  # of an activations' largest size: 127 over anything less would overflow
+_LEAST_BITS = 7 << 23  # the least maximum of x, as bits: 127 over anything less would overflow
 
 
 def _bits_at(words: Words, byte: Any, bit: Any = 0) -> Any:
-    """What is shifted in from the top is not zero."""
+    """Shift a word down to a byte and a bit. The bits shifted in at the top are not zero."""
     return words(byte // 4) >> T.cast(byte % 4 * 8 + bit, "int32")
 
 
@@ -29,7 +29,7 @@ def signed_byte(word: Any, which: Any) -> Any:
 
 
 def zero_of(format: Format) -> int:
-    """What the bytes of `code_word` exceed their codes by."""
+    """The zero point: how much the bytes of `code_word` exceed their codes."""
     return 0 if format.codes.flip else format.codes.zero
 
 
@@ -73,23 +73,23 @@ def _factor(format: Format, words: Words, column: Any, at: int, numbers: Numbers
 
 
 def scale_at(format: Format, words: Words, column: Any) -> Any:
-    """What the code in a column is multiplied by."""
+    """The scale that the code in a column is multiplied by."""
     return _factor(format, words, column, format.d_at, format.scales)
 
 
 def offset_at(format: Format, words: Words, column: Any) -> Any:
-    """What is then added, in a format that has `dmin_at`."""
+    """The offset that is added after the scale, in a format that has `dmin_at`."""
     assert format.dmin_at is not None
     factor = _factor(format, words, column, format.dmin_at, format.mins)
     return -factor if format.mins else factor
 
 
 def x_scale(largest_bits: Any) -> Any:
-    """Of activations whose largest `size_bits` is this. It is not finite unless they all are."""
+    """The scale of activations with this largest `size_bits`. It is finite only if they all are."""
     return T.reinterpret("float32", T.max(largest_bits, _LEAST_BITS)) * T.float32(1 / 127)
 
 
 def x_code(value: Any, largest_bits: Any) -> Any:
-    """As an int32."""
+    """Quantise an activation to an int8 code, held in an int32."""
     largest = T.reinterpret("float32", T.max(largest_bits, _LEAST_BITS))
     return nearest_integer(value * (T.float32(127) / largest))

@@ -6,21 +6,15 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tuner.ops.core.arguments import check_float
+from tuner.ops.core.arguments import check_alike
 from tuner.ops.core.dtypes import DTYPES, FLOATS, find_dtype
 from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Option, Tolerance
-from tuner.ops.core.workload import OptionValue, Workload
-from tuner.ops.quant_gemv.reference import (
-    X_GROUP,
-    decoded,
-    format_of,
-    rounded,
-)
+from tuner.ops.core.workload import Options, Workload
+from tuner.ops.quant_gemv.reference import X_GROUP, decoded, format_of, rounded
 from tuner.ops.weights.ggml.formats import FORMATS, find_format, parse_format
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
-    from tvm.tirx import PrimFunc
 
 
 _LAYERS = ((4096, 4096), (14336, 4096), (4096, 14336))
@@ -34,15 +28,13 @@ class QuantOperator(Operator):
     }
     packable = ("w",)
 
-    def shorthand(self, dtype: object) -> Mapping[str, OptionValue]:
+    def shorthand(self, dtype: object) -> Options:
         return {"w_dtype": name} if (name := find_format(dtype)) else {}
 
     def dtype_names(self) -> Sequence[str]:
         return (*self.dtypes, *FORMATS)
 
-    def reconcile(
-        self, dtype: str, sparsity: str, given: Mapping[str, OptionValue]
-    ) -> Mapping[str, OptionValue]:
+    def reconcile(self, dtype: str, sparsity: str, given: Options) -> Options:
         return {"w_dtype": "q4_k", **given}
 
     def flaw(self, workload: Workload) -> str | None:
@@ -52,10 +44,9 @@ class QuantOperator(Operator):
         """K is ragged by whole blocks."""
         k, block = workload.shape["k"], format_of(workload).size
         ragged = {name: max(size - 3, 1) for name, size in workload.sizes}
-        test_shapes = [workload.resized(ragged | {"k": max(k - block, block)})]
-        return [
-            w for w in dict.fromkeys(test_shapes + super().test_shapes(workload)) if w != workload
-        ]
+        ragged["k"] = max(k - block, block)
+        shapes = dict.fromkeys([workload.resized(ragged), *super().test_shapes(workload)])
+        return [w for w in shapes if w != workload]
 
     def _weight(self, workload: Workload) -> Operand:
         shape = format_of(workload).panel_shape(workload.shape["n"], workload.shape["k"])
@@ -67,7 +58,7 @@ class QuantOperator(Operator):
         draw(format_of(workload), w, workload.shape["n"], workload.shape["k"], generator)
 
     def _checked_weight(self, w: Any) -> tuple[int, int, dict[str, object]]:
-        """N, K and the options."""
+        """Check the weight, and return N, K and the options."""
         if not hasattr(w, "w_dtype"):
             raise TypeError(
                 f"w must be a QuantWeight, from tuner.quantize or tuner.load_gguf,"
@@ -96,11 +87,6 @@ class QuantGemv(QuantOperator):
         m, n, _ = workload.shape.values()
         return (Operand("y", (m, n), workload.dtype),)
 
-    def declare(self, workload: Workload) -> PrimFunc:
-        from tuner.ops.quant_gemv.declaration import declare_gemv
-
-        return declare_gemv(format_of(workload), workload.dtype, scratch=False)
-
     def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         import torch
 
@@ -116,24 +102,19 @@ class QuantGemv(QuantOperator):
         self._draw(workload, inputs[1], generator)
 
     def tolerance(self, workload: Workload) -> Tolerance:
-        sums = DTYPES["fp32"].epsilon * (64 + 8 * math.sqrt(workload.shape["k"]))
-        return Tolerance(DTYPES[workload.dtype].epsilon, sums)
-
-    def flops(self, workload: Workload) -> int:
-        return 2 * math.prod(workload.shape.values())
+        acc_error = DTYPES["fp32"].epsilon * (64 + 8 * math.sqrt(workload.shape["k"]))
+        return Tolerance(DTYPES[workload.dtype].epsilon, acc_error)
 
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
         x, w = arguments
-        if x is None:
-            raise TypeError("x must be a torch.Tensor, not None")
-        check_float("x", x)
+        dtype, _ = check_alike({"x": x})
         n, k, given = self._checked_weight(w)
         if x.shape[-1:] != (k,):
             raise ValueError(
                 f"x has shape {tuple(x.shape)}; it must be [..., {k}] to match w [{n}, {k}]"
             )
         sizes = {"m": math.prod(x.shape[:-1]), "n": n, "k": k}
-        return Call(self.checked(sizes, str(find_dtype(x.dtype)), given), ((*x.shape[:-1], n),))
+        return Call(self.checked(sizes, dtype, given), ((*x.shape[:-1], n),))
 
 
 class Dequantize(QuantOperator):
@@ -151,11 +132,6 @@ class Dequantize(QuantOperator):
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
         return (Operand("values", tuple(workload.shape.values()), workload.dtype),)
 
-    def declare(self, workload: Workload) -> PrimFunc:
-        from tuner.ops.quant_gemv.declaration import declare_values
-
-        return declare_values(format_of(workload), workload.dtype)
-
     def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         import torch
 
@@ -168,9 +144,6 @@ class Dequantize(QuantOperator):
         if workload.dtype == "fp32":
             return Tolerance(0, 0)
         return Tolerance(DTYPES[workload.dtype].epsilon, 2**-24)  # fp16's least value
-
-    def flops(self, workload: Workload) -> int:
-        return 2 * math.prod(workload.shape.values())
 
     def call_options(self, workload: Workload) -> dict[str, object]:
         return {"dtype": workload.dtype}

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 X_GROUP = 32  # activations that share a scale
-X_WORDS = 12  # that a kernel keeps for them: eight of codes, the scale, and sums of the codes
+X_WORDS = 12  # that a kernel keeps for a group: eight of codes, the scale, and the codes' sums
 _LEAST_LARGEST = 2.0**-120  # 127 over anything less would overflow
 
 
@@ -20,7 +20,7 @@ def format_of(workload: Workload) -> Format:
 
 
 def decoded(workload: Workload, w: Tensor) -> Any:
-    """Slabs of the operand w: their rows, and their values in fp32."""
+    """Yield w in chunks: a slice of rows, and their values in fp32."""
     from tuner.ops.weights.ggml import blocks as quant_blocks
 
     return quant_blocks.decoded(format_of(workload), w, workload.shape["n"], workload.shape["k"])

@@ -7,8 +7,11 @@ from tvm.script import tirx as T
 
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.low_precision import LARGEST
+from tuner.ops.core.operator import Operator
+from tuner.ops.core.workload import Workload
 from tuner.ops.quantize_rows.options import SMALLEST_SCALE, QuantizeSpec
-from tuner.ops.tir.expressions import as_float, nearest_code, parameter, size_bits
+from tuner.ops.tir.expressions import as_float, nearest_code, size_bits
+from tuner.ops.tir.parameters import parameter, size_vars
 from tuner.ops.weights.sparse.patterns import PATTERNS
 
 
@@ -18,10 +21,11 @@ def scale_for(largest_bits: Any, out_dtype: str) -> Any:
     return T.Select(scale < T.float32(SMALLEST_SCALE), T.float32(SMALLEST_SCALE), scale)
 
 
-def declare(spec: QuantizeSpec) -> tirx.PrimFunc:
-    """It names every operand that there can be. A given scale of one element serves every row."""
+def declare(op: Operator, workload: Workload) -> tirx.PrimFunc:
+    """A given scale of one element serves every row."""
+    spec = QuantizeSpec.of(workload)
     names = ("m", "k", "stored_k", "given", "groups", "row_stride", "group_stride")
-    m, k, stored_k, given, stored_groups, *strides = (tirx.Var(name, "int64") for name in names)
+    m, k, stored_k, given, stored_groups, *strides = size_vars(*names)
     per_byte = DTYPES[spec.out_dtype].per_element
     size = T.int64(spec.group_size) if spec.group_size else k
     groups = (k + size - 1) // size if spec.group_size else T.int64(1)
@@ -69,9 +73,8 @@ def declare(spec: QuantizeSpec) -> tirx.PrimFunc:
                         if at < stored_k:
                             if spec.computes_scale:
                                 own = T.meta_var(scale_for(largest[0], spec.out_dtype))
-                                codes[vi, at] = byte(x, vi, at * per_byte, own)
                             else:
                                 own = T.meta_var(scale[T.min(vi, given - 1)])
-                                codes[vi, at] = byte(x, vi, at * per_byte, own)
+                            codes[vi, at] = byte(x, vi, at * per_byte, own)
 
-    return main
+    return op.signed(main, workload)

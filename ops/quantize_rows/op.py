@@ -4,32 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.ops.core import low_precision
-from tuner.ops.core.arguments import check_float, is_per_row
-from tuner.ops.core.dtypes import DTYPES, FLOATS, find_dtype
+from tuner.ops.core.arguments import check_alike, check_float, is_per_row
+from tuner.ops.core.dtypes import DTYPES, FLOATS
 from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tolerance
-from tuner.ops.core.workload import OptionValue, Workload
-from tuner.ops.quantize_rows.options import (
-    OPTIONS,
-    QuantizeSpec,
-)
+from tuner.ops.core.workload import Options, Workload
+from tuner.ops.quantize_rows.options import OPTIONS, QuantizeSpec
 from tuner.ops.quantize_rows.reference import quantized
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
-    from tvm.tirx import PrimFunc
 
 
 class QuantizeRows(Operator):
     """A scale is its values' largest magnitude over the type's; codes are x / scale, rounded."""
 
-    name = "quantize_rows"
-    aliases = ("quantise_rows",)
+    name, aliases = "quantize_rows", ("quantise_rows",)
     summary = "codes[m, k] = round(x[m, k] / scale[m, k // group_size])"
-    size_names = ("m", "k")
-    request_sizes = ("m",)
+    size_names, request_sizes = ("m", "k"), ("m",)
     dtypes = FLOATS
     options = OPTIONS
     defaults: ClassVar = {
@@ -38,9 +32,7 @@ class QuantizeRows(Operator):
     }
     arguments, optional, results_vary = ("x", "scale"), ("scale",), True
 
-    def reconcile(
-        self, dtype: str, sparsity: str, given: Mapping[str, OptionValue]
-    ) -> Mapping[str, OptionValue]:
+    def reconcile(self, dtype: str, sparsity: str, given: Options) -> Options:
         if given.get("group_size") and given.get("scale", "computed") != "computed":
             raise ValueError("group_size is for computed scales; give either it or scale")
         if given.get("group_size") and given.get("lift", "none") != "none":
@@ -74,11 +66,6 @@ class QuantizeRows(Operator):
         scales = Operand("scales", (m, groups), "fp32", column_major=groups > 1)
         return (codes, scales) if spec.computes_scale else (codes,)
 
-    def declare(self, workload: Workload) -> PrimFunc:
-        from tuner.ops.quantize_rows.declaration import declare
-
-        return self.signed(declare(QuantizeSpec.of(workload)), workload)
-
     def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         import torch
 
@@ -99,14 +86,9 @@ class QuantizeRows(Operator):
     def tolerance(self, workload: Workload) -> Tolerance:
         return Tolerance(0, 0)
 
-    def flops(self, workload: Workload) -> int:
-        return 2 * math.prod(workload.shape.values())
-
-    def describe(self, arguments: Sequence[Tensor | None], options: Mapping[str, object]) -> Call:
+    def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
         x, scale = arguments
-        if x is None:
-            raise TypeError("x must be a torch.Tensor, not None")
-        check_float("x", x)
+        dtype, _ = check_alike({"x": x})
         check_float("scale", scale)
         if x.dim() == 0:
             raise ValueError("x has shape (); it must be [..., K]")
@@ -117,5 +99,5 @@ class QuantizeRows(Operator):
                 f"scale has shape {tuple(scale.shape)}; it must be [1] or {[*rows, 1]}"
             )
         sizes = {"m": math.prod(rows), "k": k}
-        workload = self.checked(sizes, str(find_dtype(x.dtype)), {**options, "scale": layout})
+        workload = self.checked(sizes, dtype, {**options, "scale": layout})
         return Call(workload, tuple((*rows, t.shape[1]) for t in self.outputs(workload)))

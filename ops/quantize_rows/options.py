@@ -1,8 +1,7 @@
 """The options of row quantisation."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 from tuner.ops.core.dtypes import LOW_PRECISION
 from tuner.ops.core.operator import Option
@@ -48,7 +47,7 @@ class QuantizeSpec:
     lift: str  # "none", or the sliding pattern that the codes are lifted for
 
     @classmethod
-    def of(cls, workload: Workload) -> QuantizeSpec:
+    def of(cls, workload: Workload) -> Self:
         options = {name: option.default for name, option in OPTIONS.items()} | workload.options
         return cls(workload.dtype, **options)  # type: ignore[arg-type]
 
@@ -61,5 +60,5 @@ class QuantizeSpec:
         return self.lift != "none"
 
     def columns(self, k: int) -> int:
-        """Codes in a row."""
+        """Count the codes in a row."""
         return PATTERNS[self.lift].lifted_k(k, self.out_dtype) if self.lifts else k

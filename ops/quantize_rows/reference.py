@@ -5,10 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from tuner.ops.core import low_precision
-from tuner.ops.quantize_rows.options import (
-    SMALLEST_SCALE,
-    QuantizeSpec,
-)
+from tuner.ops.quantize_rows.options import SMALLEST_SCALE, QuantizeSpec
 from tuner.ops.weights.sparse.patterns import PATTERNS, lift
 
 if TYPE_CHECKING:
@@ -29,7 +26,6 @@ def quantized(x: Tensor, spec: QuantizeSpec, scale: Tensor | None) -> tuple[Tens
         scale = (groups.abs().amax(2) / largest).float().clamp(min=SMALLEST_SCALE)
     else:
         scale = scale.float().reshape(-1, 1)
-    codes = low_precision.encode(
-        (groups / scale[..., None]).float().flatten(1)[:, :k], spec.out_dtype
-    )
+    ratios = (groups / scale[..., None]).float().flatten(1)[:, :k]
+    codes = low_precision.encode(ratios, spec.out_dtype)
     return lift(codes, PATTERNS[spec.lift]) if spec.lifts else codes, scale

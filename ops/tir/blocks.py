@@ -1,9 +1,33 @@
-"""Blocks of TensorIR that run along one row, for use inside that row's own block."""
+"""Builders of TensorIR blocks, for declarations that are written in plain Python."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from tvm import tirx
 from tvm.script import tirx as T
+
+
+@contextmanager
+def grid_block(name: str, *extents: Any, reduced: Sequence[Any] = ()) -> Iterator[Any]:
+    """Open a block in a nest of loops, and yield its one axis or the list of them."""
+    wide = [T.cast(extent, "int64") for extent in (*extents, *reduced)]
+    with T.grid(*wide) as loops, T.sblock(name):
+        kinds = "S" * len(extents) + "R" * len(reduced)
+        yield T.axis.remap(kinds, loops if len(wide) > 1 else [loops])
+
+
+@contextmanager
+def opaque_block(name: str) -> Iterator[None]:
+    """Open a block that declares no reads or writes, so that TVM infers none."""
+    with T.sblock(name):
+        T.reads()
+        T.writes()
+        yield
+
+
+def block_buffer(dtype: str, *shape: Any, scope: str = "global") -> tirx.Buffer:
+    return T.sblock_alloc_buffer([T.cast(size, "int64") for size in shape], dtype, scope=scope)
 
 
 def write_block(name: str, extent: Any, into: Any, row: Any, value: Callable[[Any], Any]) -> None:
@@ -16,7 +40,7 @@ def write_block(name: str, extent: Any, into: Any, row: Any, value: Callable[[An
 def reduce_block(
     name: str, extent: Any, term: Callable[[Any], Any], combine: Callable[..., Any], identity: Any
 ) -> Any:
-    """The combination of `term(j)` over every j."""
+    """Reduce `term(j)` over every j."""
     total = T.sblock_alloc_buffer((1,), identity.ty.dtype)
     with T.serial(extent) as j, T.sblock(name):
         column = T.axis.reduce(extent, j, "int64")
@@ -27,7 +51,7 @@ def reduce_block(
 
 
 def single_block(name: str, value: Any) -> Any:
-    """An fp32 value, computed once."""
+    """Compute an fp32 value once, in a block of its own."""
     kept = T.sblock_alloc_buffer((1,), "float32")
     write_block(name, T.int64(1), kept, (), lambda _: value)
     return kept[0]

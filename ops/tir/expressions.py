@@ -1,32 +1,18 @@
-"""TIR for what `narrow` does in torch, and for the activations.
+"""TIR for what `core.low_precision` does in torch, and for the activations.
 
 TVM's own software casts of fp8 are wrong for 18 codes, so kernels take fp8 and fp4 as bytes.
 Everything here selects rather than branches, so that loops over it can be vectorised.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
-from tvm import tirx
 from tvm.script import tirx as T
-from tvm.script.ir_builder import IRBuilder
 
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.low_precision import LARGEST
 
 _FP8_NAN = 0x7F
-
-
-def parameter(
-    name: str, shape: Sequence[Any], dtype: str, strides: Any = None, align: int | None = None
-) -> tirx.Buffer:
-    """Add a tensor to the parameters of the function that is being traced."""
-    # TVM assumes 64-byte alignment unless told otherwise, and a sliced tensor then segfaults.
-    kind, handle = DTYPES[dtype], T.arg(f"{name}_handle", T.handle())
-    align = align or kind.itemsize
-    buffer = T.match_buffer(handle, shape, kind.kernel_name, strides=strides, align=align)
-    return IRBuilder.name(name, buffer)
 
 
 def as_float(value: Any) -> Any:
@@ -50,7 +36,7 @@ def fp4_value(byte: Any, which: Any) -> Any:
 
 
 def nearest_code(value: Any, dtype: str) -> Any:
-    """As an int32."""
+    """Round a value to the nearest fp8, int8 or fp4 code, held in an int32."""
     is_nan = size_bits(value) > 0x7F800000
     if dtype == "int8":
         rounded = nearest_integer(T.min(T.max(value, T.float32(-128)), T.float32(127)))
@@ -72,7 +58,7 @@ def size_bits(value: Any) -> Any:
 
 
 def nearest_integer(value: Any) -> Any:
-    """Of a small fp32: adding 1.5 * 2^23 leaves no bits for a fraction."""
+    """Round a small fp32 to an int32: adding 1.5 * 2^23 leaves no bits for a fraction."""
     return T.reinterpret("int32", value + T.float32(1.5 * 2**23)) - 0x4B400000
 
 

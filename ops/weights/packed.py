@@ -43,7 +43,7 @@ class PackedWeight:
 
     @property
     def nbytes(self) -> int:
-        """Of the saved form, and of a layout that a kernel has derived from it."""
+        """The bytes of the saved form, and of any layout that a kernel has derived from it."""
         kept = _DERIVED.get(id(self.data))
         return self.data.nbytes + (kept[2].nbytes if kept else 0)
 
@@ -63,7 +63,7 @@ class PackedWeight:
         return is_only_user(data)
 
     def derived(self, derivation: Derivation) -> Tensor:
-        """Made at first use, and again after `data` is written. Only the latest layout is kept."""
+        """Get a derived layout, remade after `data` is written. Only the latest one is kept."""
         key, made_from = id(self.data), (derivation, self.data._version)
         if (kept := _DERIVED.get(key)) and kept[:2] == made_from:
             return kept[2]
@@ -80,7 +80,7 @@ class PackedWeight:
         return kept[2]
 
     def shared(self) -> Tensor:
-        """`data` for another's hands. No copy of it is trusted until they have let it go."""
+        """Hand `data` out. No derived layout is trusted until the receiver has released it."""
         if id(self.data) in _DERIVED:
             _DERIVED[id(self.data)] = None
         return self.data.detach()

@@ -1,7 +1,5 @@
 """What every packed weight that users hold can do: move between devices, and be saved."""
 
-from __future__ import annotations
-
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -38,12 +36,12 @@ class SavedWeight(PackedWeight, ABC):
 
     @abstractmethod
     def _saved(self) -> tuple[list[int], Tensor]:
-        """The header after its version, and the data."""
+        """Return the header's numbers after the version, and the data."""
 
     @classmethod
     @abstractmethod
     def _loaded(cls, numbers: list[int], data: Tensor, name: str) -> Self | None:
-        """The reverse, for data called `name`; None if the numbers make no sense."""
+        """Reverse `_saved`, for data called `name`. Return None if the numbers make no sense."""
 
     def to(self, device: str | torch.device | int, non_blocking: bool = False) -> Self:
         """The same weight on a device."""

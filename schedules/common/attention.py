@@ -1,12 +1,8 @@
 """What the generated templates of attention have in common."""
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 from tuner.ops import Operand, Workload, get_operator
 from tuner.ops.attention.mask import Mask
@@ -15,24 +11,21 @@ from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.device import Device
 from tuner.schedules.template import C, Counts, GeneratedTemplate, is_contiguous
 
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
-
 MOST_SCRATCH_BYTES = 1 << 29
 
 
 @dataclass(frozen=True)
 class Work:
-    """What a config makes of a workload that has no padding."""
+    """How a config tiles a workload that has no padding."""
 
     tasks: int  # tiles of rows, times the parts that their keys are split into
     steps: float  # tiles of keys in an average task
     rows: int  # in a tile
-    keys: int  # likewise
+    keys: int  # in a tile
 
 
 def mean_steps(workload: Workload, tile_queries: float, tile_keys: int) -> float:
-    """Tiles of keys that any of so many neighbouring queries sees."""
+    """The mean number of key tiles that a tile of queries attends to."""
     _, _, _, queries, keys, _ = workload.shape.values()
     mask = Mask.of(workload)
     seen = mask.pairs(queries, keys) / queries
@@ -44,7 +37,7 @@ def mean_steps(workload: Workload, tile_queries: float, tile_keys: int) -> float
 
 
 class AttentionTemplate(GeneratedTemplate[C]):
-    """Online softmax rescales its sums at each tile of keys. Full-row stores the scores instead."""
+    """Online softmax rescales its accumulators at each key tile. Full-row stores the scores."""
 
     op = "attention"
 
@@ -67,7 +60,7 @@ class AttentionTemplate(GeneratedTemplate[C]):
         traffic = 2 * out.nbytes + work.tasks * work.steps * step
         return Counts(round(traffic), 2 if self.full_row else max(round(work.steps), 1))
 
-    def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
+    def variant(self, workload: Workload, device: Device) -> dict[str, object]:
         sizes = {"dim": workload.shape["dim"], "units": device.units}
         return {**super().variant(workload, device), **sizes}
 
@@ -76,7 +69,7 @@ class AttentionTemplate(GeneratedTemplate[C]):
 
 
 class ScheduledAttention(AttentionTemplate[C]):
-    """A schedule of the declaration."""
+    """Attention that is scheduled from the TensorIR declaration."""
 
     @abstractmethod
     def tiling(self, config: C, device: Device) -> Tiling: ...
@@ -95,5 +88,5 @@ class ScheduledAttention(AttentionTemplate[C]):
         tiles = min(work.tasks, tiling.workers) * tiling.key_tiles(workload.shape["keys"])
         return int(4 * tiles * work.rows * work.keys)
 
-    def trace(self, config: C, workload: Workload, device: Device) -> PrimFunc:
-        return self.traced(config, workload, device, self.tiling(config, device))
+    def trace_arguments(self, config: C, device: Device) -> tuple[object, ...]:
+        return (self.tiling(config, device),)

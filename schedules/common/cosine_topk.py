@@ -1,18 +1,12 @@
 """What the templates of `cosine_topk` have in common. Each kind of hardware has both algorithms."""
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
-from typing import TYPE_CHECKING
 
-from tuner.ops import Operand, Workload
+from tuner.ops import Workload
 from tuner.ops.cosine_topk.tiling import Layout, Tiling
 from tuner.schedules.device import Device
-from tuner.schedules.template import C, GeneratedTemplate, is_contiguous
-
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
+from tuner.schedules.template import C, GeneratedTemplate
 
 # Streaming selects from each tile of scores while it is on the chip. The other stores the scores
 # of some queries against all vectors, and then selects from those.
@@ -21,7 +15,7 @@ _MOST_STORED_BYTES = 1 << 30
 
 
 def insertions(k: int, vectors: float) -> float:
-    """Into one list, as it meets vectors in random order."""
+    """The expected insertions into a top-k list that sees so many vectors in random order."""
     return min(vectors, k * (1 + math.log(max(vectors / k, 1))))
 
 
@@ -50,19 +44,13 @@ class CosineTemplate(GeneratedTemplate[C]):
         layout, parts = self.layout(config, workload, device), self.tiling(config, device).parts
         if parts > layout.vector_tiles:
             return "some parts have no vectors"
-        if parts > 1 and self.searches(layout, parts) > 16 * device.units:
+        query_tiles = layout.chunk_tiles if self.stores_scores else layout.query_tiles  # at a time
+        if parts > 1 and query_tiles * parts > 16 * device.units:
             return "the queries alone fill the device"
         return None
-
-    def searches(self, layout: Layout, parts: int) -> int:
-        """Pairs of a tile of queries and a part that can be selected for at one time."""
-        return int(layout.chunk_tiles if self.stores_scores else layout.query_tiles) * parts
-
-    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
-        return is_contiguous(operand.shape, strides)
 
     def scratch_bytes(self, config: C, workload: Workload, device: Device) -> int | None:
         return 4 * int(self.layout(config, workload, device).words)
 
-    def trace(self, config: C, workload: Workload, device: Device) -> PrimFunc:
-        return self.traced(config, workload, device, self.tiling(config, device))
+    def trace_arguments(self, config: C, device: Device) -> tuple[object, ...]:
+        return (self.tiling(config, device),)

@@ -15,7 +15,7 @@ _MARK = "tuner.split_edges"
 
 
 def mark(sch: s_tir.Schedule, loop: s_tir.schedule.LoopRV, gpu: bool = False) -> None:
-    """Mark a perfect nest around one block, whose positions never fall as its loops advance.
+    """Mark a perfect nest around one block, whose indices never decrease as its loops advance.
 
     On a GPU a vector access must lie on a multiple of its size, so there the unchecked body
     also needs the matrix's rows to be whole vectors.

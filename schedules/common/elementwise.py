@@ -1,7 +1,5 @@
 """What the templates of the elementwise operators have in common. Each serves any of them."""
 
-from __future__ import annotations
-
 from tuner.ops import Operand
 from tuner.schedules.template import C, FamilyTemplate, is_contiguous
 

@@ -1,10 +1,5 @@
 """What all the generated GEMM templates have in common."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-from typing import Any
-
 from tuner.ops import Operand, Workload
 from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import mnk, spec_of
@@ -14,7 +9,7 @@ from tuner.schedules.template import C, GeneratedTemplate, is_contiguous
 
 
 def splits_pairs(workload: Workload, columns: int) -> str | None:
-    """The flaw of finishing so many columns together, if the epilogue takes them in pairs."""
+    """Reject a tile of so many columns if it would split a pair that the epilogue combines."""
     return "the tile splits a pair" if columns % epilogue_of(spec_of(workload)).span else None
 
 
@@ -22,17 +17,13 @@ class GemmTemplate(GeneratedTemplate[C]):
     op = "gemm"
 
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
-        if operand.name.endswith("_scale"):  # read one at a time; blocks' with any strides
+        if operand.name.endswith("_scale"):  # read one at a time; block scales with any strides
             return len(strides) == 2 or is_contiguous(operand.shape, strides)
-        if len(operand.shape) == 3:  # a packed weight
-            return misalignment == 0 and is_contiguous(operand.shape, strides)
-        return self.takes_matrix(operand, strides, misalignment)
-
-    def takes_matrix(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
-        """As `takes_layout`, for x, w, the bias and y."""
+        if len(operand.shape) == 3 and misalignment:  # a packed weight
+            return False
         return super().takes_layout(operand, strides, misalignment)
 
-    def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
+    def variant(self, workload: Workload, device: Device) -> dict[str, object]:
         # A scale's length is a run-time value, so one kernel takes it per tensor and per row.
         # So is x's width, which tells whether it is lifted.
         spec = spec_of(workload)
@@ -41,7 +32,7 @@ class GemmTemplate(GeneratedTemplate[C]):
 
 
 def tile_features(workload: Workload, tile_m: int, tile_n: int, slots: int) -> dict[str, float]:
-    """Features of tiles that run `slots` at a time."""
+    """Cost-model features of a tiled product that runs `slots` tiles at a time."""
     m, n, _ = mnk(workload)
     tiles = ceil_div(m, tile_m) * ceil_div(n, tile_n)
     waves = ceil_div(tiles, slots)

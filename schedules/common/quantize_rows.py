@@ -1,15 +1,10 @@
 """What the scheduled templates of `quantize_rows` have in common."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-from typing import Any
-
-from tuner.ops import Operand, Workload
+from tuner.ops import Workload
 from tuner.ops.quantize_rows.options import QuantizeSpec
 from tuner.schedules.common.tiling import ceil_div
 from tuner.schedules.device import Device
-from tuner.schedules.template import C, GeneratedTemplate, is_as_made
+from tuner.schedules.template import C, GeneratedTemplate
 
 
 def group_counts(workload: Workload) -> tuple[int, int]:
@@ -22,9 +17,6 @@ def group_counts(workload: Workload) -> tuple[int, int]:
 class QuantizeTemplate(GeneratedTemplate[C]):
     op = "quantize_rows"
 
-    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
-        return is_as_made(operand, strides)
-
-    def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
+    def variant(self, workload: Workload, device: Device) -> dict[str, object]:
         given = not QuantizeSpec.of(workload).computes_scale  # one kernel takes either layout
         return {**super().variant(workload, device), "scale": given}

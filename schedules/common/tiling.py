@@ -1,6 +1,4 @@
-"""How a workload's rows and tiles fall on a device, as features for the cost model."""
-
-from __future__ import annotations
+"""Tiling arithmetic that the spaces' pruning rules and estimates share."""
 
 from tuner.ops import Workload
 
@@ -10,7 +8,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def extents(workload: Workload) -> tuple[int, int]:
-    """Rows, and the elements in each. A vector is one row."""
+    """Return the number of rows and their width. A vector is one row."""
     sizes = list(workload.shape.values())
     return (1, sizes[0]) if len(sizes) == 1 else (sizes[0], sizes[1])
 
@@ -20,6 +18,11 @@ def oversized(tile: int, smaller: int, size: int) -> bool:
     return size <= smaller < tile
 
 
+def half_padding(tile: int, size: int, least: int) -> bool:
+    """Whether half of the tile would cover the dimension. No tile is smaller than `least`."""
+    return oversized(tile, max(tile // 2, least), size)
+
+
 def slowest(*times: float) -> float:
-    """A maximum that the runners-up still raise a little, as imperfect overlap does."""
+    """A smooth maximum: the lesser times still add a little, since overlap is imperfect."""
     return float(sum(time**8 for time in times) ** 0.125)

@@ -5,3 +5,4 @@ from tuner.schedules.template import C, GeneratedTemplate
 
 class CpuTemplate(GeneratedTemplate[C]):
     family, targets, packages = "cpu", ("cpu",), ("apache-tvm",)
+    needs_alignment = False

@@ -29,20 +29,20 @@ def _loaded(function: tirx.PrimFunc, device: Device) -> Callable[..., object]:
 
 @cache
 def arithmetic(device: Device, dtype: str) -> tuple[Callable[[], object], int]:
-    """Multiply-adds in registers on every thread, and how many operations a call makes."""
+    """Return a function of multiply-adds in registers on every thread, and its operation count."""
     lanes, count = vector_lanes(device), vector_registers(device) * 3 // 4
     wide, multiply_add = "int32" if dtype == "int8" else "float32", words.MULTIPLY_ADD[dtype]
 
     @T.prim_func(s_tir=True)
-    def main(given_: T.handle, sums_: T.handle) -> None:
+    def main(given_: T.handle, acc_: T.handle) -> None:
         T.func_attr({"tirx.noalias": True})
         given = T.match_buffer(given_, (_LINE, lanes), "int32")
-        sums = T.match_buffer(sums_, (device.units, count, lanes), wide)
+        acc = T.match_buffer(acc_, (device.units, count, lanes), wide)
         for thread in T.parallel(device.units, annotations=words.imports(dtype)):
             own = T.alloc_buffer((count, lanes), wide)
             for i in T.unroll(count):
                 for lane in T.vectorized(lanes):
-                    own[i, lane] = sums[thread, i, lane]
+                    own[i, lane] = acc[thread, i, lane]
             for step in T.serial(_STEPS):
                 for i in T.unroll(count):
                     for lane in T.vectorized(lanes):
@@ -50,35 +50,34 @@ def arithmetic(device: Device, dtype: str) -> tuple[Callable[[], object], int]:
                         own[i, lane] = multiply_add(own[i, lane], word, word)
             for i in T.unroll(count):
                 for lane in T.vectorized(lanes):
-                    sums[thread, i, lane] = own[i, lane]
+                    acc[thread, i, lane] = own[i, lane]
 
     kernel, given = _loaded(main, device), torch.rand(_LINE, lanes).add(1).view(torch.int32)
-    sums = torch.zeros(device.units, count, lanes, dtype=getattr(torch, wide))
-    return lambda: kernel(given, sums), 2 * per_word(dtype) * _STEPS * sums.numel()
+    acc = torch.zeros(device.units, count, lanes, dtype=getattr(torch, wide))
+    return lambda: kernel(given, acc), 2 * per_word(dtype) * _STEPS * acc.numel()
 
 
 @cache
 def reading(device: Device) -> Callable[[torch.Tensor], object]:
-    """What reads a contiguous tensor once, a part on each thread."""
+    """Return a function that reads a contiguous tensor once, a part on each thread."""
     lines = tirx.Var("lines", "int64")
 
     @T.prim_func(s_tir=True)
-    def main(data_: T.handle, sums_: T.handle) -> None:
+    def main(data_: T.handle, acc_: T.handle) -> None:
         T.func_attr({"tirx.noalias": True})
         data = T.match_buffer(data_, (device.units, lines, _LINE), "int32")
-        sums = T.match_buffer(sums_, (device.units, 2, _LINE), "int32")
+        acc = T.match_buffer(acc_, (device.units, 2, _LINE), "int32")
         for thread in T.parallel(device.units):
             for line in T.serial(lines):
                 T.evaluate(prefetch.hint(data[thread, line + _AHEAD_LINES, 0], level=1))
                 for lane in T.vectorized(_LINE):
-                    sums[thread, 0, lane] += data[thread, line, lane]
+                    acc[thread, 0, lane] += data[thread, line, lane]
 
-    kernel, sums = _loaded(main, device), torch.zeros(device.units, 2, _LINE, dtype=torch.int32)
+    kernel, acc = _loaded(main, device), torch.zeros(device.units, 2, _LINE, dtype=torch.int32)
 
     def read(tensor: torch.Tensor) -> object:
         raw, span = tensor.flatten().view(torch.uint8), device.units * _LINE * 4
-        return kernel(
-            raw[: len(raw) // span * span].view(torch.int32).view(device.units, -1, _LINE), sums
-        )
+        whole = raw[: len(raw) // span * span].view(torch.int32)
+        return kernel(whole.view(device.units, -1, _LINE), acc)
 
     return read

@@ -1,21 +1,19 @@
 """The layouts in memory that TMA and wgmma require. Spaces and kernels both read these."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
-ROW_BYTES = 128  # of a row of a stage, as wgmma reads it: the width of the widest swizzle
+ROW_BYTES = 128  # in each row of a stage that wgmma reads: the width of the widest swizzle
 TMA_ALIGNMENT = 16  # bytes, for a matrix's address and for its row stride
 
 
 @dataclass(frozen=True)
 class Box:
-    """One store of the epilogue."""
+    """The box of one TMA store in the epilogue."""
 
     first: int  # the first column of accumulators in it
     columns: int  # of accumulators
     rows: int  # of the result
-    width: int  # bytes in each
+    width: int  # bytes in each row
 
     @property
     def nbytes(self) -> int:

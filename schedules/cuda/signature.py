@@ -6,7 +6,7 @@ from functools import partial
 from tvm import tirx
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.tir.expressions import parameter
+from tuner.ops.tir.parameters import parameter
 from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
 
 argument = partial(parameter, align=TMA_ALIGNMENT)  # as vector loads and TMA need it
@@ -23,7 +23,7 @@ def scratch_argument() -> tirx.Buffer:
 def entry(
     main: tirx.PrimFunc, workload: Workload, pdl: bool, extras: Sequence[str] = ()
 ) -> tirx.PrimFunc:
-    """A traced kernel with only its workload's operands and the `extras`, launched with `pdl`."""
+    """Keep only the workload's operands and the `extras` as parameters, and enable PDL if asked."""
     kernel = get_operator(workload.op).signed(main, workload, extras)
     launch = ["tirx.use_programtic_dependent_launch"]  # TVM spells it so
     return kernel.with_attr("tirx.kernel_launch_params", launch) if pdl else kernel

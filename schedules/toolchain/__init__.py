@@ -1,1 +1,1 @@
-"""From a config to a kernel file, and from the file to a function."""
+"""Compile a config to a kernel file, and load that file as a function."""

@@ -1,7 +1,5 @@
 """Compile a config with TVM. Only compile workers and tests import this module."""
 
-from __future__ import annotations
-
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -35,7 +33,7 @@ PIPELINE_MAP["stack"] = stack.pipeline
 
 
 def cpu_target(device: Device) -> Target:
-    """Exactly the device's features, so that a kernel runs on every CPU that shares its record."""
+    """Target exactly the device's features, so that a kernel runs on every such CPU."""
     machine, *features = device.arch.split("+")
     host = Target.from_device("cpu")
     if machine != "x86_64":
@@ -46,7 +44,7 @@ def cpu_target(device: Device) -> Target:
 
 
 def lower(template: GeneratedTemplate[Any], tir: PrimFunc, device: Device) -> Any:
-    """TVM's module. Without a CUDA driver, its device part holds only source."""
+    """Compile to a TVM module. Without a CUDA driver, its device part holds only source."""
     if device.target == "cuda":
         target = Target({"kind": "cuda", "arch": template.cuda_arch(device)})
     else:
@@ -67,9 +65,5 @@ def build_library(template: GeneratedTemplate[Any], tir: PrimFunc, device: Devic
 def linked(module: Any, on_cpu: bool) -> bytes:
     with tempfile.TemporaryDirectory(prefix="tuner-") as folder:
         library = Path(folder, "kernel.so")
-        module.export_library(
-            library,
-            fcompile=lambda name, objects: linker.link(name, objects, on_cpu),
-            workspace_dir=folder,
-        )
+        module.export_library(library, fcompile=linker.link, workspace_dir=folder, on_cpu=on_cpu)
         return library.read_bytes()

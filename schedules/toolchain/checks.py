@@ -1,8 +1,5 @@
 """Whether this machine's compilers work, by giving each a program that cannot be at fault."""
 
-from __future__ import annotations
-
-import subprocess
 from functools import cache
 
 from tuner.schedules.toolchain import linker, nvrtc
@@ -14,7 +11,7 @@ _CUDA = 'extern "C" __global__ void fill(__nv_bfloat16 *x) { *x = __float2bfloat
 
 
 def check_c_compiler() -> str:
-    """Its command, or a `ToolchainError` unless it builds a shared library."""
+    """Return its command, or raise `ToolchainError` if it cannot build a shared library."""
     return _checked(*linker.c_compiler())
 
 
@@ -32,14 +29,8 @@ def check_nvrtc(arch: str) -> None:
 @cache
 def _checked(*command: str) -> str:
     with scratch_folder() as folder:
-        done = subprocess.run(
-            [*command, "-shared", "-fPIC", "-o", f"{folder}/check.so", "-x", "c", "-", "-lm"],
-            input=_C,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            check=False,
-        )
+        flags = "-shared", "-fPIC", "-o", f"{folder}/check.so", "-x", "c", "-"
+        done = linker.run_compiler([*command, *flags], _C)
         is_built = (folder / "check.so").exists()
     if done.returncode or not is_built:
         said = " ".join(done.stderr.replace("; ", ", ").split())[:200]

@@ -1,4 +1,4 @@
-"""Failures, apart by whose fault they are."""
+"""The toolchain's errors, which tell a fault of the machine from a fault of one config."""
 
 
 class MachineError(RuntimeError):

@@ -1,6 +1,4 @@
-"""TVM's object files to a shared library, with the system's C compiler."""
-
-from __future__ import annotations
+"""Link TVM's object files into a shared library, with the system's C compiler."""
 
 import errno
 import os
@@ -76,10 +74,16 @@ def c_compiler() -> list[str]:
     for command in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
         if path := shutil.which(command[0]):
             return [path, *command[1:]]
-    problem = (
-        f"CC names {chosen[0]!r}, which was not found" if chosen else "no C compiler was found"
-    )
+    problem = "no C compiler was found"
+    if chosen:
+        problem = f"CC names {chosen[0]!r}, which was not found"
     raise ToolchainError(f"{problem}; install one (apt-get install gcc), or set CC")
+
+
+def run_compiler(command: Sequence[str], source: str) -> subprocess.CompletedProcess[str]:
+    """Give a C compiler its source on standard input. Its messages come back in English."""
+    command, env = [*command, "-lm"], {**os.environ, "LC_ALL": "C"}
+    return subprocess.run(command, input=source, capture_output=True, errors="replace", env=env)
 
 
 def link(library: str, objects: Sequence[str], on_cpu: bool) -> None:
@@ -89,14 +93,7 @@ def link(library: str, objects: Sequence[str], on_cpu: bool) -> None:
         from tvm_ffi.libinfo import include_paths
 
         command += [*(f"-I{folder}" for folder in include_paths()), "-x", "c", "-"]
-    done = subprocess.run(
-        [*command, "-lm"],
-        input=_OPENMP_LAUNCHER + _RESHAPER,
-        capture_output=True,
-        text=True,
-        env={**os.environ, "LC_ALL": "C"},
-        check=False,
-    )
+    done = run_compiler(command, _OPENMP_LAUNCHER + _RESHAPER)
     if done.returncode == 0:
         return
     if os.strerror(errno.ENOSPC) in done.stderr:

@@ -1,7 +1,5 @@
 """Load a built kernel with TVM's runtime libraries alone, without importing its compiler."""
 
-from __future__ import annotations
-
 import ctypes
 import importlib.util
 import sys
@@ -37,7 +35,7 @@ def load_runtime(target: str) -> None:
     folder = Path(spec.origin).parent / "lib"
     _load_global(folder / "libtvm_runtime.so", "reinstall apache-tvm")
     if target == "cpu":
-        # torch has loaded its own copy under this name, so the team of threads is shared.
+        # torch has loaded its own copy under this name, so the thread pool is shared.
         _load_global("libgomp.so.1", "install GNU OpenMP (apt-get install libgomp1)")
         return
     from_pip = (Path(entry, "nvidia/cu13/lib/libcudart.so.13") for entry in sys.path)

@@ -3,8 +3,6 @@
 TVM's own wrapper looks only for a toolkit, and forces fast math, which flushes fp32 denormals.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import sys
@@ -89,9 +87,8 @@ def compile_cubin(source: str, arch: str) -> Cubin:
     ]
     _, program = nvrtc.nvrtcCreateProgram((_PRELUDE + source).encode(), b"kernel.cu", 0, [], [])
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(
-            program, len(options), list(map(os.fsencode, options))
-        )
+        encoded = list(map(os.fsencode, options))
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), encoded)
         report = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, report)
         log = report.rstrip(b"\0").decode(errors="replace")

@@ -1,6 +1,4 @@
-"""Temporary folders that go even when their process is killed."""
-
-from __future__ import annotations
+"""Temporary folders that are removed even when their process is killed."""
 
 import shutil
 import subprocess

@@ -1,7 +1,7 @@
 """A lowering that keeps register tiles off the heap.
 
-TVM puts every buffer of 1 KB or more on the heap. LLVM must then store a tile of sums at each step
-of a loop that also prefetches.
+TVM puts every buffer of 1 KB or more on the heap. LLVM must then store the accumulators at each
+step of a loop that also prefetches.
 """
 
 import math

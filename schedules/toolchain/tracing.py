@@ -1,7 +1,5 @@
 """Faster forms of three parts of TVMScript's parser, which together are most of a trace."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 from functools import cache
@@ -22,7 +20,7 @@ def _find_parser(_: object) -> object:
 
 
 def _record_resource(value: object, skip_frames: int = 2) -> None:
-    """Likewise at every allocation, to note its line for an error message."""
+    """TVM's own also reads the stack at every allocation, to note a line for error messages."""
     if (scope := ir._current_meta_construction_scope()) is not None:
         frame: Any = sys._getframe(2)
         while frame.f_code.co_filename == ir.__file__:

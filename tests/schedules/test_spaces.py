@@ -9,7 +9,7 @@ from tuner.candidates import Candidate
 from tuner.ops import get_operator
 from tuner.ops.core.dtypes import LOW_PRECISION
 from tuner.schedules import TEMPLATES, parse_backends, templates_of
-from tuner.schedules.cpu.gemm.blocked.config import CpuGemmConfig
+from tuner.schedules.cpu.gemm.blocked.config import GemmConfig
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain import build
 from tuner.search.space import candidates_of
@@ -95,7 +95,7 @@ def test_one_binary_serves_every_size_but_not_every_type_or_card():
 
 
 def test_an_avx2_cpu_gets_no_wider_vectors():
-    config = CpuGemmConfig("n", 6, 2, 4, 2, 128)
+    config = GemmConfig("n", 6, 2, 4, 2, 128)
     workload = GEMM.workload((64, 64, 64), "fp16")
     assembly = build.lower(TEMPLATES["cpu.gemm"], config, workload, AVX2).inspect_source("asm")
     assert "vfmadd" in assembly
@@ -129,14 +129,14 @@ def test_narrow_words_are_multiplied_as_they_are(dtype, instruction):
      {"vector_axis": "__import__('os')"}],
 )  # fmt: skip
 def test_stored_configs_are_checked_against_the_knobs(change):
-    config = CpuGemmConfig("n", 1, 2, 4, 2, 128)
-    assert CpuGemmConfig.from_json(config.to_json()) == config
+    config = GemmConfig("n", 1, 2, 4, 2, 128)
+    assert GemmConfig.from_json(config.to_json()) == config
     with pytest.raises(ValueError, match=next(iter(change))):
-        CpuGemmConfig.from_json(config.to_json() | change)
+        GemmConfig.from_json(config.to_json() | change)
 
 
 def test_neighbours_differ_by_one_step():
-    near = CpuGemmConfig("n", 1, 2, 64, 1, 32).neighbours()
+    near = GemmConfig("n", 1, 2, 64, 1, 32).neighbours()
     assert {tuple(config.to_json().values()) for config in near} == {
         ("m", 1, 2, 64, 1, 32), ("n", 2, 2, 64, 1, 32), ("n", 1, 1, 64, 1, 32),
         ("n", 1, 3, 64, 1, 32), ("n", 1, 2, 32, 1, 32), ("n", 1, 2, 64, 2, 32),

@@ -1,7 +1,5 @@
 """Quantised blocks in torch: ggml's bytes, the numbers in them, and the kernels' panels."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,7 +12,7 @@ _CHUNK = 1 << 20  # values that are worked on at a time
 
 
 class Fields(NamedTuple):
-    """Of some blocks, along the last axis. Those that a format lacks are None."""
+    """The fields of some blocks, along the last axis. Those that a format lacks are None."""
 
     codes: Tensor
     d: Tensor
@@ -24,13 +22,13 @@ class Fields(NamedTuple):
 
 
 def chunks(n: int, k: int) -> Iterator[slice]:
-    """Whole panels of rows, few enough that their unpacked values take little memory."""
+    """Cut the rows into chunks of whole panels, whose unpacked values take little memory."""
     rows = max(_CHUNK // max(k * PANEL, 1), 1) * PANEL
     return (slice(first, min(first + rows, n)) for first in range(0, n, rows))
 
 
 def _places(numbers: Numbers, count: int, device: torch.device) -> Iterator[tuple[Any, ...]]:
-    """For each part: itself, the numbers that it has, and their bytes and bits."""
+    """Yield each part with the slice of numbers that it holds, and their bytes and bits."""
     for part in numbers.parts:
         some = slice(None)
         if part.half is not None:
@@ -60,7 +58,7 @@ def float_type(format: Format) -> torch.dtype:
 
 
 def encode(format: Format, fields: Fields) -> Tensor:
-    """ggml's bytes, as [..., nbytes]."""
+    """Encode fields as ggml's bytes, [..., nbytes]."""
     codes = fields.codes
     blocks = codes.new_zeros((*codes.shape[:-1], format.nbytes), dtype=torch.uint8)
     _write(blocks, format.codes, codes)
@@ -105,7 +103,7 @@ def _runs(format: Format) -> Iterator[tuple[int, slice, slice]]:
 
 
 def to_panels(format: Format, blocks: Tensor) -> Tensor:
-    """From [rows, blocks, nbytes]. What pads the rows and the blocks decodes to zero."""
+    """Reorder [rows, blocks, nbytes] into panels. The padding decodes to zero."""
     rows, count, _ = blocks.shape
     panels, steps, words, _ = format.panel_shape(rows, count * format.size)
     padded = blocks.new_zeros((panels * PANEL, steps, 4 * words))
@@ -117,7 +115,7 @@ def to_panels(format: Format, blocks: Tensor) -> Tensor:
 
 
 def from_panels(format: Format, panels: Tensor, rows: slice, k: int) -> Tensor:
-    """The reverse, for one of `slabs`."""
+    """Reverse `to_panels`, for the rows of one of `chunks`."""
     own = panels[rows.start // PANEL : -(-rows.stop // PANEL)].permute(0, 3, 1, 2)
     words = own.new_empty(own.shape).copy_(own)  # `contiguous` leaves an empty one's strides
     padded = words.view(torch.uint8).flatten(0, 1)[: rows.stop - rows.start]
@@ -128,7 +126,7 @@ def from_panels(format: Format, panels: Tensor, rows: slice, k: int) -> Tensor:
 
 
 def decoded(format: Format, panels: Tensor, n: int, k: int) -> Iterator[tuple[slice, Tensor]]:
-    """A weight's rows in fp32, a slab at a time."""
+    """Yield a weight's rows in fp32, a chunk at a time."""
     for rows in chunks(n, k):
         yield rows, decode(format, from_panels(format, panels, rows, k)).flatten(1)
 
@@ -146,17 +144,15 @@ def draw(format: Format, panels: Tensor, n: int, k: int, generator: torch.Genera
         size = k**-0.5
         for kind in kinds:
             size *= 2 / kind.limits[1] if kind else 1
-        return panels.new_empty((*shape, 1), dtype=torch.float32).uniform_(
-            -1.5 * size, 1.5 * size, generator=generator
-        )
+        values = panels.new_empty((*shape, 1), dtype=torch.float32)
+        return values.uniform_(-1.5 * size, 1.5 * size, generator=generator)
 
     for rows in chunks(n, k):
         shape = rows.stop - rows.start, k // format.size
         codes = numbers(shape, format.codes, format.size)
         assert codes is not None
-        scales, mins = (
-            numbers(shape, kind, format.groups) for kind in (format.scales, format.mins)
-        )
+        scales = numbers(shape, format.scales, format.groups)
+        mins = numbers(shape, format.mins, format.groups)
         d, dmin = factor(shape, format.codes, format.scales), factor(shape, format.mins)
         made = to_panels(format, encode(format, Fields(codes, d, scales, mins, dmin)))
         panels[rows.start // PANEL :][: len(made)] = made

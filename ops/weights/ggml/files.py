@@ -50,14 +50,13 @@ class _Reader(gguf.GGUFReader):  # type: ignore[misc]
 
 
 def entries(path: str | os.PathLike[str]) -> dict[str, Entry]:
-    """By name. One part of a split model stands for all of them."""
+    """Index a file's tensors by name. One part of a split model stands for all of them."""
     path = Path(path).expanduser()
     parts = [path]
     if split := _PART.fullmatch(path.name):
         stem, count, suffix = split.groups()
-        parts = [
-            path.with_name(f"{stem}-{at + 1:05}-of-{count}{suffix}") for at in range(int(count))
-        ] or parts
+        names = (f"{stem}-{at + 1:05}-of-{count}{suffix}" for at in range(int(count)))
+        parts = list(map(path.with_name, names)) or parts
     return {entry.name: entry for part in parts for entry in _entries(part)}
 
 

@@ -1,7 +1,5 @@
 """Choose the codes and the scales that come nearest to a block's values."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
@@ -13,7 +11,7 @@ _STRETCHES = (-1.0, -0.7, -0.4, -0.2, 0.0, 0.2, 0.4, 0.7, 1.0)
 
 
 def fit(format: Format, values: Tensor) -> Fields:
-    """For fp32 blocks of [count, size]."""
+    """Fit a format's fields to fp32 blocks of [count, size]."""
     if format.scales is None:
         return _rounded(format, values)
     groups = values.unflatten(1, (format.groups, format.group))
@@ -27,7 +25,7 @@ def fit(format: Format, values: Tensor) -> Fields:
 
 
 def _inverse(divisor: Tensor, dividend: float = 1) -> Tensor:
-    """Zero where there is none."""
+    """Divide, giving zero where the quotient is not finite."""
     return (divisor.new_full((), dividend) / divisor).nan_to_num(0, 0, 0)
 
 
@@ -36,7 +34,7 @@ def _nearest(values: Tensor, numbers: Numbers) -> Tensor:
 
 
 def _largest(values: Tensor, axis: int = -1) -> Tensor:
-    """In size, but with its sign."""
+    """Pick the value of the largest magnitude, with its sign."""
     return values.gather(axis, values.abs().argmax(axis, keepdim=True))
 
 
@@ -59,7 +57,7 @@ def _rounded(format: Format, values: Tensor) -> Fields:
 
 
 def _best_lines(groups: Tensor, numbers: Numbers, shifted: bool) -> tuple[Tensor, Tensor]:
-    """For each group: `scale` and `low` such that `scale * code - low` fits it best."""
+    """Find each group's `scale` and `low` such that `scale * code - low` fits it best."""
 
     def mean(t: Tensor) -> Tensor:
         return t.mean(-1, keepdim=True)
@@ -68,7 +66,7 @@ def _best_lines(groups: Tensor, numbers: Numbers, shifted: bool) -> tuple[Tensor
     start = groups.amin(-1, keepdim=True).clamp(max=0) * shifted
     span = groups.amax(-1, keepdim=True) - start if shifted else _largest(groups)
     unit, centre = (groups - start) * _inverse(span), mean(groups)
-    best = torch.full_like(span, -torch.inf), torch.zeros_like(span), -start
+    best: tuple[Tensor, ...] = torch.full_like(span, -torch.inf), torch.zeros_like(span), -start
     for stretch in _STRETCHES:
         codes = _nearest(unit * ((most if shifted else least) + stretch), numbers)
         middle, square, product = mean(codes), mean(codes * codes), mean(codes * groups)
@@ -79,11 +77,9 @@ def _best_lines(groups: Tensor, numbers: Numbers, shifted: bool) -> tuple[Tensor
             scale = torch.where(low > 0, slope, scale)
         gain = scale * product - low * centre  # the mean square less that of the error
         better = gain > best[0]
-        gain, scale, low = (
-            torch.where(better, *pair) for pair in zip((gain, scale, low), best, strict=True)
-        )
-        best = gain, scale, low
-    return best[1:]
+        found = gain, scale, low
+        best = tuple(torch.where(better, *pair) for pair in zip(found, best, strict=True))
+    return best[1], best[2]
 
 
 def _coded(format: Format, values: Tensor, numbers: Numbers) -> tuple[Tensor, Tensor]:

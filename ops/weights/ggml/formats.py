@@ -3,8 +3,6 @@
 A block's value i is `d * scales[g] * codes[i] - dmin * mins[g]`, where g is `i // group`.
 """
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -62,7 +60,7 @@ class Format:
     size: int  # values in a block
     nbytes: int
     codes: Numbers
-    d_at: int  # a byte, as all that end so
+    d_at: int  # a byte offset, like every field that ends in `_at`
     group: int = 32
     scales: Numbers | None = None  # or all ones
     mins: Numbers | None = None  # or all minus one, given `dmin_at`
@@ -83,24 +81,24 @@ class Format:
 
     @property
     def blocks(self) -> int:
-        """In a step."""
+        """The number of blocks in a step."""
         return self.step // self.size
 
     @property
     def words(self) -> int:
-        """Of 32 bits, in a step."""
+        """The number of 32-bit words in a step."""
         return -(-self.blocks * self.nbytes // 4)
 
     def moved(self, block: Any, byte: int) -> Any:
         """A byte's place in its step. A leading `d` goes last if it would misalign the codes."""
         skew = self.codes.parts[0].at % 4
         rest = self.nbytes - skew
-        return (
-            self.blocks * rest + block * skew + byte if byte < skew else block * rest + byte - skew
-        )
+        if byte < skew:
+            return self.blocks * rest + block * skew + byte
+        return block * rest + byte - skew
 
     def panel_shape(self, n: int, k: int) -> tuple[int, int, int, int]:
-        """Of a weight in memory, in int32 words."""
+        """The shape of a weight in memory, in int32 words."""
         return -(-n // PANEL), -(-k // self.step), self.words, PANEL
 
     def flaw(self, k: int) -> str | None:

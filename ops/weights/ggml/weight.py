@@ -1,7 +1,5 @@
 """A quantised weight as users hold it."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -31,7 +29,7 @@ class QuantWeight(SavedWeight):
 
     @classmethod
     def from_bytes(cls, raw: Any, w_dtype: object, shape: Sequence[int]) -> Self:
-        """From ggml's blocks, row after row: bytes, or a tensor or an array of them. It copies."""
+        """Copy ggml's blocks, row after row, from bytes, a tensor or an array."""
         format, data = FORMATS[parse_format("w_dtype", w_dtype)], _as_bytes(raw)
         try:
             n, k = torch.Size(shape)

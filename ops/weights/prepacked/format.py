@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def per_word(dtype: str) -> int:
-    """Of torch's elements."""
+    """Count the torch elements in a 32-bit word."""
     return 4 // DTYPES[dtype].itemsize
 
 
@@ -33,7 +33,7 @@ def pack(w: Tensor, dtype: str) -> Tensor:
 
 
 def unpack(data: Tensor, n: int, stored_k: int) -> Tensor:
-    """Its rows may lie apart."""
+    """Recover the matrix, whose rows may not be contiguous."""
     import torch
 
     panels, words, width = data.shape

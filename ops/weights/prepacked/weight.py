@@ -1,7 +1,5 @@
 """A dense weight that is laid out once for its device's kernels."""
 
-from __future__ import annotations
-
 from typing import Any, Self
 
 import torch
@@ -33,11 +31,8 @@ class PrepackedWeight(SavedWeight):
     @classmethod
     def _of(cls, data: Tensor, *format: Any) -> Self:
         weight, (n, stored_k, name) = object.__new__(cls), format
-        weight.data, weight.shape, weight.dtype = (
-            data,
-            torch.Size((n, stored_k)),
-            DTYPES[name].torch,
-        )
+        weight.data, weight.shape = data, torch.Size((n, stored_k))
+        weight.dtype = DTYPES[name].torch
         weight._set_format(*format)
         return weight
 
@@ -46,9 +41,8 @@ class PrepackedWeight(SavedWeight):
         return _copy(self._matrix())
 
     def _matrix(self) -> Tensor:
-        return (
-            prepacked_format.unpack(self.data, *self.shape) if self.data.dim() == 3 else self.data
-        )
+        data = self.data
+        return prepacked_format.unpack(data, *self.shape) if data.dim() == 3 else data
 
     def _holding(self, data: Tensor) -> Self:
         return type(self)(super()._holding(data)._matrix())

@@ -1,9 +1,9 @@
 """The bytes of a packed sparse weight.
 
 A block holds 64 rows for one step of the lifted K. Each window of four has two values, and their
-two positions in a nibble, the lower one in its low bits. A block is four strips of values, each
-with a quarter of every row, and then one strip of positions. So 8 rows of a strip lie together, as
-tensor cores read them, and a block is loaded whole.
+2:4 metadata in a nibble, with the lower index in its low bits. A block is four strips of values,
+each with a quarter of every row, and then one strip of metadata. So 8 rows of a strip lie together,
+as tensor cores read them, and a block is loaded whole.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Block:
     """The layout for one type."""
 
     strip_values: int  # in each row of a strip
-    strip_bytes: int  # likewise
+    strip_bytes: int  # in each row of a strip
     metadata_bytes: int  # in each row
 
     @property
@@ -48,7 +48,7 @@ def block_of(dtype: str) -> Block:
 
 
 def packed_shape(n: int, k: int, dtype: str, pattern: Pattern) -> tuple[int, int, int]:
-    """Rows of blocks, steps, and bytes in a block."""
+    """The shape of a packed weight: rows of blocks, steps, and bytes in a block."""
     return -(-n // BLOCK_ROWS), pattern.lifted_k(k, dtype) // step_k(dtype), block_of(dtype).nbytes
 
 
@@ -83,11 +83,9 @@ def unpack(packed: Tensor, n: int, k: int, dtype: str, pattern: Pattern | None) 
             codes[:, :, :-1] = windows[..., :2]
             codes[:, :, 1:] |= windows[..., 2:]
         dense[first : first + rows] = _bytes(codes.flatten(1)[: n - first, :k], dtype)
-    return (
-        dense.view(kind.torch)
-        if dense.numel()
-        else dense.new_empty((n, k // kind.per_element), dtype=kind.torch)
-    )
+    if not dense.numel():
+        return dense.new_empty((n, k // kind.per_element), dtype=kind.torch)
+    return dense.view(kind.torch)
 
 
 def _chunk_rows(k: int) -> int:
@@ -124,7 +122,7 @@ def _sizes(codes: Tensor, dtype: str) -> Tensor:
 def _claim(
     codes: Tensor, dtype: str, pattern: Pattern, prune: bool, first_row: int
 ) -> tuple[Tensor, Tensor]:
-    """Each row's values, two for each window, and their positions in their windows."""
+    """Assign non-zeros to windows. Return each row's values, two a window, and their metadata."""
     import torch
     from torch.nn.functional import pad
 
@@ -159,7 +157,7 @@ def _claim(
 
 @cache
 def _claims(length: int) -> Tensor:
-    """For each mask of non-zeros and each slot of a group: its position, plus 4 if it is in use.
+    """Tabulate each slot's metadata, plus 4 if it is in use, for each mask of non-zeros.
 
     From left to right, a window claims its first two non-zeros that no window has yet.
     """
@@ -184,10 +182,9 @@ def _to_blocks(values: Tensor, metadata: Tensor, dtype: str, count: int, steps: 
     from torch.nn.functional import pad
 
     padding = (0, steps * step_k(dtype) // 2 - values.shape[1], 0, count * BLOCK_ROWS - len(values))
-    # Padding too must name two positions in rising order: 0 and 1.
-    nibbles = pad(
-        metadata[:, 0::2] | (metadata[:, 1::2] ^ 1) << 2, (0, padding[1] // 2, *padding[2:])
-    )
+    # Padding too must name two indices in rising order: 0 and 1.
+    nibbles = metadata[:, 0::2] | (metadata[:, 1::2] ^ 1) << 2
+    nibbles = pad(nibbles, (0, padding[1] // 2, *padding[2:]))
     strips = [
         part.view(count, BLOCK_ROWS, steps, number, -1).permute(0, 2, 3, 1, 4).flatten(2)
         for part, number in (

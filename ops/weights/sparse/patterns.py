@@ -30,15 +30,15 @@ class Pattern:
 
     @property
     def windows(self) -> int:
-        """In a group. For 2_inf, more than any row has."""
+        """The number of windows in a group. For 2_inf, it is more than any row has."""
         return self.length // 2 - 1 if self.length else 2**31 - 1
 
     def groups(self, k: int) -> tuple[int, int]:
-        """How many cover a row, and their length. 2_inf's one group ends in its two zeros."""
+        """Return how many groups cover a row, and their length. 2_inf's one ends in two zeros."""
         return (-(-k // self.length), self.length) if self.length else (1, k + k % 2 + 2)
 
     def lifted_k(self, k: int, dtype: str) -> int:
-        """Values in a lifted row, which is padded with zeros to whole steps."""
+        """Count the values in a lifted row, which is padded with zeros to whole steps."""
         count, length = self.groups(k)
         return -(-count * (2 * length - 4) // step_k(dtype)) * step_k(dtype)
 
@@ -56,7 +56,7 @@ _SPELLINGS = {f"2_{p.length or 'inf'}": name for name, p in PATTERNS.items()} | 
 
 
 def step_k(dtype: str) -> int:
-    """Lifted values in a step: those that fill 128 bytes, once fp4 is widened."""
+    """Count the lifted values in a step: those that fill 128 bytes, once fp4 has become int8."""
     return 128 // DTYPES[dtype].itemsize
 
 
@@ -81,7 +81,7 @@ def parse_sparsity(spelling: object) -> str:
 
 
 def lift(x: Tensor, pattern: Pattern) -> Tensor:
-    """A matrix of any type with its rows lifted."""
+    """Lift the rows of a matrix of any type."""
     import torch
     from torch.nn.functional import pad
 

@@ -1,7 +1,5 @@
 """A sparse weight as users hold it: made from a dense one, moved, saved and loaded."""
 
-from __future__ import annotations
-
 from typing import Self
 
 import torch

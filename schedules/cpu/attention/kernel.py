@@ -2,19 +2,18 @@
 
 from typing import Any
 
-from tvm import s_tir, tirx
+from tvm import s_tir
+from tvm.tirx import PrimFunc
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.attention.declaration import declare
 from tuner.ops.attention.tiling import Tiling
-from tuner.schedules.cpu.attention.config import CpuAttentionConfig
+from tuner.schedules.cpu.attention.config import AttentionConfig
 from tuner.schedules.cpu.simd import polynomials
 from tuner.schedules.device import Device, vector_lanes
 
 
-def trace(
-    config: CpuAttentionConfig, workload: Workload, device: Device, tiling: Tiling
-) -> tirx.PrimFunc:
+def trace(config: AttentionConfig, workload: Workload, device: Device, tiling: Tiling) -> PrimFunc:
     sch = s_tir.Schedule(declare(get_operator(workload.op), workload, tiling))
     lanes = vector_lanes(device)
     sch.parallel(sch.get_loops(sch.get_sblock("worker"))[0])
@@ -28,14 +27,14 @@ def trace(
         in_registers(sch.get_loops(sch.get_sblock(name))[-1])
     for name in ("largest", "total", "multiply", "pv"):
         block, store = sch.get_sblock(name), sch.get_sblock(f"{name}_store")
-        tile, *down, row, turn = sch.get_loops(block)
+        tile, *down, row, r = sch.get_loops(block)
         if down:
             tile, *down = sch.split(down[0], [None, tiling.tile_dim])
-        sch.reorder(turn, *down, row)
+        sch.reorder(r, *down, row)
         sch.reverse_compute_at(store, tile, preserve_unit_loops=True)
         for *others, last in ((*down, row), sch.get_loops(store)[-1 - len(down) :]):
             for loop in others:
                 sch.unroll(loop)
             in_registers(last)
-        sch.decompose_reduction(block, turn)
+        sch.decompose_reduction(block, r)
     return polynomials.expanded(sch.mod["main"])

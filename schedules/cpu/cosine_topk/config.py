@@ -1,7 +1,5 @@
 """The knobs of cosine top-k on a CPU."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tuner.schedules.device import Device, vector_registers
@@ -9,7 +7,7 @@ from tuner.schedules.knobs import Config, knob
 
 
 @dataclass(frozen=True)
-class CpuCosineConfig(Config):
+class CosineConfig(Config):
     registers: int = knob(1, 2, 3)  # of queries, across the register tile
     panels: int = knob(1, 2, 4, 8)  # register tiles across a tile of queries
     tile_vectors: int = knob(48, 192, 384)
@@ -17,6 +15,6 @@ class CpuCosineConfig(Config):
     parts: int = knob(1, 2, 4, 8, 16, 32, 64, 128)
 
     def rows(self, device: Device) -> int:
-        """Of the register tile: as many as leave room for the queries and a broadcast value."""
+        """The register tile's height: as much as leaves room for the queries and a broadcast."""
         fitting = (vector_registers(device) - 1) // self.registers - 1
         return next(rows for rows in (12, 8, 6, 4) if rows <= fitting)

@@ -1,21 +1,21 @@
 """Cosine top-k on a CPU, scheduled from the declaration."""
 
-from tvm import s_tir, tirx
+from tvm import s_tir
+from tvm.tirx import PrimFunc
 
-from tuner.ops import Workload
+from tuner.ops import Workload, get_operator
 from tuner.ops.cosine_topk.declaration import declare
 from tuner.ops.cosine_topk.tiling import Tiling
 from tuner.schedules.common import edges
-from tuner.schedules.cpu.cosine_topk.config import CpuCosineConfig
+from tuner.schedules.cpu.cosine_topk.config import CosineConfig
 from tuner.schedules.cpu.simd import packing
 from tuner.schedules.cpu.simd.reduction import vectorise_reduction
 from tuner.schedules.device import Device, vector_lanes
 
 
-def trace(
-    config: CpuCosineConfig, workload: Workload, device: Device, tiling: Tiling
-) -> tirx.PrimFunc:
-    sch, lanes = s_tir.Schedule(declare(workload.dtype, tiling)), vector_lanes(device)
+def trace(config: CosineConfig, workload: Workload, device: Device, tiling: Tiling) -> PrimFunc:
+    sch = s_tir.Schedule(declare(get_operator(workload.op), workload, tiling))
+    lanes = vector_lanes(device)
     _multiply(sch, config, device)
     for side in ("queries", "vectors"):
         for total in ("largest", "squares"):
@@ -36,8 +36,8 @@ def trace(
     return edges.split_edges(sch.mod["main"])
 
 
-def _multiply(sch: s_tir.Schedule, config: CpuCosineConfig, device: Device) -> None:
-    """A register tile, over blocks of unit vectors that are made a `tile_dim` at a time."""
+def _multiply(sch: s_tir.Schedule, config: CosineConfig, device: Device) -> None:
+    """Schedule the product as a register tile, normalising `tile_dim` columns at a time."""
     product, lanes = sch.get_sblock("product"), vector_lanes(device)
     queries, vectors = sch.get_sblock("unit_queries"), sch.get_sblock("unit_vectors")
     j, i, r = sch.get_loops(product)

@@ -1,13 +1,11 @@
 """The knobs of the elementwise operators on a CPU."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tuner.schedules.knobs import Config, knob
 
 
 @dataclass(frozen=True)
-class CpuElementwiseConfig(Config):
+class ElementwiseConfig(Config):
     vectors: int = knob(1, 2, 4, 8)  # worked on together, so that their long chains overlap
     parallel: bool = knob(False, True)

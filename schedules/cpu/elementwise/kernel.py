@@ -4,12 +4,12 @@ from tvm import s_tir, tirx
 
 from tuner.ops import Workload, get_operator
 from tuner.schedules.common import edges
-from tuner.schedules.cpu.elementwise.config import CpuElementwiseConfig
+from tuner.schedules.cpu.elementwise.config import ElementwiseConfig
 from tuner.schedules.cpu.simd import polynomials
 from tuner.schedules.device import Device, vector_lanes
 
 
-def trace(config: CpuElementwiseConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+def trace(config: ElementwiseConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     sch = s_tir.Schedule(get_operator(workload.op).declare(workload))
     *rows, columns = sch.get_loops(sch.get_sblock("map"))
     span = config.vectors * vector_lanes(device)

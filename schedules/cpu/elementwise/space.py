@@ -1,28 +1,22 @@
 """The elementwise operators on a CPU: vectors along each row, in blocks that threads share."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-
 from tuner.ops import Workload, get_operator, operators_of
 from tuner.ops.elementwise.op import Elementwise
 from tuner.schedules.common.elementwise import ElementwiseTemplate
 from tuner.schedules.common.tiling import ceil_div, extents
 from tuner.schedules.cpu.base import CpuTemplate
-from tuner.schedules.cpu.elementwise.config import CpuElementwiseConfig
+from tuner.schedules.cpu.elementwise.config import ElementwiseConfig
 from tuner.schedules.device import Device, vector_lanes
+from tuner.schedules.template import Features
 
 
-class CpuElementwise(CpuTemplate[CpuElementwiseConfig], ElementwiseTemplate[CpuElementwiseConfig]):
+class CpuElementwise(CpuTemplate[ElementwiseConfig], ElementwiseTemplate[ElementwiseConfig]):
     summary = "vectorised, with polynomials for exp and erf"
-    config_type = CpuElementwiseConfig
 
-    def waste(self, config: CpuElementwiseConfig, workload: Workload, device: Device) -> str | None:
+    def waste(self, config: ElementwiseConfig, workload: Workload, device: Device) -> str | None:
         return "there is one thread" if config.parallel and device.units == 1 else None
 
-    def features(
-        self, config: CpuElementwiseConfig, workload: Workload, device: Device
-    ) -> Mapping[str, float]:
+    def features(self, config: ElementwiseConfig, workload: Workload, device: Device) -> Features:
         (rows, width), op = extents(workload), get_operator(self.op)
         span = config.vectors * vector_lanes(device)
         tail = width % span / width  # is not vectorised

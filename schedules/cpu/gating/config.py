@@ -1,12 +1,10 @@
 """The knobs of gating on a CPU."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tuner.schedules.knobs import Config, knob
 
 
 @dataclass(frozen=True)
-class CpuGatingConfig(Config):
+class GatingConfig(Config):
     parallel: bool = knob(False, True)

@@ -3,12 +3,12 @@
 from tvm import s_tir, tirx
 
 from tuner.ops import Workload, get_operator
-from tuner.schedules.cpu.gating.config import CpuGatingConfig
+from tuner.schedules.cpu.gating.config import GatingConfig
 from tuner.schedules.cpu.simd import polynomials
 from tuner.schedules.device import Device
 
 
-def trace(config: CpuGatingConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+def trace(config: GatingConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     sch = s_tir.Schedule(get_operator(workload.op).declare(workload))
     if config.parallel:
         sch.parallel(sch.get_loops(sch.get_sblock("token"))[0])

@@ -5,13 +5,13 @@ from tvm import s_tir, tirx
 from tuner.ops import Workload, get_operator
 from tuner.schedules.common import edges
 from tuner.schedules.common.norm import blocks_of
-from tuner.schedules.cpu.norm.config import CpuRowsConfig
+from tuner.schedules.cpu.norm.config import RowsConfig
 from tuner.schedules.cpu.simd import polynomials, prefetch
 from tuner.schedules.cpu.simd.reduction import vectorise_reduction
 from tuner.schedules.device import Device, vector_lanes
 
 
-def trace(config: CpuRowsConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+def trace(config: RowsConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     sch = s_tir.Schedule(get_operator(workload.op).declare(workload))
     row, span = sch.get_sblock("row"), config.vectors * vector_lanes(device)
     lone = len(workload.shape) == 1

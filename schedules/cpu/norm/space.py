@@ -1,25 +1,19 @@
 """Row reductions on a CPU: each pass is vectorised along a row, which stays in cache."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-from typing import Any
-
 from tuner.ops import Workload, get_operator, operators_of
 from tuner.ops.dot.op import Dot
 from tuner.ops.norm.op import RowOperator
-from tuner.schedules.common.norm import RowsTemplate
 from tuner.schedules.common.tiling import extents
 from tuner.schedules.cpu.base import CpuTemplate
-from tuner.schedules.cpu.norm.config import CpuRowsConfig
+from tuner.schedules.cpu.norm.config import RowsConfig
 from tuner.schedules.device import Device, vector_lanes
+from tuner.schedules.template import FamilyTemplate, Features
 
 
-class CpuRows(CpuTemplate[CpuRowsConfig], RowsTemplate[CpuRowsConfig]):
+class CpuRows(CpuTemplate[RowsConfig], FamilyTemplate[RowsConfig]):
     summary = "vectorised passes over each row, while it is in cache"
-    config_type = CpuRowsConfig
 
-    def waste(self, config: CpuRowsConfig, workload: Workload, device: Device) -> str | None:
+    def waste(self, config: RowsConfig, workload: Workload, device: Device) -> str | None:
         if config.parallel and device.units == 1:
             return "there is one thread"
         if config.prefetch and extents(workload)[0] == 1:
@@ -28,9 +22,7 @@ class CpuRows(CpuTemplate[CpuRowsConfig], RowsTemplate[CpuRowsConfig]):
             return "the row is too short for any of it to be vectorised"
         return None
 
-    def features(
-        self, config: CpuRowsConfig, workload: Workload, device: Device
-    ) -> Mapping[str, float]:
+    def features(self, config: RowsConfig, workload: Workload, device: Device) -> Features:
         (rows, width), op = extents(workload), get_operator(self.op)
         span = config.vectors * vector_lanes(device)
         tail = width % span / width  # is not vectorised
@@ -39,7 +31,7 @@ class CpuRows(CpuTemplate[CpuRowsConfig], RowsTemplate[CpuRowsConfig]):
         parts = device.units if len(workload.shape) == 1 else min(device.units, rows)
         return {"estimate_us": 1 + (1.5 + alone_us / parts if config.parallel else alone_us)}
 
-    def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
+    def variant(self, workload: Workload, device: Device) -> dict[str, object]:
         return {**super().variant(workload, device), "threads": device.units}
 
 

@@ -1,7 +1,5 @@
 """The knobs of the operators on a quantised weight, on a CPU."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tuner.schedules.device import Device, vector_lanes
@@ -9,7 +7,7 @@ from tuner.schedules.knobs import Config, knob
 
 
 @dataclass(frozen=True)
-class CpuQuantConfig(Config):
+class QuantConfig(Config):
     dot: str = knob("vnni", "avx2", "generic")
     tile_m: int = knob(1, 2, 4, 8, 16)  # rows of x that share the decoding
     prefetch: int = knob(0, 4096, 8192, 16384)  # bytes ahead
@@ -19,5 +17,5 @@ class CpuQuantConfig(Config):
 
 
 @dataclass(frozen=True)
-class CpuDequantizeConfig(Config):
+class DequantizeConfig(Config):
     parallel: bool = knob(False, True)

@@ -8,14 +8,14 @@ from tuner.ops import Workload
 from tuner.ops.quant_gemv.declaration import declare_gemv, declare_values, decoding_blocks, part_of
 from tuner.ops.quant_gemv.reference import format_of
 from tuner.ops.weights.ggml.formats import PANEL
-from tuner.schedules.cpu.quant_gemv.config import CpuDequantizeConfig, CpuQuantConfig
+from tuner.schedules.cpu.quant_gemv.config import DequantizeConfig, QuantConfig
 from tuner.schedules.cpu.simd import prefetch
 from tuner.schedules.cpu.simd.words import quant_dot
 from tuner.schedules.device import Device, vector_lanes
 
 
 def _unroll(sch: s_tir.Schedule, loops: Any, lanes: int) -> None:
-    """All of these, but for the last `lanes` steps of the last, which become a vector."""
+    """Unroll these loops, but vectorise the last `lanes` steps of the innermost."""
     *outer, last = loops
     vector, lane = sch.split(last, [None, lanes])
     for loop in (*outer, vector):
@@ -23,11 +23,11 @@ def _unroll(sch: s_tir.Schedule, loops: Any, lanes: int) -> None:
     sch.vectorize(lane)
 
 
-def trace(config: CpuQuantConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+def trace(config: QuantConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     """A step is unrolled, so that the place of every field is a constant."""
     format, lanes = format_of(workload), config.lanes(device)
     dot = quant_dot(config.dot, format)
-    sch = s_tir.Schedule(declare_gemv(format, workload.dtype, config.tile_m, dot=dot))
+    sch = s_tir.Schedule(declare_gemv(workload, config.tile_m, own_dot=dot))
     if config.tile_m > 1:
         sch.parallel(sch.fuse(*sch.get_loops(sch.get_sblock("quantise"))))
     for name in ("values", "rounded", "bytes"):
@@ -45,10 +45,8 @@ def trace(config: CpuQuantConfig, workload: Workload, device: Device) -> tirx.Pr
     sch.parallel(panel)
     sch.decompose_reduction(product, step)
 
-    func, (panel, step, place) = (
-        sch.mod["main"],
-        (sch.get(v).loop_var for v in (panel, step, place)),
-    )
+    func = sch.mod["main"]
+    panel, step, place = (sch.get(v).loop_var for v in (panel, step, place))
     (x, w, *_), lines = func.params, -(-format.words * part_of(format) // format.step)
 
     def in_order(body: tirx.Stmt) -> tirx.Stmt:
@@ -61,9 +59,9 @@ def trace(config: CpuQuantConfig, workload: Workload, device: Device) -> tirx.Pr
     return prefetch.with_body(func, place, in_order)
 
 
-def trace_values(config: CpuDequantizeConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+def trace_values(config: DequantizeConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     format, lanes = format_of(workload), vector_lanes(device)
-    sch = s_tir.Schedule(declare_values(format, workload.dtype))
+    sch = s_tir.Schedule(declare_values(workload))
     panel, step, _, column = sch.get_loops(sch.get_sblock("values"))
     for block in map(sch.get_sblock, decoding_blocks(format)):
         sch.compute_at(block, step)

@@ -3,11 +3,11 @@
 from tvm import s_tir, tirx
 
 from tuner.ops import Workload, get_operator
-from tuner.schedules.cpu.quantize_rows.config import CpuQuantizeConfig
+from tuner.schedules.cpu.quantize_rows.config import QuantizeConfig
 from tuner.schedules.device import Device
 
 
-def trace(config: CpuQuantizeConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+def trace(config: QuantizeConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     sch = s_tir.Schedule(get_operator(workload.op).declare(workload))
     rows, groups = sch.get_loops(sch.get_sblock("group"))
     if config.parallel != "none":

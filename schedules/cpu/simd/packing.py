@@ -8,7 +8,7 @@ from tuner.schedules.common import edges
 
 
 def pack_panels(sch: s_tir.Schedule, block: Any, width: int, lanes: int) -> None:
-    """Transposed, so that the tile reads its vectors from one contiguous panel of `width` rows."""
+    """Pack transposed, so that the tile reads its vectors from one panel of `width` rows."""
     sch.transform_layout(block, ("write", 0), lambda v, r: (v // width, r, v % width))
     v, r = sch.get_loops(block)[-2:]
     v_outer, v_inner = sch.split(v, [None, lanes])
@@ -20,7 +20,7 @@ def pack_panels(sch: s_tir.Schedule, block: Any, width: int, lanes: int) -> None
 
 
 def pack_rows(sch: s_tir.Schedule, block: Any, lanes: int) -> None:
-    """As they lie, for the values that the tile broadcasts."""
+    """Pack in row order, for the values that the tile broadcasts."""
     _, r_inner = sch.split(sch.get_loops(block)[-1], [None, lanes])
     sch.vectorize(r_inner)
     edges.mark(sch, r_inner)

@@ -29,7 +29,7 @@ def _horner(x: Any, coefficients: Sequence[float]) -> Any:
 
 
 def _exp(x: Any) -> Any:
-    """Within 2e-7. It is zero from -87.7 down and infinite from 88.4 up; NaN stays NaN."""
+    """The error is under 2e-7. It is zero from -87.7 down, infinite from 88.4 up; NaN stays NaN."""
     x = T.Select(x < T.float32(-88), T.float32(-88), T.Select(x > T.float32(89), T.float32(89), x))
     power = nearest_integer(x * T.float32(math.log2(math.e)))
     whole = T.cast(power, "float32")
@@ -38,14 +38,14 @@ def _exp(x: Any) -> Any:
 
 
 def _erf(x: Any) -> Any:
-    """Within 6e-7, and exactly one in size from 4 on."""
+    """The error is under 6e-7, and the magnitude is exactly one from 4 on."""
     root = _horner(T.min(T.abs(x), T.float32(4)), _ERFC_ROOT)
     size = T.reinterpret("int32", T.float32(1) - (root * root) * (root * root))
     return T.reinterpret("float32", size ^ T.reinterpret("int32", x) >> 31 << 31)
 
 
 def expanded(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """With every exp and erf written out."""
+    """Replace every exp and erf with its polynomial."""
 
     def expand(call: tvm.ir.Call) -> Any:
         polynomial = {"exp": _exp, "erf": _erf}.get(getattr(call.op, "name", "").split(".")[-1])

@@ -17,7 +17,7 @@ def hint(place: Any, level: int) -> Any:
 
 
 def fetching(places: Iterable[Any], body: tirx.Stmt, level: int = 1) -> tirx.Stmt:
-    """A statement, after prefetches of some elements."""
+    """Put prefetches of some elements before a statement."""
     hints = [hint(place, level) for place in places]
     return tirx.SeqStmt([*map(tirx.Evaluate, hints), body]) if hints else body
 
@@ -49,10 +49,8 @@ def next_row(func: tirx.PrimFunc, matrix: Any, row: Any) -> tirx.PrimFunc:
         if _MARK not in loop.annotations:
             return loop
         span = int(loop.annotations[_MARK])
-        places = (
-            matrix[row + 1, loop.loop_var * span + column]
-            for column in range(0, span, _LINE_BITS // matrix.dtype.bits)
-        )
+        columns = range(0, span, _LINE_BITS // matrix.dtype.bits)
+        places = (matrix[row + 1, loop.loop_var * span + column] for column in columns)
         body = fetching(places, loop.body, level=2)
         return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
 

@@ -16,7 +16,7 @@ def vectorise_reduction(sch: s_tir.Schedule, block: Any, span: int, parts: int) 
     part, lane = sch.split(both, [parts, span])
     sch.reorder(part, step, lane)
     if parts > 1:
-        # Or the threads would keep their running totals side by side in memory.
+        # Otherwise the threads would keep their running totals side by side in memory.
         sch.reverse_compute_at(sch.cache_write(partial, 0, "local"), part)
         sch.parallel(part)
     sch.vectorize(lane)

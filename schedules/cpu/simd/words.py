@@ -44,6 +44,10 @@ def _x86(kind: str, name: str, *arguments: Any) -> Any:
     return T.call_llvm_pure_intrin(kind, f"llvm.x86.{name}", *arguments)
 
 
+def _avx2(name: str, kind: str, instruction: str, cast: Callable[..., Any]) -> Callable[..., Any]:
+    return _operation(name, lambda lanes, *both: _x86(kind, instruction, *cast(lanes, *both)))
+
+
 # A sum, plus the four products of the unsigned bytes of one word and the signed bytes of another.
 vnni = _operation(
     "vnni",
@@ -52,15 +56,9 @@ vnni = _operation(
     ),
 )
 # The same products, summed in twos into the halves of a word. These three are AVX2's.
-_pairs = _operation(
-    "pairs", lambda lanes, *both: _x86("int16x16", "avx2.pmadd.ub.sw", *_bytes(lanes, *both))
-)
-_with_signs = _operation(
-    "with_signs", lambda lanes, *both: _x86("int8x32", "avx2.psign.b", *_bytes(lanes, *both))
-)
-_dot_halves = _operation(
-    "dot_halves", lambda lanes, *both: _x86("int32x8", "avx2.pmadd.wd", *_halves(lanes, *both))
-)
+_pairs = _avx2("pairs", "int16x16", "avx2.pmadd.ub.sw", _bytes)
+_with_signs = _avx2("with_signs", "int8x32", "avx2.psign.b", _bytes)
+_dot_halves = _avx2("dot_halves", "int32x8", "avx2.pmadd.wd", _halves)
 _add_halves = _operation("add_halves", lambda lanes, *both: operator.add(*_halves(lanes, *both)))
 
 
@@ -103,7 +101,7 @@ def imports(dtype: str) -> dict[str, str]:
 
 
 def quant_dot(form: str, format: Format) -> Dot:
-    """`vnni`, `avx2` or `generic`. No code of x is -128."""
+    """Build the dot product in one `form`: `vnni`, `avx2` or `generic`. No code of x is -128."""
     # So many words' products can be summed in 16 bits.
     run = 2**15 // (2 * 127 * min(2**format.codes.bits - 1, 128))
 

@@ -1,37 +1,45 @@
-"""The threads that share a row, from a few lanes up to a cluster, and their reductions."""
+"""Block reduce: an all-reduce over the threads that share a row, from a few lanes to a cluster."""
 
-from typing import Any
-
+from tvm.backend.cuda.lang.alloc_pool import SMEMPool
+from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer
 
 from tuner.schedules.cuda.ptx import barriers, memory
-from tuner.schedules.cuda.ptx.shuffles import warp_reduce
+from tuner.schedules.cuda.ptx.shuffles import Combine, warp_reduce
 
 
 @T.meta_class
 class BlockReduce:
-    """`threads` of each of `cluster` blocks. All of a block's threads reduce, `times` at most.
+    """Reduces over `threads` in each of `cluster` blocks, at most `times` in a kernel.
 
-    A team of fewer than `block_threads` shares its block with others, and has no cluster.
+    All of a block's threads must take part. With fewer `threads` than `block_threads`, a block
+    holds several independent groups and there is no cluster.
     """
 
     def __init__(
-        self, pool: Any, threads: int, block_threads: int, cluster: int, times: int, dtype: str
+        self, pool: SMEMPool, threads: int, block_threads: int, cluster: int, times: int, dtype: str
     ) -> None:
         self.threads, self.cluster, self.warps = threads, cluster, threads // 32 * cluster
         self.partials = pool.alloc((times, 2, block_threads // 32 * cluster), dtype, align=16)
 
     @T.inline
     def start(self) -> None:
-        """No block may write to a peer that has not started."""
+        """Announce that this block has started, since no peer may write to it before then."""
         if self.cluster > 1:
             barriers.cluster_arrive()
 
     @T.inline
     def reduce(
-        self, totals: Any, phase: int, combine: Any, identity: Any, thread: Any, rank: Any = 0
+        self,
+        totals: Buffer,
+        phase: int,
+        combine: Combine,
+        identity: Expr,
+        thread: Expr,
+        rank: Expr = 0,
     ) -> None:
-        """Replace up to two `totals` with the whole team's. `turn` counts the calls."""
+        """Replace up to two `totals` with the whole group's. `phase` numbers the calls from 0."""
         warp_reduce(totals, min(self.threads, 32), combine)
         if self.threads * self.cluster > 32:
             lane, warp = T.meta_var((thread % 32, thread // 32))
@@ -45,7 +53,7 @@ class BlockReduce:
             warp_reduce(totals, min(self.warps, 32), combine)
 
     @T.inline
-    def _publish(self, totals: Any, phase: int, lane: Any, at: Any) -> None:
+    def _publish(self, totals: Buffer, phase: int, lane: Expr, at: Expr) -> None:
         if self.cluster == 1:
             if lane == 0:
                 for i in T.unroll(totals.shape[0]):

@@ -13,7 +13,7 @@ _THREADS = 256  # of the warpgroup that waits, and of the one before it
 
 
 class OrderedBarrier:
-    """`thread` counts the threads of all the warpgroups. Unless `is_needed`, it does nothing."""
+    """`thread` is the index among all consumers. Unless `is_needed`, the methods emit nothing."""
 
     def __init__(self, warpgroups: int, is_needed: bool = True) -> None:
         self.warpgroups, self.is_needed = warpgroups, is_needed

@@ -1,7 +1,5 @@
 """Pipelines: stages of shared memory that copies fill while warps work on earlier ones."""
 
-from typing import Any
-
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.ir import Expr
 from tvm.script import tirx as T
@@ -11,7 +9,7 @@ from tuner.schedules.cuda.ptx import barriers, memory
 
 @T.meta_class
 class Pipeline:
-    """Between one producer thread and the consumer warps of a cluster.
+    """A pipeline between one producer thread and the consumer warps of a cluster.
 
     Each stage has a `full` and an `empty` barrier. `stage` and `phase` are this thread's pipeline
     state. `lanes_read` says that consumers read stages themselves, and not only through wgmma.
@@ -38,7 +36,7 @@ class Pipeline:
         self.phase = T.local_scalar("int32")
 
     @T.inline
-    def initialise(self, leader: Any) -> None:
+    def initialise(self, leader: Expr) -> None:
         """Called by every thread of the cluster; `leader` is true in one thread of each block."""
         if leader:
             for s in T.unroll(self.stages):
@@ -60,13 +58,13 @@ class Pipeline:
             self.phase = self.phase ^ 1
 
     @T.inline
-    def skip(self, stages: Any) -> None:
+    def skip(self, stages: Expr) -> None:
         """Pass over stages that another consumer has used."""
         self.phase = self.phase ^ (T.truncdiv(self.stage + stages, self.stages) & 1)
         self.stage = T.truncmod(self.stage + stages, self.stages)
 
-    def barrier(self) -> Any:
-        """The barrier that this stage's loads complete on."""
+    def barrier(self) -> Expr:
+        """The `full` barrier of the current stage, which its loads signal."""
         return self.full.ptr_to([self.stage])
 
     @T.inline
@@ -93,7 +91,7 @@ class Pipeline:
         barriers.wait(self.barrier(), self.phase)
 
     @T.inline
-    def release(self, stage: Any, thread: Any) -> None:
+    def release(self, stage: Expr, thread: Expr) -> None:
         """Consumer warp: tell the cluster's producers that it has done with a stage."""
         if self.lanes_read:
             T.cuda.warp_sync()

@@ -30,9 +30,9 @@ def sync(blocks: int) -> None:
 
 
 def sum_across_cluster(part: Buffer, at: Sequence[Expr], blocks: int) -> list[Expr]:
-    """Four neighbouring sums of every block's `part`, from `part[*at]` on.
+    """Sum four neighbouring values from `part[*at]` on over the blocks of the cluster.
 
-    A block's shared memory goes when it exits, so all must `sync` before any does.
+    A block's shared memory is freed when it exits, so all must `sync` before any exits.
     """
     parts, place = T.alloc_local((blocks, 4), part.dtype), part.ptr_to(list(at))
     with T.unroll(blocks) as rank:

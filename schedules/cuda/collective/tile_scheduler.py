@@ -10,7 +10,7 @@ from tuner.schedules.cuda.ptx.tma import Multicast
 
 @T.meta_class
 class TileScheduler:
-    """Each of `workers` clusters takes every so-manyth of the `tiles`.
+    """A static persistent scheduler: `workers` clusters take the `tiles` round-robin.
 
     The raster swizzle goes down `swizzle` rows of clusters before it moves to the next column, so
     that tiles in flight together share their operands in L2. A block's rank in its cluster is
@@ -29,13 +29,13 @@ class TileScheduler:
         self.workers = T.min(self.tiles, slots)
 
     def row_multicast(self, rank: Expr) -> Multicast:
-        """Between the blocks whose tiles have the same rows as this one's."""
+        """The multicast among the cluster's blocks whose tiles have the same rows as this one's."""
         down, across = self.cluster_m, self.cluster_n
         mask = sum(1 << j * down for j in range(across)) << rank % down
         return Multicast(across, rank // down, mask) if across > 1 else Multicast()
 
     def column_multicast(self, rank: Expr) -> Multicast:
-        """Between the blocks whose tiles have the same columns."""
+        """The multicast among the cluster's blocks whose tiles have the same columns."""
         down = self.cluster_m
         mask = ((1 << down) - 1) << rank // down * down
         return Multicast(down, rank % down, mask) if down > 1 else Multicast()
@@ -52,14 +52,14 @@ class WorkTile:
 
     @T.inline
     def _start(self) -> None:
-        self.band = 0  # of the swizzle's rows
+        self.band = 0  # a band is `swizzle` rows of clusters
 
     def seek(self, tile: Expr) -> None:
         self._place(tile, self.grid.rows)
 
     @T.inline
     def _place(self, tile: Expr, rows: Expr) -> None:
-        """It avoids divisions, in which the tensor cores would idle."""
+        """Find a tile's place with few divisions, during which the tensor cores would idle."""
         grid, swizzle = T.meta_var((self.grid, self.grid.swizzle))
         while tile - self.band * swizzle * grid.columns >= swizzle * grid.columns:
             self.band = self.band + 1
@@ -69,7 +69,7 @@ class WorkTile:
         if height < swizzle:
             across = T.truncdiv(index, height)
         down: T.int32 = self.band * swizzle + index - across * height
-        if self.band % 2 == 1:  # turn back, to the columns that are still in L2
+        if self.band % 2 == 1:  # go backwards, from the columns that are still in L2
             across = grid.columns - 1 - across
         self.row = (down * grid.cluster_m + self.rank % grid.cluster_m) * grid.tile_m
         self.column = (across * grid.cluster_n + self.rank // grid.cluster_m) * grid.tile_n
@@ -77,7 +77,7 @@ class WorkTile:
 
 @T.meta_class
 class GroupedWorkTile(WorkTile):
-    """For rows that come in `groups`, each tiled by itself. `end_of(group)` is read on the device.
+    """A work tile for rows in `groups`, each tiled apart. `end_of(group)` is read on the device.
 
     The host cannot count the `tiles`, so it launches `slots` clusters. A tile's rows from `end` on
     belong to later groups, and must not be stored.
@@ -92,7 +92,7 @@ class GroupedWorkTile(WorkTile):
         super().__init__(grid, rank)
 
     def _rows(self) -> Expr:
-        """Rows of clusters in the current group, which may be empty."""
+        """Count the rows of clusters in the current group, which may be empty."""
         span = self.grid.tile_m * self.grid.cluster_m
         return T.truncdiv(self.end - self.start + span - 1, span)
 

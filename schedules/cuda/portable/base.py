@@ -5,3 +5,4 @@ from tuner.schedules.template import C, GeneratedTemplate
 
 class PortableTemplate(GeneratedTemplate[C]):
     family, targets, needs = "cuda", ("cuda",), ("mma",)
+    needs_alignment = False

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from tvm.ir import Expr
 from tvm.script import tirx as T
@@ -11,17 +10,11 @@ from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.tir import expressions
 from tuner.ops.tir.expressions import as_float
 
-PTX_TYPES = {
-    "fp16": "f16",
-    "bf16": "bf16",
-    "fp32": "tf32",
-    "fp8": "e4m3",
-    "int8": "s8",
-    "fp4": "s8",
-}
+PTX_TYPES = {"fp16": "f16", "bf16": "bf16", "fp32": "tf32", "fp8": "e4m3"}
+PTX_TYPES |= {"int8": "s8", "fp4": "s8"}  # fp4 is dequantised to int8 first
 
 
-def to_float(bits: Any, dtype: str) -> Any:
+def to_float(bits: Expr, dtype: str) -> Expr:
     """The fp32 value of the float in the low bits of a uint32."""
     if dtype == "fp32":
         return T.reinterpret("float32", bits)
@@ -29,7 +22,7 @@ def to_float(bits: Any, dtype: str) -> Any:
 
 
 @T.inline
-def round_pair(packed: Any, low: Any, high: Any, dtype: str) -> None:
+def round_pair(packed: Expr, low: Expr, high: Expr, dtype: str) -> None:
     """Round the fp32 values in two uint32 into the halves of a third."""
     T.ptx[f"cvt.rn.{PTX_TYPES[dtype]}x2.f32"](packed, to_float(high, "fp32"), to_float(low, "fp32"))
 
@@ -43,7 +36,7 @@ def in_registers(values: Sequence[Expr], dtype: str) -> list[Expr]:
 
 
 def opaque(bits: Expr) -> Expr:
-    """The same 32 bits, which the compiler no longer knows to be the same."""
+    """Copy 32 bits through a `mov`, which hides their origin from the compiler."""
     word = T.alloc_local((1,), bits.ty.dtype)
     T.evaluate(T.ptx.mov.b32(word[0], bits))
     return word[0]
@@ -60,7 +53,7 @@ def exp(value: Expr) -> Expr:
 
 
 def _sigmoid(value: Expr) -> Expr:
-    """It is within two units in the last place, and has none of an exact division's branches."""
+    """Approximate sigmoid to two ulps, without the branches of an exact division."""
     power, result = exp2(value * T.float32(-math.log2(math.e))), T.alloc_local((1,), "float32")
     T.evaluate(T.ptx.rcp.approx.ftz.f32(result[0], power + T.float32(1)))
     return result[0]

@@ -7,13 +7,13 @@ from tvm.script import tirx as T
 
 
 class BarrierId(IntEnum):
-    """The first of each use's named barriers. A block has 16, and `cta_sync` takes number 0."""
+    """The first id of each use's named barriers. A block has 16, and `cta_sync` takes id 0."""
 
-    MAINLOOP_DONE = 1  # one: no warp is still reading a stage
-    DEQUANTIZED = 2  # one: a stage has been rewritten
+    MAINLOOP_DONE = 1  # one id: no warp is still reading a stage
+    DEQUANTIZED = 2  # one id: a stage has been dequantised
     ORDERED = 3  # one for each of up to three warpgroups
-    EPILOGUE = 6  # one for each of two
-    PADDING_CLEARED = 8  # one for each of up to three
+    EPILOGUE = 6  # one for each of two warpgroups
+    PADDING_CLEARED = 8  # one for each of up to three warpgroups
 
 
 def sync(first: BarrierId, threads: int, offset: Expr = 0) -> None:

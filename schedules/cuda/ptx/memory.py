@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import tvm_ffi
 from tvm.ir import Expr
@@ -17,31 +16,31 @@ from tuner.schedules.cuda.ptx.arithmetic import round_pair
 class View:
     """A contiguous matrix in another argument's memory."""
 
-    data: Any
-    shape: tuple[Any, Any]
-    dtype: Any
+    data: Expr
+    shape: tuple[Expr | None, Expr]
+    dtype: tvm_ffi.dtype
     strides = None
 
     @classmethod
     def of_words(cls, scratch: Buffer, skipped: Expr, width: Expr) -> "View":
-        """Rows of 32-bit words in a kernel's scratch, after so many words."""
+        """View a kernel's scratch as rows of 32-bit words, after the `skipped` words."""
         start = T.reinterpret("int64", scratch.data) + 4 * T.cast(skipped, "int64")
         return cls(T.reinterpret("handle", start), (None, width), tvm_ffi.dtype("float32"))
 
 
-def strides_of(matrix: Any) -> Any:
+def strides_of(matrix: Buffer | View) -> Sequence[Expr]:
     return matrix.strides or (matrix.shape[1], 1)
 
 
-def address(matrix: Any, row: Any, column: Any) -> Any:
-    """Of an element, which may lie beyond 2^31 others."""
+def address(matrix: Buffer | View, row: Expr, column: Expr) -> Expr:
+    """The address of an element, computed in 64 bits since its offset may exceed 2^31."""
     row_stride, column_stride = strides_of(matrix)
     offset = T.cast(row, "int64") * row_stride + T.cast(column, "int64") * column_stride
     start = T.reinterpret("int64", matrix.data)
     return T.reinterpret("handle", start + offset * (matrix.dtype.bits // 8))
 
 
-def evict_first() -> Any:
+def evict_first() -> Expr:
     """An L2 policy for data that is read once."""
     policy = T.alloc_local((1,), "uint64")
     T.evaluate(T.ptx["createpolicy.fractional.L2::evict_first.b64"](policy[0]))
@@ -66,7 +65,7 @@ def fence_async_proxy() -> None:
 
 
 def _access(count: int, dtype: str) -> tuple[str, int]:
-    """The type in the name of an instruction that moves so many values, and its registers."""
+    """The type suffix of an instruction that moves so many values, and its register count."""
     bits = count * DTYPES[dtype].bits
     return (f"v{bits // 32}.b32", bits // 32) if bits > 32 else (f"b{bits}", 1)
 

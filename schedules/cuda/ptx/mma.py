@@ -20,5 +20,5 @@ def multiply(
 
 
 def position(index: Expr, lane: Expr) -> tuple[Expr, Expr]:
-    """The row, among a warp's 16, and the column of a lane's accumulator. wgmma's are the same."""
+    """The row (of a warp's 16) and the column of a lane's accumulator, in mma and wgmma alike."""
     return lane // 4 + index // 2 % 2 * 8, index // 4 * 8 + lane % 4 * 2 + index % 2

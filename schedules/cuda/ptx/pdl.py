@@ -10,13 +10,13 @@ from tvm.script import tirx as T
 
 @T.inline
 def wait() -> None:
-    """Every thread calls this."""
+    """Wait for the previous kernel to finish. Every thread must call this."""
     T.ptx.griddepcontrol.wait()
 
 
 @T.inline
 def launch_dependents() -> None:
-    """One thread of each block is enough. It belongs after the block's last load has started.
+    """Let the next kernel start. One thread of a block calls this, after its last load is issued.
 
     The next kernel's prefetches then fill the gap in which memory would idle. Any earlier, they
     only compete with this kernel's own loads.
@@ -26,7 +26,7 @@ def launch_dependents() -> None:
 
 @T.inline
 def wait_and_launch_dependents(early_start: bool) -> None:
-    """Both at once, for a kernel whose successor prefetches nothing."""
+    """With `early_start`, do both at once. This suits a successor that prefetches nothing."""
     if early_start:
         wait()
         launch_dependents()

@@ -7,6 +7,7 @@ from tvm.script import tirx as T
 from tvm.tirx import Buffer
 
 ALL_LANES = 2**32 - 1
+Combine = Callable[[Expr, Expr], Expr]
 
 
 def _shuffle(mode: str, into: Expr, value: Expr, lane: Expr, clamp: int) -> None:
@@ -34,8 +35,8 @@ def ballot(into: Expr, condition: Expr) -> None:
 
 
 @T.inline
-def warp_reduce(totals: Buffer, lanes: int, combine: Callable[[Expr, Expr], Expr]) -> None:
-    """Give each run of `lanes` lanes the combination of its values, with the same bits in each."""
+def warp_reduce(totals: Buffer, lanes: int, combine: Combine) -> None:
+    """All-reduce `totals` within each group of `lanes` lanes. Every lane gets the same bits."""
     other = T.alloc_local((1,), totals.dtype)
     for step in T.unroll(lanes.bit_length() - 1):
         for i in T.unroll(totals.shape[0]):

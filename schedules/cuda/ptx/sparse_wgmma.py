@@ -1,17 +1,18 @@
 """wgmma with a 2:4 first operand, which TVM's table of instructions lacks."""
 
 from dataclasses import replace
-from typing import Any
 
 from tvm.backend.cuda.ptx import TABLE, PTXNamespace, register_table
 from tvm.backend.cuda.ptx.table import InstructionEntry, ModifierSlot, OperandSlot
+from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer
 
 from tuner.schedules.cuda.ptx import wgmma
 
 
 def _sparse(family: str, source: str) -> InstructionEntry:
-    """The dense form with twice the K, and the positions and their selector after b."""
+    """Derive the sparse form: twice the K, and the 2:4 metadata and its selector after b."""
     dense = TABLE[f"wgmma_{family}_{source}"]
     action, sync, aligned, shape, *types = dense.slots
     k = 32 if family.endswith("16") else 64
@@ -37,11 +38,18 @@ _PTX = PTXNamespace(_ENTRIES)
 
 
 def multiply(
-    acc: Any, mma_tile: int, a: list[Any], b: Any, metadata: Any, half: int, ptx_type: str, add: Any
+    acc: Buffer,
+    mma_tile: int,
+    a: list[Expr],
+    b: Expr,
+    metadata: Expr,
+    half: int,
+    ptx_type: str,
+    add: Expr,
 ) -> None:
-    """As `wgmma.multiply`, for 64 bytes of each row of b. `a` is a descriptor or four registers.
+    """Issue a sparse wgmma over 64 bytes of each row of b. `a` is a descriptor or four registers.
 
-    A 16-bit type's word of positions serves two instructions, and `half` says which this is.
+    A 16-bit type's word of metadata serves two instructions, and `half` says which this is.
     """
     _, k, acc_type, flags = wgmma.FORMS[ptx_type]
     count = int(acc.shape[1])

@@ -28,7 +28,7 @@ class Multicast:
 
 
 def new_descriptor() -> Expr:
-    """On the host: room for a descriptor, which `encode` fills."""
+    """On the host: allocate a descriptor, which `encode` fills."""
     return T.Bind(T.tvm_stack_alloca("tensormap", 1), T.handle("tensormap").ty)
 
 
@@ -89,7 +89,7 @@ def load(
 def load_bytes(
     to: Expr, source: Expr, nbytes: Expr, barrier: Expr, mask: Expr | None, policy: Expr | None
 ) -> None:
-    """As `load`, for bytes that lie together."""
+    """Load contiguous bytes, with the same `mask` and `policy` as `load`."""
     name, extras = _load("cp.async.bulk", mask, policy)
     T.evaluate(T.ptx[name](to, source, T.cast(nbytes, "uint32"), barrier, *extras))
 

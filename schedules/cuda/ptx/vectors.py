@@ -1,8 +1,8 @@
-"""Sixteen bytes of floats, between memory and a thread's fp32 registers."""
+"""Vector loads and stores of 16 bytes, and their conversion to and from fp32 registers."""
 
-from typing import Any
-
+from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer
 
 from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.cuda.ptx import arithmetic
@@ -13,7 +13,7 @@ def lanes(dtype: str) -> int:
 
 
 @T.inline
-def load(words: Any, at: Any, source: Any, inside: Any) -> None:
+def load(words: Buffer, at: Expr, source: Expr, inside: Expr) -> None:
     """Start filling `words[at]`; with zeros, unless the vector is `inside` its tensor."""
     for i in T.unroll(4):
         words[at, i] = T.uint32(0)
@@ -21,14 +21,14 @@ def load(words: Any, at: Any, source: Any, inside: Any) -> None:
     T.ptx["ld.global.v4.b32"](*four, source, pred=inside, preserve_dst=True)
 
 
-def value(words: Any, at: Any, lane: Any, dtype: str) -> Any:
+def value(words: Buffer, at: Expr, lane: Expr, dtype: str) -> Expr:
     per_word = lanes(dtype) // 4
     bits = words[at, lane // per_word] >> T.cast(lane % per_word * 16, "uint32")
     return arithmetic.to_float(bits, dtype)
 
 
 @T.inline
-def pack(words: Any, at: Any, values: Any, dtype: str) -> None:
+def pack(words: Buffer, at: Expr, values: Buffer, dtype: str) -> None:
     """Round a vector's values into `words[at]`."""
     for i in T.unroll(4):
         if dtype == "fp32":
@@ -39,5 +39,5 @@ def pack(words: Any, at: Any, values: Any, dtype: str) -> None:
 
 
 @T.inline
-def store(to: Any, words: Any, at: Any) -> None:
+def store(to: Expr, words: Buffer, at: Expr) -> None:
     T.ptx["st.global.v4.b32"](to, *[words[at, i] for i in range(4)])

@@ -1,7 +1,5 @@
 """The knobs of the CPU GEMM for every type."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tuner.schedules.device import Device, vector_lanes
@@ -9,7 +7,7 @@ from tuner.schedules.knobs import Config, knob
 
 
 @dataclass(frozen=True)
-class CpuGemmConfig(Config):
+class GemmConfig(Config):
     """Vectors run along one side of y. That side's operand is transposed while it is packed."""
 
     vector_axis: str = knob("m", "n")
@@ -20,7 +18,7 @@ class CpuGemmConfig(Config):
     tile_k: int = knob(32, 128, 256, 512)
 
     def block(self, device: Device) -> tuple[int, int]:
-        """A task's block of y: its extent across the vectors, and along them."""
+        """The size of a task's block of y: across the vectors, and along them."""
         return self.rows * self.row_tiles, self.vectors * vector_lanes(device) * self.vector_tiles
 
     def tile(self, device: Device) -> tuple[int, int]:
@@ -29,6 +27,6 @@ class CpuGemmConfig(Config):
         return (across, along) if self.vector_axis == "n" else (along, across)
 
     def working_bytes(self, device: Device) -> int:
-        """Both packed operands and the sums."""
+        """Count both packed operands and the accumulators."""
         across, along = self.block(device)
         return 4 * ((across + along) * self.tile_k + across * along)

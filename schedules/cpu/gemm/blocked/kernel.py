@@ -6,13 +6,13 @@ from tuner.ops import Workload, get_operator
 from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import spec_of
 from tuner.schedules.common import edges
-from tuner.schedules.cpu.gemm.blocked.config import CpuGemmConfig
+from tuner.schedules.cpu.gemm.blocked.config import GemmConfig
 from tuner.schedules.cpu.simd import packing
 from tuner.schedules.device import Device, vector_lanes
 
 
-def trace(config: CpuGemmConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
-    """Each task packs fp32 blocks of x and w, zero-padded, and sums one block of y from them."""
+def trace(config: GemmConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+    """Each task packs zero-padded fp32 blocks of x and w, and computes one block of y."""
     sch = s_tir.Schedule(get_operator(workload.op).declare(workload))
     product, epilogue = sch.get_sblock("product"), sch.get_sblock("epilogue")
     lanes = vector_lanes(device)
@@ -30,9 +30,8 @@ def trace(config: CpuGemmConfig, workload: Workload, device: Device) -> tirx.Pri
     i, j, r = sch.get_loops(product)
     across, along = (i, j) if along_n else (j, i)
     across_task, row_tile, row = sch.split(across, [None, config.row_tiles, config.rows])
-    along_task, vector_tile, vector, lane = sch.split(
-        along, [None, config.vector_tiles, config.vectors, lanes]
-    )
+    factors = [None, config.vector_tiles, config.vectors, lanes]
+    along_task, vector_tile, vector, lane = sch.split(along, factors)
     r_block, r_step = sch.split(r, [None, config.tile_k])
     sch.reorder(along_task, across_task, r_block, vector_tile, row_tile, r_step, row, vector, lane)
     sch.compute_at(pack_rows, r_block, preserve_unit_loops=True)

@@ -9,13 +9,13 @@ from tvm import s_tir, tirx
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.common import edges
-from tuner.schedules.cpu.gemm.gemv.config import CpuGemvConfig
+from tuner.schedules.cpu.gemm.gemv.config import GemvConfig
 from tuner.schedules.cpu.simd import prefetch
 from tuner.schedules.device import Device, vector_lanes
 
 
 def _repeating_last_rows(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Rows of zeros would be made a value at a time, and no result depends on them."""
+    """Pad with the last row. Zeros would be made a value at a time, and no result needs them."""
     x, w, *_ = func.params
 
     def clamped(load: tvm.ir.TensorLoad) -> Any:
@@ -34,8 +34,8 @@ def _repeating_last_rows(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, unchecked)))
 
 
-def trace(config: CpuGemvConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
-    """Each lane keeps its own sum along K, and those are added up last."""
+def trace(config: GemvConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+    """Each lane accumulates its own part of K, and the lanes are added up last."""
     sch = s_tir.Schedule(get_operator(workload.op).declare(workload))
     product, epilogue = sch.get_sblock("product"), sch.get_sblock("epilogue")
     lanes = vector_lanes(device)
@@ -43,7 +43,7 @@ def trace(config: CpuGemvConfig, workload: Workload, device: Device) -> tirx.Pri
     sch.pad_einsum(product, [config.tile_m, config.tile_n, span])
     sch.compute_inline(sch.get_sblock("dequantize_x"))
     sch.compute_inline(sch.get_sblock("dequantize_w"))
-    if config.tile_m * config.tile_n > 1:  # the sums are padded too
+    if config.tile_m * config.tile_n > 1:  # the accumulators are padded too
         sch.compute_inline(sch.get_consumers(product)[0])
 
     i, j, r = sch.get_loops(product)
@@ -55,9 +55,9 @@ def trace(config: CpuGemvConfig, workload: Workload, device: Device) -> tirx.Pri
     task, i_tile, step, i, j, column = sch.get_loops(partial)
     sch.reverse_compute_at(product, i_tile, preserve_unit_loops=True)
     sch.reverse_compute_at(epilogue, i_tile, preserve_unit_loops=True)
-    for widened in map(sch.get_sblock, ("x32_pad", "w32_pad")):
-        sch.compute_at(widened, step, preserve_unit_loops=True)
-        row, own = sch.get_loops(widened)[-2:]
+    for dequantized in map(sch.get_sblock, ("x32_pad", "w32_pad")):
+        sch.compute_at(dequantized, step, preserve_unit_loops=True)
+        row, own = sch.get_loops(dequantized)[-2:]
         vector, lane = sch.split(own, [None, lanes])
         sch.unroll(row)
         sch.unroll(vector)

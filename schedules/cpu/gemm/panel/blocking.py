@@ -1,6 +1,4 @@
-"""How a GEMM falls into tasks and register tiles. Sizes may be numbers or TIR."""
-
-from __future__ import annotations
+"""How a GEMM is cut into tasks and register tiles. Sizes may be numbers or TIR."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """The knobs of the CPU's panel GEMM."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tuner.schedules.cpu.gemm.panel.blocking import Blocking, Side

@@ -1,10 +1,9 @@
 """A dense GEMM in TensorIR, tile by tile, on 32-bit words: an fp32, two bf16 or four int8.
 
-One operand is read where it lies. The other is turned into panels, unless it comes prepacked.
+One operand is read in place. The other is turned into panels, unless it comes prepacked.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,8 +14,9 @@ from tvm.script import tirx as T
 from tuner.ops.gemm.declaration import later_parameters, rows_of_w
 from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import GemmSpec
+from tuner.ops.tir.blocks import block_buffer, grid_block, opaque_block
 from tuner.ops.tir.epilogue import store_results
-from tuner.ops.tir.expressions import parameter
+from tuner.ops.tir.parameters import parameter, prim_func, size_vars
 from tuner.ops.weights.ggml.formats import PANEL
 from tuner.ops.weights.prepacked.format import per_word
 from tuner.schedules.cpu.gemm.panel.blocking import Blocking
@@ -28,35 +28,24 @@ _PANEL_AHEAD, _ROW_AHEAD, _STREAM_AHEAD = 16, 32, 512
 
 @dataclass(frozen=True)
 class Machine:
-    """What a CPU supplies."""
+    """The instructions that a CPU supplies."""
 
-    # A sum, plus the products of a broadcast word and a panel's. It reads int8 of the first as
-    # unsigned, so they come with 128 added.
+    # An accumulator plus the products of a broadcast word and a panel's. It reads the first's int8
+    # as unsigned, so they come with 128 added.
     multiply_add: Callable[[Any, Any, Any], Any]
     prefetch: Callable[[Any, int], None] | None  # of an element, into a level of the cache
 
 
-@contextmanager
-def _each(name: str, *extents: Any) -> Iterator[Any]:
-    """A block in a nest of loops. It gives their one position, or all of them."""
-    with T.grid(*(T.cast(extent, "int64") for extent in extents)) as loops, T.sblock(name):
-        yield T.axis.remap("S" * len(extents), loops if len(extents) > 1 else [loops])
-
-
 def _nest(name: str, extents: tuple[Any, ...], write: Callable[..., Any]) -> None:
     """A block that stores what `write` returns: a buffer, a value and a place."""
-    with _each(name, *extents) as place:
+    with grid_block(name, *extents) as place:
         T.buffer_store(*write(*place))
 
 
-def _buffer(dtype: str, *shape: int) -> Any:
-    return T.sblock_alloc_buffer([T.int64(size) for size in shape], dtype)
-
-
 def _opaque(*values: Any) -> list[Any]:
-    """Through memory, or TVM would write them out in every index, and take seconds over it."""
-    kept = _buffer("int64", len(values))
-    with _each("keep", 1):
+    """Pass values through memory, or TVM would inline them in every index, which takes seconds."""
+    kept = block_buffer("int64", len(values))
+    with grid_block("keep", 1):
         for at, value in enumerate(values):
             T.buffer_store(kept, value, [at])
     return [T.Bind(kept[at]) for at in range(len(values))]
@@ -64,9 +53,7 @@ def _opaque(*values: Any) -> list[Any]:
 
 def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFunc:
     """K must be whole words. Rows past an operand's end repeat its last."""
-    m, k, stored_panels, stored_words = (
-        tirx.Var(v, "int64") for v in ("m", "k", "panels", "words")
-    )
+    m, k, stored_panels, stored_words = size_vars("m", "k", "panels", "words")
     n = rows_of_w(spec, "int64")
     across, along, lanes, tile_k = blocking.across, blocking.along, blocking.lanes, blocking.tile_k
     across_size, along_size = (m, n) if blocking.along_n else (n, m)
@@ -76,9 +63,8 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
     flip = T.int32(-0x7F7F7F80 * (wide == "int32"))
 
     def as_words(operand: Any) -> Any:
-        shape = (
-            (*operand.shape[:2], PANEL) if len(operand.shape) == 3 else (operand.shape[0], words)
-        )
+        is_packed = len(operand.shape) == 3
+        shape = (*operand.shape[:2], PANEL) if is_packed else (operand.shape[0], words)
         return T.decl_buffer(shape, "int32", operand.data, align=1)
 
     def prefetch(level: int, places: Iterable[Any]) -> None:
@@ -87,32 +73,25 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
                 machine.prefetch(place, level)
 
     def pack(source: Any, first: Any, tiles: Any, start: Any, depth: Any) -> Any:
-        """A square at a time, with zeros beyond K."""
-        panels = _buffer("int32", along.most_tiles, tile_k, along.tile)
-        with _each("pack", tiles, vectors, T.ceildiv(depth, lanes)) as (column, vector, at):
-            square = _buffer("int32", lanes, lanes)
+        """Transpose rows into panels a square at a time, with zeros beyond K."""
+        panels = block_buffer("int32", along.most_tiles, tile_k, along.tile)
+        with grid_block("pack", tiles, vectors, T.ceildiv(depth, lanes)) as (column, vector, at):
+            square = block_buffer("int32", lanes, lanes)
 
             def word(lane: Any, r: Any) -> Any:
-                return source[
-                    T.min(first + column * along.tile + vector * lanes + lane, along_size - 1),
-                    start + r,
-                ]
+                row = first + column * along.tile + vector * lanes + lane
+                return source[T.min(row, along_size - 1), start + r]
 
             def gathered(lane: Any, r: Any) -> Any:
                 inside = start + at * lanes + r < words
                 return square, T.if_then_else(inside, word(lane, at * lanes + r), 0), [lane, r]
 
+            def transposed(r: Any, lane: Any) -> Any:
+                return panels, square[lane, r], [column, at * lanes + r, vector * lanes + lane]
+
             prefetch(2, (word(lane, at * lanes + 64) for lane in range(lanes)))
             _nest("gather", (lanes, lanes), gathered)
-            _nest(
-                "transpose",
-                (lanes, lanes),
-                lambda r, lane: (
-                    panels,
-                    square[lane, r],
-                    [column, at * lanes + r, vector * lanes + lane],
-                ),
-            )
+            _nest("transpose", (lanes, lanes), transposed)
         return panels
 
     def task(index: Any, x: Any, w: Any, given: dict[str, Any]) -> None:
@@ -121,9 +100,9 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
             *across.share(across_size, index % across.tasks(across_size)),
             *along.share(along_size, index // across.tasks(across_size)),
         )
-        (turn,) = _opaque(T.ceildiv(along.tile, row_tiles))  # lines that a row of tiles fetches
-        acc = _buffer(wide, across.most_tiles, along.most_tiles, across.tile, vectors, lanes)
-        excess = _buffer(wide, 1, along.most_tiles, 1, vectors, lanes)  # what `flip` has added
+        (fetches,) = _opaque(T.ceildiv(along.tile, row_tiles))  # lines that a row of tiles fetches
+        acc = block_buffer(wide, across.most_tiles, along.most_tiles, across.tile, vectors, lanes)
+        excess = block_buffer(wide, 1, along.most_tiles, 1, vectors, lanes)  # what `flip` has added
 
         def prepacked(vector: Any, r: Any, lane: Any) -> Any:
             at = first // lanes + vector
@@ -138,10 +117,10 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
         def multiply(
             name: str, into: Any, places: tuple[Any, Any], word: Callable[[Any, Any], Any]
         ) -> None:
-            """Add this block of K to a row of tiles, which comes from one place and goes to one."""
-            with _each(name, vector_tiles) as column:
+            """Add this block of K to a row of tiles, loaded from one place and saved to another."""
+            with grid_block(name, vector_tiles) as column:
                 shape = into.shape[2:]
-                tile = _buffer(wide, *map(int, shape))
+                tile = block_buffer(wide, *map(int, shape))
 
                 def loaded(*at: Any) -> Any:
                     kept = into[(places[0], column, *at)]
@@ -150,7 +129,7 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
                 def steps(part: str, first_word: Any, count: Any) -> None:
                     with T.serial(count) as step:
                         fetch_panel(column, first_word + step)
-                        with _each(f"{name}_{part}", *shape) as (row, vector, lane):
+                        with grid_block(f"{name}_{part}", *shape) as (row, vector, lane):
                             r = first_word + T.axis.reduce(count, step, "int64")
                             total = tile[row, vector, lane]
                             with T.init():  # a line goes on from the last
@@ -160,18 +139,17 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
                             T.buffer_store(tile, total, [row, vector, lane])
 
                 _nest(f"{name}_load", shape, loaded)
-                with _each(f"{name}_line", depth // _LINE) as line:
+                with grid_block(f"{name}_line", depth // _LINE) as line:
                     if into is acc and machine.prefetch and not is_stream:
                         fetch_rows_and_next_block(column, line * _LINE)
                     steps("product", line * _LINE, T.int64(_LINE))
-                with _each(f"{name}_end", 1):  # a reduction must be its scope's only writer
+                with grid_block(f"{name}_end", 1):  # a reduction must be its scope's only writer
                     steps("rest", depth // _LINE * _LINE, depth % _LINE)
                 _nest(f"{name}_save", shape, lambda *at: (into, tile[at], [places[1], column, *at]))
 
         def broadcast(row: Any, r: Any) -> Any:
-            return plain[
-                T.min(first_row + row_tile * across.tile + row, across_size - 1), start + r
-            ]
+            own = first_row + row_tile * across.tile + row
+            return plain[T.min(own, across_size - 1), start + r]
 
         def fetch_panel(column: Any, r: Any) -> None:
             ahead = _STREAM_AHEAD // vectors if is_stream else _PANEL_AHEAD
@@ -184,15 +162,15 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
             # After the last block comes the next task's first.
             later = first + (column + T.Select(is_last, vector_tiles, T.int64(0))) * along.tile
             ahead = T.Select(is_last, T.int64(0), start + tile_k) + r
-            with T.serial(T.min(turn, along.tile - row_tile * turn)) as at:
-                j = later + row_tile * turn + at
+            with T.serial(T.min(fetches, along.tile - row_tile * fetches)) as at:
+                j = later + row_tile * fetches + at
                 place = (j // PANEL, ahead + j % PANEL, 0) if spec.prepacked else (j, ahead)
                 prefetch(2, [source[place]])
 
         def finish(row_tiles: Any, place: Callable[[Any], tuple[Any, Any]]) -> None:
-            """Write some rows of tiles. `place` gives one's number in the task, and in `sums`."""
-            with _each("epilogue", row_tiles, across.tile, vector_tiles, vectors, lanes) as loops:
-                at, row, column, vector, lane = loops
+            """Write some rows of tiles. `place` gives one's number in the task, and in `acc`."""
+            extents = row_tiles, across.tile, vector_tiles, vectors, lanes
+            with grid_block("epilogue", *extents) as (at, row, column, vector, lane):
                 row_tile, kept_at = place(at)
                 i = first_row + row_tile * across.tile + row
                 j = first + (column * vectors + vector) * lanes + lane
@@ -203,7 +181,7 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
                     store_results(epilogue, given, y_row, y_column // epilogue.span, own)
 
         def accumulator(first: list[Any], at: int) -> Any:
-            """The one that lies so many of y's columns after the `first`."""
+            """Read the accumulator that lies `at` columns of y after the `first`."""
             place = [*first]
             place[4 if blocking.along_n else 2] += at
             total = acc[tuple(place)]
@@ -214,15 +192,15 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
 
         # TVM allocates a buffer around its uses, so without this each block would get new ones.
         for kept in (acc, excess)[: 1 + (wide == "int32")]:
-            with _each("outlast", 1) as zero:
+            with grid_block("outlast", 1) as zero:
                 T.buffer_store(kept, T.cast(0, wide), [zero] * 5)
-        with _each("block", T.ceildiv(words, tile_k)) as block:
+        with grid_block("block", T.ceildiv(words, tile_k)) as block:
             start = block * tile_k
             depth, is_last = T.min(words - start, tile_k), start + tile_k >= words
             panels = None if spec.prepacked else pack(source, first, vector_tiles, start, depth)
             if wide == "int32":
                 multiply("excess", excess, (0, 0), lambda *_: flip)
-            with _each("row_tile", row_tiles) as row_tile:
+            with grid_block("row_tile", row_tiles) as row_tile:
                 # Whole rows of y go out at once, through the first tiles' place, which is in cache.
                 to = T.Select(is_last, T.int64(0), row_tile) if blocking.along_n else row_tile
                 multiply("tile", acc, (row_tile, to), lambda row, r: broadcast(row, r) ^ flip)
@@ -232,26 +210,19 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
         if not blocking.along_n:
             finish(row_tiles, lambda at: (at, at))
 
-    def stages(x: Any, w: Any, given: dict[str, Any]) -> None:
-        x, w, tasks = as_words(x), as_words(w), across.tasks(across_size) * along.tasks(along_size)
-        with _each("task", tasks) as index:
-            T.reads()
-            T.writes(given["y"][0:m, 0 : given["y"].shape[1]])
-            task(index, x, w, given)
-
     w_shape: tuple[Any, ...] = (n, k)
     if spec.prepacked:
         w_shape = stored_panels, stored_words, PANEL * per_word(spec.x_dtype)
 
-    @T.prim_func(s_tir=True)
+    @prim_func
     def main() -> None:
-        T.func_attr({"tirx.noalias": True})
-        x = parameter("x", (m, k), spec.x_dtype)
-        w = parameter("w", w_shape, spec.w_dtype)
-        given = T.meta_var(later_parameters(spec, m, n))
-        with T.sblock("root"):
-            T.reads()
-            T.writes()
-            stages(x, w, given)
+        x, w = parameter("x", (m, k), spec.x_dtype), parameter("w", w_shape, spec.w_dtype)
+        given = later_parameters(spec, m, n)
+        with opaque_block("root"):
+            x, w = as_words(x), as_words(w)
+            with grid_block("task", across.tasks(across_size) * along.tasks(along_size)) as index:
+                T.reads()
+                T.writes(given["y"][0:m, 0 : given["y"].shape[1]])
+                task(index, x, w, given)
 
     return main

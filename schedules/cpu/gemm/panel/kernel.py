@@ -10,6 +10,7 @@ from tuner.ops import Workload
 from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import spec_of
 from tuner.schedules.common import edges
+from tuner.schedules.common.intrinsics import register_intrinsic
 from tuner.schedules.cpu.gemm.panel.config import PanelConfig
 from tuner.schedules.cpu.gemm.panel.declaration import Machine, declare
 from tuner.schedules.cpu.simd import polynomials, prefetch, words
@@ -24,55 +25,33 @@ def _prefetch(place: Any, level: int) -> None:
 
 @cache
 def _transposition(lanes: int) -> str:
-    """An intrinsic that turns a square over in registers: log2(lanes) rounds of interleaving."""
-    name, side = f"tuner_transpose_{lanes}", T.int64(lanes)
+    """An intrinsic that transposes a square in registers: log2(lanes) rounds of interleaving."""
+    side = T.int64(lanes)
 
-    def square(handle: Any) -> Any:
-        strides = tirx.Var("stride", "int64"), T.int64(1)
+    def square(is_code: bool) -> Any:
+        handle, strides = T.arg("square", T.handle()), (tirx.Var("stride", "int64"), T.int64(1))
         return T.match_buffer(handle, (side, side), "int32", strides=strides, offset_factor=1)
+
+    def transpose(source: Any, into: Any, i: Any, j: Any) -> None:
+        T.buffer_store(into, source[j, i], [i, j])
 
     def shuffle(source: Any, into: Any) -> None:
         half, whole = lanes // 2, T.Ramp(T.int64(0), T.int64(1), lanes)
         rows = [source[row, whole] for row in range(lanes)]
+        orders = [[first + at // 2 + at % 2 * lanes for at in range(lanes)] for first in (0, half)]
         for _ in range(lanes.bit_length() - 1):
-            orders = [
-                [first + at // 2 + at % 2 * lanes for at in range(lanes)] for first in (0, half)
-            ]
             pairs = zip(rows[:half], rows[half:], strict=True)
             rows = [T.Bind(T.Shuffle(list(pair), order)) for pair in pairs for order in orders]
         for at, row in enumerate(rows):
             T.buffer_store(into, row, [at, whole])
 
-    @T.prim_func(s_tir=True)
-    def meaning(source_: T.handle, into_: T.handle) -> None:
-        source = square(source_)
-        into = square(into_)
-        with T.sblock("root"):
-            T.reads(source[0:side, 0:side])
-            T.writes(into[0:side, 0:side])
-            for i, j in T.grid(side, side):
-                with T.sblock("transpose"):
-                    vi, vj = T.axis.remap("SS", [i, j])
-                    into[vi, vj] = source[vj, vi]
-
-    @T.prim_func(s_tir=True)
-    def code(source_: T.handle, into_: T.handle) -> None:
-        source = square(source_)
-        into = square(into_)
-        with T.sblock("root"):
-            T.reads(source[0:side, 0:side])
-            T.writes(into[0:side, 0:side])
-            shuffle(source, into)
-
-    s_tir.TensorIntrin.register(name, meaning, code)
-    return name
+    return register_intrinsic(f"tuner_transpose_{lanes}", [square] * 2, "SS", transpose, shuffle)
 
 
 def trace(config: PanelConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     spec, blocking = spec_of(workload), config.blocking(device)
     machine = Machine(words.MULTIPLY_ADD[spec.x_dtype], _prefetch if config.prefetch else None)
-    declared = declare(spec, blocking, machine)
-    sch = s_tir.Schedule(declared)
+    sch = s_tir.Schedule(declare(spec, blocking, machine))
     for tile in ("tile", "excess")[: 1 + (spec.acc_dtype == "int32")]:
         for stage in ("load", "product", "rest", "save"):
             row, vector, lane = sch.get_loops(sch.get_sblock(f"{tile}_{stage}"))[-3:]

@@ -1,8 +1,4 @@
-"""The space of the CPU GEMM that multiplies 32-bit words as they are, with no widening."""
-
-from __future__ import annotations
-
-from collections.abc import Mapping
+"""The space of the CPU GEMM that multiplies 32-bit words as they are, with no conversion."""
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.gemm.options import mnk, spec_of
@@ -12,16 +8,17 @@ from tuner.schedules.common.tiling import ceil_div, oversized, slowest
 from tuner.schedules.cpu.gemm.base import CpuGemmTemplate, memory_us
 from tuner.schedules.cpu.gemm.panel.config import PanelConfig
 from tuner.schedules.device import Device, has_vnni, vector_registers
+from tuner.schedules.template import Features
 
 
 def native_dtypes(device: Device) -> list[str]:
-    """Those that a CPU multiplies as they are."""
+    """List the types that a CPU multiplies without converting them."""
     native = {"fp32": True, "bf16": device.has("avx512_bf16"), "int8": has_vnni(device)}
     return [dtype for dtype, is_native in native.items() if is_native]
 
 
 def _sizes(config: PanelConfig, workload: Workload) -> tuple[int, int, int]:
-    """Across the vectors, along them, and in words of K."""
+    """Return the sizes across the vectors, along them, and of K in words."""
     m, n, k = mnk(workload)
     return *((m, n) if config.vector_axis == "n" else (n, m)), k // per_word(workload.dtype)
 
@@ -29,27 +26,23 @@ def _sizes(config: PanelConfig, workload: Workload) -> tuple[int, int, int]:
 class PanelGemm(CpuGemmTemplate[PanelConfig]):
     name = "cpu.panel_gemm"
     summary = "fp32, int8 by VNNI or bf16 by AVX-512: one operand in panels, the other in place"
-    config_type = PanelConfig
 
     def applies(self, workload: Workload, device: Device) -> bool:
-        return (
-            super().applies(workload, device)
-            and workload.dtype in native_dtypes(device)
-            and not spec_of(workload).sparse
-            and mnk(workload)[2] % per_word(workload.dtype) == 0
-        )
+        is_native = workload.dtype in native_dtypes(device) and not spec_of(workload).sparse
+        whole_words = mnk(workload)[2] % per_word(workload.dtype) == 0
+        return super().applies(workload, device) and is_native and whole_words
 
     def flaw(self, config: PanelConfig, workload: Workload, device: Device) -> str | None:
         if (config.rows + 1) * config.vectors + 1 > vector_registers(device):
-            return "the sums, a row of vectors and a broadcast word do not fit in registers"
+            return "the accumulators, a row of vectors and a broadcast word do not fit in registers"
         if spec_of(workload).prepacked and config.vector_axis == "m":
             return "w comes in panels"
         return splits_pairs(workload, config.rows) if config.vector_axis == "m" else None
 
     def waste(self, config: PanelConfig, workload: Workload, device: Device) -> str | None:
         across, along, words = _sizes(config, workload)
-        blocking, sums = config.blocking(device), config.rows * config.vectors
-        if 2 * sums < vector_registers(device) and across >= 8 and along >= 64:
+        blocking, acc_count = config.blocking(device), config.rows * config.vectors
+        if 2 * acc_count < vector_registers(device) and across >= 8 and along >= 64:
             return "a tile that leaves half of the registers idle loads more than it must"
         if blocking.along.tile * config.vector_tiles * config.tile_k * 4 > 1 << 20:
             return "the panels do not stay in a core's L2"
@@ -65,24 +58,22 @@ class PanelGemm(CpuGemmTemplate[PanelConfig]):
                 return f"a smaller {name} covers it all"
         return None
 
-    def features(
-        self, config: PanelConfig, workload: Workload, device: Device
-    ) -> Mapping[str, float]:
+    def features(self, config: PanelConfig, workload: Workload, device: Device) -> Features:
         (across, along, words), blocking = _sizes(config, workload), config.blocking(device)
         counts = blocking.across.tasks(across), blocking.along.tasks(along)
         row_tiles = blocking.across.tiles(across) / counts[0]
         width = blocking.along.tiles(along) / counts[1] * blocking.along.tile
         waves, depth = ceil_div(counts[0] * counts[1], device.units), min(config.tile_k, words)
-        sums, rows = config.rows * config.vectors, row_tiles * config.rows
+        acc_count, rows = config.rows * config.vectors, row_tiles * config.rows
         # Cycles for a step of K: two multiplies or two loads a cycle, four cycles from one multiply
         # to the next, and a vector from L2 in two.
-        step = max(sums, config.rows + config.vectors, 8, 4 * config.vectors) / 2 + 0.3
+        step = max(acc_count, config.rows + config.vectors, 8, 4 * config.vectors) / 2 + 0.3
         tiles = (row_tiles + (workload.dtype == "int8") / 2) * width / blocking.along.tile
-        multiply = tiles * (step * words + ceil_div(words, depth) * (3 * sums + 40))
+        multiply = tiles * (step * words + ceil_div(words, depth) * (3 * acc_count + 40))
         fetch = words * (width * (0.05 if spec_of(workload).prepacked else 0.6) + rows * 0.08)
         store = rows * width * (5 if config.vector_axis == "m" else 0.4)
-        keeps_sums = config.vector_axis == "m" or depth < words
-        working = 4 * width * (depth + rows * keeps_sums)
+        keeps_acc = config.vector_axis == "m" or depth < words
+        working = 4 * width * (depth + rows * keeps_acc)
         cycles = (multiply + fetch + store) * (1 + 0.03 * max(working / 2**19 - 1, 0))
         # Up to Zen 3 a prefetch fills L1, where rows a multiple of 4 KB apart evict each other.
         cycles *= 1 if config.prefetch == device.has("avx512f") else 1.05
@@ -91,7 +82,7 @@ class PanelGemm(CpuGemmTemplate[PanelConfig]):
             "waves": waves,
             "wave_fill": counts[0] * counts[1] / (waves * device.units),
             "tile_waste": 1 - across * along / (counts[0] * counts[1] * rows * width),
-            "register_sums": sums,
+            "register_sums": acc_count,
             "working_bytes": working,
             "pack_share": fetch / (multiply + fetch),
             "estimate_us": 2 + slowest(waves * cycles / 3500, traffic_us),

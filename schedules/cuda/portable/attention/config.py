@@ -1,7 +1,5 @@
 """The knobs of portable attention."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tuner.schedules.knobs import Config, knob
@@ -10,7 +8,7 @@ THREAD_ACCUMULATORS = 4  # of a thread, which share a load of the queries or of 
 
 
 @dataclass(frozen=True)
-class PortableAttentionConfig(Config):
+class AttentionConfig(Config):
     tile_rows: int = knob(4, 8, 16, 32, 64)
     tile_keys: int = knob(4, 16, 32, 64)
     blocks_per_sm: int = knob(1, 4)
@@ -20,8 +18,6 @@ class PortableAttentionConfig(Config):
         return min(max(self.tile_rows * self.tile_keys // THREAD_ACCUMULATORS, 64), 512)
 
     def shared_bytes(self, dim: int) -> int:
-        """Of q and the result, k and v, the scores and the weights, and each row's state."""
-        rows, keys = self.tile_rows, self.tile_keys
-        return (
-            4 * (2 * (dim + THREAD_ACCUMULATORS) * (rows + keys) + 2 * rows * keys + 6 * rows) + 256
-        )
+        """Count q and the output, k and v, the scores and the weights, and each row's state."""
+        rows, keys, width = self.tile_rows, self.tile_keys, dim + THREAD_ACCUMULATORS
+        return 4 * (2 * width * (rows + keys) + 2 * rows * keys + 6 * rows) + 256

@@ -6,18 +6,16 @@ from tvm import s_tir, tirx
 from tuner.ops import Workload, get_operator
 from tuner.ops.attention.declaration import declare
 from tuner.ops.attention.tiling import Tiling
-from tuner.schedules.cuda.portable.attention.config import PortableAttentionConfig
+from tuner.schedules.cuda.portable.attention.config import AttentionConfig
 from tuner.schedules.cuda.portable.threads import spread
 from tuner.schedules.device import Device
 
 
 def trace(
-    config: PortableAttentionConfig, workload: Workload, device: Device, tiling: Tiling
+    config: AttentionConfig, workload: Workload, device: Device, tiling: Tiling
 ) -> tirx.PrimFunc:
-    sch, threads = (
-        s_tir.Schedule(declare(get_operator(workload.op), workload, tiling)),
-        config.threads,
-    )
+    sch = s_tir.Schedule(declare(get_operator(workload.op), workload, tiling))
+    threads = config.threads
     sch.bind(sch.get_loops(sch.get_sblock("worker"))[0], "blockIdx.x")
     written = [
         "queries", "bounds", "clear_acc", "clear_total", "clear_largest", "load_k",
@@ -28,21 +26,21 @@ def trace(
         spread(sch, sch.fuse(*sch.get_loops(block)), threads)
     for name in ("largest", "total", "multiply", "pv"):
         block = sch.get_sblock(name)
-        *shared, row, turn = sch.get_loops(block)
+        *shared, row, r = sch.get_loops(block)
         if len(shared) == 2:
             shared[1], own = sch.split(shared[1], [None, tiling.tile_dim])
-            sch.reorder(row, turn, own)
+            sch.reorder(row, r, own)
             sch.unroll(own)
         element = sch.fuse(*shared, row)
         sch.set_scope(block, 0, "local")
         sch.reverse_compute_at(sch.get_sblock(f"{name}_store"), element)
         spread(sch, element, threads)
-        sch.decompose_reduction(block, turn)
+        sch.decompose_reduction(block, r)
     return _with_all_registers(sch.mod["main"])
 
 
 def _with_all_registers(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Or ptxas spills some to fit more blocks on an SM than shared memory has room for."""
+    """Set launch bounds, or ptxas spills to fit more blocks than shared memory has room for."""
 
     def bounded(loop: tirx.For) -> tirx.Stmt:
         if loop.thread_binding is None or loop.thread_binding.thread_tag != "blockIdx.x":

@@ -1,71 +1,46 @@
 """Attention on any GPU, for any type, head size and alignment: fp32 tiles in shared memory."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-
 from tuner.ops import Workload
 from tuner.ops.attention.tiling import Tiling
 from tuner.schedules.common.attention import ScheduledAttention
-from tuner.schedules.common.tiling import ceil_div, oversized
-from tuner.schedules.cuda.portable.attention.config import (
-    THREAD_ACCUMULATORS,
-    PortableAttentionConfig,
-)
+from tuner.schedules.common.tiling import ceil_div, half_padding
+from tuner.schedules.cuda.portable.attention.config import THREAD_ACCUMULATORS, AttentionConfig
 from tuner.schedules.cuda.portable.base import PortableTemplate
 from tuner.schedules.device import Device
+from tuner.schedules.template import Features
 
 
-class PortableAttention(
-    PortableTemplate[PortableAttentionConfig], ScheduledAttention[PortableAttentionConfig]
-):
+class PortableAttention(PortableTemplate[AttentionConfig], ScheduledAttention[AttentionConfig]):
     summary = "any type and head size: fp32 tiles in shared memory"
     last_resort = True
-    config_type = PortableAttentionConfig
 
-    def tiling(self, config: PortableAttentionConfig, device: Device) -> Tiling:
+    def tiling(self, config: AttentionConfig, device: Device) -> Tiling:
         workers = config.blocks_per_sm * device.units
-        return Tiling(
-            1,
-            config.tile_rows,
-            config.tile_keys,
-            THREAD_ACCUMULATORS,
-            workers,
-            self.full_row,
-            "shared.dyn",
-        )
+        tile = config.tile_rows, config.tile_keys, THREAD_ACCUMULATORS
+        return Tiling(1, *tile, workers, self.full_row, "shared.dyn")
 
-    def flaw(
-        self, config: PortableAttentionConfig, workload: Workload, device: Device
-    ) -> str | None:
+    def flaw(self, config: AttentionConfig, workload: Workload, device: Device) -> str | None:
         if config.shared_bytes(workload.shape["dim"]) > device.shared_bytes:
             return "the tiles do not fit in shared memory"
         return super().flaw(config, workload, device)
 
-    def waste(
-        self, config: PortableAttentionConfig, workload: Workload, device: Device
-    ) -> str | None:
+    def waste(self, config: AttentionConfig, workload: Workload, device: Device) -> str | None:
         _, heads, kv_heads, queries, _, _ = workload.shape.values()
-        if oversized(config.tile_rows, max(config.tile_rows // 2, 4), heads // kv_heads * queries):
+        if half_padding(config.tile_rows, heads // kv_heads * queries, 4):
             return "the tile is mostly padding"
         if config.blocks_per_sm > 1 and self.work(config, workload, device).tasks <= device.units:
             return "each task has an SM to itself already"
         return None
 
-    def features(
-        self, config: PortableAttentionConfig, workload: Workload, device: Device
-    ) -> Mapping[str, float]:
+    def features(self, config: AttentionConfig, workload: Workload, device: Device) -> Features:
         work, dim = self.work(config, workload, device), workload.shape["dim"]
         resident = min(device.shared_bytes // config.shared_bytes(dim), config.blocks_per_sm)
         per_sm = ceil_div(work.tasks, device.units)
         busy = 2 * dim * work.rows * work.keys / 24
         waits = 2000 + 2 * dim * work.keys / config.threads * 40
         cycles = work.steps * max(per_sm * busy, ceil_div(per_sm, resident) * (busy + waits))
-        return {
-            **self.counts(config, workload, device).features(),
-            "resident_blocks": resident,
-            "estimate_us": 4 + cycles / 1500,
-        }
+        counts = self.counts(config, workload, device)
+        return counts.features() | {"resident_blocks": resident, "estimate_us": 4 + cycles / 1500}
 
 
 TEMPLATES = [PortableAttention("online"), PortableAttention("full_row")]

@@ -1,21 +1,20 @@
 """Cosine top-k on any GPU, scheduled from the declaration. Each stage is a launch."""
 
-from tvm import s_tir, tirx
+from tvm import s_tir
+from tvm.tirx import PrimFunc
 
-from tuner.ops import Workload
+from tuner.ops import Workload, get_operator
 from tuner.ops.cosine_topk.declaration import declare
 from tuner.ops.cosine_topk.tiling import Tiling
-from tuner.schedules.cuda.portable.cosine_topk.config import PortableCosineConfig
-from tuner.schedules.cuda.portable.threads import spread
+from tuner.schedules.cuda.portable.cosine_topk.config import CosineConfig
+from tuner.schedules.cuda.portable.threads import spread, thread_each
 from tuner.schedules.device import Device
 
-_SIDE = 4  # of a thread's square of sums
+_SIDE = 4  # of a thread's square of accumulators
 
 
-def trace(
-    config: PortableCosineConfig, workload: Workload, device: Device, tiling: Tiling
-) -> tirx.PrimFunc:
-    sch = s_tir.Schedule(declare(workload.dtype, tiling))
+def trace(config: CosineConfig, workload: Workload, device: Device, tiling: Tiling) -> PrimFunc:
+    sch = s_tir.Schedule(declare(get_operator(workload.op), workload, tiling))
     threads = tiling.tile_queries * tiling.tile_vectors // _SIDE**2
     for side in ("queries", "vectors"):
         for step in ("largest", "squares", "factors"):
@@ -31,9 +30,7 @@ def trace(
     spread(sch, sch.fuse(*sch.get_loops(sch.get_sblock("select"))), threads)
     for stage in ("queries", "vectors", *["multiply"] * tiling.stores_scores, "search"):
         sch.bind(sch.fuse(*sch.get_loops(sch.get_sblock(stage))), "blockIdx.x")
-    block, thread = sch.split(sch.get_loops(sch.get_sblock("merge"))[0], [None, 32])
-    sch.bind(block, "blockIdx.x")
-    sch.bind(thread, "threadIdx.x")
+    thread_each(sch, sch.get_loops(sch.get_sblock("merge"))[0], 32)
     return sch.mod["main"]
 
 

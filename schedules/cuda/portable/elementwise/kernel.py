@@ -3,11 +3,11 @@
 from tvm import s_tir, tirx
 
 from tuner.ops import Workload, get_operator
-from tuner.schedules.cuda.portable.elementwise.config import PortableElementwiseConfig
+from tuner.schedules.cuda.portable.elementwise.config import ElementwiseConfig
 from tuner.schedules.device import Device
 
 
-def trace(config: PortableElementwiseConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+def trace(config: ElementwiseConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     sch = s_tir.Schedule(get_operator(workload.op).declare(workload))
     *rows, columns = sch.get_loops(sch.get_sblock("map"))
     block, step, thread = sch.split(columns, [None, config.values, config.threads])

@@ -1,7 +1,5 @@
 """The knobs of the portable GEMMs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tuner.schedules.knobs import Config, knob

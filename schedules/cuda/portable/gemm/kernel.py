@@ -1,9 +1,9 @@
 """The portable GEMMs, scheduled from the declaration."""
 
 import math
-from typing import Any
 
 from tvm import s_tir, tirx
+from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import DTYPES
@@ -22,7 +22,7 @@ ThreadAxes = tuple[tuple[str, int], ...]  # names and extents, outermost first
 
 
 def trace_wmma(config: WmmaConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
-    """Each warp multiplies 16x16 fragments; the sums leave through shared memory."""
+    """Each warp multiplies 16x16 fragments; the accumulators leave through shared memory."""
     dtype = DTYPES[workload.dtype]
     intrinsics = wmma.intrinsics(dtype.long_name)
     sch, product, loads = _pad(config, workload, dequantized=False)
@@ -39,7 +39,7 @@ def trace_wmma(config: WmmaConfig, workload: Workload, device: Device) -> tirx.P
     sch.bind(i_block, "blockIdx.x")
     sch.bind(warp, "threadIdx.y")
 
-    def by_fragment(copy: Any, intrinsic: str) -> Any:
+    def by_fragment(copy: SBlockRV, intrinsic: str) -> SBlockRV:
         rows, columns = sch.get_loops(copy)[-2:]
         row_part, row = sch.split(rows, [None, FRAGMENT])
         column_part, column = sch.split(columns, [None, FRAGMENT])
@@ -50,18 +50,16 @@ def trace_wmma(config: WmmaConfig, workload: Workload, device: Device) -> tirx.P
         sch.tensorize(fragment, intrinsic)
         return fragment
 
-    read_x, read_w = (
-        sch.cache_read(product, 0, wmma.X_SCOPE),
-        sch.cache_read(product, 1, wmma.W_SCOPE),
-    )
-    write_sums = sch.cache_write(product, 0, wmma.SUM_SCOPE)
-    sch.set_scope(write_sums, 0, wmma.SHARED)
+    read_x = sch.cache_read(product, 0, wmma.X_SCOPE)
+    read_w = sch.cache_read(product, 1, wmma.W_SCOPE)
+    write_acc = sch.cache_write(product, 0, wmma.ACC_SCOPE)
+    sch.set_scope(write_acc, 0, wmma.SHARED)
     epilogue = sch.get_sblock("epilogue")
     sch.compute_at(read_x, r_part)
     sch.compute_at(read_w, r_part)
     for load in loads:
         sch.compute_at(load, r_block)
-    sch.reverse_compute_at(write_sums, warp)
+    sch.reverse_compute_at(write_acc, warp)
     sch.reverse_compute_at(epilogue, i_block)
 
     for load in loads:
@@ -73,17 +71,17 @@ def trace_wmma(config: WmmaConfig, workload: Workload, device: Device) -> tirx.P
     zero = sch.decompose_reduction(product, r_block)
     for loop in (r_part, i_part, j_part, *sch.get_loops(zero)[-4:-2]):
         sch.unroll(loop)
-    by_fragment(read_x, intrinsics.load_x)
-    by_fragment(read_w, intrinsics.load_w)
-    store = by_fragment(write_sums, intrinsics.store)
+    by_fragment(read_x, intrinsics["load_x"])
+    by_fragment(read_w, intrinsics["load_w"])
+    store = by_fragment(write_acc, intrinsics["store"])
     sch.storage_align(store, 0, axis=0, factor=8, offset=ROW_PADDING // 4)
-    sch.tensorize(sch.get_loops(zero)[-2], intrinsics.zero)
-    sch.tensorize(i_in, intrinsics.multiply)
+    sch.tensorize(sch.get_loops(zero)[-2], intrinsics["zero"])
+    sch.tensorize(i_in, intrinsics["multiply"])
     return edges.split_edges(sch.mod["main"])
 
 
 def trace_simt(config: SimtConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
-    """Each thread sums a small tile in registers, one outer product for each step of K."""
+    """Each thread accumulates a small tile in registers, one outer product for each step of K."""
     sch, product, loads = _pad(config, workload, dequantized=True)
     threads_m, threads_n = config.tile_m // config.thread_m, config.tile_n // config.thread_n
 
@@ -115,10 +113,10 @@ def trace_simt(config: SimtConfig, workload: Workload, device: Device) -> tirx.P
 
 def _pad(
     config: BlockTile, workload: Workload, dequantized: bool
-) -> tuple[s_tir.Schedule, Any, list[Any]]:
-    """The product on whole tiles, and the two blocks that zero-pad x and w into shared memory.
+) -> tuple[s_tir.Schedule, SBlockRV, list[SBlockRV]]:
+    """Pad the product to whole tiles. Return it with the blocks that copy x and w to shared memory.
 
-    There they lie `widened` to 32 bits, or in their own type.
+    There they lie `dequantized` to 32 bits, or in their own type.
     """
     sch = s_tir.Schedule(get_operator(workload.op).declare(workload))
     product = sch.get_sblock("product")
@@ -136,12 +134,12 @@ def _pad(
     return sch, product, loads
 
 
-def _bind(sch: s_tir.Schedule, loops: list[Any], axes: ThreadAxes) -> None:
+def _bind(sch: s_tir.Schedule, loops: list[LoopRV], axes: ThreadAxes) -> None:
     for loop, (axis, _) in zip(loops, axes, strict=True):
         sch.bind(loop, axis)
 
 
-def _share_copy(sch: s_tir.Schedule, copy: Any, axes: ThreadAxes, widest: int) -> None:
+def _share_copy(sch: s_tir.Schedule, copy: SBlockRV, axes: ThreadAxes, widest: int) -> None:
     """Spread a tile's copy over the block's threads, in vectors of up to `widest` elements."""
     rows, columns = sch.get_loops(copy)[-2:]
     extents = [extent for _, extent in axes]

@@ -1,23 +1,16 @@
 """The portable GEMMs' spaces: tensor cores through wmma for 16-bit types, plain FMAs for others."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
 from typing import ClassVar, TypeVar
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import DTYPES, LOW_PRECISION
 from tuner.ops.gemm.options import mnk, spec_of
 from tuner.schedules.common.gemm import GemmTemplate, splits_pairs, tile_features
-from tuner.schedules.common.tiling import ceil_div, oversized, slowest
+from tuner.schedules.common.tiling import ceil_div, half_padding, slowest
 from tuner.schedules.cuda.portable.base import PortableTemplate
-from tuner.schedules.cuda.portable.gemm.config import (
-    FRAGMENT,
-    BlockTile,
-    SimtConfig,
-    WmmaConfig,
-)
+from tuner.schedules.cuda.portable.gemm.config import FRAGMENT, BlockTile, SimtConfig, WmmaConfig
 from tuner.schedules.device import Device
+from tuner.schedules.template import Features
 
 B = TypeVar("B", bound=BlockTile)
 
@@ -25,17 +18,16 @@ B = TypeVar("B", bound=BlockTile)
 class PortableGemm(PortableTemplate[B], GemmTemplate[B]):
     """What the two forms share: one block per tile, staged through shared memory, any shape."""
 
+    needs_alignment = True
     last_resort = True  # on sm_90 it is several times slower than wgmma, and slow to compile
     dtypes: ClassVar[tuple[str, ...]]
-    unpacks: ClassVar[bool] = False  # a sparse weight of any type, as it loads it
+    unpacks: ClassVar[bool] = False  # whether it takes a sparse weight, of any type
     multiply_adds: ClassVar[int]  # an SM's peak per cycle
     shared_reads: ClassVar[int]  # elements per cycle, broadcasts included
 
     def applies(self, workload: Workload, device: Device) -> bool:
-        sparse = spec_of(workload).sparse
-        return super().applies(workload, device) and (
-            self.unpacks if sparse else workload.dtype in self.dtypes
-        )
+        is_taken = self.unpacks if spec_of(workload).sparse else workload.dtype in self.dtypes
+        return super().applies(workload, device) and is_taken
 
     def flaw(self, config: B, workload: Workload, device: Device) -> str | None:
         m, n, _ = mnk(workload)
@@ -52,13 +44,13 @@ class PortableGemm(PortableTemplate[B], GemmTemplate[B]):
     def waste(self, config: B, workload: Workload, device: Device) -> str | None:
         tiles = (config.tile_m, config.tile_n, config.tile_k)
         for tile, size in zip(tiles, mnk(workload), strict=True):
-            if tile > FRAGMENT and oversized(tile, tile // 2, size):
+            if half_padding(tile, size, FRAGMENT):
                 return "half of the tile is padding"
         if (config.tile_m + config.tile_n) * config.tile_k > 128 * config.threads:
             return "each thread would hold over 128 elements in flight, and spill"
         return None
 
-    def features(self, config: B, workload: Workload, device: Device) -> Mapping[str, float]:
+    def features(self, config: B, workload: Workload, device: Device) -> Features:
         itemsize = DTYPES[workload.dtype].itemsize
         features = tile_features(workload, config.tile_m, config.tile_n, device.units)
         resident = min(device.shared_bytes // config.shared_bytes, 512 // config.threads)
@@ -81,9 +73,9 @@ class PortableGemm(PortableTemplate[B], GemmTemplate[B]):
 class WmmaGemm(PortableGemm[WmmaConfig]):
     name = "cuda.gemm_wmma"
     summary = "fp16 and bf16 on tensor cores, any shape"
-    config_type, kernel_function = WmmaConfig, "trace_wmma"
+    kernel_function = "trace_wmma"
     dtypes = ("fp16", "bf16")
-    # That pass would give the fp32 sums an operand's buffer, whose type wmma's store then refuses.
+    # That pass would give the accumulators an operand's buffer, whose type wmma's store refuses.
     pass_config: ClassVar = {"tirx.disable_storage_rewrite": True}
     multiply_adds = 800
     shared_reads = 64
@@ -91,8 +83,8 @@ class WmmaGemm(PortableGemm[WmmaConfig]):
 
 class SimtGemm(PortableGemm[SimtConfig]):
     name = "cuda.gemm_simt"
-    summary = "fp32, narrow and sparse operands in fp32 or int32, any shape"
-    config_type, kernel_function = SimtConfig, "trace_simt"
+    summary = "fp32, low-precision and sparse operands in fp32 or int32, any shape"
+    kernel_function = "trace_simt"
     dtypes = ("fp32", *LOW_PRECISION)
     unpacks = True
     multiply_adds = 100

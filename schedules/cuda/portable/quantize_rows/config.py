@@ -1,12 +1,10 @@
 """The knobs of portable row quantisation."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tuner.schedules.knobs import Config, knob
 
 
 @dataclass(frozen=True)
-class PortableQuantizeConfig(Config):
+class QuantizeConfig(Config):
     threads_per_row: int = knob(32, 64, 128, 256, 512, 1024)

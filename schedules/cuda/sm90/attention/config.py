@@ -1,8 +1,7 @@
 """The knobs of attention on Hopper, and what follows from them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 from tuner.ops import Workload
 from tuner.schedules.common.tiling import ceil_div
@@ -21,10 +20,10 @@ class Heads:
     """What a kernel knows of its workload's heads."""
 
     dim: int
-    group: int  # of q's, for each of k's
+    group: int  # query heads for each KV head
 
     @classmethod
-    def of(cls, workload: Workload) -> Heads:
+    def of(cls, workload: Workload) -> Self:
         shape = workload.shape
         return cls(shape["dim"], shape["heads"] // shape["kv_heads"])
 
@@ -34,7 +33,7 @@ class Heads:
 
     @property
     def packed(self) -> int:
-        """Heads in one tile, which holds a row for each of them and each of its queries."""
+        """Packed GQA: the heads that share a tile, which has a row for each head and query."""
         return next(count for count in range(min(self.group, 64), 0, -1) if self.group % count == 0)
 
     def tile_bytes(self, rows: int) -> int:
@@ -42,7 +41,7 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class HopperAttentionConfig(Config):
+class AttentionConfig(Config):
     consumers: int = knob(1, 2, 3)  # warpgroups, with 64 rows each
     tile_keys: int = knob(32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 256)
     stages: int = knob(3, 4, 5, 6, 8, 12)  # each holds a tile of k, or of v
@@ -50,7 +49,7 @@ class HopperAttentionConfig(Config):
     # This many heads go through their tiles together, longest first. More balance the SMs better,
     # and fewer keep their keys in L2.
     section: int = knob(1, 4, 16, 64)
-    take_turns: bool = knob(False, True)  # one consumer multiplies while another takes its softmax
+    take_turns: bool = knob(False, True)  # ping-pong: one multiplies during another's softmax
     evict_kv: bool = knob(False, True)  # k and v are the first to leave L2
     early_start: bool = knob(False, True)  # programmatic dependent launch
 
@@ -66,7 +65,7 @@ class HopperAttentionConfig(Config):
         return self.rows // heads.packed
 
     def registers(self, heads: Heads) -> int:
-        """For the result, a tile's scores, the last tile's weights, and the rest."""
+        """Estimate a thread's registers: the output, a tile's scores, the last tile's P, and 30."""
         return heads.strips * STRIP // 2 + self.tile_keys * 3 // 4 + 30
 
     def shared_bytes(self, heads: Heads, q_stages: int = 1) -> int:
@@ -74,5 +73,5 @@ class HopperAttentionConfig(Config):
         return heads.tile_bytes(rows) + _BARRIER_BYTES
 
     def q_stages(self, heads: Heads) -> int:
-        """With two, the next task's queries load while this one runs."""
+        """With two stages, the next task's queries load while this task runs."""
         return 1 + (self.shared_bytes(heads, 2) <= SHARED_BYTES)

@@ -1,9 +1,10 @@
-"""From a consumer's sums to the result: directly, or through the parts that splits leave."""
+"""Attention's epilogue: store the normalised output, or split-KV parts and their combination."""
 
 import operator
-from typing import Any
 
+from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer
 
 from tuner.schedules.cuda.ptx import arithmetic, pdl, shuffles, vectors
 from tuner.schedules.cuda.ptx.memory import View, address
@@ -11,33 +12,32 @@ from tuner.schedules.cuda.ptx.shuffles import warp_reduce
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 from tuner.schedules.cuda.sm90.attention.softmax import Softmax, rate_of
 
-_THREADS = 128  # in a block that merges
-_PARTS = 4  # that one thread merges, at most
+_THREADS = 128  # in a block of the combine kernel
+_PARTS = 4  # the most splits that one thread combines
 
 
 def _parts(io: Problem) -> tuple[View, View]:
-    """For each row of the result and each split: its sums; and its largest score and its total."""
-    count = io.batch * io.head_count * io.queries * io.config.splits
-    return View.of_words(io.scratch, 0, io.heads.dim), View.of_words(
-        io.scratch, count * io.heads.dim, 2
-    )
+    """View the scratch: each row's and split's accumulators, and then its maximum and total."""
+    count, dim = io.batch * io.head_count * io.queries * io.config.splits, io.heads.dim
+    return View.of_words(io.scratch, 0, dim), View.of_words(io.scratch, count * dim, 2)
 
 
-def _row_address(io: Problem, *place: Any) -> Any:
-    """Of a sequence, a head and a query, as an int64."""
+def _row_address(io: Problem, *place: Expr) -> Expr:
+    """The address, as an int64, of the output row of a sequence, a head and a query."""
     steps = zip(place, io.out.strides, strict=False)
     offset = sum(T.cast(index, "int64") * stride for index, stride in steps)
     return T.reinterpret("int64", io.out.data) + 2 * offset
 
 
-def _inverse(total: Any) -> Any:
+def _inverse(total: Expr) -> Expr:
     """A row that has seen no key is zero."""
     return T.Select(total == 0, T.float32(0), T.float32(1) / total)
 
 
 @T.inline
-def _write_row(io: Problem, softmax: Softmax, acc: Any, half: Any, row: Any, inside: Any) -> None:
+def _write_row(softmax: Softmax, acc: Buffer, half: Expr, row: Expr, inside: Expr) -> None:
     """Neighbouring lanes swap a pair, so that each store fills whole sectors of 32 bytes."""
+    io = T.meta_var(softmax.io)
     inverse: T.float32 = _inverse(softmax.totals[half])
     odd = T.meta_var(softmax.thread % 2 == 1)
     column: T.int32 = softmax.thread % 2 * 8 + softmax.thread % 4 // 2 * 4
@@ -57,8 +57,8 @@ def _write_row(io: Problem, softmax: Softmax, acc: Any, half: Any, row: Any, ins
 
 
 @T.inline
-def _write_part(io: Problem, task: Task, softmax: Softmax, acc: Any, half: Any, place: Any) -> None:
-    rows, states = T.meta_var(_parts(io))
+def _write_part(task: Task, softmax: Softmax, acc: Buffer, half: Expr, place: list[Expr]) -> None:
+    io, (rows, states) = T.meta_var((softmax.io, _parts(softmax.io)))
     row: T.int32 = (place[0] * io.head_count + place[1]) * io.queries + place[2]
     part: T.int32 = row * io.config.splits + task.split
     for at in T.unroll(io.heads.dim // 8):
@@ -70,24 +70,23 @@ def _write_part(io: Problem, task: Task, softmax: Softmax, acc: Any, half: Any, 
 
 
 @T.inline
-def write(io: Problem, task: Task, softmax: Softmax, acc: Any) -> None:
+def write(io: Problem, task: Task, softmax: Softmax, acc: Buffer) -> None:
     warp_reduce(softmax.totals, 4, operator.add)
     for half in T.unroll(2):
         member: T.int32 = softmax.row(half) // io.heads.packed
-        place = T.meta_var(
-            (task.batch, task.head + softmax.row(half) % io.heads.packed, task.query + member)
-        )
+        head = T.meta_var(task.head + softmax.row(half) % io.heads.packed)
+        place = T.meta_var([task.batch, head, task.query + member])
         inside = T.meta_var(T.And(member < io.tile_queries, task.query + member < io.queries))
         if io.config.splits > 1:
             if inside:
-                _write_part(io, task, softmax, acc, half, place)
+                _write_part(task, softmax, acc, half, place)
         else:
-            _write_row(io, softmax, acc, half, _row_address(io, *place), inside)
+            _write_row(softmax, acc, half, _row_address(io, *place), inside)
 
 
 @T.inline
-def combine(io: Problem, scale: Any) -> None:
-    """A launch of its own. A team of lanes adds up eight columns of a row, in a fixed order."""
+def combine(io: Problem, scale: Expr) -> None:
+    """The split-KV combine kernel. A few lanes sum eight columns of a row, in a fixed order."""
     splits, groups8 = T.meta_var((io.config.splits, io.heads.dim // 8))
     row_lanes = T.meta_var(1 << (-(-splits // _PARTS) - 1).bit_length())
     count, rows = T.meta_var((-(-splits // row_lanes), io.batch * io.head_count * io.queries))
@@ -115,9 +114,8 @@ def combine(io: Problem, scale: Any) -> None:
             acc[j] = T.float32(0)
         for i in T.unroll(count):
             factor: T.float32 = arithmetic.exp2((states[i, 0] - largest[0]) * rate_of(scale))
-            acc[8] += T.Select(
-                i * row_lanes + thread % row_lanes < splits, factor * states[i, 1], 0.0
-            )
+            is_split = T.meta_var(i * row_lanes + thread % row_lanes < splits)
+            acc[8] += T.Select(is_split, factor * states[i, 1], 0.0)
             for j in T.unroll(8):
                 acc[j] += factor * vectors.value(words, 2 * i + j // 4, j % 4, "fp32")
         warp_reduce(acc, row_lanes, operator.add)
@@ -128,8 +126,7 @@ def combine(io: Problem, scale: Any) -> None:
         if thread % row_lanes == 0 and index // groups8 < rows:
             head: T.int32 = T.truncdiv(row, io.queries)
             batch: T.int32 = T.truncdiv(head, io.head_count)
-            start = T.meta_var(
-                _row_address(io, batch, head - batch * io.head_count, row - head * io.queries)
-            )
+            place = T.meta_var((batch, head - batch * io.head_count, row - head * io.queries))
+            start = T.meta_var(_row_address(io, *place))
             to = T.meta_var(T.reinterpret("handle", start + T.cast(index % groups8 * 16, "int64")))
             vectors.store(to, words, 0)

@@ -1,32 +1,30 @@
 """Attention on Hopper: a producer thread streams k and v past warpgroups that hold the queries."""
 
-from typing import Any
-
-from tvm import tirx
+from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer, PrimFunc
 
 from tuner.ops import Workload
 from tuner.schedules.cuda.collective.ordered_barrier import OrderedBarrier
+from tuner.schedules.cuda.collective.pipeline import Pipeline
 from tuner.schedules.cuda.ptx import pdl, tma, wgmma
 from tuner.schedules.cuda.ptx.memory import View, address, evict_first
 from tuner.schedules.cuda.signature import entry
 from tuner.schedules.cuda.sm90.attention import epilogue
-from tuner.schedules.cuda.sm90.attention.config import REGISTERS, STRIP, HopperAttentionConfig
+from tuner.schedules.cuda.sm90.attention.config import REGISTERS, STRIP, AttentionConfig
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 from tuner.schedules.cuda.sm90.attention.softmax import Softmax
 from tuner.schedules.cuda.sm90.attention.tiles import Tiles, describe
 from tuner.schedules.device import Device
 
 
-def trace(
-    config: HopperAttentionConfig, workload: Workload, device: Device, full_row: bool
-) -> tirx.PrimFunc:
+def trace(config: AttentionConfig, workload: Workload, device: Device, full_row: bool) -> PrimFunc:
     io, consumers = Problem(config, workload, device.units), config.consumers
     acc_count, quads = io.heads.strips * STRIP // 2, config.tile_keys // 8
     order = OrderedBarrier(consumers, config.take_turns)
 
     @T.inline
-    def produce(tiles: Tiles, maps: Any, block: Any) -> None:
+    def produce(tiles: Tiles, maps: list[Expr], block: Expr) -> None:
         q_map, k_map, v_map = T.meta_var(maps)
         policy = T.meta_var(evict_first() if config.evict_kv else None)
         task = Task(io)
@@ -44,38 +42,34 @@ def trace(
             pdl.launch_dependents()
 
     @T.inline
-    def compute_scores(tiles: Tiles, softmax: Softmax, thread: Any) -> None:
-        """A tile's scores, with nothing else in flight."""
-        tiles.pipeline.wait_full()
-        order.wait(thread)
-        tiles.multiply_qk(softmax.scores, thread // 128)
-        order.arrive(thread)
-        wgmma.wait(0)
-        tiles.pipeline.release(tiles.pipeline.stage, thread)
-        tiles.pipeline.advance()
+    def release(pipeline: Pipeline, thread: Expr) -> None:
+        pipeline.release(pipeline.stage, thread)
+        pipeline.advance()
 
     @T.inline
-    def multiply_pv(
-        tiles: Tiles, task: Task, step: Any, softmax: Softmax, acc: Any, thread: Any
-    ) -> None:
-        """A tile's weighted values, likewise."""
+    def compute_scores(tiles: Tiles, softmax: Softmax) -> None:
+        """Compute a tile's QK product, with nothing else in flight."""
         tiles.pipeline.wait_full()
-        tiles.clear_padding(task, step, thread)
+        order.wait(softmax.thread)
+        tiles.multiply_qk(softmax.scores, softmax.thread // 128)
+        order.arrive(softmax.thread)
+        wgmma.wait(0)
+        release(tiles.pipeline, softmax.thread)
+
+    @T.inline
+    def multiply_pv(tiles: Tiles, task: Task, step: Expr, softmax: Softmax, acc: Buffer) -> None:
+        """Compute a tile's PV product, with nothing else in flight."""
+        tiles.pipeline.wait_full()
+        tiles.clear_padding(task, step, softmax.thread)
         tiles.multiply_pv(acc, softmax.weights)
         wgmma.wait(0)
-        tiles.pipeline.release(tiles.pipeline.stage, thread)
-        tiles.pipeline.advance()
+        release(tiles.pipeline, softmax.thread)
 
     @T.inline
-    def release_q(tiles: Tiles, thread: Any) -> None:
-        tiles.q_pipeline.release(tiles.q_pipeline.stage, thread)
-        tiles.q_pipeline.advance()
-
-    @T.inline
-    def online(tiles: Tiles, task: Task, softmax: Softmax, acc: Any, thread: Any) -> None:
-        """A tile's softmax runs while the tensor cores mix the values of the tile before."""
-        pipeline = T.meta_var(tiles.pipeline)
-        compute_scores(tiles, softmax, thread)
+    def online(tiles: Tiles, task: Task, softmax: Softmax, acc: Buffer) -> None:
+        """A tile's softmax runs while the tensor cores compute the previous tile's PV product."""
+        pipeline, thread = T.meta_var((tiles.pipeline, softmax.thread))
+        compute_scores(tiles, softmax)
         softmax.update(task.key(0))
         softmax.pack()
         for step in T.serial(1, task.steps, unroll=False):
@@ -92,15 +86,14 @@ def trace(
             softmax.update(task.key(step))
             pipeline.wait_full()  # over at once, but it keeps ptxas from moving the next wait up
             wgmma.wait(0)
-            pipeline.release(pipeline.stage, thread)
-            pipeline.advance()
+            release(pipeline, thread)
             softmax.pack()
             for s in T.unroll(acc_count):
                 acc[0, s] *= softmax.factors[s // 2 % 2]
-        release_q(tiles, thread)
-        multiply_pv(tiles, task, task.steps - 1, softmax, acc, thread)
+        release(tiles.q_pipeline, thread)
+        multiply_pv(tiles, task, task.steps - 1, softmax, acc)
 
-    def stored(softmax: Softmax, block: Any, step: Any, quad: Any) -> tuple[Any, list[Any]]:
+    def stored(softmax: Softmax, block: Expr, step: Expr, quad: Expr) -> tuple[Expr, list[Expr]]:
         """Four of a thread's scores, and their place in scratch. No other thread reads them."""
         tile = block * (T.truncdiv(io.keys - 1, config.tile_keys) + 1) + step
         view = View.of_words(io.scratch, 0, 4 * 128 * consumers)
@@ -108,28 +101,26 @@ def trace(
         return address(view, tile * quads + quad, 4 * softmax.thread), four
 
     @T.inline
-    def whole_row(
-        tiles: Tiles, task: Task, softmax: Softmax, acc: Any, thread: Any, block: Any
-    ) -> None:
+    def whole_row(tiles: Tiles, task: Task, softmax: Softmax, acc: Buffer, block: Expr) -> None:
         for step in T.serial(task.steps, unroll=False):
-            compute_scores(tiles, softmax, thread)
+            compute_scores(tiles, softmax)
             softmax.mask(task.key(step))
-            softmax.raise_largest()
+            softmax.update_max()
             for quad in T.unroll(quads):
                 place, four = T.meta_var(stored(softmax, block, step, quad))
                 T.ptx["st.global.v4.f32"](place, *four)
-        release_q(tiles, thread)
-        softmax.agree()
+        release(tiles.q_pipeline, softmax.thread)
+        softmax.reduce_max()
         for step in T.serial(task.steps, unroll=False):
             for quad in T.unroll(quads):
                 place, four = T.meta_var(stored(softmax, block, step, quad))
                 T.ptx["ld.global.v4.f32"](*four, place)
             softmax.exponentiate()
             softmax.pack()
-            multiply_pv(tiles, task, step, softmax, acc, thread)
+            multiply_pv(tiles, task, step, softmax, acc)
 
     @T.inline
-    def consume(tiles: Tiles, scale: Any, block: Any, thread: Any) -> None:
+    def consume(tiles: Tiles, scale: Expr, block: Expr, thread: Expr) -> None:
         task = Task(io)
         softmax = Softmax(io, scale, thread)
         acc = T.alloc_local((1, acc_count), "float32")
@@ -141,13 +132,13 @@ def trace(
                 acc[0, s] = T.float32(0)
             tiles.q_pipeline.wait_full()
             if full_row:
-                whole_row(tiles, task, softmax, acc, thread, block)
+                whole_row(tiles, task, softmax, acc, block)
             else:
-                online(tiles, task, softmax, acc, thread)
+                online(tiles, task, softmax, acc)
             epilogue.write(io, task, softmax, acc)
 
     @T.inline
-    def attend(maps: Any, scale: Any) -> None:
+    def attend(maps: list[Expr], scale: Expr) -> None:
         with T.attr({"tirx.device_entry": True}):
             T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})  # setmaxnreg needs a register cap
             block = T.cta_id([io.blocks])

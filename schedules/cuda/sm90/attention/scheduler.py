@@ -1,6 +1,4 @@
-"""Attention's arguments, and the tasks that its persistent blocks share out."""
-
-from typing import Any
+"""Attention's parameters, and the tile scheduler that deals tasks to its persistent blocks."""
 
 from tvm.ir import Expr
 from tvm.script import tirx as T
@@ -9,18 +7,17 @@ from tvm.tirx import Buffer
 from tuner.ops import Workload
 from tuner.ops.attention.mask import Mask
 from tuner.schedules.cuda.signature import argument, scratch_argument, size
-from tuner.schedules.cuda.sm90.attention.config import Heads, HopperAttentionConfig
+from tuner.schedules.cuda.sm90.attention.config import AttentionConfig, Heads
 
 
 class Problem:
     """The head size and the group are fixed. Other sizes, and all strides, are run-time values."""
 
-    def __init__(self, config: HopperAttentionConfig, workload: Workload, sms: int) -> None:
+    def __init__(self, config: AttentionConfig, workload: Workload, sms: int) -> None:
         self.config, self.dtype, self.options = config, workload.dtype, workload.options
         self.heads, self.mask = Heads.of(workload), Mask.of(workload, T.min, T.max)
-        self.batch, self.head_count, self.queries, self.keys = map(
-            size, ("batch", "heads", "queries", "keys")
-        )
+        self.batch, self.head_count = size("batch"), size("heads")
+        self.queries, self.keys = size("queries"), size("keys")
         self.tile_queries = config.tile_queries(self.heads)
         self.tiles = T.truncdiv(self.queries - 1, self.tile_queries) + 1
         self.packed_groups = T.truncdiv(self.head_count, self.heads.packed)  # in each sequence
@@ -40,21 +37,20 @@ class Problem:
         strides = [*(size(f"{name}_stride{axis}") for axis in range(3)), 1]
         return argument(name, (self.batch, *sizes, self.heads.dim), self.dtype, strides)
 
-    def rounds(self, block: Any) -> Any:
-        """The tasks of a block."""
+    def rounds(self, block: Expr) -> Expr:
+        """Count the tasks that a block runs."""
         whole = T.truncdiv(self.tasks, self.blocks)
         return whole + T.cast(self.task(block, whole) < self.tasks, "int32")
 
-    def task(self, block: Any, iteration: Any) -> Any:
+    def task(self, block: Expr, iteration: Expr) -> Expr:
         """Every other round is dealt backwards, which evens out tasks that grow shorter."""
-        return iteration * self.blocks + T.Select(
-            iteration % 2 == 0, block, self.blocks - 1 - block
-        )
+        place = T.Select(iteration % 2 == 0, block, self.blocks - 1 - block)
+        return iteration * self.blocks + place
 
 
 @T.meta_class
 class Task:
-    """A tile of queries for a pack of heads, and the keys from `first` to `end` in `steps` tiles.
+    """A work tile: queries of some packed heads, and keys `first` to `end` in `steps` tiles.
 
     A task that has no keys still takes one step, in which they are all masked.
     """
@@ -66,22 +62,19 @@ class Task:
         self.first, self.end, self.steps = (T.local_scalar("int32") for _ in range(3))
 
     @T.inline
-    def seek(self, block: Any, iteration: Any) -> None:
+    def seek(self, block: Expr, iteration: Expr) -> None:
         io, config = T.meta_var((self.problem, self.problem.config))
         index: T.int32 = io.task(block, iteration)
         self.split = T.truncmod(index, config.splits)
         index = T.truncdiv(index, config.splits)
         section: T.int32 = T.truncdiv(index, io.tiles * config.section) * config.section
         index -= section * io.tiles
-        width = T.meta_var(
-            T.min(io.batch * io.packed_groups - section, config.section)
-            if config.section > 1
-            else 1
-        )
+        groups_left = T.meta_var(io.batch * io.packed_groups - section)
+        width = T.meta_var(T.min(groups_left, config.section) if config.section > 1 else 1)
         self.query = (io.tiles - 1 - T.truncdiv(index, width)) * io.tile_queries
-        pack: T.int32 = section + T.truncmod(index, width)
-        self.batch = T.truncdiv(pack, io.packed_groups)
-        self.head = (pack - self.batch * io.packed_groups) * io.heads.packed
+        group: T.int32 = section + T.truncmod(index, width)
+        self.batch = T.truncdiv(group, io.packed_groups)
+        self.head = (group - self.batch * io.packed_groups) * io.heads.packed
 
         valid = T.meta_var(io.mask.valid(io.keys, *map(self._bound, io.bounds)))
         self.start = valid[0]
@@ -94,19 +87,19 @@ class Task:
             self.end = T.min(self.first + span * config.tile_keys, self.end)
         self.steps = self._steps()
 
-    def seen(self, query: Any) -> tuple[Any, Any]:
-        """The keys of the tile's so-manyth query."""
+    def seen(self, query: Expr) -> tuple[Expr, Expr]:
+        """The range of keys that a query of the tile attends to."""
         io = self.problem
         return io.mask.seen(self.query + query, io.queries, (self.start, self.length))
 
-    def key(self, step: Any) -> Any:
+    def key(self, step: Expr) -> Expr:
         return self.first + step * self.problem.config.tile_keys
 
-    def _steps(self) -> Any:
+    def _steps(self) -> Expr:
         return T.truncdiv(T.max(self.end - self.first - 1, 0), self.problem.config.tile_keys) + 1
 
-    def _bound(self, name: str) -> Any:
-        """In PTX, or the compiler may move the load above the wait for the previous kernel."""
+    def _bound(self, name: str) -> Expr | None:
+        """Load in PTX, or the compiler may move the load above the wait for the previous kernel."""
         if name not in self.problem.options:
             return None
         value = T.alloc_local((1,), "int32")

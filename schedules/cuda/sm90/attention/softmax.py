@@ -1,8 +1,8 @@
 """Softmax on a consumer's registers. A thread has a part of two rows, eight apart."""
 
 import math
-from typing import Any
 
+from tvm.ir import Expr
 from tvm.script import tirx as T
 
 from tuner.schedules.cuda.ptx import arithmetic
@@ -14,8 +14,8 @@ from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 _MOST_FUSED = 1024
 
 
-def rate_of(scale: Any) -> Any:
-    """What turns a difference of scores into an exponent of two."""
+def rate_of(scale: Expr) -> Expr:
+    """The factor that turns a difference of scores into an exponent of two."""
     return scale * T.float32(math.log2(math.e))
 
 
@@ -23,16 +23,16 @@ def rate_of(scale: Any) -> Any:
 class Softmax:
     """`largest` starts finite, so that a row of masked scores gets weights of zero."""
 
-    def __init__(self, problem: Problem, scale: Any, thread: Any) -> None:
+    def __init__(self, problem: Problem, scale: Expr, thread: Expr) -> None:
         self.io, self.rate, self.thread = problem, rate_of(scale), thread
         self.count = problem.config.tile_keys // 2
         self.scores = T.alloc_local((1, self.count), "float32")
-        self.weights = T.alloc_local((self.count // 2,), "uint32")  # as wgmma takes them
+        self.weights = T.alloc_local((self.count // 2,), "uint32")  # P, as wgmma takes it
         self.largest, self.totals, self.factors = (T.alloc_local((2,), "float32") for _ in range(3))
         self.lows, self.highs = (T.alloc_local((2,), "int32") for _ in range(2))
 
-    def row(self, half: Any) -> Any:
-        """Within the tile."""
+    def row(self, half: Expr) -> Expr:
+        """The row, within the tile, of one of this thread's two halves."""
         return self.thread // 32 * 16 + self.thread % 32 // 4 + 8 * half
 
     @T.inline
@@ -45,26 +45,25 @@ class Softmax:
             self.totals[half] = T.float32(0)
 
     @T.inline
-    def mask(self, key: Any) -> None:
-        """For a tile that starts at this key. Most need nothing."""
+    def mask(self, key: Expr) -> None:
+        """Mask the scores of the tile that starts at this key. Most tiles need no mask."""
         before = T.meta_var(key < self.lows[1] if self.io.mask.window > 0 else False)
         if T.Or(before, key + 2 * self.count > self.highs[0]):
             own: T.int32 = key + self.thread % 4 * 2
             for s in T.unroll(self.count):
                 half, column = T.meta_var((s // 2 % 2, s // 4 * 8 + s % 2))
-                after = T.meta_var(
-                    column >= self.lows[half] - own if self.io.mask.window > 0 else True
-                )
+                low = T.meta_var(self.lows[half] - own)
+                after = T.meta_var(column >= low if self.io.mask.window > 0 else True)
                 seen = T.meta_var(T.And(after, column < self.highs[half] - own))
                 self.scores[0, s] = T.Select(seen, self.scores[0, s], T.float32(-math.inf))
 
     @T.inline
-    def raise_largest(self) -> None:
-        """To this thread's own scores."""
+    def update_max(self) -> None:
+        """Fold this thread's scores into its running maxima."""
         for s in T.unroll(self.count):
             self.largest[s // 2 % 2] = T.max(self.largest[s // 2 % 2], self.scores[0, s])
 
-    def agree(self) -> None:
+    def reduce_max(self) -> None:
         warp_reduce(self.largest, 4, T.max)
 
     @T.inline
@@ -82,25 +81,23 @@ class Softmax:
             self.totals[s // 2 % 2] += self.scores[0, s]
 
     @T.inline
-    def update(self, key: Any) -> None:
-        """One step of the online form. The sums so far must then be multiplied by `factors`."""
+    def update(self, key: Expr) -> None:
+        """Do one step of online softmax. The accumulators must then be multiplied by `factors`."""
         self.mask(key)
         for half in T.unroll(2):
             self.factors[half] = self.largest[half]
-        self.raise_largest()
-        self.agree()
+        self.update_max()
+        self.reduce_max()
         for half in T.unroll(2):
-            self.factors[half] = arithmetic.exp2(
-                (self.factors[half] - self.largest[half]) * self.rate
-            )
+            change = T.meta_var(self.factors[half] - self.largest[half])
+            self.factors[half] = arithmetic.exp2(change * self.rate)
             self.totals[half] *= self.factors[half]
         self.exponentiate()
 
     @T.inline
     def pack(self) -> None:
-        """Only once the last product has read `weights`."""
+        """Round the scores into `weights`. The previous PV product must have finished."""
         for i in T.unroll(self.count // 2):
-            pair = T.meta_var(
-                [T.reinterpret("uint32", self.scores[0, 2 * i + j]) for j in range(2)]
-            )
+            low, high = T.meta_var([self.scores[0, 2 * i + j] for j in range(2)])
+            pair = T.meta_var((T.reinterpret("uint32", low), T.reinterpret("uint32", high)))
             arithmetic.round_pair(self.weights[i], *pair, self.io.dtype)

@@ -1,64 +1,49 @@
-"""The space of attention on Hopper. One kernel has its three algorithms."""
+"""The space of attention on Hopper. One kernel implements all three algorithms."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
 
 from tuner.ops import Operand, Workload, get_operator
 from tuner.ops.attention.mask import Mask
 from tuner.schedules.common.attention import AttentionTemplate, Work, mean_steps
-from tuner.schedules.common.tiling import ceil_div, oversized, slowest
+from tuner.schedules.common.tiling import ceil_div, half_padding, oversized, slowest
 from tuner.schedules.cuda.sm90 import base
-from tuner.schedules.cuda.sm90.attention.config import (
-    REGISTERS,
-    STRIP,
-    Heads,
-    HopperAttentionConfig,
-)
-from tuner.schedules.cuda.sm90.base import HopperTemplate
+from tuner.schedules.cuda.sm90.attention.config import REGISTERS, STRIP, AttentionConfig, Heads
 from tuner.schedules.device import Device
-from tuner.schedules.template import Counts
-
-if TYPE_CHECKING:
-    from tvm.tirx import PrimFunc
+from tuner.schedules.template import Counts, Features
 
 _MOST_STRIDE = 2**31
 
 
-def _flaw(config: HopperAttentionConfig, heads: Heads) -> str | None:
+def _flaw(config: AttentionConfig, heads: Heads) -> str | None:
     if config.registers(heads) > REGISTERS[config.consumers][1]:
-        return "the sums do not fit in registers"
+        return "the accumulators do not fit in registers"
     if config.shared_bytes(heads) > base.SHARED_BYTES:
         return "the stages do not fit in shared memory"
     if config.take_turns and config.consumers == 1:
-        return "one consumer has nobody to take turns with"
+        return "one consumer cannot ping-pong"
     return None
 
 
 @cache
-def _shortlist(heads: Heads, splits: bool) -> list[HopperAttentionConfig]:
-    """Less the pruning that holds at every size. An early start costs nothing here."""
+def _shortlist(heads: Heads, splits: bool) -> list[AttentionConfig]:
+    """Apply the pruning that holds at every size. An early start costs nothing here."""
     return [
         config
-        for config in HopperAttentionConfig.space()
+        for config in AttentionConfig.space()
         if (config.splits > 1) == splits and config.early_start and not _flaw(config, heads)
     ]
 
 
-def _tiles(config: HopperAttentionConfig, workload: Workload) -> tuple[int, int]:
-    """Packs of heads in the whole batch, and tiles of queries in each."""
+def _tiles(config: AttentionConfig, workload: Workload) -> tuple[int, int]:
+    """Count the groups of packed heads in the whole batch, and the query tiles in each."""
     (batch, count, _, queries, _, _), heads = workload.shape.values(), Heads.of(workload)
     return batch * count // heads.packed, ceil_div(queries, config.tile_queries(heads))
 
 
-class HopperAttention(
-    HopperTemplate[HopperAttentionConfig], AttentionTemplate[HopperAttentionConfig]
-):
+class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[AttentionConfig]):
     summary = "16-bit heads up to 256 wide: persistent, warp-specialised, TMA and wgmma"
     needs = ("pdl", "tma", "wgmma")
-    config_type = HopperAttentionConfig
 
     def __init__(self, algorithm: str) -> None:
         super().__init__(algorithm)
@@ -66,15 +51,11 @@ class HopperAttention(
 
     def applies(self, workload: Workload, device: Device) -> bool:
         _, heads, kv_heads, queries, keys, dim = workload.shape.values()
-        return (
-            super().applies(workload, device)
-            and workload.dtype != "fp32"
-            and dim % 8 == 0
-            and dim <= 256
-            and max(heads * queries, kv_heads * keys) * dim < _MOST_STRIDE
-        )
+        suits_wgmma = workload.dtype != "fp32" and dim % 8 == 0 and dim <= 256
+        fits = max(heads * queries, kv_heads * keys) * dim < _MOST_STRIDE
+        return super().applies(workload, device) and suits_wgmma and fits
 
-    def flaw(self, config: HopperAttentionConfig, workload: Workload, device: Device) -> str | None:
+    def flaw(self, config: AttentionConfig, workload: Workload, device: Device) -> str | None:
         packed_groups, tiles = _tiles(config, workload)
         if (config.splits > 1) != self.splits:
             return "split-KV, and no other algorithm, splits the keys"
@@ -82,24 +63,18 @@ class HopperAttention(
             return "tasks are counted in int32"
         return _flaw(config, Heads.of(workload)) or super().flaw(config, workload, device)
 
-    def shortlist(self, workload: Workload, device: Device) -> Sequence[HopperAttentionConfig]:
+    def shortlist(self, workload: Workload, device: Device) -> Sequence[AttentionConfig]:
         return _shortlist(Heads.of(workload), self.splits)
 
-    def waste(
-        self, config: HopperAttentionConfig, workload: Workload, device: Device
-    ) -> str | None:
-        (packed_groups, tiles), heads, shape = (
-            _tiles(config, workload),
-            Heads.of(workload),
-            workload.shape,
-        )
+    def waste(self, config: AttentionConfig, workload: Workload, device: Device) -> str | None:
+        packed_groups, tiles = _tiles(config, workload)
+        heads, shape = Heads.of(workload), workload.shape
         if oversized(config.rows, max(config.rows - 64, 64), heads.packed * shape["queries"]):
             return "a consumer would have no rows"
-        if oversized(config.tile_keys, max(config.tile_keys // 2, 32), shape["keys"]):
+        if half_padding(config.tile_keys, shape["keys"], 32):
             return "half of the tile is padding"
-        if config.section > 1 and (
-            tiles == 1 or not Mask.of(workload).causal or config.section >= 4 * packed_groups
-        ):
+        is_uneven = tiles > 1 and Mask.of(workload).causal
+        if config.section > 1 and (not is_uneven or config.section >= 4 * packed_groups):
             return "a smaller section balances the SMs as well"
         if config.evict_kv and tiles * heads.group > heads.packed:
             return "another task still needs k and v"
@@ -111,23 +86,21 @@ class HopperAttention(
             return "the products set the pace, and two tiles each of k and v keep them fed"
         return None
 
-    def work(self, config: HopperAttentionConfig, workload: Workload, device: Device) -> Work:
+    def work(self, config: AttentionConfig, workload: Workload, device: Device) -> Work:
         packed_groups, tiles = _tiles(config, workload)
         steps = mean_steps(workload, config.tile_queries(Heads.of(workload)), config.tile_keys)
         each = max(steps / config.splits, 1)
         return Work(packed_groups * tiles * config.splits, each, config.rows, config.tile_keys)
 
-    def counts(self, config: HopperAttentionConfig, workload: Workload, device: Device) -> Counts:
-        """The splits' results are written, read again, and merged."""
+    def counts(self, config: AttentionConfig, workload: Workload, device: Device) -> Counts:
+        """The splits' results are written, read again, and combined."""
         counts = super().counts(config, workload, device)
         if not self.splits:
             return counts
         parts = 2 * (self.scratch_bytes(config, workload, device) or 0)
         return Counts(counts.traffic_bytes + parts, counts.synchronisations + 1)
 
-    def features(
-        self, config: HopperAttentionConfig, workload: Workload, device: Device
-    ) -> Mapping[str, float]:
+    def features(self, config: AttentionConfig, workload: Workload, device: Device) -> Features:
         work, heads = self.work(config, workload, device), Heads.of(workload)
         counts, waves = self.counts(config, workload, device), ceil_div(work.tasks, device.units)
         multiply = work.keys * (heads.dim + heads.strips * STRIP) / 32
@@ -148,23 +121,20 @@ class HopperAttention(
             steps = (max(work.tasks / device.units, 1) + uneven) * work.steps
         cycles = steps * step + waves * (900 + 300 * (config.q_stages(heads) == 1)) + 1500
         scratch = self.scratch_bytes(config, workload, device) or 0
-        memory = get_operator(self.op).traffic(workload) + 2 * max(
-            scratch - device.cache_bytes / 2, 0
-        )
+        spilled = max(scratch - device.cache_bytes / 2, 0)
+        memory = get_operator(self.op).traffic(workload) + 2 * spilled
         combining_us = self.splits * (1.5 + scratch / base.MEMORY_BYTES_PER_US)
-        return {
-            **counts.features(),
+        busy_us = slowest(cycles / base.CYCLES_PER_US, memory / base.MEMORY_BYTES_PER_US)
+        return counts.features() | {
             "scratch_bytes": scratch,
             "wave_fill": work.tasks / (waves * device.units),
-            "estimate_us": base.launch_us(config.early_start)
-            + combining_us
-            + slowest(cycles / base.CYCLES_PER_US, memory / base.MEMORY_BYTES_PER_US),
+            "estimate_us": base.launch_us(config.early_start) + combining_us + busy_us,
         }
 
     def scratch_bytes(
-        self, config: HopperAttentionConfig, workload: Workload, device: Device
+        self, config: AttentionConfig, workload: Workload, device: Device
     ) -> int | None:
-        """Each block's scores; or each split's rows, and then their maxima and totals."""
+        """Scratch holds each block's scores, or each split's rows with their maxima and totals."""
         batch, heads, _, queries, keys, dim = workload.shape.values()
         if self.full_row:
             blocks = min(self.work(config, workload, device).tasks, device.units)
@@ -177,11 +147,11 @@ class HopperAttention(
         aligned = len(strides) == 1 or (whole and not misalignment)
         return aligned and super().takes_layout(operand, strides, misalignment)
 
-    def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
+    def variant(self, workload: Workload, device: Device) -> dict[str, object]:
         return {**super().variant(workload, device), "group": Heads.of(workload).group}
 
-    def trace(self, config: HopperAttentionConfig, workload: Workload, device: Device) -> PrimFunc:
-        return self.traced(config, workload, device, self.full_row)
+    def trace_arguments(self, config: AttentionConfig, device: Device) -> tuple[object, ...]:
+        return (self.full_row,)
 
 
 TEMPLATES = [HopperAttention(name) for name in ("online", "full_row", "split_kv")]

@@ -1,20 +1,18 @@
 """The knobs of cosine top-k on Hopper."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tuner.schedules.knobs import Config, knob
 
 
 @dataclass(frozen=True)
-class HopperCosineConfig(Config):
+class CosineConfig(Config):
     tile_queries: int = knob(8, 16, 32, 64)
-    warp_vectors: int = knob(16, 32)  # that a warp multiplies by all of those
+    warp_vectors: int = knob(16, 32)  # that a warp multiplies by all of the tile's queries
     warps: int = knob(4, 8, 16)
     loads: int = knob(1, 2, 4)  # steps in flight
     parts: int = knob(*(2**power for power in range(10)))
-    slots: int = knob(1, 2, 4)  # places of a list in each lane
+    slots: int = knob(1, 2, 4)  # entries of a top-k list in each lane
     early_start: bool = knob(False, True)  # programmatic dependent launch
 
     @property
@@ -23,6 +21,6 @@ class HopperCosineConfig(Config):
 
     @property
     def registers(self) -> int:
-        """The sums, the loads in flight, and addresses."""
+        """Estimate a thread's registers: the accumulators, the loads in flight, and addresses."""
         acc = self.tile_queries * self.warp_vectors // 32
         return acc + self.loads * (self.tile_queries + self.warp_vectors) // 2 + 56

@@ -1,9 +1,10 @@
-"""Cosine top-k: measure the rows, search each part of the vectors, and merge the parts' lists."""
+"""Cosine top-k: take the rows' norms, search each part of the vectors, and merge the lists."""
 
-from typing import Any
+from collections.abc import Sequence
 
-from tvm import tirx
+from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer, PrimFunc
 
 from tuner.ops import Workload
 from tuner.ops.cosine_topk.declaration import VACANT
@@ -11,29 +12,22 @@ from tuner.ops.cosine_topk.tiling import Tiling
 from tuner.schedules.cuda.ptx import pdl
 from tuner.schedules.cuda.ptx.memory import View, address
 from tuner.schedules.cuda.signature import argument, entry, scratch_argument, size
-from tuner.schedules.cuda.sm90.cosine_topk.config import HopperCosineConfig
+from tuner.schedules.cuda.sm90.cosine_topk.config import CosineConfig
 from tuner.schedules.cuda.sm90.cosine_topk.scores import ROW_LANES, Scores
 from tuner.schedules.cuda.sm90.cosine_topk.warp_list import WarpList
 from tuner.schedules.device import Device
 
 _WARPS = 4  # in the blocks that select from memory
+Lists = Sequence[Buffer | View]  # distances, and ids
 
 
-def trace(
-    config: HopperCosineConfig, workload: Workload, device: Device, tiling: Tiling
-) -> tirx.PrimFunc:
-    tile_m, tile_n, parts, slots = (
-        config.tile_queries,
-        config.tile_vectors,
-        config.parts,
-        config.slots,
-    )
+def trace(config: CosineConfig, workload: Workload, device: Device, tiling: Tiling) -> PrimFunc:
+    tile_m, tile_n = config.tile_queries, config.tile_vectors
+    parts, slots = config.parts, config.slots
     m, n, dim, k = map(size, ("queries", "vectors", "dim", "k"))
     layout = tiling.at(T.cast(m, "int64"), T.cast(n, "int64"), T.cast(k, "int64"), T.max)
-    query_tiles, vector_tiles, part_tiles = (
-        T.cast(count, "int32")
-        for count in (layout.query_tiles, layout.vector_tiles, layout.part_tiles)
-    )
+    counts = layout.query_tiles, layout.vector_tiles, layout.part_tiles
+    query_tiles, vector_tiles, part_tiles = (T.cast(count, "int32") for count in counts)
     acc_count, iterations = tile_m * config.warp_vectors // 32, tile_n // 32
 
     @T.inline
@@ -49,7 +43,7 @@ def trace(
                 scores.measure(False, row - query_tiles * tile_m, thread % ROW_LANES)
 
     @T.inline
-    def write(best: WarpList, lists: Any, query: Any, part: Any) -> None:
+    def write(best: WarpList, lists: Lists, query: Expr, part: Expr) -> None:
         for s in T.unroll(slots):
             if best.place(s) >= 0:
                 column = T.meta_var(part * k + best.place(s))
@@ -57,8 +51,8 @@ def trace(
                 T.ptx["st.global.b32"](address(lists[1], query, column), best.ids[s])
 
     @T.inline
-    def stream(scores: Scores, lists: Any) -> None:
-        """A block takes a tile of queries through a part. Between tiles, the lists are parked."""
+    def stream(scores: Scores, lists: Lists) -> None:
+        """A block searches one part for a tile of queries. Lists wait in shared memory."""
         with T.attr({"tirx.device_entry": True}):
             T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})
             block = T.cta_id([query_tiles * parts])
@@ -73,10 +67,8 @@ def trace(
             part: T.int32 = T.truncdiv(block, query_tiles)
             start: T.int32 = part * part_tiles
             end: T.int32 = T.max(T.min(start + part_tiles, vector_tiles), start + 1)
-            acc, values = (
-                T.alloc_local((acc_count,), "float32"),
-                T.alloc_local((iterations,), "float32"),
-            )
+            acc = T.alloc_local((acc_count,), "float32")
+            values = T.alloc_local((iterations,), "float32")
             best = WarpList(slots, k, lane)
             pdl.wait_and_launch_dependents(config.early_start)
             for iteration in T.serial(start, end, unroll=False):
@@ -86,9 +78,8 @@ def trace(
                     i, j = T.meta_var(scores.position(s, lane))
                     tile[i, warp * config.warp_vectors + j] = acc[s]
                 T.cuda.cta_sync()
-                for own in T.serial(
-                    warp, T.min(tile_m, m - query), step=config.warps, unroll=False
-                ):
+                rows = T.meta_var(T.min(tile_m, m - query))
+                for own in T.serial(warp, rows, step=config.warps, unroll=False):
                     if iteration == start:
                         best.clear()
                     else:
@@ -106,7 +97,7 @@ def trace(
                             parked_ids[own, s, lane] = best.ids[s]
 
     @T.inline
-    def multiply(scores: Scores, stored: View, first: Any, count: Any) -> None:
+    def multiply(scores: Scores, stored: View, first: Expr, count: Expr) -> None:
         """Store the scores of `count` queries."""
         with T.attr({"tirx.device_entry": True}):
             T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})
@@ -124,7 +115,7 @@ def trace(
                 T.ptx["st.global.f32"](address(stored, query + i, vector + j), acc[s])
 
     @T.inline
-    def scan(best: WarpList, matrix: View, row: Any, start: Any, end: Any) -> None:
+    def scan(best: WarpList, matrix: View, row: Expr, start: Expr, end: Expr) -> None:
         values = T.alloc_local((8,), "float32")
         pdl.wait_and_launch_dependents(config.early_start)
         best.clear()
@@ -137,21 +128,20 @@ def trace(
             best.offer(values, first)
 
     @T.inline
-    def select(stored: View, lists: Any, first: Any, count: Any) -> None:
+    def select(stored: View, lists: Lists, first: Expr, count: Expr) -> None:
         with T.attr({"tirx.device_entry": True}):
             block = T.cta_id([T.ceildiv(count * parts, _WARPS)])
             warp = T.warp_id([_WARPS])
             lane = T.lane_id([32])
-            row, part = T.meta_var(
-                ((block * _WARPS + warp) // parts, (block * _WARPS + warp) % parts)
-            )
+            task = T.meta_var(block * _WARPS + warp)
+            row, part = T.meta_var((task // parts, task % parts))
             best, span = WarpList(slots, k, lane), T.meta_var(part_tiles * tile_n)
             if row < count:
                 scan(best, stored, row, part * span, T.min(part * span + span, n))
                 write(best, lists, first + row, part)
 
     @T.inline
-    def merge(lists: Any, results: Any) -> None:
+    def merge(lists: Lists, results: Lists) -> None:
         with T.attr({"tirx.device_entry": True}):
             block = T.cta_id([T.ceildiv(m, _WARPS)])
             warp = T.warp_id([_WARPS])
@@ -172,13 +162,11 @@ def trace(
         ids = argument("ids", (m, k), "int32", align=4)
         scratch = scratch_argument()
         fragments_at: T.let = layout.words
-        factors, fragments = T.meta_var(
-            (View.of_words(scratch, 0, 2), View.of_words(scratch, fragments_at, 128))
-        )
-        scores = Scores(config, workload.dtype, (queries, vectors), factors, fragments)
-        in_parts = T.meta_var(
-            [View.of_words(scratch, at, parts * k) for at in (layout.distances_at, layout.ids_at)]
-        )
+        factors = T.meta_var(View.of_words(scratch, 0, 2))
+        fragments = T.meta_var(View.of_words(scratch, fragments_at, 128))
+        scores = Scores(config, workload.dtype, [queries, vectors], factors, fragments)
+        places = T.meta_var((layout.distances_at, layout.ids_at))
+        in_parts = T.meta_var([View.of_words(scratch, at, parts * k) for at in places])
         lists = T.meta_var(in_parts if parts > 1 else (distances, ids))
         measure(scores)
         if tiling.stores_scores:

@@ -6,30 +6,31 @@ to mma as they lie.
 """
 
 import operator
-from typing import Any
 
+from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer
 
 from tuner.ops.cosine_topk.declaration import VACANT, distance_of, inverse_length, scale_of
 from tuner.ops.tir.expressions import size_bits
 from tuner.schedules.cuda.ptx import arithmetic, mma, vectors
-from tuner.schedules.cuda.ptx.memory import address
+from tuner.schedules.cuda.ptx.memory import View, address
 from tuner.schedules.cuda.ptx.shuffles import warp_reduce
-from tuner.schedules.cuda.sm90.cosine_topk.config import HopperCosineConfig
+from tuner.schedules.cuda.sm90.cosine_topk.config import CosineConfig
 
-ROW_LANES = 8  # that measure a row together
-_LOADS = 4  # that each of those has in flight
+ROW_LANES = 8  # lanes that take a row's norm together
+_LOADS = 4  # in flight in each of those lanes
 
 
 @T.meta_class
 class Scores:
     """`factors` has each query's scale and inverse length, and then each vector's.
 
-    `fragments` has the converted queries, with each octet's step in the order of a warp's lanes.
+    `fragments` has the converted queries, in groups of 8, with each step in the order of the lanes.
     """
 
     def __init__(
-        self, config: HopperCosineConfig, dtype: str, rows: Any, factors: Any, fragments: Any
+        self, config: CosineConfig, dtype: str, rows: list[Buffer], factors: View, fragments: View
     ) -> None:
         self.config, self.dtype, self.lanes = config, dtype, vectors.lanes(dtype)
         (self.queries, self.vectors), self.factors, self.fragments = rows, factors, fragments
@@ -38,7 +39,7 @@ class Scores:
         self.query_groups, self.vector_groups = config.tile_queries // 8, config.warp_vectors // 8
 
     @T.inline
-    def _convert(self, words: Any, at: Any, scale: Any) -> None:
+    def _convert(self, words: Buffer, at: Expr, scale: Expr) -> None:
         """Four fp32 values become their four high halves, and then their four low ones."""
         values = T.alloc_local((self.lanes,), "float32")
         for i in T.unroll(self.lanes):
@@ -52,11 +53,11 @@ class Scores:
         else:
             vectors.pack(words, at, values, self.dtype)
 
-    def _fragment(self, group8: Any, step: Any, lane: Any) -> Any:
+    def _fragment(self, group8: Expr, step: Expr, lane: Expr) -> Expr:
         return address(self.fragments, T.cast(group8, "int64") * self.steps + step, 4 * lane)
 
     @T.inline
-    def measure(self, is_query: bool, row: Any, member: Any) -> None:
+    def measure(self, is_query: bool, row: Expr, member: Expr) -> None:
         """Write a row's factors, and a query's fragments. Past the last query, those are zeros."""
         rows = T.meta_var(self.queries if is_query else self.vectors)
         words = T.alloc_local((_LOADS, 4), "uint32")
@@ -81,10 +82,8 @@ class Scores:
                     if is_query:
                         if iteration == 1 and own < 4 * self.steps:
                             self._convert(words, v, scale)
-                            to = T.meta_var(
-                                self._fragment(row // 8, own // 4, row % 8 * 4 + own % 4)
-                            )
-                            vectors.store(to, words, v)
+                            place = T.meta_var((row // 8, own // 4, row % 8 * 4 + own % 4))
+                            vectors.store(self._fragment(*place), words, v)
             if iteration == 0:
                 warp_reduce(largest, ROW_LANES, T.max)
         warp_reduce(squares, ROW_LANES, operator.add)
@@ -95,8 +94,8 @@ class Scores:
             )  # fmt: skip
 
     @T.inline
-    def distances(self, acc: Any, query: Any, vector: Any, lane: Any) -> None:
-        """Of a warp's tile, which starts at this query and this vector."""
+    def distances(self, acc: Buffer, query: Expr, vector: Expr, lane: Expr) -> None:
+        """Compute the distances of a warp's tile, which starts at this query and this vector."""
         factors = T.alloc_local((self.vector_groups, 2), "float32")
         for o in T.unroll(self.vector_groups):
             own = T.meta_var(self.m + T.min(vector + o * 8 + lane // 4, self.n - 1))
@@ -109,17 +108,18 @@ class Scores:
         for s in T.unroll(acc.shape[0]):
             i, j = T.meta_var(self.position(s, 0))
             cosine: T.float32 = acc[s] * factors[j // 8, 1] * inverses[i // 4 + i % 2]
-            acc[s] = T.Select(
-                vector + j + lane // 4 < self.n, distance_of(cosine), T.float32(VACANT)
-            )
+            inside = T.meta_var(vector + j + lane // 4 < self.n)
+            acc[s] = T.Select(inside, distance_of(cosine), T.float32(VACANT))
 
-    def position(self, s: Any, lane: Any) -> tuple[Any, Any]:
-        """The query and the vector of a lane's sum, within the warp's tile."""
+    def position(self, s: Expr, lane: Expr) -> tuple[Expr, Expr]:
+        """The query and the vector of a lane's accumulator, within the warp's tile."""
         query = s // 4 % self.query_groups * 8 + lane % 4 * 2 + s % 2
         return query, s // 4 // self.query_groups * 16 + s // 2 % 2 * 8 + lane // 4
 
     @T.inline
-    def _multiply(self, acc: Any, factors: Any, query: Any, vector: Any, lane: Any) -> None:
+    def _multiply(
+        self, acc: Buffer, factors: Buffer, query: Expr, vector: Expr, lane: Expr
+    ) -> None:
         loads = T.meta_var(self.config.loads)
         ours = T.alloc_local((self.query_groups * loads, 4), "uint32")
         theirs = T.alloc_local((self.vector_groups * loads, 4), "uint32")
@@ -140,11 +140,12 @@ class Scores:
                     self._convert(theirs, o * loads + step, factors[o, 0])
                 for tile in T.unroll(acc.shape[0] // 4):
                     a = T.meta_var(tile // self.query_groups * 2 * loads + step)
-                    self._add_step(
-                        acc, 4 * tile, theirs, a, ours, tile % self.query_groups * loads + step
-                    )
+                    b = T.meta_var(tile % self.query_groups * loads + step)
+                    self._add_step(acc, 4 * tile, theirs, a, ours, b)
 
-    def _add_step(self, acc: Any, at: Any, theirs: Any, a: Any, ours: Any, b: Any) -> None:
+    def _add_step(
+        self, acc: Buffer, at: Expr, theirs: Buffer, a: Expr, ours: Buffer, b: Expr
+    ) -> None:
         """Tensor cores round towards zero, so they add up one step and no more."""
         dtype, below = "bf16" if self.dtype == "bf16" else "fp16", a + self.config.loads
         part = T.alloc_local((4,), "float32")

@@ -1,8 +1,8 @@
-"""The k least distances that a warp has met, sorted across its lanes' registers."""
+"""A top-k list: the k least distances that a warp has seen, sorted across its lanes."""
 
-from typing import Any
-
+from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer
 
 from tuner.ops.cosine_topk.declaration import VACANT
 from tuner.schedules.cuda.ptx import shuffles
@@ -10,19 +10,19 @@ from tuner.schedules.cuda.ptx import shuffles
 
 @T.meta_class
 class WarpList:
-    """Each lane has `slots` neighbouring places. Of equals, the one offered first stays ahead.
+    """Each lane has `slots` neighbouring entries. Of equals, the one offered first stays ahead.
 
-    The k places in use are the last, so that the distance to beat is always in one register. Those
+    The k entries in use are the last, so that the distance to beat is always in one register. Those
     before them hold -1, which nothing beats.
     """
 
-    def __init__(self, slots: int, k: Any, lane: Any) -> None:
+    def __init__(self, slots: int, k: Expr, lane: Expr) -> None:
         self.slots, self.lane, self.first = slots, lane, (lane - 32) * slots + k
         self.distances = T.alloc_local((slots,), "float32")
         self.ids = T.alloc_local((slots,), "int32")
 
-    def place(self, slot: Any) -> Any:
-        """Among the k; negative for a slot that is not in use."""
+    def place(self, slot: Expr) -> Expr:
+        """A slot's rank among the k, which is negative if the slot is not in use."""
         return self.first + slot
 
     @T.inline
@@ -32,7 +32,7 @@ class WarpList:
             self.ids[s] = 0
 
     @T.inline
-    def offer(self, values: Any, first_id: Any) -> None:
+    def offer(self, values: Buffer, first_id: Expr) -> None:
         """`values[i]` is the distance of `first_id + 32 * i + lane`."""
         worst, least = T.alloc_local((1,), "float32"), T.alloc_local((1,), "float32")
         better = T.alloc_local((1,), "uint32")
@@ -53,8 +53,8 @@ class WarpList:
                 shuffles.from_lane(worst[0], self.distances[self.slots - 1], 31)
 
     @T.inline
-    def _insert(self, distance: Any, index: Any) -> None:
-        """All that are farther move down a place."""
+    def _insert(self, distance: Expr, index: Expr) -> None:
+        """Insert an entry, moving all the farther ones down by one."""
         above = T.alloc_local((self.slots,), "float32")
         above_ids = T.alloc_local((self.slots,), "int32")
         shuffles.from_below(above[0], self.distances[self.slots - 1])

@@ -1,12 +1,10 @@
 """The dot product: blocks stride over the vectors, and a second launch adds up their sums."""
 
 import operator
-from typing import Any
 
-from tvm import tirx
 from tvm.ir import Expr
 from tvm.script import tirx as T
-from tvm.tirx import Buffer
+from tvm.tirx import Buffer, PrimFunc
 
 from tuner.ops import Workload
 from tuner.schedules.cuda.collective.block_reduce import BlockReduce
@@ -14,22 +12,22 @@ from tuner.schedules.cuda.ptx import memory, pdl, vectors
 from tuner.schedules.cuda.ptx.memory import View, address
 from tuner.schedules.cuda.ptx.shuffles import warp_reduce
 from tuner.schedules.cuda.signature import argument, entry, size
-from tuner.schedules.cuda.sm90.dot.config import HopperDotConfig
+from tuner.schedules.cuda.sm90.dot.config import DotConfig
 from tuner.schedules.device import Device
 
 
-def trace(config: HopperDotConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+def trace(config: DotConfig, workload: Workload, device: Device) -> PrimFunc:
     dtype, lanes, n = workload.dtype, vectors.lanes(workload.dtype), size("n")
     blocks, threads, count = config.blocks, config.threads, config.vectors
 
-    def place(tensor: Any, vector: Any) -> Any:
+    def place(tensor: Buffer, vector: Expr) -> Expr:
         return address(View(tensor.data, (n // lanes, lanes), tensor.dtype), vector, 0)
 
     def store(out: Buffer, total: Expr) -> None:
         memory.store_values(out.ptr_to([0]), [T.reinterpret("uint32", total)], dtype)
 
     @T.inline
-    def sum_parts(x: Any, y: Any, out: Any, scratch: Any) -> None:
+    def sum_parts(x: Buffer, y: Buffer, out: Buffer, scratch: Buffer) -> None:
         with T.attr({"tirx.device_entry": True}):
             block = T.cta_id([blocks])
             thread = T.thread_id([threads])
@@ -40,9 +38,8 @@ def trace(config: HopperDotConfig, workload: Workload, device: Device) -> tirx.P
             words, total = T.alloc_local((2 * count, 4), "uint32"), T.alloc_local((1,), "float32")
             total[0] = T.float32(0)
             span = T.meta_var(threads * count)
-            for first in T.serial(
-                block * span + thread, n // lanes, step=blocks * span, unroll=False
-            ):
+            start = T.meta_var(block * span + thread)
+            for first in T.serial(start, n // lanes, step=blocks * span, unroll=False):
                 for v in T.unroll(count):
                     own = T.meta_var(first + v * threads)
                     vectors.load(words, v, place(x, own), own < n // lanes)
@@ -50,9 +47,8 @@ def trace(config: HopperDotConfig, workload: Workload, device: Device) -> tirx.P
                 part: T.float32 = T.float32(0)
                 for at in T.unroll(count * lanes):
                     v, i = T.meta_var((at // lanes, at % lanes))
-                    part += vectors.value(words, v, i, dtype) * vectors.value(
-                        words, count + v, i, dtype
-                    )
+                    a = T.meta_var(vectors.value(words, v, i, dtype))
+                    part += a * vectors.value(words, count + v, i, dtype)
                 total[0] += part
             reducer.reduce(total, 0, operator.add, T.float32(0), thread)
             if thread == 0:
@@ -62,7 +58,7 @@ def trace(config: HopperDotConfig, workload: Workload, device: Device) -> tirx.P
                     store(out, total[0])
 
     @T.inline
-    def sum_blocks(out: Any, scratch: Any) -> None:
+    def sum_blocks(out: Buffer, scratch: Buffer) -> None:
         with T.attr({"tirx.device_entry": True}):
             T.cta_id([1])
             lane = T.thread_id([32])

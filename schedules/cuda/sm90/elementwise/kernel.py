@@ -1,11 +1,8 @@
 """The elementwise operators: a thread loads all its vectors, and then computes and stores each."""
 
-from typing import Any
-
-from tvm import tirx
 from tvm.ir import Expr
 from tvm.script import tirx as T
-from tvm.tirx import Buffer
+from tvm.tirx import Buffer, PrimFunc
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.elementwise.declaration import parameters
@@ -14,31 +11,29 @@ from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
 from tuner.schedules.cuda.ptx import arithmetic, pdl, vectors
 from tuner.schedules.cuda.ptx.memory import View, address
 from tuner.schedules.cuda.signature import entry, size
-from tuner.schedules.cuda.sm90.elementwise.config import HopperElementwiseConfig
+from tuner.schedules.cuda.sm90.elementwise.config import ElementwiseConfig
 from tuner.schedules.device import Device
 
 
-def trace(config: HopperElementwiseConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+def trace(config: ElementwiseConfig, workload: Workload, device: Device) -> PrimFunc:
     op, dtype, lanes = get_operator(workload.op), workload.dtype, vectors.lanes(workload.dtype)
     assert isinstance(op, Elementwise)
     shape, count = tuple(map(size, op.size_names)), config.vectors
     per_row = shape[-1] // lanes
     total = per_row * shape[0] if len(shape) == 2 else per_row
 
-    def place(tensor: Any, vector: Any) -> Any:
+    def place(tensor: Buffer, vector: Expr) -> Expr:
         if not tensor.strides:
             return address(View(tensor.data, (total, lanes), tensor.dtype), vector, 0)
         return address(tensor, T.truncdiv(vector, per_row), T.truncmod(vector, per_row) * lanes)
 
-    def load(given: dict[str, Any], words: Buffer, v: Expr, vector: Expr) -> None:
+    def load(given: dict[str, Buffer], words: Buffer, v: Expr, vector: Expr) -> None:
         for at, name in enumerate(op.tensors):
             vectors.load(words, at * count + v, place(given[name], vector), vector < total)
 
-    def result(given: dict[str, Any], words: Buffer, v: Expr, i: Expr) -> Expr:
-        values = given | {
-            name: vectors.value(words, at * count + v, i, dtype)
-            for at, name in enumerate(op.tensors)
-        }
+    def result(given: dict[str, Buffer | Expr], words: Buffer, v: Expr, i: Expr) -> Expr:
+        loaded = (vectors.value(words, at * count + v, i, dtype) for at in range(len(op.tensors)))
+        values = given | dict(zip(op.tensors, loaded, strict=True))
         return op.formula(workload, arithmetic.activate, *map(values.get, op.arguments))
 
     @T.prim_func
@@ -51,13 +46,10 @@ def trace(config: HopperElementwiseConfig, workload: Workload, device: Device) -
         if config.early_start:
             pdl.wait()
 
-        words, results = (
-            T.alloc_local((len(op.tensors) * count, 4), "uint32"),
-            T.alloc_local((lanes,), "float32"),
-        )
+        words = T.alloc_local((len(op.tensors) * count, 4), "uint32")
+        results = T.alloc_local((lanes,), "float32")
         for v in T.unroll(count):
-            own = T.meta_var(start + v * config.threads)
-            load(given, words, v, own)
+            load(given, words, v, start + v * config.threads)
         if config.early_start:
             pdl.launch_dependents()
         for v in T.unroll(count):

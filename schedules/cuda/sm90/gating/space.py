@@ -1,43 +1,36 @@
-"""The space of gating on Hopper, where a team of threads keeps a token's logits in registers."""
-
-from __future__ import annotations
-
-from collections.abc import Mapping
+"""The space of gating on Hopper, where a group of threads keeps a token's logits in registers."""
 
 from tuner.ops import Workload
-from tuner.schedules.common.gating import GatingTemplate
 from tuner.schedules.common.tiling import ceil_div, slowest
 from tuner.schedules.cuda.sm90 import base
-from tuner.schedules.cuda.sm90.base import HopperTemplate
-from tuner.schedules.cuda.sm90.gating.config import HopperGatingConfig
+from tuner.schedules.cuda.sm90.gating.config import GatingConfig
 from tuner.schedules.device import Device
+from tuner.schedules.template import Features
 
 
-class HopperGating(HopperTemplate[HopperGatingConfig], GatingTemplate[HopperGatingConfig]):
-    name = "hopper.topk_gating"
+class HopperGating(base.HopperTemplate[GatingConfig]):
+    name, op = "hopper.topk_gating", "topk_gating"
     summary = "one launch, with a part of a warp, a warp or a block for each token"
-    config_type = HopperGatingConfig
+    needs_alignment = False
 
     def applies(self, workload: Workload, device: Device) -> bool:
         return super().applies(workload, device) and workload.shape["tokens"] <= base.MAX_SIZE
 
-    def flaw(self, config: HopperGatingConfig, workload: Workload, device: Device) -> str | None:
+    def flaw(self, config: GatingConfig, workload: Workload, device: Device) -> str | None:
         if not workload.shape["experts"] <= config.span <= 1024:
             return "the threads must cover the experts, whose indices have ten bits"
         if config.selection == "rounds" and config.threads_per_token > 32:
             return "each round would need a barrier"
         return None
 
-    def waste(self, config: HopperGatingConfig, workload: Workload, device: Device) -> str | None:
+    def waste(self, config: GatingConfig, workload: Workload, device: Device) -> str | None:
         if config.span >= 2 * workload.shape["experts"] and config.span > 2:
             return "half of the threads have no expert"
         if config.selection == "counting" and config.values > 4:
             return "each thread would compare many values with every expert"
         return None
 
-    def features(
-        self, config: HopperGatingConfig, workload: Workload, device: Device
-    ) -> Mapping[str, float]:
+    def features(self, config: GatingConfig, workload: Workload, device: Device) -> Features:
         tokens, experts, k = workload.shape.values()
         steps = min(config.threads_per_token, 32).bit_length() - 1
         if config.selection == "rounds":

@@ -1,7 +1,5 @@
 """What the Hopper GEMM templates have in common."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import ClassVar
@@ -17,7 +15,8 @@ from tuner.schedules.common.tiling import ceil_div
 from tuner.schedules.cuda.layouts import ROW_BYTES, TMA_ALIGNMENT
 from tuner.schedules.cuda.sm90.base import MAX_SIZE, HopperTemplate
 from tuner.schedules.device import Device
-from tuner.schedules.template import C, is_contiguous
+from tuner.schedules.knobs import Config
+from tuner.schedules.template import C
 
 # Hopper has no fp4 units, but twice an fp4 is a whole number, so fp4 is multiplied as int8.
 _MOST_FP4_K = (2**31 - 1) // 12**2
@@ -25,14 +24,14 @@ _MOST_FP4_K = (2**31 - 1) // 12**2
 
 @dataclass(frozen=True)
 class MainloopTraits:
-    """What a workload's types make of the stages between TMA and wgmma."""
+    """How a workload's types shape the main loop and its stages."""
 
     loaded_bytes: int  # of each row of x in a stage
-    w_bytes: int  # likewise
-    promotes: bool  # fp8: sums leave the tensor cores' 14 bits for fp32 after 128 products
+    w_bytes: int  # of each row of w in a stage
+    promotes: bool  # fp8: partial sums are promoted from 14 bits to fp32 every 128 products
     dequantizes: bool  # dense fp4: each stage is rewritten as int8
-    in_registers: bool  # sparse fp4: w is widened there, and x while it is lifted
-    blocked: bool  # each stage brings its scales
+    in_registers: bool  # sparse fp4: w is dequantised in registers, and x while it is lifted
+    blocked: bool  # each stage brings its block scales
     sparse: bool
     out_bytes: int  # of y, for each accumulator
 
@@ -40,13 +39,13 @@ class MainloopTraits:
         return tile_m * self.loaded_bytes + tile_n * self.w_bytes
 
     def shared_bytes(self, stages: int, tile_m: int, tile_n: int) -> int:
-        """Two barriers go with each stage."""
+        """The shared memory of the stages, with two barriers and any scales for each."""
         scales = (tile_m + 4) * 4 * self.blocked
         dequantized = 2 * (tile_m + tile_n) * ROW_BYTES * self.dequantizes
         return stages * (self.stage_bytes(tile_m, tile_n) + 16 + scales) + dequantized
 
     def stage_cycles(self, a_rows: int, b_rows: int, warpgroups: int) -> tuple[float, ...]:
-        """What one stage takes in the tensor cores, in shared memory, and in one warpgroup."""
+        """Cycles that one stage takes in the tensor cores, in shared memory and in a warpgroup."""
         mma_tiles = a_rows // 64
         if self.sparse:
             own = b_rows * 0.7 + 220 if self.promotes else 170 + 100 * self.in_registers
@@ -55,6 +54,26 @@ class MainloopTraits:
         if self.dequantizes:
             return multiply, read, (a_rows + b_rows) * 2.5 + 150
         return multiply, read, self.promotes * mma_tiles / warpgroups * (b_rows * 2.8 + 120)
+
+
+@dataclass(frozen=True)
+class MainloopConfig(Config):
+    """What a main loop reads of its kernel's config."""
+
+    tile_m: int
+    tile_n: int
+    stages: int
+    swapped: ClassVar[bool] = False  # w is wgmma's first operand, so the accumulators hold y.T
+
+    @property
+    def rows(self) -> int:
+        """The height of the accumulator tile, as wgmma lays it out."""
+        return self.tile_n if self.swapped else self.tile_m
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether registers hold the fp8 partial accumulators of two stages."""
+        raise NotImplementedError
 
 
 @cache
@@ -75,23 +94,14 @@ def traits_for(spec: GemmSpec) -> MainloopTraits:
 
 @lru_cache(64)
 def steps_of(workload: Workload) -> int:
-    """Stages that cover K."""
+    """Count the k-tiles, each of which fills one stage."""
     spec, k = spec_of(workload), mnk(workload)[2]
-    return ceil_div(
-        spec.pattern.lifted_k(k, spec.x_dtype) if spec.sparse else k, step_k(spec.x_dtype)
-    )
+    columns = spec.pattern.lifted_k(k, spec.x_dtype) if spec.sparse else k
+    return ceil_div(columns, step_k(spec.x_dtype))
 
 
 def traits_of(workload: Workload) -> MainloopTraits:
     return traits_for(spec_of(workload))
-
-
-def load_cycles(x_bytes: int, x_sharers: int, w_bytes: int, w_sharers: int) -> float:
-    """For L2 to deliver a stage under multicast; fitted to measured trials.
-
-    x costs a third of what w does, byte for byte: w comes cold from memory, and x does not.
-    """
-    return float(x_bytes / x_sharers / 3 + w_bytes / w_sharers**0.75) / 33
 
 
 class HopperGemmTemplate(HopperTemplate[C], GemmTemplate[C]):
@@ -114,11 +124,10 @@ class HopperGemmTemplate(HopperTemplate[C], GemmTemplate[C]):
             and max(m, n, k, ceil_div(m, 8) * ceil_div(n, 8)) <= MAX_SIZE  # blocks are int32 too
         )
 
-    def takes_matrix(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
-        if misalignment:
-            return False
-        if operand.name not in ("x", "w") or operand.shape[0] == 1:
-            return is_contiguous(operand.shape, strides)
+    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        if operand.name not in ("x", "w") or len(strides) != 2 or operand.shape[0] == 1:
+            return super().takes_layout(operand, strides, misalignment)
         row, column = strides
         row_bytes = row * DTYPES[operand.dtype].itemsize
-        return column == 1 and operand.shape[1] <= row < 2**31 and row_bytes % TMA_ALIGNMENT == 0
+        is_aligned = misalignment == row_bytes % TMA_ALIGNMENT == 0
+        return is_aligned and column == 1 and operand.shape[1] <= row < 2**31

@@ -1,6 +1,5 @@
 """The parameters of a Hopper GEMM, and what follows from their types."""
 
-from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.script import tirx as T
 
 from tuner.ops.core.dtypes import DTYPES
@@ -9,7 +8,6 @@ from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import GemmSpec
 from tuner.ops.weights.sparse.format import block_of
 from tuner.schedules.cuda.collective.epilogue import ThreadEpilogue
-from tuner.schedules.cuda.collective.pipeline import Pipeline
 from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
 from tuner.schedules.cuda.ptx.memory import View
 from tuner.schedules.cuda.signature import argument, scratch_argument, size
@@ -43,8 +41,3 @@ class Operands:
         self.given = later_parameters(spec, m, n, "int32", TMA_ALIGNMENT)
         self.y, doubled = self.given["y"], [spec.x_dtype, spec.w_dtype].count("fp4")
         self.epilogue = ThreadEpilogue(epilogue_of(spec), self.given, 0.5**doubled)
-
-    def pipeline(self, pool: SMEMPool, stages: int, warps: int, cluster: int = 1) -> Pipeline:
-        """For so many consumer warps. A warp of its own copies each stage's block scales."""
-        lanes_read = self.traits.blocked or self.traits.dequantizes
-        return Pipeline(pool, stages, warps, cluster, lanes_read, 32 * self.traits.blocked)

@@ -1,8 +1,7 @@
-"""What turns a dense Hopper GEMM's template into one for the sparse tensor cores."""
+"""The mixin that turns a dense Hopper GEMM's template into one for the sparse tensor cores."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.sm90 import base
 from tuner.schedules.cuda.sm90.gemm.base import HopperGemmTemplate, steps_of
 from tuner.schedules.device import Device
+from tuner.schedules.knobs import Config
 from tuner.schedules.template import KernelFunction
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def _windows(workload: Workload) -> int:
-    """In a group of the pattern that x is lifted for first; 0 if it is read as it lies."""
+    """The windows in a group that x is lifted by first, or 0 if x is read in place."""
     spec = spec_of(workload)
     return spec.pattern.windows if spec.lifts else int(spec.x_dtype == "fp4")
 
@@ -45,10 +45,10 @@ class SparseWeights(HopperGemmTemplate[Any]):
             and max(steps * ROW_BYTES, mnk(workload)[0] * (steps // 16 + 1)) <= base.MAX_SIZE
         )
 
-    def scratch_bytes(self, config: Any, workload: Workload, device: Device) -> int | None:
+    def scratch_bytes(self, config: Config, workload: Workload, device: Device) -> int | None:
         return mnk(workload)[0] * steps_of(workload) * ROW_BYTES if _windows(workload) else None
 
-    def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
+    def variant(self, workload: Workload, device: Device) -> dict[str, object]:
         return {**super().variant(workload, device), "sparsity": "any"}
 
     def adapted(self, kernel: KernelFunction, workload: Workload) -> KernelFunction:

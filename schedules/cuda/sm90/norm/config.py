@@ -1,7 +1,5 @@
 """The knobs of the norms and softmax on Hopper."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tuner.ops.core.dtypes import DTYPES
@@ -9,7 +7,7 @@ from tuner.schedules.knobs import Config, knob
 
 
 @dataclass(frozen=True)
-class HopperRowsConfig(Config):
+class RowsConfig(Config):
     threads_per_row: int = knob(*(2**power for power in range(2, 11)))  # in each block
     vectors: int = knob(1, 2, 3, 4, 6, 8)  # of 16 bytes, for each thread
     cluster: int = knob(1, 2, 4, 8)  # blocks that share a row
@@ -20,7 +18,7 @@ class HopperRowsConfig(Config):
         return max(self.threads_per_row, 128)
 
     def values(self, dtype: str) -> int:
-        """For each thread."""
+        """Count the values that each thread holds."""
         return self.vectors * 16 // DTYPES[dtype].itemsize
 
     def span(self, dtype: str) -> int:

@@ -1,7 +1,5 @@
 """The knobs of the quantised GEMV on Hopper."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tuner.ops.weights.ggml.formats import Format
@@ -11,10 +9,10 @@ TILE_K = 256  # columns of a stage
 
 
 @dataclass(frozen=True)
-class HopperQuantConfig(Config):
+class QuantConfig(Config):
     tile_m: int = knob(1, 2, 4, 8, 16)
     tile_n: int = knob(32, 64)  # rows of w for one block
-    warps: int = knob(2, 4, 8, 16)  # they take turns along K, each with a ring of its own
+    warps: int = knob(2, 4, 8, 16)  # they split K, each with a pipeline of its own
     stages: int = knob(1, 2, 3, 4)
     evict_w: bool = knob(False, True)  # w is the first to leave L2
     early_start: bool = knob(False, True)  # programmatic dependent launch
@@ -28,10 +26,10 @@ class HopperQuantConfig(Config):
 
     @property
     def least_blocks(self) -> int:
-        """That an SM's registers must hold. The smallest tile needs only 80 of them for a lane."""
+        """The blocks that an SM's registers must hold. The smallest tile needs only 80 a lane."""
         return max(24 // self.warps, 1) if (self.tile_m, self.tile_n) == (1, 32) else 1
 
     @property
     def registers(self) -> int:
-        """About the most that ptxas takes."""
+        """Estimate the most registers that ptxas gives a thread."""
         return 80 if self.least_blocks > 1 else 76 + self.tile_n + self.tile_m

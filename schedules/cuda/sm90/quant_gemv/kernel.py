@@ -1,11 +1,8 @@
-"""The quantised GEMV: each warp copies its own trips along K into a ring, and multiplies them."""
+"""The quantised GEMV: each warp copies its own k-tiles into its pipeline, and multiplies them."""
 
-from typing import Any
-
-from tvm import tirx
 from tvm.ir import Expr
 from tvm.script import tirx as T
-from tvm.tirx import Buffer
+from tvm.tirx import Buffer, PrimFunc
 
 from tuner.ops import Workload
 from tuner.ops.core.dtypes import DTYPES
@@ -16,25 +13,22 @@ from tuner.schedules.cuda.collective.pipeline import WarpPipeline
 from tuner.schedules.cuda.ptx import barriers, memory, pdl, tma
 from tuner.schedules.cuda.ptx.memory import View, address, evict_first
 from tuner.schedules.cuda.signature import argument, entry, size
-from tuner.schedules.cuda.sm90.quant_gemv.config import TILE_K, HopperQuantConfig
+from tuner.schedules.cuda.sm90.quant_gemv.config import TILE_K, QuantConfig
 from tuner.schedules.cuda.sm90.quant_gemv.products import Products
 from tuner.schedules.device import Device
 
 
-def trace(config: HopperQuantConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+def trace(config: QuantConfig, workload: Workload, device: Device) -> PrimFunc:
     format, dtype = format_of(workload), workload.dtype
     tile_m, tile_n, warps, stages = config.tile_m, config.tile_n, config.warps, config.stages
     m, n, k, stored_panels, steps = map(size, ("m", "n", "k", "panels", "steps"))
     rows, columns = T.truncdiv(m - 1, tile_m) + 1, T.truncdiv(n - 1, tile_n) + 1
-    k_tiles, panels, tile_steps = (
-        T.truncdiv(k - 1, TILE_K) + 1,
-        tile_n // PANEL,
-        TILE_K // format.step,
-    )
+    k_tiles, panels = T.truncdiv(k - 1, TILE_K) + 1, tile_n // PANEL
+    tile_steps = TILE_K // format.step
     step_words = format.words * PANEL
 
-    def piece(w: Any, panel: Any, k_tile: Any) -> tuple[Any, Any]:
-        """Where a panel's trip lies, and its bytes. The last panel stands in for any beyond it."""
+    def piece(w: Buffer, panel: Expr, k_tile: Expr) -> tuple[Expr, Expr]:
+        """The address and bytes of a panel's k-tile. The last panel stands in for any beyond it."""
         by_panel = View(w.data, (stored_panels, T.cast(steps, "int64") * step_words), w.dtype)
         first = T.cast(k_tile, "int64") * tile_steps * step_words
         count = T.min(steps - k_tile * tile_steps, tile_steps) * step_words * 4
@@ -42,29 +36,27 @@ def trace(config: HopperQuantConfig, workload: Workload, device: Device) -> tirx
 
     @T.inline
     def fill(
-        staged: Buffer, pipeline: WarpPipeline, warp: Expr, stage: Expr, w: Buffer, first: Expr,
-        k_tile: Expr,
-    ) -> None:  # fmt: skip
+        staged: Buffer, pipeline: WarpPipeline, stage: Expr, w: Buffer, first: Expr, k_tile: Expr
+    ) -> None:
         """One lane starts the copies into a stage."""
         barrier, nbytes = T.meta_var((pipeline.barrier(stage), piece(w, first, k_tile)[1]))
         policy = T.meta_var(evict_first() if config.evict_w else None)
         barriers.expect_bytes(barrier, nbytes * panels)
         for panel in T.unroll(panels):
-            to = T.meta_var(staged.ptr_to([warp, stage, panel, 0]))
+            to = T.meta_var(staged.ptr_to([pipeline.warp, stage, panel, 0]))
             tma.load_bytes(to, piece(w, first + panel, k_tile)[0], nbytes, barrier, None, policy)
 
-    def multiply(products: Products, staged: Any, warp: Any, stage: Any, k_tile: Any) -> None:
-        """x is loaded a round ahead."""
+    def multiply(products: Products, staged: Buffer, warp: Expr, stage: Expr, k_tile: Expr) -> None:
+        """Multiply one stage, while loading x one iteration ahead."""
 
-        def word(row: Any, at: Any) -> Any:
+        def word(row: Expr, at: Expr) -> Expr:
             return staged[warp, stage, row // PANEL, at * PANEL + row % PANEL]
 
         span = products.spread * X_GROUP
         for first in range(0, TILE_K, span):
             xs = products.round_x()
-            products.load_x(
-                k_tile * TILE_K + (first + span if first + span < TILE_K else warps * TILE_K)
-            )
+            following = first + span if first + span < TILE_K else warps * TILE_K
+            products.load_x(k_tile * TILE_K + following)
             products.add(xs, word, first, k - k_tile * TILE_K)
 
     @T.prim_func
@@ -93,7 +85,7 @@ def trace(config: HopperQuantConfig, workload: Workload, device: Device) -> tirx
             pdl.wait()
         for s in T.unroll(stages):
             if lane == 0 and warp + s * warps < k_tiles:
-                fill(staged, pipeline, warp, s, w, panel, warp + s * warps)
+                fill(staged, pipeline, s, w, panel, warp + s * warps)
         T.cuda.warp_sync()
 
         products = T.meta_var(Products(format, dtype, tile_m, tile_n, x, row, lane))
@@ -108,7 +100,7 @@ def trace(config: HopperQuantConfig, workload: Workload, device: Device) -> tirx
             multiply(products, staged, warp, stage, k_tile)
             pipeline.release()
             if lane == 0 and k_tile + stages * warps < k_tiles:
-                fill(staged, pipeline, warp, stage, w, panel, k_tile + stages * warps)
+                fill(staged, pipeline, stage, w, panel, k_tile + stages * warps)
             T.cuda.warp_sync()
         products.write(partial, warp)
         T.cuda.cta_sync()

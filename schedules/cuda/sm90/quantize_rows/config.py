@@ -1,7 +1,5 @@
 """The knobs of row quantisation on Hopper."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tuner.schedules.knobs import Config, knob
@@ -10,7 +8,7 @@ VECTOR = 8  # values that a thread loads, and stores, at a time
 
 
 @dataclass(frozen=True)
-class HopperQuantizeConfig(Config):
+class QuantizeConfig(Config):
     threads_per_row: int = knob(*(2**power for power in range(1, 11)))  # or per group
     vectors: int = knob(1, 2, 3, 4, 6, 8)  # for each thread
     early_start: bool = knob(False, True)  # programmatic dependent launch

@@ -1,9 +1,8 @@
 """Row quantisation in one pass: load a group, find its largest magnitude, divide and round."""
 
-from typing import Any
-
-from tvm import tirx
+from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer, PrimFunc
 
 from tuner.ops import Workload
 from tuner.ops.core.dtypes import DTYPES
@@ -16,13 +15,13 @@ from tuner.schedules.cuda.ptx import arithmetic, pdl
 from tuner.schedules.cuda.ptx.memory import address
 from tuner.schedules.cuda.signature import argument, entry, size
 from tuner.schedules.cuda.sm90.gemm.mainloop import lifting
-from tuner.schedules.cuda.sm90.quantize_rows.config import VECTOR, HopperQuantizeConfig
+from tuner.schedules.cuda.sm90.quantize_rows.config import VECTOR, QuantizeConfig
 from tuner.schedules.device import Device
 
 
 @T.inline
-def _divide(ratios: Any, divisor: Any, bounded: bool) -> None:
-    """Rounded as a division is, by Markstein's correction of a product with the reciprocal.
+def _divide(ratios: Buffer, divisor: Expr, bounded: bool) -> None:
+    """Divide with correct rounding, by Markstein's correction of a product with the reciprocal.
 
     Both sides are first scaled to put the divisor near 1, so that the remainder cannot underflow.
     Unless they are `bounded`, ratios are cut to a size that saturates every code.
@@ -45,7 +44,7 @@ def _divide(ratios: Any, divisor: Any, bounded: bool) -> None:
             ratios[i] = ratios[i] / divisor
 
 
-def trace(config: HopperQuantizeConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+def trace(config: QuantizeConfig, workload: Workload, device: Device) -> PrimFunc:
     spec = QuantizeSpec.of(workload)
     source, target = DTYPES[spec.dtype], DTYPES[spec.out_dtype]
     row_threads, vectors, warps = config.threads_per_row, config.vectors, config.threads // 32
@@ -53,14 +52,15 @@ def trace(config: HopperQuantizeConfig, workload: Workload, device: Device) -> t
     m, k = size("m"), size("k")
     length = spec.group_size or k
     groups = T.truncdiv(k - 1, length) + 1 if spec.group_size else 1
+    kind = "v2.b32" if out_words == 2 else "b32"
 
-    def value(words: Any, v: Any, i: Any) -> Any:
+    def value(words: Buffer, v: Expr, i: Expr) -> Expr:
         per_word = VECTOR // in_words
         bits = words[v, i // per_word] >> T.cast(i % per_word * source.bits, "uint32")
         return arithmetic.to_float(bits, spec.dtype)
 
     @T.inline
-    def encode(packed: Any, ratios: Any) -> None:
+    def encode(packed: Buffer, ratios: Buffer) -> None:
         for word in T.unroll(out_words):
             packed[word] = T.uint32(0)
         if spec.out_dtype == "fp8":
@@ -74,17 +74,16 @@ def trace(config: HopperQuantizeConfig, workload: Workload, device: Device) -> t
                 packed[i * target.bits // 32] |= T.cast(code << i * target.bits % 32, "uint32")
 
     @T.inline
-    def store_lifted(codes: Any, staged: Any, own: Any, row: Any, thread: Any) -> None:
-        """From the row's codes in shared memory, four windows at a time."""
+    def store_lifted(codes: Buffer, staged: Buffer, own: Expr, row: Expr, thread: Expr) -> None:
+        """Store the lifted row from its codes in shared memory, four windows at a time."""
         words, pair = T.alloc_local((2 * out_words,), "uint32"), T.meta_var(2 // target.per_element)
         for at in T.serial(thread % row_threads, codes.shape[1] // (8 * pair), step=row_threads):
             lifting.gather(
                 words, at * 4, PATTERNS[spec.lift].windows, k // 2, 8 * pair, "shared",
                 lambda source: staged.ptr_to([own, source * pair]),
             )  # fmt: skip
-            T.ptx[f"st.global.v{2 * out_words}.b32"](
-                address(codes, row, at * 8 * pair), *[words[i] for i in range(2 * out_words)]
-            )
+            to = T.meta_var(address(codes, row, at * 8 * pair))
+            T.ptx[f"st.global.v{2 * out_words}.b32"](to, *[words[i] for i in range(2 * out_words)])
 
     @T.prim_func
     def main() -> None:
@@ -98,22 +97,14 @@ def trace(config: HopperQuantizeConfig, workload: Workload, device: Device) -> t
         lane = T.lane_id([32])
         pool = T.SMEMPool()
         reducer = BlockReduce(pool, row_threads, config.threads, 1, 1, "int32")
-        staged = T.meta_var(
-            pool.alloc(
-                (config.threads // row_threads, config.span // target.per_element),
-                "uint8",
-                align=16,
-            )
-            if spec.lifts
-            else None
-        )
+        shape = T.meta_var((config.threads // row_threads, config.span // target.per_element))
+        staged = T.meta_var(pool.alloc(shape, "uint8", align=16) if spec.lifts else None)
         pool.commit()
-        own = T.meta_var((warp * 32 + lane) // row_threads)
+        thread = T.meta_var(warp * 32 + lane)
+        own, member = T.meta_var((thread // row_threads, thread % row_threads))
         group: T.int32 = block * (config.threads // row_threads) + own
         row: T.int32 = T.truncdiv(group, groups)
-        first: T.int32 = (
-            T.truncmod(group, groups) * length + (warp * 32 + lane) % row_threads * VECTOR
-        )
+        first: T.int32 = T.truncmod(group, groups) * length + member * VECTOR
         end: T.int32 = T.Select(row < m, T.min((T.truncmod(group, groups) + 1) * length, k), 0)
         if config.early_start:
             pdl.wait()
@@ -138,9 +129,9 @@ def trace(config: HopperQuantizeConfig, workload: Workload, device: Device) -> t
             largest[0] = 0
             for i in T.unroll(vectors * VECTOR):
                 largest[0] = T.max(largest[0], size_bits(value(words, i // VECTOR, i % VECTOR)))
-            reducer.reduce(largest, 0, T.max, 0, warp * 32 + lane)
+            reducer.reduce(largest, 0, T.max, 0, thread)
             divisor[0] = scale_for(largest[0], spec.out_dtype)
-            if row < m and (warp * 32 + lane) % row_threads == 0:
+            if row < m and member == 0:
                 T.ptx["st.global.f32"](address(scales, row, T.truncmod(group, groups)), divisor[0])
         else:
             own_scale = T.meta_var(scale.ptr_to([T.min(row, scale.shape[0] - 1)]))
@@ -154,16 +145,15 @@ def trace(config: HopperQuantizeConfig, workload: Workload, device: Device) -> t
                     ratios[i] = value(words, v, i)
                 _divide(ratios, divisor[0], spec.computes_scale)
                 encode(packed, ratios)
-                byte, kind = T.meta_var(
-                    (column // target.per_element, "v2.b32" if out_words == 2 else "b32")
-                )
-                T.ptx[f"st.{'shared' if spec.lifts else 'global'}.{kind}"](
-                    staged.ptr_to([own, byte]) if spec.lifts else address(codes, row, byte),
-                    *[packed[i] for i in range(out_words)],
-                )
+                byte = T.meta_var(column // target.per_element)
+                results = T.meta_var([packed[i] for i in range(out_words)])
+                if spec.lifts:
+                    T.ptx[f"st.shared.{kind}"](staged.ptr_to([own, byte]), *results)
+                else:
+                    T.ptx[f"st.global.{kind}"](address(codes, row, byte), *results)
         if spec.lifts:
             T.cuda.cta_sync()
             if row < m:
-                store_lifted(codes, staged, own, row, warp * 32 + lane)
+                store_lifted(codes, staged, own, row, thread)
 
     return entry(main, workload, config.early_start)

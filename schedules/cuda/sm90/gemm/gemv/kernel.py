@@ -3,12 +3,10 @@
 That is not mma's own order of K, but a sum does not care, as long as x and w are in the same one.
 """
 
-from typing import Any
-
 from tvm import tirx
 from tvm.ir import Expr
 from tvm.script import tirx as T
-from tvm.tirx import Buffer
+from tvm.tirx import Buffer, PrimFunc
 
 from tuner.ops import Workload
 from tuner.ops.core.dtypes import DTYPES
@@ -26,7 +24,7 @@ from tuner.schedules.device import Device
 _PREFETCH_BYTES = 2048  # of each row of w, while the previous kernel finishes
 
 
-def trace(config: GemvConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+def trace(config: GemvConfig, workload: Workload, device: Device) -> PrimFunc:
     spec = spec_of(workload)
     io, itemsize = Operands(spec), DTYPES[spec.x_dtype].itemsize
     tile_m, tile_n, warps, loads = config.tile_m, config.tile_n, config.warps, config.loads
@@ -38,8 +36,10 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> tirx.PrimFu
     rows, columns = T.truncdiv(io.m - 1, tile_m) + 1, T.truncdiv(io.n - 1, tile_n) + 1
 
     @T.inline
-    def load(name: str, into: Any, at: Any, matrix: Any, row: Any, k: Any, *policy: Any) -> None:
-        """Zeros beyond the matrix."""
+    def load(
+        name: str, into: Buffer, at: Expr, matrix: Buffer, row: Expr, k: Expr, *policy: Expr
+    ) -> None:
+        """Load 16 bytes of a row, or zeros beyond the matrix."""
         for i in T.unroll(4):
             into[at, i] = T.uint32(0)
         inside = T.meta_var(T.And(row < matrix.shape[0], k < io.stored_k))
@@ -47,7 +47,7 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> tirx.PrimFu
         T.ptx[name](*four, address(matrix, row, k), *policy, pred=inside, preserve_dst=True)
 
     @T.inline
-    def multiply(acc: Any, row: Any, column: Any, warp: Any, lane: Any) -> None:
+    def multiply(acc: Buffer, row: Expr, column: Expr, warp: Expr, lane: Expr) -> None:
         xs = T.alloc_local((loads * x_groups, 4), "uint32")
         ws = T.alloc_local((loads * w_groups, 4), "uint32")
         policy = T.meta_var([evict_first()] if config.evict_w else [])
@@ -72,42 +72,28 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> tirx.PrimFu
                     of_w = T.meta_var([ws[a + c % 2 * loads, i + c // 2] for c in range(4)])
                     mma.multiply(four, of_w, (xs[b, i], xs[b, i + 1]), four, spec.x_dtype)
 
-    def fetch_rows(row: Expr) -> dict[str, list[Expr]]:
-        steps = io.epilogue.epilogue.operands(Per.ROW)
-        return {step.name: [io.epilogue.fetch(step, row)] for step in steps}
-
     def reduce_and_store(
-        partial: Buffer,
-        by_row: list[Loaded],
-        by_column: Loaded,
-        row: Expr,
-        column: Expr,
-        thread: Expr,
+        partial: Buffer, preloaded: list[Loaded], row: Expr, column: Expr, thread: Expr
     ) -> None:
-        """The elements of the tile that a thread finishes are in one column."""
+        """Sum the warps' parts and apply the epilogue. A thread's elements are in one column."""
         epilogue, j, span = io.epilogue, thread % tile_n, io.epilogue.epilogue.span
-        for it, loaded in enumerate(by_row):
+        for it, loaded in enumerate(preloaded):
             i = thread // tile_n + it * apart
             inside = tirx.all(i < tile_m, row + i < io.m, column + j < io.n, epilogue.has_result(j))
             with T.If(inside), T.Then():
-                loaded = {
-                    **loaded,
-                    **by_column,
-                    **epilogue.fetch_elements(row + i, column + j, span),
-                }
-                totals = [
-                    split_k.sum_across_warps(partial, (i, j // span * span + at))
-                    for at in range(span)
-                ]
+                loaded = {**loaded, **epilogue.fetch_elements(row + i, column + j, span)}
+                places = ((i, j // span * span + at) for at in range(span))
+                totals = [split_k.sum_across_warps(partial, place) for place in places]
                 to = address(io.y, row + i, epilogue.epilogue.narrowed(column + j))
                 memory.store_values(to, [epilogue.finish_own(totals, loaded, j)], spec.out_dtype)
 
-    def fetch_vectors(row: Expr, column: Expr, thread: Expr) -> tuple[list[Loaded], Loaded]:
+    def fetch_vectors(row: Expr, column: Expr, thread: Expr) -> list[Loaded]:
+        """Start loading the epilogue's vectors, for each element that this thread finishes."""
+        epilogue, steps = io.epilogue, io.epilogue.epilogue.operands(Per.ROW)
         rows = (row + thread // tile_n + it * apart for it in range(iterations))
-        by_row: list[Loaded] = list(map(fetch_rows, rows))
-        return by_row, io.epilogue.fetch_columns(
-            column + thread % tile_n, io.epilogue.epilogue.span
-        )
+        by_row = [{step.name: [epilogue.fetch(step, own)] for step in steps} for own in rows]
+        by_column = epilogue.fetch_columns(column + thread % tile_n, epilogue.epilogue.span)
+        return [loaded | by_column for loaded in by_row]
 
     @T.prim_func
     def main() -> None:
@@ -129,7 +115,7 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> tirx.PrimFu
                 tma.prefetch_bytes(address(io.w, column + lane, 0), ahead)
             pdl.wait()
 
-        by_row, by_column = T.meta_var(fetch_vectors(row, column, warp * 32 + lane))
+        preloaded = T.meta_var(fetch_vectors(row, column, warp * 32 + lane))
         acc = T.alloc_local((w_groups // 2 * x_groups, 4), io.acc_type)
         for s in T.unroll(acc.shape[0] * 4):
             acc[s // 4, s % 4] = T.cast(0, io.acc_type)
@@ -140,6 +126,6 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> tirx.PrimFu
             partial[warp, own_row, own_column] = acc[s // 4, s % 4]
         T.cuda.cta_sync()
 
-        reduce_and_store(partial, by_row, by_column, row, column, warp * 32 + lane)
+        reduce_and_store(partial, preloaded, row, column, warp * 32 + lane)
 
     return entry(main, workload, config.early_start)

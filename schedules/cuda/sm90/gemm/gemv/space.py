@@ -1,9 +1,5 @@
 """The space of the Hopper GEMM for a handful of rows, which streams w straight into registers."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.gemm.options import mnk, spec_of
@@ -12,23 +8,20 @@ from tuner.schedules.cuda.sm90 import base
 from tuner.schedules.cuda.sm90.gemm.base import HopperGemmTemplate
 from tuner.schedules.cuda.sm90.gemm.gemv.config import LOAD_BYTES, GemvConfig
 from tuner.schedules.device import Device
+from tuner.schedules.template import Features
 
 MOST_ROWS = 16  # that the search tries it for; each further tile_m reads all of w again
 
 
 class HopperGemv(HopperGemmTemplate[GemvConfig]):
     name = "hopper.gemv"
-    summary = "up to 16 rows: w streams into registers, with no ring and no cluster"
+    summary = "up to 16 rows: w streams into registers, with no pipeline and no cluster"
     needs = ("pdl", "tma", "fp8")
-    config_type = GemvConfig
 
     def applies(self, workload: Workload, device: Device) -> bool:
         spec = spec_of(workload)
-        return (
-            super().applies(workload, device)
-            and spec.x_dtype not in ("fp32", "fp4")
-            and not spec.blocked
-        )
+        is_plain = spec.x_dtype not in ("fp32", "fp4") and not spec.blocked
+        return super().applies(workload, device) and is_plain
 
     def flaw(self, config: GemvConfig, workload: Workload, device: Device) -> str | None:
         if config.registers > min(65536 // (32 * config.warps), 200):
@@ -44,9 +37,7 @@ class HopperGemv(HopperGemmTemplate[GemvConfig]):
             return "half of the loads lie beyond K"
         return None
 
-    def features(
-        self, config: GemvConfig, workload: Workload, device: Device
-    ) -> Mapping[str, float]:
+    def features(self, config: GemvConfig, workload: Workload, device: Device) -> Features:
         m, n, k = mnk(workload)
         blocks = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n)
         resident = min(65536 // (32 * config.warps * config.registers), 64 // config.warps)
@@ -54,14 +45,14 @@ class HopperGemv(HopperGemmTemplate[GemvConfig]):
         k_tiles = ceil_div(k * DTYPES[workload.dtype].itemsize, span)
         waves = ceil_div(blocks, device.units * resident)
         memory_us = get_operator(self.op).traffic(workload) / base.MEMORY_BYTES_PER_US
+        launch_us = base.launch_us(config.early_start) - 1  # it has no pipeline to fill
+        busy_us = slowest(waves * (k_tiles * 0.7 + 0.2), memory_us * (1 + m / config.tile_n / 8))
         return {
             "waves": waves,
             "blocks_per_sm": blocks / device.units,
             "resident_blocks": resident,
             "bytes_in_flight": min(blocks, device.units * resident) * span * config.tile_n,
-            "estimate_us": base.launch_us(config.early_start)
-            - 1  # it has no ring to fill
-            + slowest(waves * (k_tiles * 0.7 + 0.2), memory_us * (1 + m / config.tile_n / 8)),
+            "estimate_us": launch_us + busy_us,
         }
 
 

@@ -1,10 +1,10 @@
-"""Lifting for the sliding patterns: a window is two neighbouring pairs of values."""
+"""Lifting: x is expanded into overlapping 2:4 windows, each two neighbouring pairs of values."""
 
 from collections.abc import Callable
-from typing import Any
 
 from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer
 
 from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.cuda.layouts import ROW_BYTES
@@ -14,11 +14,12 @@ from tuner.schedules.cuda.sm90.gemm.mainloop import fp4
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
 THREADS = 128
+Address = Callable[[Expr], Expr]
 
 
 @T.inline
 def gather(
-    words: Any, first: Any, windows: Any, pairs: Any, bits: int, space: str, at: Callable[..., Any]
+    words: Buffer, first: Expr, windows: Expr, pairs: Expr, bits: int, space: str, at: Address
 ) -> None:
     """Fill `words` with a lifted row's windows, from number `first` on.
 
@@ -41,8 +42,8 @@ def gather(
 
 
 @T.inline
-def _lift(io: Operands, windows: Any, early_start: bool) -> None:
-    """A kernel of its own. Each thread writes 16 bytes of the scratch, where fp4 is widened."""
+def _lift(io: Operands, windows: Expr, early_start: bool) -> None:
+    """A separate launch, in which each thread writes 16 bytes of scratch. fp4 becomes int8."""
     dtype, vectors = T.meta_var((DTYPES[io.spec.x_dtype], io.steps * (ROW_BYTES // 16)))
     per_row = T.meta_var(T.truncdiv(vectors - 1, THREADS) + 1)
     pair = T.meta_var(2 // dtype.per_element)  # in elements
@@ -52,10 +53,8 @@ def _lift(io: Operands, windows: Any, early_start: bool) -> None:
         row: T.int32 = T.truncdiv(block, per_row)
         vector: T.int32 = (block - row * per_row) * THREADS + thread
         pdl.wait_and_launch_dependents(early_start)
-        words, wide = (
-            T.alloc_local((4 // dtype.per_element,), "uint32"),
-            T.alloc_local((4,), "uint32"),
-        )
+        words = T.alloc_local((4 // dtype.per_element,), "uint32")
+        wide = T.alloc_local((4,), "uint32")
         if vector < vectors:
             gather(
                 words, vector * (4 // dtype.itemsize), windows, io.stored_k // pair, 2 * dtype.bits,
@@ -63,7 +62,7 @@ def _lift(io: Operands, windows: Any, early_start: bool) -> None:
             )  # fmt: skip
             for i in T.unroll(4):
                 if io.spec.x_dtype == "fp4":
-                    fp4.four(wide[i], words[i // 2] >> T.cast(i % 2 * 16, "uint32"))
+                    fp4.four_to_int8(wide[i], words[i // 2] >> T.cast(i % 2 * 16, "uint32"))
                 else:
                     wide[i] = words[i]
             to = T.meta_var(address(io.lifted, row, vector * (16 // dtype.itemsize)))

@@ -1,18 +1,16 @@
 """The knobs of the Hopper GEMM for few rows."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
-from tuner.schedules.cuda.sm90.gemm.base import MainloopTraits
+from tuner.schedules.cuda.sm90.gemm.base import MainloopConfig, MainloopTraits
 from tuner.schedules.device import Device
-from tuner.schedules.knobs import Config, knob
+from tuner.schedules.knobs import knob
 
 ROW_PADDING = 4  # floats after each row of partial sums, which spread a warp's writes over banks
 
 
 @dataclass(frozen=True)
-class NarrowGemmConfig(Config):
+class NarrowGemmConfig(MainloopConfig):
     """wgmma's result is at least 64 rows high but may be 8 wide, so y's tile is transposed."""
 
     tile_m: int = knob(8, 16, 32, 64, 128, 256)
@@ -21,6 +19,7 @@ class NarrowGemmConfig(Config):
     split_k: int = knob(1, 2, 3, 4, 6, 8)  # the blocks of a cluster, which share one tile
     evict_w: bool = knob(False, True)  # w is the first to leave L2
     early_start: bool = knob(False, True)  # programmatic dependent launch
+    swapped = True
 
     @property
     def family(self) -> tuple[int, ...]:
@@ -32,14 +31,10 @@ class NarrowGemmConfig(Config):
 
     @property
     def overlaps(self) -> bool:
-        """Whether registers hold the fp8 sums of two stages."""
         return self.tile_m <= 64
 
-    def stage_bytes(self, traits: MainloopTraits) -> int:
-        return traits.stage_bytes(self.tile_m, self.tile_n)
-
     def shared_bytes(self, traits: MainloopTraits) -> int:
-        """The partial sums take the stages' place."""
+        """The split-K partial sums reuse the stages' memory, and so add nothing."""
         return traits.shared_bytes(self.stages, self.tile_m, self.tile_n)
 
     def resident(self, traits: MainloopTraits, device: Device) -> int:

@@ -4,13 +4,9 @@ The blocks then add up their parts from each other's shared memory, always in th
 the result has the same bits at every call and no scratch is needed.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
-from tvm import tirx
 from tvm.ir import Expr
 from tvm.script import tirx as T
-from tvm.tirx import Buffer
+from tvm.tirx import Buffer, PrimFunc
 
 from tuner.ops import Workload
 from tuner.ops.core.epilogue import Per
@@ -29,7 +25,7 @@ from tuner.schedules.cuda.sm90.gemm.operands import Operands
 from tuner.schedules.device import Device
 
 
-def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimFunc:
     spec = spec_of(workload)
     io = Operands(spec)
     tile_m, tile_n, split = config.tile_m, config.tile_n, config.split_k
@@ -63,23 +59,16 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> tirx.
                 if own < tile_m:
                     partial[own, tile_n + at] = T.reinterpret(io.acc_type, of_rows[at, it])
 
-    def reduce_and_store(
-        partial: Buffer, of_columns: Buffer, at: Sequence[Expr], *place: Expr
-    ) -> None:
+    def reduce_and_store(partial: Buffer, vectors: Buffer, at: list[Expr], *place: Expr) -> None:
         """Finish the four columns from `at` in the tile, which lie at `place` in the product."""
         epilogue, loaded = io.epilogue.epilogue, io.epilogue.fetch_elements(place[0], place[1], 4)
         totals = split_k.sum_across_cluster(partial, at, split)
         for own, step in enumerate(by_row):
             loaded[step.name] = [T.reinterpret("uint32", partial[at[0], tile_n + own])]
         for own, step in enumerate(epilogue.operands(Per.COLUMN)):
-            loaded[step.name] = [of_columns[own, c] for c in range(4)]
+            loaded[step.name] = [vectors[own, c] for c in range(4)]
         to = address(io.y, place[0], epilogue.narrowed(place[1]))
         memory.store_values(to, io.epilogue.finish(totals, loaded), spec.out_dtype)
-
-    def make_mainloop(pool: Any) -> Any:
-        if spec.sparse:
-            return SparseMainloop(pool, config, spec, threads)
-        return DenseMainloop(pool, config, spec, threads, swapped=True)
 
     @T.prim_func
     def main() -> None:
@@ -95,9 +84,9 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> tirx.
         pool = T.SMEMPool()
         partial = pool.alloc((tile_m, tile_n + ROW_PADDING), io.acc_type, align=16)
         pool.move_base_to(0)
-        mainloop = make_mainloop(pool)
+        mainloop = (SparseMainloop if spec.sparse else DenseMainloop)(pool, config, io, threads)
         scales = T.meta_var(BlockScales(pool, config, io, 1) if spec.blocked else None)
-        pipeline = io.pipeline(pool, config.stages, warps)
+        pipeline = mainloop.make_pipeline(pool, warps)
         pool.commit()
 
         rank: T.let = block % split
@@ -112,9 +101,8 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> tirx.
         if warp == warps and lane == 0:
             tma.prefetch_descriptors(x_map, *[w_source][spec.sparse :])
             if config.early_start:
-                mainloop.prefetch_w(
-                    w_source, column, first, T.min(steps, config.stages), tma.Multicast()
-                )
+                ahead = T.meta_var(T.min(steps, config.stages))
+                mainloop.prefetch_w(w_source, column, first, ahead, tma.Multicast())
         pipeline.initialise(warp == 0 and lane == 0)
         if config.early_start:
             pdl.wait()
@@ -124,16 +112,14 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> tirx.
             factors = T.meta_var(ColumnFactors(scales, lane) if spec.blocked else None)
             fetch_vectors(of_rows, of_columns, row + warp * 32 + lane, column + j)
             mainloop.start(warp // 4 * wgmma.ROWS)
-            mainloop.multiply(pipeline, acc, steps, warp * 32 + lane, factors)
+            mainloop.multiply(acc, steps, warp * 32 + lane, factors)
             publish(partial, acc, of_rows, warp, lane)
         elif warp == warps:
             if T.cuda.elect_sync():
                 policy = T.meta_var(evict_first() if config.evict_w else None)
                 for step in T.serial(steps, unroll=False):
                     pipeline.acquire(mainloop.stage_bytes)
-                    mainloop.load_w(
-                        pipeline, w_source, column, first + step, tma.Multicast(), policy
-                    )
+                    mainloop.load_w(w_source, column, first + step, tma.Multicast(), policy)
                     at = T.meta_var((first + step) * io.stride)
                     tma.load(mainloop.x_box(pipeline.stage), x_map, (row, at), pipeline.barrier())
                     pipeline.advance()
@@ -150,7 +136,7 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> tirx.
             for iteration in T.unroll(-(-tile_m * per_row // (threads * split))):
                 i: T.let = (((iteration * warps + warp) * split + rank) * 32 + lane) // per_row
                 if i < tile_m and row + i < io.m and column + j < io.n:
-                    reduce_and_store(partial, of_columns, (i, j), row + i, column + j)
+                    reduce_and_store(partial, of_columns, [i, j], row + i, column + j)
         if split > 1:
             split_k.sync(split)
 

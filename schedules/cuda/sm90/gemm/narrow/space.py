@@ -1,9 +1,5 @@
 """The space of the Hopper GEMM for few rows: swapped operands, and K split over a cluster."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-
 from tuner.ops import Workload, get_operator
 from tuner.ops.gemm.options import mnk
 from tuner.schedules.common.gemm import tile_features
@@ -13,23 +9,23 @@ from tuner.schedules.cuda.sm90.gemm.base import HopperGemmTemplate, steps_of, tr
 from tuner.schedules.cuda.sm90.gemm.narrow.config import NarrowGemmConfig
 from tuner.schedules.cuda.sm90.gemm.sparse import SparseWeights
 from tuner.schedules.device import Device
+from tuner.schedules.template import Features
 
 
 class NarrowGemm(HopperGemmTemplate[NarrowGemmConfig]):
     name = "hopper.narrow_gemm"
     summary = "few rows: swapped operands and deterministic split-K"
-    config_type = NarrowGemmConfig
 
     def flaw(self, config: NarrowGemmConfig, workload: Workload, device: Device) -> str | None:
         traits = traits_of(workload)
         if traits.promotes and config.tile_m > 128:
-            return "the sums do not fit in registers"
+            return "the accumulators do not fit in registers"
         if config.shared_bytes(traits) > device.shared_bytes:
             return "the stages do not fit in shared memory"
-        if config.partial_bytes > config.stages * config.stage_bytes(traits):
+        if config.partial_bytes > config.stages * traits.stage_bytes(config.tile_m, config.tile_n):
             return "the partial sums do not fit in the stages' place"
         if config.split_k > min(steps_of(workload), device.units):
-            return "each block of a cluster needs an SM, and a step of K"
+            return "each block of a cluster needs an SM, and a k-tile"
         return None
 
     def waste(self, config: NarrowGemmConfig, workload: Workload, device: Device) -> str | None:
@@ -50,9 +46,7 @@ class NarrowGemm(HopperGemmTemplate[NarrowGemmConfig]):
             return "another row of tiles still needs w"
         return None
 
-    def features(
-        self, config: NarrowGemmConfig, workload: Workload, device: Device
-    ) -> Mapping[str, float]:
+    def features(self, config: NarrowGemmConfig, workload: Workload, device: Device) -> Features:
         (m, n, _), traits = mnk(workload), traits_of(workload)
         resident = config.resident(traits, device)
         slots = max(device.units * resident // config.split_k, 1)
@@ -62,12 +56,13 @@ class NarrowGemm(HopperGemmTemplate[NarrowGemmConfig]):
         in_flight = (config.stages - 1) * min(resident, per_sm)
         step = slowest(
             *traits.stage_cycles(config.tile_n, config.tile_m, config.tile_n // 64),
-            config.stage_bytes(traits) / base.L2_BYTES_PER_CYCLE,
+            traits.stage_bytes(config.tile_m, config.tile_n) / base.L2_BYTES_PER_CYCLE,
             base.LOAD_CYCLES / in_flight,
         )
         reduce = config.partial_bytes / (16 if config.split_k > 1 else 32)
         cycles = per_sm * (ceil_div(steps_of(workload), config.split_k) * step + reduce) + 300
         memory_us = get_operator(self.op).traffic(workload) / base.MEMORY_BYTES_PER_US
+        busy_us = slowest(cycles / base.CYCLES_PER_US, memory_us)
         tile_bytes = config.tile_n * traits.w_bytes
         return features | {
             "shared_bytes": config.shared_bytes(traits),
@@ -76,8 +71,7 @@ class NarrowGemm(HopperGemmTemplate[NarrowGemmConfig]):
             # With a slot to spare, the next call sets itself up while this one runs.
             "spare_slots": resident - per_sm,
             "bytes_in_flight": min(blocks, device.units) * in_flight * tile_bytes,
-            "estimate_us": base.launch_us(config.early_start)
-            + slowest(cycles / base.CYCLES_PER_US, memory_us),
+            "estimate_us": base.launch_us(config.early_start) + busy_us,
         }
 
 

@@ -1,41 +1,34 @@
 """The knobs of the persistent Hopper GEMMs, and what follows from them."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cache
 
 from tuner.schedules.cuda.layouts import ROW_BYTES, Box
 from tuner.schedules.cuda.sm90 import base
-from tuner.schedules.cuda.sm90.gemm.base import MainloopTraits
-from tuner.schedules.knobs import Config, knob
+from tuner.schedules.cuda.sm90.gemm.base import MainloopConfig, MainloopTraits
+from tuner.schedules.knobs import knob
 
 STAGES = (3, 4, 5, 6, 7, 8, 9, 10, 12, 16)
 
 
 @dataclass(frozen=True)
-class HopperGemmConfig(Config):
+class GemmConfig(MainloopConfig):
     tile_m: int = knob(64, 128, 256)
     tile_n: int = knob(*range(16, 257, 16))
     stages: int = knob(*STAGES)
     cluster_m: int = knob(1, 2, 4)  # blocks stacked along M; they share a tile of w by multicast
     cluster_n: int = knob(1, 2, 4)  # blocks side by side along N; they share a tile of x
-    # Rasterisation: this many rows of clusters go down each column before the next column starts,
+    # The raster swizzle: this many rows of clusters go down a column before the next one starts,
     # so that tiles in flight together share their operands in L2.
     group: int = knob(1, 4, 8, 16)
-    ping_pong: bool = knob(False, True)  # two consumers take turns at tiles, not halves of one
+    ping_pong: bool = knob(False, True)  # two consumers alternate tiles, instead of sharing one
     evict_w: bool = knob(False, True)  # w is the first to leave L2
     early_start: bool = knob(False, True)  # programmatic dependent launch
 
     @property
     def family(self) -> tuple[int, ...]:
         return self.tile_m, self.tile_n
-
-    @property
-    def rows(self) -> int:
-        """Of a tile's sums, as wgmma lays them out."""
-        return self.tile_m
 
     @property
     def columns(self) -> int:
@@ -47,25 +40,24 @@ class HopperGemmConfig(Config):
 
     @property
     def consumers(self) -> int:
-        """Warpgroups that multiply."""
+        """The number of consumer warpgroups."""
         return 2 if self.ping_pong else min(self.rows // 64, 2)
 
     @property
     def mma_tiles(self) -> int:
-        """Instructions of 64 rows that cover one consumer's part of a tile."""
+        """The MMA tiles of 64 rows in one consumer's part of a tile."""
         return self.rows // 64 // (1 if self.ping_pong else self.consumers)
 
     @property
     def overlaps(self) -> bool:
-        """Whether registers hold the fp8 sums of two stages."""
         return self.mma_tiles == 1 and self.columns <= 128
 
     def slots(self, sms: int) -> int:
-        """Clusters that run at once."""
+        """The number of clusters that run at once."""
         return max(base.usable_sms(sms, self.cluster) // self.cluster, 1)
 
     def boxes(self, traits: MainloopTraits) -> list[Box]:
-        """The stores that cover a slab: for each warp, 128 bytes at a time and then the rest."""
+        """The TMA stores of an MMA tile: for each warp, 128 bytes at a time and then the rest."""
         whole = self.tile_n * traits.out_bytes
         return [
             Box(byte // traits.out_bytes, width // traits.out_bytes, 16, width)
@@ -74,7 +66,7 @@ class HopperGemmConfig(Config):
         ]
 
     def store_slots(self, traits: MainloopTraits) -> int:
-        """Boxes that can wait in shared memory: the whole tile's, if the stages leave room."""
+        """How many boxes shared memory can stage: the whole tile's, if the stages leave room."""
         return _budget(self, traits)[0]
 
     def shared_bytes(self, traits: MainloopTraits) -> int:
@@ -82,24 +74,21 @@ class HopperGemmConfig(Config):
 
 
 @dataclass(frozen=True)
-class SparseGemmConfig(HopperGemmConfig):
-    """w gives the sums their rows, so the two sides of the tile change places."""
+class SparseGemmConfig(GemmConfig):
+    """w spans the accumulators' rows, so the two sides of the tile change places."""
 
     tile_m: int = knob(*range(16, 257, 16))
     tile_n: int = knob(64, 128, 256)
-
-    @property
-    def rows(self) -> int:
-        return self.tile_n
+    swapped = True
 
     def boxes(self, traits: MainloopTraits) -> list[Box]:
-        """For each warpgroup, and of 4 KB at most."""
+        """A whole warpgroup fills each box, which takes 4 KB at most."""
         rows = math.gcd(self.tile_m, 64 // traits.out_bytes)
         return [Box(row, rows, rows, 64 * traits.out_bytes) for row in range(0, self.tile_m, rows)]
 
 
 @cache
-def _budget(config: HopperGemmConfig, traits: MainloopTraits) -> tuple[int, int]:
+def _budget(config: GemmConfig, traits: MainloopTraits) -> tuple[int, int]:
     boxes = config.boxes(traits)
     slot = boxes[0].nbytes * config.consumers * (1 if traits.sparse else 4)
     pipeline = traits.shared_bytes(config.stages, config.tile_m, config.tile_n)

@@ -1,10 +1,8 @@
-"""The Hopper GEMM: a producer thread streams tiles through a ring to wgmma warpgroups."""
+"""The persistent GEMM: a producer thread streams tiles through a pipeline to wgmma consumers."""
 
-from typing import Any
-
-from tvm import tirx
 from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer, PrimFunc
 
 from tuner.ops import Workload
 from tuner.ops.gemm.options import spec_of
@@ -17,19 +15,22 @@ from tuner.schedules.cuda.ptx import pdl, tma, wgmma
 from tuner.schedules.cuda.ptx.memory import evict_first
 from tuner.schedules.cuda.signature import entry
 from tuner.schedules.cuda.sm90.gemm.mainloop import lifting
+from tuner.schedules.cuda.sm90.gemm.mainloop.base import Mainloop, Source
 from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import BlockScales, RowFactors
 from tuner.schedules.cuda.sm90.gemm.mainloop.dense import DenseMainloop
 from tuner.schedules.cuda.sm90.gemm.mainloop.sparse import SparseMainloop
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
-from tuner.schedules.cuda.sm90.gemm.persistent.config import HopperGemmConfig
+from tuner.schedules.cuda.sm90.gemm.persistent.config import GemmConfig
 from tuner.schedules.device import Device
 
+Store = EpilogueStore | TransposedStore
 
-def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+
+def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
     spec = spec_of(workload)
     io = Operands(spec)
     traits, cluster, cluster_m = io.traits, config.cluster, config.cluster_m
-    warps, turns = 4 * config.consumers, 2 if config.ping_pong else 1
+    warps, tiles_in_flight = 4 * config.consumers, 2 if config.ping_pong else 1
     x_rows = config.tile_m // config.cluster_n  # that one block loads for all
     boxes, store_slots = config.boxes(traits), config.store_slots(traits)
     grid = TileScheduler(
@@ -37,22 +38,22 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
         config.slots(device.units),
     )  # fmt: skip
     order = OrderedBarrier(2)
+    store_type = TransposedStore if spec.sparse else EpilogueStore
+    mainloop_type = SparseMainloop if spec.sparse else DenseMainloop
 
     @T.inline
-    def prefetch(mainloop: Any, w_source: Any, block: Any) -> None:
+    def prefetch(mainloop: Mainloop, w_source: Source, block: Expr) -> None:
         work = WorkTile(grid, block % cluster)
         work.seek(block // cluster)
         steps = T.meta_var(T.min(io.steps, config.stages))
         mainloop.prefetch_w(w_source, work.column, 0, steps, grid.column_multicast(block % cluster))
 
     @T.inline
-    def produce(pipeline: Any, mainloop: Any, x_map: Any, w_source: Any, block: Any) -> None:
-        x_multicast, w_multicast = T.meta_var(
-            (grid.row_multicast(block % cluster), grid.column_multicast(block % cluster))
-        )
-        x_row, policy = T.meta_var(
-            (x_multicast.own * x_rows, evict_first() if config.evict_w else None)
-        )
+    def produce(mainloop: Mainloop, x_map: Expr, w_source: Source, block: Expr) -> None:
+        x_multicast = T.meta_var(grid.row_multicast(block % cluster))
+        w_multicast = T.meta_var(grid.column_multicast(block % cluster))
+        x_row, pipeline = T.meta_var((x_multicast.own * x_rows, mainloop.pipeline))
+        policy = T.meta_var(evict_first() if config.evict_w else None)
         work = WorkTile(grid, block % cluster)
         for tile in T.serial(block // cluster, grid.tiles, step=grid.workers):
             work.seek(tile)
@@ -60,24 +61,26 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
                 pipeline.acquire(mainloop.stage_bytes)
                 box, at = T.meta_var((mainloop.x_box(pipeline.stage, x_row), step * io.stride))
                 tma.load(box, x_map, (work.row + x_row, at), pipeline.barrier(), x_multicast.mask)
-                mainloop.load_w(pipeline, w_source, work.column, step, w_multicast, policy)
+                mainloop.load_w(w_source, work.column, step, w_multicast, policy)
                 pipeline.advance()
         if config.early_start:
             pdl.launch_dependents()
         pipeline.drain()
 
     @T.inline
-    def produce_scales(pipeline: Any, scales: Any, block: Any, warp: Any, lane: Any) -> None:
+    def produce_scales(
+        mainloop: Mainloop, scales: BlockScales, block: Expr, warp: Expr, lane: Expr
+    ) -> None:
         scales.start(warp)
         work = WorkTile(grid, block % cluster)
         for tile in T.serial(block // cluster, grid.tiles, step=grid.workers):
             work.seek(tile)
-            scales.produce(pipeline, work.row, work.column, 0, io.steps, lane)
+            scales.produce(mainloop.pipeline, work.row, work.column, 0, io.steps, lane)
         scales.drain()
 
     @T.inline
-    def multiply_in_turn(pipeline: Any, mainloop: Any, acc: Any, tile: Any, thread: Any) -> None:
-        """Ping-pong: one consumer multiplies a whole tile while the other stores its last."""
+    def ping_pong(mainloop: Mainloop, acc: Buffer, tile: Expr, thread: Expr) -> None:
+        """One consumer multiplies a whole tile while the other runs its epilogue."""
 
         @T.inline
         def hand_over() -> None:
@@ -87,12 +90,12 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
         # A barrier's phase is one bit, so a consumer must not wait on a stage two phases ahead.
         if tile >= grid.workers:
             order.wait(thread)
-            pipeline.skip(io.steps)
-        mainloop.multiply(pipeline, acc, io.steps, thread, issued=hand_over)
+            mainloop.pipeline.skip(io.steps)
+        mainloop.multiply(acc, io.steps, thread, issued=hand_over)
 
     @T.inline
     def consume(
-        pipeline: Any, mainloop: Any, scales: Any, store: Any, block: Any, warp: Any, lane: Any
+        mainloop: Mainloop, scales: BlockScales, store: Store, block: Expr, warp: Expr, lane: Expr
     ) -> None:
         acc = T.alloc_local((config.mma_tiles, config.columns // 2), io.acc_type)
         operands = T.meta_var(BroadcastOperands(io.epilogue, acc, spec.sparse, lane))
@@ -101,27 +104,20 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
         down, across = T.meta_var((0, first) if spec.sparse else (first, 0))
         mainloop.start(first)
         work = WorkTile(grid, block % cluster)
-        for tile in T.serial(
-            block // cluster + me % turns * grid.workers, grid.tiles, step=grid.workers * turns
-        ):
+        first_tile = T.meta_var(block // cluster + me % tiles_in_flight * grid.workers)
+        for tile in T.serial(first_tile, grid.tiles, step=grid.workers * tiles_in_flight):
             work.seek(tile)
             operands.fetch(work.row + down, work.column + across, warp)
             if config.ping_pong:
-                multiply_in_turn(pipeline, mainloop, acc, tile, warp * 32 + lane)
+                ping_pong(mainloop, acc, tile, warp * 32 + lane)
+            elif spec.blocked:
+                own_row = T.meta_var(down + warp % 4 * 16 + lane // 4)
+                factors = T.meta_var(RowFactors(scales, config.tile_n, own_row, work.column))
+                mainloop.multiply(acc, io.steps, warp * 32 + lane, factors)
             else:
-                factors = T.meta_var(
-                    RowFactors(scales, config.tile_n, down + warp % 4 * 16 + lane // 4, work.column)
-                    if spec.blocked
-                    else None
-                )
-                mainloop.multiply(pipeline, acc, io.steps, warp * 32 + lane, factors)
+                mainloop.multiply(acc, io.steps, warp * 32 + lane)
             store.write(operands, work.row + down, work.column + across)
         store.finish()
-
-    def make_mainloop(pool: Any) -> Any:
-        if spec.sparse:
-            return SparseMainloop(pool, config, spec, warps * 32)
-        return DenseMainloop(pool, config, spec, warps * 32, swapped=False)
 
     def encode_y(box: Box) -> Expr:
         descriptor, width = tma.new_descriptor(), min(box.width, ROW_BYTES)
@@ -146,12 +142,10 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
         warp = T.warp_id([4 + warps])
         lane = T.lane_id([32])
         pool = T.SMEMPool()
-        store = (TransposedStore if spec.sparse else EpilogueStore)(
-            pool, warps, store_slots, boxes, y_maps, warp - 4, lane
-        )
-        mainloop = make_mainloop(pool)
+        store = store_type(pool, warps, store_slots, boxes, y_maps, warp - 4, lane)
+        mainloop = mainloop_type(pool, config, io, warps * 32)
         scales = T.meta_var(BlockScales(pool, config, io, 3) if spec.blocked else None)
-        pipeline = io.pipeline(pool, config.stages, warps // turns, cluster)
+        pipeline = mainloop.make_pipeline(pool, warps // tiles_in_flight, cluster)
         pool.commit()
 
         if warp == 1 and lane == 0:
@@ -167,12 +161,12 @@ def trace(config: HopperGemmConfig, workload: Workload, device: Device) -> tirx.
                 T.ptx.setmaxnreg.dec.sync.aligned.u32(40)
             if warp == 0:
                 if T.cuda.elect_sync():
-                    produce(pipeline, mainloop, x_map, w_source, block)
+                    produce(mainloop, x_map, w_source, block)
             elif spec.blocked:
-                produce_scales(pipeline, scales, block, warp - 1, lane)
+                produce_scales(mainloop, scales, block, warp - 1, lane)
         else:
             if config.consumers == 2:
                 T.ptx.setmaxnreg.inc.sync.aligned.u32(232)
-            consume(pipeline, mainloop, scales, store, block, warp - 4, lane)
+            consume(mainloop, scales, store, block, warp - 4, lane)
 
     return entry(main, workload, config.early_start, io.extras)

@@ -1,11 +1,8 @@
-"""The Hopper GEMM's space."""
+"""The space of the persistent Hopper GEMM."""
 
-from __future__ import annotations
-
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache
 from math import gcd
-from typing import Any
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.gemm.options import BLOCK, mnk, spec_of
@@ -15,28 +12,22 @@ from tuner.schedules.cuda.sm90 import base
 from tuner.schedules.cuda.sm90.gemm.base import (
     HopperGemmTemplate,
     MainloopTraits,
-    load_cycles,
     steps_of,
     traits_of,
 )
-from tuner.schedules.cuda.sm90.gemm.persistent.config import (
-    STAGES,
-    HopperGemmConfig,
-    SparseGemmConfig,
-)
+from tuner.schedules.cuda.sm90.gemm.persistent.config import STAGES, GemmConfig, SparseGemmConfig
 from tuner.schedules.cuda.sm90.gemm.sparse import SparseWeights
 from tuner.schedules.device import Device
+from tuner.schedules.template import Features
 
-_MOST_SIFTED = 1024
-_SIFTED: dict[Hashable, list[HopperGemmConfig]] = {}
+_MOST_PRUNED = 1024
+_PRUNED: dict[Hashable, list[GemmConfig]] = {}
 
 
 @cache
-def _flaw(
-    config: HopperGemmConfig, traits: MainloopTraits, sms: int, shared_bytes: int
-) -> str | None:
+def _flaw(config: GemmConfig, traits: MainloopTraits, sms: int, shared_bytes: int) -> str | None:
     if (config.mma_tiles + traits.promotes) * config.columns // 2 + 24 * traits.in_registers > 192:
-        return "the sums do not fit in registers"
+        return "the accumulators do not fit in registers"
     if config.ping_pong and (traits.promotes or traits.dequantizes):
         return "both consumers must work on each stage to keep the tensor cores busy"
     if traits.blocked and config.tile_n - gcd(config.tile_n, BLOCK) > BLOCK:
@@ -48,7 +39,7 @@ def _flaw(
     return None
 
 
-def _waste(config: HopperGemmConfig, traits: MainloopTraits) -> str | None:
+def _waste(config: GemmConfig, traits: MainloopTraits) -> str | None:
     """The pruning rules that hold at every size."""
     if not config.early_start:
         return "the next call starts only after the last load, so it cannot get in the way"
@@ -67,7 +58,7 @@ def _waste(config: HopperGemmConfig, traits: MainloopTraits) -> str | None:
 
 
 @cache
-def _shortlist(kind: type[HopperGemmConfig], traits: MainloopTraits) -> list[HopperGemmConfig]:
+def _shortlist(kind: type[GemmConfig], traits: MainloopTraits) -> list[GemmConfig]:
     return [
         config
         for config in kind.space()
@@ -76,41 +67,40 @@ def _shortlist(kind: type[HopperGemmConfig], traits: MainloopTraits) -> list[Hop
 
 
 @cache
-def _step_cycles(config: HopperGemmConfig, traits: MainloopTraits) -> tuple[float, int, int]:
-    """What one stage takes, and its bytes of x and of w."""
+def _step_cycles(config: GemmConfig, traits: MainloopTraits) -> tuple[float, int, int]:
+    """Return the cycles that one stage takes, and its bytes of x and of w."""
     x_bytes = traits.stage_bytes(config.tile_m, 0)
     w_bytes = traits.stage_bytes(0, config.tile_n)
-    cycles = slowest(
-        *traits.stage_cycles(config.rows, config.columns, config.consumers),
-        load_cycles(x_bytes, config.cluster_n, w_bytes, config.cluster_m),
-        base.LOAD_CYCLES / (config.stages - 1),
-    )
-    return cycles, x_bytes, w_bytes
+    # L2's time under multicast is fitted to measured trials. Byte for byte, x costs a third of what
+    # w does: w comes cold from memory, and x does not.
+    loading = (x_bytes / config.cluster_n / 3 + w_bytes / config.cluster_m**0.75) / 33
+    busy = traits.stage_cycles(config.rows, config.columns, config.consumers)
+    return slowest(*busy, loading, base.LOAD_CYCLES / (config.stages - 1)), x_bytes, w_bytes
 
 
-class HopperGemm(HopperGemmTemplate[HopperGemmConfig]):
+class HopperGemm(HopperGemmTemplate[GemmConfig]):
     name = "hopper.gemm"
     summary = "persistent, warp-specialised, TMA and wgmma"
-    config_type = HopperGemmConfig
+    config_type = GemmConfig
 
-    def flaw(self, config: HopperGemmConfig, workload: Workload, device: Device) -> str | None:
+    def flaw(self, config: GemmConfig, workload: Workload, device: Device) -> str | None:
         return _flaw(config, traits_of(workload), device.units, device.shared_bytes)
 
-    def shortlist(self, workload: Workload, device: Device) -> Sequence[HopperGemmConfig]:
+    def shortlist(self, workload: Workload, device: Device) -> Sequence[GemmConfig]:
         return _shortlist(self.config_type, traits_of(workload))
 
-    def configs(self, workload: Workload, device: Device) -> list[HopperGemmConfig]:
-        """Sifting takes long, and depends on neither K nor the pattern."""
+    def configs(self, workload: Workload, device: Device) -> list[GemmConfig]:
+        """Cache the pruned space: pruning is slow, and depends on neither K nor the pattern."""
         if not self.applies(workload, device):
             return []
         key = self.config_type, mnk(workload)[:2], traits_of(workload), device
-        if key not in _SIFTED:
-            if len(_SIFTED) >= _MOST_SIFTED:
-                _SIFTED.clear()
-            _SIFTED[key] = super().configs(workload, device)
-        return list(_SIFTED[key])
+        if key not in _PRUNED:
+            if len(_PRUNED) >= _MOST_PRUNED:
+                _PRUNED.clear()
+            _PRUNED[key] = super().configs(workload, device)
+        return list(_PRUNED[key])
 
-    def waste(self, config: HopperGemmConfig, workload: Workload, device: Device) -> str | None:
+    def waste(self, config: GemmConfig, workload: Workload, device: Device) -> str | None:
         m, n, _ = mnk(workload)
         rows = ceil_div(m, config.tile_m * config.cluster_m)
         columns = ceil_div(n, config.tile_n * config.cluster_n)
@@ -119,10 +109,8 @@ class HopperGemm(HopperGemmTemplate[HopperGemmConfig]):
             return "half of the tile is padding"
         if config.columns > 16 and oversized(config.columns, config.columns - 16, across):
             return "a narrower tile is enough"
-        if (
-            m <= (config.cluster_m - 1) * config.tile_m
-            or n <= (config.cluster_n - 1) * config.tile_n
-        ):
+        tiles_m, tiles_n = ceil_div(m, config.tile_m), ceil_div(n, config.tile_n)
+        if tiles_m < config.cluster_m or tiles_n < config.cluster_n:
             return "a block of every cluster would lie outside y"
         one_wave = rows * columns <= config.slots(device.units)
         if config.cluster > 4 and not one_wave:
@@ -135,9 +123,7 @@ class HopperGemm(HopperGemmTemplate[HopperGemmConfig]):
             return "another row of tiles still needs w"
         return _waste(config, traits_of(workload))
 
-    def features(
-        self, config: HopperGemmConfig, workload: Workload, device: Device
-    ) -> Mapping[str, float]:
+    def features(self, config: GemmConfig, workload: Workload, device: Device) -> Features:
         (m, n, _), traits, steps = mnk(workload), traits_of(workload), steps_of(workload)
         span_m, span_n = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
         slots = config.slots(device.units)
@@ -153,13 +139,10 @@ class HopperGemm(HopperGemmTemplate[HopperGemmConfig]):
         # Each wave reads its own rows of x and w from memory, unless L2 holds them all.
         height = min(max(config.group, slots / columns), rows, slots)
         width = min(slots / height, columns)
-        wave_bytes = steps * (
-            height * config.cluster_m * x_bytes + width * config.cluster_n * w_bytes
-        )
+        step_bytes = height * config.cluster_m * x_bytes + width * config.cluster_n * w_bytes
         least = get_operator(self.op).traffic(workload)
-        traffic = (
-            least if least < device.cache_bytes else max(features["waves"] * wave_bytes, least)
-        )
+        rereads = features["waves"] * (steps * step_bytes)
+        traffic = least if least < device.cache_bytes else max(rereads, least)
         return features | {
             "shared_bytes": config.shared_bytes(traits),
             "store_slots": config.store_slots(traits),
@@ -168,7 +151,7 @@ class HopperGemm(HopperGemmTemplate[HopperGemmConfig]):
             + slowest(cycles / base.CYCLES_PER_US, traffic / base.MEMORY_BYTES_PER_US),
         }
 
-    def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
+    def variant(self, workload: Workload, device: Device) -> dict[str, object]:
         return {**super().variant(workload, device), "sms": device.units}
 
 
