@@ -30,6 +30,7 @@ setup(
         # With a later FFI, TVM's tensorize crashes the process.
         "apache-tvm-ffi>=0.1.14.post0,<0.1.15",
         "chardet>=7",
+        "cloudpickle>=3",
         "gguf>=0.17",
         "loguru>=0.7",
         "markupsafe>=2.1",

@@ -13,7 +13,11 @@ __all__ = [
 ]  # fmt: skip
 
 # Each of these modules lists its own `TEMPLATES`, so a new template needs no entry here.
-_MODULES = ("vendor/pytorch/[!_]*.py", "**/space.py", "vendor/baselines/[!_]*.py")
+_MODULES = (
+    "vendor/pytorch/[!_]*.py",
+    *(f"{folder}/**/space.py" for folder in ("vendor", "cuda", "cpu")),
+    "vendor/baselines/[!_]*.py",
+)
 _FOLDER = Path(__file__).parent
 
 TEMPLATES: dict[str, Template[Any]] = {
@@ -42,7 +46,7 @@ def _registered(op: str, backends: Iterable[str] | None) -> list[Template[Any]]:
 
 def plain_template(op: str) -> TorchTemplate:
     """The torch template that every operator has."""
-    return cast(TorchTemplate, TEMPLATES[f"vendor.torch_{op}"])
+    return cast(TorchTemplate, TEMPLATES.get(f"fallback.{op}") or TEMPLATES[f"vendor.torch_{op}"])
 
 
 def parse_backends(names: str | Iterable[str] | None, where: str) -> frozenset[str] | None:

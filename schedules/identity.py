@@ -32,6 +32,11 @@ _TOOLCHAIN = "tuner.schedules.toolchain."
 @cache
 def source_hash(template: Template[Any]) -> str:
     """A hash of the template's code and of all that it imports, without comments or docstrings."""
+    own, others = _source_hash(template), [*map(source_hash, template.parts)]
+    return _hash(repr((own, template.fingerprint, others))) if template.fingerprint else own
+
+
+def _source_hash(template: Template[Any]) -> str:
     own = type(template).__module__
     if isinstance(template, GeneratedTemplate):
         op = get_operator(template.op)

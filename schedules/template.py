@@ -46,7 +46,7 @@ class Template(ABC, Generic[C]):
     name: str  # stored in the database
     op: str
     backend: ClassVar[str]
-    summary: ClassVar[str]
+    summary: str
     targets: ClassVar[tuple[str, ...]]
     config_type: type[C]  # a subclass that gives C its value need not repeat it here
 
@@ -56,8 +56,11 @@ class Template(ABC, Generic[C]):
     # For a plugin: modules whose code makes its trials stale when it changes, besides its own.
     sources: ClassVar[tuple[str, ...]] = ()
     # Raise this when kernels built earlier can no longer be called as the template now describes.
-    convention: ClassVar[int] = 1
-    last_resort: ClassVar[bool] = False  # searched only where no other generated template applies
+    convention: int = 1
+    # What else shapes its kernels: the hash of a declaration, and the templates that it wraps.
+    fingerprint: str = ""
+    parts: tuple[Template[Any], ...] = ()
+    last_resort: bool = False  # searched only where no other generated template applies
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -160,9 +163,9 @@ class GeneratedTemplate(Template[C]):
     def trace(self, config: C, workload: Workload, device: Device) -> PrimFunc:
         """The kernel's TIR. This is where TVM is first imported."""
         function = getattr(import_module(str(self.kernel_module)), self.kernel_function)
-        return function(config, workload, device, *self.trace_arguments(config, device))
+        return function(config, workload, device, *self.trace_arguments(config, workload, device))
 
-    def trace_arguments(self, config: C, device: Device) -> tuple[object, ...]:
+    def trace_arguments(self, config: C, workload: Workload, device: Device) -> tuple[object, ...]:
         """What the kernel's function takes after the config, the workload and the device."""
         return ()
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tuner.api.autotune import autotune as autotune
     from tuner.api.kernel import Kernel as Kernel, load as load
     from tuner.api.operators import *  # noqa: F403
+    from tuner.frontend.decorator import operator as operator
     from tuner.ops.weights.ggml.files import load_gguf as load_gguf
     from tuner.ops.weights.ggml.weight import QuantWeight as QuantWeight, quantize as quantize
     from tuner.ops.weights.prepacked.weight import (
@@ -35,6 +36,7 @@ _EXPORTS = {
     "api.autotune": ("autotune",),
     "api.kernel": ("Kernel", "load"),
     "api.operators": tuple(_OPERATORS),
+    "frontend.decorator": ("operator",),
     "ops.weights.ggml.files": ("load_gguf",),
     "ops.weights.ggml.weight": ("QuantWeight", "quantize"),
     "ops.weights.prepacked.weight": ("PrepackedWeight", "prepack"),

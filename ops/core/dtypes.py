@@ -53,6 +53,7 @@ DTYPES = {
         DType("int8", "int8", 8, 0.0, ("i8", "s8")),
         DType("fp4", "float4_e2m1fn_x2", 4, 0.5, ("fp4e2m1", "float4e2m1fn", "e2m1")),
         DType("int32", "int32", 32, 0.0, ("i32", "s32")),
+        DType("int64", "int64", 64, 0.0, ("i64", "s64")),
     )
 }
 FLOATS = ("bf16", "fp16", "fp32")

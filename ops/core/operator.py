@@ -93,18 +93,18 @@ class Defaults:
 class Operator(ABC):
     """A computation, apart from any way to run it. Importing one loads neither torch nor TVM."""
 
-    name: ClassVar[str]
+    name: str
     aliases: ClassVar[tuple[str, ...]] = ()
-    summary: ClassVar[str]
-    size_names: ClassVar[tuple[str, ...]]
-    request_sizes: ClassVar[tuple[str, ...]]  # those that change from call to call
-    dtypes: ClassVar[tuple[str, ...]]
+    summary: str
+    size_names: tuple[str, ...]
+    request_sizes: tuple[str, ...]  # those that change from call to call
+    dtypes: tuple[str, ...]
     sparse_dtypes: ClassVar[tuple[str, ...]] = ()  # those in which it takes a sparse weight
     options: ClassVar[Mapping[str, Option]] = {}
-    defaults: ClassVar[Mapping[str, Defaults]]  # by target
-    arguments: ClassVar[tuple[str, ...]]  # the public function's tensors and numbers, in its order
+    defaults: Mapping[str, Defaults]  # by target
+    arguments: tuple[str, ...]  # the public function's tensors and numbers, in its order
     # Those of them that are numbers, each with its value in tests. After a tensor, it is a default.
-    scalars: ClassVar[Mapping[str, float]] = {}
+    scalars: Mapping[str, float] = {}
     positive: ClassVar[tuple[str, ...]] = ()  # those numbers that must be above zero
     optional: ClassVar[tuple[str, ...]] = ()  # those tensors that may be None
     results_vary: ClassVar[bool] = False  # whether the number of results depends on the options

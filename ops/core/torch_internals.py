@@ -89,3 +89,8 @@ def comptime() -> Any:
     from torch._dynamo.comptime import comptime
 
     return comptime
+
+
+def destroy(library: Any) -> None:
+    """Remove a library's custom ops, so that their names can be defined again."""
+    library._destroy()

@@ -9,7 +9,7 @@ from tvm.sym import Analyzer
 
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.epilogue import Per
-from tuner.ops.gemm.epilogue import OPERANDS, epilogue_of
+from tuner.ops.gemm.epilogue import epilogue_of, operand_names
 from tuner.ops.gemm.options import BLOCK, GemmSpec
 from tuner.ops.tir import expressions
 from tuner.ops.tir.blocks import grid_block
@@ -78,7 +78,7 @@ def later_parameters(
     def sizes(name: str, count: int) -> list[tirx.Var]:
         return [tirx.Var(f"{name}{axis}", size_dtype) for axis in range(count)]
 
-    for name in OPERANDS:
+    for name in operand_names(spec):
         if spec.blocked and name.endswith("_scale"):
             shape, strides = sizes(f"{name}_size", 2), sizes(f"{name}_stride", 2)
             given[name] = parameter(name, shape, "fp32", strides)

@@ -37,12 +37,17 @@ def epilogue_of(spec: GemmSpec) -> Epilogue:
     """Block scales are no part of it: they are applied along K."""
     unused = (False, "none", "block")
     used = (step for step in _steps(spec) if getattr(spec, step.name, step.name) not in unused)
-    return Epilogue(tuple(used), spec.out_dtype)
+    return spec.declared or Epilogue(tuple(used), spec.out_dtype)
 
 
 # Kernels and the torch op take their operands in this order, so it only ever grows at its end.
 _FIRST = ("bias", "x_scale", "w_scale")
 OPERANDS = tuple(dict.fromkeys([*_FIRST, *(s.name for s in _steps(spec_for("bf16")) if s.per)]))
+
+
+def operand_names(spec: GemmSpec) -> tuple[str, ...]:
+    """The names of the operands that may follow x and w, in the order that kernels take them."""
+    return tuple(step.name for step in spec.declared.operands()) if spec.declared else OPERANDS
 
 
 def is_conventional(epilogue: Epilogue) -> bool:

@@ -14,7 +14,7 @@ from tuner.ops.core.epilogue import Per
 from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tolerance
 from tuner.ops.core.workload import Options, OptionValue, Workload
 from tuner.ops.gemm import arguments as gemm_arguments, options as gemm_options
-from tuner.ops.gemm.epilogue import OPERANDS, epilogue_of
+from tuner.ops.gemm.epilogue import OPERANDS, epilogue_of, operand_names
 from tuner.ops.gemm.options import BLOCK, MOST_INT8_K, mnk, spec_for, spec_of, x_columns
 from tuner.ops.gemm.reference import block_scaled, unpacked
 from tuner.ops.weights.packed import PackedWeight
@@ -103,7 +103,7 @@ class Gemm(Operator):
             # A step of K needs one column of x's scales. cuBLASLt takes no other layout.
             others.append(Operand("x_scale", (m, groups), "fp32", column_major=True))
             others.append(Operand("w_scale", (-(-n // BLOCK), groups), "fp32"))
-        return x, w, *sorted(others, key=lambda operand: OPERANDS.index(operand.name))
+        return x, w, *sorted(others, key=lambda operand: operand_names(spec).index(operand.name))
 
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
         (m, n, _), epilogue = mnk(workload), epilogue_of(spec_of(workload))

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from tuner.ops.core.dtypes import FLOATS, LOW_PRECISION
+from tuner.ops.core.epilogue import Epilogue
 from tuner.ops.core.operator import Option
 from tuner.ops.core.parsing import choice_parser, dtype_parser, parse_bool
 from tuner.ops.core.workload import Options, OptionValue, Workload
@@ -60,6 +61,9 @@ class GemmSpec:
     allow_tf32: bool
     lifted: bool
     prepacked: bool
+    # Only a declared operator has these: its own epilogue, and perhaps w's rows in two tensors.
+    declared: Epilogue | None = None
+    w_parts: int = 1
 
     @property
     def sparse(self) -> bool:

@@ -88,5 +88,5 @@ class ScheduledAttention(AttentionTemplate[C]):
         tiles = min(work.tasks, tiling.workers) * tiling.key_tiles(workload.shape["keys"])
         return int(4 * tiles * work.rows * work.keys)
 
-    def trace_arguments(self, config: C, device: Device) -> tuple[object, ...]:
+    def trace_arguments(self, config: C, workload: Workload, device: Device) -> tuple[object, ...]:
         return (self.tiling(config, device),)

@@ -52,5 +52,5 @@ class CosineTemplate(GeneratedTemplate[C]):
     def scratch_bytes(self, config: C, workload: Workload, device: Device) -> int | None:
         return 4 * int(self.layout(config, workload, device).words)
 
-    def trace_arguments(self, config: C, device: Device) -> tuple[object, ...]:
+    def trace_arguments(self, config: C, workload: Workload, device: Device) -> tuple[object, ...]:
         return (self.tiling(config, device),)

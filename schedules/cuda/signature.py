@@ -24,6 +24,9 @@ def entry(
     main: tirx.PrimFunc, workload: Workload, pdl: bool, extras: Sequence[str] = ()
 ) -> tirx.PrimFunc:
     """Keep only the workload's operands and the `extras` as parameters, and enable PDL if asked."""
-    kernel = get_operator(workload.op).signed(main, workload, extras)
+    return launched(get_operator(workload.op).signed(main, workload, extras), pdl)
+
+
+def launched(kernel: tirx.PrimFunc, pdl: bool) -> tirx.PrimFunc:
     launch = ["tirx.use_programtic_dependent_launch"]  # TVM spells it so
     return kernel.with_attr("tirx.kernel_launch_params", launch) if pdl else kernel

@@ -21,7 +21,7 @@ from tuner.ops.weights.prepacked.weight import PrepackedWeight
 from tuner.ops.weights.sparse.weight import SparseWeight
 
 _WEIGHTS = {weight.kind: weight for weight in (PrepackedWeight, QuantWeight, SparseWeight)}
-_LIBRARY = torch.library.Library("tuner", "DEF")
+_DEFINED: dict[str, tuple[Operator, torch.library.Library]] = {}  # an op lasts as its library does
 
 
 def schema_of(op: Operator) -> str:
@@ -52,14 +52,14 @@ def _loaded(module: str) -> ModuleType:
 class _CustomOp:
     """One operator's kernels, for torch's dispatcher. That leaves out what is at its default."""
 
-    def __init__(self, op: Operator) -> None:
+    def __init__(self, op: Operator, library: torch.library.Library) -> None:
         self._op, self._defaults = op, [op.scalars.get(name) for name in op.arguments]
-        _LIBRARY.define(op.name + schema_of(op), tags=[torch.Tag.pt2_compliant_tag])
+        library.define(op.name + schema_of(op), tags=[torch.Tag.pt2_compliant_tag])
         self._overload = getattr(torch.ops.tuner, op.name).default
-        _LIBRARY.impl(op.name, self._run, "CompositeExplicitAutograd")
-        _LIBRARY.impl(op.name, self._track, "Autograd", with_keyset=True)
-        _LIBRARY.impl(op.name, self._on_torch, "FuncTorchBatchedDecomposition")
-        torch.library.register_fake(self._overload, self._fake, lib=_LIBRARY)
+        library.impl(op.name, self._run, "CompositeExplicitAutograd")
+        library.impl(op.name, self._track, "Autograd", with_keyset=True)
+        library.impl(op.name, self._on_torch, "FuncTorchBatchedDecomposition")
+        torch.library.register_fake(self._overload, self._fake, lib=library)
 
     def _run(self, *given: Any, **keywords: Any) -> Any:
         call = _loaded("runtime.dispatch").FOR_CUSTOM_OPS.call
@@ -113,5 +113,14 @@ class _CustomOp:
         return [results] if isinstance(results, Tensor) else list(results)
 
 
+def define(op: Operator | None, name: str) -> None:
+    """Make an operator the torch op of this name, in place of any other. None only removes that."""
+    if name in _DEFINED and _DEFINED[name][0] is not op:
+        _loaded("ops.core.torch_internals").destroy(_DEFINED.pop(name)[1])
+    if op and name not in _DEFINED:
+        _DEFINED[name] = op, torch.library.Library("tuner", "FRAGMENT")
+        _CustomOp(*_DEFINED[name])
+
+
 for _op in OPERATORS.values():
-    _CustomOp(_op)
+    define(_op if _op.dtypes else None, _op.name)

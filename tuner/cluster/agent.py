@@ -40,8 +40,11 @@ class Report:
 
 
 def fingerprint() -> list[str]:
-    """Hash the templates. Trials from a host whose hashes differ would arrive stale."""
-    return sorted(map(source_hash, TEMPLATES.values()))
+    """Hash the templates. Trials from a host whose hashes differ would arrive stale.
+
+    A declared operator travels with its workloads, so its templates cannot differ.
+    """
+    return sorted(source_hash(t) for t in TEMPLATES.values() if not t.fingerprint)
 
 
 class _Agent:

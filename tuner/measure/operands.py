@@ -117,9 +117,12 @@ def compare(name: str, got: Tensor, expected: Tensor, tolerance: Tolerance) -> N
     chunks = zip(got.reshape(-1).split(_CHUNK), expected.reshape(-1).split(_CHUNK), strict=True)
     for index, (ours, theirs) in enumerate(chunks):
         excess = (ours - theirs).abs_().sub_(theirs.abs(), alpha=tolerance.relative)
-        if float(excess.max()) <= tolerance.absolute:  # false for NaN too
+        if not len(ours) or float(excess.max()) <= tolerance.absolute:  # false for NaN too
             continue
-        wrong = ~(excess <= tolerance.absolute)
+        is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+        wrong = ~((excess <= tolerance.absolute) | is_same)
+        if not wrong.any():
+            continue
         count += int(wrong.sum())
         first = index * _CHUNK + int(wrong.byte().argmax()) if first is None else first
     if first is not None:

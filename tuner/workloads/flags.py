@@ -29,6 +29,10 @@ def _shapes(
             raise ValueError(f"--square is for matrices, and {op.name} has none")
         yield from ([size] * len(op.size_names) for size in request.rows or STANDARD_M)
     defaults = () if square or shapes else op.defaults[request.target].shapes
+    if not (square or shapes or defaults or (request.rows and not others)):
+        raise ValueError(
+            f"{op.name} has no default shapes; give --shape {'x'.join(op.size_names).upper()}"
+        )
     if not request.rows:
         yield from shapes or defaults
         return

@@ -35,7 +35,9 @@ class OnlineRows(PortableRows):
     def __init__(self, op: str) -> None:
         self.op, self.name = op, f"cuda.online_{op}"
 
-    def trace_arguments(self, config: RowsConfig, device: Device) -> tuple[object, ...]:
+    def trace_arguments(
+        self, config: RowsConfig, workload: Workload, device: Device
+    ) -> tuple[object, ...]:
         return (True,)  # online
 
 

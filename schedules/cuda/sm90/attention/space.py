@@ -150,7 +150,9 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
     def variant(self, workload: Workload, device: Device) -> dict[str, object]:
         return {**super().variant(workload, device), "group": Heads.of(workload).group}
 
-    def trace_arguments(self, config: AttentionConfig, device: Device) -> tuple[object, ...]:
+    def trace_arguments(
+        self, config: AttentionConfig, workload: Workload, device: Device
+    ) -> tuple[object, ...]:
         return (self.full_row,)
 
 

@@ -1,0 +1,1 @@
+"""Operators that follow from a TensorIR declaration alone."""

@@ -1,0 +1,145 @@
+"""An operator, from nothing but its graph for each type."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
+
+from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tensors, Tolerance
+from tuner.ops.core.workload import Workload, format_pairs
+from tuner.ops.declared import bounds
+from tuner.ops.declared.arguments import described
+from tuner.ops.declared.graph import Graph
+from tuner.ops.declared.nodes import size_of, walk
+from tuner.ops.declared.product import product_of
+
+if TYPE_CHECKING:
+    from torch import Generator, Tensor
+
+    from tuner.ops.declared.verification import Verifier
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """All that a user has said of an operator. If it is refused, it has a `fault` and no graphs."""
+
+    name: str
+    summary: str
+    size_names: tuple[str, ...]
+    graphs: Mapping[str, Graph]  # by dtype
+    examples: Mapping[str, float]  # of its numbers, for verification
+    reference: Callable[..., Any] | None = None
+    fault: str | None = None
+
+
+class DeclaredOperator(Operator):
+    """Floats are computed in fp32, and each result is rounded once."""
+
+    def __init__(self, declaration: Declaration) -> None:
+        self.graphs = declaration.graphs
+        self._inputs = next((graph.inputs for graph in self.graphs.values()), ())
+        self.name, self.dtypes = declaration.name, tuple(self.graphs)
+        self.size_names = self.request_sizes = declaration.size_names
+        self.arguments = tuple(own.name for own in self._inputs)
+        self.adopt(declaration)
+        usual = {"cuda": "bf16", "cpu": "fp32"}
+        self.defaults = {
+            target: Defaults(dtype if dtype in self.graphs else next(iter(self.graphs), dtype), ())
+            for target, dtype in usual.items()
+        }
+
+    def adopt(self, declaration: Declaration) -> None:
+        """Take what a declaration of the same graphs says beside them."""
+        self.declaration, self.summary = declaration, declaration.fault or declaration.summary
+        self.scalars = {
+            own.name: float(declaration.examples.get(own.name, 0.75 if own.dtype == "fp32" else 1))
+            for own in self._inputs
+            if not own.shape
+        }
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash that changes with whatever the operator computes."""
+        graphs = [(dtype, graph.digests) for dtype, graph in sorted(self.graphs.items())]
+        return hashlib.sha256(repr((self.size_names, graphs)).encode()).hexdigest()[:16]
+
+    @cached_property
+    def example(self) -> Workload:
+        return Workload(self.name, tuple((name, 1) for name in self.size_names), self.dtypes[0])
+
+    def check_usable(self) -> None:
+        if self.declaration.fault:
+            raise ValueError(f"{self.name}: {self.declaration.fault}")
+
+    def workload(self, *arguments: Any, **keywords: Any) -> Workload:
+        self.check_usable()
+        return super().workload(*arguments, **keywords)
+
+    def flaw(self, workload: Workload) -> str | None:
+        """torch's symbolic sizes are checked when they have values."""
+        is_known = all(type(size) is int for _, size in workload.sizes)
+        return _flaw(self, workload) if is_known else None
+
+    def inputs(self, workload: Workload) -> tuple[Operand, ...]:
+        graph = self.graphs[workload.dtype]
+        weights = (product := product_of(graph)) and product.weights
+        return tuple(
+            Operand(own.name, own.sized(workload.shape), own.dtype, own in (weights or ()))
+            for own in graph.inputs
+        )
+
+    def outputs(self, workload: Workload) -> tuple[Operand, ...]:
+        results = self.graphs[workload.dtype].results
+        return tuple(Operand(own.name, own.sized(workload.shape), own.dtype) for own in results)
+
+    def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
+        dtype, sizes, shapes = described(self.graphs, arguments)
+        return Call(
+            self.checked({name: sizes[name] for name in self.size_names}, dtype, {}), shapes
+        )
+
+    def flops(self, workload: Workload) -> int:
+        def points(axes: Any) -> int:
+            return math.prod(size_of(each.args[0], workload.shape) for each in axes)
+
+        return sum(
+            points(node.args[0].axes if node.op == "reduce" else node.axes)
+            for stage in self.graphs[workload.dtype].stages
+            for node in walk(stage.body)
+            if node.kind == "float" and node.op not in ("load", "const", "scalar")
+        )
+
+    def tolerance(self, workload: Workload) -> Tolerance:
+        """`excusing_ties` has the real one, which differs from element to element."""
+        return Tolerance(0, 0)
+
+    def fill(self, workload: Workload, inputs: Tensors, generator: Generator) -> None:
+        self._verifier(workload).fill(inputs, generator)
+
+    def reference(self, workload: Workload, inputs: Tensors) -> tuple[Tensor, ...]:
+        return self._verifier(workload).expected(inputs)
+
+    def excusing_ties(
+        self, workload: Workload, inputs: Tensors, outputs: Tensors, expected: Tensors
+    ) -> Tensors:
+        return self._verifier(workload).excusing(inputs, outputs, expected)
+
+    def _verifier(self, workload: Workload) -> Verifier:
+        from tuner.ops.declared.verification import Verifier
+
+        return Verifier(self.graphs[workload.dtype], workload.shape, self.declaration.reference)
+
+
+@lru_cache(4096)
+def _flaw(op: DeclaredOperator, workload: Workload) -> str | None:
+    graph, sizes = op.graphs[workload.dtype], workload.shape
+    where = f"{op.name} at {format_pairs(sizes)}"
+    for tensor in (*graph.inputs, *graph.results):
+        if min(shape := tensor.sized(sizes), default=0) < 0:
+            return f"{where}: {tensor.name} would have the shape {shape}"
+    failed = (check.fault for check in graph.checks if not bounds.holds(check, sizes))
+    return next((f"{where}: {fault}" for fault in failed), None)

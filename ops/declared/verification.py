@@ -1,0 +1,105 @@
+"""Test data for a declared operator, and what a kernel must give for it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.declared.errors import BoundedEvaluation
+from tuner.ops.declared.evaluation import Evaluation, rounded
+from tuner.ops.declared.graph import Graph, Parameter
+from tuner.ops.declared.nodes import loads, size_of, walk
+from tuner.ops.declared.product import product_of
+
+_RADII = WeakTensorKeyDictionary()  # of each expected result, for as long as that is held
+
+
+@dataclass(frozen=True)
+class Verifier:
+    graph: Graph
+    sizes: Mapping[str, int]
+    reference: Callable[..., Any] | None
+
+    def fill(self, inputs: Sequence[Any], generator: Generator) -> None:
+        """Draw normal values, or positive ones if those give fewer NaNs, as under a logarithm."""
+        state, faults = generator.get_state(), []
+        for is_positive in (False, True):
+            self._draw(inputs, generator.set_state(state), is_positive)
+            results = Evaluation(self.graph, self.sizes, inputs, torch.float32).results()
+            faults.append(sum(int(result.isnan().sum()) for result in results))
+            if not faults[-1]:
+                return
+        if faults[0] <= faults[1]:
+            self._draw(inputs, generator.set_state(state), False)
+
+    def expected(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+        bounded = BoundedEvaluation(self.graph, self.sizes, inputs, torch.float64).results()
+        results = self._referred(inputs) if self.reference else [value for value, _ in bounded]
+        expected = tuple(result.to(torch.float64, copy=True) for result in results)
+        for result, (_, radius) in zip(expected, bounded, strict=True):
+            _RADII[result] = radius
+        return expected
+
+    def excusing(
+        self, inputs: Sequence[Any], outputs: Sequence[Tensor], expected: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """The expected results, with a kernel's own wherever fp32 and one rounding may give them."""
+        excused = []
+        for own, output, wanted in zip(self.graph.results, outputs, expected, strict=True):
+            radius, got = _RADII[wanted], output.double()
+            ends = (wanted + sign * (0 if radius is None else radius) for sign in (-1, 1))
+            low, high = (rounded(end, own.dtype).double() for end in ends)
+            is_near = ((low <= got) & (got <= high)) | (got == wanted)
+            excused.append(torch.where(is_near, got, wanted))
+        return excused
+
+    def _referred(self, inputs: Sequence[Any]) -> list[Tensor]:
+        """The user's reference, on float64 and int64 tensors."""
+        assert self.reference
+        found = self.reference(*map(_widened, self.graph.inputs, inputs))
+        results = [found] if isinstance(found, Tensor) else list(found)
+        shapes = [own.sized(self.sizes) for own in self.graph.results]
+        given = [tuple(result.shape) or (1,) for result in results]
+        if given != shapes:
+            raise ValueError(f"the reference gives shapes {given}, and the declaration {shapes}")
+        return [result.reshape(shape) for result, shape in zip(results, shapes, strict=True)]
+
+    def _draw(self, inputs: Sequence[Any], generator: Generator, is_positive: bool) -> None:
+        product = product_of(self.graph)
+        for own, tensor in zip(self.graph.inputs, inputs, strict=True):
+            if not own.shape:
+                continue
+            if own.dtype.startswith("int"):
+                tensor.random_(*self._range(own), generator=generator)
+                continue
+            values = torch.randn(tensor.shape, generator=generator, device=tensor.device)
+            if product and own in product.weights:  # so that the sums have unit variance
+                values /= math.sqrt(tensor.shape[1])
+            tensor.copy_(values.sigmoid() if is_positive else values)
+
+    def _range(self, own: Parameter) -> tuple[int, int]:
+        """Integers that index a tensor are drawn inside it. Others may be positions, or codes."""
+        nodes = walk(*(stage.body for stage in self.graph.stages))
+        extents = [
+            size_of(node.args[1], self.sizes)
+            for node in nodes
+            if node.op == "clamp" and any(load.tag == own.name for load in loads(node.args[0]))
+        ]
+        low, high = (0, min(extents)) if extents else (0, max(self.sizes.values()))
+        most = 2 ** (DTYPES[own.dtype].bits - 1) - 1
+        return (
+            (-most, most) if own.dtype == "int8" and not extents else (low, min(max(high, 1), most))
+        )
+
+
+def _widened(own: Parameter, value: Any) -> Any:
+    is_int = own.dtype.startswith("int")
+    if not own.shape:
+        return int(value) if is_int else value
+    wide = value.long() if is_int else value.double()
+    return wide[0] if own.has_no_dimensions else wide

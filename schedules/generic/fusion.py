@@ -1,0 +1,223 @@
+"""Group a graph's stages into kernels, each of which works on rows that are independent."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from tuner.ops.declared.graph import Graph, Parameter, Stage
+from tuner.ops.declared.inlining import inlined, reductions_and_results
+from tuner.ops.declared.nodes import (
+    ONE,
+    ZERO,
+    Node,
+    axes_of,
+    axis,
+    call,
+    const,
+    identity,
+    loads,
+    product,
+    rewritten,
+    substituted,
+    walk,
+)  # fmt: skip
+
+_SHORT = 32  # terms of a reduction that are not worth sharing out
+_PART_UNIT = 64  # the parts of a split reduction are multiples of it, and so of any vector
+Assignments = tuple[tuple[Node, Node], ...]  # each a load, and the value that it is to have
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A loop over one row, with vectors along its last axis. It has no axes if it stores a number.
+
+    It either reduces its `totals`, which stay in registers, or does its `stores`.
+    """
+
+    axes: tuple[Node, ...]
+    totals: Assignments = ()
+    stores: Assignments = ()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Each load here has one index: its offset from the start of its tensor."""
+
+    rows: tuple[Node, ...]
+    passes: tuple[Pass, ...]
+
+    @property
+    def is_map(self) -> bool:
+        """Whether a row's elements are independent too."""
+        return not any(each.totals for each in self.passes)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    kernels: tuple[Kernel, ...]
+    temporaries: tuple[Parameter, ...]  # what one kernel leaves for another, in scratch
+
+
+@lru_cache(256)
+def by_rows(graph: Graph) -> Fusion | None:
+    """One kernel, if every reduction is along the same rows and is read only within its row."""
+    results = {result.name for result in graph.results}
+    stages = reductions_and_results(graph.stages, results)
+    totals = {stage.name: stage for stage in stages if stage.reduced}
+    if not totals or len(totals) + len(results) < len(stages):
+        return None
+    rows, used = next(iter(totals.values())).axes, loads(*(stage.body for stage in stages))
+    fits = (
+        all(_is_along_row(stage) and stage.axes == rows for stage in totals.values())
+        and all(stage.axes[: len(rows)] == rows for stage in stages)
+        and all(load is totals[load.tag].load() for load in used if load.tag in totals)
+    )
+    return _fusion(graph, [_row_kernel(rows, stages)], []) if fits else None
+
+
+@lru_cache(256)
+def by_stages(graph: Graph, splits: int) -> Fusion:
+    """A kernel for each stage that must be stored. Long reductions are done in so many parts."""
+    results = {result.name for result in graph.results}
+    stages = reductions_and_results(graph.stages, results)
+    stages = [part for stage in stages for part in _split(stage, splits)]
+
+    def is_read_once(stage: Stage) -> bool:
+        readers = [(other, load) for other in stages for load in loads(other.body)]
+        own = [(other, load) for other, load in readers if load.tag == stage.name]
+        is_once = len(own) == 1 and set(own[0][1].args) - {ZERO} == {
+            *own[0][0].axes,
+            *own[0][0].reduced,
+        }
+        return is_once and bool(stage.reduced) and not _is_along_row(stage)
+
+    stages = inlined(stages, results, is_read_once)
+    kernels: list[Kernel] = []
+    for stage in stages:
+        if _is_along_row(stage):
+            total = replace(stage, name=f"{stage.name}.total")
+            kernels.append(_row_kernel(stage.axes, [total, replace(stage, body=total.load())]))
+            continue
+        rows, own = stage.axes[:-1], Pass(stage.axes[-1:], stores=((stage.load(), stage.body),))
+        last = kernels[-1].passes[0] if kernels and kernels[-1].rows == rows else Pass(())
+        reads = {load.tag for load in loads(stage.body)}
+        if (
+            last.stores
+            and last.axes == own.axes
+            and not any(to.tag in reads for to, _ in last.stores)
+        ):
+            kernels.pop()
+            own = replace(own, stores=last.stores + own.stores)
+        kernels.append(Kernel(rows, (own,)))
+    return _fusion(graph, kernels, [stage for stage in stages if stage.name not in results])
+
+
+def _is_long(index: Node) -> bool:
+    return index.args[0].op != "const" or index.args[0].tag > _SHORT
+
+
+def _is_along_row(stage: Stage) -> bool:
+    """Whether it is a long reduction of floats, with no better axis for vectors than its own."""
+    if not (stage.reduced and stage.body.kind == "float" and _is_long(stage.reduced[-1])):
+        return False
+    contiguous = [load.args[-1].axes for load in loads(stage.body)]
+    along, across = (
+        sum(set(a[-1:]) <= own for own in contiguous) for a in (stage.reduced, stage.axes)
+    )
+    return not stage.axes or along >= across
+
+
+def _split(stage: Stage, parts: int) -> list[Stage]:
+    """A reduction's parts along its first axis, and then their combination."""
+    if parts == 1 or not (stage.reduced and _is_long(stage.reduced[0])):
+        return [stage]
+    (term, first, *others), combine, kind = stage.body.args, stage.body.tag, stage.body.kind
+    extent, unit, shape = first.args[0], const(parts * _PART_UNIT), (const(parts), *stage.shape)
+    length = call(
+        "mul", call("add", call("floordiv", call("sub", extent, ONE), unit), ONE), const(_PART_UNIT)
+    )
+    (part, *indices), within = axes_of(shape), axis(f"{first.tag}.within", length)
+    at = call("add", call("mul", part, length), within)
+    places = dict(zip(stage.indices, indices, strict=True)) | {first: call("clamp", at, extent)}
+    term = call(
+        "select", call("lt", at, extent), substituted(term, places), identity(combine, kind)
+    )
+    partial = Stage(
+        f"{stage.name}.parts", shape, Node("reduce", (term, within, *others), combine, kind)
+    )
+    across = axis(f"{first.tag}.part", const(parts))
+    each = Node("load", (across, *stage.indices), partial.name, kind)
+    return [partial, replace(stage, body=Node("reduce", (each, across), combine, kind))]
+
+
+def _row_kernel(rows: tuple[Node, ...], stages: Sequence[Stage]) -> Kernel:
+    """Reductions that do not depend on each other share a pass, as do results of one shape."""
+    depths: dict[str, int] = {}
+    passes: dict[tuple[float, tuple[Node, ...]], list[tuple[Node, Node]]] = defaultdict(list)
+    for stage in stages:
+        own = stage.reduced or stage.axes[len(rows) :]
+        inner = axes_of((each.args[0] for each in own), "j")
+        renamed = dict(zip(own, inner, strict=True))
+        depth = len(stages)
+        if stage.reduced:
+            earlier = (depths.get(load.tag, 0) for load in loads(stage.body))
+            depth = depths[stage.name] = 1 + max(earlier, default=0)
+        passes[depth + (not stage.reduced), inner].append(
+            (substituted(stage.load(), renamed), substituted(stage.body, renamed))
+        )
+    return Kernel(
+        rows,
+        tuple(
+            Pass(inner, stores=tuple(own)) if depth > len(stages) else Pass(inner, tuple(own))
+            for (depth, inner), own in sorted(passes.items(), key=lambda item: item[0][0])
+        ),
+    )
+
+
+def _fusion(graph: Graph, kernels: Sequence[Kernel], stored: Sequence[Stage]) -> Fusion:
+    temporaries = tuple(
+        Parameter(stage.name, "fp32" if stage.body.kind == "float" else "int64", stage.shape)
+        for stage in stored
+    )
+    shapes = {own.name: own.shape for own in (*graph.inputs, *graph.results, *temporaries)}
+    return Fusion(tuple(_collapsed(_flat(kernel, shapes)) for kernel in kernels), temporaries)
+
+
+def _flat(kernel: Kernel, shapes: Mapping[str, tuple[Node, ...]]) -> Kernel:
+    def by_offset(old: Node, new: Node) -> Node:
+        if old.op != "load" or old.tag not in shapes:
+            return new
+        offset = ZERO
+        for index, extent in zip(new.args, shapes[old.tag], strict=True):
+            offset = call("add", call("mul", offset, extent), index)
+        return Node("load", (offset,), old.tag, old.kind)
+
+    def flat(pairs: Assignments) -> Assignments:
+        return tuple((rewritten(to, by_offset), rewritten(value, by_offset)) for to, value in pairs)
+
+    return Kernel(
+        kernel.rows, tuple(Pass(p.axes, flat(p.totals), flat(p.stores)) for p in kernel.passes)
+    )
+
+
+def _collapsed(kernel: Kernel) -> Kernel:
+    """A map that uses its axes only for one offset is a single row, so its width cannot be ragged."""
+    if not (kernel.is_map and kernel.rows):
+        return kernel
+    (only,) = kernel.passes
+    whole = axis("whole", product(each.args[0] for each in (*kernel.rows, *only.axes)))
+    renamed = {only.stores[0][0].args[0]: whole}
+    stores = tuple((substituted(to, renamed), substituted(v, renamed)) for to, v in only.stores)
+    is_plain = all(node.axes <= {whole} for pair in stores for node in pair)
+    return Kernel((), (Pass((whole,), stores=stores),)) if is_plain else kernel
+
+
+def extents(fusion: Fusion) -> list[Node]:
+    """The ranges of all its loops and clamped indices. Kernels take none that is empty."""
+    passes = [each for kernel in fusion.kernels for each in kernel.passes]
+    nodes = walk(
+        *(each for kernel in fusion.kernels for each in kernel.rows),
+        *(node for each in passes for node in (*each.axes, *sum(each.totals + each.stores, ()))),
+    )
+    return [node.args[-1] for node in nodes if node.op in ("axis", "clamp")]

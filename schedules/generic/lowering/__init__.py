@@ -1,0 +1,1 @@
+"""From a graph to loops over tiles of registers, for a CPU or a GPU."""

@@ -1,0 +1,211 @@
+"""A tile is some vectors along a row. Each node of a graph becomes a loop over its registers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+
+from tvm import tirx
+from tvm.ir import Expr
+from tvm.script import tirx as T
+
+from tuner.ops.declared.nodes import Node, identity
+from tuner.schedules.generic.access import Vectors
+from tuner.schedules.generic.fusion import Kernel
+from tuner.schedules.generic.lowering.arithmetic import TYPES, Arithmetic
+from tuner.schedules.generic.lowering.operands import Operands
+
+Lanes = Callable[[Expr, Expr], Expr]  # a value for each vector and each lane
+PerVector = Callable[[Expr], Expr]
+
+
+class Machine(Arithmetic, ABC):
+    """What a CPU or a GPU supplies. Offsets count elements."""
+
+    aligns_vectors: bool
+
+    def __init__(self, operands: Operands) -> None:
+        self.operands = operands
+
+    @abstractmethod
+    def each_lane(self, lanes: int) -> AbstractContextManager[Expr]:
+        """A loop over the lanes of a vector."""
+
+    @abstractmethod
+    def load(self, name: str, offset: Expr) -> Expr:
+        """The bits of one element."""
+
+    @abstractmethod
+    def load_vectors(self, name: str, offsets: PerVector, count: int, lanes: int) -> Lanes:
+        """The bits of the elements of `count` vectors."""
+
+    @abstractmethod
+    def store_vector(self, name: str, offset: Expr, values: PerVector, lanes: int) -> None:
+        """Round and store the lanes' values, side by side."""
+
+    def either_width(self, kernel: Kernel, lanes: int, lower: Callable[[int], None]) -> None:
+        """Lower a kernel with vectors, and again without for the sizes that do not suit them."""
+        sizes = sorted(Vectors(lanes, self.aligns_vectors).multiples(kernel), key=repr)
+        widths = [each.axes[-1].args[0] for each in kernel.passes if each.axes]
+        tests = [self.operands.size(size) % lanes == 0 for size in sizes]
+        tests += [self.operands.size(width) >= lanes for width in widths]
+        if not tests:
+            lower(1)
+            return
+        with T.If(tirx.all(*tests)):
+            with T.Then():
+                lower(lanes)
+            with T.Else():
+                lower(1)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`count` vectors of so many `lanes`, which have their `starts` on the axis `along`.
+
+    Without that axis it is one value. `known` has what has been computed in the loops around.
+    """
+
+    machine: Machine
+    known: dict[Node, Lanes] = field(default_factory=dict)
+    along: Node | None = None
+    starts: PerVector = lambda vector: T.int64(0)
+    count: int = 1
+    lanes: int = 1
+
+    def given(self, node: Node, value: Expr) -> None:
+        self.known[node] = lambda vector, lane: value
+
+    def along_row(self, along: Node, starts: PerVector, count: int, lanes: int) -> "Tile":
+        kept = self.computed(lambda vector, _: starts(vector), "int", count, 1)
+        return Tile(self.machine, {**self.known}, along, lambda v: kept(v, 0), count, lanes)
+
+    def in_row(self, rows: Sequence[Node], row: Expr) -> None:
+        """Give the axes the values that a row's number stands for."""
+        for at, each in reversed([*enumerate(rows)]):
+            extent = T.cast(self.machine.operands.size(each.args[0]), row.ty.dtype)
+            index = T.truncmod(row, extent) if at else row
+            self.known[each] = self.computed(lambda *_, i=index: T.cast(i, "int64"), "int", 1, 1)
+            row = T.truncdiv(row, extent)
+
+    @contextmanager
+    def loops(self, axes: Sequence[Node]) -> Iterator["Tile"]:
+        """Serial loops. What is computed inside them stays there."""
+        inner = replace(self, known={**self.known})
+        with ExitStack() as stack:
+            for each in axes:
+                extent = self.machine.operands.size(each.args[0])
+                inner.given(each, stack.enter_context(T.serial(extent)))
+            yield inner
+
+    @contextmanager
+    def each(self, count: int, lanes: int) -> Iterator[tuple[Expr, Expr]]:
+        with ExitStack() as stack:
+            vector = stack.enter_context(T.unroll(count)) if count > 1 else 0
+            yield vector, stack.enter_context(self.machine.each_lane(lanes)) if lanes > 1 else 0
+
+    def registers(self, fill: Lanes, kind: str, count: int, lanes: int) -> tirx.Buffer:
+        """Truth values are held as integers."""
+        held = T.alloc_local((count, lanes), "int32" if kind == "bool" else TYPES[kind])
+        with self.each(count, lanes) as at:
+            T.buffer_store(held, T.cast(fill(*at), held.dtype), list(at))
+        return held
+
+    def computed(self, fill: Lanes, kind: str, count: int, lanes: int) -> Lanes:
+        held = self.registers(fill, kind, count, lanes)
+
+        def read(vector: Expr, lane: Expr) -> Expr:
+            value = held[vector if count > 1 else 0, lane if lanes > 1 else 0]
+            return tirx.NE(value, 0) if kind == "bool" else value
+
+        return read
+
+    def value(self, node: Node) -> Lanes:
+        if node not in self.known:
+            self.known[node] = self._lowered(node)
+        return self.known[node]
+
+    def accumulators(self, reduction: Node, count: int, lanes: int) -> tirx.Buffer:
+        start = self.machine.node(identity(reduction.tag, reduction.kind))
+        return self.registers(lambda *_: start, reduction.kind, count, lanes)
+
+    def accumulate(self, totals: tirx.Buffer, reduction: Node, counts: Lanes | None = None) -> None:
+        """Combine each lane's term into its total, except where it does not count.
+
+        Vectors or lanes share a total if `totals` has only one for them.
+        """
+        term = self.value(reduction.args[0])
+        with self.each(self.count, self.lanes) as at:
+            place = [index if int(n) > 1 else 0 for index, n in zip(at, totals.shape, strict=True)]
+            old = totals[tuple(place)]
+            new = self.machine.apply(reduction.tag, old, term(*at))
+            T.buffer_store(
+                totals, new if counts is None else T.Select(counts(*at), new, old), place
+            )
+
+    def store(self, to: Node, body: Node, is_inside: PerVector | None = None) -> None:
+        value, is_vector = self.value(body), self._is_vector(to)
+        offsets: Callable[..., Expr] = (self._first if is_vector else self.value)(to.args[0])
+        with self.each(self.count, 1) as (vector, _), ExitStack() as stack:
+            if is_inside:
+                stack.enter_context(T.If(is_inside(vector)))
+                stack.enter_context(T.Then())
+            if is_vector:
+                self.machine.store_vector(
+                    to.tag, offsets(vector), lambda i: value(vector, i), self.lanes
+                )
+                return
+            with self.each(1, self.lanes) as (_, lane):
+                self.machine.store_vector(
+                    to.tag, offsets(vector, lane), lambda _: value(vector, lane), 1
+                )
+
+    def _lowered(self, node: Node) -> Lanes:
+        if node.op == "const" or node.op == "scalar" or node.is_size:
+            number = self.machine.operands.size(node)
+            return lambda vector, lane: number
+        if node is self.along:
+            return lambda vector, lane: self.starts(vector) + T.cast(lane, "int64")
+        if self.along and self.along not in node.axes:
+            return Tile(self.machine, self.known).value(node)
+        if node.op == "reduce":
+            totals = self.accumulators(node, self.count, self.lanes)
+            with self.loops(node.args[1:]) as inner:
+                inner.accumulate(totals, node)
+            return self.computed(lambda *at: totals[at], node.kind, self.count, self.lanes)
+        if node.op == "load":
+            return self._loaded(node)
+        args = [self.value(arg) for arg in node.args]
+        return self.computed(
+            lambda *at: self.machine.node(node, *(arg(*at) for arg in args)),
+            node.kind, self.count, self.lanes,
+        )  # fmt: skip
+
+    def _loaded(self, node: Node) -> Lanes:
+        machine, name, shape = self.machine, node.tag, (self.count, self.lanes)
+        if self._is_vector(node):
+            bits = machine.load_vectors(name, self._first(node.args[0]), *shape)
+        else:
+            offsets = self.value(node.args[0])
+            bits = lambda vector, lane: machine.load(name, offsets(vector, lane))  # noqa: E731
+        dtype = machine.operands.tensors[name][0]
+        return self.computed(lambda *at: machine.decoded(bits(*at), dtype), node.kind, *shape)
+
+    def _is_vector(self, access: Node) -> bool:
+        vectors = Vectors(self.lanes, self.machine.aligns_vectors)
+        return (
+            self.along is not None
+            and self.lanes > 1
+            and vectors.needs(access, self.along) is not None
+        )
+
+    def _first(self, index: Node) -> PerVector:
+        """The first lane's index, of one that rises from lane to lane."""
+        if index is self.along:
+            return self.starts
+        if self.along not in index.axes:
+            value = self.value(index)
+            return lambda vector: value(0, 0)
+        a, b = map(self._first, index.args)
+        spare = self.lanes - 1 if index.op == "clamp" else 0  # the whole vector must lie inside
+        return lambda vector: self.machine.apply(index.op, a(vector), b(vector) - spare)
