@@ -1,5 +1,6 @@
 """The GEMM in TensorIR."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tvm import tirx
@@ -66,6 +67,23 @@ def rows_of_w(spec: GemmSpec, size_dtype: str) -> Any:
     """N, in terms of y's width, since a packed weight's shape does not give it."""
     epilogue = epilogue_of(spec)
     return tirx.Var("n", size_dtype) * (epilogue.span // epilogue.results)
+
+
+class Interleaved:
+    """A matrix whose rows alternate between two others."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self.parts, self.shape = parts, (2 * parts[0].shape[0], parts[0].shape[1])
+
+    def __getitem__(self, place: tuple[Any, Any]) -> Any:
+        row, column = place
+        return T.Select(row % 2 == 0, *(part[row // 2, column] for part in self.parts))
+
+
+def w_parameters(spec: GemmSpec, shape: Sequence[Any], dtype: str, **layout: Any) -> list[Any]:
+    """Declare w, or each of its parts."""
+    rows = Analyzer().simplify(shape[0] // spec.w_parts)
+    return [parameter(name, (rows, *shape[1:]), dtype, **layout) for name in spec.w_names]
 
 
 def later_parameters(
@@ -135,7 +153,8 @@ def declare(spec: GemmSpec) -> tirx.PrimFunc:
     @prim_func
     def main() -> None:
         x = parameter("x", (m, stored_k), spec.x_dtype)
-        w = parameter("w", w_shape, "int8" if spec.sparse else spec.w_dtype)
+        parts = w_parameters(spec, w_shape, "int8" if spec.sparse else spec.w_dtype)
+        w = Interleaved(parts) if parts[1:] else parts[0]
         given = later_parameters(spec, m, n)
         x32, w32, acc = (
             IRBuilder.name(name, T.sblock_alloc_buffer(shape, wide))  # schedules use the names

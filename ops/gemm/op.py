@@ -92,7 +92,11 @@ class Gemm(Operator):
             shape = sparse_format.packed_shape(n, k, spec.w_dtype, spec.pattern)
         if spec.prepacked:
             shape = prepacked_format.packed_shape(n, shape[1], spec.w_dtype)
-        w = Operand("w", shape, "int8" if spec.sparse else spec.w_dtype, weight=True)
+        shape, kind = (
+            (shape[0] // spec.w_parts, *shape[1:]),
+            "int8" if spec.sparse else spec.w_dtype,
+        )
+        ws = [Operand(name, shape, kind, weight=True) for name in spec.w_names]
         others, epilogue, groups = [], epilogue_of(spec), -(-k // BLOCK)
         for step in epilogue.operands():
             columns = epilogue.narrowed(n, step)
@@ -103,7 +107,7 @@ class Gemm(Operator):
             # A step of K needs one column of x's scales. cuBLASLt takes no other layout.
             others.append(Operand("x_scale", (m, groups), "fp32", column_major=True))
             others.append(Operand("w_scale", (-(-n // BLOCK), groups), "fp32"))
-        return x, w, *sorted(others, key=lambda operand: operand_names(spec).index(operand.name))
+        return x, *ws, *sorted(others, key=lambda operand: operand_names(spec).index(operand.name))
 
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
         (m, n, _), epilogue = mnk(workload), epilogue_of(spec_of(workload))

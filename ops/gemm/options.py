@@ -66,6 +66,11 @@ class GemmSpec:
     w_parts: int = 1
 
     @property
+    def w_names(self) -> tuple[str, ...]:
+        """With two parts, w's even rows are those of the first, and its odd rows the second's."""
+        return ("w", "w_odd")[: self.w_parts]
+
+    @property
     def sparse(self) -> bool:
         return self.sparsity != DENSE
 

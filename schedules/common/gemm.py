@@ -1,7 +1,5 @@
 """What all the generated GEMM templates have in common."""
 
-from typing import ClassVar
-
 from tuner.ops import Operand, Workload
 from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import mnk, spec_of
@@ -17,10 +15,6 @@ def splits_pairs(workload: Workload, columns: int) -> str | None:
 
 class GemmTemplate(GeneratedTemplate[C]):
     op = "gemm"
-    most_w_parts: ClassVar[int] = 1
-
-    def applies(self, workload: Workload, device: Device) -> bool:
-        return super().applies(workload, device) and spec_of(workload).w_parts <= self.most_w_parts
 
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
         if operand.name.endswith("_scale"):  # read one at a time; block scales with any strides

@@ -4,7 +4,7 @@ For each group g of eight columns, a lane holds columns 8g + 2(lane % 4) and the
 accumulators 4g and 4g + 1 for row lane // 4, and in 4g + 2 and 4g + 3 for eight rows below.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tvm.ir import Expr
 from tvm.script import tirx as T
@@ -28,10 +28,19 @@ def _kept(source: Buffer, *at: Expr) -> list[Expr]:
 class BroadcastOperands:
     """Each lane keeps the values for its own rows of accumulators; the warp shares the columns'.
 
-    If `transposed`, the accumulators' rows are the result's columns.
+    If `transposed`, the accumulators' rows are the result's columns. `register_of` says where the
+    accumulator with an index in that layout is.
     """
 
-    def __init__(self, thread: ThreadEpilogue, acc: Buffer, transposed: bool, lane: Expr) -> None:
+    def __init__(
+        self,
+        thread: ThreadEpilogue,
+        acc: Buffer,
+        transposed: bool,
+        lane: Expr,
+        register_of: Callable[[Expr], Expr],
+    ) -> None:
+        self._register_of = register_of
         self.thread, self.acc, self.transposed, self.lane = thread, acc, transposed, lane
         self.epilogue = epilogue = thread.epilogue
         down, across = (Per.COLUMN, Per.ROW) if transposed else (Per.ROW, Per.COLUMN)
@@ -103,7 +112,8 @@ class BroadcastOperands:
                 loaded |= {
                     n: _kept(kept, g - self._first, i, j) for n, kept in self._elements.items()
                 }
-                acc = [self.acc[mma_tile, 4 * g + 2 * i + j + at] for at in range(self._run)]
+                first = 4 * g + 2 * i + j
+                acc = [self.acc[mma_tile, self._register_of(first + at)] for at in range(self._run)]
                 if self._run < self.epilogue.span:
                     results = [self.thread.finish_own(self._pair(*acc), loaded, self.lane // 4)]
                 else:

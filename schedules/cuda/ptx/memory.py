@@ -14,12 +14,12 @@ from tuner.schedules.cuda.ptx.arithmetic import round_pair
 
 @dataclass(frozen=True)
 class View:
-    """A contiguous matrix in another argument's memory."""
+    """A tensor in another argument's memory. Without `strides`, it is a contiguous matrix."""
 
     data: Expr
-    shape: tuple[Expr | None, Expr]
+    shape: tuple[Expr | None, ...]
     dtype: tvm_ffi.dtype
-    strides = None
+    strides: tuple[Expr, ...] | None = None
 
     @classmethod
     def of_words(cls, scratch: Buffer, skipped: Expr, width: Expr) -> "View":

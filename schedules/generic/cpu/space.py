@@ -1,5 +1,7 @@
 """A declared operator's loops on a CPU: vectors along each row, and rows shared by the threads."""
 
+from typing import ClassVar
+
 from tuner.ops import Workload
 from tuner.schedules.common.tiling import ceil_div
 from tuner.schedules.cpu.base import CpuTemplate
@@ -11,7 +13,7 @@ from tuner.schedules.template import Features
 
 
 class CpuLoops(CpuTemplate[LoopsConfig], FusedTemplate[LoopsConfig]):
-    pass_config = {
+    pass_config: ClassVar = {
         "tirx.disable_storage_rewrite": True
     }  # LLVM keeps only unshared arrays in registers
 

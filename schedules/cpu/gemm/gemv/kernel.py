@@ -8,18 +8,18 @@ from tvm import s_tir, tirx
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.gemm.options import spec_of
 from tuner.schedules.common import edges
 from tuner.schedules.cpu.gemm.gemv.config import GemvConfig
 from tuner.schedules.cpu.simd import prefetch
 from tuner.schedules.device import Device, vector_lanes
 
 
-def _repeating_last_rows(func: tirx.PrimFunc) -> tirx.PrimFunc:
+def _repeating_last_rows(func: tirx.PrimFunc, matrices: int) -> tirx.PrimFunc:
     """Pad with the last row. Zeros would be made a value at a time, and no result needs them."""
-    x, w, *_ = func.params
 
     def clamped(load: tvm.ir.TensorLoad) -> Any:
-        if not (load.source.same_as(x) or load.source.same_as(w)):
+        if not any(map(load.source.same_as, func.params[:matrices])):
             return load
         return load.source[tirx.min(load.indices[0], load.source.shape[0] - 1), load.indices[1]]
 
@@ -39,7 +39,7 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> tirx.PrimFu
     sch = s_tir.Schedule(get_operator(workload.op).declare(workload))
     product, epilogue = sch.get_sblock("product"), sch.get_sblock("epilogue")
     lanes = vector_lanes(device)
-    span = config.vectors * lanes
+    span, parts = config.vectors * lanes, spec_of(workload).w_parts
     sch.pad_einsum(product, [config.tile_m, config.tile_n, span])
     sch.compute_inline(sch.get_sblock("dequantize_x"))
     sch.compute_inline(sch.get_sblock("dequantize_w"))
@@ -71,14 +71,16 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> tirx.PrimFu
     sch.decompose_reduction(partial, step)
 
     task, step = (sch.get(loop).loop_var for loop in (task, step))
-    func = edges.split_edges(_repeating_last_rows(sch.mod["main"]))
+    func = edges.split_edges(_repeating_last_rows(sch.mod["main"], 1 + parts))
     size = DTYPES[workload.dtype].itemsize
     w, ahead = func.params[1], step * span + config.prefetch // config.tile_n // size
     # Past a row's end lies the next row, and not that of the next task.
-    ahead += tirx.Select(ahead < w.shape[1], 0 * ahead, (config.tile_n - 1) * w.shape[1])
+    rows = config.tile_n // parts
+    ahead += tirx.Select(ahead < w.shape[1], 0 * ahead, (rows - 1) * w.shape[1])
     places = [
-        w[task * config.tile_n + row, ahead + at]
-        for row in range(config.tile_n * bool(config.prefetch))
+        part[task * rows + row, ahead + at]
+        for part in func.params[1 : 1 + parts]
+        for row in range(rows * bool(config.prefetch))
         for at in range(0, span, 64 // size)
     ]
     return prefetch.with_body(func, step, lambda body: prefetch.fetching(places, body))

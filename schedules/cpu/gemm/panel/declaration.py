@@ -11,7 +11,7 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tuner.ops.gemm.declaration import later_parameters, rows_of_w
+from tuner.ops.gemm.declaration import Interleaved, later_parameters, rows_of_w, w_parameters
 from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import GemmSpec
 from tuner.ops.tir.blocks import block_buffer, grid_block, opaque_block
@@ -70,7 +70,9 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
     def prefetch(level: int, places: Iterable[Any]) -> None:
         if machine.prefetch:
             for place in places:
-                machine.prefetch(place, level)
+                is_either = isinstance(place, tirx.Select)  # in one of w's two parts
+                for own in (place.true_value, place.false_value) if is_either else (place,):
+                    machine.prefetch(own, level)
 
     def pack(source: Any, first: Any, tiles: Any, start: Any, depth: Any) -> Any:
         """Transpose rows into panels a square at a time, with zeros beyond K."""
@@ -216,10 +218,11 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
 
     @prim_func
     def main() -> None:
-        x, w = parameter("x", (m, k), spec.x_dtype), parameter("w", w_shape, spec.w_dtype)
+        x, parts = parameter("x", (m, k), spec.x_dtype), w_parameters(spec, w_shape, spec.w_dtype)
         given = later_parameters(spec, m, n)
         with opaque_block("root"):
-            x, w = as_words(x), as_words(w)
+            x, *parts = map(as_words, (x, *parts))
+            w = Interleaved(parts) if parts[1:] else parts[0]
             with grid_block("task", across.tasks(across_size) * along.tasks(along_size)) as index:
                 T.reads()
                 T.writes(given["y"][0:m, 0 : given["y"].shape[1]])

@@ -80,6 +80,9 @@ class WmmaGemm(PortableGemm[WmmaConfig]):
     multiply_adds = 800
     shared_reads = 64
 
+    def applies(self, workload: Workload, device: Device) -> bool:
+        return super().applies(workload, device) and spec_of(workload).w_parts == 1
+
 
 class SimtGemm(PortableGemm[SimtConfig]):
     name = "cuda.gemm_simt"

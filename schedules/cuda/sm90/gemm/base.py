@@ -117,6 +117,7 @@ class HopperGemmTemplate(HopperTemplate[C], GemmTemplate[C]):
             super().applies(workload, device)
             and spec.sparse == self.sparse
             and spec.x_dtype == spec.w_dtype
+            and (spec.w_parts == 1 or n % 16 == 0)
             and (spec.x_dtype != "fp4" or k <= _MOST_FP4_K)
             and (spec.x_dtype != "fp32" or spec.allow_tf32)
             and n * traits_for(spec).out_bytes % TMA_ALIGNMENT == 0
@@ -125,7 +126,7 @@ class HopperGemmTemplate(HopperTemplate[C], GemmTemplate[C]):
         )
 
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
-        if operand.name not in ("x", "w") or len(strides) != 2 or operand.shape[0] == 1:
+        if operand.name not in ("x", "w", "w_odd") or len(strides) != 2 or operand.shape[0] == 1:
             return super().takes_layout(operand, strides, misalignment)
         row, column = strides
         row_bytes = row * DTYPES[operand.dtype].itemsize

@@ -1,6 +1,8 @@
 """The parameters of a Hopper GEMM, and what follows from their types."""
 
+from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.sym import Analyzer
 
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.gemm.declaration import later_parameters, rows_of_w
@@ -9,7 +11,7 @@ from tuner.ops.gemm.options import GemmSpec
 from tuner.ops.weights.sparse.format import block_of
 from tuner.schedules.cuda.collective.epilogue import ThreadEpilogue
 from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
-from tuner.schedules.cuda.ptx.memory import View
+from tuner.schedules.cuda.ptx.memory import View, address
 from tuner.schedules.cuda.signature import argument, scratch_argument, size
 from tuner.schedules.cuda.sm90.gemm.base import traits_for
 
@@ -37,7 +39,18 @@ class Operands:
             self.w, self.windows = argument("w", shape, "int8"), T.arg("windows", T.int32())
             self.lifted = View(scratch_argument().data, (m, self.steps * self.stride), self.x.dtype)
         else:
-            self.w = argument("w", (n, k), spec.w_dtype, (size("w_stride"), 1))
+            rows = Analyzer().simplify(n // spec.w_parts)
+            self.w_parts = [
+                argument(name, (rows, k), spec.w_dtype, (size(f"{name}_stride"), 1))
+                for name in spec.w_names
+            ]
         self.given = later_parameters(spec, m, n, "int32", TMA_ALIGNMENT)
         self.y, doubled = self.given["y"], [spec.x_dtype, spec.w_dtype].count("fp4")
         self.epilogue = ThreadEpilogue(epilogue_of(spec), self.given, 0.5**doubled)
+
+    def w_address(self, row: Expr, column: Expr) -> Expr:
+        """The address of an element of a dense w, whether or not it is in two parts."""
+        if self.spec.w_parts == 1:
+            return address(self.w_parts[0], row, column)
+        either = (T.reinterpret("int64", address(part, row // 2, column)) for part in self.w_parts)
+        return T.reinterpret("handle", T.Select(row % 2 == 0, *either))

@@ -3,6 +3,8 @@
 That is not mma's own order of K, but a sum does not care, as long as x and w are in the same one.
 """
 
+from collections.abc import Callable
+
 from tvm import tirx
 from tvm.ir import Expr
 from tvm.script import tirx as T
@@ -22,6 +24,7 @@ from tuner.schedules.cuda.sm90.gemm.operands import Operands
 from tuner.schedules.device import Device
 
 _PREFETCH_BYTES = 2048  # of each row of w, while the previous kernel finishes
+_Matrix = tuple[Expr, Callable[[Expr, Expr], Expr]]  # its rows, and an element's address
 
 
 def trace(config: GemvConfig, workload: Workload, device: Device) -> PrimFunc:
@@ -35,16 +38,19 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> PrimFunc:
     width = LOAD_BYTES // itemsize
     rows, columns = T.truncdiv(io.m - 1, tile_m) + 1, T.truncdiv(io.n - 1, tile_n) + 1
 
+    def x_address(row: Expr, k: Expr) -> Expr:
+        return address(io.x, row, k)
+
     @T.inline
     def load(
-        name: str, into: Buffer, at: Expr, matrix: Buffer, row: Expr, k: Expr, *policy: Expr
+        name: str, into: Buffer, at: Expr, matrix: _Matrix, row: Expr, k: Expr, *policy: Expr
     ) -> None:
         """Load 16 bytes of a row, or zeros beyond the matrix."""
         for i in T.unroll(4):
             into[at, i] = T.uint32(0)
-        inside = T.meta_var(T.And(row < matrix.shape[0], k < io.stored_k))
+        inside = T.meta_var(T.And(row < matrix[0], k < io.stored_k))
         four = T.meta_var([into[at, i] for i in range(4)])
-        T.ptx[name](*four, address(matrix, row, k), *policy, pred=inside, preserve_dst=True)
+        T.ptx[name](*four, matrix[1](row, k), *policy, pred=inside, preserve_dst=True)
 
     @T.inline
     def multiply(acc: Buffer, row: Expr, column: Expr, warp: Expr, lane: Expr) -> None:
@@ -56,10 +62,10 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> PrimFunc:
             k: T.let = first + lane % 4 * (width // 4)
             for at in T.unroll(loads * w_groups):
                 own = T.meta_var(column + at // loads * 8 + lane // 4)
-                load(load_w, ws, at, io.w, own, k + at % loads * width, *policy)
+                load(load_w, ws, at, (io.n, io.w_address), own, k + at % loads * width, *policy)
             for at in T.unroll(loads * x_groups):
                 own = T.meta_var(row + at // loads * 8 + lane // 4)
-                load("ld.global.v4.b32", xs, at, io.x, own, k + at % loads * width)
+                load("ld.global.v4.b32", xs, at, (io.m, x_address), own, k + at % loads * width)
             if config.early_start:
                 if first + warps * span >= io.stored_k:
                     pdl.launch_dependents()
@@ -112,7 +118,7 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> PrimFunc:
         if config.early_start:
             if warp == 0 and lane < tile_n and column + lane < io.n:
                 ahead = T.meta_var(T.min(io.stored_k, _PREFETCH_BYTES // itemsize) * itemsize)
-                tma.prefetch_bytes(address(io.w, column + lane, 0), ahead)
+                tma.prefetch_bytes(io.w_address(column + lane, 0), ahead)
             pdl.wait()
 
         preloaded = T.meta_var(fetch_vectors(row, column, warp * 32 + lane))

@@ -17,7 +17,9 @@ from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import Factors
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
 Callback = Callable[[], None]
-Source: TypeAlias = Expr | Buffer  # a dense w's TMA descriptor, or a sparse w itself
+Source: TypeAlias = (
+    list[Expr] | Buffer
+)  # the TMA descriptor of each part of a dense w, or a sparse w itself
 
 
 @T.inline

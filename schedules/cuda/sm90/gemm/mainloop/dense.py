@@ -1,5 +1,7 @@
 """The dense main loop: stages of two K-major operands, and the loops that multiply them."""
 
+from collections.abc import Iterator
+
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.ir import Expr
 from tvm.script import tirx as T
@@ -10,8 +12,8 @@ from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import barriers, memory, tma, wgmma
 from tuner.schedules.cuda.ptx.tma import Multicast
 from tuner.schedules.cuda.sm90.gemm.base import MainloopConfig
-from tuner.schedules.cuda.sm90.gemm.mainloop import fp4
-from tuner.schedules.cuda.sm90.gemm.mainloop.base import Callback, Mainloop, promote
+from tuner.schedules.cuda.sm90.gemm.mainloop import fp4, halves
+from tuner.schedules.cuda.sm90.gemm.mainloop.base import Callback, Mainloop, Source, promote
 from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import Factors
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
@@ -43,21 +45,29 @@ class DenseMainloop(Mainloop):
     def x_box(self, stage: Expr, row: Expr = 0) -> Expr:
         return self.loaded.ptr_to([stage, self.x_first + row, 0])
 
-    @T.inline
+    def _w_boxes(
+        self, w: Source, column: Expr, step: Expr, multicast: Multicast
+    ) -> Iterator[tuple[Expr, Expr, tuple[Expr, ...]]]:
+        """The block's share of each part of w: its descriptor, its row in a stage, its place."""
+        rows = self.w_rows // len(w)
+        own = multicast.own * (rows // multicast.count)
+        for part, descriptor in enumerate(w):
+            at = column // len(w) + own, step * self.stride
+            yield descriptor, part * rows + own, halves.coordinates(*at) if w[1:] else at
+
     def prefetch_w(
-        self, w: Expr, column: Expr, first: Expr, steps: Expr, multicast: Multicast
+        self, w: Source, column: Expr, first: Expr, steps: Expr, multicast: Multicast
     ) -> None:
-        own = T.meta_var(column + multicast.own * (self.w_rows // multicast.count))
-        for step in T.serial(steps, unroll=False):
-            tma.prefetch(w, (own, (first + step) * self.stride))
+        with T.serial(steps, unroll=False) as step:
+            for descriptor, _, at in self._w_boxes(w, column, first + step, multicast):
+                tma.prefetch(descriptor, at)
 
     def load_w(
-        self, w: Expr, column: Expr, step: Expr, multicast: Multicast, policy: Expr | None
+        self, w: Source, column: Expr, step: Expr, multicast: Multicast, policy: Expr | None
     ) -> None:
-        own, pipeline = multicast.own * (self.w_rows // multicast.count), self.pipeline
-        box = self.loaded.ptr_to([pipeline.stage, self.w_first + own, 0])
-        at = column + own, step * self.stride
-        tma.load(box, w, at, pipeline.barrier(), multicast.mask, policy)
+        for descriptor, row, at in self._w_boxes(w, column, step, multicast):
+            box = self.loaded.ptr_to([self.pipeline.stage, self.w_first + row, 0])
+            tma.load(box, descriptor, at, self.pipeline.barrier(), multicast.mask, policy)
 
     @T.inline
     def start(self, first_row: Expr) -> None:

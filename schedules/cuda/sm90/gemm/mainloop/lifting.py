@@ -10,7 +10,8 @@ from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import pdl, tma
 from tuner.schedules.cuda.ptx.memory import address
-from tuner.schedules.cuda.sm90.gemm.mainloop import fp4
+from tuner.schedules.cuda.sm90.gemm.mainloop import fp4, halves
+from tuner.schedules.cuda.sm90.gemm.mainloop.base import Source
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
 THREADS = 128
@@ -78,7 +79,7 @@ def _encode_lifted(x_map: Expr, io: Operands, box: tuple[int, int], early_start:
         _lift(io, io.windows, early_start)
 
 
-def sources(io: Operands, x_rows: int, w_rows: int, early_start: bool) -> list[Expr]:
+def sources(io: Operands, x_rows: int, w_rows: int, early_start: bool) -> tuple[Expr, Source]:
     """On the host: what the main loop loads x and w from, in boxes of so many rows.
 
     A dense operand has a descriptor. If a group of a sparse w has `windows`, x is lifted first.
@@ -86,8 +87,12 @@ def sources(io: Operands, x_rows: int, w_rows: int, early_start: bool) -> list[E
     x_map, tf32 = tma.new_descriptor(), io.spec.allow_tf32
     if io.spec.sparse:
         _encode_lifted(x_map, io, (x_rows, io.stride), early_start)
-        return [x_map, io.w]
-    w_map = tma.new_descriptor()
+        return x_map, io.w
     tma.encode(x_map, io.x, (x_rows, io.stride), tf32=tf32)
-    tma.encode(w_map, io.w, (w_rows, io.stride), tf32=tf32)
-    return [x_map, w_map]
+    w_maps = [tma.new_descriptor() for _ in io.w_parts]
+    for w_map, part in zip(w_maps, io.w_parts, strict=True):
+        if io.spec.w_parts == 1:
+            tma.encode(w_map, part, (w_rows, io.stride), tf32=tf32)
+        else:
+            halves.encode(w_map, part, w_rows // 2, io.stride, tf32)
+    return x_map, w_maps

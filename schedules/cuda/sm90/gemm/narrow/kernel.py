@@ -16,7 +16,7 @@ from tuner.schedules.cuda.collective import split_k
 from tuner.schedules.cuda.ptx import barriers, memory, mma, pdl, tma, wgmma
 from tuner.schedules.cuda.ptx.memory import address, evict_first
 from tuner.schedules.cuda.signature import entry
-from tuner.schedules.cuda.sm90.gemm.mainloop import lifting
+from tuner.schedules.cuda.sm90.gemm.mainloop import halves, lifting
 from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import BlockScales, ColumnFactors
 from tuner.schedules.cuda.sm90.gemm.mainloop.dense import DenseMainloop
 from tuner.schedules.cuda.sm90.gemm.mainloop.sparse import SparseMainloop
@@ -37,6 +37,9 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
 
     by_row = epilogue_of(spec).operands(Per.ROW)
 
+    def column_of(row: Expr) -> Expr:
+        return row if spec.w_parts == 1 else halves.interleaved_row(row, tile_n)
+
     def fetch_vectors(of_rows: Buffer, of_columns: Buffer, row: Expr, column: Expr) -> None:
         """Start loading the values for this thread's rows, and for its four columns."""
         for at, step in enumerate(by_row):
@@ -52,7 +55,7 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
         barriers.sync(barriers.BarrierId.MAINLOOP_DONE, threads)
         for s in T.unroll(tile_m // 2):
             i, j = T.meta_var(mma.position(s, lane))
-            partial[j, warp * 16 + i] = acc[0, s]
+            partial[j, column_of(warp * 16 + i)] = acc[0, s]
         for at in T.unroll(len(by_row)):
             for it in T.unroll(row_iterations):
                 own = T.meta_var(it * threads + warp * 32 + lane)
@@ -99,7 +102,7 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
         of_columns = T.alloc_local((len(io.given), 4), "uint32")
 
         if warp == warps and lane == 0:
-            tma.prefetch_descriptors(x_map, *[w_source][spec.sparse :])
+            tma.prefetch_descriptors(x_map, *(() if spec.sparse else w_source))
             if config.early_start:
                 ahead = T.meta_var(T.min(steps, config.stages))
                 mainloop.prefetch_w(w_source, column, first, ahead, tma.Multicast())

@@ -14,7 +14,7 @@ from tuner.schedules.cuda.layouts import ROW_BYTES, Box
 from tuner.schedules.cuda.ptx import pdl, tma, wgmma
 from tuner.schedules.cuda.ptx.memory import evict_first
 from tuner.schedules.cuda.signature import entry
-from tuner.schedules.cuda.sm90.gemm.mainloop import lifting
+from tuner.schedules.cuda.sm90.gemm.mainloop import halves, lifting
 from tuner.schedules.cuda.sm90.gemm.mainloop.base import Mainloop, Source
 from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import BlockScales, RowFactors
 from tuner.schedules.cuda.sm90.gemm.mainloop.dense import DenseMainloop
@@ -38,6 +38,10 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
         config.slots(device.units),
     )  # fmt: skip
     order = OrderedBarrier(2)
+
+    def register_of(index: Expr) -> Expr:
+        return index if spec.w_parts == 1 else halves.register_of(index, config.columns // 2)
+
     store_type = TransposedStore if spec.sparse else EpilogueStore
     mainloop_type = SparseMainloop if spec.sparse else DenseMainloop
 
@@ -98,7 +102,7 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
         mainloop: Mainloop, scales: BlockScales, store: Store, block: Expr, warp: Expr, lane: Expr
     ) -> None:
         acc = T.alloc_local((config.mma_tiles, config.columns // 2), io.acc_type)
-        operands = T.meta_var(BroadcastOperands(io.epilogue, acc, spec.sparse, lane))
+        operands = T.meta_var(BroadcastOperands(io.epilogue, acc, spec.sparse, lane, register_of))
         me: T.let = warp // 4
         first = T.meta_var(0 if config.ping_pong else me * config.mma_tiles * wgmma.ROWS)
         down, across = T.meta_var((0, first) if spec.sparse else (first, 0))
@@ -149,7 +153,7 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
         pool.commit()
 
         if warp == 1 and lane == 0:
-            tma.prefetch_descriptors(x_map, *[w_source][spec.sparse :], *y_maps.values())
+            tma.prefetch_descriptors(x_map, *(() if spec.sparse else w_source), *y_maps.values())
             if config.early_start:
                 prefetch(mainloop, w_source, block)
         pipeline.initialise(warp == 0 and lane == 0)

@@ -84,6 +84,8 @@ class HopperGemm(HopperGemmTemplate[GemmConfig]):
     config_type = GemmConfig
 
     def flaw(self, config: GemmConfig, workload: Workload, device: Device) -> str | None:
+        if spec_of(workload).w_parts > 1 and config.tile_n % (16 * config.cluster_m):
+            return "a block loads whole groups of eight rows from each part of w"
         return _flaw(config, traits_of(workload), device.units, device.shared_bytes)
 
     def shortlist(self, workload: Workload, device: Device) -> Sequence[GemmConfig]:
@@ -93,7 +95,8 @@ class HopperGemm(HopperGemmTemplate[GemmConfig]):
         """Cache the pruned space: pruning is slow, and depends on neither K nor the pattern."""
         if not self.applies(workload, device):
             return []
-        key = self.config_type, mnk(workload)[:2], traits_of(workload), device
+        parts = spec_of(workload).w_parts
+        key = self.config_type, mnk(workload)[:2], traits_of(workload), device, parts
         if key not in _PRUNED:
             if len(_PRUNED) >= _MOST_PRUNED:
                 _PRUNED.clear()
