@@ -48,3 +48,8 @@ def stored_workload(stored: Mapping[str, Any]) -> Workload:
     """The reverse of `Workload.to_json`, validated."""
     described = (stored[name] for name in ("shape", "dtype", "options", "sparsity"))
     return get_operator(stored["op"]).workload(*described)
+
+
+def size_names() -> set[str]:
+    """The names of every operator's sizes, including those of operators that users have declared."""
+    return {name for op in OPERATORS.values() for name in op.size_names}

@@ -112,6 +112,9 @@ def _graphs(
 def _function(op: DeclaredOperator) -> Callable[..., Any]:
     names, numbers = op.arguments, [op.arguments.index(name) for name in op.scalars]
 
+    inputs = (own for graph in [*op.graphs.values()][:1] for own in graph.inputs)
+    wholes = [at for at, own in enumerate(inputs) if own.dtype == "int64"]
+
     def call(*given: Any, out: Tensor | None = None, **named: Any) -> Any:
         if not names:
             op.check_usable()
@@ -123,9 +126,17 @@ def _function(op: DeclaredOperator) -> Callable[..., Any]:
                 raise TypeError(f"{op.name} takes {', '.join(names)}")
         if numbers:
             given = tuple(
-                as_number(names[at], value) if at in numbers else value
+                _number(names[at], value, at in wholes) if at in numbers else value
                 for at, value in enumerate(given)
             )
         return DISPATCHER.call(op, given, out)
 
     return call
+
+
+def _number(name: str, value: Any, is_whole: bool) -> float:
+    """An integer is passed as a float too, which holds it exactly up to 2^53."""
+    number = as_number(name, value)
+    if is_whole and not (number % 1 == 0 and abs(value) <= 2**53):
+        raise ValueError(f"{name} is {value}; it must be a whole number, within 2^53")
+    return number

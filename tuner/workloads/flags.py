@@ -31,7 +31,7 @@ def _shapes(
     defaults = () if square or shapes else op.defaults[request.target].shapes
     if not (square or shapes or defaults or (request.rows and not others)):
         raise ValueError(
-            f"{op.name} has no default shapes; give --shape {'x'.join(op.size_names).upper()}"
+            f"{op.name} has no default shapes; give --shape {'x'.join(map(str.upper, op.size_names))}"
         )
     if not request.rows:
         yield from shapes or defaults

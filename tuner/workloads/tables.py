@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tuner.ops import OPERATORS, Operator, get_operator
+from tuner.ops import OPERATORS, Operator, get_operator, size_names
 from tuner.ops.core.parsing import parse_pairs
 from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.workloads.entries import Entry, Request
@@ -18,9 +18,7 @@ from tuner.workloads.thousands import Record, refuse_split_numbers
 
 Row = tuple[str, dict[str, Any]]  # where it is, and its cells by their canonical names
 
-_SIZES = {name for op in OPERATORS.values() for name in op.size_names}
 _OPTIONS = {name for op in OPERATORS.values() for name in op.options}
-_KNOWN = {"op", "shape", "dtype", "sparsity", "options", *_SIZES, *_OPTIONS}
 _ALIASES = {"operator": "op", "data_type": "dtype", "precision": "dtype", "pattern": "sparsity"}
 _MOST_TITLE_LINES = 100
 
@@ -33,7 +31,9 @@ def entries(request: Request, name: str) -> Iterator[Entry]:
     count = 0
     for origin, row in (_json_rows if is_json else _csv_rows)(path, text):
         count += 1
-        ignored |= dict.fromkeys(column for column in row if column and column not in _KNOWN)
+        ignored |= dict.fromkeys(
+            column for column in row if column and column not in _known_columns()
+        )
         try:
             yield from _of_row(request, origin, row)
         except ValueError as error:
@@ -52,9 +52,12 @@ def _column(name: str) -> str:
 def _json_rows(path: Path, text: str) -> Iterator[Row]:
     def items(value: Any) -> list[Any]:
         """Take the items of a list, of an object that holds one list, or a single item."""
-        if isinstance(value, dict) and not _KNOWN & set(map(_column, value)) - {"op", "dtype"}:
+        if isinstance(value, dict) and not _known_columns() & set(map(_column, value)) - {
+            "op",
+            "dtype",
+        }:
             lists = [each for each in value.values() if isinstance(each, list)]
-            shared = {key: each for key, each in value.items() if _column(key) in _KNOWN}
+            shared = {key: each for key, each in value.items() if _column(key) in _known_columns()}
             if len(lists) == 1:
                 return [shared | cells(item) for item in lists[0]]
         is_list = isinstance(value, list) and not (value and isinstance(value[0], int))
@@ -75,7 +78,7 @@ def _csv_rows(path: Path, text: str) -> Iterator[Row]:
     def header_in(line: str, delimiter: str) -> list[str]:
         cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
         names = list(map(_column, cells))
-        sizes = _SIZES.intersection(names)
+        sizes = size_names().intersection(names)
         return names if "shape" in names or len(sizes) > ("op" not in names) else []
 
     tries = (
@@ -88,7 +91,7 @@ def _csv_rows(path: Path, text: str) -> Iterator[Row]:
     at, delimiter, names = next(tries, (0, "", []))
     if not names:
         raise ValueError(f"{path} has no header line with a shape column, or sizes such as m,n,k")
-    for name in _KNOWN.intersection(names):
+    for name in _known_columns().intersection(names):
         if names.count(name) > 1:
             raise ValueError(f"{path}, line {at + 1}: there are two columns named {name}")
     reader = csv.reader(lines[at + 1 :], delimiter=delimiter, skipinitialspace=True)
@@ -138,7 +141,7 @@ def _operators(request: Request, row: Mapping[str, Any]) -> list[Operator]:
     """Use the row's operator, else those of -op, else the first that fits its sizes and dtype."""
     if "op" in row:
         return [op for op in [get_operator(row["op"])] if request.wants(op)]
-    sizes, dtypes = _SIZES & row.keys(), [row["dtype"]] if "dtype" in row else request.dtypes
+    sizes, dtypes = size_names() & row.keys(), [row["dtype"]] if "dtype" in row else request.dtypes
     fitting = [op for op in OPERATORS.values() if not sizes or sizes <= set(op.size_names)]
     quantised = [op for op in fitting if dtypes and all(map(op.shorthand, dtypes))]
     if not (found := request.ops or (quantised or fitting)[:1]):
@@ -166,3 +169,7 @@ def _of_row(request: Request, origin: str, cells: Mapping[str, Any]) -> Iterator
             dtypes or [op.defaults[request.target].dtype], sparsities or [DENSE], shapes
         ):
             yield Entry(op, each, dtype, options, sparsity, origin)
+
+
+def _known_columns() -> set[str]:
+    return {"op", "shape", "dtype", "sparsity", "options", *size_names(), *_OPTIONS}

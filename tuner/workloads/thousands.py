@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from tuner.ops import OPERATORS, get_operator
+from tuner.ops import OPERATORS, get_operator, size_names
 
-_SIZES = {"shape", *(name for op in OPERATORS.values() for name in op.size_names)}
 _OPTIONS = {name for op in OPERATORS.values() for name in op.options}
 
 
@@ -42,7 +41,9 @@ def refuse_split_numbers(names: Sequence[str], records: Sequence[Record], delimi
         zeros = [pair for at, pair in pairs.items() if pair[1][0] == "0" and at + 1 < end]
         # Whoever writes one size as 4096 does not write the next as 4,096.
         sizes = (
-            cell for name, cell in zip(names, record.cells[:end], strict=False) if name in _SIZES
+            cell
+            for name, cell in zip(names, record.cells[:end], strict=False)
+            if name in {"shape", *size_names()}
         )
         is_plain = any(re.search(r"\d{4}", cell) for cell in sizes)
         if zeros:
@@ -63,7 +64,7 @@ def refuse_split_numbers(names: Sequence[str], records: Sequence[Record], delimi
 
 def _end_of_sizes(names: Sequence[str], cells: Sequence[str]) -> int:
     """Return the column after the last that gives one of this row's sizes."""
-    sizes = _SIZES
+    sizes = {"shape", *size_names()}
     with suppress(IndexError, ValueError):  # it names no operator, or one that is refused later
         sizes = {"shape", *get_operator(cells[names.index("op")]).size_names}
     return max((at + 1 for at, name in enumerate(names) if name in sizes), default=0)
