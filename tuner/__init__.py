@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from tuner.plugins import register_template as register_template
     from tuner.runtime.misses import MissError as MissError, MissWarning as MissWarning
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 _EXPORTS = {
     "api.autotune": ("autotune",),

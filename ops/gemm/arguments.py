@@ -62,17 +62,17 @@ def scale_layouts(
     ):
         return {"x_scale": "block", "w_scale": "block"}
 
-    def layout(name: str, scale: Tensor | None, own: tuple[int, ...], blocks: str) -> str:
+    def layout(name: str, scale: Tensor | None, own: tuple[int, ...]) -> str:
         if scale is None:
             return "none"
         if scale.numel() == 1 or is_per_row(scale, own):
             return "tensor" if scale.numel() == 1 else "row"
         raise ValueError(
-            f"{name} has shape {tuple(scale.shape)}; it must be [1], {[*own, 1]} or, {blocks}"
+            f"{name} has shape {tuple(scale.shape)}; it must have one value, or {math.prod(own)}"
+            f" for the rows. Block scales are x_scale {[*x_blocks]} with w_scale {[*w_blocks]}"
         )
 
-    x_layout = layout("x_scale", x_scale, rows, f"beside w_scale {[*w_blocks]}, {[*x_blocks]}")
-    w_layout = layout("w_scale", w_scale, (n,), f"beside x_scale {[*x_blocks]}, {[*w_blocks]}")
+    x_layout, w_layout = layout("x_scale", x_scale, rows), layout("w_scale", w_scale, (n,))
     if m == 1 and (x_layout, w_layout) == ("tensor", "row"):
         x_layout = "row"  # a single row's scale is both; this is the pair that libraries take
     return {"x_scale": x_layout, "w_scale": w_layout}

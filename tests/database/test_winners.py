@@ -70,7 +70,7 @@ def test_times_from_a_busy_machine_are_all_taken_again(run_json, tuned_cpu):
     execute(tuned_cpu, "UPDATE trials SET latency_us = latency_us * 1e6")
     before = stored_trials(tuned_cpu, WORKLOAD)
     (row,) = run_json("db", "verify", *ONE)
-    assert (row["status"], "busy machine" in row["detail"]) == ("renewed", True)
+    assert (row["status"], "over twice" in row["detail"]) == ("renewed", True)
     assert run_json("db", "best", *ONE)[0]["latency_us"] < row["stored_us"] / 100
     added = [trial for trial in stored_trials(tuned_cpu, WORKLOAD) if trial not in before]
     assert sorted(str(t.config) for t in added) == sorted(str(t.config) for t in before)

@@ -83,7 +83,8 @@ def test_the_page_filters_compares_and_keeps_text_as_text(run, db, tmp_path):
     assert all(part in text for part in ("llama3.2-1b o", ">1.60x<", 'class="median"'))
 
     seen = in_browser(tmp_path)
-    assert (len(seen["all"]["rows"]), len(seen["all"]["cells"]), seen["all"]["dots"]) == (6, 6, 4)
+    # The sparse row has no speed-up, since it was raced only against our own fallback.
+    assert (len(seen["all"]["rows"]), len(seen["all"]["cells"]), seen["all"]["dots"]) == (6, 5, 4)
     assert (len(seen["fp8"]["rows"]), seen["fp8"]["cells"], seen["fp8"]["dots"]) == (1, ["0.75"], 1)
     assert seen["reset"] == seen["all"]
     assert ["4096x2048x2048" in row for row in seen["words"]["rows"]] == [True]

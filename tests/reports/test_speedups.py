@@ -71,7 +71,7 @@ def test_a_cpu_kernel_pays_for_its_call(run, run_json, db):
     assert small["speedup"] < 0.3 and large["speedup"] > 1.95
     store_race(db, get_operator("add").workload((576,), "fp32"), 0.9, 1, CPU)
     why = run_json("explain", "--device", "a cpu", "-op", "add", "--shape", 576)[0]["why"]
-    assert "by less than a call from Python costs" in why
+    assert "a call from Python uses up its lead" in why
 
 
 def test_a_gain_within_a_launch_holds_in_graphs_only(run, run_json, db, tmp_path):

@@ -84,7 +84,7 @@ def verify_winner(session: Session, path: Path, workload: Workload) -> Row:
         detail = f"{slower.template.name} took {then:.1f} us, and takes {now:.1f}"
         row |= {"status": "regressed", "detail": detail}
     elif was_disturbed:
-        row["detail"] = "its stored times were taken on a busy machine"
+        row["detail"] = "a finalist's stored time was over twice today's"
     stale = (s.trial for s in winner.standings if is_stale(s.trial) and not is_foreign(s.trial))
     is_stale_here = any(Candidate.of(t) is None or Candidate.of(t) in timings for t in stale)
     if check.wrong or was_disturbed or is_stale_here:
@@ -117,7 +117,7 @@ def _checked(session: Session, store: KernelStore, winner: Winner, workload: Wor
 
     def note(candidate: Candidate, error: TrialError) -> None:
         if error.status == Status.COMPILE_ERROR:  # which shows nothing wrong with what was stored
-            raise MachineError(f"this machine cannot compile {candidate.template.name} {error}")
+            raise MachineError(f"cannot compile {candidate.template.name} {error}")
         if candidate in check.stored:
             check.wrong[candidate] = error
 

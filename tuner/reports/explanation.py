@@ -108,7 +108,7 @@ def _why(offer: Offer, workload: Workload, device: Device) -> str:
         for standing in offer.winner.standings
         if standing is ours or not _is_fallback(standing, offer.tuned, device)
     ]
-    race = f"the ranking of {offer.winner.created_at[:10]}"
+    race = f"the race of {offer.winner.created_at[:10]}"
     race += ", in the shipped table" * offer.is_shipped
     parts = []
     if offer.tuned != workload:
@@ -119,13 +119,15 @@ def _why(offer: Offer, workload: Workload, device: Device) -> str:
         beside = ", but for our own fallback" * (len(offer.winner.standings) > 1)
         parts.append(f"It was alone in {race}{beside}.")
     elif (gain := _lead(ours, standings[1], device)) is None:
-        parts.append(f"Its kernel won {race}, by less than a call from Python costs.")
+        parts.append(f"Its kernel won {race}, but a call from Python uses up its lead.")
     elif gain >= 0:
         parts.append(f"It won {race}; the runner-up takes {gain:.1%} longer.")
     else:
         parts.append(f"It held its place in {race}: no rival that may serve gained beyond noise.")
     if is_stale(ours.trial):
-        parts.append("Its template or compiler has changed since; `tuner db verify` renews it.")
+        parts.append(
+            "Its code or compiler has changed since; run `tuner db verify` on that device."
+        )
     return " ".join(parts)
 
 

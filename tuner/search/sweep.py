@@ -165,7 +165,8 @@ class _Sweep:
         self._session.catch_up(workload)
         trials = Trials(self._session, self._space(position))
         if not trials.candidates:
-            return Outcome(workload, Result.FAILED, "none of the chosen templates takes it")
+            target = self._session.device.target
+            return Outcome(workload, Result.FAILED, f"no chosen template takes it on {target}")
         untimed = untimed_baselines(self._session, workload, trials.history)
         if not trials.budget.planned and not trials.history.unconfirmed and not untimed:
             return _verdict(trials, self._session.device, trials.history.winner, Result.UNCHANGED)
