@@ -15,7 +15,7 @@ def gelu(x):
 def geglu(m, k, dtype):
     """GELU of the first half of each row, times the second half."""
     x = te.placeholder((m, 2 * k), dtype, "x")
-    y = te.compute((m, k), lambda i, j: gelu(x[i, j]) * x[i, k + j], "y")
+    y = te.compute((m, k), lambda i, j: (gelu(x[i, j]) * x[i, k + j]).astype(dtype), "y")
     return te.create_prim_func([x, y])
 
 
@@ -51,7 +51,8 @@ def qk_norm(tokens, heads, dim, dtype):
 
 
 def log_sum_exp(x):
-    (m, k), (r, s) = x.shape, (te.reduce_axis((0, x.shape[1]), name) for name in "rs")
+    m, k = x.shape
+    r, s = te.reduce_axis((0, k), "r"), te.reduce_axis((0, k), "s")
     most = te.compute((m,), lambda i: te.max(x[i, r], r), "most")
     total = te.compute((m,), lambda i: te.sum(te.exp(x[i, s] - most[i]), s), "total")
     return te.compute((m,), lambda i: most[i] + te.log(total[i]), "log_sum_exp")

@@ -199,3 +199,7 @@ def size_of(node: Node, sizes: Mapping[str, Any]) -> Any:
     if node.op in ("const", "size"):
         return node.tag if node.op == "const" else sizes[node.tag]
     return ON_NUMBERS[node.op](*(size_of(arg, sizes) for arg in node.args))
+
+
+def points(axes: Iterable[Node], sizes: Mapping[str, int]) -> int:
+    return math.prod(size_of(each.args[0], sizes) for each in axes)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
+from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tensors, Tolerance
 from tuner.ops.core.workload import Workload, format_pairs
 from tuner.ops.declared import bounds
 from tuner.ops.declared.arguments import described
 from tuner.ops.declared.graph import Graph
-from tuner.ops.declared.nodes import size_of, walk
+from tuner.ops.declared.nodes import loads, points, walk
 from tuner.ops.declared.product import product_of
 
 if TYPE_CHECKING:
@@ -103,14 +103,21 @@ class DeclaredOperator(Operator):
         )
 
     def flops(self, workload: Workload) -> int:
-        def points(axes: Any) -> int:
-            return math.prod(size_of(each.args[0], workload.shape) for each in axes)
-
         return sum(
-            points(node.args[0].axes if node.op == "reduce" else node.axes)
-            for stage in self.graphs[workload.dtype].stages
-            for node in walk(stage.body)
+            points(node.args[0].axes if node.op == "reduce" else node.axes, workload.shape)
+            for node in walk(*(stage.body for stage in self.graphs[workload.dtype].stages))
             if node.kind == "float" and node.op not in ("load", "const", "scalar")
+        )
+
+    def traffic(self, workload: Workload) -> int:
+        """A gather may read only a little of its tensor."""
+        found = loads(*(stage.body for stage in self.graphs[workload.dtype].stages))
+        read = {t.name: 0 for t in self.inputs(workload)}
+        for load in (load for load in found if load.tag in read):
+            read[load.tag] += points(load.axes, workload.shape)
+        return sum(
+            min(t.numel, read.get(t.name, t.numel)) * DTYPES[t.dtype].itemsize
+            for t in self.operands(workload)
         )
 
     def tolerance(self, workload: Workload) -> Tolerance:

@@ -1,10 +1,9 @@
 """How much work a fused kernel is, for the cost model's estimates."""
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tuner.ops.declared.nodes import Node, size_of, walk
+from tuner.ops.declared.nodes import points, walk
 from tuner.schedules.generic.fusion import Kernel
 
 _CHEAP = ("add", "sub", "mul", "max", "min", "abs", "select", "load", "reduce")
@@ -16,10 +15,6 @@ class Work:
     rows: int
     width: int  # of the widest pass
     instructions: float  # for each row, without vectors
-
-
-def points(axes: Iterable[Node], sizes: Mapping[str, int]) -> int:
-    return math.prod(size_of(each.args[0], sizes) for each in axes)
 
 
 def work_of(kernel: Kernel, sizes: Mapping[str, int]) -> Work:

@@ -21,6 +21,8 @@ _LLVM_FEATURES = {
     "avx512_bf16": "avx512bf16", "avx512_fp16": "avx512fp16",
     "amx_bf16": "amx-bf16", "amx_int8": "amx-int8",
 }  # fmt: skip
+# No kernel has TVM's fp8 types, and before sm_89 these passes fail on a computed address.
+_DISABLED = ["tirx.FP8ComputeLegalize", "tirx.FP8StorageLegalize"]
 
 
 @tvm_ffi.register_global_func("tvm_callback_cuda_compile", override=True)
@@ -49,9 +51,9 @@ def lower(template: GeneratedTemplate[Any], tir: PrimFunc, device: Device) -> An
         target = Target({"kind": "cuda", "arch": template.cuda_arch(device)})
     else:
         target = cpu_target(device)
-    module = tvm.IRModule({"main": tir})
+    module, config = tvm.IRModule({"main": tir}), dict(template.pass_config)
     # The CUDA callback reads the architecture from the current target.
-    with target, tvm.transform.PassContext(config=dict(template.pass_config)):
+    with target, tvm.transform.PassContext(config=config, disabled_pass=_DISABLED):
         return tvm.compile(module, target=target, tir_pipeline=template.pipeline).mod
 
 

@@ -109,7 +109,7 @@ def test_a_plugin_is_searched_bundled_and_not_needed_to_open_its_database(tmp_pa
     assert cli_json("db", "best")[0]["op"] == "softsign_gate"
     cli("db", "prune")
     cli("report", "-o", tmp_path / "report.html")
-    cli("db", "export", "-o", tmp_path / "all.jsonl")
+    cli("db", "export", tmp_path / "all.jsonl")
     cli("db", "import", tmp_path / "all.jsonl", "--db", tmp_path / "other.db")
     assert len(cli_json("db", "show", "--db", tmp_path / "other.db")) == trials > 0
 
@@ -118,7 +118,7 @@ def test_a_plugin_is_searched_bundled_and_not_needed_to_open_its_database(tmp_pa
     assert script(call, env=env).stdout == "tensor(0.5000)\n"
 
 
-@pytest.mark.parametrize(("one", "status"), [(1, "ok"), (1.001, "wrong")])
+@pytest.mark.parametrize(("one", "status"), [(1, "ok"), (1.001, "wrong_result")])
 def test_a_reference_from_a_cell_judges_the_trials(db, one, status):
     given = f'"bf16"), reference=lambda x, g: x * g / ({one} + x.abs()))'
     gate = cell(PLUGIN.replace('"bf16"))', given))

@@ -21,7 +21,7 @@ from tuner.schedules.generic.lowering.tile import Lanes, Machine, PerVector, Til
 
 
 class _Cpu(Machine):
-    aligns_vectors = False
+    aligns_vectors, scope = False, "global"  # TVM would put a local array on the heap
 
     def __init__(self, operands: Operands) -> None:
         super().__init__(operands)

@@ -10,7 +10,7 @@ from tvm.script import tirx as T
 
 from tuner.ops import Workload
 from tuner.ops.declared.graph import Graph
-from tuner.ops.declared.nodes import Node, identity, product
+from tuner.ops.declared.nodes import Node, identity, loads, product
 from tuner.schedules.cuda.collective.block_reduce import BlockReduce
 from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
 from tuner.schedules.cuda.ptx import pdl
@@ -26,10 +26,13 @@ from tuner.schedules.generic.lowering.tile import PerVector, Tile
 def trace(
     config: ThreadsConfig, workload: Workload, device: Device, graph: Graph, fusion: Fusion
 ) -> tirx.PrimFunc:
+    def launch(machine: Gpu, kernel: Kernel, lanes: int) -> None:
+        _Launch(machine, config, kernel, lanes).lower()
+
     def lower() -> None:
         machine, lanes = Gpu(Operands(graph, fusion, TMA_ALIGNMENT)), lanes_of(graph)
         for kernel in fusion.kernels:
-            machine.either_width(kernel, lanes, _Launch(machine, config, kernel, lanes).lower)
+            machine.either_width(kernel, lanes, partial(launch, machine, kernel))
 
     @T.prim_func
     def main() -> None:
@@ -39,17 +42,18 @@ def trace(
 
 
 class _Launch:
-    """A thread works on as many elements with vectors as without, so their loads stay coalesced.
+    """A thread beyond the last row or column repeats the last, and neither stores nor counts.
 
-    One beyond the last row or column repeats the last, and neither stores nor counts.
+    Without vectors, each element needs an address of its own, so a thread holds only a few at once.
     """
 
     def __init__(self, machine: Gpu, config: ThreadsConfig, kernel: Kernel, lanes: int) -> None:
-        self._machine, self._config, self._kernel = machine, config, kernel
-        self._elements, self._size = config.vectors * lanes, machine.operands.size
-        self._members = config.threads_per_row * config.cluster
+        self._machine, self._config, self._kernel, self._lanes = machine, config, kernel, lanes
+        self._elements = config.vectors * lanes if lanes > 1 else min(4 * config.vectors, 8)
+        self._members, self._size = config.threads_per_row * config.cluster, machine.operands.size
+        self._is_one_tile = kernel.is_map or (config.resident and lanes > 1)
 
-    def lower(self, lanes: int) -> None:
+    def lower(self) -> None:
         config, kernel, span = self._config, self._kernel, self._members * self._elements
         rows = T.cast(self._size(product(each.args[0] for each in kernel.rows)), "int32")
         per_block, across = config.threads // config.threads_per_row, T.int32(config.cluster)
@@ -67,7 +71,7 @@ class _Launch:
             self._part = self._machine.kept(
                 T.truncmod(block, across)
             )  # of the row, or of the cluster
-            self._has_row, self._lanes, self._phase = own < rows, lanes, 0
+            self._has_row, self._phase = own < rows, 0
             self._resident: dict[Node, tuple[Tile, PerVector]] = {}
             if times := sum(len(each.totals) for each in kernel.passes):
                 pool = T.SMEMPool()
@@ -94,10 +98,11 @@ class _Launch:
             return
         totals = [row.accumulators(reduction, 1, 1) for _, reduction in each.totals]
         with self._tiles(row, each, member) as (tile, is_inside):
+            for load in loads(*(value for _, value in each.totals + each.stores)):
+                if load.axes <= {*self._kernel.rows, *each.axes}:  # all are in flight together
+                    tile.value(load)
             for held, (_, reduction) in zip(totals, each.totals, strict=True):
                 tile.accumulate(held, reduction, lambda vector, _: is_inside(vector))
-            for _, value in each.stores:  # every load comes before the first store
-                tile.value(value)
             for to, value in each.stores:
                 tile.store(to, value, lambda vector: tirx.And(self._has_row, is_inside(vector)))
         for held, (name, reduction) in zip(totals, each.totals, strict=True):
@@ -126,11 +131,11 @@ class _Launch:
             tile = line.along_row(along, lambda v: T.min(start(v), width - lanes), count, lanes)
             return tile, lambda vector: start(vector) < width
 
-        if self._kernel.is_map or self._config.resident:
+        if self._is_one_tile:
             if along not in self._resident:
                 self._resident[along] = tile_at(row, own)
             yield self._resident[along]
             return
-        with row.loops(each.axes[:-1]) as line:
-            with T.serial(T.truncdiv(width - 1, span) + 1, unroll=False) as step:
-                yield tile_at(line, own + step * span)
+        steps = T.truncdiv(width - 1, span) + 1
+        with row.loops(each.axes[:-1]) as line, T.serial(steps, unroll=False) as step:
+            yield tile_at(line, own + step * span)

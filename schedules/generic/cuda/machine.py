@@ -30,7 +30,7 @@ class GpuArithmetic(Arithmetic):
 class Gpu(GpuArithmetic, Machine):
     """Memory is reached through PTX, since a plain load may move above `pdl.wait`."""
 
-    aligns_vectors = True
+    aligns_vectors, scope = True, "local"
 
     def each_lane(self, lanes: int) -> AbstractContextManager[Expr]:
         return T.unroll(lanes)

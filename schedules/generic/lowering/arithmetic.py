@@ -27,7 +27,7 @@ class Arithmetic:
         return value
 
     def exp(self, x: Expr) -> Expr:
-        return T.exp(x)
+        return T.exp(self.kept(x))
 
     def div(self, a: Expr, b: Expr) -> Expr:
         return a / b
@@ -41,8 +41,10 @@ class Arithmetic:
         if op in ("min", "max"):
             is_float = first.ty.dtype == "float32"
             return self.extreme(op, *args) if is_float else getattr(T, op)(*args)
-        if op in ("and_", "or_", "xor") and first.ty.dtype == "bool":
-            return {"and_": tirx.And, "or_": tirx.Or, "xor": tirx.NE}[op](*args)
+        if first.ty.dtype == "bool" and op in ("and_", "or_"):
+            return (tirx.And if op == "and_" else tirx.Or)(*args)
+        if first.ty.dtype == "bool" and op in ("xor", "eq", "ne"):  # LLVM cannot compare those
+            return (tirx.EQ if op == "eq" else tirx.NE)(*(T.Select(arg, 1, 0) for arg in args))
         if op == "ne" and first.ty.dtype == "float32":  # TVM's own is false for NaN
             return tirx.Or(tirx.Or(_is_nan(first), _is_nan(args[1])), tirx.NE(*args))
         own: dict[str, Callable[..., Expr]] = {

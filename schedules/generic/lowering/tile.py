@@ -23,6 +23,7 @@ class Machine(Arithmetic, ABC):
     """What a CPU or a GPU supplies. Offsets count elements."""
 
     aligns_vectors: bool
+    scope: str  # of arrays that are to become registers
 
     def __init__(self, operands: Operands) -> None:
         self.operands = operands
@@ -106,7 +107,8 @@ class Tile:
 
     def registers(self, fill: Lanes, kind: str, count: int, lanes: int) -> tirx.Buffer:
         """Truth values are held as integers."""
-        held = T.alloc_local((count, lanes), "int32" if kind == "bool" else TYPES[kind])
+        dtype = "int32" if kind == "bool" else TYPES[kind]
+        held = T.alloc_buffer((count, lanes), dtype, scope=self.machine.scope)
         with self.each(count, lanes) as at:
             T.buffer_store(held, T.cast(fill(*at), held.dtype), list(at))
         return held

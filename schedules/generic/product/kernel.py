@@ -1,10 +1,13 @@
 """A GEMM's kernel with a declared epilogue, and with the declared operator's parameters."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import tvm_ffi
 from tvm import tirx
-from tvm.ir import Expr
+from tvm.ir import Call, Expr
+from tvm.script import tirx as T
 
 from tuner.ops import Workload
 from tuner.ops.declared.nodes import Node
@@ -16,6 +19,8 @@ from tuner.schedules.generic.lowering.operands import number, sizes_of
 from tuner.schedules.generic.product.space import epilogue_with
 from tuner.schedules.knobs import Config
 
+_MARK = "declared_epilogue"
+
 
 def trace(config: Config, workload: Workload, device: Device, template: Any) -> tirx.PrimFunc:
     graph, product = template.operator.graphs[workload.dtype], template.product(workload)
@@ -23,24 +28,60 @@ def trace(config: Config, workload: Workload, device: Device, template: Any) -> 
     # The sizes are not known before the GEMM has declared its parameters.
     sizes = {Node("size", (), name, "int"): tirx.Var(name, "int64") for name, _ in graph.sizes}
     known = sizes | {node: value for _, node, value in numbers.values()}
-    arithmetic = GpuArithmetic() if template.pipeline == "tirx" else Arithmetic()
 
-    def compute(*values: Expr) -> Expr:
+    def compute(arithmetic: Arithmetic, *values: Expr) -> Expr:
         loads = *product.accumulators, *product.operands
         return arithmetic.expression(
             product.epilogue, known | dict(zip(loads, values, strict=True))
         )
 
+    # A schedule's block must be one store, so its epilogue is written out after scheduling.
+    is_scheduled = template.pipeline != "tirx"
+    finish = (
+        partial(T.call_pure_extern, "float32", _MARK)
+        if is_scheduled
+        else partial(compute, GpuArithmetic())
+    )
     gemm = template.gemm.trace(
-        config, template.as_gemm(workload, epilogue_with(product, compute)), device
+        config, template.as_gemm(workload, epilogue_with(product, finish)), device
     )
     operands = (own for own, _ in product.operands.values())
     names = (own.name for own in (product.x, *product.weights, *operands, product.result))
     given = dict(zip(names, gemm.params, strict=True))
     found = sizes_of(graph, {name: list(buffer.shape) for name, buffer in given.items()})
     values = {var: found[node] for node, var in sizes.items()}
-    body = tvm_ffi.structural_map(gemm.body, (tirx.Var, lambda var: values.get(var, var)))
+    body = tvm_ffi.structural_map(gemm.body, (tirx.BufferStore, partial(_written_out, compute)))
+    body = tvm_ffi.structural_map(body, (tirx.Var, lambda var: values.get(var, var)))
     given |= {name: var for name, (var, _, _) in numbers.items()}
     parameters = [given[own.name] for own in (*graph.inputs, product.result)]
     function = tirx.PrimFunc(parameters, body, gemm.ret_type, gemm.attrs)
     return polynomials.expanded(function) if device.target == "cpu" else function
+
+
+class _Bound(Arithmetic):
+    """It names each value, or an expression would double in size at every one that is used twice."""
+
+    def __init__(self) -> None:
+        self.statements: list[tirx.Stmt] = []
+
+    def kept(self, value: Expr) -> Expr:
+        var = tirx.Var("value", value.ty.dtype)
+        self.statements.append(tirx.Bind(var, value))
+        return var
+
+    def operand(self, value: Expr) -> Expr:
+        """In a binding, TVM would read a bf16 as the integer that its bits spell."""
+        if isinstance(value, tirx.Cast) and value.value.ty.dtype == "bfloat16":
+            value = self.decoded(T.reinterpret("uint16", value.value), "bf16")
+        return self.kept(value)
+
+
+def _written_out(compute: Callable[..., Expr], store: tirx.BufferStore) -> tirx.Stmt:
+    bound = _Bound()
+
+    def expand(call: Call) -> Expr:
+        is_mark = call.args and getattr(call.args[0], "value", None) == _MARK
+        return compute(bound, *map(bound.operand, call.args[1:])) if is_mark else call
+
+    expanded = tvm_ffi.structural_map(store, (Call, expand))
+    return tirx.SeqStmt([*bound.statements, expanded]) if bound.statements else store
