@@ -3,16 +3,18 @@
 import math
 
 from tvm import te
+from tvm.ir import Expr
+from tvm.tirx import PrimFunc, Var
 
 import tuner
 
 
-def gelu(x):
+def gelu(x: Expr) -> Expr:
     return 0.5 * x * (1 + te.erf(x * math.sqrt(0.5)))
 
 
 @tuner.operator(shape=("m", "k"))
-def geglu(m, k, dtype):
+def geglu(m: Var, k: Var, dtype: str) -> PrimFunc:
     """GELU of the first half of each row, times the second half."""
     x = te.placeholder((m, 2 * k), dtype, "x")
     y = te.compute((m, k), lambda i, j: (gelu(x[i, j]) * x[i, k + j]).astype(dtype), "y")
@@ -20,7 +22,7 @@ def geglu(m, k, dtype):
 
 
 @tuner.operator(shape=("m", "k"), scalars={"cap": 3})
-def soft_cap(m, k, dtype):
+def soft_cap(m: Var, k: Var, dtype: str) -> PrimFunc:
     """Logits, brought smoothly within plus or minus the cap."""
     x, cap = te.placeholder((m, k), dtype, "x"), te.var("cap", "float32")
     y = te.compute((m, k), lambda i, j: (cap * te.tanh(x[i, j] / cap)).astype(dtype), "y")
@@ -28,7 +30,7 @@ def soft_cap(m, k, dtype):
 
 
 @tuner.operator(shape=("m", "k"))
-def add_gemma_norm(m, k, dtype):
+def add_gemma_norm(m: Var, k: Var, dtype: str) -> PrimFunc:
     """The sum of x and a residual, and Gemma's RMS norm of that sum."""
     x, residual = (te.placeholder((m, k), dtype, name) for name in ("x", "residual"))
     weight, r = te.placeholder((k,), dtype, "weight"), te.reduce_axis((0, k), "r")
@@ -40,7 +42,7 @@ def add_gemma_norm(m, k, dtype):
 
 
 @tuner.operator(shape=("tokens", "heads", "dim"))
-def qk_norm(tokens, heads, dim, dtype):
+def qk_norm(tokens: Var, heads: Var, dim: Var, dtype: str) -> PrimFunc:
     """The RMS norm of each head."""
     x, weight = te.placeholder((tokens, heads, dim), dtype, "x"), te.placeholder((dim,), dtype, "w")
     r = te.reduce_axis((0, dim), "r")
@@ -50,7 +52,7 @@ def qk_norm(tokens, heads, dim, dtype):
     return te.create_prim_func([x, weight, y])
 
 
-def log_sum_exp(x):
+def log_sum_exp(x: te.Tensor) -> te.Tensor:
     m, k = x.shape
     r, s = te.reduce_axis((0, k), "r"), te.reduce_axis((0, k), "s")
     most = te.compute((m,), lambda i: te.max(x[i, r], r), "most")
@@ -59,7 +61,7 @@ def log_sum_exp(x):
 
 
 @tuner.operator(shape=("m", "k"))
-def log_softmax(m, k, dtype):
+def log_softmax(m: Var, k: Var, dtype: str) -> PrimFunc:
     """The logarithm of each row's softmax."""
     x = te.placeholder((m, k), dtype, "x")
     offset = log_sum_exp(x)
@@ -67,7 +69,7 @@ def log_softmax(m, k, dtype):
 
 
 @tuner.operator(shape=("m", "k"))
-def cross_entropy(m, k, dtype):
+def cross_entropy(m: Var, k: Var, dtype: str) -> PrimFunc:
     """Each row's loss, in fp32."""
     x, target = te.placeholder((m, k), dtype, "x"), te.placeholder((m,), "int64", "target")
     offset = log_sum_exp(x)
@@ -76,7 +78,7 @@ def cross_entropy(m, k, dtype):
 
 
 @tuner.operator(shape=("m", "vocab", "k"))
-def scaled_embedding(m, vocab, k, dtype):
+def scaled_embedding(m: Var, vocab: Var, k: Var, dtype: str) -> PrimFunc:
     """Rows of a table, times the square root of their width."""
     ids, table = te.placeholder((m,), "int64", "ids"), te.placeholder((vocab, k), dtype, "table")
     y = te.compute((m, k), lambda i, j: table[ids[i], j] * te.sqrt(k.astype(dtype)), "y")
@@ -84,7 +86,7 @@ def scaled_embedding(m, vocab, k, dtype):
 
 
 @tuner.operator(shape=("n", "h", "w"))
-def average_pool(n, h, w, dtype):
+def average_pool(n: Var, h: Var, w: Var, dtype: str) -> PrimFunc:
     """The mean of each 2 x 2 square."""
     x = te.placeholder((n, h, w), dtype, "x")
     r, s = te.reduce_axis((0, 2), "r"), te.reduce_axis((0, 2), "s")
@@ -93,13 +95,13 @@ def average_pool(n, h, w, dtype):
     return te.create_prim_func([x, y])
 
 
-def linear(x, w):
+def linear(x: te.Tensor, w: te.Tensor) -> te.Tensor:
     r = te.reduce_axis((0, x.shape[1]), "r")
     return te.compute((x.shape[0], w.shape[0]), lambda i, j: te.sum(x[i, r] * w[j, r], r), "linear")
 
 
 @tuner.operator(shape=("m", "n", "k"))
-def linear_gelu_add(m, n, k, dtype):
+def linear_gelu_add(m: Var, n: Var, k: Var, dtype: str) -> PrimFunc:
     """gelu(x @ w.T) + residual."""
     x, w = te.placeholder((m, k), dtype, "x"), te.placeholder((n, k), dtype, "w")
     residual, product = te.placeholder((m, n), dtype, "residual"), linear(x, w)
@@ -108,7 +110,7 @@ def linear_gelu_add(m, n, k, dtype):
 
 
 @tuner.operator(shape=("m", "n", "k"))
-def gated_linear(m, n, k, dtype):
+def gated_linear(m: Var, n: Var, k: Var, dtype: str) -> PrimFunc:
     """silu(x @ gate.T) * (x @ up.T)."""
     x = te.placeholder((m, k), dtype, "x")
     gate, up = (te.placeholder((n, k), dtype, name) for name in ("gate", "up"))

@@ -51,5 +51,5 @@ def stored_workload(stored: Mapping[str, Any]) -> Workload:
 
 
 def size_names() -> set[str]:
-    """The names of every operator's sizes, including those of operators that users have declared."""
+    """The names of every operator's sizes, those of declared operators included."""
     return {name for op in OPERATORS.values() for name in op.size_names}

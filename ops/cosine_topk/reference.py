@@ -24,7 +24,7 @@ def _distances(cosines: Tensor) -> Tensor:
 @torch.no_grad()
 def nearest(queries: Tensor, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Find each query's k nearest vectors, as fp32 distances and int32 ids."""
-    # Each key is a distance's bits above an index, since `topk` breaks ties arbitrarily.
+    # Each key is a distance in steps of the grid, above an index: `topk` breaks ties at will.
     most_rows = max(_BLOCK // max(vectors.shape[1], 1), 1)
     width = min(most_rows, len(vectors), 1 << 14)
     height = min(most_rows, _BLOCK // width)
@@ -34,11 +34,11 @@ def nearest(queries: Tensor, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:
         units = _units(vectors[first : first + width]).T
         ids = torch.arange(first, first + units.shape[1], device=queries.device)
         for at, some in enumerate(blocks):
-            rounded = _distances(_units(some) @ units).mul_(_GRID).round_().div_(_GRID).float()
-            keys = torch.add(ids, rounded.view(torch.int32), alpha=2**32)
+            rounded = _distances(_units(some) @ units).mul_(_GRID).round_().float()
+            keys = torch.add(ids, rounded.long(), alpha=2**32)
             bests[at] = torch.cat([bests[at], keys], 1).topk(k, largest=False).values
     best = torch.cat(bests)
-    return (best >> 32).int().view(torch.float32), best.int()
+    return (best >> 32).float() / _GRID, best.int()
 
 
 def distances_to(queries: Tensor, vectors: Tensor, ids: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Evaluate a graph in torch: in fp32 for a call that has no kernel, and in float64 to verify one."""
+"""Evaluate a graph in torch: in fp32 for a miss, and in float64 to verify a kernel."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence

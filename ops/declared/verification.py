@@ -48,7 +48,7 @@ class Verifier:
     def excusing(
         self, inputs: Sequence[Any], outputs: Sequence[Tensor], expected: Sequence[Tensor]
     ) -> list[Tensor]:
-        """The expected results, with a kernel's own wherever fp32 and one rounding may give them."""
+        """The expected results, with a kernel's own wherever rounding may have given those."""
         excused = []
         for own, output, wanted in zip(self.graph.results, outputs, expected, strict=True):
             radius, got = _RADII[wanted], output.double()

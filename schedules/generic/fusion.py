@@ -202,7 +202,7 @@ def _flat(kernel: Kernel, shapes: Mapping[str, tuple[Node, ...]]) -> Kernel:
 
 
 def _collapsed(kernel: Kernel) -> Kernel:
-    """A map that uses its axes only for one offset is a single row, so its width cannot be ragged."""
+    """A map that uses its axes only for one offset is a single row, whatever its width."""
     if not (kernel.is_map and kernel.rows):
         return kernel
     (only,) = kernel.passes

@@ -30,7 +30,7 @@ KINDS = ("map", "rows", "product", "gated", "general")
 
 
 class Drawn:
-    """Each value is a pair: an m x n tensor of TensorIR, and a function of the arrays that gives it."""
+    """Each value is an m x n tensor of TensorIR, with a function of the arrays that gives it."""
 
     def __init__(self, seed):
         self.seed, self.kind = seed, KINDS[seed % len(KINDS)]

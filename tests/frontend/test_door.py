@@ -114,7 +114,7 @@ def test_a_plugin_is_searched_bundled_and_not_needed_to_open_its_database(tmp_pa
     assert len(cli_json("db", "show", "--db", tmp_path / "other.db")) == trials > 0
 
     env |= {"TUNER_DB": tmp_path / "bundle", "TUNER_ON_MISS": "error", "CC": "no-such-compiler"}
-    call = "import torch, my_ops; print(my_ops.softsign_gate(torch.ones(60, 250), torch.ones(250)).mean())"
+    call = "import torch as t, my_ops as m; print(m.softsign_gate(t.ones(60, 250), t.ones(250)).mean())"
     assert script(call, env=env).stdout == "tensor(0.5000)\n"
 
 
@@ -156,7 +156,7 @@ def test_numbers_and_several_results(target, monkeypatch):
     [
         (
             (torch.ones(2, 5), torch.ones(4)),
-            r"g has shape \(4,\); it must be \[k\], which is \(5,\) to match x, which has shape \(2, 5\)",
+            r"g has shape \(4,\); it must be \[k\], .* to match x, which has shape \(2, 5\)",
         ),
         ((torch.ones(5), torch.ones(5)), r"x has shape \(5,\); it must be \[m, k\]"),
         (

@@ -109,7 +109,10 @@ def test_every_operator_follows_every_transform(form, target, monkeypatch):
         return
 
     def loss(x):
-        return leaves(function(x))[0].sin().sum()
+        result = leaves(function(x))[0]  # a softmax's plain sum would have almost no slope
+        return (
+            result.sin() * torch.arange(result.numel(), device=target).cos().view(result.shape)
+        ).sum()
 
     (expected,) = torch.autograd.grad(loss(x.requires_grad_()), x)
     close["atol"] *= float(expected.abs().max())

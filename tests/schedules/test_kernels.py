@@ -25,6 +25,7 @@ SHAPES = {
     "gemm": [
         (1, 1, 1), (1, 8, 32), (37, 1001, 523), (129, 7, 2), (3, 264, 96), (37, 1002, 522),
         (5, 136, 1056), (257, 520, 1120), (512, 512, 512), (2100, 4136, 288),
+        (3, 16, 64), (261, 560, 1120), (2100, 4144, 288),  # for SwiGLU, whose result has N / 2
     ],
     "quantize_rows": [(1, 1), (1, 8), (37, 523), (129, 2), (70, 328), (35, 522), (1030, 512)],
     "quant_gemv": [
@@ -196,7 +197,7 @@ def test_every_half_is_quantised_as_torch_does(kernel, target, candidate, worklo
 
 @for_samples(lambda _, workload: workload.op in ("gemm", "quant_gemv", "attention"))
 def test_repeats_give_the_same_bits(kernel, target, candidate, workload):
-    sized = resized(workload, *sizes_for(get_operator(workload.op), (40, 264, 2048)))
+    sized = resized(workload, *sizes_for(get_operator(workload.op), (40, 272, 2048)))
     (*inputs, first), kernel = check(kernel, sized, target).arguments, kernel.at(sized)
     results = [torch.zeros_like(first) for _ in range(8)]
     module = torch.get_device_module(target)
@@ -214,7 +215,7 @@ def starts_early(candidate, workload):
 
 @for_samples(starts_early)
 def test_an_early_start_sees_what_the_last_kernel_wrote(kernel, target, candidate, workload):
-    sized = resized(workload, *sizes_for(get_operator(workload.op), (24, 264, 512)))
+    sized = resized(workload, *sizes_for(get_operator(workload.op), (24, 272, 512)))
     count = len(get_operator(sized.op).inputs(sized))
     arguments, kernel = check(kernel, sized, target).arguments, kernel.at(sized)
     expected = [raw(output).clone() for output in arguments[count:]]

@@ -157,7 +157,7 @@ class Dispatcher:
         if len(self._plans) >= _MAX_PLANS:
             self.forget()
         self._plans[signature] = plan
-        if place.type == "cpu" and (shortcut := shortcut_to(plan, operands)):
+        if shortcut := shortcut_to(plan, operands):
             key = signature[0]
             self._shortcuts[key] = (shortcut, *self._shortcuts.get(key, ()))[:_SHORTCUTS]
         return plan

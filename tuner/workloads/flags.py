@@ -30,9 +30,8 @@ def _shapes(
         yield from ([size] * len(op.size_names) for size in request.rows or STANDARD_M)
     defaults = () if square or shapes else op.defaults[request.target].shapes
     if not (square or shapes or defaults or (request.rows and not others)):
-        raise ValueError(
-            f"{op.name} has no default shapes; give --shape {'x'.join(map(str.upper, op.size_names))}"
-        )
+        sizes = "x".join(map(str.upper, op.size_names))
+        raise ValueError(f"{op.name} has no default shapes; give --shape {sizes}")
     if not request.rows:
         yield from shapes or defaults
         return

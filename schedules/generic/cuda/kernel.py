@@ -117,7 +117,7 @@ class _Launch:
 
     @contextmanager
     def _tiles(self, row: Tile, each: Pass, member: Expr) -> Iterator[tuple[Tile, PerVector]]:
-        """Loop over the thread's tiles of a row. Each comes with which of its vectors are inside."""
+        """Loop over the thread's tiles of a row, each with a test of which vectors are inside."""
         along, lanes, span = each.axes[-1], self._lanes, self._members * self._elements
         width, part = self._size(along.args[0]), T.cast(self._part, "int64")
         apart = span if self._kernel.is_map else self._config.threads_per_row * lanes

@@ -59,7 +59,7 @@ def trace(config: Config, workload: Workload, device: Device, template: Any) -> 
 
 
 class _Bound(Arithmetic):
-    """It names each value, or an expression would double in size at every one that is used twice."""
+    """It names each value, or the expression would double at every one that is used twice."""
 
     def __init__(self) -> None:
         self.statements: list[tirx.Stmt] = []

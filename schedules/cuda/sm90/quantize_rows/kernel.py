@@ -129,7 +129,7 @@ def trace(config: QuantizeConfig, workload: Workload, device: Device) -> PrimFun
             largest[0] = 0
             for i in T.unroll(vectors * VECTOR):
                 largest[0] = T.max(largest[0], size_bits(value(words, i // VECTOR, i % VECTOR)))
-            reducer.reduce(largest, 0, T.max, 0, thread)
+            reducer.reduce_serially(largest, T.max, thread)
             divisor[0] = scale_for(largest[0], spec.out_dtype)
             if row < m and member == 0:
                 T.ptx["st.global.f32"](address(scales, row, T.truncmod(group, groups)), divisor[0])
