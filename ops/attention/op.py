@@ -34,7 +34,7 @@ class Attention(Operator):
         "kv_starts": Option(False, parse_bool, "a tensor gives each sequence's first key"),
         "kv_lens": Option(False, parse_bool, "a tensor gives the end of each sequence's keys"),
     }
-    defaults: ClassVar = {
+    defaults = {
         "cuda": Defaults(
             "bf16",
             [
@@ -45,7 +45,7 @@ class Attention(Operator):
         "cpu": Defaults("fp32", [(1, 1, 1, 1024, 1024, 128), (1, 32, 8, 1, 2048, 128)]),
     }  # fmt: skip
     arguments = ("q", "k", "v", "scale", *BOUNDS)
-    scalars: ClassVar = {"scale": 1.0}
+    scalars = {"scale": 1.0}
     positive, optional = ("scale",), BOUNDS
 
     def numbers(self, workload: Workload) -> Mapping[str, float]:

@@ -27,7 +27,7 @@ class CosineTopk(Operator):
     size_names = ("queries", "vectors", "dim", "k")
     request_sizes = ("queries", "vectors")
     dtypes = FLOATS
-    defaults: ClassVar = {
+    defaults = {
         "cuda": Defaults(
             "fp32", [(1200, 1024, 128, 10), (5000, 5000, 512, 10), (16, 100_000, 384, 10)]
         ),

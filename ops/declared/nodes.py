@@ -20,7 +20,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     for names in ("add sub mul floordiv mod lt le eq ne", "and_ or_ xor lshift rshift")
     for name in names.split()
 }
-ON_NUMBERS = OPERATIONS | {
+ON_NUMBERS: dict[str, Any] = OPERATIONS | {
     "min": min,
     "max": max,
     "not": operator.not_,

@@ -22,7 +22,7 @@ class Dot(Operator):
     name, summary = "dot", "sum(x[n] * y[n])"
     size_names = request_sizes = ("n",)
     dtypes = FLOATS
-    defaults: ClassVar = Elementwise.defaults
+    defaults = Elementwise.defaults
     arguments = ("x", "y")
 
     def inputs(self, workload: Workload) -> tuple[Operand, ...]:

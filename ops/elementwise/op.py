@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 class Elementwise(Operator):
     """It is computed in fp32 and rounded once. A tensor of any shape counts as its `n` elements."""
 
-    size_names: ClassVar[tuple[str, ...]] = ("n",)
-    request_sizes: ClassVar[tuple[str, ...]] = ("n",)
+    size_names: tuple[str, ...] = ("n",)
+    request_sizes: tuple[str, ...] = ("n",)
     dtypes = FLOATS
-    defaults: ClassVar = {
+    defaults = {
         "cuda": Defaults("bf16", [(4**power,) for power in range(6, 14)]),
         "cpu": Defaults("fp32", [(4**power,) for power in range(6, 13)]),
     }
@@ -107,7 +107,7 @@ class Swiglu(Elementwise):
     name, aliases, summary = "swiglu", ("silu_and_mul",), "silu(gate[m, k]) * up[m, k]"
     arguments, cost = ("gate", "up"), 17
     size_names, request_sizes = ("m", "k"), ("m",)
-    defaults: ClassVar = {
+    defaults = {
         "cuda": Defaults("bf16", [(m, k) for m in (1, 64, 512, 4096) for k in (8192, 18944)]),
         "cpu": Defaults("fp32", [(4**power, 4096) for power in range(0, 7, 2)]),
     }
@@ -141,7 +141,7 @@ class Add(Elementwise):
 class Axpy(Elementwise):
     name, summary = "axpy", "a * x + y, for a number a"
     arguments, cost = ("a", "x", "y"), 2
-    scalars: ClassVar = {"a": 0.75}
+    scalars = {"a": 0.75}
 
     def formula(self, workload: Workload, activate: Callable[..., Any], *values: Any) -> Any:
         return values[0] * values[1] + values[2]

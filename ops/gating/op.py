@@ -26,7 +26,7 @@ class TopkGating(Operator):
     request_sizes = ("tokens",)
     dtypes = FLOATS
     options: ClassVar = {"renormalize": Option(False, parse_bool, "the k weights sum to one")}
-    defaults: ClassVar = {
+    defaults = {
         "cuda": Defaults("fp16", [(tokens, 128, 8) for tokens in (1, 4, 64, 512, 4096)]),
         "cpu": Defaults("fp32", [(tokens, 128, 8) for tokens in (1, 32, 512)]),
     }

@@ -44,7 +44,7 @@ class Gemm(Operator):
     dtypes = (*FLOATS, *LOW_PRECISION)
     sparse_dtypes = gemm_options.SPARSE_DTYPES
     options: ClassVar = gemm_options.OPTIONS
-    defaults: ClassVar = {"cuda": Defaults("bf16", _ON_GPU), "cpu": Defaults("fp32", _ON_CPU)}
+    defaults = {"cuda": Defaults("bf16", _ON_GPU), "cpu": Defaults("fp32", _ON_CPU)}
     arguments = ("x", "w", *OPERANDS)
     optional = OPERANDS
     packable = ("w",)

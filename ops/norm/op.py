@@ -22,7 +22,7 @@ class RowOperator(Operator):
 
     size_names, request_sizes = ("m", "k"), ("m",)
     dtypes = FLOATS
-    defaults: ClassVar = {
+    defaults = {
         "cuda": Defaults("bf16", [(m, 4096) for m in (1, 64, 512, 4096, 16384)]),
         "cpu": Defaults("fp32", [(4**power, 4096) for power in range(0, 7, 2)]),
     }
@@ -91,7 +91,7 @@ class RmsNorm(RowOperator):
     summary = "x[m, k] / sqrt(mean(x^2) + eps) * (weight[k] + weight_offset)"
     arguments, cost = ("x", "weight", "eps", "residual", "weight_offset"), 8
     optional, results_vary = ("weight", "residual"), True
-    scalars: ClassVar = {"eps": 1e-6, "weight_offset": 0.0}
+    scalars = {"eps": 1e-6, "weight_offset": 0.0}
     options: ClassVar = {
         "weight": _WEIGHT,
         "residual": Option(False, parse_bool, "add a matrix to x first, and return that sum too"),
@@ -112,7 +112,7 @@ class LayerNorm(RowOperator):
     summary = "(x[m, k] - mean) / sqrt(variance + eps) * weight[k] + bias[k]"
     arguments, cost = ("x", "weight", "bias", "eps"), 12
     optional = ("weight", "bias")
-    scalars: ClassVar = {"eps": 1e-5}
+    scalars = {"eps": 1e-5}
     options: ClassVar = {"weight": _WEIGHT, "bias": Option(True, parse_bool, "add a vector")}
 
     def in_torch(self, x: Tensor, **others: Any) -> Tensor:

@@ -73,7 +73,7 @@ class QuantGemv(QuantOperator):
     name, aliases = "quant_gemv", ("qgemv",)
     summary = "y[m, n] = x[m, k] @ w[n, k].T, for w in one of ggml's formats"
     size_names, request_sizes = ("m", "n", "k"), ("m",)
-    defaults: ClassVar = {
+    defaults = {
         "cuda": Defaults("bf16", [(m, *layer) for m in (1, 4, 16) for layer in _LAYERS]),
         "cpu": Defaults("fp32", [(1, *layer) for layer in _LAYERS]),
     }
@@ -123,7 +123,7 @@ class Dequantize(QuantOperator):
     name, aliases = "dequantize", ("dequantise",)
     summary = "values[n, k] of a weight in one of ggml's formats"
     size_names, request_sizes = ("n", "k"), ()
-    defaults: ClassVar = dict.fromkeys(("cuda", "cpu"), Defaults("fp32", _LAYERS[:2]))
+    defaults = dict.fromkeys(("cuda", "cpu"), Defaults("fp32", _LAYERS[:2]))
     arguments = ("w",)
 
     def inputs(self, workload: Workload) -> tuple[Operand, ...]:

@@ -26,7 +26,7 @@ class QuantizeRows(Operator):
     size_names, request_sizes = ("m", "k"), ("m",)
     dtypes = FLOATS
     options = OPTIONS
-    defaults: ClassVar = {
+    defaults = {
         "cuda": Defaults("bf16", [(m, k) for m in (64, 512, 4096) for k in (3584, 18944)]),
         "cpu": Defaults("fp32", ((64, 2048), (512, 4096))),
     }

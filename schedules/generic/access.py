@@ -1,13 +1,26 @@
 """Which loads and stores can be vectors, and what the sizes must be multiples of for that."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tuner.ops.declared.nodes import Node, loads
+from tuner.ops.declared.nodes import ZERO, Node, affine, call, const, loads
 from tuner.schedules.generic.fusion import Kernel
 
 Multiples = (
     frozenset[Node] | None
 )  # sizes that must be multiples of the lanes; None if none will do
+
+
+_STRIDES = (2, 3, 4)
+
+
+class Strided(NamedTuple):
+    """The element at j is `start + step * j + phase`."""
+
+    start: Node
+    step: int
+    phase: int
+    needs: frozenset[Node]
 
 
 @dataclass(frozen=True)
@@ -22,10 +35,25 @@ class Vectors:
         (offset,) = access.args
         return _all(self._steps(offset, along), *[self._starts(offset, along)] * self.aligned)
 
+    def strided(self, load: Node, along: Node) -> Strided | None:
+        """Whether its lanes are a few elements apart, so that they can be picked from vectors."""
+        line = affine(load.args[0], along)
+        if not line or line[0].op != "const" or line[0].tag not in _STRIDES:
+            return None
+        step, start = line[0].tag, line[1]
+        if not self.aligned:
+            return Strided(start, step, 0, frozenset())
+        start, constant = _without_constant(start)
+        start = call("add", start, const(constant - constant % step))
+        needs = _all(self._starts(start, along), self._starts(along, along))
+        return None if needs is None else Strided(start, step, constant % step, needs)
+
     def multiples(self, kernel: Kernel) -> frozenset[Node]:
         """All that the kernel's vectors need."""
         found = [
-            self.needs(access, each.axes[-1])
+            own.needs
+            if (own := self.strided(access, each.axes[-1]))
+            else self.needs(access, each.axes[-1])
             for each in kernel.passes
             for access in loads(*sum(each.totals + each.stores, ()))
             if each.axes and each.axes[-1] in access.axes
@@ -72,3 +100,13 @@ class Vectors:
 
 def _all(*parts: Multiples) -> Multiples:
     return None if None in parts else frozenset[Node]().union(*filter(None, parts))
+
+
+def _without_constant(index: Node) -> tuple[Node, int]:
+    """An index as the sum of a constant and the rest."""
+    if index.op == "const":
+        return ZERO, index.tag
+    if index.op != "add":
+        return index, 0
+    (a, first), (b, second) = map(_without_constant, index.args)
+    return call("add", a, b), first + second

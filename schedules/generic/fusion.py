@@ -1,9 +1,11 @@
 """Group a graph's stages into kernels, each of which works on rows that are independent."""
 
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial, reduce
 
 from tuner.ops.declared.graph import Graph, Parameter, Stage
 from tuner.ops.declared.inlining import inlined, reductions_and_results
@@ -24,6 +26,7 @@ from tuner.ops.declared.nodes import (
 )  # fmt: skip
 
 _SHORT = 32  # terms of a reduction that are not worth sharing out
+_UNROLLED = 9  # the most that are written out
 _PART_UNIT = 64  # the parts of a split reduction are multiples of it, and so of any vector
 Assignments = tuple[tuple[Node, Node], ...]  # each a load, and the value that it is to have
 
@@ -93,6 +96,7 @@ def by_stages(graph: Graph, splits: int) -> Fusion:
         return is_once and bool(stage.reduced) and not _is_along_row(stage)
 
     stages = inlined(stages, results, is_read_once)
+    stages = [replace(stage, body=rewritten(stage.body, _unrolled)) for stage in stages]
     kernels: list[Kernel] = []
     for stage in stages:
         if _is_along_row(stage):
@@ -111,6 +115,16 @@ def by_stages(graph: Graph, splits: int) -> Fusion:
             own = replace(own, stores=last.stores + own.stores)
         kernels.append(Kernel(rows, (own,)))
     return _fusion(graph, kernels, [stage for stage in stages if stage.name not in results])
+
+
+def _unrolled(old: Node, new: Node) -> Node:
+    """A reduction of a few terms, such as a pooling window, as their plain combination."""
+    counts = [each.args[0].tag for each in new.args[1:]] if old.op == "reduce" else [None]
+    if not (all(isinstance(count, int) for count in counts) and 0 < math.prod(counts) <= _UNROLLED):
+        return new
+    places = itertools.product(*(map(const, range(count)) for count in counts))
+    terms = (substituted(new.args[0], dict(zip(new.args[1:], at, strict=True))) for at in places)
+    return reduce(partial(call, new.tag), terms)
 
 
 def _is_long(index: Node) -> bool:
@@ -143,12 +157,12 @@ def _split(stage: Stage, parts: int) -> list[Stage]:
     term = call(
         "select", call("lt", at, extent), substituted(term, places), identity(combine, kind)
     )
-    partial = Stage(
+    pieces = Stage(
         f"{stage.name}.parts", shape, Node("reduce", (term, within, *others), combine, kind)
     )
     across = axis(f"{first.tag}.part", const(parts))
-    each = Node("load", (across, *stage.indices), partial.name, kind)
-    return [partial, replace(stage, body=Node("reduce", (each, across), combine, kind))]
+    each = Node("load", (across, *stage.indices), pieces.name, kind)
+    return [pieces, replace(stage, body=Node("reduce", (each, across), combine, kind))]
 
 
 def _row_kernel(rows: tuple[Node, ...], stages: Sequence[Stage]) -> Kernel:

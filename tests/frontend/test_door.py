@@ -114,7 +114,8 @@ def test_a_plugin_is_searched_bundled_and_not_needed_to_open_its_database(tmp_pa
     assert len(cli_json("db", "show", "--db", tmp_path / "other.db")) == trials > 0
 
     env |= {"TUNER_DB": tmp_path / "bundle", "TUNER_ON_MISS": "error", "CC": "no-such-compiler"}
-    call = "import torch as t, my_ops as m; print(m.softsign_gate(t.ones(60, 250), t.ones(250)).mean())"
+    call = "import torch, my_ops; x = torch.ones(60, 250)\n"
+    call += "print(my_ops.softsign_gate(x, x[0]).mean())"
     assert script(call, env=env).stdout == "tensor(0.5000)\n"
 
 

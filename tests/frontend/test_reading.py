@@ -250,3 +250,14 @@ def test_bounds_are_decided_for_each_shape_however_large():
     assert swap(torch.arange(4.0)[None]).tolist() == [[1, 0, 3, 2]]
     declared(of_x(lambda x, i, j: te.if_then_else(i + j < x.shape[1], x[i, i + j], 0.0)))
     assert get_operator("mine").workload((3000, 2**22), "fp32").shape["k"] == 2**22
+
+
+@pytest.mark.parametrize("step", [2, 3, 4])
+@pytest.mark.parametrize("width", [64, 37])
+def test_strided_loads(everywhere, step, width):
+    """The last of them reads the tensor's last element."""
+    x = torch.randn(3, step * width)
+    declare = of_x(
+        lambda x, i, j: x[i, step * j] - 2 * x[i, step * j + step - 1], lambda m, k: (m, k // step)
+    )
+    everywhere(declare, x, x[:, ::step] - 2 * x[:, step - 1 :: step])

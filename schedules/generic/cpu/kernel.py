@@ -43,6 +43,16 @@ class _Cpu(Machine):
     def load_vectors(self, name: str, offsets: PerVector, count: int, lanes: int) -> Lanes:
         return lambda vector, lane: self.load(name, offsets(vector) + T.cast(lane, "int64"))
 
+    def load_spans(self, name: str, offsets: PerVector, count: int, lanes: int, step: int) -> Lanes:
+        """The last vector overlaps the one before, since the tensor may end with the last lane."""
+        view, length = self._views[name][0], step * (lanes - 1) + 1
+        spans = T.alloc_buffer((count, step * lanes), view.dtype, scope=self.scope)
+        for first in (min(at * lanes, length - lanes) for at in range(step)):
+            with T.unroll(count) as vector, self.each_lane(lanes) as lane:
+                bits = self.load(name, offsets(vector) + first + T.cast(lane, "int64"))
+                T.buffer_store(spans, bits, [vector, first + lane])
+        return lambda vector, at: spans[vector, at]
+
     def store_vector(self, name: str, offset: Expr, values: PerVector, lanes: int) -> None:
         view, start = self._views[name]
         with self.each_lane(lanes) as lane:

@@ -53,6 +53,13 @@ class Gpu(GpuArithmetic, Machine):
 
         return element
 
+    def load_spans(self, name: str, offsets: PerVector, count: int, lanes: int, step: int) -> Lanes:
+        def start(at: Expr) -> Expr:
+            return offsets(at // step) + T.cast(at % step * lanes, "int64")
+
+        bits = self.load_vectors(name, start, count * step, lanes)
+        return lambda vector, at: bits(vector * step + at // lanes, at % lanes)
+
     def store_vector(self, name: str, offset: Expr, values: PerVector, lanes: int) -> None:
         dtype = self.operands.tensors[name][0]
         bits, count = DTYPES[dtype].bits, max(DTYPES[dtype].bits * lanes // 32, 1)

@@ -10,7 +10,7 @@ from tvm.ir import Expr
 from tvm.script import tirx as T
 
 from tuner.ops.declared.nodes import Node, identity
-from tuner.schedules.generic.access import Vectors
+from tuner.schedules.generic.access import Strided, Vectors
 from tuner.schedules.generic.fusion import Kernel
 from tuner.schedules.generic.lowering.arithmetic import TYPES, Arithmetic
 from tuner.schedules.generic.lowering.operands import Operands
@@ -39,6 +39,10 @@ class Machine(Arithmetic, ABC):
     @abstractmethod
     def load_vectors(self, name: str, offsets: PerVector, count: int, lanes: int) -> Lanes:
         """The bits of the elements of `count` vectors."""
+
+    @abstractmethod
+    def load_spans(self, name: str, offsets: PerVector, count: int, lanes: int, step: int) -> Lanes:
+        """The bits of `count` runs of elements, each of which holds so many lanes `step` apart."""
 
     @abstractmethod
     def store_vector(self, name: str, offset: Expr, values: PerVector, lanes: int) -> None:
@@ -187,18 +191,36 @@ class Tile:
         machine, name, shape = self.machine, node.tag, (self.count, self.lanes)
         if self._is_vector(node):
             bits = machine.load_vectors(name, self._first(node.args[0]), *shape)
+        elif self.along and self.lanes > 1 and (own := self._vectors.strided(node, self.along)):
+            bits = self._picked(name, own)
         else:
             offsets = self.value(node.args[0])
             bits = lambda vector, lane: machine.load(name, offsets(vector, lane))  # noqa: E731
         dtype = machine.operands.tensors[name][0]
         return self.computed(lambda *at: machine.decoded(bits(*at), dtype), node.kind, *shape)
 
+    @property
+    def _vectors(self) -> Vectors:
+        return Vectors(self.lanes, self.machine.aligns_vectors)
+
+    def _picked(self, name: str, own: Strided) -> Lanes:
+        """Loads that differ only in their phase share the vectors that they pick from."""
+        key, start = Node("vectors", (own.start,), (name, own.step), "int"), self.value(own.start)
+        if key not in self.known:
+            self.known[key] = self.machine.load_spans(
+                name,
+                lambda v: start(0, 0) + own.step * self.starts(v),
+                self.count,
+                self.lanes,
+                own.step,
+            )
+        return lambda vector, lane: self.known[key](vector, own.step * lane + own.phase)
+
     def _is_vector(self, access: Node) -> bool:
-        vectors = Vectors(self.lanes, self.machine.aligns_vectors)
         return (
             self.along is not None
             and self.lanes > 1
-            and vectors.needs(access, self.along) is not None
+            and self._vectors.needs(access, self.along) is not None
         )
 
     def _first(self, index: Node) -> PerVector:
