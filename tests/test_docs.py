@@ -21,6 +21,7 @@ from tests.schedules.kernel import Kernel
 from tests.schedules.test_cubins import compile_for
 from tests.schedules.test_kernels import check
 from tuner.candidates import Candidate
+from tuner.frontend.registry import unregister
 from tuner.ops import get_operator
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import find_device
@@ -84,6 +85,8 @@ def plugins(saved_modules, monkeypatch):
     monkeypatch.syspath_prepend(saved_modules)
     built_in = set(TEMPLATES)
     yield
+    for name in ("softsign_gate", "unit_rows"):
+        unregister(name)
     for name in TEMPLATES.keys() - built_in:
         del TEMPLATES[name]
     for path in saved_modules.glob("*.py"):
@@ -100,7 +103,8 @@ def test_every_command_runs(run, tuned_cpu, files, plugins, monkeypatch):
     """A search is only listed."""
     monkeypatch.delenv("TUNER_BACKENDS")
     monkeypatch.delenv("TUNER_TABLES")
-    import_module("tma_swiglu")
+    for module in ("tma_swiglu", "my_ops"):
+        import_module(module)
     execute(tuned_cpu, "UPDATE standings SET latency_us = latency_us * 1000")
     shutil.copy(tuned_cpu, "yesterday.db")
     assert len(commands()) > 30

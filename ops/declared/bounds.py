@@ -6,6 +6,7 @@ from typing import Any
 
 from tuner.ops.declared.graph import Check
 from tuner.ops.declared.nodes import (
+    ON_NUMBERS,
     ONE,
     OPERATIONS,
     Node,
@@ -89,7 +90,7 @@ def _step(node: Node, args: list[tuple[float, float]]) -> tuple[float, float]:
     is_monotone |= node.op == "floordiv" and least > 0
     if not (is_monotone and all(map(math.isfinite, (low, high, least, most)))):
         return (False, True) if node.kind == "bool" else (-math.inf, math.inf)
-    function = (OPERATIONS | {"min": min, "max": max})[node.op]
+    function = ON_NUMBERS[node.op]
     corners = [function(a, b) for a in (low, high) for b in (least, most)]
     return min(corners), max(corners)
 

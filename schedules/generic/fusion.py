@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial, reduce
+from typing import Any
 
 from tuner.ops.declared.graph import Graph, Parameter, Stage
 from tuner.ops.declared.inlining import inlined, reductions_and_results
@@ -119,7 +120,9 @@ def by_stages(graph: Graph, splits: int) -> Fusion:
 
 def _unrolled(old: Node, new: Node) -> Node:
     """A reduction of a few terms, such as a pooling window, as their plain combination."""
-    counts = [each.args[0].tag for each in new.args[1:]] if old.op == "reduce" else [None]
+    counts: list[Any] = (
+        [each.args[0].tag for each in new.args[1:]] if old.op == "reduce" else [None]
+    )
     if not (all(isinstance(count, int) for count in counts) and 0 < math.prod(counts) <= _UNROLLED):
         return new
     places = itertools.product(*(map(const, range(count)) for count in counts))

@@ -15,14 +15,14 @@ from tests.helpers import assert_linear, cli, execute, operands, script
 SEARCH = ("search", "--target", "cpu", "-op", "gemm", "--format", "json")
 
 
-def on_ray(scenario, *flags):
+def on_ray(scenario, *flags, search=SEARCH):
     """The winners and the log."""
     if subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode:
         pytest.skip("needs a network namespace")
     command = ["unshare", "-rn", sys.executable, "-m", "tests.cluster.loopback", scenario]
     with tempfile.TemporaryDirectory() as folder:  # a socket's path must be short
         done = script(
-            f"import os; os.execvp('unshare', {[*command, *SEARCH, *flags]!r})",
+            f"import os; os.execvp('unshare', {[*command, *search, *flags]!r})",
             env={"HOME": folder, "RAY_TMPDIR": folder},
         )
     rows, log, unroutable = json.loads(done.stdout.splitlines()[-1])
@@ -50,6 +50,13 @@ def test_a_local_clusters_kernels_serve_here(monkeypatch):
         monkeypatch.setenv(name, value)
     x, w = operands(32, 64, 96, torch.float32, "cpu")
     assert_linear(tuner.gemm(x, w), x, w)
+
+
+def test_a_declared_operator_is_tuned_on_a_cluster(monkeypatch):
+    monkeypatch.setenv("TUNER_PLUGINS", "examples.operators")
+    search = [word.replace("gemm", "geglu") for word in SEARCH]
+    (row,), _ = on_ray("local", "--shape", "8x512", "--trials", "1", search=search)
+    assert row["template"] == "cpu.map.geglu"
 
 
 def test_a_bad_address_is_refused_at_once(db):

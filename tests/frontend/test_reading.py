@@ -121,6 +121,7 @@ SPECIAL = torch.tensor(
     [
         (lambda v: te.max(v, 0.0) + te.min(1.0, v), lambda x: x.relu() + x.clamp(max=1)),
         (lambda v: te.tanh(v) * 1e3 + te.sigmoid(v), lambda x: x.tanh() * 1e3 + x.sigmoid()),
+        (te.erf, torch.erf),
         (lambda v: te.round(v) + te.isnan(v).astype("float32"), torch.round),
         (
             lambda v: te.if_then_else(te.isnan(v), 7.0, te.floor(v)),

@@ -1,5 +1,7 @@
 """`tuner.attention`, by generated kernels and by torch."""
 
+import os
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -55,7 +57,9 @@ def assert_attends(got, q, k, v, **keywords):
     torch.testing.assert_close(got.double(), expected, rtol=error, atol=error)
 
 
-def test_any_layout_scale_and_nearby_size(draw):
+def test_any_layout_scale_and_nearby_size(draw, target, monkeypatch):
+    if (target, os.environ["TUNER_BACKENDS"]) == ("cuda", "torch"):
+        monkeypatch.setenv("TUNER_ON_MISS", "ignore")  # cuDNN's records serve no other length
     q, k, v = draw(3, 31, 29)
     assert_attends(tuner.attention(q, k, v, scale=0.3), q, k, v, scale=0.3)
     for relaid in (

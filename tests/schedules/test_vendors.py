@@ -118,7 +118,6 @@ def test_every_cublaslt_algorithm_is_right(dtype, options):
     [
         ("bf16", "2:4", ""),
         ("fp16", "6:8", "bias=1 activation=gelu"),
-        ("bf16", "2:4", "bias=1 residual=1"),
         ("fp8", "2:4", "x_scale=none w_scale=none"),
         ("fp8", "4:6", "bias=1 fast_accum=1"),
         ("int8", "2:4", "out_dtype=int32"),

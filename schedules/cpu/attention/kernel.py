@@ -8,8 +8,8 @@ from tvm.tirx import PrimFunc
 from tuner.ops import Workload, get_operator
 from tuner.ops.attention.declaration import declare
 from tuner.ops.attention.tiling import Tiling
+from tuner.schedules.common import polynomials
 from tuner.schedules.cpu.attention.config import AttentionConfig
-from tuner.schedules.cpu.simd import polynomials
 from tuner.schedules.device import Device, vector_lanes
 
 

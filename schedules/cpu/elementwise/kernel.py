@@ -3,9 +3,8 @@
 from tvm import s_tir, tirx
 
 from tuner.ops import Workload, get_operator
-from tuner.schedules.common import edges
+from tuner.schedules.common import edges, polynomials
 from tuner.schedules.cpu.elementwise.config import ElementwiseConfig
-from tuner.schedules.cpu.simd import polynomials
 from tuner.schedules.device import Device, vector_lanes
 
 

@@ -3,8 +3,8 @@
 from tvm import s_tir, tirx
 
 from tuner.ops import Workload, get_operator
+from tuner.schedules.common import polynomials
 from tuner.schedules.cpu.gating.config import GatingConfig
-from tuner.schedules.cpu.simd import polynomials
 from tuner.schedules.device import Device
 
 

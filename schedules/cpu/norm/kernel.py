@@ -3,10 +3,10 @@
 from tvm import s_tir, tirx
 
 from tuner.ops import Workload, get_operator
-from tuner.schedules.common import edges
+from tuner.schedules.common import edges, polynomials
 from tuner.schedules.common.norm import blocks_of
 from tuner.schedules.cpu.norm.config import RowsConfig
-from tuner.schedules.cpu.simd import polynomials, prefetch
+from tuner.schedules.cpu.simd import prefetch
 from tuner.schedules.cpu.simd.reduction import vectorise_reduction
 from tuner.schedules.device import Device, vector_lanes
 

@@ -11,7 +11,7 @@ from tuner.ops import Workload
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.declared.graph import Graph
 from tuner.ops.declared.nodes import product
-from tuner.schedules.cpu.simd import polynomials
+from tuner.schedules.common import polynomials
 from tuner.schedules.device import Device, vector_lanes
 from tuner.schedules.generic.cpu.config import CHUNK, LoopsConfig
 from tuner.schedules.generic.fusion import Fusion, Kernel, Pass
@@ -34,7 +34,8 @@ class _Cpu(Machine):
         }
 
     def each_lane(self, lanes: int) -> AbstractContextManager[Expr]:
-        return T.vectorized(lanes)
+        loop: AbstractContextManager[Expr] = T.vectorized(lanes)
+        return loop
 
     def load(self, name: str, offset: Expr) -> Expr:
         view, start = self._views[name]

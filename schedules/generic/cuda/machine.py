@@ -23,6 +23,9 @@ class GpuArithmetic(Arithmetic):
         """It is within two ulps, and has none of an exact division's branches."""
         return _instruction("div.full.f32", a, b)
 
+    def inverse(self, x: Expr) -> Expr:
+        return _instruction("rcp.approx.ftz.f32", x)
+
     def extreme(self, op: str, a: Expr, b: Expr) -> Expr:
         return _instruction(f"{op}.NaN.f32", a, b)
 
@@ -33,7 +36,8 @@ class Gpu(GpuArithmetic, Machine):
     aligns_vectors, scope = True, "local"
 
     def each_lane(self, lanes: int) -> AbstractContextManager[Expr]:
-        return T.unroll(lanes)
+        loop: AbstractContextManager[Expr] = T.unroll(lanes)
+        return loop
 
     def load(self, name: str, offset: Expr) -> Expr:
         return self.load_vectors(name, lambda _: offset, 1, 1)(0, 0)

@@ -10,10 +10,11 @@ from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.declared.expressions import MATH
 from tuner.ops.declared.nodes import OPERATIONS, Node
 from tuner.ops.tir import expressions
+from tuner.schedules.common import polynomials
 
 TYPES = {"float": "float32", "int": "int64", "bool": "bool"}
 _NATIVE = {
-    "abs": T.abs, "sqrt": T.sqrt, "erf": T.erf, "floor": T.floor, "ceil": T.ceil, "trunc": T.trunc,
+    "abs": T.abs, "sqrt": T.sqrt, "floor": T.floor, "ceil": T.ceil, "trunc": T.trunc,
     "nearest": T.nearbyint, "not": tirx.Not, "select": T.Select, "eq": tirx.EQ, "ne": tirx.NE,
 }  # fmt: skip
 _TANH = (62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1)  # its series, which is used below 0.3
@@ -31,6 +32,10 @@ class Arithmetic:
 
     def div(self, a: Expr, b: Expr) -> Expr:
         return a / b
+
+    def inverse(self, x: Expr) -> Expr:
+        """One over a value that is at least one."""
+        return T.float32(1) / x
 
     def extreme(self, op: str, a: Expr, b: Expr) -> Expr:
         """The `max` or the `min` of two floats. As in torch, it is NaN if either is."""
@@ -51,8 +56,9 @@ class Arithmetic:
             "exp": self.exp,
             "div": self.div,
             "tanh": self._tanh,
+            "erf": lambda x: T.Select(_is_nan(x), x, polynomials.erf(x, self.kept)),
             "rsqrt": lambda x: self.div(one, T.sqrt(x)),
-            "sigmoid": lambda x: self.div(one, one + self.exp(-x)),
+            "sigmoid": lambda x: self.inverse(one + self.exp(-x)),
             "to_float": expressions.as_float,
             "to_int": lambda x: T.cast(x, "int64"),
             "clamp": lambda index, extent: T.max(T.min(index, extent - 1), T.int64(0)),
@@ -106,7 +112,7 @@ class Arithmetic:
         square, series = self.kept(x * x), T.float32(_TANH[0])
         for coefficient in _TANH[1:]:
             series = series * square + T.float32(coefficient)
-        far = T.float32(1) - self.div(T.float32(2), self.exp(x + x) + T.float32(1))
+        far = T.float32(1) - T.float32(2) * self.inverse(self.exp(x + x) + T.float32(1))
         return T.Select(square < T.float32(0.09), series * x, far)
 
 

@@ -11,7 +11,7 @@ from tvm.script import tirx as T
 
 from tuner.ops import Workload
 from tuner.ops.declared.nodes import Node
-from tuner.schedules.cpu.simd import polynomials
+from tuner.schedules.common import polynomials
 from tuner.schedules.device import Device
 from tuner.schedules.generic.cuda.machine import GpuArithmetic
 from tuner.schedules.generic.lowering.arithmetic import Arithmetic

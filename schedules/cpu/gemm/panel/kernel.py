@@ -9,11 +9,11 @@ from tvm.script import tirx as T
 from tuner.ops import Workload
 from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import spec_of
-from tuner.schedules.common import edges
+from tuner.schedules.common import edges, polynomials
 from tuner.schedules.common.intrinsics import register_intrinsic
 from tuner.schedules.cpu.gemm.panel.config import PanelConfig
 from tuner.schedules.cpu.gemm.panel.declaration import Machine, declare
-from tuner.schedules.cpu.simd import polynomials, prefetch, words
+from tuner.schedules.cpu.simd import prefetch, words
 from tuner.schedules.device import Device
 
 _UNROLLED = 2  # steps of K; 4 and 16 are no faster

@@ -1,7 +1,7 @@
 """exp and erf as polynomials in TIR. TVM's own become scalar calls on a CPU; these vectorise."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm
@@ -37,9 +37,12 @@ def _exp(x: Any) -> Any:
     return _horner(rest, (*_EXP, 1, 1)) * T.reinterpret("float32", power + 127 << 23)
 
 
-def _erf(x: Any) -> Any:
-    """The error is under 6e-7, and the magnitude is exactly one from 4 on."""
-    root = _horner(T.min(T.abs(x), T.float32(4)), _ERFC_ROOT)
+def erf(x: Any, kept: Callable[[Any], Any] = lambda value: value) -> Any:
+    """The error is under 6e-7, and the magnitude is exactly one from 4 on.
+
+    `kept` may name a value that is used several times.
+    """
+    root = kept(_horner(kept(T.min(T.abs(x), T.float32(4))), _ERFC_ROOT))
     size = T.reinterpret("int32", T.float32(1) - (root * root) * (root * root))
     return T.reinterpret("float32", size ^ T.reinterpret("int32", x) >> 31 << 31)
 
@@ -48,7 +51,7 @@ def expanded(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Replace every exp and erf with its polynomial."""
 
     def expand(call: tvm.ir.Call) -> Any:
-        polynomial = {"exp": _exp, "erf": _erf}.get(getattr(call.op, "name", "").split(".")[-1])
+        polynomial = {"exp": _exp, "erf": erf}.get(getattr(call.op, "name", "").split(".")[-1])
         return polynomial(call.args[0]) if polynomial else call
 
     return func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, expand)))
