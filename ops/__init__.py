@@ -41,7 +41,10 @@ def get_operator(name: str) -> Operator:
     for op in OPERATORS.values():
         if wanted == op.name or wanted in op.aliases:
             return op
-    raise ValueError(f"unknown operator {name!r}; known: {', '.join(OPERATORS)}")
+    raise ValueError(
+        f"unknown operator {name!r}; known: {', '.join(OPERATORS)}."
+        " A declared one needs its module imported, or named in TUNER_PLUGINS"
+    )
 
 
 def stored_workload(stored: Mapping[str, Any]) -> Workload:

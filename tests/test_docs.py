@@ -85,7 +85,7 @@ def plugins(saved_modules, monkeypatch):
     monkeypatch.syspath_prepend(saved_modules)
     built_in = set(TEMPLATES)
     yield
-    for name in ("softsign_gate", "unit_rows"):
+    for name in ("softsign_gate", "unit_rows", "pair_sums"):
         unregister(name)
     for name in TEMPLATES.keys() - built_in:
         del TEMPLATES[name]
@@ -129,7 +129,9 @@ def test_a_pages_python_runs_in_order(page, files, plugins, monkeypatch):
         if module_name(code):
             import_module(module_name(code))
         else:
-            exec(shrunk(code), names)
+            # TVMScript reads a function's source, so the block needs a file.
+            (path := Path(f"block{len(names)}.py").resolve()).write_text(shrunk(code))
+            exec(compile(shrunk(code), str(path), "exec"), names)
             assert "y" not in names or names["y"].isfinite().all()
 
 

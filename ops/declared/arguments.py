@@ -60,6 +60,7 @@ def _dtype(graphs: Mapping[str, Graph], arguments: Sequence[Any]) -> str:
             wanted = " or ".join(
                 dict.fromkeys(str(DTYPES[v[at].dtype].torch) for v in inputs.values())
             )
+            lead = lead if len({graph.inputs[at].dtype for graph in graphs.values()}) > 1 else None
             raise ValueError(
                 f"{own.name} has dtype {tensor.dtype}; it must be {wanted}{lead or ''}"
             )

@@ -98,7 +98,7 @@ def _step(node: Node, args: list[tuple[float, float]]) -> tuple[float, float]:
 def _at_every_point(root: Node, ranges: Ranges, sizes: Mapping[str, int]) -> Any:
     import numpy as np  # not torch, whose tensors may be fake here
 
-    functions = OPERATIONS | {
+    functions: dict[str, Any] = OPERATIONS | {
         "min": np.minimum, "max": np.maximum, "not": np.logical_not, "select": np.where,
         "to_int": np.int64, "clamp": lambda index, extent: np.clip(index, 0, extent - 1),
     }  # fmt: skip

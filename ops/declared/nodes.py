@@ -26,6 +26,7 @@ ON_NUMBERS: dict[str, Any] = OPERATIONS | {
     "not": operator.not_,
     "select": lambda condition, a, b: a if condition else b,
     "to_int": int,
+    "clamp": lambda index, extent: max(min(index, extent - 1), 0),
 }
 _KINDS = {"to_float": "float", "to_int": "int"} | dict.fromkeys(("lt", "le", "eq", "ne"), "bool")
 _UNITS = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "and_": True, "or_": False}
@@ -120,8 +121,10 @@ def call(op: str, *args: Node) -> Node:
             return last
     if (op == "mul" and ZERO in args) or (op == "sub" and first is last and first.kind == "int"):
         return ZERO
-    if op == "clamp" and first.op == "axis" and first.args[0] is last:
+    if op == "clamp" and first.op in ("axis", "clamp") and first.args[-1] is last:
         return first
+    if op in ("eq", "le") and first is last and first.kind == "float":  # TVM would say true
+        return call("not", call("ne", first, last))
     if op == "to_float" and first.op == "const":
         return const(float(first.tag))
     return Node(op, args, None, _KINDS.get(op, last.kind))

@@ -16,11 +16,13 @@ from tuner.ops.declared.nodes import (
     TRUE,
     ZERO,
     Node,
+    axes_of,
     axis,
     call,
     every,
     identity,
     loads,
+    rewritten,
     substituted,
 )  # fmt: skip
 from tuner.ops.declared.sizes import solved
@@ -60,7 +62,11 @@ class _Reader:
             own = buffer.parameter
             if buffer.latest:
                 self._checks += order_checks(buffer)
-                self._checks.append(Check(buffer.written, (), f"{own.name} is not wholly written"))
+                places = dict(zip(buffer.loops, axes_of(own.shape), strict=False))
+                assumed = tuple(substituted(guard, places) for guard in buffer.guards)
+                self._checks.append(
+                    Check(buffer.written, assumed, f"{own.name} is not wholly written")
+                )
                 if buffer.is_parameter:
                     self._stages.append(Stage(own.name, own.shape, buffer.latest.load()))
                     results.append(own)
@@ -92,15 +98,16 @@ class _Reader:
         self._values[var] = Node("scalar", (), name, kind[1])
         return Parameter(name, "fp32" if kind[1] == "float" else "int64")
 
-    def _buffer(self, var: Any, is_parameter: bool = False) -> Parameter:
+    def _buffer(self, var: Any, guards: Guards = (), is_parameter: bool = False) -> Parameter:
         name, dtype = self._unique(var.name), find_dtype(var.dtype)
         if is_parameter and dtype not in STORED:
             raise ValueError(f"{name} has dtype {var.dtype}; it must be one of {', '.join(STORED)}")
         if var.strides:
             raise ValueError(f"{name} must not declare strides")
         shape = tuple(self._extent(extent, f"the shape of {name}") for extent in var.shape)
+        shape = (*(loop.args[0] for loop in self._loops), *shape)
         own = Parameter(name, dtype or str(var.dtype), shape or (ONE,), not shape)
-        self._buffers[var] = Buffer(own, is_parameter)
+        self._buffers[var] = Buffer(own, is_parameter, self._loops, guards)
         return own
 
     def _unique(self, given: str) -> str:
@@ -143,7 +150,7 @@ class _Reader:
         elif kind == "Bind":
             self._values[node.var] = read(node.value, guards)
         elif kind == "AllocBuffer":
-            self._buffer(node.buffer)
+            self._buffer(node.buffer, guards)
         elif kind == "BufferStore":
             self._store(node, guards)
         else:
@@ -156,7 +163,7 @@ class _Reader:
             if own.iter_type == tirx.IterVar.CommReduce:
                 reduced |= self._values[own.var].axes
         for var in block.alloc_buffers:
-            self._buffer(var)
+            self._buffer(var, guards)
         if (test := read(node.predicate, guards)) is not TRUE:
             guards += (test,)
         if block.init is not None:
@@ -168,7 +175,7 @@ class _Reader:
     def _load(self, var: Any, indices: list[Node], guards: Guards) -> Node:
         """An index that comes from data is clamped. So is one that a condition guards."""
         buffer = self._buffers[var]
-        own, safe = buffer.parameter, []
+        own, safe, indices = buffer.parameter, [], [*buffer.loops, *indices]
         if buffer.latest is None and not buffer.is_parameter:
             raise ValueError(f"{own.name} is read before it is written")
         buffer.is_read_first |= buffer.latest is None
@@ -190,7 +197,7 @@ class _Reader:
     def _store(self, node: Any, guards: Guards) -> None:
         buffer, read = self._buffers[node.buffer], self._expressions.read
         own, before = buffer.parameter, buffer.latest
-        indices = [read(index, guards) for index in node.indices]
+        indices = [*buffer.loops, *(read(index, guards) for index in node.indices)]
         try:
             value = read(node.value, guards)
         except ValueError as error:
@@ -199,22 +206,34 @@ class _Reader:
             raise ValueError(f"{own.name} is read and then written; write to a result of its own")
         self._check_bounds(own, indices, guards, "written")
         renamed, region = inverted(own, indices or [ZERO])
-        inside = call("and_", region, substituted(every(guards), renamed))
+
+        def moved(expression: Node) -> Node:
+            """Outside the region, the loops' indices are out of their ranges."""
+            at_element = substituted(expression, renamed)
+            return at_element if region is TRUE else rewritten(at_element, self._clamped)
+
+        inside = call("and_", region, moved(every(guards)))
         access = Access(len(self._stages), self._loops, tuple(indices), inside)
         if reduced := tuple(index for index in self._loops if index not in renamed):
             term = reduced_term(buffer, access, value, guards)
-            term = call(
-                "select", inside, substituted(term, renamed), identity(value.op, value.kind)
-            )
+            term = call("select", inside, moved(term), identity(value.op, value.kind))
             body = self._stage(own, Node("reduce", (term, *reduced), value.op, value.kind)).load()
             if before and not is_identity(before.body, value.op, own.dtype):
                 body = call(value.op, before.load(), body)
         else:
-            body = substituted(value, renamed)
+            body = moved(value)
             body = call("select", inside, body, before.load()) if before else body
             buffer.written = call("or_", buffer.written, inside)
         buffer.accesses.append(access)
         buffer.latest = self._stage(own, body)
+
+    def _clamped(self, old: Node, new: Node) -> Node:
+        if old.op != "load":
+            return new
+        name = old.tag.partition(".")[0]
+        (shape,) = (b.parameter.shape for b in self._buffers.values() if b.parameter.name == name)
+        indices = (call("clamp", *pair) for pair in zip(new.args, shape, strict=True))
+        return Node("load", tuple(indices), old.tag, old.kind)
 
     def _stage(self, own: Parameter, body: Node) -> Stage:
         self._stages.append(Stage(f"{own.name}.{len(self._stages)}", own.shape, body))

@@ -25,6 +25,8 @@ class Buffer:
 
     parameter: Parameter
     is_parameter: bool
+    loops: Loops = ()  # around its allocation; each is one more dimension, before its own
+    guards: tuple[Node, ...] = ()  # likewise the conditions
     latest: Stage | None = None  # its value so far
     written: Node = FALSE  # where it has one
     is_read_first: bool = False
@@ -50,7 +52,7 @@ def inverted(own: Parameter, indices: list[Node]) -> tuple[dict[Node, Node], Nod
         if (step, offset, count) != (ONE, ZERO, extent):
             moved = call("sub", element, offset)
             at = call("floordiv", moved, step)
-            renamed[loop] = call("clamp", at, count)
+            renamed[loop] = at
             region += call("le", ZERO, at), call("lt", at, count)
             region += [call("eq", call("mod", moved, step), ZERO)] * (step is not ONE)
     return renamed, every(region)

@@ -61,7 +61,10 @@ class Verifier:
     def _referred(self, inputs: Sequence[Any]) -> list[Tensor]:
         """The user's reference, on float64 and int64 tensors."""
         assert self.reference
-        found = self.reference(*map(_widened, self.graph.inputs, inputs))
+        try:
+            found = self.reference(*map(_widened, self.graph.inputs, inputs))
+        except Exception as error:
+            raise ValueError(f"the reference, given float64 tensors, raised {error!r}") from error
         results = [found] if isinstance(found, Tensor) else list(found)
         shapes = [own.sized(self.sizes) for own in self.graph.results]
         given = [tuple(result.shape) or (1,) for result in results]

@@ -218,7 +218,10 @@ def scatter(x, y, m, k):
             of_x(lambda x, i, j: x[i, 0], lambda m, k: (m, te.var("n"))),
             "shape of y has an unbound size: n",
         ),
-        (of_x(lambda x, i, j: x[i, j] * math.sqrt(x.shape[1])), "given symbolic sizes and fp32"),
+        (
+            of_x(lambda x, i, j: x[i, j] * math.sqrt(x.shape[1])),
+            r"given the symbolic sizes \['m', 'k'\] and fp32",
+        ),
         (of_x(lambda x, i, j: te.popcount(j)), "in y, the function popcount is not supported"),
         (scripted(all_but_the_last), "y is not wholly written"),
         (scripted(only_where_positive), "y is not wholly written"),
@@ -262,3 +265,36 @@ def test_strided_loads(everywhere, step, width):
         lambda x, i, j: x[i, step * j] - 2 * x[i, step * j + step - 1], lambda m, k: (m, k // step)
     )
     everywhere(declare, x, x[:, ::step] - 2 * x[:, step - 1 :: step])
+
+
+@T.inline
+def with_locals(x, y, m, k):
+    """Its second loop is empty if k is even."""
+    for i in range(m):
+        total = T.float32(0)
+        for r in range(k):
+            total = total + x[i, r]
+        for j in range(k // 2):
+            first = x[i, 2 * j]
+            y[i, 2 * j] = x[i, 2 * j + 1] - first
+            y[i, 2 * j + 1] = first * total
+        for j in range(k // 2 * 2, k):
+            y[i, j] = x[i, j]
+
+
+@pytest.mark.parametrize("k", [32, 33])
+def test_local_variables_and_an_empty_loop(everywhere, k):
+    x = torch.randn(3, k)
+    first, second = x[:, :32:2], x[:, 1:32:2]
+    pairs = torch.stack([second - first, first * x.sum(1, True)], 2).flatten(1)
+    everywhere(scripted(with_locals), x, torch.cat([pairs, x[:, 32:]], 1))
+
+
+@T.inline
+def without_nans(x, y, m, k):
+    for i, j in T.grid(m, k):
+        y[i, j] = T.Select(x[i, j] == x[i, j], x[i, j], T.float32(7))
+
+
+def test_nan_does_not_equal_itself(everywhere):
+    everywhere(scripted(without_nans), SPECIAL, SPECIAL.nan_to_num(7, math.inf, -math.inf))

@@ -92,7 +92,8 @@ def _graphs(
         except Exception as error:
             reason = " ".join(str(error).split())[:400]
             raise ValueError(
-                f"given symbolic sizes and {dtype}, it raised {type(error).__name__}: {reason}"
+                f"given the symbolic sizes {list(sizes)} and {dtype},"
+                f" it raised {type(error).__name__}: {reason}"
             ) from error
         if not isinstance(function, tirx.PrimFunc):
             raise ValueError(f"it must return a PrimFunc, not {type(function).__name__}")
