@@ -12,7 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.declared.errors import BoundedEvaluation
 from tuner.ops.declared.evaluation import Evaluation, rounded
-from tuner.ops.declared.graph import Graph, Parameter
+from tuner.ops.declared.graph import Graph, Parameter, kind_of
 from tuner.ops.declared.nodes import loads, size_of, walk
 from tuner.ops.declared.product import product_of
 
@@ -77,7 +77,7 @@ class Verifier:
         for own, tensor in zip(self.graph.inputs, inputs, strict=True):
             if not own.shape:
                 continue
-            if own.dtype.startswith("int"):
+            if kind_of(own.dtype) == "int":
                 tensor.random_(*self._range(own), generator=generator)
                 continue
             values = torch.randn(tensor.shape, generator=generator, device=tensor.device)
@@ -93,15 +93,15 @@ class Verifier:
             for node in nodes
             if node.op == "clamp" and any(load.tag == own.name for load in loads(node.args[0]))
         ]
-        low, high = (0, min(extents)) if extents else (0, max(self.sizes.values()))
+        high = min(extents) if extents else max(self.sizes.values())
         most = 2 ** (DTYPES[own.dtype].bits - 1) - 1
-        return (
-            (-most, most) if own.dtype == "int8" and not extents else (low, min(max(high, 1), most))
-        )
+        if own.dtype == "int8" and not extents:
+            return -most, most
+        return 0, min(max(high, 1), most)
 
 
 def _widened(own: Parameter, value: Any) -> Any:
-    is_int = own.dtype.startswith("int")
+    is_int = kind_of(own.dtype) == "int"
     if not own.shape:
         return int(value) if is_int else value
     wide = value.long() if is_int else value.double()

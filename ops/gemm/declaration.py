@@ -80,10 +80,10 @@ class Interleaved:
         return T.Select(row % 2 == 0, *(part[row // 2, column] for part in self.parts))
 
 
-def w_parameters(spec: GemmSpec, shape: Sequence[Any], dtype: str, **layout: Any) -> list[Any]:
+def w_parameters(spec: GemmSpec, shape: Sequence[Any], dtype: str) -> list[Any]:
     """Declare w, or each of its parts."""
     rows = Analyzer().simplify(shape[0] // spec.w_parts)
-    return [parameter(name, (rows, *shape[1:]), dtype, **layout) for name in spec.w_names]
+    return [parameter(name, (rows, *shape[1:]), dtype) for name in spec.w_names]
 
 
 def later_parameters(

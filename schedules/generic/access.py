@@ -6,11 +6,8 @@ from typing import NamedTuple
 from tuner.ops.declared.nodes import ZERO, Node, affine, call, const, loads
 from tuner.schedules.generic.fusion import Kernel
 
-Multiples = (
-    frozenset[Node] | None
-)  # sizes that must be multiples of the lanes; None if none will do
-
-
+# Sizes that must be multiples of the lanes; None if none will do.
+Multiples = frozenset[Node] | None
 _STRIDES = (2, 3, 4)
 
 
@@ -55,7 +52,7 @@ class Vectors:
             if (own := self.strided(access, each.axes[-1]))
             else self.needs(access, each.axes[-1])
             for each in kernel.passes
-            for access in loads(*sum(each.totals + each.stores, ()))
+            for access in loads(*each.nodes)
             if each.axes and each.axes[-1] in access.axes
         ]
         widths = [each.axes[-1].args[0] for each in kernel.passes if each.axes and self.aligned]

@@ -21,7 +21,7 @@ def work_of(kernel: Kernel, sizes: Mapping[str, int]) -> Work:
     instructions = sum(
         (1 if node.op in _CHEAP else _FUNCTION) * points(node.axes - {*kernel.rows}, sizes)
         for each in kernel.passes
-        for node in walk(*sum(each.totals + each.stores, ()))
+        for node in walk(*each.nodes)
         if node.args and (node.kind == "float" or node.op == "load")
     )
     width = max(points(each.axes[-1:], sizes) for each in kernel.passes)

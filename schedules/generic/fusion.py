@@ -43,6 +43,11 @@ class Pass:
     totals: Assignments = ()
     stores: Assignments = ()
 
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """Both sides of every assignment."""
+        return sum(self.totals + self.stores, ())
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -235,6 +240,6 @@ def extents(fusion: Fusion) -> list[Node]:
     passes = [each for kernel in fusion.kernels for each in kernel.passes]
     nodes = walk(
         *(each for kernel in fusion.kernels for each in kernel.rows),
-        *(node for each in passes for node in (*each.axes, *sum(each.totals + each.stores, ()))),
+        *(node for each in passes for node in (*each.axes, *each.nodes)),
     )
     return [node.args[-1] for node in nodes if node.op in ("axis", "clamp")]

@@ -4,7 +4,7 @@ from tvm import tirx
 from tvm.ir import Expr
 from tvm.script import tirx as T
 
-from tuner.ops.declared.graph import Graph, Parameter
+from tuner.ops.declared.graph import Graph, Parameter, kind_of
 from tuner.ops.declared.nodes import Node
 from tuner.ops.tir.parameters import parameter, scratch_parameter, size_vars
 from tuner.schedules.generic.base import scratch_layout
@@ -14,7 +14,7 @@ from tuner.schedules.generic.lowering.arithmetic import Arithmetic
 
 def number(own: Parameter) -> tuple[tirx.Var, Node, Expr]:
     """A number's parameter, its node and its value. A call passes an integer as a float64."""
-    kind = "float" if own.dtype == "fp32" else "int"
+    kind = kind_of(own.dtype)
     var = tirx.Var(own.name, "float32" if kind == "float" else "float64")
     return var, Node("scalar", (), own.name, kind), var if kind == "float" else T.cast(var, "int64")
 
