@@ -9,11 +9,14 @@ from tuner.ops.core.workload import Workload
 from tuner.ops.cosine_topk.op import CosineTopk
 from tuner.ops.dot.op import Dot
 from tuner.ops.elementwise.op import Add, Axpy, Gelu, Silu, Swiglu
+from tuner.ops.fused_quantize.op import RmsNormQuantize, SwigluQuantize
+from tuner.ops.gated_gemm.op import GatedGemm
 from tuner.ops.gating.op import TopkGating
 from tuner.ops.gemm.op import Gemm
 from tuner.ops.norm.op import LayerNorm, RmsNorm, Softmax
 from tuner.ops.quant_gemv.op import Dequantize, QuantGemv
 from tuner.ops.quantize_rows.op import QuantizeRows
+from tuner.ops.rope.op import Rope
 
 __all__ = [
     "OPERATORS", "Operand", "Operator", "Workload", "get_operator", "operators_of",
@@ -26,13 +29,14 @@ OPERATORS: dict[str, Operator] = {
     for op in (
         Gemm(), QuantizeRows(), QuantGemv(), Dequantize(), Attention(), TopkGating(), RmsNorm(),
         LayerNorm(), Softmax(), Silu(), Gelu(), Swiglu(), Add(), Axpy(), Dot(), CosineTopk(),
+        Rope(), GatedGemm(), SwigluQuantize(), RmsNormQuantize(),
     )
 }  # fmt: skip
 
 
-def operators_of(*kinds: type) -> list[Operator]:
-    """The operators of these classes, for a template that serves them all."""
-    return [op for op in OPERATORS.values() if isinstance(op, kinds)]
+def operators_of(kind: type[Any]) -> list[Any]:
+    """The operators of this class, for a template that serves them all."""
+    return [op for op in OPERATORS.values() if isinstance(op, kind)]
 
 
 def get_operator(name: str) -> Operator:

@@ -5,6 +5,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, cast
 
+from tuner.ops import operators_of
+from tuner.ops.declared.base import BuiltIn
+from tuner.schedules.generic.registry import built_in_templates
 from tuner.schedules.template import GENERATED, Template, TorchTemplate
 from tuner.schedules.vendor.baseline import Baseline
 
@@ -27,6 +30,7 @@ TEMPLATES: dict[str, Template[Any]] = {
     for name in [".".join(path.relative_to(_FOLDER).with_suffix("").parts)]
     for template in import_module(f"{__name__}.{name}").TEMPLATES
 }
+TEMPLATES |= {t.name: t for op in operators_of(BuiltIn) for t in built_in_templates(op, TEMPLATES)}
 
 
 def templates_of(op: str, backends: Iterable[str] | None = None) -> list[Template[Any]]:

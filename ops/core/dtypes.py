@@ -52,6 +52,7 @@ DTYPES = {
         DType("fp8", "float8_e4m3fn", 8, 2.0**-3, ("fp8e4m3", "fp8e4m3fn", "float8e4m3", "e4m3")),
         DType("int8", "int8", 8, 0.0, ("i8", "s8")),
         DType("fp4", "float4_e2m1fn_x2", 4, 0.5, ("fp4e2m1", "float4e2m1fn", "e2m1")),
+        DType("uint8", "uint8", 8, 0.0, ("u8",)),
         DType("int32", "int32", 32, 0.0, ("i32", "s32")),
         DType("int64", "int64", 64, 0.0, ("i64", "s64")),
     )

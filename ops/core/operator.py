@@ -107,6 +107,7 @@ class Operator(ABC):
     scalars: Mapping[str, float] = {}
     positive: ClassVar[tuple[str, ...]] = ()  # those numbers that must be above zero
     optional: ClassVar[tuple[str, ...]] = ()  # those tensors that may be None
+    strided: tuple[str, ...] = ()  # those whose rows may lie apart, in its declaration
     results_vary: ClassVar[bool] = False  # whether the number of results depends on the options
     packable: ClassVar[tuple[str, ...]] = ()  # those of them that may be a `PackedWeight`
     cost: ClassVar[int] = 2  # arithmetic operations for each point of the iteration space

@@ -23,7 +23,8 @@ _BINARY = {
     "EQ": "eq", "NE": "ne", "BitwiseAnd": "and_", "BitwiseOr": "or_", "BitwiseXor": "xor",
     "LShift": "lshift", "RShift": "rshift",
 }  # fmt: skip
-_INT_BITS = {"int8": 8, "int16": 16, "int32": 32, "int64": 64}
+_INTEGERS = {f"int{bits}": (-(2 ** (bits - 1)), 2**bits) for bits in (8, 16, 32, 64)}
+_INTEGERS["uint8"] = 0, 256  # the least value, and how many there are
 
 
 class Expressions:
@@ -91,8 +92,8 @@ class Expressions:
         if to == "bool":
             zero = const(0.0 if value.kind == "float" else 0)
             return value if value.kind == "bool" else call("ne", value, zero)
-        if to in _INT_BITS:
-            return _as_int(value, _INT_BITS[to])
+        if to in _INTEGERS:
+            return _as_int(value, *_INTEGERS[to])
         if (dtype := "fp32" if to == "float64" else find_dtype(to)) not in STORED:
             raise ValueError(f"a cast to {to} is not supported")
         value = value if value.kind == "float" else call("to_float", value)
@@ -100,18 +101,17 @@ class Expressions:
         return value if is_kept else Node("round", (value,), dtype, "float")
 
 
-def _as_int(value: Node, bits: int) -> Node:
+def _as_int(value: Node, least: int, count: int) -> Node:
     """A float saturates, and NaN becomes zero. An integer wraps around below 32 bits."""
-    half = 2 ** (bits - 1)
     if value.kind == "float":
-        most = math.floor(half * (1 - 2**-24))  # the largest that fp32 holds
-        inside = call("min", call("max", value, const(float(-half))), const(float(most)))
+        most = math.floor((least + count) * (1 - 2**-24))  # the largest that fp32 holds
+        inside = call("min", call("max", value, const(float(least))), const(float(most)))
         return call("to_int", call("select", call("ne", value, value), const(0.0), inside))
     if value.kind == "bool":
         return call("to_int", value)
-    if bits >= 32:
+    if count >= 2**32:
         return value
-    return call("sub", call("mod", call("add", value, const(half)), const(2 * half)), const(half))
+    return call("add", call("mod", call("sub", value, const(least)), const(count)), const(least))
 
 
 def _divided(kind: str, a: Node, b: Node) -> Node:

@@ -7,11 +7,12 @@ from typing import Any
 
 from tuner.ops.declared.nodes import ZERO, Node, axes_of, size_of, substituted
 
-STORED = ("fp32", "fp16", "bf16", "fp8", "int8", "int32", "int64")  # a tensor's possible types
+# A tensor's possible types.
+STORED = ("fp32", "fp16", "bf16", "fp8", "int8", "uint8", "int32", "int64")
 
 
 def kind_of(dtype: str) -> str:
-    return "int" if dtype.startswith("int") else "float"
+    return "int" if "int" in dtype else "float"
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Parameter:
     dtype: str
     shape: tuple[Node, ...] = ()
     has_no_dimensions: bool = False
+    strides: tuple[Node, ...] = ()  # none if it is contiguous; else each is one, or a run-time size
 
     def sized(self, sizes: Mapping[str, Any]) -> tuple[Any, ...]:
         return tuple(size_of(extent, sizes) for extent in self.shape)
@@ -79,5 +81,6 @@ class Graph:
     @property
     def digests(self) -> list[object]:
         """All that says what it computes."""
-        parameters = [(p.name, p.dtype, repr(p.shape)) for p in (*self.inputs, *self.results)]
+        given = *self.inputs, *self.results
+        parameters = [(p.name, p.dtype, repr(p.shape), repr(p.strides)) for p in given]
         return [*parameters, *((s.name, repr(s.shape), s.body.digest) for s in self.stages)]

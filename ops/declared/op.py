@@ -6,21 +6,17 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tensors, Tolerance
+from tuner.ops.core.operator import Call, Defaults, Operand
 from tuner.ops.core.workload import Workload, format_pairs
 from tuner.ops.declared import bounds
 from tuner.ops.declared.arguments import described
+from tuner.ops.declared.base import GraphOperator
 from tuner.ops.declared.graph import Graph
 from tuner.ops.declared.nodes import loads, points, walk
-from tuner.ops.declared.product import product_of
-
-if TYPE_CHECKING:
-    from torch import Generator, Tensor
-
-    from tuner.ops.declared.verification import Verifier
+from tuner.ops.declared.product import ProductForm, product_of
 
 
 @dataclass(frozen=True)
@@ -36,15 +32,14 @@ class Declaration:
     fault: str | None = None
 
 
-class DeclaredOperator(Operator):
-    """Floats are computed in fp32, and each result is rounded once."""
-
+class DeclaredOperator(GraphOperator):
     def __init__(self, declaration: Declaration) -> None:
         self.graphs = declaration.graphs
         self._inputs = next((graph.inputs for graph in self.graphs.values()), ())
         self.name, self.dtypes = declaration.name, tuple(self.graphs)
         self.size_names = self.request_sizes = declaration.size_names
         self.arguments = tuple(own.name for own in self._inputs)
+        self.strided = tuple(own.name for own in self._inputs if own.strides)
         self.adopt(declaration)
         usual = {"cuda": "bf16", "cpu": "fp32"}
         self.defaults = {
@@ -55,6 +50,7 @@ class DeclaredOperator(Operator):
     def adopt(self, declaration: Declaration) -> None:
         """Take what a declaration of the same graphs says beside them."""
         self.declaration, self.summary = declaration, declaration.fault or declaration.summary
+        self.own_reference = declaration.reference
         self.scalars = {
             own.name: float(declaration.examples.get(own.name, 0.75 if own.dtype == "fp32" else 1))
             for own in self._inputs
@@ -70,6 +66,15 @@ class DeclaredOperator(Operator):
     @cached_property
     def example(self) -> Workload:
         return Workload(self.name, tuple((name, 1) for name in self.size_names), self.dtypes[0])
+
+    def graph(self, workload: Workload) -> Graph:
+        return self.graphs[workload.dtype]
+
+    def as_product(self, workload: Workload) -> tuple[ProductForm, Sequence[int]] | None:
+        if not (product := product_of(self.graph(workload))):
+            return None
+        (m, k), (n, _) = (own.sized(workload.shape) for own in (product.x, product.weights[0]))
+        return product.form, (m, n, k)
 
     def check_usable(self) -> None:
         if self.declaration.fault:
@@ -119,26 +124,6 @@ class DeclaredOperator(Operator):
             min(t.numel, read.get(t.name, t.numel)) * DTYPES[t.dtype].itemsize
             for t in self.operands(workload)
         )
-
-    def tolerance(self, workload: Workload) -> Tolerance:
-        """`excusing_ties` has the real one, which differs from element to element."""
-        return Tolerance(0, 0)
-
-    def fill(self, workload: Workload, inputs: Tensors, generator: Generator) -> None:
-        self._verifier(workload).fill(inputs, generator)
-
-    def reference(self, workload: Workload, inputs: Tensors) -> tuple[Tensor, ...]:
-        return self._verifier(workload).expected(inputs)
-
-    def excusing_ties(
-        self, workload: Workload, inputs: Tensors, outputs: Tensors, expected: Tensors
-    ) -> Tensors:
-        return self._verifier(workload).excusing(inputs, outputs, expected)
-
-    def _verifier(self, workload: Workload) -> Verifier:
-        from tuner.ops.declared.verification import Verifier
-
-        return Verifier(self.graphs[workload.dtype], workload.shape, self.declaration.reference)
 
 
 @lru_cache(4096)

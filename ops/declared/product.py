@@ -11,6 +11,16 @@ from tuner.ops.declared.inlining import reductions_and_results
 from tuner.ops.declared.nodes import Node, walk
 
 
+@dataclass(frozen=True)
+class ProductForm:
+    """All that a GEMM's space needs to know of a product, besides its sizes."""
+
+    dtype: str
+    out_dtype: str
+    weights: int
+    operands: tuple[tuple[Per, str], ...] = ()  # of the epilogue, each with its type
+
+
 @dataclass(frozen=True, eq=False)
 class Product:
     """`epilogue` is the result's element. It reads the `accumulators` and the `operands`."""
@@ -21,6 +31,11 @@ class Product:
     operands: Mapping[Node, tuple[Parameter, Per]]  # by its load
     epilogue: Node
     result: Parameter
+
+    @property
+    def form(self) -> ProductForm:
+        operands = tuple((per, own.dtype) for own, per in self.operands.values())
+        return ProductForm(self.x.dtype, self.result.dtype, len(self.weights), operands)
 
 
 @lru_cache(256)
@@ -52,7 +67,8 @@ def product_of(graph: Graph) -> Product | None:
 
 
 def _is_whole(load: Node, own: Parameter) -> bool:
-    return own.dtype in FLOATS and tuple(index.args[0] for index in load.args) == own.shape
+    extents = tuple(index.args[0] for index in load.args)
+    return own.dtype in FLOATS and not own.strides and extents == own.shape
 
 
 def _factors(stage: Stage, inputs: Mapping[str, Parameter]) -> tuple[Parameter, Parameter] | None:

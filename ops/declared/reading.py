@@ -42,6 +42,14 @@ def read(function: tirx.PrimFunc, sizes: Mapping[str, tirx.Var], dtype: str) -> 
     return _Reader(sizes, dtype).read(function)
 
 
+def _stride(name: str, at: int, stride: Any) -> Node:
+    if isinstance(stride, tirx.Var):
+        return Node("size", (), f"{name}.stride{at}", "int")
+    if getattr(stride, "value", None) != 1:
+        raise ValueError(f"{name} has the stride {stride}; each must be a variable, or 1")
+    return ONE
+
+
 class _Reader:
     def __init__(self, sizes: Mapping[str, tirx.Var], dtype: str) -> None:
         self._sizes, self._expressions = list(sizes), Expressions(dtype, self._load)
@@ -53,6 +61,7 @@ class _Reader:
         self._names: set[str] = set()
         self._loops: Loops = ()
         self._loop_count = 0
+        self._written: Buffer | None = None  # by the latest store
 
     def read(self, function: tirx.PrimFunc) -> Graph:
         given = [self._parameter(var) for var in function.params]
@@ -70,6 +79,9 @@ class _Reader:
                 if buffer.is_parameter:
                     self._stages.append(Stage(own.name, own.shape, buffer.latest.load()))
                     results.append(own)
+        for own in (own for own in given if own and own not in results and own.strides):
+            if own.strides[-1] is not ONE or ONE in own.strides[:-1]:
+                raise ValueError(f"the strides of {own.name} must be variables, and then 1")
         if not results:
             raise ValueError("it writes to none of its parameters")
         inputs = tuple(own for own in given if own and own not in results)
@@ -102,11 +114,12 @@ class _Reader:
         name, dtype = self._unique(var.name), find_dtype(var.dtype)
         if is_parameter and dtype not in STORED:
             raise ValueError(f"{name} has dtype {var.dtype}; it must be one of {', '.join(STORED)}")
-        if var.strides:
-            raise ValueError(f"{name} must not declare strides")
+        strides = tuple(
+            _stride(name, *each) for each in enumerate(var.strides if is_parameter else ())
+        )
         shape = tuple(self._extent(extent, f"the shape of {name}") for extent in var.shape)
         shape = (*(loop.args[0] for loop in self._loops), *shape)
-        own = Parameter(name, dtype or str(var.dtype), shape or (ONE,), not shape)
+        own = Parameter(name, dtype or str(var.dtype), shape or (ONE,), not shape, strides)
         self._buffers[var] = Buffer(own, is_parameter, self._loops, guards)
         return own
 
@@ -183,9 +196,12 @@ class _Reader:
         self._check_bounds(own, indices, guards, "read")
         for index, extent in zip(indices or [ZERO], own.shape, strict=True):
             safe.append(call("clamp", index, extent) if guards or index.reads_data else index)
-        if buffer.latest:
-            return Node("load", tuple(safe), buffer.latest.name, buffer.latest.body.kind)
-        return Node("load", tuple(safe), own.name, kind_of(own.dtype))
+        if not buffer.latest:
+            return Node("load", tuple(safe), own.name, kind_of(own.dtype))
+        value = Node("load", tuple(safe), buffer.latest.name, buffer.latest.body.kind)
+        is_result = buffer.is_parameter and buffer is not self._written
+        is_rounded = is_result and own.dtype in ("fp16", "bf16", "fp8")
+        return Node("round", (value,), own.dtype, "float") if is_rounded else value
 
     def _check_bounds(self, own: Parameter, indices: list[Node], guards: Guards, verb: str) -> None:
         for at, (index, extent) in enumerate(zip(indices, own.shape, strict=False)):
@@ -196,7 +212,7 @@ class _Reader:
 
     def _store(self, node: Any, guards: Guards) -> None:
         buffer, read = self._buffers[node.buffer], self._expressions.read
-        own, before = buffer.parameter, buffer.latest
+        own, before, self._written = buffer.parameter, buffer.latest, buffer
         indices = [*buffer.loops, *(read(index, guards) for index in node.indices)]
         try:
             value = read(node.value, guards)

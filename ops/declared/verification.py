@@ -9,7 +9,7 @@ import torch
 from torch import Generator, Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.core.dtypes import DTYPES, parse_dtype
 from tuner.ops.declared.errors import BoundedEvaluation
 from tuner.ops.declared.evaluation import Evaluation, rounded
 from tuner.ops.declared.graph import Graph, Parameter, kind_of
@@ -17,6 +17,16 @@ from tuner.ops.declared.nodes import loads, size_of, walk
 from tuner.ops.declared.product import product_of
 
 _RADII = WeakTensorKeyDictionary()  # of each expected result, for as long as that is held
+
+
+def excusing(output: Tensor, expected: Tensor) -> Tensor:
+    """An expected result, with a kernel's own elements wherever rounding may have given those."""
+    if expected not in _RADII:  # an operator's own reference, which comes with a tolerance
+        return expected
+    radius, got, dtype = _RADII[expected], output.double(), parse_dtype(output.dtype)
+    ends = (expected + sign * (0 if radius is None else radius) for sign in (-1, 1))
+    low, high = (rounded(end, dtype).double() for end in ends)
+    return torch.where((low <= got) & (got <= high), got, expected)
 
 
 @dataclass(frozen=True)
@@ -44,19 +54,6 @@ class Verifier:
         for result, (_, radius) in zip(expected, bounded, strict=True):
             _RADII[result] = radius
         return expected
-
-    def excusing(
-        self, inputs: Sequence[Any], outputs: Sequence[Tensor], expected: Sequence[Tensor]
-    ) -> list[Tensor]:
-        """The expected results, with a kernel's own wherever rounding may have given those."""
-        excused = []
-        for own, output, wanted in zip(self.graph.results, outputs, expected, strict=True):
-            radius, got = _RADII[wanted], output.double()
-            ends = (wanted + sign * (0 if radius is None else radius) for sign in (-1, 1))
-            low, high = (rounded(end, own.dtype).double() for end in ends)
-            is_near = ((low <= got) & (got <= high)) | (got == wanted)
-            excused.append(torch.where(is_near, got, wanted))
-        return excused
 
     def _referred(self, inputs: Sequence[Any]) -> list[Tensor]:
         """The user's reference, on float64 and int64 tensors."""
@@ -95,8 +92,8 @@ class Verifier:
         ]
         high = min(extents) if extents else max(self.sizes.values())
         most = 2 ** (DTYPES[own.dtype].bits - 1) - 1
-        if own.dtype == "int8" and not extents:
-            return -most, most
+        if own.dtype in ("int8", "uint8") and not extents:
+            return (-most, most) if own.dtype == "int8" else (0, 256)
         return 0, min(max(high, 1), most)
 
 

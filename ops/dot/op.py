@@ -8,20 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 from tuner.ops.core.arguments import check_alike
 from tuner.ops.core.dtypes import DTYPES, FLOATS
-from tuner.ops.core.operator import Call, Operand, Operator, Tolerance
+from tuner.ops.core.operator import Call, Operand, Tolerance
 from tuner.ops.core.workload import Workload
+from tuner.ops.declared.base import BuiltIn
 from tuner.ops.elementwise.op import Elementwise
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
 
-class Dot(Operator):
+class Dot(BuiltIn):
     """It is summed in fp32, in an order that is the same at every call."""
 
     name, summary = "dot", "sum(x[n] * y[n])"
     size_names = request_sizes = ("n",)
-    dtypes = FLOATS
+    dtypes, reductions = FLOATS, 1
     defaults = Elementwise.defaults
     arguments = ("x", "y")
 

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.ops.core.arguments import check_alike
 from tuner.ops.core.dtypes import DTYPES, FLOATS
-from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Option, Tolerance
+from tuner.ops.core.operator import Call, Defaults, Operand, Option, Tolerance
 from tuner.ops.core.parsing import choice_parser
 from tuner.ops.core.workload import Workload
+from tuner.ops.declared.base import BuiltIn
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
 
-class Elementwise(Operator):
-    """It is computed in fp32 and rounded once. A tensor of any shape counts as its `n` elements."""
+class Elementwise(BuiltIn):
+    """A tensor of any shape counts as its `n` elements."""
 
     size_names: tuple[str, ...] = ("n",)
     request_sizes: tuple[str, ...] = ("n",)
@@ -105,7 +106,7 @@ class Swiglu(Elementwise):
     """Its operands are matrices, so that they can be the two halves of a wider one."""
 
     name, aliases, summary = "swiglu", ("silu_and_mul",), "silu(gate[m, k]) * up[m, k]"
-    arguments, cost = ("gate", "up"), 17
+    arguments, strided, cost = ("gate", "up"), ("gate", "up"), 17
     size_names, request_sizes = ("m", "k"), ("m",)
     defaults = {
         "cuda": Defaults("bf16", [(m, k) for m in (1, 64, 512, 4096) for k in (8192, 18944)]),

@@ -1,87 +1,90 @@
-"""The row operators in TensorIR."""
+"""The norms and softmax in TensorIR. Each gives its result's element, in fp32."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.operator import Operator
 from tuner.ops.core.workload import Workload
-from tuner.ops.norm.online import find_numbers
-from tuner.ops.norm.recipes import RECIPES, Row, combine, finished, identity
-from tuner.ops.tir.blocks import grid_block, reduce_block, single_block, write_block
+from tuner.ops.tir.blocks import Element, compute, reduce
 from tuner.ops.tir.expressions import as_float
 from tuner.ops.tir.parameters import operand_parameters, prim_func, size_vars
 
+_SMALL = 2.0**-20  # a factor under which sums and differences cannot overflow
+_TINY = 2.0**-80  # one for rows whose squares do overflow
 
-def declare(
-    op: Operator, workload: Workload, online_lanes: int = 0, skips: bool = True
-) -> tirx.PrimFunc:
-    """A row has the reductions `reduce0`, `reduce1`, … and the maps `add`, `keep` and `result`.
-    Each pass ends in a block for its number. With `online_lanes`, two passes share one read.
-    With `skips`, a total that will be ignored is taken over no values.
-    """
-    (m, k), kind = size_vars("m", "k"), DTYPES[workload.dtype].long_name
 
-    def passes(row: Row, value: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """Emit the recipe's passes. Return the last updated value, as a function of the column."""
-        count = 0
-        for step in RECIPES[workload.op]:
-            value = partial(_then, value, partial(step.update, row))
-            if step.keeps:
-                kept = T.sblock_alloc_buffer((k,), "float32")
-                write_block("keep", k, kept, (), value)
-                value = kept.__getitem__
-            totals: list[Any] = []
-            for term in step.terms:
-                reducer = partial(combine, step.reducer), identity(step.reducer)
-                extent = k
-                if skips and totals and step.suffices:
-                    extent = T.Select(step.suffices(totals[0]), T.int64(0), k)
-                terms = partial(_then, value, term)
-                totals.append(reduce_block(f"reduce{count}", extent, terms, *reducer))
-                count += 1
-            number = step.number(row, *totals)
-            row.numbers.append(single_block(f"number{len(row.numbers)}", number))
-        return value
+def _normalised(value: Element, unit: float, given: Mapping[str, Any]) -> Element:
+    """Values, which come multiplied by `unit`, over their root mean square."""
+    m, k = given["x"].shape
 
-    def online(row: Row, value: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """Do what `passes` does, in one read of the row."""
-        find_numbers(RECIPES[workload.op], row, value, k, online_lanes)
-        for step in RECIPES[workload.op]:
-            value = partial(_then, value, partial(step.update, row))
-        return value
+    def sum_of_squares(name: str, factor: float) -> Any:
+        def square(i: Any, j: Any) -> Any:
+            scaled = value(i, j) * T.float32(factor / unit)
+            return scaled * scaled
 
-    def one_row(i: Any, given: dict[str, Any]) -> None:
-        def added(j: Any) -> Any:
-            return T.cast(as_float(given["x"][i, j]) + as_float(given["residual"][i, j]), kind)
+        return reduce(name, (m, k), square)
 
-        def source(j: Any) -> Any:
-            return as_float(given["total" if "residual" in given else "x"][i, j])
+    plain, tiny = sum_of_squares("squares", 1), sum_of_squares("tiny_squares", _TINY)
 
-        def result(j: Any) -> Any:
-            vectors = (as_float(given[n][j]) if n in given else None for n in ("weight", "bias"))
-            weight, bias = vectors
-            return T.cast(finished(row, value(j), weight, given.get("weight_offset"), bias), kind)
+    def either(i: Any, usual: Any, otherwise: Any) -> Any:
+        return T.Select(plain[i] < T.float32(3e38), usual, otherwise)
 
-        if "residual" in given:
-            write_block("add", k, given["total"], (i,), added)
-        row = Row(as_float(k), source(0), given.get("eps"), T.exp)
-        value = (online if online_lanes else passes)(row, source)
-        write_block("result", k, given["out"], (i,), result)
+    def variance(i: Any) -> Any:
+        return either(i, plain[i] / as_float(k) + given["eps"], tiny[i] / as_float(k))
+
+    factor = compute(
+        "factor", (m,), lambda i: either(i, T.float32(1 / unit), T.float32(_TINY / unit))
+    )
+    inverse = compute("inverse", (m,), lambda i: T.rsqrt(variance(i)))
+
+    def result(i: Any, j: Any) -> Any:
+        own = value(i, j) * factor[i] * inverse[i]
+        if "weight" in given:
+            own *= as_float(given["weight"][j]) + given.get("weight_offset", 0)
+        return own + as_float(given["bias"][j]) if "bias" in given else own
+
+    return result
+
+
+def rms_norm(given: Mapping[str, Any]) -> Element:
+    x, residual = given["x"], given.get("residual")
+
+    def added(i: Any, j: Any) -> Any:
+        return as_float(x[i, j]) + as_float(given["residual"][i, j])
+
+    total = x if residual is None else compute("add", x.shape, added, given["total"])
+    return _normalised(lambda i, j: as_float(total[i, j]), 1, given)
+
+
+def _layer_norm(given: Mapping[str, Any]) -> Element:
+    x = given["x"]
+
+    def shifted(i: Any, j: Any) -> Any:
+        """Less the row's first value, so that a large mean costs no accuracy."""
+        return as_float(x[i, j]) * T.float32(_SMALL) - as_float(x[i, 0]) * T.float32(_SMALL)
+
+    total = reduce("total", x.shape, shifted)
+    return _normalised(lambda i, j: shifted(i, j) - total[i] / as_float(x.shape[1]), _SMALL, given)
+
+
+def _softmax(given: Mapping[str, Any]) -> Element:
+    x = given["x"]
+    largest = reduce("largest", x.shape, lambda i, j: as_float(x[i, j]), is_max=True)
+    power = compute("power", x.shape, lambda i, j: T.exp(as_float(x[i, j]) - largest[i]))
+    total = reduce("total", x.shape, lambda i, j: power[i, j])
+    return lambda i, j: power[i, j] * (T.float32(1) / total[i])
+
+
+def declare(op: Operator, workload: Workload) -> tirx.PrimFunc:
+    element = {"rms_norm": rms_norm, "layer_norm": _layer_norm, "softmax": _softmax}[op.name]
+    shape = size_vars("m", "k")
 
     @prim_func
     def main() -> None:
-        given = operand_parameters(op, workload, (m, k))
-        with grid_block("row", m) as i:
-            T.reads(given["x"][i, 0:k])  # naming `total`, which it also writes, would bar threading
-            one_row(i, given)
+        given = operand_parameters(op, workload, shape)
+        compute("result", shape, element(given), given["out"])
 
     return main
-
-
-def _then(first: Callable[[Any], Any], second: Callable[[Any], Any], column: Any) -> Any:
-    return second(first(column))

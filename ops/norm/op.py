@@ -9,19 +9,20 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.ops.core.arguments import check_alike, check_like
 from tuner.ops.core.dtypes import DTYPES, FLOATS
-from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Option, Tolerance
+from tuner.ops.core.operator import Call, Defaults, Operand, Option, Tolerance
 from tuner.ops.core.parsing import parse_bool
 from tuner.ops.core.workload import Workload
+from tuner.ops.declared.base import BuiltIn
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
 
-class RowOperator(Operator):
-    """It is computed in fp32 and rounded once. An argument's option says that it is given."""
+class RowOperator(BuiltIn):
+    """An argument's option says that it is given."""
 
     size_names, request_sizes = ("m", "k"), ("m",)
-    dtypes = FLOATS
+    dtypes, reductions = FLOATS, 2
     defaults = {
         "cuda": Defaults("bf16", [(m, 4096) for m in (1, 64, 512, 4096, 16384)]),
         "cpu": Defaults("fp32", [(4**power, 4096) for power in range(0, 7, 2)]),
@@ -90,7 +91,7 @@ class RmsNorm(RowOperator):
     name, aliases = "rms_norm", ("rmsnorm",)
     summary = "x[m, k] / sqrt(mean(x^2) + eps) * (weight[k] + weight_offset)"
     arguments, cost = ("x", "weight", "eps", "residual", "weight_offset"), 8
-    optional, results_vary = ("weight", "residual"), True
+    optional, results_vary, reductions = ("weight", "residual"), True, 1
     scalars = {"eps": 1e-6, "weight_offset": 0.0}
     options: ClassVar = {
         "weight": _WEIGHT,

@@ -1,80 +1,100 @@
-"""Row quantisation in TensorIR."""
+"""Row quantisation in TensorIR, of a matrix or of any other values."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.low_precision import LARGEST
-from tuner.ops.core.operator import Operator
+from tuner.ops.core.operator import Operand, Operator
 from tuner.ops.core.workload import Workload
 from tuner.ops.quantize_rows.options import SMALLEST_SCALE, QuantizeSpec
-from tuner.ops.tir.expressions import as_float, nearest_code, size_bits
-from tuner.ops.tir.parameters import parameter, size_vars
+from tuner.ops.tir.blocks import Element, compute, reduce
+from tuner.ops.tir.expressions import as_float, nearest_code
+from tuner.ops.tir.parameters import operand_parameter, prim_func, size_vars
 from tuner.ops.weights.sparse.patterns import PATTERNS
 
 
-def scale_for(largest_bits: Any, out_dtype: str) -> Any:
-    """The scale of values whose largest `size_bits` is this."""
-    scale = T.reinterpret("float32", largest_bits) / T.float32(LARGEST[out_dtype])
-    return T.Select(scale < T.float32(SMALLEST_SCALE), T.float32(SMALLEST_SCALE), scale)
+def _scale(value: Element, k: Any, spec: QuantizeSpec, given: Mapping[str, Any]) -> Element:
+    """The scale of each row and group. A given scale of one element serves every row."""
+    if not spec.computes_scale:
+        return lambda i, j: given["scale"][T.min(i, given["scale"].shape[0] - 1)]
+    scales, size = given["scales"], spec.group_size
+
+    def magnitude(i: Any, group: Any, j: Any) -> Any:
+        at = group * size + j
+        return T.abs(T.if_then_else(at < k, value(i, at), T.float32(0)) if size else value(i, j))
+
+    def scale(i: Any, group: Any) -> Any:
+        own = largest[i, group] / T.float32(LARGEST[spec.out_dtype])
+        return T.Select(own < T.float32(SMALLEST_SCALE), T.float32(SMALLEST_SCALE), own)
+
+    largest = reduce("largest", (*scales.shape, size or k), magnitude, is_max=True)
+    compute("scales", scales.shape, scale, scales)
+    return lambda i, group: scales[i, group]
 
 
-def declare(op: Operator, workload: Workload) -> tirx.PrimFunc:
-    """A given scale of one element serves every row."""
-    spec = QuantizeSpec.of(workload)
-    names = ("m", "k", "stored_k", "given", "groups", "row_stride", "group_stride")
-    m, k, stored_k, given, stored_groups, *strides = size_vars(*names)
-    per_byte = DTYPES[spec.out_dtype].per_element
-    size = T.int64(spec.group_size) if spec.group_size else k
-    groups = (k + size - 1) // size if spec.group_size else T.int64(1)
+def _fp4_code(ratio: Any) -> Any:
+    """As a float. The codes are 0.5 apart up to 2, then 1 apart up to 4, then 2."""
+    size = T.min(T.abs(ratio), T.float32(LARGEST["fp4"]))
+    steps = T.Select(size < 2, size * 2, T.Select(size < 4, size, size * 0.5))
+    first = T.Select(size < 2, 0.0, T.Select(size < 4, 2.0, 4.0)) + T.Select(ratio < 0, 8.0, 0.0)
+    return T.Select(T.isnan(ratio), 0.0, T.nearbyint(steps) + first)
 
-    def value(x: Any, i: Any, column: Any) -> Any:
+
+def quantize(
+    value: Element, k: Any, spec: QuantizeSpec, given: Mapping[str, Any], typed: bool
+) -> None:
+    """Write the codes of fp32 values, and any scales.
+
+    If `typed`, a cast makes the code, which the front end lowers with saturation. TVM's own casts
+    do not saturate, so without it the code is worked out from the bits.
+    """
+    scale, codes = _scale(value, k, spec, given), given["codes"]
+    per_byte = 2 if spec.out_dtype == "fp4" else 1
+
+    def ratio(i: Any, column: Any, byte: Any) -> Any:
+        group = byte // (spec.group_size // per_byte) if spec.group_size else 0
         if not spec.lifts:
-            return as_float(x[i, column])
-        return as_float(x[i, T.min(PATTERNS[spec.lift].source(column), k - 1)])
+            return value(i, column) / scale(i, group)
+        source = PATTERNS[spec.lift].source(column)
+        return T.if_then_else(source < k, value(i, source) / scale(i, group), T.float32(0))
 
-    def byte(x: Any, i: Any, first: Any, scale: Any) -> Any:
-        # Not through a `Let`, inside which TVM reads a bf16's bits as an integer.
-        ratios = (value(x, i, first + at) / scale for at in range(per_byte))
-        codes = [nearest_code(ratio, spec.out_dtype) for ratio in ratios]
-        packed = codes[0] + codes[1] * 16 if per_byte == 2 else codes[0]
-        if spec.lifts:
-            packed = T.Select(PATTERNS[spec.lift].source(first) < k, packed, 0)
-        return T.cast(packed, DTYPES[spec.out_dtype].kernel_name)
+    def code(i: Any, j: Any) -> Any:
+        if per_byte == 2:
+            return _fp4_code(ratio(i, 2 * j, j)) + 16 * _fp4_code(ratio(i, 2 * j + 1, j))
+        if not typed:
+            return nearest_code(ratio(i, j, j), spec.out_dtype)
+        return ratio(i, j, j) if spec.out_dtype == "fp8" else T.nearbyint(ratio(i, j, j))
 
-    @T.prim_func(s_tir=True)
+    compute("codes", codes.shape, code, codes)
+
+
+def declare(
+    op: Operator, workload: Workload, typed: bool = False, coded: bool = True
+) -> tirx.PrimFunc:
+    """Unless they are `coded`, the codes are fp32 ratios, for a kernel to round, pack and lift."""
+    spec, (m, k, count) = QuantizeSpec.of(workload), size_vars("m", "k", "count")
+    operands = {own.name: own for own in op.operands(workload.resized({"m": m, "k": k}))}
+    if not spec.computes_scale:
+        operands["scale"] = Operand("scale", (count,), "fp32")
+    if not coded:
+        operands["codes"] = Operand("codes", (m, k), "fp32")
+
+    @prim_func
     def main() -> None:
-        T.func_attr({"tirx.noalias": True})
-        x = parameter("x", (m, k), spec.dtype)
-        scale = parameter("scale", (given,), "fp32")
-        codes = parameter("codes", (m, stored_k), spec.out_dtype)
-        scales = parameter("scales", (m, stored_groups), "fp32", strides)
-        for i, g in T.grid(m, groups):
-            with T.sblock("group"):
-                vi, vg = T.axis.remap("SS", [i, g])
-                largest = T.sblock_alloc_buffer((1,), "int32")
-                first = T.meta_var(vg * size)
-                if spec.computes_scale:
-                    for r in T.serial(size):
-                        with T.sblock("largest"):
-                            vr = T.axis.remap("R", [r])
-                            with T.init():
-                                largest[0] = T.min_value("int32")
-                            one = T.meta_var(as_float(x[vi, T.min(first + vr, k - 1)]))
-                            largest[0] = T.max(largest[0], size_bits(one))
-                    with T.sblock("scale"):
-                        scales[vi, vg] = scale_for(largest[0], spec.out_dtype)
-                for c in T.serial(stored_k if spec.lifts else size // per_byte):
-                    with T.sblock("codes"):
-                        vc = T.axis.remap("S", [c])
-                        at = T.meta_var(first // per_byte + vc)
-                        if at < stored_k:
-                            if spec.computes_scale:
-                                own = T.meta_var(scale_for(largest[0], spec.out_dtype))
-                            else:
-                                own = T.meta_var(scale[T.min(vi, given - 1)])
-                            codes[vi, at] = byte(x, vi, at * per_byte, own)
+        given = {name: operand_parameter(own, typed=typed) for name, own in operands.items()}
 
-    return op.signed(main, workload)
+        def value(i: Any, j: Any) -> Any:
+            return as_float(given["x"][i, j])
+
+        if coded:
+            quantize(value, k, spec, given, typed)
+            return
+        scale, size = _scale(value, k, spec, given), spec.group_size
+        compute(
+            "codes", (m, k), lambda i, j: value(i, j) / scale(i, size and j // size), given["codes"]
+        )
+
+    return main

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from tuner.ops.core import low_precision
 from tuner.ops.core.arguments import check_alike, check_float, is_per_row
 from tuner.ops.core.dtypes import DTYPES, FLOATS
-from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tolerance
+from tuner.ops.core.operator import Call, Defaults, Operand, Tolerance
 from tuner.ops.core.workload import Options, Workload
+from tuner.ops.declared.base import BuiltIn
 from tuner.ops.quantize_rows.options import OPTIONS, QuantizeSpec
 from tuner.ops.quantize_rows.reference import quantized
 
@@ -18,14 +19,14 @@ if TYPE_CHECKING:
     from torch import Generator, Tensor
 
 
-class QuantizeRows(Operator):
+class QuantizeRows(BuiltIn):
     """A scale is its values' largest magnitude over the type's; codes are x / scale, rounded."""
 
     name, aliases = "quantize_rows", ("quantise_rows",)
     summary = "codes[m, k] = round(x[m, k] / scale[m, k // group_size])"
     size_names, request_sizes = ("m", "k"), ("m",)
     dtypes = FLOATS
-    options = OPTIONS
+    options, has_codes = OPTIONS, True
     defaults = {
         "cuda": Defaults("bf16", [(m, k) for m in (64, 512, 4096) for k in (3584, 18944)]),
         "cpu": Defaults("fp32", ((64, 2048), (512, 4096))),
@@ -47,6 +48,10 @@ class QuantizeRows(Operator):
             return f"fp4 packs two values in a byte, so K must be even, not {k}"
         return None
 
+    def rows(self, workload: Workload) -> tuple[int, int, int]:
+        spec = QuantizeSpec.of(workload)
+        return *spec.groups(*workload.shape.values()), spec.computes_scale
+
     def compatible_workloads(self, workload: Workload) -> list[Workload]:
         other = {"tensor": "row", "row": "tensor"}.get(QuantizeSpec.of(workload).scale)
         return [self.with_options(workload, {"scale": other})] if other else []
@@ -58,13 +63,7 @@ class QuantizeRows(Operator):
         return (x,) if spec.computes_scale else (x, scale)
 
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
-        spec, (m, k) = QuantizeSpec.of(workload), workload.shape.values()
-        stored_k = spec.columns(k) // DTYPES[spec.out_dtype].per_element
-        codes = Operand("codes", (m, stored_k), spec.out_dtype)
-        groups = -(-k // spec.group_size) if spec.group_size else 1
-        # Groups' scales lie as a block-scaled gemm reads them.
-        scales = Operand("scales", (m, groups), "fp32", column_major=groups > 1)
-        return (codes, scales) if spec.computes_scale else (codes,)
+        return QuantizeSpec.of(workload).outputs(*workload.shape.values())
 
     def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         import torch

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from tuner.ops.core.dtypes import LOW_PRECISION
-from tuner.ops.core.operator import Option
+from tuner.ops.core.dtypes import DTYPES, LOW_PRECISION
+from tuner.ops.core.operator import Operand, Option
 from tuner.ops.core.parsing import choice_parser, dtype_parser
 from tuner.ops.core.workload import Workload
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
@@ -62,3 +62,15 @@ class QuantizeSpec:
     def columns(self, k: int) -> int:
         """Count the codes in a row."""
         return PATTERNS[self.lift].lifted_k(k, self.out_dtype) if self.lifts else k
+
+    def groups(self, m: int, k: int) -> tuple[int, int]:
+        """How many groups there are in all, and the values in one. A row may be one group."""
+        return (m * -(-k // self.group_size), self.group_size) if self.group_size else (m, k)
+
+    def outputs(self, m: int, k: int) -> tuple[Operand, ...]:
+        """The scales of groups lie as a block-scaled gemm reads them."""
+        stored_k = self.columns(k) // DTYPES[self.out_dtype].per_element
+        codes = Operand("codes", (m, stored_k), self.out_dtype)
+        shape = m, self.groups(1, k)[0]
+        scales = Operand("scales", shape, "fp32", column_major=bool(self.group_size))
+        return (codes, scales) if self.computes_scale else (codes,)

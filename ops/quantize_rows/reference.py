@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from tuner.ops.core import low_precision
@@ -29,3 +30,17 @@ def quantized(x: Tensor, spec: QuantizeSpec, scale: Tensor | None) -> tuple[Tens
     ratios = (groups / scale[..., None]).float().flatten(1)[:, :k]
     codes = low_precision.encode(ratios, spec.out_dtype)
     return lift(codes, PATTERNS[spec.lift]) if spec.lifts else codes, scale
+
+
+def quantized_rows(x: Tensor, spec: QuantizeSpec, scale: Tensor | None) -> tuple[Tensor, ...]:
+    """The results of a call, for x [..., K]: its codes, and its scales unless they are given."""
+    import torch
+
+    if torch.is_grad_enabled() and x.requires_grad:
+        raise ValueError("x needs a gradient, which rounding has not; use torch.no_grad()")
+    *rows, k = x.shape
+    codes, scales = quantized(x.reshape(math.prod(rows), k).float(), spec, scale)
+    codes = codes.contiguous().view(*rows, codes.shape[1])
+    if scale is not None:
+        return (codes,)
+    return codes, scales.T.contiguous().T.view(*rows, scales.shape[1])

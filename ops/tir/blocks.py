@@ -7,6 +7,8 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
+Element = Callable[[Any, Any], Any]  # of a matrix, by its row and its column
+
 
 @contextmanager
 def grid_block(name: str, *extents: Any, reduced: Sequence[Any] = ()) -> Iterator[Any]:
@@ -55,3 +57,23 @@ def single_block(name: str, value: Any) -> Any:
     kept = T.sblock_alloc_buffer((1,), "float32")
     write_block(name, T.int64(1), kept, (), lambda _: value)
     return kept[0]
+
+
+def compute(name: str, shape: Sequence[Any], value: Callable[..., Any], into: Any = None) -> Any:
+    """A stage, as `te.compute` gives one. It is an fp32 buffer, unless it goes `into` a result."""
+    into = block_buffer("float32", *shape) if into is None else into
+    with grid_block(name, *shape) as axes:
+        at = list(axes) if len(shape) > 1 else [axes]
+        T.buffer_store(into, T.cast(value(*at), into.dtype), at)
+    return into
+
+
+def reduce(name: str, shape: Sequence[Any], term: Callable[..., Any], is_max: bool = False) -> Any:
+    """A stage that has the fp32 sum, or the maximum, of terms along their last dimension."""
+    totals = block_buffer("float32", *shape[:-1])
+    with grid_block(name, *shape[:-1], reduced=shape[-1:]) as axes:
+        at, own = tuple(axes)[:-1], term(*axes)
+        with T.init():
+            T.buffer_store(totals, T.min_value("float32") if is_max else T.float32(0), at)
+        T.buffer_store(totals, T.max(totals[at], own) if is_max else totals[at] + own, at)
+    return totals

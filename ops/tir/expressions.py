@@ -62,16 +62,15 @@ def nearest_integer(value: Any) -> Any:
     return T.reinterpret("int32", value + T.float32(1.5 * 2**23)) - 0x4B400000
 
 
-def activate(value: Any, name: str, sigmoid: Any = None) -> Any:
-    """NaN stays NaN. `sigmoid` replaces the exact one."""
-    sigmoid = sigmoid or (lambda v: T.float32(1) / (T.float32(1) + T.exp(-v)))
+def activate(value: Any, name: str) -> Any:
+    """NaN stays NaN."""
     if name == "relu":
         return T.Select(value < T.float32(0), T.float32(0), value)
     if name == "silu":
-        return value * sigmoid(value)
+        return value * T.sigmoid(value)
     if name == "gelu":
         return value * T.float32(0.5) * (T.float32(1) + T.erf(value * T.float32(0.5**0.5)))
     if name == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
         slope = T.float32(1) + T.float32(0.044715) * value * value
-        return value * sigmoid(value * slope * T.float32(math.sqrt(8 / math.pi)))
+        return value * T.sigmoid(value * slope * T.float32(math.sqrt(8 / math.pi)))
     raise ValueError(f"there is no activation named {name!r}")

@@ -1,12 +1,17 @@
-"""What the templates of a declared operator have in common."""
+"""What the templates that lower a declaration have in common."""
 
-from tuner.ops import Workload
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from tuner.ops import Operand, Workload
 from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.declared.base import BuiltIn, GraphOperator
 from tuner.ops.declared.nodes import ZERO, Node, call, const, product, size_of
 from tuner.ops.declared.op import DeclaredOperator
 from tuner.schedules.device import Device
-from tuner.schedules.generic.fusion import Fusion, Kernel, by_rows, by_stages, extents
-from tuner.schedules.knobs import Config
+from tuner.schedules.generic.costs import Work, work_of
+from tuner.schedules.generic.fusion import Fusion, by_rows, by_stages, extents
 from tuner.schedules.template import C, GeneratedTemplate, Template
 
 _LINE = const(64)  # bytes; each temporary starts on a multiple of it
@@ -20,52 +25,81 @@ FORMS = {
 class DeclaredTemplate(Template[C]):
     """Another declaration is another function, so no kernel that was built before may serve it."""
 
-    def __init__(self, operator: DeclaredOperator, name: str) -> None:
+    def __init__(self, operator: GraphOperator, name: str) -> None:
         self.operator, self.op, self.name = operator, operator.name, f"{name}.{operator.name}"
-        self.fingerprint, self.convention = operator.fingerprint, int(operator.fingerprint[:7], 16)
+        if isinstance(operator, DeclaredOperator):
+            self.fingerprint = operator.fingerprint
+            self.convention = int(operator.fingerprint[:7], 16)
 
 
 class FusedTemplate(DeclaredTemplate[C], GeneratedTemplate[C]):
-    """It lowers a graph's own loops, in one of the `FORMS`. Its config has the knob `splits`."""
+    """It lowers a graph's own loops, in one of the `FORMS`."""
 
     pipeline = "tirx"
 
-    def __init__(self, operator: DeclaredOperator, form: str) -> None:
+    def __init__(
+        self,
+        operator: GraphOperator,
+        form: str,
+        config_type: type[C],
+        name: str = "",
+        summary: str = "",
+    ) -> None:
         super().__init__(operator, f"{self.family}.{form}")
-        self.form, self.summary = form, FORMS[form]
+        self.form, self.config_type = form, config_type
+        self.name, self.summary = name or self.name, summary or FORMS[form]
 
     def fusion(self, workload: Workload, splits: int = 1) -> Fusion | None:
-        graph = self.operator.graphs[workload.dtype]
+        """For a built-in operator, this reads the declaration, so only `trace` may ask."""
+        graph = self.operator.graph(workload)
+        is_map = not any(stage.reduced for stage in graph.stages)
+        if isinstance(self.operator, BuiltIn):
+            return by_stages(graph, 1) if is_map else by_rows(graph)
         if self.form == "rows":
             return by_rows(graph)
-        is_map = not any(stage.reduced for stage in graph.stages)
         return by_stages(graph, splits) if is_map == (self.form == "map") else None
 
-    def kernels(self, config: Config, workload: Workload) -> tuple[Kernel, ...]:
-        return self._fusion(config, workload).kernels
+    def works(self, workload: Workload, config: C | None = None) -> Sequence[Work]:
+        """One for each kernel, or none if the declaration lacks this form at these sizes."""
+        return _works(self, workload, getattr(config, "splits", 1))
 
     def applies(self, workload: Workload, device: Device) -> bool:
-        fusion = self.fusion(workload)
-        return (
-            super().applies(workload, device)
-            and fusion is not None
-            and all(size_of(extent, workload.shape) > 0 for extent in extents(fusion))
-        )
+        return super().applies(workload, device) and bool(self.works(workload))
 
     def waste(self, config: C, workload: Workload, device: Device) -> str | None:
-        is_moot = self._fusion(config, workload) == self.fusion(workload)
-        return "no reduction is split" if is_moot and config.to_json()["splits"] != 1 else None
+        is_moot = self.works(workload, config) == self.works(workload)
+        return "no reduction is split" if is_moot and getattr(config, "splits", 1) != 1 else None
+
+    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        if operand.name in self.operator.strided:
+            return strides[-1] == 1 or operand.shape[-1] == 1
+        return super().takes_layout(operand, strides, misalignment)
 
     def scratch_bytes(self, config: C, workload: Workload, device: Device) -> int | None:
-        return size_of(scratch_layout(self._fusion(config, workload))[-1], workload.shape) or None
+        if isinstance(self.operator, BuiltIn):
+            return None
+        fusion = self.fusion(workload, getattr(config, "splits", 1))
+        return size_of(scratch_layout(fusion)[-1], workload.shape) or None if fusion else None
+
+    def variant(self, workload: Workload, device: Device) -> dict[str, Any]:
+        """Compatible workloads share their kernels."""
+        alike = workload, *self.operator.compatible_workloads(workload)
+        return {**super().variant(min(alike, key=str), device)}
 
     def trace_arguments(self, config: C, workload: Workload, device: Device) -> tuple[object, ...]:
-        return self.operator.graphs[workload.dtype], self._fusion(config, workload)
+        return (self,)
 
-    def _fusion(self, config: Config, workload: Workload) -> Fusion:
-        fusion = self.fusion(workload, int(config.to_json()["splits"]))
-        assert fusion
-        return fusion
+
+@lru_cache(1024)
+def _works(template: FusedTemplate[Any], workload: Workload, splits: int) -> tuple[Work, ...]:
+    if isinstance(op := template.operator, BuiltIn):
+        rows, width, reductions = op.rows(workload)
+        instructions = op.flops(workload) / max(rows, 1) + 3 * width
+        return (Work(rows, width, width, reductions, instructions, op.reductions == 2),)
+    fusion = template.fusion(workload, splits)
+    if not fusion or any(size_of(extent, workload.shape) < 1 for extent in extents(fusion)):
+        return ()
+    return tuple(work_of(kernel, workload.shape) for kernel in fusion.kernels)
 
 
 def scratch_layout(fusion: Fusion) -> list[Node]:

@@ -1,10 +1,11 @@
-"""How much work a fused kernel is, for the cost model's estimates."""
+"""How much work an operator's kernels are, for the rules and the estimates of the spaces."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tuner.ops.declared.nodes import points, walk
 from tuner.schedules.generic.fusion import Kernel
+from tuner.schedules.generic.online import online_form
 
 _CHEAP = ("add", "sub", "mul", "max", "min", "abs", "select", "load", "reduce")
 _FUNCTION = 10  # instructions, roughly
@@ -14,7 +15,10 @@ _FUNCTION = 10  # instructions, roughly
 class Work:
     rows: int
     width: int  # of the widest pass
+    narrowest: int  # that of the narrowest, or zero if a row has more than one axis
+    reductions: int  # passes that have any; a map has none
     instructions: float  # for each row, without vectors
+    has_online_form: bool
 
 
 def work_of(kernel: Kernel, sizes: Mapping[str, int]) -> Work:
@@ -24,5 +28,12 @@ def work_of(kernel: Kernel, sizes: Mapping[str, int]) -> Work:
         for node in walk(*each.nodes)
         if node.args and (node.kind == "float" or node.op == "load")
     )
-    width = max(points(each.axes[-1:], sizes) for each in kernel.passes)
-    return Work(points(kernel.rows, sizes), width, instructions)
+    widths = [points(each.axes[-1:], sizes) for each in kernel.passes if each.axes] or [1]
+    return Work(
+        points(kernel.rows, sizes),
+        max(widths),
+        min(widths) if all(len(each.axes) < 2 for each in kernel.passes) else 0,
+        sum(bool(each.totals) for each in kernel.passes),
+        instructions,
+        online_form(kernel) is not None,
+    )

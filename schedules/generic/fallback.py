@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 class Fallback(DeclaredTemplate[Config], TorchTemplate):
     summary = "the declaration, evaluated by torch in fp32"
 
+    operator: DeclaredOperator
+
     def __init__(self, operator: DeclaredOperator) -> None:
         super().__init__(operator, "fallback")
 

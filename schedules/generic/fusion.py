@@ -2,16 +2,16 @@
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.ops.declared.graph import Graph, Parameter, Stage
 from tuner.ops.declared.inlining import inlined, reductions_and_results
 from tuner.ops.declared.nodes import (
     ONE,
+    TRUE,
     ZERO,
     Node,
     axes_of,
@@ -26,7 +26,7 @@ from tuner.ops.declared.nodes import (
     walk,
 )  # fmt: skip
 
-_SHORT = 32  # terms of a reduction that are not worth sharing out
+_SHORT = 15  # terms of a reduction that are not worth sharing out
 _UNROLLED = 9  # the most that are written out
 _PART_UNIT = 64  # the parts of a split reduction are multiples of it, and so of any vector
 Assignments = tuple[tuple[Node, Node], ...]  # each a load, and the value that it is to have
@@ -36,12 +36,13 @@ Assignments = tuple[tuple[Node, Node], ...]  # each a load, and the value that i
 class Pass:
     """A loop over one row, with vectors along its last axis. It has no axes if it stores a number.
 
-    It either reduces its `totals`, which stay in registers, or does its `stores`.
+    It reduces its `totals`, which stay in registers, and does its `stores`.
     """
 
     axes: tuple[Node, ...]
     totals: Assignments = ()
     stores: Assignments = ()
+    guard: Node = TRUE  # where it stores, since a row's last group may be short
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -61,11 +62,24 @@ class Kernel:
         """Whether a row's elements are independent too."""
         return not any(each.totals for each in self.passes)
 
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return tuple(node for each in self.passes for node in each.nodes)
+
 
 @dataclass(frozen=True)
 class Fusion:
     kernels: tuple[Kernel, ...]
     temporaries: tuple[Parameter, ...]  # what one kernel leaves for another, in scratch
+
+
+class _Part(NamedTuple):
+    """What a stage does for one row."""
+
+    to: Node
+    value: Node
+    axes: tuple[Node, ...]
+    guard: Node = TRUE
 
 
 @lru_cache(256)
@@ -76,13 +90,16 @@ def by_rows(graph: Graph) -> Fusion | None:
     totals = {stage.name: stage for stage in stages if stage.reduced}
     if not totals or len(totals) + len(results) < len(stages):
         return None
-    rows, used = next(iter(totals.values())).axes, loads(*(stage.body for stage in stages))
-    fits = (
-        all(_is_along_row(stage) and stage.axes == rows for stage in totals.values())
-        and all(stage.axes[: len(rows)] == rows for stage in stages)
-        and all(load is totals[load.tag].load() for load in used if load.tag in totals)
-    )
-    return _fusion(graph, [_row_kernel(rows, stages)], []) if fits else None
+    first = next(iter(totals.values()))
+    rows, size = first.axes, first.reduced[-1].args[0]
+    parts = [_whole(stage, rows) or _grouped(stage, rows, size) for stage in stages]
+    if not all(_is_along_row(stage) and stage.axes == rows for stage in totals.values()):
+        return None
+    known = {part.to.tag: part.to for part in parts if part and part.to.tag in totals}
+    kernel = None if None in parts else _row_kernel(rows, [*filter(None, parts)])
+    used = loads(*kernel.nodes) if kernel else []
+    fits = kernel and all(known.get(load.tag, load) is load for load in used)
+    return _fusion(graph, [kernel], []) if kernel and fits else None
 
 
 @lru_cache(256)
@@ -107,7 +124,11 @@ def by_stages(graph: Graph, splits: int) -> Fusion:
     for stage in stages:
         if _is_along_row(stage):
             total = replace(stage, name=f"{stage.name}.total")
-            kernels.append(_row_kernel(stage.axes, [total, replace(stage, body=total.load())]))
+            parts = (
+                _Part(total.load(), total.body, total.reduced),
+                _Part(stage.load(), total.load(), ()),
+            )
+            kernels.append(_row_kernel(stage.axes, parts))
             continue
         rows, own = stage.axes[:-1], Pass(stage.axes[-1:], stores=((stage.load(), stage.body),))
         last = kernels[-1].passes[0] if kernels and kernels[-1].rows == rows else Pass(())
@@ -143,7 +164,7 @@ def _is_along_row(stage: Stage) -> bool:
     """Whether it is a long reduction of floats, with no better axis for vectors than its own."""
     if not (stage.reduced and stage.body.kind == "float" and _is_long(stage.reduced[-1])):
         return False
-    contiguous = [load.args[-1].axes for load in loads(stage.body)]
+    contiguous = [load.args[-1].axes for load in loads(stage.body) if load.axes & {*stage.reduced}]
     along, across = (
         sum(set(a[-1:]) <= own for own in contiguous) for a in (stage.reduced, stage.axes)
     )
@@ -173,28 +194,54 @@ def _split(stage: Stage, parts: int) -> list[Stage]:
     return [pieces, replace(stage, body=Node("reduce", (each, across), combine, kind))]
 
 
-def _row_kernel(rows: tuple[Node, ...], stages: Sequence[Stage]) -> Kernel:
-    """Reductions that do not depend on each other share a pass, as do results of one shape."""
-    depths: dict[str, int] = {}
-    passes: dict[tuple[float, tuple[Node, ...]], list[tuple[Node, Node]]] = defaultdict(list)
-    for stage in stages:
-        own = stage.reduced or stage.axes[len(rows) :]
-        inner = axes_of((each.args[0] for each in own), "j")
-        renamed = dict(zip(own, inner, strict=True))
-        depth = len(stages)
-        if stage.reduced:
-            earlier = (depths.get(load.tag, 0) for load in loads(stage.body))
-            depth = depths[stage.name] = 1 + max(earlier, default=0)
-        passes[depth + (not stage.reduced), inner].append(
-            (substituted(stage.load(), renamed), substituted(stage.body, renamed))
-        )
-    return Kernel(
-        rows,
-        tuple(
-            Pass(inner, stores=tuple(own)) if depth > len(stages) else Pass(inner, tuple(own))
-            for (depth, inner), own in sorted(passes.items(), key=lambda item: item[0][0])
-        ),
+def _whole(stage: Stage, rows: tuple[Node, ...]) -> _Part | None:
+    if stage.axes[: len(rows)] != rows:
+        return None
+    return _Part(stage.load(), stage.body, stage.reduced or stage.axes[len(rows) :])
+
+
+def _grouped(stage: Stage, rows: tuple[Node, ...], size: Node) -> _Part | None:
+    """A result whose last axis is cut into groups of a constant size, which are the rows."""
+    if stage.reduced or not (rows and stage.axes) or stage.axes[:-1] != rows[:-1]:
+        return None
+    column, width = stage.axes[-1], stage.axes[-1].args[0]
+    groups = (node for node in walk(stage.body) if node.op == "floordiv" and node.args[0] is column)
+    size = next((group.args[1] for group in groups), size)
+    if size.op != "const" or size.tag < 2:
+        return None
+    within = axis("within", size)
+    at, is_whole = (
+        call("add", call("mul", rows[-1], size), within),
+        call("mul", rows[-1].args[0], size) is width,
     )
+    places = {
+        call("floordiv", column, size): rows[-1],
+        column: at if is_whole else call("clamp", at, width),
+    }
+    to, value = (substituted(node, places) for node in (stage.load(), stage.body))
+    return _Part(to, value, (within,), TRUE if is_whole else call("lt", at, width))
+
+
+def _row_kernel(rows: tuple[Node, ...], parts: Sequence[_Part]) -> Kernel:
+    """Reductions that do not depend on each other share a pass, as do results of one shape.
+
+    A result that needs no total is stored by the first pass, if that runs along it.
+    """
+    depths: dict[str, int] = {}
+    passes: dict[tuple[float, tuple[Node, ...], Node], Pass] = {}
+    for to, value, axes, guard in sorted(parts, key=lambda part: part.value.op != "reduce"):
+        inner = axes_of((each.args[0] for each in axes), "j")
+        renamed = partial(substituted, values=dict(zip(axes, inner, strict=True)))
+        depth = 1 + max((depths.get(load.tag, 0) for load in loads(to, value)), default=0)
+        key, pair = (depth, inner, renamed(guard)), (renamed(to), renamed(value))
+        if value.op == "reduce":
+            depths[to.tag], own = depth, passes.get(key, Pass(inner))
+            passes[key] = replace(own, totals=(*own.totals, pair))
+            continue
+        place = key if depth == 1 and key in passes else (math.inf, *key[1:])
+        own = passes.get(place, Pass(inner, guard=key[2]))
+        passes[place] = replace(own, stores=(*own.stores, pair))
+    return Kernel(rows, tuple(passes[key] for key in sorted(passes, key=lambda key: key[0])))
 
 
 def _fusion(graph: Graph, kernels: Sequence[Kernel], stored: Sequence[Stage]) -> Fusion:
@@ -202,25 +249,27 @@ def _fusion(graph: Graph, kernels: Sequence[Kernel], stored: Sequence[Stage]) ->
         Parameter(stage.name, "fp32" if stage.body.kind == "float" else "int64", stage.shape)
         for stage in stored
     )
-    shapes = {own.name: own.shape for own in (*graph.inputs, *graph.results, *temporaries)}
-    return Fusion(tuple(_collapsed(_flat(kernel, shapes)) for kernel in kernels), temporaries)
+    tensors = {own.name: own for own in (*graph.inputs, *graph.results, *temporaries)}
+    return Fusion(tuple(_collapsed(_flat(kernel, tensors)) for kernel in kernels), temporaries)
 
 
-def _flat(kernel: Kernel, shapes: Mapping[str, tuple[Node, ...]]) -> Kernel:
+def _flat(kernel: Kernel, tensors: Mapping[str, Parameter]) -> Kernel:
     def by_offset(old: Node, new: Node) -> Node:
-        if old.op != "load" or old.tag not in shapes:
+        if old.op != "load" or old.tag not in tensors:
             return new
-        offset = ZERO
-        for index, extent in zip(new.args, shapes[old.tag], strict=True):
-            offset = call("add", call("mul", offset, extent), index)
+        offset, own = ZERO, tensors[old.tag]
+        for at, index in enumerate(new.args):
+            if own.strides:
+                offset = call("add", offset, call("mul", index, own.strides[at]))
+            else:
+                offset = call("add", call("mul", offset, own.shape[at]), index)
         return Node("load", (offset,), old.tag, old.kind)
 
     def flat(pairs: Assignments) -> Assignments:
         return tuple((rewritten(to, by_offset), rewritten(value, by_offset)) for to, value in pairs)
 
-    return Kernel(
-        kernel.rows, tuple(Pass(p.axes, flat(p.totals), flat(p.stores)) for p in kernel.passes)
-    )
+    passes = (replace(p, totals=flat(p.totals), stores=flat(p.stores)) for p in kernel.passes)
+    return Kernel(kernel.rows, tuple(passes))
 
 
 def _collapsed(kernel: Kernel) -> Kernel:

@@ -1,12 +1,20 @@
-"""The templates that a declared operator gets."""
+"""The templates that an operator gets from its declaration."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tuner.ops.declared.base import BuiltIn, GraphOperator
 from tuner.ops.declared.op import DeclaredOperator
 from tuner.ops.declared.product import product_of
+from tuner.ops.dot.op import Dot
+from tuner.ops.elementwise.op import Elementwise
+from tuner.ops.norm.op import RowOperator
+from tuner.ops.quantize_rows.op import QuantizeRows
 from tuner.schedules.generic.base import FORMS, FusedTemplate
+from tuner.schedules.generic.cpu import config as cpu
 from tuner.schedules.generic.cpu.space import CpuLoops
-from tuner.schedules.generic.cuda.space import CudaLoops
+from tuner.schedules.generic.cuda import config as cuda
+from tuner.schedules.generic.cuda.space import CudaLoops, HopperLoops
 from tuner.schedules.generic.fallback import Fallback
 from tuner.schedules.generic.product.space import ProductTemplate
 from tuner.schedules.template import Template
@@ -15,16 +23,56 @@ _GEMMS = (
     "hopper.gemm", "hopper.narrow_gemm", "hopper.gemv", "cuda.gemm_wmma", "cuda.gemm_simt",
     "cpu.panel_gemm", "cpu.gemv", "cpu.gemm",
 )  # fmt: skip
+_KNOBS: dict[str, tuple[Any, Any]] = {
+    "map": (cuda.MapConfig, cpu.MapConfig),
+    "rows": (cuda.RowsConfig, cpu.RowsConfig),
+    "stages": (cuda.StagesConfig, cpu.StagesConfig),
+}
+_STREAMED = CudaLoops, cuda.StreamedConfig, "any width: a row is read at every pass"
+# These operators' templates are named after their family alone, and each has a part of the knobs.
+_FAMILIES: dict[type, tuple[tuple[Any, Any, str], ...]] = {
+    Elementwise: (
+        (HopperLoops, cuda.MapConfig, "vector loads, all ahead of the arithmetic"),
+        (CudaLoops, cuda.OneVectorConfig, "a few neighbouring values for each thread"),
+        (CpuLoops, cpu.MapConfig, "vectorised, with polynomials for exp and erf"),
+    ),
+    RowOperator: (
+        (HopperLoops, cuda.ResidentConfig, "one read, into the registers of up to eight blocks"),
+        _STREAMED,
+        (CpuLoops, cpu.RowsConfig, "vectorised passes over each row, while it is in cache"),
+    ),
+    QuantizeRows: (
+        _STREAMED,
+        (CpuLoops, cpu.GroupsConfig, "two passes over each group, while it is in cache"),
+    ),
+    Dot: (_STREAMED,),
+}
 
 
-def templates_for(op: DeclaredOperator, known: dict[str, Any]) -> list[Template[Any]]:
+def templates_for(op: DeclaredOperator, known: Mapping[str, Any]) -> list[Template[Any]]:
     """Those that recognise its structure. A product's are made from the `known` GEMMs."""
-    fused: list[FusedTemplate[Any]] = [
-        kind(op, form) for kind in (CudaLoops, CpuLoops) for form in FORMS
-    ]
+    fused = [template for form in FORMS for template in _loops(op, form)]
     found: list[Template[Any]] = [Fallback(op)]
     if any(map(product_of, op.graphs.values())):
         found += (ProductTemplate(op, known[name]) for name in _GEMMS)
         for template in fused:
             template.last_resort = True
     return found + [template for template in fused if op.graphs and template.fusion(op.example)]
+
+
+def built_in_templates(op: BuiltIn, known: Mapping[str, Any]) -> Iterator[Template[Any]]:
+    form = "rows" if op.rows(op.example)[2] else "map"
+    family = next((own for kind, own in _FAMILIES.items() if isinstance(op, kind)), ())
+    for kind, knobs, summary in family:
+        yield kind(op, form, knobs, f"{kind.family}.{op.name}", summary)
+    if op.reductions == 2:
+        summary = "any width: one read for a row's statistics, and one for its result"
+        yield CudaLoops(op, form, cuda.OnlineConfig, f"cuda.online_{op.name}", summary)
+    if op.as_product(op.example):
+        yield from (ProductTemplate(op, known[name]) for name in _GEMMS)
+    elif not family:
+        yield from _loops(op, form)
+
+
+def _loops(op: GraphOperator, form: str) -> list[FusedTemplate[Any]]:
+    return [CudaLoops(op, form, _KNOBS[form][0]), CpuLoops(op, form, _KNOBS[form][1])]

@@ -39,6 +39,12 @@ def calls(device):
         "rms_norm": lambda x: tuner.rms_norm(x, row, 1e-5, weight_offset=1),
         "rms_norm residual": lambda x: tuner.rms_norm(x, None, residual=x),
         "layer_norm": lambda x: tuner.layer_norm(x, row, row),
+        "rope": lambda x: tuner.rope(
+            *x.unflatten(-1, (4, 64)).split(3, -2), x[..., :24], x[..., 8:32]
+        ),
+        "gated_gemm": lambda x: tuner.gated_gemm(x, w[:16], w[16:], "gelu"),
+        "swiglu_quantize": lambda x: tuner.swiglu_quantize(*x.chunk(2, -1), "int8", 64),
+        "rms_norm_quantize": lambda x: tuner.rms_norm_quantize(x, row, dtype="int8", residual=x),
         "softmax": lambda x: tuner.softmax(x.transpose(0, 1)),
         "silu": lambda x: tuner.silu(x.transpose(1, 2)),
         "gelu": lambda x: tuner.gelu(x, "tanh"),

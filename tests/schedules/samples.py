@@ -172,6 +172,25 @@ _SAMPLES = [
     ("hopper.layer_norm", "fp32", "", (1024, 8, 8, T)),
     ("hopper.layer_norm", "fp16", "bias=0", (64, 2, 1, T)),
     ("hopper.softmax", "bf16", "", (256, 3, 2, T)),
+    ("cpu.map.rope", "fp32", "", (2, T)),
+    ("cpu.map.rope", "bf16", "interleaved=1 fp32_angles=1", (1, F)),
+    ("cuda.map.rope", "bf16", "fp32_angles=1", (128, 2, F)),
+    ("cuda.map.rope", "fp16", "interleaved=1", (256, 1, T)),
+    ("cpu.rows.swiglu_quantize", "bf16", "group_size=128", (2, T, F)),
+    ("cpu.rows.swiglu_quantize", "fp32", "out_dtype=int8", (1, F, T)),
+    ("cuda.rows.swiglu_quantize", "bf16", "group_size=128", (8, 2, 1, T, "resident")),
+    ("cuda.rows.swiglu_quantize", "fp16", "", (256, 2, 2, T, "resident")),
+    ("cuda.rows.swiglu_quantize", "fp32", "out_dtype=int8", (64, 2, 1, F, "streamed")),
+    ("cpu.rows.rms_norm_quantize", "bf16", "residual=1", (2, T, T)),
+    ("cuda.rows.rms_norm_quantize", "bf16", "residual=1", (256, 2, 1, T, "resident")),
+    ("cuda.rows.rms_norm_quantize", "fp16", "weight=0 out_dtype=int8", (128, 1, 2, T, "streamed")),
+    ("cpu.gemm.gated_gemm", "bf16", "activation=relu", ("n", 4, 2, 4, 1, 32)),
+    ("cpu.panel_gemm.gated_gemm", "fp32", "", ("n", 4, 2, 8, 2, 128, False)),
+    ("cpu.gemv.gated_gemm", "fp16", "activation=gelu", (2, 2, 1, 0)),
+    ("cuda.gemm_simt.gated_gemm", "fp32", "", (32, 64, 16, 2, 4)),
+    ("hopper.gemm.gated_gemm", "bf16", "", (128, 256, 4, 2, 1, 8, F, F, T)),
+    ("hopper.narrow_gemm.gated_gemm", "fp16", "activation=gelu_tanh", (32, 128, 4, 3, F, T)),
+    ("hopper.gemv.gated_gemm", "bf16", "activation=gelu", (8, 16, 8, 4, T, T)),
     ("cpu.dot", "fp32", "", (4, T, F)),
     ("cpu.dot", "bf16", "", (2, F, F)),
     ("cuda.dot", "fp16", "", (512,)),
@@ -211,12 +230,24 @@ _SAMPLES = [
     ("hopper.cosine_gemm", "fp16", "", (8, 16, 4, 2, 1, 4, F)),
 ]
 
+# These are built for a width that is no multiple of a vector.
+_RAGGED = [
+    ("hopper.add", "bf16", "", (128, 2, T)),
+    ("hopper.swiglu", "fp32", "", (64, 1, T)),
+    ("hopper.rms_norm", "bf16", "residual=1", (256, 2, 1, T)),
+    ("hopper.layer_norm", "fp32", "", (512, 4, 2, T)),
+    ("hopper.softmax", "fp16", "", (1024, 4, 8, F)),
+    ("hopper.quantize_rows", "bf16", "", (128, 4, T)),
+    ("hopper.quantize_rows", "fp16", "out_dtype=int8 group_size=32", (2, 2, T)),
+]
+
 
 def sizes_for(op, sizes=(512, 512, 512)):
     """The last few of these, where the operator takes them."""
     own = {"topk_gating": (sizes[0], 128, 8), "cosine_topk": (*sizes, 10)}
     own["attention"] = (2, 8, 2, *sizes[:2], min(sizes[2], 128))
     own["quant_gemv"] = (*sizes[:2], -(-sizes[2] // 256) * 256)
+    own["rope"] = (sizes[0], 8, 2, 128, 48)
     own["dequantize"] = own["quant_gemv"][1:]
     return own.get(op.name, sizes[-len(op.size_names) :])
 
@@ -227,12 +258,14 @@ def _all_samples():
     found = [
         (
             Candidate(template, template.config_type(*knobs)),
-            operator.workload(sizes_for(operator), dtype, parse_pairs([options], ""), *sparsity),
+            operator.workload(sizes, dtype, parse_pairs([options], ""), *sparsity),
         )
-        for name, kind, options, knobs in _SAMPLES
+        for listed, width in ((_SAMPLES, 512), (_RAGGED, 509))
+        for name, kind, options, knobs in listed
         for dtype, *sparsity in [kind.split()]
         for template in [TEMPLATES[name]]
         for operator in [OPERATORS[template.op]]
+        for sizes in [sizes_for(operator, (512, 512, width))]
     ]
     listed = {name for name, *_ in _SAMPLES}
     for template in TEMPLATES.values():

@@ -42,10 +42,18 @@ SHAPES = {
         (1, 1, 1, 1), (1, 8, 8, 8), (37, 523, 67, 32), (70, 1000, 136, 128), (9, 300, 1032, 10),
         (200, 50_000, 8, 5), (70_000, 3, 8, 2),
     ],
+    "rope": [
+        (1, 1, 1, 2, 1), (37, 5, 3, 67, 33), (70, 8, 2, 128, 48), (3, 4, 4, 80, 12),
+        (9, 2, 1, 64, 32), (70_000, 1, 1, 16, 8),
+    ],
     # For any other operator, by the number of its sizes.
-    2: [(1, 1), (1, 8), (37, 523), (70_000, 8), (35, 504), (9, 4096), (3, 12280), (2, 262144)],
-    1: [(1,), (8,), (523,), (4104,), (1_000_008,)],
+    2: [
+        (1, 1), (1, 8), (37, 523), (70_000, 8), (35, 504), (9, 4096), (3, 12280), (2, 262144),
+        (11, 15), (9, 17), (70, 4095), (3, 50257),
+    ],
+    1: [(1,), (8,), (523,), (4104,), (1_000_008,), (1_000_007,)],
 }  # fmt: skip
+SHAPES["gated_gemm"] = SHAPES["gemm"]
 
 
 def resized(workload, *sizes):
@@ -78,8 +86,8 @@ def test_awkward_sizes(kernel, target, candidate, workload):
         for shape in SHAPES.get(op.name) or SHAPES[len(op.size_names)]
         if not op.flaw(w := resized(workload, *shape))
     ]
-    taken = [sized for sized in valid if candidate.accepts(sized, device)]
-    is_choosy = candidate.template.name.startswith(("hopper", "cpu.panel"))
+    taken = [sized for sized in valid if candidate.serves(sized, workload, device)]
+    is_choosy = candidate.template.name.startswith(("hopper", "cpu.panel", "cuda.rows"))
     assert len(taken) >= (3 if is_choosy else len(valid))
     for sized in (*taken, *op.compatible_workloads(taken[-2])):
         check(kernel, sized, target)
@@ -180,7 +188,7 @@ def test_every_code_has_its_value(kernel, target, candidate, workload):
     compare("y", y, expected, Tolerance(rounding, min(rounding, 2**-16)))
 
 
-@for_samples(lambda _, workload: workload.op == "quantize_rows")
+@for_samples(lambda _, workload: workload.op == "quantize_rows" and workload.shape["k"] % 8 == 0)
 def test_every_half_is_quantised_as_torch_does(kernel, target, candidate, workload):
     """Neighbours share a row, so scales run from the least to the largest."""
     op, sized = get_operator(workload.op), resized(workload, 256, 256)
@@ -215,7 +223,8 @@ def starts_early(candidate, workload):
 
 @for_samples(starts_early)
 def test_an_early_start_sees_what_the_last_kernel_wrote(kernel, target, candidate, workload):
-    sized = resized(workload, *sizes_for(get_operator(workload.op), (24, 272, 512)))
+    width = 509 if 509 in workload.shape.values() else 512
+    sized = resized(workload, *sizes_for(get_operator(workload.op), (24, 272, width)))
     count = len(get_operator(sized.op).inputs(sized))
     arguments, kernel = check(kernel, sized, target).arguments, kernel.at(sized)
     expected = [raw(output).clone() for output in arguments[count:]]

@@ -62,6 +62,16 @@ def gemm(
     return _call(OPERATORS["gemm"], (x, w, bias, x_scale, w_scale, residual), out, options)
 
 
+def gated_gemm(
+    x: Tensor, gate: Tensor, up: Tensor, activation: str = "silu", *, out: Tensor | None = None
+) -> Tensor:
+    """`activation(x @ gate.T) * (x @ up.T)` in one kernel, which reads both weights where they lie.
+
+    x is [..., K] and the weights are [N, K]. `activation` is "silu", "gelu", "gelu_tanh" or "relu".
+    """
+    return _call(OPERATORS["gated_gemm"], (x, gate, up), out, (("activation", activation),))
+
+
 def quantize_rows(
     x: Tensor,
     dtype: torch.dtype | str,
@@ -84,6 +94,33 @@ def quantize_rows(
     if given is None:
         return _call_for_pair(OPERATORS["quantize_rows"], (x, None), None, options)
     return _call(OPERATORS["quantize_rows"], (x, given), None, options), given
+
+
+def swiglu_quantize(
+    gate: Tensor, up: Tensor, dtype: torch.dtype | str = "fp8", group_size: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """`quantize_rows(silu(gate) * up, dtype, group_size)` in one kernel, for fp8 or int8."""
+    options = ("out_dtype", dtype), ("group_size", group_size)
+    return _call_for_pair(OPERATORS["swiglu_quantize"], (gate, up), None, options)
+
+
+def rms_norm_quantize(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    dtype: torch.dtype | str = "fp8",
+    *,
+    residual: Tensor | None = None,
+    weight_offset: float = 0.0,
+) -> tuple[Tensor, ...]:
+    """`quantize_rows(rms_norm(x, weight, eps), dtype)` in one kernel, for fp8 or int8.
+
+    With a `residual`, it normalises `x + residual`, and that sum follows the codes and the scales.
+    """
+    if eps.__class__ is not float or weight_offset.__class__ is not float:
+        eps, weight_offset = as_number("eps", eps), as_number("weight_offset", weight_offset)
+    arguments, options = (x, weight, eps, residual, weight_offset), (("out_dtype", dtype),)
+    return _call_for_pair(OPERATORS["rms_norm_quantize"], arguments, None, options)
 
 
 def _as_tensor(scale: Any, beside: object) -> Any:
@@ -132,6 +169,19 @@ def attention(
         scale = max([1, *map(int, getattr(q, "shape", ())[-1:])]) ** -0.5
     arguments = q, k, v, as_number("scale", scale, positive=True), kv_starts, kv_lens
     return _call(OPERATORS["attention"], arguments, out, (("causal", causal), ("window", window)))
+
+
+def rope(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False
+) -> tuple[Tensor, Tensor]:
+    """q and k [tokens, heads, dim], each turned by the angles of cos and sin [tokens, r / 2].
+
+    The first r values of a head are turned in pairs: one from each half of them or, if
+    `interleaved`, two neighbours. k may have fewer heads, and the tokens may be several dimensions.
+    """
+    return _call_for_pair(
+        OPERATORS["rope"], (q, k, cos, sin), None, (("interleaved", interleaved),)
+    )
 
 
 def silu(x: Tensor, *, out: Tensor | None = None) -> Tensor:

@@ -98,13 +98,15 @@ def _graphs(
         if not isinstance(function, tirx.PrimFunc):
             raise ValueError(f"it must return a PrimFunc, not {type(function).__name__}")
         graphs[dtype] = read(function, variables, dtype)
+        for own in (own for own in graphs[dtype].results if own.strides):
+            raise ValueError(f"{own.name} is a result, so it must not declare strides")
     forms = {
-        (tuple((own.name, len(own.shape)) for own in graph.inputs), len(graph.results))
+        (tuple((t.name, len(t.shape), t.strides) for t in graph.inputs), len(graph.results))
         for graph in graphs.values()
     }
     if len(forms) != 1:
         raise ValueError("it must have some dtypes, and the same parameters for each")
-    numbers = [name for name, rank in forms.pop()[0] if not rank]
+    numbers = [name for name, rank, _ in forms.pop()[0] if not rank]
     for name in scalars.keys() - numbers:
         raise ValueError(f"scalars has {name!r}; its numbers are: {', '.join(numbers) or 'none'}")
     return graphs

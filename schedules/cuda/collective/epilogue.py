@@ -13,6 +13,7 @@ from tvm.tirx import Buffer
 from tuner.ops.core.epilogue import Epilogue, Per, Step
 from tuner.ops.tir.expressions import as_float
 from tuner.schedules.cuda.ptx import arithmetic, memory
+from tuner.schedules.generic.cuda.arithmetic import GpuArithmetic
 
 Loaded = Mapping[str, Sequence[Expr]]  # each operand's values for some neighbouring accumulators
 
@@ -80,7 +81,7 @@ class ThreadEpilogue:
                 return arithmetic.to_float(loaded[step.name][own], step.dtype)
 
             values = map(self._value, acc[first : first + span])
-            words += map(_as_word, self.epilogue.apply([*values], read, arithmetic.activate))
+            words += map(_as_word, self.epilogue.apply([*values], read, GpuArithmetic().activate))
         return words
 
     def finish_own(self, acc: Sequence[Expr], loaded: Loaded, column: Expr) -> Expr:

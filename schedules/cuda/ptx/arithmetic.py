@@ -7,7 +7,6 @@ from tvm.ir import Expr
 from tvm.script import tirx as T
 
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.tir import expressions
 from tuner.ops.tir.expressions import as_float
 
 PTX_TYPES = {"fp16": "f16", "bf16": "bf16", "fp32": "tf32", "fp8": "e4m3"}
@@ -50,14 +49,3 @@ def exp2(exponent: Expr) -> Expr:
 
 def exp(value: Expr) -> Expr:
     return exp2(value * T.float32(math.log2(math.e)))
-
-
-def _sigmoid(value: Expr) -> Expr:
-    """Approximate sigmoid to two ulps, without the branches of an exact division."""
-    power, result = exp2(value * T.float32(-math.log2(math.e))), T.alloc_local((1,), "float32")
-    T.evaluate(T.ptx.rcp.approx.ftz.f32(result[0], power + T.float32(1)))
-    return result[0]
-
-
-def activate(value: Expr, name: str) -> Expr:
-    return expressions.activate(in_registers([value], "float32")[0], name, _sigmoid)

@@ -1,7 +1,8 @@
-"""A declared operator's loops on a CPU."""
+"""An operator's loops on a CPU."""
 
 from contextlib import AbstractContextManager
-from functools import partial
+from dataclasses import replace
+from typing import Any
 
 from tvm import tirx
 from tvm.ir import Expr
@@ -9,15 +10,17 @@ from tvm.script import tirx as T
 
 from tuner.ops import Workload
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.declared.graph import Graph
-from tuner.ops.declared.nodes import product
+from tuner.ops.declared.nodes import ONE, Node, affine, call, loads, product, substituted
 from tuner.schedules.common import polynomials
+from tuner.schedules.cpu.simd.prefetch import hint
 from tuner.schedules.device import Device, vector_lanes
-from tuner.schedules.generic.cpu.config import CHUNK, LoopsConfig
-from tuner.schedules.generic.fusion import Fusion, Kernel, Pass
+from tuner.schedules.generic.access import SINGLES, Vectors
+from tuner.schedules.generic.cpu.config import CHUNK, Layout, LoopsConfig
+from tuner.schedules.generic.cpu.reuse import needed_only_if, with_kept_rows
+from tuner.schedules.generic.fusion import Kernel, Pass
 from tuner.schedules.generic.lowering.arithmetic import unsigned
 from tuner.schedules.generic.lowering.operands import Operands
-from tuner.schedules.generic.lowering.tile import Lanes, Machine, PerVector, Tile
+from tuner.schedules.generic.lowering.tile import Lanes, Machine, PerVector, Tile, either, only_if
 
 
 class _Cpu(Machine):
@@ -32,6 +35,14 @@ class _Cpu(Machine):
             )
             for name, (dtype, buffer, start) in operands.tensors.items()
         }
+
+    def add_row(self, name: str, width: Expr) -> None:
+        """Allocate a tensor of fp32 for the task that is being traced."""
+        row = T.alloc_buffer((width,), unsigned("fp32"))
+        self.operands.tensors[name], self._views[name] = (
+            ("fp32", row, T.int64(0)),
+            (row, T.int64(0)),
+        )
 
     def each_lane(self, lanes: int) -> AbstractContextManager[Expr]:
         loop: AbstractContextManager[Expr] = T.vectorized(lanes)
@@ -61,15 +72,16 @@ class _Cpu(Machine):
             T.buffer_store(view, bits, [start + offset + T.cast(lane, "int64")])
 
 
-def trace(
-    config: LoopsConfig, workload: Workload, device: Device, graph: Graph, fusion: Fusion
-) -> tirx.PrimFunc:
+def trace(config: LoopsConfig, workload: Workload, device: Device, template: Any) -> tirx.PrimFunc:
+    graph, layout = template.operator.graph(workload), config.layout
+    fusion = template.fusion(workload, layout.splits)
+
     def lower() -> None:
         machine = _Cpu(Operands(graph, fusion))
         for kernel in fusion.kernels:
-            machine.either_width(
-                kernel, vector_lanes(device), partial(_tasks, machine, config, kernel)
-            )
+            vectors, test = machine.suited([kernel], vector_lanes(device))
+            both = vectors, SINGLES
+            either(test, *(_Tasks(machine, layout, kernel, each).lower for each in both))
 
     @T.prim_func
     def main() -> None:
@@ -79,55 +91,94 @@ def trace(
     return polynomials.expanded(main)
 
 
-def _tasks(machine: Machine, config: LoopsConfig, kernel: Kernel, lanes: int) -> None:
+class _Tasks:
     """A task is a row, or a chunk of a map's row."""
-    size, row = machine.operands.size, Tile(machine)
-    rows = size(product(each.args[0] for each in kernel.rows))
-    is_chunked = kernel.is_map and bool(kernel.passes[0].axes)
-    chunks = (
-        T.truncdiv(size(kernel.passes[0].axes[0].args[0]) - 1, CHUNK) + 1
-        if is_chunked
-        else T.int64(1)
-    )
-    with (T.parallel if config.parallel else T.serial)(rows * chunks) as task:
-        row.in_row(kernel.rows, T.truncdiv(task, chunks))
-        for each in kernel.passes:
-            if not each.axes:
-                for to, value in each.stores:
-                    row.store(to, value)
-                continue
-            first, end = T.int64(0), size(each.axes[-1].args[0])
-            if is_chunked:
-                first = T.truncmod(task, chunks) * CHUNK
-                end = T.min(first + CHUNK, end)
-            _sweep(row, each, first, end, config.vectors, lanes)
 
+    def __init__(self, machine: _Cpu, layout: Layout, kernel: Kernel, vectors: Vectors) -> None:
+        self._machine, self._layout, self._vectors = machine, layout, vectors
+        (self._kernel, self._kept), self._row = with_kept_rows(kernel), Tile(machine)
+        self._size = machine.operands.size
 
-def _sweep(row: Tile, each: Pass, first: Expr, end: Expr, count: int, lanes: int) -> None:
-    """Whole tiles come first, and then single vectors. The last may overlap the one before it."""
-    along, span = each.axes[-1], count * lanes
-    totals = [row.accumulators(reduction, count, lanes) for _, reduction in each.totals]
-    last = row.machine.operands.size(along.args[0]) - lanes
+    def lower(self) -> None:
+        kernel, row, size = self._kernel, self._row, self._size
+        rows, chunks = size(product(each.args[0] for each in kernel.rows)), T.int64(1)
+        if kernel.is_map and kernel.passes[0].axes:
+            chunks = T.truncdiv(size(kernel.passes[0].axes[0].args[0]) - 1, CHUNK) + 1
+        with (T.parallel if self._layout.parallel else T.serial)(rows * chunks) as task:
+            row.in_row(kernel.rows, T.truncdiv(task, chunks))
+            for load in self._kept:
+                self._machine.add_row(load.tag, size(load.args[0].args[0]))
+            for each in kernel.passes:
+                if each.totals:
+                    self._reduce(each)
+                elif not each.axes:
+                    for to, value in each.stores:
+                        row.store(to, value)
+                elif kernel.is_map:
+                    first = T.truncmod(task, chunks) * CHUNK
+                    self._sweep(each, first, T.min(first + CHUNK, size(each.axes[-1].args[0])))
+                else:
+                    self._sweep(each, T.int64(0), size(each.axes[-1].args[0]))
 
-    def work(tile: Tile, counts: Lanes | None) -> None:
-        for held, (_, reduction) in zip(totals, each.totals, strict=True):
-            tile.accumulate(held, reduction, counts)
-        for to, value in each.stores:
-            tile.store(to, value)
+    def _reduce(self, each: Pass) -> None:
+        """A total that the row may not need gets a sweep of its own, if it turns out to."""
+        row, bounds = self._row, (T.int64(0), self._size(each.axes[-1].args[0]))
+        tests = {pair: needed_only_if(self._kernel, each, pair[0]) for pair in each.totals}
+        certain = tuple(pair for pair, test in tests.items() if test is None)
+        totals = self._sweep(replace(each, totals=certain), *bounds)
+        for (name, _), total in zip(certain, totals, strict=True):
+            row.given(name, total)
+        for pair, test in tests.items():
+            if test is not None:
+                held = row.accumulators(pair[1], 1, 1)
+                with only_if(row.value(test)(0, 0)):
+                    T.buffer_store(held, *self._sweep(Pass(each.axes, (pair,)), *bounds), [0, 0])
+                row.given(pair[0], held[0, 0])
 
-    with row.loops(each.axes[:-1]) as line:
-        tiles = T.truncdiv(end - first, span)
-        with T.serial(tiles) as step:
-            starts = lambda v: first + step * span + T.cast(v, "int64") * lanes  # noqa: E731
-            work(line.along_row(along, starts, count, lanes), None)
-        rest = first + tiles * span
-        with T.serial(T.truncdiv(end - rest + lanes - 1, lanes), unroll=False) as step:
-            start = rest + step * lanes
-            repeated = T.cast(T.max(start - last, T.int64(0)), "int32")
-            tile = line.along_row(along, lambda _: T.min(start, last), 1, lanes)
-            work(tile, lambda _, lane: repeated <= lane)
-    for held, (name, reduction) in zip(totals, each.totals, strict=True):
-        row.given(name, _folded(row, held, reduction.tag))
+    def _sweep(self, each: Pass, first: Expr, end: Expr) -> list[Expr]:
+        """Whole tiles come first, and then single vectors. The last may overlap the one before."""
+        row, along, count, lanes = (
+            self._row,
+            each.axes[-1],
+            self._layout.vectors,
+            self._vectors.lanes,
+        )
+        totals = [row.accumulators(reduction, count, lanes) for _, reduction in each.totals]
+        span, last = count * lanes, self._size(along.args[0]) - lanes
+
+        def work(tile: Tile, counts: Lanes | None) -> None:
+            for held, (_, reduction) in zip(totals, each.totals, strict=True):
+                tile.accumulate(held, reduction, counts)
+            for to, value in each.stores:
+                tile.store(to, value, each.guard)
+
+        with row.loops(each.axes[:-1]) as line:
+            tiles = T.truncdiv(end - first, span)
+            with T.serial(tiles) as step:
+                starts = lambda v: first + step * span + T.cast(v, "int64") * lanes  # noqa: E731
+                if self._layout.prefetch and not each.totals:
+                    self._fetch_next_row(line, along, starts(0), span)
+                work(line.along_row(along, starts, count, self._vectors), None)
+            rest = first + tiles * span
+            with T.serial(T.truncdiv(end - rest + lanes - 1, lanes), unroll=False) as step:
+                start = rest + step * lanes
+                repeated = T.cast(T.max(start - last, T.int64(0)), "int32")
+                tile = line.along_row(along, lambda _: T.min(start, last), 1, self._vectors)
+                work(tile, lambda _, lane: repeated <= lane)
+        pairs = zip(totals, each.totals, strict=True)
+        return [_folded(row, held, reduction.tag) for held, (_, reduction) in pairs]
+
+    def _fetch_next_row(self, line: Tile, along: Node, column: Expr, span: int) -> None:
+        """Only a row's first pass reads memory and only its last writes it, so each would
+        otherwise leave the bus idle in one direction. A prefetch past the end is harmless.
+        """
+        rows, operands = self._kernel.rows, self._machine.operands
+        for load in loads(*self._kernel.passes[0].nodes) if rows else ():
+            found = affine(load.args[0], along) if load.tag in operands.tensors else None
+            if found and found[0] is ONE and rows[-1] in load.axes and not found[1].reads_data:
+                start = line.value(substituted(found[1], {rows[-1]: call("add", rows[-1], ONE)}))
+                for at in range(0, span, 64 // DTYPES[operands.tensors[load.tag][0]].itemsize):
+                    T.evaluate(hint(self._machine.load(load.tag, start(0, 0) + column + at), 2))
 
 
 def _folded(row: Tile, totals: tirx.Buffer, combine: str) -> Expr:

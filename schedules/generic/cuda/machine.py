@@ -1,6 +1,9 @@
 """A GPU's loads, stores and arithmetic for a declared operator."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import reduce
+from operator import or_
 
 from tvm.ir import Expr
 from tvm.script import tirx as T
@@ -8,32 +11,20 @@ from tvm.tirx import Buffer
 
 from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.cuda.ptx import arithmetic
-from tuner.schedules.generic.lowering.arithmetic import Arithmetic
+from tuner.schedules.device import Device
+from tuner.schedules.generic.cuda.arithmetic import GpuArithmetic, instruction
+from tuner.schedules.generic.lowering.operands import Operands
 from tuner.schedules.generic.lowering.tile import Lanes, Machine, PerVector
-
-
-class GpuArithmetic(Arithmetic):
-    def kept(self, value: Expr) -> Expr:
-        return arithmetic.in_registers([value], str(value.ty.dtype))[0]
-
-    def exp(self, x: Expr) -> Expr:
-        return arithmetic.exp(x)
-
-    def div(self, a: Expr, b: Expr) -> Expr:
-        """It is within two ulps, and has none of an exact division's branches."""
-        return _instruction("div.full.f32", a, b)
-
-    def inverse(self, x: Expr) -> Expr:
-        return _instruction("rcp.approx.ftz.f32", x)
-
-    def extreme(self, op: str, a: Expr, b: Expr) -> Expr:
-        return _instruction(f"{op}.NaN.f32", a, b)
 
 
 class Gpu(GpuArithmetic, Machine):
     """Memory is reached through PTX, since a plain load may move above `pdl.wait`."""
 
     aligns_vectors, scope = True, "local"
+
+    def __init__(self, operands: Operands, device: Device) -> None:
+        super().__init__(operands)
+        self._has_fp8 = device.has("fp8")
 
     def each_lane(self, lanes: int) -> AbstractContextManager[Expr]:
         loop: AbstractContextManager[Expr] = T.unroll(lanes)
@@ -65,7 +56,12 @@ class Gpu(GpuArithmetic, Machine):
         return lambda vector, at: bits(vector * step + at // lanes, at % lanes)
 
     def store_vector(self, name: str, offset: Expr, values: PerVector, lanes: int) -> None:
-        dtype = self.operands.tensors[name][0]
+        words = self.packed(values, self.operands.tensors[name][0], lanes)
+        for kind, address, own in self._pieces(name, offset, words, 0, lanes):
+            T.evaluate(T.ptx[f"st.global.{kind}"](address, *own))
+
+    def packed(self, values: PerVector, dtype: str, lanes: int) -> Buffer:
+        """A vector's values, rounded and side by side in one row of words."""
         bits, count = DTYPES[dtype].bits, max(DTYPES[dtype].bits * lanes // 32, 1)
         words, per_word = T.alloc_local((1, count), "uint32"), min(max(32 // bits, 1), lanes)
         with T.unroll(count) as at:
@@ -77,20 +73,32 @@ class Gpu(GpuArithmetic, Machine):
                 half = self.encoded(own[0], dtype) >> T.cast(at % 2 * 32, "uint64")
                 T.buffer_store(words, T.cast(half, "uint32"), [0, at])
             else:
-                codes = (T.cast(self.encoded(value, dtype), "uint32") for value in own)
-                shifted = [code << T.uint32(lane * bits) for lane, code in enumerate(codes)]
-                T.buffer_store(words, sum(shifted[1:], shifted[0]), [0, at])
-        for kind, address, own in self._pieces(name, offset, words, 0, lanes):
-            T.evaluate(T.ptx[f"st.global.{kind}"](address, *own))
+                codes = self._codes(own, dtype)
+                width = bits * len(own) // len(codes)
+                shifted = [
+                    T.cast(code, "uint32") << T.uint32(i * width) for i, code in enumerate(codes)
+                ]
+                T.buffer_store(words, reduce(or_, shifted), [0, at])
+        return words
+
+    def _codes(self, values: Sequence[Expr], dtype: str) -> list[Expr]:
+        """The bits of each value, or of each pair where the hardware rounds two at once."""
+        if dtype != "fp8" or not self._has_fp8:
+            return [self.encoded(value, dtype) for value in values]
+        pairs = zip(values[::2], values[1::2] or values, strict=True)
+        name = "cvt.rn.satfinite.e4m3x2.f32"
+        return [instruction(name, high, low, dtype="uint16") for low, high in pairs]
 
     def _pieces(
         self, name: str, offset: Expr, words: Buffer, vector: Expr, lanes: int
     ) -> list[tuple[str, Expr, list[Expr]]]:
         """The type, the address and the registers of each instruction that moves a vector."""
         dtype, buffer, start = self.operands.tensors[name]
-        itemsize, count = DTYPES[dtype].itemsize, min(int(words.shape[1]), 4)
-        kind = f"v{count}.b32" if count > 1 else f"b{8 * itemsize * lanes}"
-        first = T.reinterpret("int64", buffer.data) + start + offset * itemsize
+        own, count = DTYPES[dtype], min(int(words.shape[1]), 4)
+        kind = f"v{count}.b32" if count > 1 else f"b{own.bits * lanes}"
+        first = (
+            T.reinterpret("int64", buffer.data) + start + offset * own.itemsize // own.per_element
+        )
         return [
             (
                 kind,
@@ -99,9 +107,3 @@ class Gpu(GpuArithmetic, Machine):
             )
             for at in range(0, int(words.shape[1]), count)
         ]
-
-
-def _instruction(name: str, *operands: Expr) -> Expr:
-    result = T.alloc_local((1,), "float32")
-    T.evaluate(T.ptx[name](result[0], *operands))
-    return result[0]

@@ -1,81 +1,131 @@
-"""A declared operator's loops on a GPU: some threads for each row, each with a few vectors."""
+"""An operator's loops on a GPU: some threads for each row, each with a few vectors."""
 
-from tuner.ops import Workload
+from functools import lru_cache
+from typing import Any
+
+from tuner.ops import Operand, Operator, Workload
+from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.common.tiling import ceil_div, slowest
 from tuner.schedules.cuda.portable.base import PortableTemplate
 from tuner.schedules.cuda.sm90 import base
 from tuner.schedules.device import Device
 from tuner.schedules.generic.base import FusedTemplate
-from tuner.schedules.generic.costs import Work, work_of
-from tuner.schedules.generic.cuda.config import ThreadsConfig, lanes_of
-from tuner.schedules.generic.fusion import Kernel
+from tuner.schedules.generic.costs import Work
+from tuner.schedules.generic.cuda.config import Layout, ThreadsConfig
 from tuner.schedules.template import Features
 
 
 class CudaLoops(FusedTemplate[ThreadsConfig], PortableTemplate[ThreadsConfig]):
     needs_alignment = True
 
+    def layout(self, config: ThreadsConfig, workload: Workload) -> Layout:
+        return config.layout(_lanes(self.operator, workload))
+
+    def alignment(self, workload: Workload) -> bool | None:
+        """Whether kernels are built for aligned rows alone, or for ragged ones. None is both."""
+        return None
+
+    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        return not misalignment and super().takes_layout(operand, strides, misalignment)
+
     def flaw(self, config: ThreadsConfig, workload: Workload, device: Device) -> str | None:
-        graph, kernels = self.operator.graphs[workload.dtype], self.kernels(config, workload)
-        if config.early_start and not device.has("pdl"):
+        layout = self.layout(config, workload)
+        if layout.early_start and not device.has("pdl"):
             return "the device has no programmatic dependent launch"
-        if self.form != "rows" and (config.resident or config.cluster > 1):
-            return "only a kernel of whole rows can keep or share them"
-        if config.cluster > 1 and not (device.has("cluster") and config.threads_per_row >= 128):
+        if layout.cluster > 1 and not (device.has("cluster") and layout.threads_per_row >= 128):
             return "a cluster's blocks each hold a part of one row"
-        if config.threads * (config.vectors * lanes_of(graph) + 32) > 65536:
+        if layout.threads * (layout.values + 32) > 65536:
             return "the values do not fit in registers"
-        for kernel in kernels:
-            work = work_of(kernel, workload.shape)
-            if config.resident and (work.width > config.span(graph) or _has_lines(kernel)):
+        for work in self.works(workload, config):
+            if layout.reads == "resident" and work.width > layout.span:
                 return "the threads do not cover a row"
-            if max(self._blocks(config, workload, kernel, work), work.rows) >= 2**31 - 1024:
-                return "a grid has fewer than 2^31 blocks and rows"
+            least = 1 if self.alignment(workload) else 2 * layout.lanes - 1
+            if layout.reads == "resident" and work.narrowest < least:
+                return "a row must be one run of elements, with an aligned vector in it"
+            if layout.reads == "online" and not work.has_online_form:
+                return "its passes cannot be joined"
+            if max(_blocks(layout, work), work.rows) > base.MAX_SIZE // 2:
+                return "a grid has at most 2^30 blocks and rows"
         return None
 
     def waste(self, config: ThreadsConfig, workload: Workload, device: Device) -> str | None:
-        graph, kernels = self.operator.graphs[workload.dtype], self.kernels(config, workload)
-        width = max(work_of(kernel, workload.shape).width for kernel in kernels)
-        if config.early_start != device.has("pdl"):
+        layout, works = self.layout(config, workload), self.works(workload, config)
+        if getattr(config, "early_start", device.has("pdl")) != device.has("pdl"):
             return "an early start costs nothing"
-        if config.span(graph) >= 2 * width and config.span(graph) > 4 * lanes_of(graph):
+        rows = [work.width for work in works if work.reductions or layout.reads == "resident"]
+        width = max(rows or [work.width for work in works])
+        spare = layout.span if rows else layout.values
+        least = self.layout(self.config_type.space()[0], workload).span
+        if spare >= 2 * width and spare > (least if rows else layout.lanes):
             return "half of the loads lie beyond the row"
-        if config.threads_per_row < 32 and 8 * config.span(graph) < width:
+        if layout.threads_per_row < 32 and 8 * layout.span < width:
             return "a warp would read short pieces of many rows"
+        if not rows and layout.threads_per_row < layout.threads:
+            return "a map's rows get as many threads as they need"
         return super().waste(config, workload, device)
 
     def features(self, config: ThreadsConfig, workload: Workload, device: Device) -> Features:
-        graph, kernels = self.operator.graphs[workload.dtype], self.kernels(config, workload)
-        registers, total_us, blocks = config.vectors * lanes_of(graph) + 32, 0.0, 0
-        resident = min(65536 // (config.threads * registers), 2048 // config.threads)
-        memory_us = self.operator.traffic(workload) / base.MEMORY_BYTES_PER_US / len(kernels)
-        for kernel in kernels:
-            work = work_of(kernel, workload.shape)
-            blocks, steps = (
-                self._blocks(config, workload, kernel, work),
-                ceil_div(work.width, config.span(graph)),
-            )
-            per_sm, padding = (
-                ceil_div(blocks, device.units),
-                steps * config.span(graph) / work.width,
-            )
-            cycles = (
-                per_sm
-                * (work.rows * work.instructions * padding / blocks + 40 * config.threads)
-                / 128
-            )
-            reads = 1 if kernel.is_map or config.resident else len(kernel.passes)
-            waits = ceil_div(per_sm, resident) * reads * (1 if kernel.is_map else steps)
-            latency_us = waits * (0.8 + 0.5 * (config.cluster > 1))
-            total_us += 1 + slowest(cycles / base.CYCLES_PER_US, latency_us, memory_us * reads**0.3)
-        return {"blocks": blocks, "resident_blocks": resident, "estimate_us": total_us}
-
-    def _blocks(self, config: ThreadsConfig, workload: Workload, kernel: Kernel, work: Work) -> int:
-        span = config.span(self.operator.graphs[workload.dtype])
-        across = ceil_div(work.width, span) if kernel.is_map else config.cluster
-        return ceil_div(work.rows * config.threads_per_row, config.threads) * across
+        layout, works = self.layout(config, workload), self.works(workload, config)
+        resident = min(65536 // (layout.threads * (layout.values + 32)), 2048 // layout.threads)
+        memory_us = self.operator.traffic(workload) / base.MEMORY_BYTES_PER_US / len(works)
+        total_us, per_sm, padding = 0.0, 0, 1.0
+        for work in works:
+            blocks = _blocks(layout, work)
+            per_sm = ceil_div(blocks, base.usable_sms(device.units, layout.cluster))
+            steps = ceil_div(work.width, layout.span) if work.reductions else 1
+            padding = blocks * layout.threads * layout.values * steps / (work.rows * work.width)
+            own = work.instructions / work.width * layout.values * steps
+            cycles = per_sm * layout.threads * (own + 40) / 128
+            reads = 1 + work.reductions - (layout.reads == "online")
+            reads = 1 if layout.reads == "resident" else reads
+            waits = ceil_div(per_sm, resident) * reads * steps
+            latency_us = waits * (0.8 + 0.5 * (layout.cluster > 1))
+            busy_us = slowest(cycles / base.CYCLES_PER_US, latency_us, memory_us * reads**0.3)
+            total_us += base.launch_us(layout.early_start) - 1 + busy_us
+        return {
+            "blocks_per_sm": per_sm,
+            "resident_blocks": resident,
+            "tile_waste": 1 - 1 / padding,
+            "estimate_us": total_us,
+        }
 
 
-def _has_lines(kernel: Kernel) -> bool:
-    """Whether a row has more than one axis."""
-    return any(len(each.axes) > 1 for each in kernel.passes)
+class HopperLoops(CudaLoops):
+    """Each kernel is built either for rows that are whole vectors, or for those that are not."""
+
+    family, needs = "hopper", ("pdl", "cluster")
+
+    def alignment(self, workload: Workload) -> bool:
+        return [*workload.shape.values()][-1] % _lanes(self.operator, workload) == 0
+
+    def applies(self, workload: Workload, device: Device) -> bool:
+        """It keeps to 32-bit sizes, as its stored kernels may."""
+        if not super().applies(workload, device):
+            return False
+        (work,), lanes = self.works(workload), _lanes(self.operator, workload)
+        count = work.rows * (8 if work.reductions else work.width // lanes)
+        return max(count, *workload.shape.values()) <= base.MAX_SIZE - 2048
+
+    def variant(self, workload: Workload, device: Device) -> dict[str, Any]:
+        return super().variant(workload, device) | {"aligned": self.alignment(workload)}
+
+    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        if operand.name not in self.operator.strided:
+            return super().takes_layout(operand, strides, misalignment)
+        itemsize, apart = DTYPES[operand.dtype].itemsize, strides[0] * (operand.shape[0] > 1)
+        if operand.shape[-1] * itemsize % 16:  # a ragged kernel reads it one element at a time
+            return super().takes_layout(operand, strides, 0)
+        is_aligned = apart * itemsize % 16 == 0 and apart < 2**31
+        return is_aligned and super().takes_layout(operand, strides, misalignment)
+
+
+def _blocks(layout: Layout, work: Work) -> int:
+    if work.reductions or layout.reads == "resident":
+        return ceil_div(work.rows * layout.threads_per_row, layout.threads) * layout.cluster
+    return ceil_div(work.rows * ceil_div(work.width, layout.values), layout.threads)
+
+
+@lru_cache(1024)
+def _lanes(op: Operator, workload: Workload) -> int:
+    """The elements in a vector: 16 bytes of fp32, or of 16 bits if any tensor has as few."""
+    return 8 if any(DTYPES[t.dtype].itemsize <= 2 for t in op.operands(workload) if t.shape) else 4

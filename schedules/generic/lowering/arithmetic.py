@@ -6,8 +6,8 @@ from tvm import tirx
 from tvm.ir import Expr
 from tvm.script import tirx as T
 
-from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.declared.expressions import MATH
+from tuner.ops.core.dtypes import DTYPES, LOW_PRECISION
+from tuner.ops.declared.expressions import MATH, Expressions
 from tuner.ops.declared.nodes import OPERATIONS, Node
 from tuner.ops.tir import expressions
 from tuner.schedules.common import polynomials
@@ -32,6 +32,10 @@ class Arithmetic:
 
     def div(self, a: Expr, b: Expr) -> Expr:
         return a / b
+
+    def divider(self, divisor: Expr) -> Callable[[Expr], Expr]:
+        """A correctly rounded division, of many values by one."""
+        return lambda value: value / divisor
 
     def inverse(self, x: Expr) -> Expr:
         """One over a value that is at least one."""
@@ -87,6 +91,14 @@ class Arithmetic:
 
         return value(root)
 
+    def activate(self, value: Expr, name: str) -> Expr:
+        """One of the activations that a GEMM's epilogue declares."""
+        reader, x = Expressions("fp32", _no_load), tirx.Var("x", "float32")
+        given = reader.values[x] = Node("scalar", (), "x", "float")
+        return self.expression(
+            reader.read(expressions.activate(x, name)), {given: self.kept(value)}
+        )
+
     def decoded(self, bits: Expr, dtype: str) -> Expr:
         """The value of an element, from an unsigned integer that has it in its low bits."""
         if dtype == "fp8":
@@ -94,11 +106,11 @@ class Arithmetic:
         if dtype == "bf16":
             return T.reinterpret("float32", T.cast(bits, "uint32") << T.uint32(16))
         value = T.reinterpret(DTYPES[dtype].long_name, T.cast(bits, unsigned(dtype)))
-        return T.cast(value, "int64" if dtype.startswith("int") else "float32")
+        return T.cast(value, "int64" if "int" in dtype else "float32")
 
     def encoded(self, value: Expr, dtype: str) -> Expr:
         """The bits of the nearest value of a stored type."""
-        if dtype == "fp8":
+        if dtype in LOW_PRECISION and value.ty.dtype == "float32":
             return T.cast(expressions.nearest_code(value, dtype), "uint8")
         if dtype == "bf16":
             bits = T.reinterpret("uint32", value)
@@ -114,6 +126,10 @@ class Arithmetic:
             series = series * square + T.float32(coefficient)
         far = T.float32(1) - T.float32(2) * self.inverse(self.exp(x + x) + T.float32(1))
         return T.Select(square < T.float32(0.09), series * x, far)
+
+
+def _no_load(*_: object) -> Node:
+    raise ValueError("an activation reads no tensor")
 
 
 def unsigned(dtype: str) -> str:

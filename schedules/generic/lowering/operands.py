@@ -38,10 +38,18 @@ class Operands:
         self.values: dict[Node, Expr] = {}  # of the sizes and the numbers
         # By name: a tensor's type, the parameter that it lies in, and its first byte there.
         self.tensors: dict[str, tuple[str, tirx.Buffer, Expr]] = {}
+        self.unaligned = [own.name for own in graph.inputs if own.strides]  # they start anywhere
         for own in (*graph.inputs, *graph.results):
             if own.shape:
                 shape = size_vars(*(f"{own.name}_size{at}" for at in range(len(own.shape))))
-                buffer = parameter(f"{own.name}_data", shape, own.dtype, align=align)
+                strides = [self._stride(stride) for stride in own.strides] or None
+                buffer = parameter(
+                    f"{own.name}_data",
+                    shape,
+                    own.dtype,
+                    strides,
+                    None if own.name in self.unaligned else align,
+                )
                 self.tensors[own.name] = own.dtype, buffer, T.int64(0)
             else:
                 var, node, self.values[node] = number(own)
@@ -52,6 +60,11 @@ class Operands:
             scratch = scratch_parameter(align)
             for own, start in zip(fusion.temporaries, scratch_layout(fusion), strict=False):
                 self.tensors[own.name] = own.dtype, scratch, self.size(start)
+
+    def _stride(self, node: Node) -> Expr:
+        if node.op == "size":
+            (self.values[node],) = size_vars(node.tag.replace(".", "_"))
+        return self.size(node)
 
     def size(self, node: Node) -> Expr:
         return Arithmetic().expression(node, self.values)

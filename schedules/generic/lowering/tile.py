@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from tvm import tirx
 from tvm.ir import Expr
 from tvm.script import tirx as T
 
-from tuner.ops.declared.nodes import Node, identity
-from tuner.schedules.generic.access import Strided, Vectors
+from tuner.ops.declared.nodes import TRUE, Node, identity, walk
+from tuner.schedules.generic.access import SINGLES, Shuffled, Strided, Vectors
 from tuner.schedules.generic.fusion import Kernel
 from tuner.schedules.generic.lowering.arithmetic import TYPES, Arithmetic
 from tuner.schedules.generic.lowering.operands import Operands
@@ -48,25 +49,44 @@ class Machine(Arithmetic, ABC):
     def store_vector(self, name: str, offset: Expr, values: PerVector, lanes: int) -> None:
         """Round and store the lanes' values, side by side."""
 
-    def either_width(self, kernel: Kernel, lanes: int, lower: Callable[[int], None]) -> None:
-        """Lower a kernel with vectors, and again without for the sizes that do not suit them."""
-        sizes = sorted(Vectors(lanes, self.aligns_vectors).multiples(kernel), key=repr)
-        widths = [each.axes[-1].args[0] for each in kernel.passes if each.axes]
-        tests = [self.operands.size(size) % lanes == 0 for size in sizes]
-        tests += [self.operands.size(width) >= lanes for width in widths]
-        if not tests:
-            lower(1)
-            return
-        with T.If(tirx.all(*tests)):
-            with T.Then():
-                lower(lanes)
-            with T.Else():
-                lower(1)
+    def suited(self, kernels: Sequence[Kernel], lanes: int) -> tuple[Vectors, Expr]:
+        """The kernels' vectors, and a test of whether the sizes suit them."""
+        sizes = frozenset[Node]().union(
+            *map(Vectors(lanes, self.aligns_vectors).multiples, kernels)
+        )
+        passes = (each for kernel in kernels for each in kernel.passes)
+        tests = [self.operands.size(size) % lanes == 0 for size in sorted(sizes, key=repr)]
+        tests += [
+            self.operands.size(each.axes[-1].args[0]) >= lanes for each in passes if each.axes
+        ]
+        return Vectors(lanes, self.aligns_vectors, sizes), tirx.all(T.bool(True), *tests)
+
+
+def either(test: Expr, first: Callable[[], None], second: Callable[[], None]) -> None:
+    """Trace both sides of a branch, unless its test is a constant."""
+    if isinstance(test, tirx.IntImm):
+        (first if test.value else second)()
+        return
+    with T.If(test):
+        with T.Then():
+            first()
+        with T.Else():
+            second()
+
+
+def _of_vector(value: Lanes, vector: Expr, _: Expr, lane: Expr) -> Expr:
+    return value(vector, lane)
+
+
+@contextmanager
+def only_if(test: Expr) -> Iterator[None]:
+    with T.If(test), T.Then():
+        yield
 
 
 @dataclass(frozen=True)
 class Tile:
-    """`count` vectors of so many `lanes`, which have their `starts` on the axis `along`.
+    """`count` vectors of so many lanes, which have their `starts` on the axis `along`.
 
     Without that axis it is one value. `known` has what has been computed in the loops around.
     """
@@ -76,14 +96,18 @@ class Tile:
     along: Node | None = None
     starts: PerVector = lambda vector: T.int64(0)
     count: int = 1
-    lanes: int = 1
+    vectors: Vectors = SINGLES
+
+    @property
+    def lanes(self) -> int:
+        return self.vectors.lanes
 
     def given(self, node: Node, value: Expr) -> None:
         self.known[node] = lambda vector, lane: value
 
-    def along_row(self, along: Node, starts: PerVector, count: int, lanes: int) -> "Tile":
+    def along_row(self, along: Node, starts: PerVector, count: int, vectors: Vectors) -> "Tile":
         kept = self.computed(lambda vector, _: starts(vector), "int", count, 1)
-        return Tile(self.machine, {**self.known}, along, lambda v: kept(v, 0), count, lanes)
+        return Tile(self.machine, {**self.known}, along, lambda v: kept(v, 0), count, vectors)
 
     def in_row(self, rows: Sequence[Node], row: Expr) -> None:
         """Give the axes the values that a row's number stands for."""
@@ -149,22 +173,44 @@ class Tile:
                 totals, new if counts is None else T.Select(counts(*at), new, old), place
             )
 
-    def store(self, to: Node, body: Node, is_inside: PerVector | None = None) -> None:
-        value, is_vector = self.value(body), self._is_vector(to)
+    def hoist(self, *roots: Node, rows: Sequence[Node]) -> None:
+        """Compute now what is the same for the whole row, so that no vector repeats it."""
+        for node in walk(*roots):
+            if node.axes <= {*rows} and node.op != "axis":
+                self.value(node)
+            elif node.op == "div" and node.args[1].axes <= {*rows}:
+                self._divider(node.args[1])
+
+    def one_vector(self, vector: Expr) -> "Tile":
+        known = {node: partial(_of_vector, value, vector) for node, value in self.known.items()}
+        return replace(self, known={**known}, starts=lambda _: self.starts(vector), count=1)
+
+    def store(self, to: Node, body: Node, guard: Node = TRUE) -> None:
+        """Store the lanes that the `guard` allows."""
+        rounded = Node("round", (body,), self.machine.operands.tensors[to.tag][0], "float")
+        # If the rounded value is held anyway, the other need not be.
+        value, allows = self.known.get(rounded) or self.value(body), self.value(guard)
+        is_vector = self._is_vector(to) and (guard is TRUE or self._is_uniform(guard))
         offsets: Callable[..., Expr] = (self._first if is_vector else self.value)(to.args[0])
-        with self.each(self.count, 1) as (vector, _), ExitStack() as stack:
-            if is_inside:
-                stack.enter_context(T.If(is_inside(vector)))
-                stack.enter_context(T.Then())
+        store = partial(self.machine.store_vector, to.tag)
+        with (
+            self.each(self.count, 1 if is_vector else self.lanes) as (vector, lane),
+            ExitStack() as stack,
+        ):
+            if guard is not TRUE:
+                stack.enter_context(only_if(allows(vector, lane)))
             if is_vector:
-                self.machine.store_vector(
-                    to.tag, offsets(vector), lambda i: value(vector, i), self.lanes
-                )
-                return
-            with self.each(1, self.lanes) as (_, lane):
-                self.machine.store_vector(
-                    to.tag, offsets(vector, lane), lambda _: value(vector, lane), 1
-                )
+                store(offsets(vector), partial(value, vector), self.lanes)
+            else:
+                store(offsets(vector, lane), lambda _: value(vector, lane), 1)
+
+    def _divider(self, divisor: Node) -> Callable[[Expr], Expr]:
+        """It is kept among the values, with the dividend in a lane's place."""
+        key = Node("divider", (divisor,), None, "float")
+        if key not in self.known:
+            divide = self.machine.divider(self.value(divisor)(0, 0))
+            self.known[key] = lambda _, dividend: divide(dividend)
+        return partial(self.known[key], 0)
 
     def _lowered(self, node: Node) -> Lanes:
         if node.op == "const" or node.op == "scalar" or node.is_size:
@@ -174,6 +220,8 @@ class Tile:
             return lambda vector, lane: self.starts(vector) + T.cast(lane, "int64")
         if self.along and self.along not in node.axes:
             return Tile(self.machine, self.known).value(node)
+        if self.along and node.kind == "bool" and self._is_uniform(node):
+            return self._first_lanes.value(node)
         if node.op == "reduce":
             totals = self.accumulators(node, self.count, self.lanes)
             with self.loops(node.args[1:]) as inner:
@@ -182,17 +230,22 @@ class Tile:
         if node.op == "load":
             return self._loaded(node)
         args = [self.value(arg) for arg in node.args]
+        function: Callable[..., Expr] = partial(self.machine.node, node)
+        if node.op == "div" and self.along not in node.args[1].axes:
+            divisor = args.pop()(0, 0)
+            function = self._divider(node.args[1]) if self.along else lambda value: value / divisor
         return self.computed(
-            lambda *at: self.machine.node(node, *(arg(*at) for arg in args)),
-            node.kind, self.count, self.lanes,
-        )  # fmt: skip
+            lambda *at: function(*(arg(*at) for arg in args)), node.kind, self.count, self.lanes
+        )
 
     def _loaded(self, node: Node) -> Lanes:
         machine, name, shape = self.machine, node.tag, (self.count, self.lanes)
         if self._is_vector(node):
             bits = machine.load_vectors(name, self._first(node.args[0]), *shape)
-        elif self.along and self.lanes > 1 and (own := self._vectors.strided(node, self.along)):
+        elif self.along and self.lanes > 1 and (own := self.vectors.strided(node, self.along)):
             bits = self._picked(name, own)
+        elif self.along and self.lanes > 1 and (other := self.vectors.shuffled(node, self.along)):
+            return self._shuffled(other)
         else:
             offsets = self.value(node.args[0])
             bits = lambda vector, lane: machine.load(name, offsets(vector, lane))  # noqa: E731
@@ -200,8 +253,30 @@ class Tile:
         return self.computed(lambda *at: machine.decoded(bits(*at), dtype), node.kind, *shape)
 
     @property
-    def _vectors(self) -> Vectors:
-        return Vectors(self.lanes, self.machine.aligns_vectors)
+    def _first_lanes(self) -> "Tile":
+        """Each vector's first lane alone."""
+        return self._beside(self.along, self.starts, 1)
+
+    def _beside(self, along: Node | None, starts: PerVector, lanes: int) -> "Tile":
+        """Other vectors for the same place, which share only what is the same along the row."""
+        known = {node: value for node, value in self.known.items() if self.along not in node.axes}
+        known = {node: value for node, value in known.items() if node.op != "vectors"}
+        return Tile(
+            self.machine, known, along, starts, self.count, Vectors(lanes, self.vectors.aligned)
+        )
+
+    def _is_uniform(self, condition: Node) -> bool:
+        assert self.along
+        return self.lanes > 1 and self.vectors.is_uniform(condition, self.along)
+
+    def _shuffled(self, own: Shuffled) -> Lanes:
+        tile, lanes = self, max(self.lanes // own.repeats, 1)
+        if own.repeats > 1:
+            tile = self._beside(own.along, lambda v: T.truncdiv(self.starts(v), own.repeats), lanes)
+        value = tile.value(own.load)
+        return lambda vector, lane: value(
+            vector, (lane ^ own.flip if own.flip else lane) // own.repeats
+        )
 
     def _picked(self, name: str, own: Strided) -> Lanes:
         """Loads that differ only in their phase share the vectors that they pick from."""
@@ -220,7 +295,7 @@ class Tile:
         return (
             self.along is not None
             and self.lanes > 1
-            and self._vectors.needs(access, self.along) is not None
+            and self.vectors.needs(access, self.along) is not None
         )
 
     def _first(self, index: Node) -> PerVector:
@@ -230,6 +305,9 @@ class Tile:
         if self.along not in index.axes:
             value = self.value(index)
             return lambda vector: value(0, 0)
+        if index.op == "select":
+            test, (a, b) = self._first_lanes.value(index.args[0]), map(self._first, index.args[1:])
+            return lambda vector: T.Select(test(vector, 0), a(vector), b(vector))
         a, b = map(self._first, index.args)
         spare = self.lanes - 1 if index.op == "clamp" else 0  # the whole vector must lie inside
         return lambda vector: self.machine.apply(index.op, a(vector), b(vector) - spare)

@@ -11,9 +11,10 @@ from tvm.script import tirx as T
 
 from tuner.ops import Workload
 from tuner.ops.declared.nodes import Node
+from tuner.ops.declared.product import product_of
 from tuner.schedules.common import polynomials
 from tuner.schedules.device import Device
-from tuner.schedules.generic.cuda.machine import GpuArithmetic
+from tuner.schedules.generic.cuda.arithmetic import GpuArithmetic
 from tuner.schedules.generic.lowering.arithmetic import Arithmetic
 from tuner.schedules.generic.lowering.operands import number, sizes_of
 from tuner.schedules.generic.product.space import epilogue_with
@@ -23,7 +24,9 @@ _MARK = "declared_epilogue"
 
 
 def trace(config: Config, workload: Workload, device: Device, template: Any) -> tirx.PrimFunc:
-    graph, product = template.operator.graphs[workload.dtype], template.product(workload)
+    graph = template.operator.graph(workload)
+    product = product_of(graph)
+    assert product
     numbers = {own.name: number(own) for own in graph.inputs if not own.shape}
     # The sizes are not known before the GEMM has declared its parameters.
     sizes = {Node("size", (), name, "int"): tirx.Var(name, "int64") for name, _ in graph.sizes}
@@ -43,7 +46,7 @@ def trace(config: Config, workload: Workload, device: Device, template: Any) -> 
         else partial(compute, GpuArithmetic())
     )
     gemm = template.gemm.trace(
-        config, template.as_gemm(workload, epilogue_with(product, finish)), device
+        config, template.as_gemm(workload, epilogue_with(product.form, finish)), device
     )
     operands = (own for own, _ in product.operands.values())
     names = (own.name for own in (product.x, *product.weights, *operands, product.result))

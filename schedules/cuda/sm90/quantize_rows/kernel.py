@@ -1,159 +1,79 @@
-"""Row quantisation in one pass: load a group, find its largest magnitude, divide and round."""
+"""The declaration's ratios, rounded and packed in registers, and lifted through shared memory."""
 
+from dataclasses import replace
+from typing import Any
+
+from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.ir import Expr
 from tvm.script import tirx as T
-from tvm.tirx import Buffer, PrimFunc
+from tvm.tirx import PrimFunc
 
 from tuner.ops import Workload
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.quantize_rows.declaration import scale_for
+from tuner.ops.declared.base import read_own
+from tuner.ops.quantize_rows.declaration import declare
 from tuner.ops.quantize_rows.options import QuantizeSpec
-from tuner.ops.tir.expressions import nearest_code, size_bits
 from tuner.ops.weights.sparse.patterns import PATTERNS
-from tuner.schedules.cuda.collective.block_reduce import BlockReduce
-from tuner.schedules.cuda.ptx import arithmetic, pdl
 from tuner.schedules.cuda.ptx.memory import address
-from tuner.schedules.cuda.signature import argument, entry, size
 from tuner.schedules.cuda.sm90.gemm.mainloop import lifting
-from tuner.schedules.cuda.sm90.quantize_rows.config import VECTOR, QuantizeConfig
 from tuner.schedules.device import Device
+from tuner.schedules.generic.cuda.config import GroupsConfig
+from tuner.schedules.generic.cuda.kernel import lowered
+from tuner.schedules.generic.cuda.rows import Rows
+from tuner.schedules.generic.fusion import Pass, by_rows, by_stages
+from tuner.schedules.generic.lowering.tile import only_if
 
 
-@T.inline
-def _divide(ratios: Buffer, divisor: Expr, bounded: bool) -> None:
-    """Divide with correct rounding, by Markstein's correction of a product with the reciprocal.
-
-    Both sides are first scaled to put the divisor near 1, so that the remainder cannot underflow.
-    Unless they are `bounded`, ratios are cut to a size that saturates every code.
-    """
-    exponent: T.let = T.reinterpret("int32", divisor) >> 23
-    if exponent > 0 and exponent < 254:
-        power: T.float32 = T.reinterpret("float32", 254 - exponent << 23)
-        near_one: T.float32 = divisor * power
-        reciprocal: T.float32 = T.float32(1) / near_one
-        for i in T.unroll(VECTOR):
-            scaled: T.float32 = ratios[i] * power
-            if not bounded:
-                T.ptx["min.NaN.f32"](scaled, scaled, T.float32(1024))
-                T.ptx["max.NaN.f32"](scaled, scaled, T.float32(-1024))
-            guess: T.float32 = scaled * reciprocal
-            T.ptx.fma.rn.f32(ratios[i], guess, near_one, -scaled)
-            T.ptx.fma.rn.f32(ratios[i], -ratios[i], reciprocal, guess)
-    else:
-        for i in T.unroll(VECTOR):
-            ratios[i] = ratios[i] / divisor
-
-
-def trace(config: QuantizeConfig, workload: Workload, device: Device) -> PrimFunc:
+def trace(config: GroupsConfig, workload: Workload, device: Device, template: Any) -> PrimFunc:
     spec = QuantizeSpec.of(workload)
-    source, target = DTYPES[spec.dtype], DTYPES[spec.out_dtype]
-    row_threads, vectors, warps = config.threads_per_row, config.vectors, config.threads // 32
-    in_words, out_words = VECTOR * source.bits // 32, VECTOR * target.bits // 32
-    m, k = size("m"), size("k")
-    length = spec.group_size or k
-    groups = T.truncdiv(k - 1, length) + 1 if spec.group_size else 1
-    kind = "v2.b32" if out_words == 2 else "b32"
+    graph = read_own(declare(template.operator, workload, coded=False), workload.dtype)
+    codes, *scales = graph.results
+    graph = replace(graph, results=(replace(codes, dtype=spec.out_dtype), *scales))
 
-    def value(words: Buffer, v: Expr, i: Expr) -> Expr:
-        per_word = VECTOR // in_words
-        bits = words[v, i // per_word] >> T.cast(i % per_word * source.bits, "uint32")
-        return arithmetic.to_float(bits, spec.dtype)
+    class Lifted(_Lifted):
+        windows = PATTERNS[spec.lift].windows if spec.lifts else 0
 
-    @T.inline
-    def encode(packed: Buffer, ratios: Buffer) -> None:
-        for word in T.unroll(out_words):
-            packed[word] = T.uint32(0)
-        if spec.out_dtype == "fp8":
-            pair = T.local_scalar("uint16")
-            for i in T.unroll(VECTOR // 2):
-                T.ptx["cvt.rn.satfinite.e4m3x2.f32"](pair, ratios[2 * i + 1], ratios[2 * i])
-                packed[i // 2] |= T.cast(pair, "uint32") << T.cast(i % 2 * 16, "uint32")
-        else:
-            for i in T.unroll(VECTOR):
-                code = T.meta_var(nearest_code(ratios[i], spec.out_dtype) & (1 << target.bits) - 1)
-                packed[i * target.bits // 32] |= T.cast(code << i * target.bits % 32, "uint32")
+    fusion, layout = by_rows(graph) or by_stages(graph, 1), template.layout(config, workload)
+    rows = Lifted if spec.lifts else Rows
+    return lowered(graph, fusion, layout, device, template.alignment(workload), rows)
 
-    @T.inline
-    def store_lifted(codes: Buffer, staged: Buffer, own: Expr, row: Expr, thread: Expr) -> None:
-        """Store the lifted row from its codes in shared memory, four windows at a time."""
-        words, pair = T.alloc_local((2 * out_words,), "uint32"), T.meta_var(2 // target.per_element)
-        for at in T.serial(thread % row_threads, codes.shape[1] // (8 * pair), step=row_threads):
+
+class _Lifted(Rows):
+    """It stores a row's codes in shared memory, and from there four windows at a time."""
+
+    windows: int  # in each group of the pattern
+
+    def allocate(self, pool: SMEMPool) -> None:
+        super().allocate(pool)
+        self._dtype, self._codes, _ = self.machine.operands.tensors["codes"]
+        layout, self._per_byte = self.layout, DTYPES[self._dtype].per_element
+        shape = layout.threads // layout.threads_per_row, layout.span // self._per_byte
+        self._staged = pool.alloc(shape, "uint8", align=16)
+
+    def store(self, each: Pass) -> None:
+        if not each.axes:
+            super().store(each)
+            return
+        threads, pair, ((_, ratio),) = self.layout.threads_per_row, 2 // self._per_byte, each.stores
+
+        def place(byte: Expr) -> Expr:
+            return self._staged.ptr_to([self.thread // threads, T.cast(byte, "int32")])
+
+        ((tile, is_inside),) = self.shares(each)
+        ratios, kind = tile.value(ratio), "v2.b32" if pair == 2 else "b32"
+        with T.unroll(tile.count) as vector, only_if(is_inside(vector)):
+            packed = self.machine.packed(lambda lane: ratios(vector, lane), self._dtype, tile.lanes)
+            to = place(tile.starts(vector) // self._per_byte)
+            T.evaluate(T.ptx[f"st.shared.{kind}"](to, *(packed[0, at] for at in range(pair))))
+        T.evaluate(T.cuda.cta_sync())
+        words = T.alloc_local((2 * pair,), "uint32")
+        pairs = T.cast(self.machine.operands.size(each.axes[0].args[0]), "int32") // 2
+        steps = T.cast(self._codes.shape[1], "int32") // (8 * pair)
+        with only_if(self.has_row), T.serial(self.thread % threads, steps, step=threads) as at:
             lifting.gather(
-                words, at * 4, PATTERNS[spec.lift].windows, k // 2, 8 * pair, "shared",
-                lambda source: staged.ptr_to([own, source * pair]),
-            )  # fmt: skip
-            to = T.meta_var(address(codes, row, at * 8 * pair))
-            T.ptx[f"st.global.v{2 * out_words}.b32"](to, *[words[i] for i in range(2 * out_words)])
-
-    @T.prim_func
-    def main() -> None:
-        x = argument("x", (m, k), spec.dtype)
-        scale = argument("scale", (size("given"),), "fp32")
-        codes = argument("codes", (m, size("stored_k")), spec.out_dtype)
-        scales = argument("scales", (m, size("groups")), "fp32", (size("s0"), size("s1")))
-        T.device_entry()
-        block = T.cta_id([T.truncdiv(m * groups - 1, config.threads // row_threads) + 1])
-        warp = T.warp_id([warps])
-        lane = T.lane_id([32])
-        pool = T.SMEMPool()
-        reducer = BlockReduce(pool, row_threads, config.threads, 1, 1, "int32")
-        shape = T.meta_var((config.threads // row_threads, config.span // target.per_element))
-        staged = T.meta_var(pool.alloc(shape, "uint8", align=16) if spec.lifts else None)
-        pool.commit()
-        thread = T.meta_var(warp * 32 + lane)
-        own, member = T.meta_var((thread // row_threads, thread % row_threads))
-        group: T.int32 = block * (config.threads // row_threads) + own
-        row: T.int32 = T.truncdiv(group, groups)
-        first: T.int32 = T.truncmod(group, groups) * length + member * VECTOR
-        end: T.int32 = T.Select(row < m, T.min((T.truncmod(group, groups) + 1) * length, k), 0)
-        if config.early_start:
-            pdl.wait()
-
-        words = T.alloc_local((vectors, in_words), "uint32")
-        for v in T.unroll(vectors):
-            for half in T.unroll(in_words // 4):
-                for i in T.unroll(4):
-                    words[v, half * 4 + i] = T.uint32(0)
-                at = T.meta_var(first + v * row_threads * VECTOR)
-                T.ptx["ld.global.v4.b32"](
-                    *[words[v, half * 4 + i] for i in range(4)], address(x, row, at + half * 4),
-                    pred=at < end, preserve_dst=True,
-                )  # fmt: skip
-
-        if config.early_start:
-            pdl.launch_dependents()
-
-        divisor = T.alloc_local((1,), "float32")
-        if spec.computes_scale:
-            largest = T.alloc_local((1,), "int32")
-            largest[0] = 0
-            for i in T.unroll(vectors * VECTOR):
-                largest[0] = T.max(largest[0], size_bits(value(words, i // VECTOR, i % VECTOR)))
-            reducer.reduce_serially(largest, T.max, thread)
-            divisor[0] = scale_for(largest[0], spec.out_dtype)
-            if row < m and member == 0:
-                T.ptx["st.global.f32"](address(scales, row, T.truncmod(group, groups)), divisor[0])
-        else:
-            own_scale = T.meta_var(scale.ptr_to([T.min(row, scale.shape[0] - 1)]))
-            T.ptx["ld.global.b32"](divisor[0], own_scale)
-
-        ratios, packed = T.alloc_local((VECTOR,), "float32"), T.alloc_local((2,), "uint32")
-        for v in T.unroll(vectors):
-            column: T.let = first + v * row_threads * VECTOR
-            if column < end:
-                for i in T.unroll(VECTOR):
-                    ratios[i] = value(words, v, i)
-                _divide(ratios, divisor[0], spec.computes_scale)
-                encode(packed, ratios)
-                byte = T.meta_var(column // target.per_element)
-                results = T.meta_var([packed[i] for i in range(out_words)])
-                if spec.lifts:
-                    T.ptx[f"st.shared.{kind}"](staged.ptr_to([own, byte]), *results)
-                else:
-                    T.ptx[f"st.global.{kind}"](address(codes, row, byte), *results)
-        if spec.lifts:
-            T.cuda.cta_sync()
-            if row < m:
-                store_lifted(codes, staged, own, row, thread)
-
-    return entry(main, workload, config.early_start)
+                words, at * 4, self.windows, pairs, 8 * pair, "shared", lambda i: place(i * pair)
+            )
+            to = address(self._codes, self.number, at * 8 * pair)
+            T.evaluate(
+                T.ptx[f"st.global.v{2 * pair}.b32"](to, *(words[i] for i in range(2 * pair)))
+            )

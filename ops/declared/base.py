@@ -1,0 +1,88 @@
+"""An operator whose kernels are lowered from its declaration: a user's, or one of our own."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tuner.ops.core.operator import Operator, Tensors, Tolerance
+from tuner.ops.core.workload import Workload
+from tuner.ops.declared.graph import Graph
+from tuner.ops.declared.product import ProductForm
+
+if TYPE_CHECKING:
+    from torch import Generator, Tensor
+    from tvm.tirx import PrimFunc
+
+    from tuner.ops.declared.verification import Verifier
+
+
+class GraphOperator(Operator):
+    """Floats are computed in fp32, and each result is rounded once."""
+
+    own_reference: Callable[..., Any] | None = None  # to verify against, in place of the graph
+
+    @abstractmethod
+    def graph(self, workload: Workload) -> Graph:
+        """Its declaration, as the templates read it."""
+
+    def as_product(self, workload: Workload) -> tuple[ProductForm, Sequence[int]] | None:
+        """If a GEMM's main loop can compute it, its form and its M, N and K."""
+        return None
+
+    def tolerance(self, workload: Workload) -> Tolerance:
+        """`excusing_ties` has the real one, which differs from element to element."""
+        return Tolerance(0, 0)
+
+    def fill(self, workload: Workload, inputs: Tensors, generator: Generator) -> None:
+        self._verifier(workload).fill(inputs, generator)
+
+    def reference(self, workload: Workload, inputs: Tensors) -> tuple[Tensor, ...]:
+        return self._verifier(workload).expected(inputs)
+
+    def excusing_ties(
+        self, workload: Workload, inputs: Tensors, outputs: Tensors, expected: Tensors
+    ) -> Tensors:
+        from tuner.ops.declared.verification import excusing
+
+        return list(map(excusing, outputs, expected))
+
+    def _verifier(self, workload: Workload) -> Verifier:
+        from tuner.ops.declared.verification import Verifier
+
+        return Verifier(self.graph(workload), workload.shape, self.own_reference)
+
+
+class BuiltIn(GraphOperator):
+    """It also states its operands and its rows, since a server must do without TVM's compiler."""
+
+    reductions: ClassVar[int] = 0  # passes over a row that come before its result
+    has_codes: ClassVar[bool] = False  # whether `declare` takes `typed`, as `quantize` does
+
+    def graph(self, workload: Workload) -> Graph:
+        return _graph(self, workload.resized(dict.fromkeys(self.size_names, 0)))
+
+    def rows(self, workload: Workload) -> tuple[int, int, int]:
+        """How many rows its kernels work on, their width, and their `reductions`."""
+        *rows, width = workload.shape.values()
+        return rows[0] if rows else 1, width, self.reductions
+
+
+def read_own(function: PrimFunc, dtype: str) -> Graph:
+    """Read one of our own declarations, whose sizes are the variables in its shapes."""
+    from tvm.tirx import Var
+
+    from tuner.ops.declared.reading import read
+
+    extents = (extent for each in function.params for extent in getattr(each, "shape", ()))
+    return read(function, {size.name: size for size in extents if isinstance(size, Var)}, dtype)
+
+
+@lru_cache(256)
+def _graph(op: BuiltIn, workload: Workload) -> Graph:
+    declare = import_module(op.declaration_module).declare
+    function = declare(op, workload, typed=True) if op.has_codes else declare(op, workload)
+    return read_own(function, workload.dtype)

@@ -1,0 +1,60 @@
+"""A graph's functions and roundings, in a GPU's own instructions."""
+
+from collections.abc import Callable
+
+from tvm.ir import Expr
+from tvm.script import tirx as T
+
+from tuner.ops.declared.nodes import Node
+from tuner.schedules.cuda.ptx import arithmetic
+from tuner.schedules.generic.lowering.arithmetic import Arithmetic
+
+
+class GpuArithmetic(Arithmetic):
+    def kept(self, value: Expr) -> Expr:
+        return arithmetic.in_registers([value], str(value.ty.dtype))[0]
+
+    def exp(self, x: Expr) -> Expr:
+        return arithmetic.exp(x)
+
+    def div(self, a: Expr, b: Expr) -> Expr:
+        """It is within two ulps, and has none of an exact division's branches."""
+        return instruction("div.full.f32", a, b)
+
+    def divider(self, divisor: Expr) -> Callable[[Expr], Expr]:
+        """Markstein's correction of a product with the reciprocal, which has no branches either.
+
+        Both sides are first scaled to put the divisor near 1, so the remainder cannot underflow.
+        """
+        bits = T.reinterpret("int32", divisor)
+        exponent = T.min(bits >> 23 & 0xFF, 252)
+        power = self.kept(T.reinterpret("float32", 253 - exponent << 23 | bits >> 31 << 31))
+        near_one = self.kept(divisor * power)
+        reciprocal = self.kept(T.float32(1) / near_one)
+
+        def divide(value: Expr) -> Expr:
+            scaled = self.kept(value * power)
+            guess = self.kept(scaled * reciprocal)
+            excess = instruction("fma.rn.f32", guess, near_one, -scaled)
+            exact = instruction("fma.rn.f32", -excess, reciprocal, guess)
+            return T.Select(T.isnan(exact), guess, exact)  # as with an infinity on either side
+
+        return divide
+
+    def inverse(self, x: Expr) -> Expr:
+        return instruction("rcp.approx.ftz.f32", x)
+
+    def extreme(self, op: str, a: Expr, b: Expr) -> Expr:
+        return instruction(f"{op}.NaN.f32", a, b)
+
+    def node(self, node: Node, *args: Expr) -> Expr:
+        if (node.op, node.tag) != ("round", "bf16"):
+            return super().node(node, *args)
+        high = instruction("cvt.rn.bf16x2.f32", *args, T.float32(0), dtype="uint32")
+        return T.reinterpret("float32", high)
+
+
+def instruction(name: str, *operands: Expr, dtype: str = "float32") -> Expr:
+    result = T.alloc_local((1,), dtype)
+    T.evaluate(T.ptx[name](result[0], *operands))
+    return result[0]

@@ -1,0 +1,170 @@
+"""Reductions along rows on a GPU, and the maps around them."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import groupby
+
+from tvm import tirx
+from tvm.backend.cuda.lang.alloc_pool import SMEMPool
+from tvm.ir import Expr
+from tvm.script import tirx as T
+
+from tuner.ops.declared.nodes import Node, identity, product
+from tuner.schedules.cuda.collective.block_reduce import BlockReduce
+from tuner.schedules.cuda.ptx import pdl
+from tuner.schedules.generic.access import Peeled, Vectors
+from tuner.schedules.generic.cuda.config import Layout
+from tuner.schedules.generic.cuda.machine import Gpu
+from tuner.schedules.generic.cuda.spans import Share, Span, plain_loads
+from tuner.schedules.generic.fusion import Kernel, Pass
+from tuner.schedules.generic.lowering.tile import Tile, only_if
+from tuner.schedules.generic.online import Online, online_form
+
+_LOWEST = -3.4028234e38  # a maximum of no values, from which a difference is still a number
+
+
+class Rows:
+    """A thread beyond the last row repeats that row, and stores nothing."""
+
+    def __init__(self, machine: Gpu, layout: Layout, kernel: Kernel, vectors: Vectors) -> None:
+        self.machine, self.layout, self._kernel, self._vectors = machine, layout, kernel, vectors
+        self._members, self._row = layout.threads_per_row * layout.cluster, Tile(machine)
+        self._resident: dict[Node, list[Share]] = {}
+        self._phase = 0
+
+    def launch(self) -> None:
+        layout, passes, kept = self.layout, self._kernel.passes, self.machine.kept
+        rows = self.machine.operands.size(product(each.args[0] for each in self._kernel.rows))
+        rows, per_block = T.cast(rows, "int32"), layout.threads // layout.threads_per_row
+        with T.attr({"tirx.device_entry": True}):
+            block = T.cta_id([(T.truncdiv(rows - 1, per_block) + 1) * layout.cluster])
+            if layout.cluster > 1:
+                T.cta_id_in_cluster([layout.cluster])
+            self.thread, self._rank = T.thread_id([layout.threads]), block % layout.cluster
+            own = kept(block // layout.cluster * per_block + self.thread // layout.threads_per_row)
+            member = self._rank * layout.threads_per_row + self.thread % layout.threads_per_row
+            self.has_row, self.number = own < rows, T.min(own, rows - 1)
+            self._member, pool = T.cast(member, "int64"), T.SMEMPool()
+            self.allocate(pool)
+            pool.commit()
+            self._reducer.start()
+            self._row.in_row(self._kernel.rows, self.number)
+            pdl.wait_and_launch_dependents(layout.early_start)
+            if layout.reads == "resident":
+                self._load()
+            if layout.reads == "online" and (online := online_form(self._kernel)):
+                self._run_online(online, *passes[:2])
+                passes = passes[2:]
+            for each in passes:
+                (self._reduce if each.totals else self.store)(each)
+
+    def allocate(self, pool: SMEMPool) -> None:
+        layout, times = self.layout, sum(len(each.totals) for each in self._kernel.passes)
+        threads = layout.threads_per_row, layout.threads, layout.cluster
+        self._reducer = BlockReduce(pool, *threads, max(times, 1), "float32")
+
+    def store(self, each: Pass) -> None:
+        if not each.axes:
+            with only_if(tirx.all(self.has_row, self._member == 0)), self._row.loops(()) as one:
+                for to, value in each.stores:
+                    one.store(to, value)
+            return
+        for share in self.shares(each):
+            share.store(each, self._kernel.rows, self.has_row)
+
+    def _load(self) -> None:
+        """Make each axis's tiles. If registers allow, later passes' loads start at once too."""
+        layout, passes = self.layout, [each for each in self._kernel.passes if each.axes]
+        member = T.cast(self._member, "int32")
+        for along in dict.fromkeys(each.axes[-1] for each in passes):
+            span = Span(self._row, [p for p in passes if p.axes[-1] is along], self._vectors)
+            self._resident[along] = [span.vectors(member, self._members, layout.vectors)]
+            if span.is_ragged:
+                count = -(-span.most_singles // self._members)
+                self._resident[along].append(span.single(self._member, self._members, count))
+        totals = [name for each in passes for name, _ in each.totals]
+        wanted = [plain_loads(each, self._kernel.rows, totals) for each in passes]
+        count = len({load for own in wanted for load in own if load.axes - {*self._kernel.rows}})
+        is_packed = layout.lanes == 8 and not isinstance(self._vectors, Peeled)
+        registers = layout.values * ((count + 1) / 2 if is_packed else count) + 32
+        for each, own in zip(passes, wanted, strict=True):
+            if each is passes[0] or registers <= min(65536 / layout.threads, 168):
+                for share in self._resident[each.axes[-1]]:
+                    share.fetch(own)
+
+    def shares(self, each: Pass) -> Iterator[Share]:
+        """The thread's tiles of a row, with their loads started."""
+        for share in self._resident.get(each.axes[-1]) or self._streamed(each):
+            if each.totals or not self._resident:
+                share.fetch(plain_loads(each, self._kernel.rows))
+            yield share
+
+    def _streamed(self, each: Pass) -> Iterator[Share]:
+        with self._row.loops(each.axes[:-1]) as line:
+            span = Span(line, [each], self._vectors)
+            yield from span.streamed(self._member, self._members, self.layout.vectors)
+
+    def _reduce(self, each: Pass) -> None:
+        held = [self._row.accumulators(reduction, 1, 1) for _, reduction in each.totals]
+        for share in self.shares(each):
+            _accumulate(share, each, held)
+            share.store(each, self._kernel.rows, self.has_row)
+        self._combine(each, [own[0, 0] for own in held])
+
+    def _combine(self, each: Pass, parts: Sequence[Expr]) -> None:
+        """Make the threads' parts into the row's totals. Two of a kind share their barrier."""
+        machine, pairs = self.machine, zip(each.totals, parts, strict=True)
+        for combine, group in groupby(pairs, lambda pair: pair[0][1].tag):
+            alike = list(group)
+            for some in (alike[at : at + 2] for at in range(0, len(alike), 2)):
+                totals = T.alloc_local((len(some),), "float32")
+                for at, (_, part) in enumerate(some):
+                    T.buffer_store(totals, part, [at])
+                start, function = (
+                    machine.node(identity(combine, "float")),
+                    partial(machine.apply, combine),
+                )
+                self._reducer.reduce(totals, self._phase, function, start, self.thread, self._rank)
+                self._phase += 1
+                tiles = (share.tile for shares in self._resident.values() for share in shares)
+                for tile in (self._row, *tiles):
+                    for at, ((name, _), _) in enumerate(some):
+                        tile.given(name, totals[at])
+
+    def _run_online(self, form: Online, first: Pass, second: Pass) -> None:
+        """Each thread keeps the centre of its own values so far, and its totals about that."""
+        machine, row, zero = self.machine, self._row, T.float32(0)
+        total, *later = (row.accumulators(own, 1, 1) for _, own in first.totals + second.totals)
+        count, centre = (
+            row.registers(lambda *_, start=start: start, "float", 1, 1)
+            for start in (zero, zero if form.is_mean else T.float32(_LOWEST))
+        )
+
+        def move_to(new: Expr) -> None:
+            moved = {form.difference: machine.kept(centre[0, 0] - new)}
+            for held, (_, own) in zip(later, second.totals, strict=True):
+                term = machine.expression(own.args[0], moved)
+                more = T.Select(count[0, 0] > zero, count[0, 0] * term, zero)
+                T.buffer_store(
+                    held, held[0, 0] + more if form.is_mean else held[0, 0] * term, [0, 0]
+                )
+            T.buffer_store(centre, new, [0, 0])
+
+        for share in self.shares(first):
+            _accumulate(share, first, [total])
+            share.store(first, self._kernel.rows, self.has_row)
+            inside = sum(T.cast(share.is_inside(v), "int32") for v in range(share.tile.count))
+            seen = machine.kept(count[0, 0] + T.cast(inside * share.tile.lanes, "float32"))
+            largest = T.max(total[0, 0], T.float32(_LOWEST))
+            move_to(machine.kept(machine.div(total[0, 0], seen) if form.is_mean else largest))
+            T.buffer_store(count, seen, [0, 0])
+            share.tile.given(form.centre, centre[0, 0])
+            _accumulate(share, second, later)
+        self._combine(first, [total[0, 0]])
+        move_to(row.value(form.centre)(0, 0))
+        self._combine(second, [held[0, 0] for held in later])
+
+
+def _accumulate(share: Share, each: Pass, held: Sequence[tirx.Buffer]) -> None:
+    for own, (_, reduction) in zip(held, each.totals, strict=True):
+        share.tile.accumulate(own, reduction, lambda vector, _: share.is_inside(vector))
