@@ -1,6 +1,7 @@
 """Time the operators of `examples/operators.py` beside torch.compile's best, interleaved.
 
 Each workload is tuned first. Only generated kernels serve, and both sides allocate their results.
+A product is also timed beside our plain GEMM of the same weights.
 """
 
 import os
@@ -15,7 +16,7 @@ import torch
 import typer
 
 import tuner
-from tools.declared_peers import PEERS, shapes
+from tools.declared_peers import BUILT_IN_PEERS, PEERS, shapes
 from tools.running import run
 from tuner.cli import flags, terminal
 from tuner.measure.operands import Operands
@@ -26,6 +27,7 @@ from tuner.reports.tables.formats import Column, Listing, Row
 from tuner.schedules.device import Device, find_device
 
 _EXAMPLES = Path(__file__).parent.parent / "examples/operators.py"
+_BYTES_PER_US = {"cuda": 3e6, "cpu": 2e4}  # at which an epilogue may read its operands
 _COLUMNS = (
     Column("workload", "workload"),
     Column("template", "template"),
@@ -34,25 +36,29 @@ _COLUMNS = (
     Column("GB/s", "gigabytes", "{:.0f}"),
     Column("torch.compile us", "compiled_us", "{:.1f}"),
     Column("speed-up", "speedup", "{:.2f}x"),
+    Column("plain GEMM us", "plain_us", "{:.1f}"),
+    Column("over it and the extra bytes", "overhead", "{:+.1%}"),
 )
 
 
 def main(
-    names: Annotated[list[str] | None, typer.Argument(help="Default: all ten.")] = None,
+    names: Annotated[list[str] | None, typer.Argument(help="Default: the ten examples.")] = None,
     target: Annotated[str | None, typer.Option(help="cuda or cpu.")] = None,
     trials: Annotated[int | None, typer.Option(min=1, help="As in tuner search.")] = None,
     compiled: Annotated[bool, typer.Option(help="Time torch.compile too.")] = True,
+    ragged: Annotated[bool, typer.Option(help="Make each last size odd.")] = False,
     format: flags.Format = "table",
 ) -> None:
     """GPUs run bf16, and CPUs fp32."""
-    device, ours, rows = find_device(target), runpy.run_path(str(_EXAMPLES)), []
+    device, rows = find_device(target), []
+    runpy.run_path(str(_EXAMPLES))
     terminal.log_to_stderr()
     os.environ.update(TUNER_BACKENDS="tvm", TUNER_ON_MISS="error")
     with torch.no_grad(), tuner.autotune(trials, ["tvm"]):
         for op in map(get_operator, names or PEERS):
-            for shape in shapes(op.name, device.target):
+            for shape in shapes(op.name, device.target, ragged):
                 workload = op.workload(shape, op.defaults[device.target].dtype)
-                rows.append(_raced(workload, device, ours[op.name], compiled))
+                rows.append(_raced(workload, device, compiled))
                 terminal.note(f"{workload}: {rows[-1]['ours_us']:.1f} us")
     formats.write(Listing(list(rows[0]), _COLUMNS), rows, format)
     if compiled:
@@ -60,35 +66,45 @@ def main(
         terminal.note(f"geometric mean {mean:.2f}x on {device}")
 
 
-def _raced(workload: Workload, device: Device, ours: Callable[..., Any], compiled: bool) -> Row:
+def _raced(workload: Workload, device: Device, compiled: bool) -> Row:
     op, operands = get_operator(workload.op), Operands(workload, device, seed=0)
-    inputs, start = operands.arguments[: len(op.arguments)], time.monotonic()
-    ours(*inputs)
-    tuning_s, functions = time.monotonic() - start, [ours]
+    inputs, start = operands.arguments[: len(op.inputs(workload))], time.monotonic()
+    ours = tuner.load(op.name, workload.shape, workload.dtype, device=device.target)
+    tuning_s, names = time.monotonic() - start, [operand.name for operand in op.inputs(workload)]
+    functions: dict[str, Callable[..., Any]] = {"ours": ours}
+    if names != [*op.arguments]:  # an optional tensor is left out
+        functions["ours"] = lambda *given: ours(**dict(zip(names, given, strict=True)))
     if compiled:  # the timer captures a CUDA graph of its own
         torch.compiler.reset()
-        mode = "max-autotune-no-cudagraphs"
-        functions.append(torch.compile(PEERS[op.name], mode=mode, dynamic=False))
-        functions[-1](*inputs)
+        peer, mode = (PEERS | BUILT_IN_PEERS)[op.name], "max-autotune-no-cudagraphs"
+        functions["compiled"] = torch.compile(peer, mode=mode, dynamic=False)
+    weights = [at for at, operand in enumerate(op.inputs(workload)) if operand.weight]
+    if weights:
+        joined = {id(t[1]): torch.cat([t[at] for at in weights]) for t in operands.rotation}
+        functions["plain"] = lambda x, w, *_: tuner.gemm(x, joined[id(w)])
 
     def launch_of(function: Callable[..., Any]) -> Launch:
         def launch(arguments: Sequence[Any]) -> object:
             return function(*arguments[: len(inputs)])
 
+        launch(inputs)
         return launch
 
-    timers = [make_timer(launch_of(function), operands) for function in functions]
-    times = [statistics.median(samples) for samples in time_together(timers, seconds=1)]
+    timers = [make_timer(launch_of(function), operands) for function in functions.values()]
+    medians = map(statistics.median, time_together(timers, seconds=1))
+    times = dict(zip(functions, medians, strict=True))
+    extra = sum(t.nbytes for t in op.inputs(workload)[1 + len(weights) :])
+    allowed = times["plain"] + extra / _BYTES_PER_US[device.target] if weights else None
     return {
         "workload": str(workload),
-        "template": tuner.load(
-            op.name, workload.shape, workload.dtype, device=device.target
-        ).template,
+        "template": ours.template,
         "tuning_s": tuning_s,
-        "ours_us": times[0],
-        "gigabytes": op.traffic(workload) / times[0] / 1e3,
-        "compiled_us": times[1] if compiled else None,
-        "speedup": times[1] / times[0] if compiled else None,
+        "ours_us": times["ours"],
+        "gigabytes": op.traffic(workload) / times["ours"] / 1e3,
+        "compiled_us": times.get("compiled"),
+        "speedup": times["compiled"] / times["ours"] if compiled else None,
+        "plain_us": times.get("plain"),
+        "overhead": allowed and times["ours"] / allowed - 1,
     }
 
 

@@ -125,6 +125,13 @@ def call(op: str, *args: Node) -> Node:
         return first
     if op in ("eq", "le") and first is last and first.kind == "float":  # TVM would say true
         return call("not", call("ne", first, last))
+    if (
+        op == "div"
+        and last.op == "const"
+        and math.frexp(last.tag)[0] == 0.5
+        and 1 < last.tag < 1e30
+    ):
+        return call("mul", first, const(1 / last.tag))
     if op == "to_float" and first.op == "const":
         return const(float(first.tag))
     return Node(op, args, None, _KINDS.get(op, last.kind))

@@ -33,7 +33,7 @@ def _normalised(value: Element, unit: float, given: Mapping[str, Any]) -> Elemen
         return T.Select(plain[i] < T.float32(3e38), usual, otherwise)
 
     def variance(i: Any) -> Any:
-        return either(i, plain[i] / as_float(k) + given["eps"], tiny[i] / as_float(k))
+        return either(i, plain[i], tiny[i]) / as_float(k) + either(i, given["eps"], T.float32(0))
 
     factor = compute(
         "factor", (m,), lambda i: either(i, T.float32(1 / unit), T.float32(_TINY / unit))

@@ -43,11 +43,11 @@ def nearest_code(value: Any, dtype: str) -> Any:
         return T.Select(is_nan, 0, rounded)
     fraction, bias, nan = (3, 7, _FP8_NAN) if dtype == "fp8" else (1, 1, 0)
     size = T.min(T.abs(value), T.float32(LARGEST[dtype]))
-    bits, dropped = T.reinterpret("int32", size), 23 - fraction
-    to_even = bits + (1 << dropped - 1) - 1 + (bits >> dropped & 1)
-    normal = (to_even >> dropped) - ((127 - bias) << fraction)
-    subnormal = nearest_integer(size * T.float32(2.0 ** (bias - 1 + fraction)))
-    code = T.Select(size < T.float32(2.0 ** (1 - bias)), subnormal, normal)
+    least = T.float32(2.0 ** (1 - bias))  # subnormals are as far apart as the values above it
+    exponent, dropped = T.reinterpret("int32", T.max(size, least)) & 0x7F800000, 23 - fraction
+    big = exponent + (dropped << 23)  # adding it leaves no bits below the type's last
+    steps = T.reinterpret("int32", size + T.reinterpret("float32", big)) - big
+    code = steps + (exponent >> dropped) - ((128 - bias) << fraction)
     negative = T.reinterpret("int32", value) < 0 if dtype == "fp8" else value < T.float32(0)
     return T.Select(is_nan, nan, T.Select(negative, code + (1 << DTYPES[dtype].bits - 1), code))
 

@@ -95,7 +95,7 @@ def _works(template: FusedTemplate[Any], workload: Workload, splits: int) -> tup
     if isinstance(op := template.operator, BuiltIn):
         rows, width, reductions = op.rows(workload)
         instructions = op.flops(workload) / max(rows, 1) + 3 * width
-        return (Work(rows, width, width, reductions, instructions, op.reductions == 2),)
+        return (Work(rows, width, False, reductions, instructions, op.reductions == 2),)
     fusion = template.fusion(workload, splits)
     if not fusion or any(size_of(extent, workload.shape) < 1 for extent in extents(fusion)):
         return ()

@@ -15,7 +15,7 @@ _FUNCTION = 10  # instructions, roughly
 class Work:
     rows: int
     width: int  # of the widest pass
-    narrowest: int  # that of the narrowest, or zero if a row has more than one axis
+    has_lines: bool  # whether a row has more than one axis
     reductions: int  # passes that have any; a map has none
     instructions: float  # for each row, without vectors
     has_online_form: bool
@@ -28,11 +28,10 @@ def work_of(kernel: Kernel, sizes: Mapping[str, int]) -> Work:
         for node in walk(*each.nodes)
         if node.args and (node.kind == "float" or node.op == "load")
     )
-    widths = [points(each.axes[-1:], sizes) for each in kernel.passes if each.axes] or [1]
     return Work(
         points(kernel.rows, sizes),
-        max(widths),
-        min(widths) if all(len(each.axes) < 2 for each in kernel.passes) else 0,
+        max(points(each.axes[-1:], sizes) for each in kernel.passes),
+        any(len(each.axes) > 1 for each in kernel.passes),
         sum(bool(each.totals) for each in kernel.passes),
         instructions,
         online_form(kernel) is not None,

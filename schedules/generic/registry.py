@@ -5,7 +5,7 @@ from typing import Any
 
 from tuner.ops.declared.base import BuiltIn, GraphOperator
 from tuner.ops.declared.op import DeclaredOperator
-from tuner.ops.declared.product import product_of
+from tuner.ops.declared.product import ProductForm, product_of
 from tuner.ops.dot.op import Dot
 from tuner.ops.elementwise.op import Elementwise
 from tuner.ops.norm.op import RowOperator
@@ -53,8 +53,8 @@ def templates_for(op: DeclaredOperator, known: Mapping[str, Any]) -> list[Templa
     """Those that recognise its structure. A product's are made from the `known` GEMMs."""
     fused = [template for form in FORMS for template in _loops(op, form)]
     found: list[Template[Any]] = [Fallback(op)]
-    if any(map(product_of, op.graphs.values())):
-        found += (ProductTemplate(op, known[name]) for name in _GEMMS)
+    if product := next(filter(None, map(product_of, op.graphs.values())), None):
+        found += _products(op, product.form, known)
         for template in fused:
             template.last_resort = True
     return found + [template for template in fused if op.graphs and template.fusion(op.example)]
@@ -68,10 +68,17 @@ def built_in_templates(op: BuiltIn, known: Mapping[str, Any]) -> Iterator[Templa
     if op.reductions == 2:
         summary = "any width: one read for a row's statistics, and one for its result"
         yield CudaLoops(op, form, cuda.OnlineConfig, f"cuda.online_{op.name}", summary)
-    if op.as_product(op.example):
-        yield from (ProductTemplate(op, known[name]) for name in _GEMMS)
+    if product := op.as_product(op.example):
+        yield from _products(op, product[0], known)
     elif not family:
         yield from _loops(op, form)
+
+
+def _products(
+    op: GraphOperator, form: ProductForm, known: Mapping[str, Any]
+) -> list[Template[Any]]:
+    names = (name for name in _GEMMS if form.weights == 1 or name != "cuda.gemm_wmma")
+    return [ProductTemplate(op, known[name]) for name in names]
 
 
 def _loops(op: GraphOperator, form: str) -> list[FusedTemplate[Any]]:

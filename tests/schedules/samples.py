@@ -238,7 +238,7 @@ _RAGGED = [
     ("hopper.layer_norm", "fp32", "", (512, 4, 2, T)),
     ("hopper.softmax", "fp16", "", (1024, 4, 8, F)),
     ("hopper.quantize_rows", "bf16", "", (128, 4, T)),
-    ("hopper.quantize_rows", "fp16", "out_dtype=int8 group_size=32", (2, 2, T)),
+    ("hopper.quantize_rows", "fp16", "out_dtype=int8 scale=row", (64, 8, T)),
 ]
 
 

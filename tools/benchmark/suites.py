@@ -35,6 +35,9 @@ _DECODES = [
 ]
 _ONE_HEAD = [(1, 1, 1, tokens, tokens, 128) for tokens in (1024, 8192)]
 _VECTORS = [(4**power,) for power in range(6, 14)]
+# Widths that are no multiple of a vector.
+_RAGGED_MATRICES = [(1, 4095), (64, 4095), (16384, 4095), (16384, 100), (64, 50257), (2048, 50257)]
+_RAGGED_VECTORS = [(4**power - 1,) for power in (6, 9, 11, 13)]
 _CPU_MATRICES = [(m, 4096) for m in (1, 16, 256, 4096)]
 _GEMVS = [(m, n, 4096) for m in (1, 4, 16) for n in (4096, 14336)]
 _CPU_GEMMS = [(1, 4096, 4096), (128, 4096, 4096), (1024, 1024, 1024), (2048, 2048, 2048)]
@@ -115,6 +118,11 @@ SUITES = {
         for name in _OF_MATRICES
     },
     **{name: Suite(name, "bf16", _VECTORS, note=_CACHED, race="usual") for name in _OF_VECTORS},
+    **{
+        f"ragged-{name.replace('_', '-')}": Suite(name, "bf16", shapes)
+        for names, shapes in ((_OF_MATRICES, _RAGGED_MATRICES), (_OF_VECTORS[:4], _RAGGED_VECTORS))
+        for name in names
+    },
     **{
         f"cpu-{name.replace('_', '-')}": Suite(name, "fp32", _CPU_MATRICES) for name in _OF_MATRICES
     },

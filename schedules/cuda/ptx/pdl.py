@@ -10,7 +10,7 @@ from tvm.script import tirx as T
 
 @T.inline
 def wait() -> None:
-    """Wait for the previous kernel to finish. Every thread must call this."""
+    """Wait for the previous kernel to finish. Every thread that reaches memory must call this."""
     T.ptx.griddepcontrol.wait()
 
 

@@ -48,15 +48,16 @@ class _Cpu(Machine):
         loop: AbstractContextManager[Expr] = T.vectorized(lanes)
         return loop
 
-    def load(self, name: str, offset: Expr) -> Expr:
+    def load(self, name: str, offset: Expr, is_inside: Expr | None = None) -> Expr:
         view, start = self._views[name]
         return view[start + offset]
 
-    def load_vectors(self, name: str, offsets: PerVector, count: int, lanes: int) -> Lanes:
+    def load_vectors(self, name: str, offsets: PerVector, tile: Tile) -> Lanes:
         return lambda vector, lane: self.load(name, offsets(vector) + T.cast(lane, "int64"))
 
-    def load_spans(self, name: str, offsets: PerVector, count: int, lanes: int, step: int) -> Lanes:
+    def load_spans(self, name: str, offsets: PerVector, tile: Tile, step: int) -> Lanes:
         """The last vector overlaps the one before, since the tensor may end with the last lane."""
+        count, lanes = tile.count, tile.lanes
         view, length = self._views[name][0], step * (lanes - 1) + 1
         spans = T.alloc_buffer((count, step * lanes), view.dtype, scope=self.scope)
         for first in (min(at * lanes, length - lanes) for at in range(step)):

@@ -30,16 +30,21 @@ class GpuArithmetic(Arithmetic):
         exponent = T.min(bits >> 23 & 0xFF, 252)
         power = self.kept(T.reinterpret("float32", 253 - exponent << 23 | bits >> 31 << 31))
         near_one = self.kept(divisor * power)
-        reciprocal = self.kept(T.float32(1) / near_one)
+        rough = self.inverse(near_one)  # one step of Newton's rounds it correctly
+        error = instruction("fma.rn.f32", -near_one, rough, T.float32(1))
+        reciprocal = self.kept(_unless_nan(instruction("fma.rn.f32", rough, error, rough), rough))
 
         def divide(value: Expr) -> Expr:
             scaled = self.kept(value * power)
             guess = self.kept(scaled * reciprocal)
             excess = instruction("fma.rn.f32", guess, near_one, -scaled)
             exact = instruction("fma.rn.f32", -excess, reciprocal, guess)
-            return T.Select(T.isnan(exact), guess, exact)  # as with an infinity on either side
+            return _unless_nan(exact, guess)
 
         return divide
+
+    def rsqrt(self, x: Expr) -> Expr:
+        return instruction("rsqrt.approx.f32", x)
 
     def inverse(self, x: Expr) -> Expr:
         return instruction("rcp.approx.ftz.f32", x)
@@ -48,10 +53,17 @@ class GpuArithmetic(Arithmetic):
         return instruction(f"{op}.NaN.f32", a, b)
 
     def node(self, node: Node, *args: Expr) -> Expr:
-        if (node.op, node.tag) != ("round", "bf16"):
-            return super().node(node, *args)
-        high = instruction("cvt.rn.bf16x2.f32", *args, T.float32(0), dtype="uint32")
-        return T.reinterpret("float32", high)
+        if (node.op, node.tag) == ("round", "bf16"):
+            high = instruction("cvt.rn.bf16x2.f32", *args, T.float32(0), dtype="uint32")
+            return T.reinterpret("float32", high)
+        value = super().node(node, *args)
+        # TVM's CUDA cannot take the bits of a literal.
+        return self.kept(value) if (node.op, node.kind) == ("const", "float") else value
+
+
+def _unless_nan(corrected: Expr, plain: Expr) -> Expr:
+    """A correction makes NaN of a zero or an infinity, which needs none."""
+    return T.Select(T.isnan(corrected), plain, corrected)
 
 
 def instruction(name: str, *operands: Expr, dtype: str = "float32") -> Expr:

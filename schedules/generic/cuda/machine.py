@@ -14,7 +14,7 @@ from tuner.schedules.cuda.ptx import arithmetic
 from tuner.schedules.device import Device
 from tuner.schedules.generic.cuda.arithmetic import GpuArithmetic, instruction
 from tuner.schedules.generic.lowering.operands import Operands
-from tuner.schedules.generic.lowering.tile import Lanes, Machine, PerVector
+from tuner.schedules.generic.lowering.tile import Lanes, Machine, PerVector, Tile
 
 
 class Gpu(GpuArithmetic, Machine):
@@ -30,15 +30,21 @@ class Gpu(GpuArithmetic, Machine):
         loop: AbstractContextManager[Expr] = T.unroll(lanes)
         return loop
 
-    def load(self, name: str, offset: Expr) -> Expr:
-        return self.load_vectors(name, lambda _: offset, 1, 1)(0, 0)
+    def load(self, name: str, offset: Expr, is_inside: Expr | None = None) -> Expr:
+        return self._loaded(name, lambda _: offset, 1, 1, lambda _: is_inside)(0, 0)
 
-    def load_vectors(self, name: str, offsets: PerVector, count: int, lanes: int) -> Lanes:
+    def load_vectors(self, name: str, offsets: PerVector, tile: Tile) -> Lanes:
+        return self._loaded(name, offsets, tile.count, tile.lanes, tile.is_inside)
+
+    def _loaded(
+        self, name: str, offsets: PerVector, count: int, lanes: int, is_inside: PerVector
+    ) -> Lanes:
         bits = DTYPES[self.operands.tensors[name][0]].bits
         words = T.alloc_local((count, max(bits * lanes // 32, 1)), "uint32")
         with T.unroll(count) as vector:
+            guard = {} if (test := is_inside(vector)) is None else {"pred": test}
             for kind, address, own in self._pieces(name, offsets(vector), words, vector, lanes):
-                T.evaluate(T.ptx[f"ld.global.{kind}"](*own, address))
+                T.evaluate(T.ptx[f"ld.global.{kind}"](*own, address, **guard))
 
         def element(vector: Expr, lane: Expr) -> Expr:
             if bits < 64:
@@ -48,11 +54,15 @@ class Gpu(GpuArithmetic, Machine):
 
         return element
 
-    def load_spans(self, name: str, offsets: PerVector, count: int, lanes: int, step: int) -> Lanes:
+    def load_spans(self, name: str, offsets: PerVector, tile: Tile, step: int) -> Lanes:
+        lanes = tile.lanes
+
         def start(at: Expr) -> Expr:
             return offsets(at // step) + T.cast(at % step * lanes, "int64")
 
-        bits = self.load_vectors(name, start, count * step, lanes)
+        bits = self._loaded(
+            name, start, tile.count * step, lanes, lambda at: tile.is_inside(at // step)
+        )
         return lambda vector, at: bits(vector * step + at // lanes, at % lanes)
 
     def store_vector(self, name: str, offset: Expr, values: PerVector, lanes: int) -> None:
@@ -65,7 +75,7 @@ class Gpu(GpuArithmetic, Machine):
         bits, count = DTYPES[dtype].bits, max(DTYPES[dtype].bits * lanes // 32, 1)
         words, per_word = T.alloc_local((1, count), "uint32"), min(max(32 // bits, 1), lanes)
         with T.unroll(count) as at:
-            own = [values(at * 32 // bits + lane) for lane in range(per_word)]
+            own = [self.kept(values(at * 32 // bits + lane)) for lane in range(per_word)]
             if bits == 16:
                 pair = (T.reinterpret("uint32", value) for value in (own[0], own[-1]))
                 arithmetic.round_pair(words[0, at], *pair, dtype)
@@ -83,6 +93,8 @@ class Gpu(GpuArithmetic, Machine):
 
     def _codes(self, values: Sequence[Expr], dtype: str) -> list[Expr]:
         """The bits of each value, or of each pair where the hardware rounds two at once."""
+        if dtype == "int8" and values[0].ty.dtype == "float32":
+            return [instruction("cvt.rni.sat.s8.f32", own, dtype="int32") & 0xFF for own in values]
         if dtype != "fp8" or not self._has_fp8:
             return [self.encoded(value, dtype) for value in values]
         pairs = zip(values[::2], values[1::2] or values, strict=True)

@@ -11,7 +11,7 @@ from tuner.schedules.cuda.ptx import pdl
 from tuner.schedules.generic.access import Vectors
 from tuner.schedules.generic.cuda.config import Layout
 from tuner.schedules.generic.cuda.machine import Gpu
-from tuner.schedules.generic.cuda.spans import Share, Span, plain_loads
+from tuner.schedules.generic.cuda.spans import Span, fetch, plain_loads, store
 from tuner.schedules.generic.fusion import Kernel
 from tuner.schedules.generic.lowering.tile import Tile, only_if
 
@@ -24,7 +24,6 @@ def launch_maps(machine: Gpu, layout: Layout, kernels: Sequence[Kernel], vectors
     with T.attr({"tirx.device_entry": True}):
         block = T.cast(T.cta_id([T.cast(starts[-1], "int32")]), "int64")
         thread = T.cast(T.thread_id([layout.threads]), "int64")
-        pdl.wait_and_launch_dependents(layout.early_start)
         for each, start in zip(maps, starts, strict=False):
             number = (block - start) * layout.threads + thread
             with only_if(tirx.all(block >= start, number < each.threads)):
@@ -50,23 +49,26 @@ class _Map:
     def run(self, block: Expr, thread: Expr) -> None:
         layout, members, row = self._layout, self._members, Tile(self._machine)
         member = self._machine.kept(block * layout.threads + thread)
-        if not self._pass.axes:
-            with only_if(member == 0):
-                for to, value in self._pass.stores:
-                    row.store(to, value)
-            return
         first, apart = block * layout.threads * layout.vectors + thread, layout.threads
         if self._rows:
             number = self._machine.kept(T.truncdiv(member, members))
             row.in_row(self._rows, T.cast(number, "int32"))
             first = member = self._machine.kept(member - number * members)
             apart = members
+        if layout.early_start:  # only now, since the divisions above need no data
+            pdl.wait()
+        if not self._pass.axes:
+            with only_if(member == 0):
+                for to, value in self._pass.stores:
+                    row.store(to, value)
+            return
         span = Span(row, [self._pass], self._vectors)
-        with only_if(span.start + first * layout.lanes < span.end):
-            self._store(span.vectors(first, apart, layout.vectors))
-        for share in span.each_single(member, members):
-            self._store(share)
+        self._store(span.vectors(first, apart, layout.vectors))
+        for tile in span.each_single(member, members):
+            self._store(tile)
 
-    def _store(self, share: Share) -> None:
-        share.fetch(plain_loads(self._pass, self._rows))
-        share.store(self._pass, self._rows)
+    def _store(self, tile: Tile) -> None:
+        fetch(tile, plain_loads(self._pass, self._rows))
+        if self._layout.early_start:
+            pdl.launch_dependents()
+        store(tile, self._pass, self._rows)

@@ -15,7 +15,7 @@ from tuner.schedules.cuda.ptx import pdl
 from tuner.schedules.generic.access import Peeled, Vectors
 from tuner.schedules.generic.cuda.config import Layout
 from tuner.schedules.generic.cuda.machine import Gpu
-from tuner.schedules.generic.cuda.spans import Share, Span, plain_loads
+from tuner.schedules.generic.cuda.spans import Span, fetch, plain_loads, store
 from tuner.schedules.generic.fusion import Kernel, Pass
 from tuner.schedules.generic.lowering.tile import Tile, only_if
 from tuner.schedules.generic.online import Online, online_form
@@ -29,7 +29,7 @@ class Rows:
     def __init__(self, machine: Gpu, layout: Layout, kernel: Kernel, vectors: Vectors) -> None:
         self.machine, self.layout, self._kernel, self._vectors = machine, layout, kernel, vectors
         self._members, self._row = layout.threads_per_row * layout.cluster, Tile(machine)
-        self._resident: dict[Node, list[Share]] = {}
+        self._resident: dict[Node, list[Tile]] = {}
         self._phase = 0
 
     def launch(self) -> None:
@@ -49,9 +49,13 @@ class Rows:
             pool.commit()
             self._reducer.start()
             self._row.in_row(self._kernel.rows, self.number)
-            pdl.wait_and_launch_dependents(layout.early_start)
+            self._row.prepare(*self._kernel.nodes)
+            if layout.early_start:
+                pdl.wait()
             if layout.reads == "resident":
                 self._load()
+            if layout.early_start:
+                pdl.launch_dependents()
             if layout.reads == "online" and (online := online_form(self._kernel)):
                 self._run_online(online, *passes[:2])
                 passes = passes[2:]
@@ -69,8 +73,8 @@ class Rows:
                 for to, value in each.stores:
                     one.store(to, value)
             return
-        for share in self.shares(each):
-            share.store(each, self._kernel.rows, self.has_row)
+        for tile in self.tiles(each):
+            store(tile, each, self._kernel.rows, self.has_row)
 
     def _load(self) -> None:
         """Make each axis's tiles. If registers allow, later passes' loads start at once too."""
@@ -89,26 +93,26 @@ class Rows:
         registers = layout.values * ((count + 1) / 2 if is_packed else count) + 32
         for each, own in zip(passes, wanted, strict=True):
             if each is passes[0] or registers <= min(65536 / layout.threads, 168):
-                for share in self._resident[each.axes[-1]]:
-                    share.fetch(own)
+                for tile in self._resident[each.axes[-1]]:
+                    fetch(tile, own)
 
-    def shares(self, each: Pass) -> Iterator[Share]:
+    def tiles(self, each: Pass) -> Iterator[Tile]:
         """The thread's tiles of a row, with their loads started."""
-        for share in self._resident.get(each.axes[-1]) or self._streamed(each):
+        for tile in self._resident.get(each.axes[-1]) or self._streamed(each):
             if each.totals or not self._resident:
-                share.fetch(plain_loads(each, self._kernel.rows))
-            yield share
+                fetch(tile, plain_loads(each, self._kernel.rows))
+            yield tile
 
-    def _streamed(self, each: Pass) -> Iterator[Share]:
+    def _streamed(self, each: Pass) -> Iterator[Tile]:
         with self._row.loops(each.axes[:-1]) as line:
             span = Span(line, [each], self._vectors)
             yield from span.streamed(self._member, self._members, self.layout.vectors)
 
     def _reduce(self, each: Pass) -> None:
         held = [self._row.accumulators(reduction, 1, 1) for _, reduction in each.totals]
-        for share in self.shares(each):
-            _accumulate(share, each, held)
-            share.store(each, self._kernel.rows, self.has_row)
+        for tile in self.tiles(each):
+            _accumulate(tile, each, held)
+            store(tile, each, self._kernel.rows, self.has_row)
         self._combine(each, [own[0, 0] for own in held])
 
     def _combine(self, each: Pass, parts: Sequence[Expr]) -> None:
@@ -126,7 +130,7 @@ class Rows:
                 )
                 self._reducer.reduce(totals, self._phase, function, start, self.thread, self._rank)
                 self._phase += 1
-                tiles = (share.tile for shares in self._resident.values() for share in shares)
+                tiles = (tile for own in self._resident.values() for tile in own)
                 for tile in (self._row, *tiles):
                     for at, ((name, _), _) in enumerate(some):
                         tile.given(name, totals[at])
@@ -150,21 +154,21 @@ class Rows:
                 )
             T.buffer_store(centre, new, [0, 0])
 
-        for share in self.shares(first):
-            _accumulate(share, first, [total])
-            share.store(first, self._kernel.rows, self.has_row)
-            inside = sum(T.cast(share.is_inside(v), "int32") for v in range(share.tile.count))
-            seen = machine.kept(count[0, 0] + T.cast(inside * share.tile.lanes, "float32"))
+        for tile in self.tiles(first):
+            _accumulate(tile, first, [total])
+            store(tile, first, self._kernel.rows, self.has_row)
+            inside = sum(T.cast(tile.is_inside(v), "int32") for v in range(tile.count))
+            seen = machine.kept(count[0, 0] + T.cast(inside * tile.lanes, "float32"))
             largest = T.max(total[0, 0], T.float32(_LOWEST))
             move_to(machine.kept(machine.div(total[0, 0], seen) if form.is_mean else largest))
             T.buffer_store(count, seen, [0, 0])
-            share.tile.given(form.centre, centre[0, 0])
-            _accumulate(share, second, later)
+            tile.given(form.centre, centre[0, 0])
+            _accumulate(tile, second, later)
         self._combine(first, [total[0, 0]])
         move_to(row.value(form.centre)(0, 0))
         self._combine(second, [held[0, 0] for held in later])
 
 
-def _accumulate(share: Share, each: Pass, held: Sequence[tirx.Buffer]) -> None:
+def _accumulate(tile: Tile, each: Pass, held: Sequence[tirx.Buffer]) -> None:
     for own, (_, reduction) in zip(held, each.totals, strict=True):
-        share.tile.accumulate(own, reduction, lambda vector, _: share.is_inside(vector))
+        tile.accumulate(own, reduction, lambda vector, _: tile.is_inside(vector))

@@ -39,9 +39,8 @@ class CudaLoops(FusedTemplate[ThreadsConfig], PortableTemplate[ThreadsConfig]):
         for work in self.works(workload, config):
             if layout.reads == "resident" and work.width > layout.span:
                 return "the threads do not cover a row"
-            least = 1 if self.alignment(workload) else 2 * layout.lanes - 1
-            if layout.reads == "resident" and work.narrowest < least:
-                return "a row must be one run of elements, with an aligned vector in it"
+            if layout.reads == "resident" and work.has_lines:
+                return "a row in registers has one axis"
             if layout.reads == "online" and not work.has_online_form:
                 return "its passes cannot be joined"
             if max(_blocks(layout, work), work.rows) > base.MAX_SIZE // 2:

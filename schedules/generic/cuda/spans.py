@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from tvm import tirx
 from tvm.ir import Expr
@@ -11,32 +10,24 @@ from tvm.script import tirx as T
 from tuner.ops.declared.nodes import ZERO, Node, loads, substituted
 from tuner.schedules.generic.access import SINGLES, Peeled, Vectors, lead_of
 from tuner.schedules.generic.fusion import Pass
-from tuner.schedules.generic.lowering.tile import PerVector, Tile, only_if
+from tuner.schedules.generic.lowering.tile import Tile, only_if
 
 
-class Share(NamedTuple):
-    """A thread's tile. A vector that is not inside the row repeats one that is."""
+def fetch(tile: Tile, wanted: Sequence[Node]) -> None:
+    """Start some loads now, so that all are in flight together."""
+    for load in wanted:
+        tile.value(load)
 
-    tile: Tile
-    is_inside: PerVector
 
-    def fetch(self, wanted: Sequence[Node]) -> None:
-        """Start some loads now, so that all are in flight together."""
-        for load in wanted:
-            self.tile.value(load)
-
-    def store(self, each: Pass, rows: Sequence[Node], has_row: Expr = True) -> None:
-        """Compute and store one vector after another, so that few registers are needed."""
-        if not each.stores:
-            return
-        self.tile.hoist(*(value for _, value in each.stores), rows=rows)
-        with (
-            T.unroll(self.tile.count) as vector,
-            only_if(tirx.all(self.is_inside(vector), has_row)),
-        ):
-            one = self.tile.one_vector(vector)
-            for to, value in each.stores:
-                one.store(to, value, each.guard)
+def store(tile: Tile, each: Pass, rows: Sequence[Node], has_row: Expr = True) -> None:
+    """Compute and store one vector after another, so that few registers are needed."""
+    if not each.stores:
+        return
+    tile.hoist(*(value for _, value in each.stores), rows=rows)
+    with T.unroll(tile.count) as vector, only_if(tirx.all(tile.is_inside(vector), has_row)):
+        one = tile.one_vector(vector)
+        for to, value in each.stores:
+            one.store(to, value, each.guard)
 
 
 def plain_loads(each: Pass, rows: Sequence[Node], totals: Sequence[Node] = ()) -> list[Node]:
@@ -72,34 +63,31 @@ class Span:
     def singles(self) -> Expr:
         return self.start + self._width - self.end
 
-    def vectors(self, first: Expr, apart: Expr, count: int) -> Share:
-        """Those numbered `first`, `first + apart` and so on. The row must have one at least."""
+    def vectors(self, first: Expr, apart: Expr, count: int) -> Tile:
+        """Those numbered `first`, `first + apart` and so on."""
         lanes, kind = self._vectors.lanes, first.ty.dtype
-        start, end = T.cast(self.start, kind), T.cast(self.end, kind)
+        start, end = T.cast(self.start, kind) + first * lanes, T.cast(self.end, kind)
 
         def column(vector: Expr) -> Expr:
-            return start + (first + T.cast(vector, kind) * apart) * lanes
+            return T.cast(start, "int64") + T.cast(vector, "int64") * apart * lanes
 
-        def inside(vector: Expr) -> Expr:
-            return T.min(column(vector), end - lanes)
+        def is_inside(vector: Expr) -> Expr:
+            return start + T.cast(vector, kind) * apart * lanes < end
 
-        tile = self._line.along_row(self._along, inside, count, self._vectors)
-        return Share(tile, lambda vector: column(vector) < end)
+        tile = self._line.along_row(self._along, column, count, self._vectors)
+        return replace(tile, is_inside=is_inside)
 
-    def single(self, first: Expr, apart: Expr, count: int) -> Share:
+    def single(self, first: Expr, apart: Expr, count: int) -> Tile:
         """Likewise for the elements before and after the vectors."""
 
         def column(at: Expr) -> Expr:
             number = first + T.cast(at, "int64") * apart
             return T.Select(number < self.start, number, number - self.start + self.end)
 
-        def inside(at: Expr) -> Expr:
-            return T.min(column(at), self._width - 1)
+        tile = self._line.along_row(self._along, column, count, SINGLES)
+        return replace(tile, is_inside=lambda at: column(at) < self._width)
 
-        tile = self._line.along_row(self._along, inside, count, SINGLES)
-        return Share(tile, lambda at: column(at) < self._width)
-
-    def streamed(self, member: Expr, members: int, count: int) -> Iterator[Share]:
+    def streamed(self, member: Expr, members: int, count: int) -> Iterator[Tile]:
         """Loop over all of a member's tiles. The first vector of each is inside."""
         left = T.truncdiv(self.end - self.start, self._vectors.lanes) - member
         with T.serial(
@@ -108,7 +96,7 @@ class Span:
             yield self.vectors(member + step * (members * count), members, count)
         yield from self.each_single(member, members)
 
-    def each_single(self, member: Expr, members: Expr) -> Iterator[Share]:
+    def each_single(self, member: Expr, members: Expr) -> Iterator[Tile]:
         if self.is_ragged:
             apart, first = (T.cast(T.min(n, self.most_singles), "int32") for n in (members, member))
             with T.serial(first, T.cast(self.singles, "int32"), step=apart, unroll=False) as at:

@@ -37,8 +37,11 @@ class Arithmetic:
         """A correctly rounded division, of many values by one."""
         return lambda value: value / divisor
 
+    def rsqrt(self, x: Expr) -> Expr:
+        return T.float32(1) / T.sqrt(x)
+
     def inverse(self, x: Expr) -> Expr:
-        """One over a value that is at least one."""
+        """One over a value that is not subnormal."""
         return T.float32(1) / x
 
     def extreme(self, op: str, a: Expr, b: Expr) -> Expr:
@@ -61,7 +64,7 @@ class Arithmetic:
             "div": self.div,
             "tanh": self._tanh,
             "erf": lambda x: T.Select(_is_nan(x), x, polynomials.erf(x, self.kept)),
-            "rsqrt": lambda x: self.div(one, T.sqrt(x)),
+            "rsqrt": self.rsqrt,
             "sigmoid": lambda x: self.inverse(one + self.exp(-x)),
             "to_float": expressions.as_float,
             "to_int": lambda x: T.cast(x, "int64"),

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 
 from tvm import tirx
 from tvm.ir import Expr
@@ -34,16 +34,16 @@ class Machine(Arithmetic, ABC):
         """A loop over the lanes of a vector."""
 
     @abstractmethod
-    def load(self, name: str, offset: Expr) -> Expr:
-        """The bits of one element."""
+    def load(self, name: str, offset: Expr, is_inside: Expr | None = None) -> Expr:
+        """The bits of one element. If it is not inside its row, it is not read and has any bits."""
 
     @abstractmethod
-    def load_vectors(self, name: str, offsets: PerVector, count: int, lanes: int) -> Lanes:
-        """The bits of the elements of `count` vectors."""
+    def load_vectors(self, name: str, offsets: PerVector, tile: "Tile") -> Lanes:
+        """Likewise for the elements of a tile's vectors."""
 
     @abstractmethod
-    def load_spans(self, name: str, offsets: PerVector, count: int, lanes: int, step: int) -> Lanes:
-        """The bits of `count` runs of elements, each of which holds so many lanes `step` apart."""
+    def load_spans(self, name: str, offsets: PerVector, tile: "Tile", step: int) -> Lanes:
+        """Likewise for runs of elements, each of which holds a vector's lanes `step` apart."""
 
     @abstractmethod
     def store_vector(self, name: str, offset: Expr, values: PerVector, lanes: int) -> None:
@@ -74,6 +74,10 @@ def either(test: Expr, first: Callable[[], None], second: Callable[[], None]) ->
             second()
 
 
+def _is_of_sizes(node: Node) -> bool:
+    return node.op == "to_float" and node.args[0].is_size
+
+
 def _of_vector(value: Lanes, vector: Expr, _: Expr, lane: Expr) -> Expr:
     return value(vector, lane)
 
@@ -97,6 +101,7 @@ class Tile:
     starts: PerVector = lambda vector: T.int64(0)
     count: int = 1
     vectors: Vectors = SINGLES
+    is_inside: Callable[[Expr], Expr | None] = lambda vector: None  # None stands for true
 
     @property
     def lanes(self) -> int:
@@ -162,13 +167,15 @@ class Tile:
     def accumulate(self, totals: tirx.Buffer, reduction: Node, counts: Lanes | None = None) -> None:
         """Combine each lane's term into its total, except where it does not count.
 
-        Vectors or lanes share a total if `totals` has only one for them.
+        If `totals` has one for all, a vector's lanes are combined first, and count together.
         """
-        term = self.value(reduction.args[0])
-        with self.each(self.count, self.lanes) as at:
+        term, combine = self.value(reduction.args[0]), partial(self.machine.apply, reduction.tag)
+        is_shared = int(totals.shape[1]) < self.lanes
+        with self.each(self.count, 1 if is_shared else self.lanes) as at:
             place = [index if int(n) > 1 else 0 for index, n in zip(at, totals.shape, strict=True)]
+            own = (term(at[0], lane) for lane in range(self.lanes)) if is_shared else [term(*at)]
             old = totals[tuple(place)]
-            new = self.machine.apply(reduction.tag, old, term(*at))
+            new = reduce(combine, own, old)
             T.buffer_store(
                 totals, new if counts is None else T.Select(counts(*at), new, old), place
             )
@@ -181,9 +188,18 @@ class Tile:
             elif node.op == "div" and node.args[1].axes <= {*rows}:
                 self._divider(node.args[1])
 
+    def prepare(self, *roots: Node) -> None:
+        """Make ready the divisions by sizes, which need wait for no data."""
+        for node in walk(*roots):
+            if node.op == "div" and _is_of_sizes(node.args[1]):
+                self._divider(node.args[1])
+
     def one_vector(self, vector: Expr) -> "Tile":
+        """One that is known to be inside the row."""
         known = {node: partial(_of_vector, value, vector) for node, value in self.known.items()}
-        return replace(self, known={**known}, starts=lambda _: self.starts(vector), count=1)
+        return Tile(
+            self.machine, {**known}, self.along, lambda _: self.starts(vector), 1, self.vectors
+        )
 
     def store(self, to: Node, body: Node, guard: Node = TRUE) -> None:
         """Store the lanes that the `guard` allows."""
@@ -214,7 +230,7 @@ class Tile:
 
     def _lowered(self, node: Node) -> Lanes:
         if node.op == "const" or node.op == "scalar" or node.is_size:
-            number = self.machine.operands.size(node)
+            number = (self.machine.node if node.op == "const" else self.machine.operands.size)(node)
             return lambda vector, lane: number
         if node is self.along:
             return lambda vector, lane: self.starts(vector) + T.cast(lane, "int64")
@@ -232,8 +248,8 @@ class Tile:
         args = [self.value(arg) for arg in node.args]
         function: Callable[..., Expr] = partial(self.machine.node, node)
         if node.op == "div" and self.along not in node.args[1].axes:
-            divisor = args.pop()(0, 0)
-            function = self._divider(node.args[1]) if self.along else lambda value: value / divisor
+            divisor, is_shared = args.pop()(0, 0), self.along or _is_of_sizes(node.args[1])
+            function = self._divider(node.args[1]) if is_shared else lambda value: value / divisor
         return self.computed(
             lambda *at: function(*(arg(*at) for arg in args)), node.kind, self.count, self.lanes
         )
@@ -241,14 +257,17 @@ class Tile:
     def _loaded(self, node: Node) -> Lanes:
         machine, name, shape = self.machine, node.tag, (self.count, self.lanes)
         if self._is_vector(node):
-            bits = machine.load_vectors(name, self._first(node.args[0]), *shape)
+            bits = machine.load_vectors(name, self._first(node.args[0]), self)
         elif self.along and self.lanes > 1 and (own := self.vectors.strided(node, self.along)):
             bits = self._picked(name, own)
         elif self.along and self.lanes > 1 and (other := self.vectors.shuffled(node, self.along)):
             return self._shuffled(other)
         else:
             offsets = self.value(node.args[0])
-            bits = lambda vector, lane: machine.load(name, offsets(vector, lane))  # noqa: E731
+
+            def bits(vector: Expr, lane: Expr) -> Expr:
+                return machine.load(name, offsets(vector, lane), self.is_inside(vector))
+
         dtype = machine.operands.tensors[name][0]
         return self.computed(lambda *at: machine.decoded(bits(*at), dtype), node.kind, *shape)
 
@@ -261,9 +280,8 @@ class Tile:
         """Other vectors for the same place, which share only what is the same along the row."""
         known = {node: value for node, value in self.known.items() if self.along not in node.axes}
         known = {node: value for node, value in known.items() if node.op != "vectors"}
-        return Tile(
-            self.machine, known, along, starts, self.count, Vectors(lanes, self.vectors.aligned)
-        )
+        vectors = Vectors(lanes, self.vectors.aligned)
+        return replace(self, known=known, along=along, starts=starts, vectors=vectors)
 
     def _is_uniform(self, condition: Node) -> bool:
         assert self.along
@@ -285,8 +303,7 @@ class Tile:
             self.known[key] = self.machine.load_spans(
                 name,
                 lambda v: start(0, 0) + own.step * self.starts(v),
-                self.count,
-                self.lanes,
+                self,
                 own.step,
             )
         return lambda vector, lane: self.known[key](vector, own.step * lane + own.phase)

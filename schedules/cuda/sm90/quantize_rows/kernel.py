@@ -59,9 +59,9 @@ class _Lifted(Rows):
         def place(byte: Expr) -> Expr:
             return self._staged.ptr_to([self.thread // threads, T.cast(byte, "int32")])
 
-        ((tile, is_inside),) = self.shares(each)
+        (tile,) = self.tiles(each)
         ratios, kind = tile.value(ratio), "v2.b32" if pair == 2 else "b32"
-        with T.unroll(tile.count) as vector, only_if(is_inside(vector)):
+        with T.unroll(tile.count) as vector, only_if(tile.is_inside(vector)):
             packed = self.machine.packed(lambda lane: ratios(vector, lane), self._dtype, tile.lanes)
             to = place(tile.starts(vector) // self._per_byte)
             T.evaluate(T.ptx[f"st.shared.{kind}"](to, *(packed[0, at] for at in range(pair))))
