@@ -17,6 +17,7 @@ _MOST_POINTS = 1 << 24  # of a stage's loops that are evaluated at once, which b
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = OPERATIONS | {
     "div": torch.div, "min": torch.minimum, "max": torch.maximum, "not": torch.logical_not,
     "select": torch.where, "nearest": torch.round, "to_int": Tensor.long,
+    "to_int32": Tensor.long,
     "clamp": lambda index, extent: torch.minimum(index, extent - 1).clamp(min=0),
 }  # fmt: skip
 _REDUCTIONS = {"add": torch.sum, "mul": torch.prod, "max": torch.amax, "min": torch.amin}

@@ -106,7 +106,8 @@ def _as_int(value: Node, least: int, count: int) -> Node:
     if value.kind == "float":
         most = math.floor((least + count) * (1 - 2**-24))  # the largest that fp32 holds
         inside = call("min", call("max", value, const(float(least))), const(float(most)))
-        return call("to_int", call("select", call("ne", value, value), const(0.0), inside))
+        number = call("select", call("ne", value, value), const(0.0), inside)
+        return call("to_int" if count > 2**32 else "to_int32", number)
     if value.kind == "bool":
         return call("to_int", value)
     if count >= 2**32:

@@ -28,7 +28,8 @@ ON_NUMBERS: dict[str, Any] = OPERATIONS | {
     "to_int": int,
     "clamp": lambda index, extent: max(min(index, extent - 1), 0),
 }
-_KINDS = {"to_float": "float", "to_int": "int"} | dict.fromkeys(("lt", "le", "eq", "ne"), "bool")
+_KINDS = {"to_float": "float", "to_int": "int", "to_int32": "int"}
+_KINDS |= dict.fromkeys(("lt", "le", "eq", "ne"), "bool")
 _UNITS = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "and_": True, "or_": False}
 _NODES: WeakValueDictionary[str, Node] = WeakValueDictionary()
 

@@ -37,10 +37,10 @@ def _scale(value: Element, k: Any, spec: QuantizeSpec, given: Mapping[str, Any])
 
 def _fp4_code(ratio: Any) -> Any:
     """As a float. The codes are 0.5 apart up to 2, then 1 apart up to 4, then 2."""
-    size = T.min(T.abs(ratio), T.float32(LARGEST["fp4"]))
+    size = T.Select(T.abs(ratio) < LARGEST["fp4"], T.abs(ratio), LARGEST["fp4"])
     steps = T.Select(size < 2, size * 2, T.Select(size < 4, size, size * 0.5))
-    first = T.Select(size < 2, 0.0, T.Select(size < 4, 2.0, 4.0)) + T.Select(ratio < 0, 8.0, 0.0)
-    return T.Select(T.isnan(ratio), 0.0, T.nearbyint(steps) + first)
+    code = T.nearbyint(steps) + T.Select(size < 2, 0.0, T.Select(size < 4, 2.0, 4.0))
+    return T.Select(ratio < 0, code + 8, T.Select(ratio >= 0, code, 0.0))  # NaN is neither
 
 
 def quantize(

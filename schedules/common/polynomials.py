@@ -38,11 +38,12 @@ def _exp(x: Any) -> Any:
 
 
 def erf(x: Any, kept: Callable[[Any], Any] = lambda value: value) -> Any:
-    """The error is under 6e-7, and the magnitude is exactly one from 4 on.
+    """The error is under 6e-7, and the magnitude is exactly one from 4 on. NaN stays NaN.
 
     `kept` may name a value that is used several times.
     """
-    root = kept(_horner(kept(T.min(T.abs(x), T.float32(4))), _ERFC_ROOT))
+    cut = kept(T.Select(T.abs(x) > T.float32(4), T.float32(4), T.abs(x)))
+    root = kept(_horner(cut, _ERFC_ROOT))
     size = T.reinterpret("int32", T.float32(1) - (root * root) * (root * root))
     return T.reinterpret("float32", size ^ T.reinterpret("int32", x) >> 31 << 31)
 

@@ -43,6 +43,14 @@ class GpuArithmetic(Arithmetic):
 
         return divide
 
+    def quotient(self, a: Expr, b: Expr) -> Expr:
+        """By a reciprocal in fp64. An fp32 division calls a routine, around which ptxas spills."""
+        wide = T.cast(b, "float64")
+        rough = instruction("rcp.approx.ftz.f64", wide, dtype="float64")
+        error = self.kept(T.float64(1) - wide * rough)
+        exact = rough + rough * (error + error * error)
+        return T.cast(T.cast(a, "float64") * _unless_nan(self.kept(exact), rough), "float32")
+
     def rsqrt(self, x: Expr) -> Expr:
         return instruction("rsqrt.approx.f32", x)
 

@@ -1,6 +1,8 @@
 """Reductions along rows on a GPU, and the maps around them."""
 
+import math
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import groupby
 
@@ -36,7 +38,7 @@ class Rows:
         layout, passes, kept = self.layout, self._kernel.passes, self.machine.kept
         rows = self.machine.operands.size(product(each.args[0] for each in self._kernel.rows))
         rows, per_block = T.cast(rows, "int32"), layout.threads // layout.threads_per_row
-        with T.attr({"tirx.device_entry": True}):
+        with T.attr({"tirx.device_entry": True}), self._bounded():
             block = T.cta_id([(T.truncdiv(rows - 1, per_block) + 1) * layout.cluster])
             if layout.cluster > 1:
                 T.cta_id_in_cluster([layout.cluster])
@@ -86,15 +88,44 @@ class Rows:
             if span.is_ragged:
                 count = -(-span.most_singles // self._members)
                 self._resident[along].append(span.single(self._member, self._members, count))
-        totals = [name for each in passes for name, _ in each.totals]
-        wanted = [plain_loads(each, self._kernel.rows, totals) for each in passes]
-        count = len({load for own in wanted for load in own if load.axes - {*self._kernel.rows}})
-        is_packed = layout.lanes == 8 and not isinstance(self._vectors, Peeled)
-        registers = layout.values * ((count + 1) / 2 if is_packed else count) + 32
-        for each, own in zip(passes, wanted, strict=True):
-            if each is passes[0] or registers <= min(65536 / layout.threads, 168):
-                for tile in self._resident[each.axes[-1]]:
-                    fetch(tile, own)
+        for each in passes[: None if self._loads_early else 1]:
+            for tile in self._resident[each.axes[-1]]:
+                fetch(tile, self._loads(each))
+
+    def _loads(self, each: Pass) -> list[Node]:
+        totals = [name for other in self._kernel.passes for name, _ in other.totals]
+        return plain_loads(each, self._kernel.rows, totals)
+
+    def _registers(self, passes: Sequence[Pass]) -> float:
+        """About how many hold a thread's values, if all the loads of these passes are in flight."""
+        loads = {load for each in passes for load in self._loads(each)}
+        count = sum(bool(load.axes - {*self._kernel.rows}) for load in loads)
+        is_packed = self.layout.lanes == 8 and not isinstance(self._vectors, Peeled)
+        return self.layout.values * ((count + 1) / 2 if is_packed else count)
+
+    def _bounded(self) -> AbstractContextManager[object]:
+        """Left to itself, ptxas spends so many registers on a row that fewer blocks fit an SM."""
+        if self.layout.reads != "resident" or isinstance(self._vectors, Peeled):
+            return nullcontext()
+        passes, threads = self._kernel.passes, self.layout.threads
+        held = self._registers(passes[: None if self._loads_early else 1])
+        registers = math.ceil(held / 8) * 8 + (
+            16 if threads >= 512 else 28
+        )  # and those for the rest
+        blocks = max(min(65536 // (threads * registers), 2048 // threads), 1)
+        bound: AbstractContextManager[object] = T.attr(
+            {"tirx.launch_bounds_min_blocks_per_sm": blocks}
+        )
+        return bound
+
+    @property
+    def _loads_early(self) -> bool:
+        layout = self.layout
+        is_light = layout.values <= 16 or layout.threads <= 256
+        return (
+            is_light
+            and self._registers(self._kernel.passes) <= min(65536 / layout.threads, 168) - 16
+        )
 
     def tiles(self, each: Pass) -> Iterator[Tile]:
         """The thread's tiles of a row, with their loads started."""

@@ -37,6 +37,10 @@ class Arithmetic:
         """A correctly rounded division, of many values by one."""
         return lambda value: value / divisor
 
+    def quotient(self, a: Expr, b: Expr) -> Expr:
+        """A correctly rounded division, of one value for a whole row."""
+        return a / b
+
     def rsqrt(self, x: Expr) -> Expr:
         return T.float32(1) / T.sqrt(x)
 
@@ -63,11 +67,12 @@ class Arithmetic:
             "exp": self.exp,
             "div": self.div,
             "tanh": self._tanh,
-            "erf": lambda x: T.Select(_is_nan(x), x, polynomials.erf(x, self.kept)),
+            "erf": lambda x: polynomials.erf(x, self.kept),
             "rsqrt": self.rsqrt,
             "sigmoid": lambda x: self.inverse(one + self.exp(-x)),
             "to_float": expressions.as_float,
             "to_int": lambda x: T.cast(x, "int64"),
+            "to_int32": lambda x: T.cast(T.cast(x, "int32"), "int64"),  # any CPU has it for vectors
             "clamp": lambda index, extent: T.max(T.min(index, extent - 1), T.int64(0)),
         }
         if function := (OPERATIONS | _NATIVE | own).get(op):

@@ -248,8 +248,9 @@ class Tile:
         args = [self.value(arg) for arg in node.args]
         function: Callable[..., Expr] = partial(self.machine.node, node)
         if node.op == "div" and self.along not in node.args[1].axes:
-            divisor, is_shared = args.pop()(0, 0), self.along or _is_of_sizes(node.args[1])
-            function = self._divider(node.args[1]) if is_shared else lambda value: value / divisor
+            function = self.machine.quotient
+            if self.along or _is_of_sizes(node.args[1]):
+                function, args = self._divider(node.args[1]), args[:1]
         return self.computed(
             lambda *at: function(*(arg(*at) for arg in args)), node.kind, self.count, self.lanes
         )
