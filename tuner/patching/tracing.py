@@ -7,11 +7,11 @@ as the same reads give the same values.
 
 import dis
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import pairwise
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
@@ -32,6 +32,8 @@ from tuner.patching.formulas import (
 )
 
 _Reader = Callable[[Any, Any], Any]
+# Which earlier value was read from, how, by what key, the answer or else its type, and which.
+_Read = tuple[int, _Reader, Any, Any, bool]
 
 _CALL = nn.Module._wrapped_call_impl
 _BUILTINS = {"float": float, "int": int}
@@ -57,9 +59,8 @@ class Trace:
     def __init__(self, module: nn.Module) -> None:
         self.tape = Tape()
         self.formula: Formula | None = None
-        # Each is: which earlier value was read from, how, by what key, and the answer or its type.
-        self._reads: list[tuple[int, _Reader, Any, Any]] = []
-        sandbox = _Sandbox(module, self._reads, self.tape)
+        reads: list[_Read] = []
+        sandbox = _Sandbox(module, reads, self.tape)
         try:
             result = sandbox.forward(0, Symbol(self.tape, X))
             if isinstance(result, Symbol) and not result.is_fp32:
@@ -70,25 +71,35 @@ class Trace:
             self.formula = None
         finally:
             sandbox.values.clear()
+        self.holds = _checker(reads)
 
-    def holds(self, module: nn.Module) -> bool:
-        """Whether tracing the module again would give the same."""
-        values = [module]
-        try:
-            for source, reader, key, expected in self._reads:
-                value = reader(values[source], key)
-                if value is not expected and type(value) is not expected:
-                    return False
-                values.append(value)
-        except (AttributeError, KeyError, ValueError):
-            return False
-        return True
+
+def _checker(reads: Sequence[_Read]) -> Callable[[nn.Module], bool]:
+    """A test of whether tracing a module again would give the same.
+
+    It runs at every call, so the reads are written out. Its text has nothing but their numbers.
+    """
+    names: dict[str, Any] = {}
+    lines = ["def holds(v0):", " try:"]
+    for at, (source, reader, key, expected, is_fixed) in enumerate(reads, 1):
+        names |= {f"r{at}": reader, f"k{at}": key, f"e{at}": expected}
+        read = _INLINE.get(reader, "r{at}({v}, k{at})").format(v=f"v{source}", at=at)
+        value = f"v{at}" if is_fixed else f"type(v{at})"
+        lines += f"  v{at} = {read}", f"  if {value} is not e{at}: return False"
+    lines += "  return True", " except (AttributeError, KeyError, ValueError):", "  return False"
+    exec(_compiled("\n".join(lines)), names)
+    return cast(Callable[[nn.Module], bool], names.pop("holds"))
+
+
+@cache
+def _compiled(text: str) -> CodeType:
+    return compile(text, "<trace>", "exec")
 
 
 class _Sandbox:
     """Runs code on stand-ins. A real value is known by its index in `values`; the module's is 0."""
 
-    def __init__(self, module: nn.Module, reads: list[Any], tape: Tape) -> None:
+    def __init__(self, module: nn.Module, reads: list[_Read], tape: Tape) -> None:
         self.values: list[Any] = [module]
         self.known: dict[tuple[int, _Reader, Any], int] = {}
         self._reads, self._tape = reads, tape
@@ -127,7 +138,7 @@ class _Sandbox:
             is_fixed = is_constant(value) or isinstance(
                 value, type | FunctionType | BuiltinFunctionType | CodeType | ModuleType
             )
-            self._reads.append((source, reader, key, value if is_fixed else type(value)))
+            self._reads.append((source, reader, key, value if is_fixed else type(value), is_fixed))
             self.known[source, reader, key] = len(self.values)
             self.values.append(value)
         return self.known[source, reader, key]
@@ -278,3 +289,6 @@ def _keyword(function: partial[Any], name: str) -> Any:
 
 def _keyword_count(function: partial[Any], _: None) -> int:
     return len(function.keywords)
+
+
+_INLINE: dict[_Reader, str] = {_class: "type({v})", _global: "{v}.__globals__[k{at}]"}
