@@ -197,6 +197,11 @@ class Database:
         with self._explained():
             return list(map(dict, self._connection.execute(query, values)))
 
+    def operators(self) -> list[str]:
+        """Name the operators of all its workloads."""
+        with self._explained():
+            return [op for (op,) in self._connection.execute("SELECT DISTINCT op FROM workloads")]
+
     def trial_counts(self) -> list[tuple[Json, Json, int]]:
         """List every (device, workload) that has trials, with their number."""
         counts = "(SELECT device, workload, count(*) AS n FROM trials GROUP BY device, workload)"

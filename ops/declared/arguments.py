@@ -20,6 +20,10 @@ def described(
     given = {
         own: tuple(t.shape) for own, t in zip(graph.inputs, arguments, strict=True) if own.shape
     }
+    inner = {extent for own in (*graph.inputs, *graph.results) for extent in own.shape[1:]}
+    for own, shape in given.items():
+        if len(shape) > len(own.shape) and own.shape[0] in inner:  # it is no count of rows
+            raise ValueError(f"{own.name} has shape {shape}; it must be {_spelt(own)}")
     folded = {own: _folded(own, shape) for own, shape in given.items()}
     sizes = {f"{own.name}.{at}": n for own, shape in folded.items() for at, n in enumerate(shape)}
     for name, formula in graph.sizes:

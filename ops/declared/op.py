@@ -101,7 +101,13 @@ class DeclaredOperator(GraphOperator):
         results = self.graphs[workload.dtype].results
         return tuple(Operand(own.name, own.sized(workload.shape), own.dtype) for own in results)
 
+    def call_options(self, workload: Workload) -> dict[str, object]:
+        """torch caches compiled graphs by their calls, so an edit must change the call."""
+        return {"declaration": self.fingerprint}
+
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
+        if options.get("declaration", self.fingerprint) != self.fingerprint:
+            raise ValueError(f"this program was traced with another declaration of {self.name}")
         dtype, sizes, shapes = described(self.graphs, arguments)
         return Call(
             self.checked({name: sizes[name] for name in self.size_names}, dtype, {}), shapes

@@ -126,7 +126,7 @@ class _Reader:
     def _unique(self, given: str) -> str:
         """A name that Python and torch's schemas take, and that nothing else here has."""
         name = re.sub(r"\W|^(?=\d|$)", "_", given, flags=re.ASCII)
-        while name in self._names or keyword.iskeyword(name) or name == "self":
+        while name in self._names or keyword.iskeyword(name) or name in ("self", "declaration"):
             name += "_"
         self._names.add(name)
         return name

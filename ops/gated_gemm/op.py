@@ -47,9 +47,9 @@ class GatedGemm(BuiltIn):
         (dtype, shape), (_, weight) = check_alike({"x": x}), check_alike({"gate": gate, "up": up})
         if not shape:
             raise ValueError("x has shape (); it must be [..., K]")
-        if len(weight) != 2:
-            raise ValueError(f"gate has shape {weight}; it must be [N, K]")
-        check_like("gate", gate, "x", x, (weight[0], shape[-1]))
+        if weight[1:] != shape[-1:]:
+            raise ValueError(f"gate has shape {weight}; it must be [N, {shape[-1]}] to match x")
+        check_like("gate", gate, "x", x, weight)
         sizes = {"m": math.prod(shape[:-1]), "n": weight[0], "k": shape[-1]}
         return Call(self.checked(sizes, dtype, options), ((*shape[:-1], weight[0]),))
 

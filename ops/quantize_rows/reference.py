@@ -37,7 +37,7 @@ def quantized_rows(x: Tensor, spec: QuantizeSpec, scale: Tensor | None) -> tuple
     import torch
 
     if torch.is_grad_enabled() and x.requires_grad:
-        raise ValueError("x needs a gradient, which rounding has not; use torch.no_grad()")
+        raise ValueError("an argument needs a gradient, but codes have none; use torch.no_grad()")
     *rows, k = x.shape
     codes, scales = quantized(x.reshape(math.prod(rows), k).float(), spec, scale)
     codes = codes.contiguous().view(*rows, codes.shape[1])

@@ -42,7 +42,12 @@ class Rope(BuiltIn):
 
     def flaw(self, workload: Workload) -> str | None:
         dim, pairs = workload.shape["dim"], workload.shape["pairs"]
-        return f"{pairs} pairs do not fit in a head of {dim}" if 2 * pairs > dim else None
+        if 2 * pairs <= dim:
+            return None
+        return (
+            f"cos and sin have {pairs} pairs, which do not fit in a head of {dim};"
+            " if they repeat each angle, give their first half"
+        )
 
     def rows(self, workload: Workload) -> tuple[int, int, int]:
         tokens, heads, kv_heads, dim, _ = workload.shape.values()
@@ -70,7 +75,12 @@ class Rope(BuiltIn):
         if len(shape) < 3:
             raise ValueError(f"q has shape {shape}; it must be [tokens, heads, dim]")
         *tokens, heads, dim = shape
-        check_like("k", k, "q", q, (*tokens, keys[-2] if keys[1:] else heads, dim))
+        if [*keys[:-2]] != tokens:
+            raise ValueError(
+                f"q has shape {shape} and k {keys}; they must be [tokens, heads, dim] with the same"
+                " tokens, so transpose them if their heads come first"
+            )
+        check_like("k", k, "q", q, (*tokens, keys[-2], dim))
         if angles not in (dtype, "fp32"):
             raise TypeError(f"cos has dtype {cos.dtype}; it must be fp32, or match q, {q.dtype}")
         if not table or [*table[:-1]] != tokens:

@@ -92,6 +92,24 @@ def test_an_edit_makes_trials_stale_and_no_old_kernel_serves(run_json):
         old(x, g)
 
 
+def test_a_graph_that_torch_has_cached_does_not_outlive_an_edit(tmp_path):
+    code = """
+        import os, torch, tuner
+        from tvm import te
+
+        @tuner.operator(shape="n", dtypes="fp32")
+        def twice(n, dtype):
+            x = te.placeholder((n,), dtype, "x")
+            y = te.compute((n,), lambda i: (x[i] * 2).astype(os.environ["RESULT"]))
+            return te.create_prim_func([x, y])
+
+        print(torch.compile(lambda x: twice(x).float() + 1, fullgraph=True)(torch.ones(2)).tolist())
+    """
+    for result in ("float32", "int32"):
+        env = {"RESULT": result, "TORCHINDUCTOR_CACHE_DIR": tmp_path / "inductor"}
+        assert script(code, env=env).stdout == "[3.0, 3.0]\n"
+
+
 def test_a_plugin_is_searched_bundled_and_not_needed_to_open_its_database(tmp_path, db):
     (tmp_path / "my_ops.py").write_text(PLUGIN)
     (tmp_path / "shapes.csv").write_text("op,m,k\nsoftsign_gate,64,256\n")
@@ -103,8 +121,11 @@ def test_a_plugin_is_searched_bundled_and_not_needed_to_open_its_database(tmp_pa
     assert (row["template"], row["rival"]) == ("cpu.map.softsign_gate", None)
     (why,) = cli_json("explain", *asked, "--shape", "50x256", env=env)
     assert why["config"] == row["config"]
-    cli("bundle", tmp_path / "bundle", env=env)
 
+    assert "no longer fit" not in cli("bundle", tmp_path / "bundle").stderr
+    listed = cli("db", "best")
+    assert "not loaded: softsign_gate" in listed.stderr
+    assert "k=256,m=64" in listed.stdout and "stale" not in listed.stdout
     trials = len(cli_json("db", "show"))
     assert cli_json("db", "best")[0]["op"] == "softsign_gate"
     cli("db", "prune")
@@ -159,6 +180,7 @@ def test_numbers_and_several_results(target, monkeypatch):
             (torch.ones(2, 5), torch.ones(4)),
             r"g has shape \(4,\); it must be \[k\], .* to match x, which has shape \(2, 5\)",
         ),
+        ((torch.ones(2, 6), torch.ones(2, 3)), r"g has shape \(2, 3\); it must be \[k\]"),
         ((torch.ones(5), torch.ones(5)), r"x has shape \(5,\); it must be \[m, k\]"),
         (
             (torch.ones(2, 5), torch.ones(5).bfloat16()),

@@ -2,13 +2,16 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from tuner.search_db import database_path
+from tuner.cli import terminal
+from tuner.ops import OPERATORS
+from tuner.search_db import Database, DatabaseError, database_path
 from tuner.workloads.filters import Filter
 
 Text = str | None
@@ -58,7 +61,15 @@ def as_filter(given: Workloads, target: AnyTarget = None, device: DeviceName = N
 
 def chosen_database(context: typer.Context, db: Db = None) -> Path:
     """`--db` may come before the command or after it."""
-    return database_path(db or context.find_root().params["db"])
+    path = database_path(db or context.find_root().params["db"])
+    # A command that needs the database says itself why that cannot be read.
+    with suppress(DatabaseError, OSError), Database(path, wait_s=0, serving=True) as database:
+        if unknown := sorted({*database.operators()} - OPERATORS.keys()):
+            terminal.note(
+                f"not loaded: {', '.join(unknown)}. To tune, build, check or select those"
+                " workloads, name the module that declares them in TUNER_PLUGINS"
+            )
+    return path
 
 
 Wanted = Annotated[Filter, as_filter]

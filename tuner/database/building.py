@@ -8,7 +8,7 @@ from pathlib import Path
 from loguru import logger
 
 from tuner.candidates import Candidate, verified_kernel
-from tuner.ops import Workload
+from tuner.ops import OPERATORS, Workload
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.errors import CompileError
 from tuner.search_db import KernelStore, Trial, Winner
@@ -54,7 +54,7 @@ def build_winners(winners: Sequence[Winner], path: Path, jobs: int | None) -> Bu
         for winner in winners:
             workload, local = readable(winner.workload), local_device(winner.device)
             if workload is None:
-                builds.unknown += 1
+                builds.unknown += winner.workload["op"] in OPERATORS
                 continue
             device, is_lost = local[0] if local else Device(**winner.device), False
             for trial in (standing.trial for standing in winner.leaders):

@@ -23,7 +23,9 @@ def write_bundle(batches: Sequence[Batch], source: Path, folder: Path) -> int:
     for batch in batches:
         workload, trials = readable(batch.workload), []
         for trial in batch.trials:
-            names = kernel_names(trial, workload, Device(**batch.device)) if workload else []
+            names = [trial.kernel] if trial.kernel else []  # of an operator that is not loaded
+            if workload:
+                names = kernel_names(trial, workload, Device(**batch.device))
             for name in names:
                 if name not in copied and (library := store.read(name)):
                     own.add(name, library)

@@ -21,8 +21,10 @@ _RESERVED = ("op", "shape", "dtype", "sparsity", "options")  # columns of a list
 
 
 def operator(
+    bare: None = None,
+    /,
     *,
-    shape: str | Sequence[str],
+    shape: str | Sequence[str] = (),
     dtypes: str | Sequence[object] = FLOATS,
     reference: Callable[..., Any] | None = None,
     scalars: Mapping[str, float] | None = None,
@@ -36,6 +38,8 @@ def operator(
     torch function, with the values in `scalars` for any numbers.
     """
     sizes = tuple(shape.replace(",", " ").split() if isinstance(shape, str) else shape)
+    if bare is not None:
+        raise TypeError('operator takes only keywords, as in @tuner.operator(shape=("m", "k"))')
     if not sizes or len({*sizes}) < len(sizes) or not all(map(_is_size_name, sizes)):
         raise ValueError(
             f"shape is {shape!r}; it must be distinct lower-case names, such as ('m', 'k')"
@@ -90,7 +94,7 @@ def _graphs(
         try:
             function = declare(*variables.values(), DTYPES[dtype].long_name)
         except Exception as error:
-            reason = " ".join(str(error).split())[:400]
+            reason = " ".join(str(error).split())[:200]
             raise ValueError(
                 f"given the symbolic sizes {list(sizes)} and {dtype},"
                 f" it raised {type(error).__name__}: {reason}"
@@ -117,6 +121,7 @@ def _function(op: DeclaredOperator) -> Callable[..., Any]:
 
     inputs = (own for graph in [*op.graphs.values()][:1] for own in graph.inputs)
     wholes = [at for at, own in enumerate(inputs) if own.dtype == "int64"]
+    options = tuple(op.call_options(op.example).items()) if op.graphs else ()
 
     def call(*given: Any, out: Tensor | None = None, **named: Any) -> Any:
         if not names:
@@ -126,13 +131,14 @@ def _function(op: DeclaredOperator) -> Callable[..., Any]:
         if named or len(given) != len(names):
             given += tuple(named.pop(name) for name in names[len(given) :] if name in named)
             if named or len(given) != len(names):
-                raise TypeError(f"{op.name} takes {', '.join(names)}")
+                fault = f"not {', '.join(named)}" if named else f"and was given {len(given)}"
+                raise TypeError(f"{op.name} takes {', '.join(names)}, {fault}")
         if numbers:
             given = tuple(
                 _number(names[at], value, at in wholes) if at in numbers else value
                 for at, value in enumerate(given)
             )
-        return DISPATCHER.call(op, given, out)
+        return DISPATCHER.call(op, given, out, options)
 
     return call
 

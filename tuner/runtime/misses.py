@@ -13,6 +13,7 @@ from loguru import logger
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.workload import format_pairs, format_shape
+from tuner.ops.declared.op import DeclaredOperator
 from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.schedules.device import Device
 from tuner.search_db import Database, DatabaseError, LockedError
@@ -110,6 +111,8 @@ def miss_reporter(
     message = f"no tuned kernel for {workload} on {device} in {database}"
     message += f" with TUNER_BACKENDS={allowed}" if allowed else ""
     message += f" ({cause})" if cause else ""
+    is_declared = isinstance(get_operator(workload.op), DeclaredOperator)
+    advice = f"run `{command}`" + " with its module in TUNER_PLUGINS" * is_declared
     # One warning covers every batch size of a layer.
     layer = workload.resized(dict.fromkeys(get_operator(workload.op).request_sizes, 0))
     warned = False
@@ -119,11 +122,11 @@ def miss_reporter(
         policy = miss_policy()
         _LEDGER.count(path, key)
         if policy == "error":
-            raise MissError(f"{message}; run `{command}`")
+            raise MissError(f"{message}; {advice}")
         if policy == "warn" and not warned:
             warned = True
             if _LEDGER.first_time((database, device, layer)):
-                text = f"{message}, so it runs on torch; run `{command}`"
+                text = f"{message}, so it runs on torch; {advice}"
                 warnings.warn(text, MissWarning, stacklevel=5)
 
     return report

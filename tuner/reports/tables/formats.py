@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tuner.ops.core.workload import format_pairs, format_shape
@@ -51,6 +52,10 @@ class Listing:
     notes: Callable[[Sequence[Row]], Sequence[str]] = lambda rows: ()  # under a table
 
 
+class NamedSizes(dict[str, int]):
+    """A shape whose order is not known, since its operator is not loaded."""
+
+
 def parse_format(text: str) -> str:
     name = {"md": "markdown"}.get(text.strip().lower(), text.strip().lower())
     if name not in _WRITERS:
@@ -67,6 +72,7 @@ def _flat(name: str, rows: Sequence[Row]) -> list[object]:
     """Return one field of every row, flattened to fit a cell."""
     by_type: dict[type, Callable[[Any], str]] = {
         dict: format_shape if name == "shape" else format_pairs,
+        NamedSizes: partial(format_pairs, separator=","),
         list: lambda items: " ".join(map(str, items)),
         bool: lambda flag: str(flag).lower(),
     }

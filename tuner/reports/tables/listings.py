@@ -7,12 +7,12 @@ from functools import cache
 from typing import Any
 
 from tuner.candidates import Candidate
-from tuner.freshness import is_stale, recheck
+from tuner.freshness import is_foreign, is_stale, recheck
 from tuner.ops import OPERATORS, Workload, stored_workload
 from tuner.ops.core.workload import format_pairs
 from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.reports.tables import figures
-from tuner.reports.tables.formats import Column, Listing, Row
+from tuner.reports.tables.formats import Column, Listing, NamedSizes, Row
 from tuner.schedules import GENERATED
 from tuner.schedules.device import Device
 from tuner.schedules.template import Counts
@@ -74,8 +74,8 @@ def tflops(row: Row, latency_us: float) -> float:
 def key_fields(device: Json, workload: Json) -> Row:
     """Start a row, with the shape's sizes back in the operator's order."""
     op, shape = OPERATORS.get(workload["op"]), workload["shape"]
-    if op and shape.keys() == set(op.size_names):
-        shape = {name: shape[name] for name in op.size_names}
+    is_known = op and shape.keys() == set(op.size_names)
+    shape = {name: shape[name] for name in op.size_names} if op and is_known else NamedSizes(shape)
     return {**workload, "shape": shape, "device": _device_name(**device)}
 
 
@@ -112,7 +112,7 @@ def _winner_rows(database: Database, match: Match) -> list[Row]:
     rows, races = [], database.summaries(match, GENERATED, describe)
     recheck(stored for stored, _ in kernels)
     for (_, _, trial), kernel in kernels:
-        kernel["stale"] = is_stale(trial)
+        kernel["stale"] = is_stale(trial) and not is_foreign(trial)
     for race in races:
         row = key_fields(race.device, race.workload)
         row |= figures.fields(_unchecked(row), _device(**race.device), race.our_us, race.theirs)
@@ -161,7 +161,7 @@ def trial_rows(database: Database, match: Match, top: int) -> list[Row]:
                     "scratch_bytes": trial.scratch_bytes,
                     **_counts(trial, device, workload),
                     "error": trial.error,
-                    "stale": is_stale(trial),
+                    "stale": is_stale(trial) and not is_foreign(trial),
                     "versions": trial.provenance.versions,
                     "created_at": trial.created_at,
                 }
