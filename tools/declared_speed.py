@@ -22,6 +22,7 @@ from tuner.cli import flags, terminal
 from tuner.measure.operands import Operands
 from tuner.measure.timing import Launch, make_timer, time_together
 from tuner.ops import Workload, get_operator
+from tuner.ops.core.workload import format_pairs
 from tuner.reports.tables import formats
 from tuner.reports.tables.formats import Column, Listing, Row
 from tuner.schedules.device import Device, find_device
@@ -59,7 +60,10 @@ def main(
             for shape in shapes(op.name, device.target, ragged):
                 workload = op.workload(shape, op.defaults[device.target].dtype)
                 rows.append(_raced(workload, device, compiled))
-                terminal.note(f"{workload}: {rows[-1]['ours_us']:.1f} us")
+                times = {
+                    name: round(us, 2) for name, us in rows[-1].items() if name[-3:] == "_us" and us
+                }
+                terminal.note(f"{workload}: {format_pairs(times)}")
     formats.write(Listing(list(rows[0]), _COLUMNS), rows, format)
     if compiled:
         mean = statistics.geometric_mean(row["speedup"] for row in rows)

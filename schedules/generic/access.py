@@ -17,7 +17,7 @@ from tuner.ops.declared.nodes import (
     substituted,
     walk,
 )
-from tuner.schedules.generic.fusion import Kernel, Pass
+from tuner.schedules.generic.kernels import Kernel, Pass
 
 # Sizes that must be multiples of the lanes; None if none will do.
 Multiples = frozenset[Node] | None

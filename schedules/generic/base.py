@@ -11,7 +11,8 @@ from tuner.ops.declared.nodes import ZERO, Node, call, const, product, size_of
 from tuner.ops.declared.op import DeclaredOperator
 from tuner.schedules.device import Device
 from tuner.schedules.generic.costs import Work, work_of
-from tuner.schedules.generic.fusion import Fusion, by_rows, by_stages, extents
+from tuner.schedules.generic.fusion import by_rows, by_stages
+from tuner.schedules.generic.kernels import Fusion, extents
 from tuner.schedules.template import C, GeneratedTemplate, Template
 
 _LINE = const(64)  # bytes; each temporary starts on a multiple of it

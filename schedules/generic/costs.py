@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tuner.ops.declared.nodes import points, walk
-from tuner.schedules.generic.fusion import Kernel
+from tuner.schedules.generic.kernels import Kernel
 from tuner.schedules.generic.online import online_form
 
 _CHEAP = ("add", "sub", "mul", "max", "min", "abs", "select", "load", "reduce")

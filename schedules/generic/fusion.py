@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Container, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
-from tuner.ops.declared.graph import Graph, Parameter, Stage
+from tuner.ops.declared.graph import Graph, Stage
 from tuner.ops.declared.inlining import inlined, reductions_and_results
 from tuner.ops.declared.nodes import (
     ONE,
@@ -20,57 +20,14 @@ from tuner.ops.declared.nodes import (
     const,
     identity,
     loads,
-    product,
     rewritten,
     substituted,
-    walk,
 )  # fmt: skip
+from tuner.schedules.generic.kernels import Fusion, Kernel, Pass, fusion_of
 
 _SHORT = 15  # terms of a reduction that are not worth sharing out
 _UNROLLED = 9  # the most that are written out
 _PART_UNIT = 64  # the parts of a split reduction are multiples of it, and so of any vector
-Assignments = tuple[tuple[Node, Node], ...]  # each a load, and the value that it is to have
-
-
-@dataclass(frozen=True)
-class Pass:
-    """A loop over one row, with vectors along its last axis. It has no axes if it stores a number.
-
-    It reduces its `totals`, which stay in registers, and does its `stores`.
-    """
-
-    axes: tuple[Node, ...]
-    totals: Assignments = ()
-    stores: Assignments = ()
-    guard: Node = TRUE  # where it stores, since a row's last group may be short
-
-    @property
-    def nodes(self) -> tuple[Node, ...]:
-        """Both sides of every assignment."""
-        return sum(self.totals + self.stores, ())
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """Each load here has one index: its offset from the start of its tensor."""
-
-    rows: tuple[Node, ...]
-    passes: tuple[Pass, ...]
-
-    @property
-    def is_map(self) -> bool:
-        """Whether a row's elements are independent too."""
-        return not any(each.totals for each in self.passes)
-
-    @property
-    def nodes(self) -> tuple[Node, ...]:
-        return tuple(node for each in self.passes for node in each.nodes)
-
-
-@dataclass(frozen=True)
-class Fusion:
-    kernels: tuple[Kernel, ...]
-    temporaries: tuple[Parameter, ...]  # what one kernel leaves for another, in scratch
 
 
 class _Part(NamedTuple):
@@ -90,16 +47,15 @@ def by_rows(graph: Graph) -> Fusion | None:
     totals = {stage.name: stage for stage in stages if stage.reduced}
     if not totals or len(totals) + len(results) < len(stages):
         return None
-    first = next(iter(totals.values()))
-    rows, size = first.axes, first.reduced[-1].args[0]
-    parts = [_whole(stage, rows) or _grouped(stage, rows, size) for stage in stages]
-    if not all(_is_along_row(stage) and stage.axes == rows for stage in totals.values()):
-        return None
-    known = {part.to.tag: part.to for part in parts if part and part.to.tag in totals}
-    kernel = None if None in parts else _row_kernel(rows, [*filter(None, parts)])
-    used = loads(*kernel.nodes) if kernel else []
-    fits = kernel and all(known.get(load.tag, load) is load for load in used)
-    return _fusion(graph, [kernel], []) if kernel and fits else None
+    rows = next(iter(totals.values())).axes
+    parts = [*filter(None, (_whole(s, rows) or _grouped(s, rows, totals) for s in stages))]
+    own = {total.load() for total in totals.values()}
+    fits = (
+        len(parts) == len(stages)
+        and all(_is_along_row(stage) and stage.axes == rows for stage in totals.values())
+        and all(load in own for part in parts for load in loads(part.value) if load.tag in totals)
+    )
+    return fusion_of(graph, [_row_kernel(rows, parts)], []) if fits else None
 
 
 @lru_cache(256)
@@ -141,7 +97,7 @@ def by_stages(graph: Graph, splits: int) -> Fusion:
             kernels.pop()
             own = replace(own, stores=last.stores + own.stores)
         kernels.append(Kernel(rows, (own,)))
-    return _fusion(graph, kernels, [stage for stage in stages if stage.name not in results])
+    return fusion_of(graph, kernels, [stage for stage in stages if stage.name not in results])
 
 
 def _unrolled(old: Node, new: Node) -> Node:
@@ -200,24 +156,21 @@ def _whole(stage: Stage, rows: tuple[Node, ...]) -> _Part | None:
     return _Part(stage.load(), stage.body, stage.reduced or stage.axes[len(rows) :])
 
 
-def _grouped(stage: Stage, rows: tuple[Node, ...], size: Node) -> _Part | None:
-    """A result whose last axis is cut into groups of a constant size, which are the rows."""
+def _grouped(stage: Stage, rows: tuple[Node, ...], totals: Container[str]) -> _Part | None:
+    """A result that reads the total of each column's group. The groups are then the rows.
+
+    They cover its columns, or it would have been refused for reading out of bounds.
+    """
     if stage.reduced or not (rows and stage.axes) or stage.axes[:-1] != rows[:-1]:
         return None
     column, width = stage.axes[-1], stage.axes[-1].args[0]
-    groups = (node for node in walk(stage.body) if node.op == "floordiv" and node.args[0] is column)
-    size = next((group.args[1] for group in groups), size)
-    if size.op != "const" or size.tag < 2:
+    indices = (index for load in loads(stage.body) if load.tag in totals for index in load.args)
+    group = next((i for i in indices if i.op == "floordiv" and i.args[0] is column), None)
+    if group is None or (size := group.args[1]).op != "const":
         return None
-    within = axis("within", size)
-    at, is_whole = (
-        call("add", call("mul", rows[-1], size), within),
-        call("mul", rows[-1].args[0], size) is width,
-    )
-    places = {
-        call("floordiv", column, size): rows[-1],
-        column: at if is_whole else call("clamp", at, width),
-    }
+    within, is_whole = axis("within", size), call("mul", rows[-1].args[0], size) is width
+    at = call("add", call("mul", rows[-1], size), within)
+    places = {group: rows[-1], column: at if is_whole else call("clamp", at, width)}
     to, value = (substituted(node, places) for node in (stage.load(), stage.body))
     return _Part(to, value, (within,), TRUE if is_whole else call("lt", at, width))
 
@@ -242,53 +195,3 @@ def _row_kernel(rows: tuple[Node, ...], parts: Sequence[_Part]) -> Kernel:
         own = passes.get(place, Pass(inner, guard=key[2]))
         passes[place] = replace(own, stores=(*own.stores, pair))
     return Kernel(rows, tuple(passes[key] for key in sorted(passes, key=lambda key: key[0])))
-
-
-def _fusion(graph: Graph, kernels: Sequence[Kernel], stored: Sequence[Stage]) -> Fusion:
-    temporaries = tuple(
-        Parameter(stage.name, "fp32" if stage.body.kind == "float" else "int64", stage.shape)
-        for stage in stored
-    )
-    tensors = {own.name: own for own in (*graph.inputs, *graph.results, *temporaries)}
-    return Fusion(tuple(_collapsed(_flat(kernel, tensors)) for kernel in kernels), temporaries)
-
-
-def _flat(kernel: Kernel, tensors: Mapping[str, Parameter]) -> Kernel:
-    def by_offset(old: Node, new: Node) -> Node:
-        if old.op != "load" or old.tag not in tensors:
-            return new
-        offset, own = ZERO, tensors[old.tag]
-        for at, index in enumerate(new.args):
-            if own.strides:
-                offset = call("add", offset, call("mul", index, own.strides[at]))
-            else:
-                offset = call("add", call("mul", offset, own.shape[at]), index)
-        return Node("load", (offset,), old.tag, old.kind)
-
-    def flat(pairs: Assignments) -> Assignments:
-        return tuple((rewritten(to, by_offset), rewritten(value, by_offset)) for to, value in pairs)
-
-    passes = (replace(p, totals=flat(p.totals), stores=flat(p.stores)) for p in kernel.passes)
-    return Kernel(kernel.rows, tuple(passes))
-
-
-def _collapsed(kernel: Kernel) -> Kernel:
-    """A map that uses its axes only for one offset is a single row, whatever its width."""
-    if not (kernel.is_map and kernel.rows):
-        return kernel
-    (only,) = kernel.passes
-    whole = axis("whole", product(each.args[0] for each in (*kernel.rows, *only.axes)))
-    renamed = {only.stores[0][0].args[0]: whole}
-    stores = tuple((substituted(to, renamed), substituted(v, renamed)) for to, v in only.stores)
-    is_plain = all(node.axes <= {whole} for pair in stores for node in pair)
-    return Kernel((), (Pass((whole,), stores=stores),)) if is_plain else kernel
-
-
-def extents(fusion: Fusion) -> list[Node]:
-    """The ranges of all its loops and clamped indices. Kernels take none that is empty."""
-    passes = [each for kernel in fusion.kernels for each in kernel.passes]
-    nodes = walk(
-        *(each for kernel in fusion.kernels for each in kernel.rows),
-        *(node for each in passes for node in (*each.axes, *each.nodes)),
-    )
-    return [node.args[-1] for node in nodes if node.op in ("axis", "clamp")]

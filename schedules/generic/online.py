@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from tuner.ops.declared.nodes import Node, call
-from tuner.schedules.generic.fusion import Kernel
+from tuner.schedules.generic.kernels import Kernel
 
 
 @dataclass(frozen=True)

@@ -113,6 +113,19 @@ def tuned_call(function, *arguments):
         return function(*arguments)
 
 
+def test_a_result_beside_groups_that_do_not_cover_it_is_wholly_written(target):
+    def declare(m, k, dtype):
+        x, r = te.placeholder((m, k), dtype, "x"), te.reduce_axis((0, 32), "r")
+        sums = te.compute((m, k // 32), lambda i, g: te.sum(x[i, 32 * g + r], r), "sums")
+        return te.create_prim_func([x, sums, te.compute((m, k), lambda i, j: x[i, j] * 2, "y")])
+
+    x = torch.randn(3, 80, device=target)
+    sums, y = tuned_call(declared(declare), x)
+    assert "cpu.rows.mine" not in TEMPLATES
+    assert torch.equal(y, x * 2)
+    torch.testing.assert_close(sums, x[:, :64].unflatten(1, (2, 32)).sum(2))
+
+
 def test_a_division_by_a_rows_value_is_exact(target):
     divide = declared(of_x(lambda x, i, j: x[i, j] / x[i, 0]))
     x = torch.randn(300, 64, generator=torch.Generator().manual_seed(0)) * 1000

@@ -17,10 +17,18 @@ from tuner.schedules.device import Device, vector_lanes
 from tuner.schedules.generic.access import SINGLES, Vectors
 from tuner.schedules.generic.cpu.config import CHUNK, Layout, LoopsConfig
 from tuner.schedules.generic.cpu.reuse import needed_only_if, with_kept_rows
-from tuner.schedules.generic.fusion import Kernel, Pass
+from tuner.schedules.generic.kernels import Kernel, Pass
 from tuner.schedules.generic.lowering.arithmetic import unsigned
+from tuner.schedules.generic.lowering.machine import (
+    Lanes,
+    Machine,
+    PerVector,
+    Vectored,
+    either,
+    only_if,
+)
 from tuner.schedules.generic.lowering.operands import Operands
-from tuner.schedules.generic.lowering.tile import Lanes, Machine, PerVector, Tile, either, only_if
+from tuner.schedules.generic.lowering.tile import Tile
 
 
 class _Cpu(Machine):
@@ -52,10 +60,10 @@ class _Cpu(Machine):
         view, start = self._views[name]
         return view[start + offset]
 
-    def load_vectors(self, name: str, offsets: PerVector, tile: Tile) -> Lanes:
+    def load_vectors(self, name: str, offsets: PerVector, tile: Vectored) -> Lanes:
         return lambda vector, lane: self.load(name, offsets(vector) + T.cast(lane, "int64"))
 
-    def load_spans(self, name: str, offsets: PerVector, tile: Tile, step: int) -> Lanes:
+    def load_spans(self, name: str, offsets: PerVector, tile: Vectored, step: int) -> Lanes:
         """The last vector overlaps the one before, since the tensor may end with the last lane."""
         count, lanes = tile.count, tile.lanes
         view, length = self._views[name][0], step * (lanes - 1) + 1

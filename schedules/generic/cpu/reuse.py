@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tuner.ops.declared.expressions import MATH
 from tuner.ops.declared.nodes import FALSE, TRUE, Node, call, loads, substituted, walk
-from tuner.schedules.generic.fusion import Kernel, Pass
+from tuner.schedules.generic.kernels import Kernel, Pass
 
 _DEAR = (*MATH, "sigmoid", "rsqrt")
 

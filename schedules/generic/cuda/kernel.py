@@ -18,9 +18,9 @@ from tuner.schedules.generic.cuda.config import Layout, ThreadsConfig
 from tuner.schedules.generic.cuda.machine import Gpu
 from tuner.schedules.generic.cuda.maps import launch_maps
 from tuner.schedules.generic.cuda.rows import Rows
-from tuner.schedules.generic.fusion import Fusion, Kernel
+from tuner.schedules.generic.kernels import Fusion, Kernel
+from tuner.schedules.generic.lowering.machine import either
 from tuner.schedules.generic.lowering.operands import Operands
-from tuner.schedules.generic.lowering.tile import either
 
 
 def trace(

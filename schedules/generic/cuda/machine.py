@@ -13,8 +13,8 @@ from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.cuda.ptx import arithmetic
 from tuner.schedules.device import Device
 from tuner.schedules.generic.cuda.arithmetic import GpuArithmetic, instruction
+from tuner.schedules.generic.lowering.machine import Lanes, Machine, PerVector, Vectored
 from tuner.schedules.generic.lowering.operands import Operands
-from tuner.schedules.generic.lowering.tile import Lanes, Machine, PerVector, Tile
 
 
 class Gpu(GpuArithmetic, Machine):
@@ -33,7 +33,7 @@ class Gpu(GpuArithmetic, Machine):
     def load(self, name: str, offset: Expr, is_inside: Expr | None = None) -> Expr:
         return self._loaded(name, lambda _: offset, 1, 1, lambda _: is_inside)(0, 0)
 
-    def load_vectors(self, name: str, offsets: PerVector, tile: Tile) -> Lanes:
+    def load_vectors(self, name: str, offsets: PerVector, tile: Vectored) -> Lanes:
         return self._loaded(name, offsets, tile.count, tile.lanes, tile.is_inside)
 
     def _loaded(
@@ -54,7 +54,7 @@ class Gpu(GpuArithmetic, Machine):
 
         return element
 
-    def load_spans(self, name: str, offsets: PerVector, tile: Tile, step: int) -> Lanes:
+    def load_spans(self, name: str, offsets: PerVector, tile: Vectored, step: int) -> Lanes:
         lanes = tile.lanes
 
         def start(at: Expr) -> Expr:

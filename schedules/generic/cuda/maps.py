@@ -12,8 +12,9 @@ from tuner.schedules.generic.access import Vectors
 from tuner.schedules.generic.cuda.config import Layout
 from tuner.schedules.generic.cuda.machine import Gpu
 from tuner.schedules.generic.cuda.spans import Span, fetch, plain_loads, store
-from tuner.schedules.generic.fusion import Kernel
-from tuner.schedules.generic.lowering.tile import Tile, only_if
+from tuner.schedules.generic.kernels import Kernel
+from tuner.schedules.generic.lowering.machine import only_if
+from tuner.schedules.generic.lowering.tile import Tile
 
 
 def launch_maps(machine: Gpu, layout: Layout, kernels: Sequence[Kernel], vectors: Vectors) -> None:

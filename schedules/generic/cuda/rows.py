@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 from tvm import tirx
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
@@ -18,8 +19,9 @@ from tuner.schedules.generic.access import Peeled, Vectors
 from tuner.schedules.generic.cuda.config import Layout
 from tuner.schedules.generic.cuda.machine import Gpu
 from tuner.schedules.generic.cuda.spans import Span, fetch, plain_loads, store
-from tuner.schedules.generic.fusion import Kernel, Pass
-from tuner.schedules.generic.lowering.tile import Tile, only_if
+from tuner.schedules.generic.kernels import Kernel, Pass
+from tuner.schedules.generic.lowering.machine import only_if
+from tuner.schedules.generic.lowering.tile import Tile
 from tuner.schedules.generic.online import Online, online_form
 
 _LOWEST = -3.4028234e38  # a maximum of no values, from which a difference is still a number
@@ -103,29 +105,21 @@ class Rows:
         is_packed = self.layout.lanes == 8 and not isinstance(self._vectors, Peeled)
         return self.layout.values * ((count + 1) / 2 if is_packed else count)
 
-    def _bounded(self) -> AbstractContextManager[object]:
+    def _bounded(self) -> Any:
         """Left to itself, ptxas spends so many registers on a row that fewer blocks fit an SM."""
         if self.layout.reads != "resident" or isinstance(self._vectors, Peeled):
             return nullcontext()
         passes, threads = self._kernel.passes, self.layout.threads
         held = self._registers(passes[: None if self._loads_early else 1])
-        registers = math.ceil(held / 8) * 8 + (
-            16 if threads >= 512 else 28
-        )  # and those for the rest
+        registers = math.ceil(held / 8) * 8 + (16 if threads >= 512 else 28)
         blocks = max(min(65536 // (threads * registers), 2048 // threads), 1)
-        bound: AbstractContextManager[object] = T.attr(
-            {"tirx.launch_bounds_min_blocks_per_sm": blocks}
-        )
-        return bound
+        return T.attr({"tirx.launch_bounds_min_blocks_per_sm": blocks})
 
     @property
     def _loads_early(self) -> bool:
-        layout = self.layout
+        layout, spare = self.layout, min(65536 / self.layout.threads, 168) - 16
         is_light = layout.values <= 16 or layout.threads <= 256
-        return (
-            is_light
-            and self._registers(self._kernel.passes) <= min(65536 / layout.threads, 168) - 16
-        )
+        return is_light and self._registers(self._kernel.passes) <= spare
 
     def tiles(self, each: Pass) -> Iterator[Tile]:
         """The thread's tiles of a row, with their loads started."""
@@ -155,10 +149,8 @@ class Rows:
                 totals = T.alloc_local((len(some),), "float32")
                 for at, (_, part) in enumerate(some):
                     T.buffer_store(totals, part, [at])
-                start, function = (
-                    machine.node(identity(combine, "float")),
-                    partial(machine.apply, combine),
-                )
+                function = partial(machine.apply, combine)
+                start = machine.node(identity(combine, "float"))
                 self._reducer.reduce(totals, self._phase, function, start, self.thread, self._rank)
                 self._phase += 1
                 tiles = (tile for own in self._resident.values() for tile in own)
@@ -180,9 +172,8 @@ class Rows:
             for held, (_, own) in zip(later, second.totals, strict=True):
                 term = machine.expression(own.args[0], moved)
                 more = T.Select(count[0, 0] > zero, count[0, 0] * term, zero)
-                T.buffer_store(
-                    held, held[0, 0] + more if form.is_mean else held[0, 0] * term, [0, 0]
-                )
+                corrected = held[0, 0] + more if form.is_mean else held[0, 0] * term
+                T.buffer_store(held, corrected, [0, 0])
             T.buffer_store(centre, new, [0, 0])
 
         for tile in self.tiles(first):

@@ -9,8 +9,9 @@ from tvm.script import tirx as T
 
 from tuner.ops.declared.nodes import ZERO, Node, loads, substituted
 from tuner.schedules.generic.access import SINGLES, Peeled, Vectors, lead_of
-from tuner.schedules.generic.fusion import Pass
-from tuner.schedules.generic.lowering.tile import Tile, only_if
+from tuner.schedules.generic.kernels import Pass
+from tuner.schedules.generic.lowering.machine import only_if
+from tuner.schedules.generic.lowering.tile import Tile
 
 
 def fetch(tile: Tile, wanted: Sequence[Node]) -> None:
@@ -90,10 +91,9 @@ class Span:
     def streamed(self, member: Expr, members: int, count: int) -> Iterator[Tile]:
         """Loop over all of a member's tiles. The first vector of each is inside."""
         left = T.truncdiv(self.end - self.start, self._vectors.lanes) - member
-        with T.serial(
-            T.truncdiv(left + members * count - 1, members * count), unroll=False
-        ) as step:
-            yield self.vectors(member + step * (members * count), members, count)
+        steps = T.cast(T.truncdiv(left + members * count - 1, members * count), "int32")
+        with T.serial(steps, unroll=False) as step:
+            yield self.vectors(member + T.cast(step, "int64") * members * count, members, count)
         yield from self.each_single(member, members)
 
     def each_single(self, member: Expr, members: Expr) -> Iterator[Tile]:

@@ -8,7 +8,7 @@ from tuner.ops.declared.graph import Graph, Parameter, kind_of
 from tuner.ops.declared.nodes import Node
 from tuner.ops.tir.parameters import parameter, scratch_parameter, size_vars
 from tuner.schedules.generic.base import scratch_layout
-from tuner.schedules.generic.fusion import Fusion
+from tuner.schedules.generic.kernels import Fusion
 from tuner.schedules.generic.lowering.arithmetic import Arithmetic
 
 

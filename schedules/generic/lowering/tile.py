@@ -1,8 +1,7 @@
 """A tile is some vectors along a row. Each node of a graph becomes a loop over its registers."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 
@@ -12,80 +11,8 @@ from tvm.script import tirx as T
 
 from tuner.ops.declared.nodes import TRUE, Node, identity, walk
 from tuner.schedules.generic.access import SINGLES, Shuffled, Strided, Vectors
-from tuner.schedules.generic.fusion import Kernel
-from tuner.schedules.generic.lowering.arithmetic import TYPES, Arithmetic
-from tuner.schedules.generic.lowering.operands import Operands
-
-Lanes = Callable[[Expr, Expr], Expr]  # a value for each vector and each lane
-PerVector = Callable[[Expr], Expr]
-
-
-class Machine(Arithmetic, ABC):
-    """What a CPU or a GPU supplies. Offsets count elements."""
-
-    aligns_vectors: bool
-    scope: str  # of arrays that are to become registers
-
-    def __init__(self, operands: Operands) -> None:
-        self.operands = operands
-
-    @abstractmethod
-    def each_lane(self, lanes: int) -> AbstractContextManager[Expr]:
-        """A loop over the lanes of a vector."""
-
-    @abstractmethod
-    def load(self, name: str, offset: Expr, is_inside: Expr | None = None) -> Expr:
-        """The bits of one element. If it is not inside its row, it is not read and has any bits."""
-
-    @abstractmethod
-    def load_vectors(self, name: str, offsets: PerVector, tile: "Tile") -> Lanes:
-        """Likewise for the elements of a tile's vectors."""
-
-    @abstractmethod
-    def load_spans(self, name: str, offsets: PerVector, tile: "Tile", step: int) -> Lanes:
-        """Likewise for runs of elements, each of which holds a vector's lanes `step` apart."""
-
-    @abstractmethod
-    def store_vector(self, name: str, offset: Expr, values: PerVector, lanes: int) -> None:
-        """Round and store the lanes' values, side by side."""
-
-    def suited(self, kernels: Sequence[Kernel], lanes: int) -> tuple[Vectors, Expr]:
-        """The kernels' vectors, and a test of whether the sizes suit them."""
-        sizes = frozenset[Node]().union(
-            *map(Vectors(lanes, self.aligns_vectors).multiples, kernels)
-        )
-        passes = (each for kernel in kernels for each in kernel.passes)
-        tests = [self.operands.size(size) % lanes == 0 for size in sorted(sizes, key=repr)]
-        tests += [
-            self.operands.size(each.axes[-1].args[0]) >= lanes for each in passes if each.axes
-        ]
-        return Vectors(lanes, self.aligns_vectors, sizes), tirx.all(T.bool(True), *tests)
-
-
-def either(test: Expr, first: Callable[[], None], second: Callable[[], None]) -> None:
-    """Trace both sides of a branch, unless its test is a constant."""
-    if isinstance(test, tirx.IntImm):
-        (first if test.value else second)()
-        return
-    with T.If(test):
-        with T.Then():
-            first()
-        with T.Else():
-            second()
-
-
-def _is_of_sizes(node: Node) -> bool:
-    return node.op == "to_float" and node.args[0].is_size
-
-
-def _of_vector(value: Lanes, vector: Expr, _: Expr, lane: Expr) -> Expr:
-    return value(vector, lane)
-
-
-@contextmanager
-def only_if(test: Expr) -> Iterator[None]:
-    with T.If(test), T.Then():
-        yield
+from tuner.schedules.generic.lowering.arithmetic import TYPES
+from tuner.schedules.generic.lowering.machine import Lanes, Machine, PerVector, only_if
 
 
 @dataclass(frozen=True)
@@ -329,3 +256,11 @@ class Tile:
         a, b = map(self._first, index.args)
         spare = self.lanes - 1 if index.op == "clamp" else 0  # the whole vector must lie inside
         return lambda vector: self.machine.apply(index.op, a(vector), b(vector) - spare)
+
+
+def _is_of_sizes(node: Node) -> bool:
+    return node.op == "to_float" and node.args[0].is_size
+
+
+def _of_vector(value: Lanes, vector: Expr, _: Expr, lane: Expr) -> Expr:
+    return value(vector, lane)

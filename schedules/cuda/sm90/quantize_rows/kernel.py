@@ -20,8 +20,9 @@ from tuner.schedules.device import Device
 from tuner.schedules.generic.cuda.config import GroupsConfig
 from tuner.schedules.generic.cuda.kernel import lowered
 from tuner.schedules.generic.cuda.rows import Rows
-from tuner.schedules.generic.fusion import Pass, by_rows, by_stages
-from tuner.schedules.generic.lowering.tile import only_if
+from tuner.schedules.generic.fusion import by_rows, by_stages
+from tuner.schedules.generic.kernels import Pass
+from tuner.schedules.generic.lowering.machine import only_if
 
 
 def trace(config: GroupsConfig, workload: Workload, device: Device, template: Any) -> PrimFunc:
