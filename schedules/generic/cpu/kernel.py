@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tvm import tirx
@@ -16,7 +17,7 @@ from tuner.schedules.cpu.simd.prefetch import hint
 from tuner.schedules.device import Device, vector_lanes
 from tuner.schedules.generic.access import SINGLES, Vectors
 from tuner.schedules.generic.cpu.config import CHUNK, Layout, LoopsConfig
-from tuner.schedules.generic.cpu.reuse import needed_only_if, with_kept_rows
+from tuner.schedules.generic.cpu.reuse import needed_only_if, with_kept_rows, without_edges
 from tuner.schedules.generic.kernels import Kernel, Pass
 from tuner.schedules.generic.lowering.arithmetic import unsigned
 from tuner.schedules.generic.lowering.machine import (
@@ -88,9 +89,7 @@ def trace(config: LoopsConfig, workload: Workload, device: Device, template: Any
     def lower() -> None:
         machine = _Cpu(Operands(graph, fusion))
         for kernel in fusion.kernels:
-            vectors, test = machine.suited([kernel], vector_lanes(device))
-            both = vectors, SINGLES
-            either(test, *(_Tasks(machine, layout, kernel, each).lower for each in both))
+            _tasks(machine, layout, kernel, vector_lanes(device))
 
     @T.prim_func
     def main() -> None:
@@ -100,34 +99,50 @@ def trace(config: LoopsConfig, workload: Workload, device: Device, template: Any
     return polynomials.expanded(main)
 
 
-class _Tasks:
+def _tasks(machine: _Cpu, layout: Layout, kernel: Kernel, lanes: int) -> None:
     """A task is a row, or a chunk of a map's row."""
+    size, chunks = machine.operands.size, T.int64(1)
+    rows = size(product(each.args[0] for each in kernel.rows))
+    if kernel.is_map and kernel.passes[0].axes:
+        chunks = T.truncdiv(size(kernel.passes[0].axes[0].args[0]) - 1, CHUNK) + 1
+    with (T.parallel if layout.parallel else T.serial)(rows * chunks) as task:
+        row = Tile(machine)
+        row.in_row(kernel.rows, T.truncdiv(task, chunks))
 
-    def __init__(self, machine: _Cpu, layout: Layout, kernel: Kernel, vectors: Vectors) -> None:
+        def run(own: Kernel) -> None:
+            """With vectors, and again without for the sizes that do not suit them."""
+            vectors, test = machine.suited([own], lanes)
+            both = (_Task(machine, layout, own, each, row) for each in (vectors, SINGLES))
+            either(test, *(partial(each.lower, T.truncmod(task, chunks)) for each in both))
+
+        if inner := without_edges(kernel):
+            either(row.value(inner[0])(0, 0), partial(run, inner[1]), partial(run, kernel))
+        else:
+            run(kernel)
+
+
+class _Task:
+    def __init__(
+        self, machine: _Cpu, layout: Layout, kernel: Kernel, vectors: Vectors, row: Tile
+    ) -> None:
         self._machine, self._layout, self._vectors = machine, layout, vectors
-        (self._kernel, self._kept), self._row = with_kept_rows(kernel), Tile(machine)
-        self._size = machine.operands.size
+        self._kernel, self._kept = with_kept_rows(kernel)
+        self._row, self._size = Tile(machine, {**row.known}), machine.operands.size
 
-    def lower(self) -> None:
-        kernel, row, size = self._kernel, self._row, self._size
-        rows, chunks = size(product(each.args[0] for each in kernel.rows)), T.int64(1)
-        if kernel.is_map and kernel.passes[0].axes:
-            chunks = T.truncdiv(size(kernel.passes[0].axes[0].args[0]) - 1, CHUNK) + 1
-        with (T.parallel if self._layout.parallel else T.serial)(rows * chunks) as task:
-            row.in_row(kernel.rows, T.truncdiv(task, chunks))
-            for load in self._kept:
-                self._machine.add_row(load.tag, size(load.args[0].args[0]))
-            for each in kernel.passes:
-                if each.totals:
-                    self._reduce(each)
-                elif not each.axes:
-                    for to, value in each.stores:
-                        row.store(to, value)
-                elif kernel.is_map:
-                    first = T.truncmod(task, chunks) * CHUNK
-                    self._sweep(each, first, T.min(first + CHUNK, size(each.axes[-1].args[0])))
-                else:
-                    self._sweep(each, T.int64(0), size(each.axes[-1].args[0]))
+    def lower(self, chunk: Expr) -> None:
+        for load in self._kept:
+            self._machine.add_row(load.tag, self._size(load.args[0].args[0]))
+        for each in self._kernel.passes:
+            if each.totals:
+                self._reduce(each)
+            elif not each.axes:
+                for to, value in each.stores:
+                    self._row.store(to, value)
+            else:
+                first, end = T.int64(0), self._size(each.axes[-1].args[0])
+                if self._kernel.is_map:
+                    first, end = chunk * CHUNK, T.min(chunk * CHUNK + CHUNK, end)
+                self._sweep(each, first, end)
 
     def _reduce(self, each: Pass) -> None:
         """A total that the row may not need gets a sweep of its own, if it turns out to."""

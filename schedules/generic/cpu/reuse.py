@@ -1,9 +1,22 @@
 """Work that a CPU can spare itself along a row: what it has done already, or will not need."""
 
+import itertools
 from dataclasses import replace
 
 from tuner.ops.declared.expressions import MATH
-from tuner.ops.declared.nodes import FALSE, TRUE, Node, call, loads, substituted, walk
+from tuner.ops.declared.nodes import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Node,
+    affine,
+    call,
+    every,
+    loads,
+    substituted,
+    walk,
+)
 from tuner.schedules.generic.kernels import Kernel, Pass
 
 _DEAR = (*MATH, "sigmoid", "rsqrt")
@@ -34,7 +47,7 @@ def with_kept_rows(kernel: Kernel) -> tuple[Kernel, list[Node]]:
 
 def _reading(each: Pass, names: dict[Node, Node]) -> Pass:
     totals, stores = (
-        tuple((to, substituted(value, names)) for to, value in pairs)
+        tuple((substituted(to, names), substituted(value, names)) for to, value in pairs)
         for pairs in (each.totals, each.stores)
     )
     return replace(each, totals=totals, stores=stores)
@@ -52,3 +65,25 @@ def needed_only_if(kernel: Kernel, each: Pass, total: Node) -> Node | None:
                 if total not in walk(*(substituted(value, {test: outcome}) for value in later)):
                     return otherwise
     return None
+
+
+def without_edges(kernel: Kernel) -> tuple[Node, Kernel] | None:
+    """A test that a row reaches no edge, and the kernel without guards and clamps for that case.
+
+    It is for those that would cost the row its vectors: a short last group's, or a strided load's.
+    """
+    is_grouped = any(each.guard is not TRUE for each in kernel.passes)
+    ends: dict[Node, Node] = {}  # each test of an index that rises along a pass, for the whole pass
+    for each in kernel.passes:
+        edges = (node for node in walk(each.guard, *each.nodes) if node.op in ("lt", "clamp"))
+        for along, edge in itertools.product(each.axes[-1:], edges):
+            test = call("lt", *edge.args)
+            line = affine(edge.args[0], along) if edge.args[1].is_size else None
+            if not line or line[0].op != "const" or line[0].tag < (1 if is_grouped else 2):
+                continue
+            if line[1].axes <= {*kernel.rows} and not test.reads_data:
+                last = substituted(test, {along: call("sub", along.args[0], ONE)})
+                ends[test] = call("and_", call("le", ZERO, line[1]), last)
+    known = dict.fromkeys(ends, TRUE) | {call("clamp", *test.args): test.args[0] for test in ends}
+    passes = (replace(_reading(p, known), guard=known.get(p.guard, p.guard)) for p in kernel.passes)
+    return (every(ends.values()), replace(kernel, passes=tuple(passes))) if ends else None

@@ -20,6 +20,7 @@ class Layout:
     cluster: int = 1  # blocks that share a row
     reads: str = "streamed"
     splits: int = 1  # parts of each long reduction
+    evict: bool = False  # a row's last pass, and its results, leave L2 to the rows still to be read
     early_start: bool = False  # programmatic dependent launch
 
     @property
@@ -97,6 +98,7 @@ class GroupsConfig(ThreadsConfig):
 @dataclass(frozen=True)
 class RowsConfig(ResidentConfig):
     reads: str = knob("resident", "streamed", "online")
+    evict: bool = knob(False, True)
 
     def layout(self, lanes: int) -> Layout:
         return _rows(lanes=lanes, **self.to_json())

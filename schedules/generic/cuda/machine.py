@@ -25,6 +25,7 @@ class Gpu(GpuArithmetic, Machine):
     def __init__(self, operands: Operands, device: Device) -> None:
         super().__init__(operands)
         self._has_fp8 = device.has("fp8")
+        self.evicts = False  # whether what is moved now is the first to leave the caches
 
     def each_lane(self, lanes: int) -> AbstractContextManager[Expr]:
         loop: AbstractContextManager[Expr] = T.unroll(lanes)
@@ -44,7 +45,7 @@ class Gpu(GpuArithmetic, Machine):
         with T.unroll(count) as vector:
             guard = {} if (test := is_inside(vector)) is None else {"pred": test}
             for kind, address, own in self._pieces(name, offsets(vector), words, vector, lanes):
-                T.evaluate(T.ptx[f"ld.global.{kind}"](*own, address, **guard))
+                T.evaluate(T.ptx[f"ld.global{'.cs' * self.evicts}.{kind}"](*own, address, **guard))
 
         def element(vector: Expr, lane: Expr) -> Expr:
             if bits < 64:
@@ -68,7 +69,7 @@ class Gpu(GpuArithmetic, Machine):
     def store_vector(self, name: str, offset: Expr, values: PerVector, lanes: int) -> None:
         words = self.packed(values, self.operands.tensors[name][0], lanes)
         for kind, address, own in self._pieces(name, offset, words, 0, lanes):
-            T.evaluate(T.ptx[f"st.global.{kind}"](address, *own))
+            T.evaluate(T.ptx[f"st.global{'.cs' * self.evicts}.{kind}"](address, *own))
 
     def packed(self, values: PerVector, dtype: str, lanes: int) -> Buffer:
         """A vector's values, rounded and side by side in one row of words."""

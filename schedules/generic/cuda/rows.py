@@ -77,8 +77,10 @@ class Rows:
                 for to, value in each.stores:
                     one.store(to, value)
             return
+        self.machine.evicts = self.layout.evict
         for tile in self.tiles(each):
             store(tile, each, self._kernel.rows, self.has_row)
+        self.machine.evicts = False
 
     def _load(self) -> None:
         """Make each axis's tiles. If registers allow, later passes' loads start at once too."""

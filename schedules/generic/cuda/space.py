@@ -14,6 +14,8 @@ from tuner.schedules.generic.costs import Work
 from tuner.schedules.generic.cuda.config import Layout, ThreadsConfig
 from tuner.schedules.template import Features
 
+_L2_BYTES = 50 << 20  # an H100's, as are the rates
+
 
 class CudaLoops(FusedTemplate[ThreadsConfig], PortableTemplate[ThreadsConfig]):
     needs_alignment = True
@@ -59,6 +61,10 @@ class CudaLoops(FusedTemplate[ThreadsConfig], PortableTemplate[ThreadsConfig]):
             return "half of the loads lie beyond the row"
         if layout.threads_per_row < 32 and 8 * layout.span < width:
             return "a warp would read short pieces of many rows"
+        if layout.evict and (
+            layout.reads == "resident" or self.operator.traffic(workload) < _L2_BYTES
+        ):
+            return "no row is driven out of L2 before it is read again"
         if not rows and layout.threads_per_row < layout.threads:
             return "a map's rows get as many threads as they need"
         return super().waste(config, workload, device)
@@ -66,7 +72,7 @@ class CudaLoops(FusedTemplate[ThreadsConfig], PortableTemplate[ThreadsConfig]):
     def features(self, config: ThreadsConfig, workload: Workload, device: Device) -> Features:
         layout, works = self.layout(config, workload), self.works(workload, config)
         resident = min(65536 // (layout.threads * (layout.values + 32)), 2048 // layout.threads)
-        memory_us = self.operator.traffic(workload) / base.MEMORY_BYTES_PER_US / len(works)
+        bytes_moved = self.operator.traffic(workload) / len(works)
         total_us, per_sm, padding = 0.0, 0, 1.0
         for work in works:
             blocks = _blocks(layout, work)
@@ -79,7 +85,13 @@ class CudaLoops(FusedTemplate[ThreadsConfig], PortableTemplate[ThreadsConfig]):
             reads = 1 if layout.reads == "resident" else reads
             waits = ceil_div(per_sm, resident) * reads * steps
             latency_us = waits * (0.8 + 0.5 * (layout.cluster > 1))
-            busy_us = slowest(cycles / base.CYCLES_PER_US, latency_us, memory_us * reads**0.3)
+            # A row is read again from L2, unless the rows in flight outgrow a share of that.
+            in_flight = bytes_moved / 2 * min(resident / per_sm, 1)
+            missed = max(1 - _L2_BYTES * (0.7 if layout.evict else 0.35) / in_flight, 0)
+            memory_us = bytes_moved * (1 + (reads - 1) * missed / 2) / base.MEMORY_BYTES_PER_US
+            busy_us = slowest(cycles / base.CYCLES_PER_US, latency_us, memory_us)
+            if work.reductions:  # memory idles while a block reduces, unless another has loads
+                busy_us += latency_us / resident / steps + 0.015 * (layout.cluster - 1) * busy_us
             total_us += base.launch_us(layout.early_start) - 1 + busy_us
         return {
             "blocks_per_sm": per_sm,

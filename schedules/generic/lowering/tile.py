@@ -130,9 +130,11 @@ class Tile:
 
     def store(self, to: Node, body: Node, guard: Node = TRUE) -> None:
         """Store the lanes that the `guard` allows."""
-        rounded = Node("round", (body,), self.machine.operands.tensors[to.tag][0], "float")
+        dtype = self.machine.operands.tensors[to.tag][0]
+        body = body.args[0] if (body.op, body.tag) == ("round", dtype) else body  # a store rounds
         # If the rounded value is held anyway, the other need not be.
-        value, allows = self.known.get(rounded) or self.value(body), self.value(guard)
+        value = self.known.get(Node("round", (body,), dtype, "float")) or self.value(body)
+        allows = self.value(guard)
         is_vector = self._is_vector(to) and (guard is TRUE or self._is_uniform(guard))
         offsets: Callable[..., Expr] = (self._first if is_vector else self.value)(to.args[0])
         store = partial(self.machine.store_vector, to.tag)
