@@ -119,7 +119,7 @@ SUITES = {
     },
     **{name: Suite(name, "bf16", _VECTORS, note=_CACHED, race="usual") for name in _OF_VECTORS},
     **{
-        f"ragged-{name.replace('_', '-')}": Suite(name, "bf16", shapes)
+        f"ragged-{name.replace('_', '-')}": Suite(name, "bf16", shapes, note=_CACHED, race="usual")
         for names, shapes in ((_OF_MATRICES, _RAGGED_MATRICES), (_OF_VECTORS[:4], _RAGGED_VECTORS))
         for name in names
     },
