@@ -186,13 +186,6 @@ class GeneratedTemplate(Template[C]):
         return on_bytes
 
 
-class FamilyTemplate(GeneratedTemplate[C]):
-    """A template that several operators share. Each has an instance of its own."""
-
-    def __init__(self, op: str) -> None:
-        self.op, self.name = op, f"{self.family}.{op}"
-
-
 class VendorTemplate(Template[C]):
     """A library's kernel, measured and dispatched like ours."""
 

@@ -45,6 +45,11 @@ def is_stale(trial: Trial) -> bool:
     )
 
 
+def is_known_stale(trial: Trial) -> bool:
+    """Whether it is stale, and not merely from a plugin that is not loaded."""
+    return not is_foreign(trial) and is_stale(trial)
+
+
 def has_other_code(trial: Trial) -> bool:
     """Whether its template, which must be known, has not been shown to give the same kernel."""
     then = trial.provenance

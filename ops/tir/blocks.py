@@ -52,13 +52,6 @@ def reduce_block(
     return total[0]
 
 
-def single_block(name: str, value: Any) -> Any:
-    """Compute an fp32 value once, in a block of its own."""
-    kept = T.sblock_alloc_buffer((1,), "float32")
-    write_block(name, T.int64(1), kept, (), lambda _: value)
-    return kept[0]
-
-
 def compute(name: str, shape: Sequence[Any], value: Callable[..., Any], into: Any = None) -> Any:
     """A stage, as `te.compute` gives one. It is an fp32 buffer, unless it goes `into` a result."""
     into = block_buffer("float32", *shape) if into is None else into

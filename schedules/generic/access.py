@@ -1,7 +1,7 @@
 """Which loads and stores can be vectors, and what the sizes must be multiples of for that."""
 
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -165,6 +165,7 @@ class Peeled(Vectors):
     """
 
     lead: Node | None = None
+    unaligned: tuple[str, ...] = ()  # tensors that may start anywhere, and so give no lead
 
     def needs(self, access: Node, along: Node) -> Multiples:
         return _NOTHING if access.args[0] is self.lead else None
@@ -179,7 +180,7 @@ class Peeled(Vectors):
         return False
 
 
-def lead_of(passes: Sequence[Pass], unaligned: Container[str]) -> Node | None:
+def lead_of(passes: Sequence[Pass], unaligned: Sequence[str]) -> Node | None:
     """The offset for `Peeled` vectors: that of the most accesses, with stores counting most."""
     along, votes = passes[0].axes[-1], Counter[Node]()
     stores = [to for each in passes for to, _ in each.stores]

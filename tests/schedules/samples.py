@@ -244,6 +244,7 @@ _RAGGED = [
     ("hopper.softmax", "fp16", "", (1024, 4, 8, F)),
     ("hopper.quantize_rows", "bf16", "", (128, 4, T)),
     ("hopper.quantize_rows", "fp16", "out_dtype=int8 scale=row", (64, 8, T)),
+    ("hopper.quantize_rows", "bf16", "group_size=128", (16, 1, T)),
 ]
 
 

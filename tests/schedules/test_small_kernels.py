@@ -102,3 +102,16 @@ def test_cosines_of_zero_huge_tiny_and_equal_vectors(kernel, target, candidate, 
     assert ids.tolist() == [[5, 300, 699, 400, 650, 9], [2, 3, 4, 5, 6, 7], [0, 1, 2, 3, 4, 5]]
     expected = [0, 0, 0, 0.5, 1, 1.25, *[1] * 6, *[2] * 6]
     assert distances.flatten().tolist() == pytest.approx(expected, abs=1e-6)
+
+
+@for_samples(lambda candidate, workload: workload.op == "swiglu" and workload.shape["k"] % 8)
+@pytest.mark.parametrize(("apart", "start"), [(0, 0), (3, 0), (3, 1), (0, 1)])
+def test_ragged_rows_that_are_dense_or_apart(kernel, target, candidate, workload, apart, start):
+    op, (m, k) = get_operator("swiglu"), workload.shape.values()
+    gate, up, out = Operands(workload, find_device(target), 0).arguments
+    moved = up.new_empty(start + m * (k + apart))[start:].view(m, -1)[:, :k].copy_(up)
+    layout = op.inputs(workload)[1], moved.stride(), moved.data_ptr() % 16
+    is_taken = candidate.template.takes_layout(*layout)
+    assert is_taken == ((apart, start) != (0, 1))  # dense rows are read as aligned vectors
+    kernel(gate, moved if is_taken else up, out)
+    assert_matches(out, op.reference(workload, (gate, up))[0], workload)

@@ -9,7 +9,7 @@ import typer
 from tuner.cli import flags, terminal
 from tuner.database import pruning
 from tuner.database.exchange import winners_of
-from tuner.freshness import is_foreign, is_stale, recheck
+from tuner.freshness import is_known_stale, recheck
 from tuner.reports.tables import formats
 from tuner.reports.tables.listings import key_fields, row_order
 from tuner.schedules.device import Device
@@ -58,7 +58,7 @@ def bundle(
         is_whole = _built(batches, path, jobs)
         kernels = write_bundle(batches, path, folder)
     recheck((batch.device, batch.workload, trial) for batch in batches for trial in batch.trials)
-    if stale := sum(any(is_stale(t) and not is_foreign(t) for t in b.trials) for b in batches):
+    if stale := sum(any(map(is_known_stale, b.trials)) for b in batches):
         terminal.note(f"{stale} winners are stale; `tuner db verify` would check and renew them")
     terminal.note(
         f"{len(batches)} winners and {kernels} kernels are in {folder};"

@@ -8,7 +8,7 @@ from pathlib import Path
 from tuner.candidates import Candidate
 from tuner.database.building import kernel_names
 from tuner.database.exchange import batches_of
-from tuner.freshness import has_other_code, is_foreign, is_stale, recheck
+from tuner.freshness import has_other_code, is_known_stale, recheck
 from tuner.reports.tables.formats import Column, Listing, Row
 from tuner.schedules.device import Device
 from tuner.search_db import Database, KernelStore, Trial
@@ -80,7 +80,7 @@ def _is_spent(trial: Trial, is_here: bool) -> bool:
 
     Nothing is known here of a plugin that is not loaded, or of the packages beside another device.
     """
-    if is_foreign(trial) or not is_stale(trial):
+    if not is_known_stale(trial):
         return False
     candidate = Candidate.of(trial)
     return is_here or candidate is None or has_other_code(trial)

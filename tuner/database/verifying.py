@@ -8,7 +8,7 @@ from pathlib import Path
 from loguru import logger
 
 from tuner.candidates import Candidate
-from tuner.freshness import is_foreign, is_stale
+from tuner.freshness import is_foreign, is_known_stale, is_stale
 from tuner.measure.measurer import TrialError
 from tuner.measure.results import Built, Timing
 from tuner.ops import Workload
@@ -85,7 +85,7 @@ def verify_winner(session: Session, path: Path, workload: Workload) -> Row:
         row |= {"status": "regressed", "detail": detail}
     elif was_disturbed:
         row["detail"] = "a finalist's stored time was over twice today's"
-    stale = (s.trial for s in winner.standings if is_stale(s.trial) and not is_foreign(s.trial))
+    stale = (s.trial for s in winner.standings if is_known_stale(s.trial))
     is_stale_here = any(Candidate.of(t) is None or Candidate.of(t) in timings for t in stale)
     if check.wrong or was_disturbed or is_stale_here:
         try:

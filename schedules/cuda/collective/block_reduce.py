@@ -53,20 +53,6 @@ class BlockReduce:
             warp_reduce(totals, min(self.warps, 32), combine)
 
     @T.inline
-    def reduce_serially(self, total: Buffer, combine: Combine, thread: Expr) -> None:
-        """Reduce one value, once, with no cluster. Each thread reads every warp's part itself.
-
-        That is quicker than a second round of shuffles, where the sum is all that a kernel awaits.
-        """
-        warp_reduce(total, min(self.threads, 32), combine)
-        if self.threads > 32:
-            warp = T.meta_var(thread // 32)
-            self._publish(total, 0, thread % 32, warp)
-            total[0] = self.partials[0, 0, warp - warp % self.warps]
-            for i in T.unroll(1, self.warps):
-                total[0] = combine(total[0], self.partials[0, 0, warp - warp % self.warps + i])
-
-    @T.inline
     def _publish(self, totals: Buffer, phase: int, lane: Expr, at: Expr) -> None:
         if self.cluster == 1:
             if lane == 0:

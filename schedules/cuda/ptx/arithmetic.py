@@ -34,17 +34,20 @@ def in_registers(values: Sequence[Expr], dtype: str) -> list[Expr]:
     return [registers[at] for at in range(len(values))]
 
 
+def instruction(name: str, *operands: Expr, dtype: str = "float32") -> Expr:
+    """The result of one PTX instruction, in a register."""
+    result = T.alloc_local((1,), dtype)
+    T.evaluate(T.ptx[name](result[0], *operands))
+    return result[0]
+
+
 def opaque(bits: Expr) -> Expr:
     """Copy 32 bits through a `mov`, which hides their origin from the compiler."""
-    word = T.alloc_local((1,), bits.ty.dtype)
-    T.evaluate(T.ptx.mov.b32(word[0], bits))
-    return word[0]
+    return instruction("mov.b32", bits, dtype=bits.ty.dtype)
 
 
 def exp2(exponent: Expr) -> Expr:
-    power = T.alloc_local((1,), "float32")
-    T.evaluate(T.ptx.ex2.approx.ftz.f32(power[0], exponent))
-    return power[0]
+    return instruction("ex2.approx.ftz.f32", exponent)
 
 
 def exp(value: Expr) -> Expr:

@@ -7,6 +7,7 @@ from tvm.script import tirx as T
 
 from tuner.ops.declared.nodes import Node
 from tuner.schedules.cuda.ptx import arithmetic
+from tuner.schedules.cuda.ptx.arithmetic import instruction
 from tuner.schedules.generic.lowering.arithmetic import Arithmetic
 
 
@@ -72,9 +73,3 @@ class GpuArithmetic(Arithmetic):
 def _unless_nan(corrected: Expr, plain: Expr) -> Expr:
     """A correction makes NaN of a zero or an infinity, which needs none."""
     return T.Select(T.isnan(corrected), plain, corrected)
-
-
-def instruction(name: str, *operands: Expr, dtype: str = "float32") -> Expr:
-    result = T.alloc_local((1,), dtype)
-    T.evaluate(T.ptx[name](result[0], *operands))
-    return result[0]

@@ -1,6 +1,7 @@
 """An operator's loops on a GPU: its launches, each for aligned rows and for ragged ones."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from tvm.script import tirx as T
 
 from tuner.ops import Workload
 from tuner.ops.declared.graph import Graph
-from tuner.ops.declared.nodes import loads
+from tuner.ops.declared.nodes import loads, product
 from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
 from tuner.schedules.cuda.signature import launched
 from tuner.schedules.device import Device
@@ -18,6 +19,7 @@ from tuner.schedules.generic.cuda.config import Layout, ThreadsConfig
 from tuner.schedules.generic.cuda.machine import Gpu
 from tuner.schedules.generic.cuda.maps import launch_maps
 from tuner.schedules.generic.cuda.rows import Rows
+from tuner.schedules.generic.fusion import by_stages
 from tuner.schedules.generic.kernels import Fusion, Kernel
 from tuner.schedules.generic.lowering.machine import either
 from tuner.schedules.generic.lowering.operands import Operands
@@ -47,14 +49,33 @@ def lowered(
         else:
             rows(machine, layout, kernels[0], vectors).launch()
 
+    def launch_ragged(machine: Gpu, kernels: Sequence[Kernel]) -> None:
+        """Strided inputs go lane by lane, unless a map's turn out to be contiguous."""
+        strided = [own for own in graph.inputs if own.strides]
+        vectors = Peeled(layout.lanes, True, unaligned=tuple(own.name for own in strided))
+        if not (strided and len(fusion.kernels) == 1 and kernels[0].is_map):
+            return launch(machine, kernels, vectors)
+        size = machine.operands.size
+        tests = (
+            size(stride) == size(product(own.shape[at + 1 :]))
+            for own in strided
+            for at, stride in enumerate(own.strides)
+        )
+        dense = replace(graph, inputs=tuple(replace(own, strides=()) for own in graph.inputs))
+        return either(
+            tirx.all(*tests),
+            partial(launch, machine, by_stages(dense, 1).kernels, Peeled(layout.lanes, True)),
+            partial(launch, machine, kernels, vectors),
+        )
+
     def lower() -> None:
         machine = Gpu(Operands(graph, fusion, TMA_ALIGNMENT), device)
         for kernels in _launches(fusion):
             aligned, test = machine.suited(kernels, layout.lanes)
             if is_aligned is not None or layout.lanes == 1:
                 test = T.bool(is_aligned or layout.lanes == 1)
-            ragged = Peeled(layout.lanes, True)
-            either(test, *(partial(launch, machine, kernels, each) for each in (aligned, ragged)))
+            ragged = partial(launch_ragged, machine, kernels)
+            either(test, partial(launch, machine, kernels, aligned), ragged)
 
     @T.prim_func
     def main() -> None:

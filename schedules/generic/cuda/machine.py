@@ -11,8 +11,9 @@ from tvm.tirx import Buffer
 
 from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.cuda.ptx import arithmetic
+from tuner.schedules.cuda.ptx.arithmetic import instruction
 from tuner.schedules.device import Device
-from tuner.schedules.generic.cuda.arithmetic import GpuArithmetic, instruction
+from tuner.schedules.generic.cuda.arithmetic import GpuArithmetic
 from tuner.schedules.generic.lowering.machine import Lanes, Machine, PerVector, Vectored
 from tuner.schedules.generic.lowering.operands import Operands
 

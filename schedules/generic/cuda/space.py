@@ -124,8 +124,9 @@ class HopperLoops(CudaLoops):
         if operand.name not in self.operator.strided:
             return super().takes_layout(operand, strides, misalignment)
         itemsize, apart = DTYPES[operand.dtype].itemsize, strides[0] * (operand.shape[0] > 1)
-        if operand.shape[-1] * itemsize % 16:  # a ragged kernel reads it one element at a time
-            return super().takes_layout(operand, strides, 0)
+        if operand.shape[-1] * itemsize % 16:  # a ragged kernel has vectors only of dense rows
+            is_dense = strides[0] == operand.shape[-1]
+            return super().takes_layout(operand, strides, misalignment * is_dense)
         is_aligned = apart * itemsize % 16 == 0 and apart < 2**31
         return is_aligned and super().takes_layout(operand, strides, misalignment)
 

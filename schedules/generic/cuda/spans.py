@@ -50,7 +50,7 @@ class Span:
         self._width = machine.operands.size(self._along.args[0])
         self.start, self.end, self.is_ragged = T.int64(0), self._width, isinstance(vectors, Peeled)
         if isinstance(vectors, Peeled):
-            lead = lead_of(passes, machine.operands.unaligned)
+            lead = lead_of(passes, vectors.unaligned)
             self._vectors = replace(vectors, lead=lead)
             first = line.value(substituted(lead or ZERO, {self._along: ZERO}))(0, 0)
             self.start = machine.kept(T.min((lanes - first % lanes) % lanes, self._width))

@@ -1,6 +1,7 @@
 """A graph's functions and stored types in TIR. Floats are fp32, and integers int64."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 
 from tvm import tirx
 from tvm.ir import Expr
@@ -17,6 +18,7 @@ _NATIVE = {
     "abs": T.abs, "sqrt": T.sqrt, "floor": T.floor, "ceil": T.ceil, "trunc": T.trunc,
     "nearest": T.nearbyint, "not": tirx.Not, "select": T.Select, "eq": tirx.EQ, "ne": tirx.NE,
 }  # fmt: skip
+_ACTIVATED = Node("scalar", (), "x", "float")
 _TANH = (62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1)  # its series, which is used below 0.3
 
 
@@ -101,11 +103,7 @@ class Arithmetic:
 
     def activate(self, value: Expr, name: str) -> Expr:
         """One of the activations that a GEMM's epilogue declares."""
-        reader, x = Expressions("fp32", _no_load), tirx.Var("x", "float32")
-        given = reader.values[x] = Node("scalar", (), "x", "float")
-        return self.expression(
-            reader.read(expressions.activate(x, name)), {given: self.kept(value)}
-        )
+        return self.expression(_activation(name), {_ACTIVATED: self.kept(value)})
 
     def decoded(self, bits: Expr, dtype: str) -> Expr:
         """The value of an element, from an unsigned integer that has it in its low bits."""
@@ -134,6 +132,13 @@ class Arithmetic:
             series = series * square + T.float32(coefficient)
         far = T.float32(1) - T.float32(2) * self.inverse(self.exp(x + x) + T.float32(1))
         return T.Select(square < T.float32(0.09), series * x, far)
+
+
+@cache
+def _activation(name: str) -> Node:
+    reader, x = Expressions("fp32", _no_load), tirx.Var("x", "float32")
+    reader.values[x] = _ACTIVATED
+    return reader.read(expressions.activate(x, name))
 
 
 def _no_load(*_: object) -> Node:

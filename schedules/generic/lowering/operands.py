@@ -38,18 +38,12 @@ class Operands:
         self.values: dict[Node, Expr] = {}  # of the sizes and the numbers
         # By name: a tensor's type, the parameter that it lies in, and its first byte there.
         self.tensors: dict[str, tuple[str, tirx.Buffer, Expr]] = {}
-        self.unaligned = [own.name for own in graph.inputs if own.strides]  # they start anywhere
         for own in (*graph.inputs, *graph.results):
             if own.shape:
                 shape = size_vars(*(f"{own.name}_size{at}" for at in range(len(own.shape))))
                 strides = [self._stride(stride) for stride in own.strides] or None
-                buffer = parameter(
-                    f"{own.name}_data",
-                    shape,
-                    own.dtype,
-                    strides,
-                    None if own.name in self.unaligned else align,
-                )
+                own_align = None if strides else align
+                buffer = parameter(f"{own.name}_data", shape, own.dtype, strides, own_align)
                 self.tensors[own.name] = own.dtype, buffer, T.int64(0)
             else:
                 var, node, self.values[node] = number(own)

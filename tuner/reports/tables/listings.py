@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from tuner.candidates import Candidate
-from tuner.freshness import is_foreign, is_stale, recheck
+from tuner.freshness import is_known_stale, is_stale, recheck
 from tuner.ops import OPERATORS, Workload, stored_workload
 from tuner.ops.core.workload import format_pairs
 from tuner.ops.weights.sparse.patterns import DENSE
@@ -112,7 +112,7 @@ def _winner_rows(database: Database, match: Match) -> list[Row]:
     rows, races = [], database.summaries(match, GENERATED, describe)
     recheck(stored for stored, _ in kernels)
     for (_, _, trial), kernel in kernels:
-        kernel["stale"] = is_stale(trial) and not is_foreign(trial)
+        kernel["stale"] = is_known_stale(trial)
     for race in races:
         row = key_fields(race.device, race.workload)
         row |= figures.fields(_unchecked(row), _device(**race.device), race.our_us, race.theirs)
@@ -161,7 +161,7 @@ def trial_rows(database: Database, match: Match, top: int) -> list[Row]:
                     "scratch_bytes": trial.scratch_bytes,
                     **_counts(trial, device, workload),
                     "error": trial.error,
-                    "stale": is_stale(trial) and not is_foreign(trial),
+                    "stale": is_known_stale(trial),
                     "versions": trial.provenance.versions,
                     "created_at": trial.created_at,
                 }

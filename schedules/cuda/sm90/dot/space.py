@@ -1,9 +1,9 @@
 """The space of the dot product on Hopper."""
 
 from tuner.ops import Operand, Workload, get_operator
+from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.common.tiling import ceil_div, slowest
 from tuner.schedules.cuda.sm90 import base
-from tuner.schedules.cuda.sm90.aligned_rows import VectorRows
 from tuner.schedules.cuda.sm90.dot.config import DotConfig
 from tuner.schedules.device import Device
 from tuner.schedules.template import Features
@@ -14,8 +14,14 @@ def _iterations(config: DotConfig, workload: Workload) -> float:
     return get_operator("dot").traffic(workload) / 32 / in_flight
 
 
-class HopperDot(VectorRows[DotConfig]):
+class HopperDot(base.HopperTemplate[DotConfig]):
+    op, name = "dot", "hopper.dot"
     summary = "a multiple of 16 bytes: each block's sum, and then theirs in a fixed order"
+
+    def applies(self, workload: Workload, device: Device) -> bool:
+        n = workload.shape["n"]
+        is_whole = n * DTYPES[workload.dtype].itemsize % 16 == 0
+        return super().applies(workload, device) and is_whole and n <= base.MAX_SIZE
 
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
         return operand.name == "out" or super().takes_layout(operand, strides, misalignment)
@@ -38,4 +44,4 @@ class HopperDot(VectorRows[DotConfig]):
         return 4 * config.blocks if config.blocks > 1 else None
 
 
-TEMPLATES = [HopperDot("dot")]
+TEMPLATES = [HopperDot()]

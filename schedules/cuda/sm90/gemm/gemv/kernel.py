@@ -87,19 +87,22 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> PrimFunc:
             i = thread // tile_n + it * apart
             inside = tirx.all(i < tile_m, row + i < io.m, column + j < io.n, epilogue.has_result(j))
             with T.If(inside), T.Then():
-                loaded = {**loaded, **epilogue.fetch_elements(row + i, column + j, span)}
                 places = ((i, j // span * span + at) for at in range(span))
                 totals = [split_k.sum_across_warps(partial, place) for place in places]
                 to = address(io.y, row + i, epilogue.epilogue.narrowed(column + j))
                 memory.store_values(to, [epilogue.finish_own(totals, loaded, j)], spec.out_dtype)
 
-    def fetch_vectors(row: Expr, column: Expr, thread: Expr) -> list[Loaded]:
-        """Start loading the epilogue's vectors, for each element that this thread finishes."""
+    def fetch_operands(row: Expr, column: Expr, thread: Expr) -> list[Loaded]:
+        """Start loading the epilogue's operands, for each element that this thread finishes."""
         epilogue, steps = io.epilogue, io.epilogue.epilogue.operands(Per.ROW)
-        rows = (row + thread // tile_n + it * apart for it in range(iterations))
-        by_row = [{step.name: [epilogue.fetch(step, own)] for step in steps} for own in rows]
-        by_column = epilogue.fetch_columns(column + thread % tile_n, epilogue.epilogue.span)
-        return [loaded | by_column for loaded in by_row]
+        place = column + thread % tile_n, epilogue.epilogue.span
+        by_column = epilogue.fetch_columns(*place)
+        return [
+            {step.name: [epilogue.fetch(step, own)] for step in steps}
+            | epilogue.fetch_elements(own, *place)
+            | by_column
+            for own in (row + thread // tile_n + it * apart for it in range(iterations))
+        ]
 
     @T.prim_func
     def main() -> None:
@@ -121,7 +124,7 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> PrimFunc:
                 tma.prefetch_bytes(io.w_address(column + lane, 0), ahead)
             pdl.wait()
 
-        preloaded = T.meta_var(fetch_vectors(row, column, warp * 32 + lane))
+        preloaded = T.meta_var(fetch_operands(row, column, warp * 32 + lane))
         acc = T.alloc_local((w_groups // 2 * x_groups, 4), io.acc_type)
         for s in T.unroll(acc.shape[0] * 4):
             acc[s // 4, s % 4] = T.cast(0, io.acc_type)

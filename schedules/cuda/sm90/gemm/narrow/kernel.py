@@ -13,6 +13,7 @@ from tuner.ops.core.epilogue import Per
 from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import spec_of
 from tuner.schedules.cuda.collective import split_k
+from tuner.schedules.cuda.collective.epilogue import Loaded
 from tuner.schedules.cuda.ptx import barriers, memory, mma, pdl, tma, wgmma
 from tuner.schedules.cuda.ptx.memory import address, evict_first
 from tuner.schedules.cuda.signature import entry
@@ -31,7 +32,7 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
     tile_m, tile_n, split = config.tile_m, config.tile_n, config.split_k
     warps = tile_n // 16  # that multiply; the producer's comes after them, and then the scales'
     threads, per_row = warps * 32, tile_n // 4  # a thread finishes four columns at a time
-    row_iterations = -(-tile_m // threads)
+    row_iterations, iterations = -(-tile_m // threads), -(-tile_m * per_row // (threads * split))
 
     rows, columns = T.truncdiv(io.m - 1, tile_m) + 1, T.truncdiv(io.n - 1, tile_n) + 1
 
@@ -62,9 +63,14 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
                 if own < tile_m:
                     partial[own, tile_n + at] = T.reinterpret(io.acc_type, of_rows[at, it])
 
-    def reduce_and_store(partial: Buffer, vectors: Buffer, at: list[Expr], *place: Expr) -> None:
+    def fetch_elements(row: Expr, column: Expr) -> dict[str, list[Expr]]:
+        return io.epilogue.fetch_elements(row, column, 4)
+
+    def reduce_and_store(
+        partial: Buffer, vectors: Buffer, elements: Loaded, at: list[Expr], *place: Expr
+    ) -> None:
         """Finish the four columns from `at` in the tile, which lie at `place` in the product."""
-        epilogue, loaded = io.epilogue.epilogue, io.epilogue.fetch_elements(place[0], place[1], 4)
+        epilogue, loaded = io.epilogue.epilogue, {**(elements or fetch_elements(*place))}
         totals = split_k.sum_across_cluster(partial, at, split)
         for own, step in enumerate(by_row):
             loaded[step.name] = [T.reinterpret("uint32", partial[at[0], tile_n + own])]
@@ -109,6 +115,9 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
         pipeline.initialise(warp == 0 and lane == 0)
         if config.early_start:
             pdl.wait()
+        # With one iteration to finish, nothing would hide the wait for its elements afterwards.
+        own_row = T.meta_var(row + ((warp * split + rank) * 32 + lane) // per_row)
+        elements = T.meta_var(fetch_elements(own_row, column + j) if iterations == 1 else {})
 
         if warp < warps:
             acc = T.alloc_local((1, tile_m // 2), io.acc_type)
@@ -136,10 +145,10 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
         T.cuda.warp_sync()
         split_k.sync(split)
         if warp < warps:
-            for iteration in T.unroll(-(-tile_m * per_row // (threads * split))):
+            for iteration in T.unroll(iterations):
                 i: T.let = (((iteration * warps + warp) * split + rank) * 32 + lane) // per_row
                 if i < tile_m and row + i < io.m and column + j < io.n:
-                    reduce_and_store(partial, of_columns, [i, j], row + i, column + j)
+                    reduce_and_store(partial, of_columns, elements, [i, j], row + i, column + j)
         if split > 1:
             split_k.sync(split)
 
