@@ -9,6 +9,9 @@ from tuner.ops.core.workload import Workload
 from tuner.ops.cosine_topk.op import CosineTopk
 from tuner.ops.dot.op import Dot
 from tuner.ops.elementwise.op import Add, Axpy, Gelu, Silu, Swiglu
+from tuner.ops.formulas.heads import CachedHeads, FusedHeads
+from tuner.ops.formulas.products import FusedGemm, QkvGemm
+from tuner.ops.formulas.rows import FusedRows
 from tuner.ops.fused_quantize.op import RmsNormQuantize, SwigluQuantize
 from tuner.ops.gated_gemm.op import GatedGemm
 from tuner.ops.gating.op import TopkGating
@@ -30,6 +33,7 @@ OPERATORS: dict[str, Operator] = {
         Gemm(), QuantizeRows(), QuantGemv(), Dequantize(), Attention(), TopkGating(), RmsNorm(),
         LayerNorm(), Softmax(), Silu(), Gelu(), Swiglu(), Add(), Axpy(), Dot(), CosineTopk(),
         Rope(), GatedGemm(), SwigluQuantize(), RmsNormQuantize(),
+        FusedRows(), FusedGemm(), QkvGemm(), FusedHeads(), CachedHeads(),
     )
 }  # fmt: skip
 

@@ -7,7 +7,8 @@ from typing import Any, cast
 
 from tuner.ops import operators_of
 from tuner.ops.declared.base import BuiltIn
-from tuner.schedules.generic.registry import built_in_templates
+from tuner.ops.formulas.base import FormulaOperator
+from tuner.schedules.generic.registry import built_in_templates, formula_templates
 from tuner.schedules.template import GENERATED, Template, TorchTemplate
 from tuner.schedules.vendor.baseline import Baseline
 
@@ -31,6 +32,9 @@ TEMPLATES: dict[str, Template[Any]] = {
     for template in import_module(f"{__name__}.{name}").TEMPLATES
 }
 TEMPLATES |= {t.name: t for op in operators_of(BuiltIn) for t in built_in_templates(op, TEMPLATES)}
+TEMPLATES |= {
+    t.name: t for op in operators_of(FormulaOperator) for t in formula_templates(op, TEMPLATES)
+}
 
 
 def templates_of(op: str, backends: Iterable[str] | None = None) -> list[Template[Any]]:

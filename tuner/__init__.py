@@ -35,7 +35,7 @@ __version__ = "0.2.0.dev0"
 _EXPORTS = {
     "api.autotune": ("autotune",),
     "api.kernel": ("Kernel", "load"),
-    "api.operators": tuple(_OPERATORS),
+    "api.operators": tuple(name for name, op in _OPERATORS.items() if op.has_function),
     "frontend.decorator": ("operator",),
     "ops.weights.ggml.files": ("load_gguf",),
     "ops.weights.ggml.weight": ("QuantWeight", "quantize"),

@@ -131,6 +131,9 @@ class _Task:
     def _masked(self, step: Any, scores: Any, within: Sequence[Any], p: Any, j: Any, i: Any) -> Any:
         key = T.cast(step * self.tiling.tile_keys + j, "int32")
         seen = T.And(self.bounds[p, 0, i] <= key, key < self.bounds[p, 1, i])
+        if "key_mask" in self.given:
+            own = T.min(self.first + step * self.tiling.tile_keys + j, self.end - 1)
+            seen = T.And(seen, T.cast(self.given["key_mask"][self.batch, own], "int32") != 0)
         return T.Select(seen, scores[(*within, p, j, i)], T.float32(-math.inf))
 
     def multiply_qk(self, step: Any, scores: Any, within: Sequence[Any]) -> None:
@@ -232,6 +235,8 @@ def declare(op: Operator, workload: Workload, tiling: Tiling = _PLAIN) -> tirx.P
         given |= {name: strided(name, kv_heads, keys) for name in "kv"}
         bounds = (name for name in ("kv_starts", "kv_lens") if name in workload.options)
         given |= {name: parameter(name, (batch,), "int32") for name in bounds}
+        if "key_mask" in workload.options:
+            given["key_mask"] = parameter("key_mask", (batch, keys), "uint8")
         scale, memory = T.arg("scale", T.float32()), scratch_parameter()
         with opaque_block("root"):
             body(given, scale, memory)

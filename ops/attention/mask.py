@@ -29,14 +29,14 @@ class Mask:
 
     causal: bool
     window: int  # 0 for none
-    bounded: bool  # by `kv_starts` or `kv_lens`
+    bounded: bool  # by `kv_starts`, `kv_lens` or `key_mask`
     least: Callable[[Any, Any], Any] = min
     most: Callable[[Any, Any], Any] = max
 
     @classmethod
     def of(cls, workload: Workload, *extremes: Callable[[Any, Any], Any]) -> Self:
         options = workload.options
-        bounded = "kv_starts" in options or "kv_lens" in options
+        bounded = bool(options.keys() & {"kv_starts", "kv_lens", "key_mask"})
         return cls("causal" in options, int(options.get("window", 0)), bounded, *extremes)
 
     def valid(self, keys: Any, start: Any = None, length: Any = None) -> tuple[Any, Any]:

@@ -33,6 +33,7 @@ class Attention(Operator):
         "window": Option(NO_WINDOW, parse_window, "a query sees only its last so many keys", int),
         "kv_starts": Option(False, parse_bool, "a tensor gives each sequence's first key"),
         "kv_lens": Option(False, parse_bool, "a tensor gives the end of each sequence's keys"),
+        "key_mask": Option(False, parse_bool, "a tensor says which of each sequence's keys count"),
     }
     defaults = {
         "cuda": Defaults(
@@ -44,9 +45,9 @@ class Attention(Operator):
         ),
         "cpu": Defaults("fp32", [(1, 1, 1, 1024, 1024, 128), (1, 32, 8, 1, 2048, 128)]),
     }  # fmt: skip
-    arguments = ("q", "k", "v", "scale", *BOUNDS)
+    arguments = ("q", "k", "v", "scale", *BOUNDS, "key_mask")
     scalars = {"scale": 1.0}
-    positive, optional = ("scale",), BOUNDS
+    positive, optional = ("scale",), (*BOUNDS, "key_mask")
 
     def numbers(self, workload: Workload) -> Mapping[str, float]:
         return {"scale": workload.shape["dim"] ** -0.5}
@@ -80,6 +81,7 @@ class Attention(Operator):
             *(Operand(name, cache, workload.dtype, weight=True) for name in "kv"),
             Operand.scalar("scale"),
             *(Operand(name, (batch,), "int32") for name in BOUNDS if name in workload.options),
+            *[Operand("key_mask", (batch, keys), "uint8")] * ("key_mask" in workload.options),
         )
 
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
@@ -102,6 +104,8 @@ class Attention(Operator):
         for name, low in zip(BOUNDS, (0, keys - keys // 8), strict=True):
             if name in given:
                 given[name].random_(low, low + keys // 8 + 1, generator=generator)
+        if "key_mask" in given:  # the second half has no holes, as most tiles do not
+            given["key_mask"].fill_(1)[:, : keys // 2].bernoulli_(0.7, generator=generator)
         valid, _, _ = visible(workload, given["q"].device, *map(given.get, BOUNDS))
         for name in "kv":
             given[name].normal_(generator=generator)
@@ -124,7 +128,7 @@ class Attention(Operator):
         return super().traffic(workload.resized({"keys": keys - first}))
 
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
-        q, k, v, _, *bounds = arguments
+        q, k, v, _, *bounds, key_mask = arguments
         (dtype, shape), (_, cache) = map(check_alike, ({"q": q}, {"k": k, "v": v}))
         check_like("k", k, "q", q, cache)
         if len(shape) != 4:
@@ -138,6 +142,9 @@ class Attention(Operator):
             if bound is not None:
                 _check_bound(name, bound, batch)
         given = {name: bound is not None for name, bound in zip(BOUNDS, bounds, strict=True)}
+        if key_mask is not None:
+            _check_key_mask(key_mask, (batch, cache[2]))
+        given["key_mask"] = key_mask is not None
         sizes = batch, heads, cache[1], queries, cache[2], dim
         named = dict(zip(self.size_names, sizes, strict=True))
         return Call(self.checked(named, dtype, {**options, **given}), (shape,))
@@ -150,3 +157,12 @@ def _check_bound(name: str, bound: Tensor, batch: int) -> None:
         raise TypeError(f"{name} has dtype {bound.dtype}; it must be torch.int32 or torch.int64")
     if bound.shape != (batch,):
         raise ValueError(f"{name} has shape {tuple(bound.shape)}; it must be ({batch},) to match q")
+
+
+def _check_key_mask(mask: Tensor, shape: tuple[int, int]) -> None:
+    import torch
+
+    if mask.dtype not in (torch.bool, torch.uint8):
+        raise TypeError(f"key_mask has dtype {mask.dtype}; it must be torch.bool or torch.uint8")
+    if mask.shape != shape:
+        raise ValueError(f"key_mask has shape {tuple(mask.shape)}; it must be {shape} to match k")

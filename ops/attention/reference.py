@@ -31,6 +31,7 @@ def attended(
     scale: float,
     kv_starts: Tensor | None = None,
     kv_lens: Tensor | None = None,
+    key_mask: Tensor | None = None,
 ) -> Tensor:
     """Compute attention in `dtype`. It reads no value back, so a CUDA graph can capture it."""
     batch, heads, kv_heads, queries, keys, _ = workload.shape.values()
@@ -44,8 +45,10 @@ def attended(
         lows, highs = (bound[:, None, None, first : first + count, None] for bound in (low, high))
         scores = (block.flatten(2, 3) @ k.mT).unflatten(2, block.shape[2:4])
         # A row that sees no key is left unmasked, so that no NaN reaches a gradient.
-        hidden = ((places < lows) | (places >= highs)) & (lows < highs)
-        weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+        hidden = (places < lows) | (places >= highs)
+        hidden = hidden if key_mask is None else hidden | (key_mask == 0)[:, None, None, None]
+        is_blind = hidden.all(-1, keepdim=True)
+        weights = scores.masked_fill_(hidden & ~is_blind, -torch.inf).softmax(-1)
         acc = (weights.flatten(2, 3) @ v).view(block.shape)
-        blocks.append(acc.masked_fill(lows >= highs, 0))
+        blocks.append(acc.masked_fill(is_blind, 0))
     return torch.cat(blocks, 3).flatten(1, 2)

@@ -110,6 +110,8 @@ class Operator(ABC):
     strided: tuple[str, ...] = ()  # those whose rows may lie apart, in its declaration
     results_vary: ClassVar[bool] = False  # whether the number of results depends on the options
     packable: ClassVar[tuple[str, ...]] = ()  # those of them that may be a `PackedWeight`
+    written: ClassVar[tuple[str, ...]] = ()  # those that are outputs, and so are changed in place
+    has_function: ClassVar[bool] = True  # whether `tuner.NAME` calls it
     cost: ClassVar[int] = 2  # arithmetic operations for each point of the iteration space
 
     @abstractmethod
@@ -165,6 +167,13 @@ class Operator(ABC):
 
     def operands(self, workload: Workload) -> tuple[Operand, ...]:
         return *self.inputs(workload), *self.outputs(workload)
+
+    def returned(self, workload: Workload) -> tuple[Operand, ...]:
+        """The outputs that a call allocates."""
+        return tuple(t for t in self.outputs(workload) if t.name not in self.written)
+
+    def check_values(self, workload: Workload, arguments: Sequence[Any]) -> None:  # noqa: B027
+        """Raise if a CPU's tensors would make a kernel write to the wrong place. A GPU's traps."""
 
     def flops(self, workload: Workload) -> int:
         """Count the arithmetic operations that the result needs."""

@@ -23,10 +23,10 @@ def split_list(texts: Sequence[str], what: str) -> list[str]:
 
 
 def parse_pairs(texts: Iterable[str], what: str) -> dict[str, str]:
-    """Read `name=value` words, separated by commas, semicolons or spaces."""
+    """Read `name=value` words, separated by commas, semicolons or spaces outside brackets."""
     pairs: dict[str, str] = {}
     for text in texts:
-        for word in filter(None, re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", text))):
+        for word in filter(None, _words(re.sub(r"\s*=\s*", "=", text))):
             name, _, value = word.partition("=")
             name = name.lower().replace("-", "_")
             if not name or not value:
@@ -34,6 +34,17 @@ def parse_pairs(texts: Iterable[str], what: str) -> dict[str, str]:
             if pairs.setdefault(name, value) != value:
                 raise ValueError(f"{what} {name!r} is given twice: {pairs[name]} and {value}")
     return pairs
+
+
+def _words(text: str) -> list[str]:
+    words, depth = [""], 0
+    for character in text:
+        depth += (character == "(") - (character == ")")
+        if depth <= 0 and (character in ",;" or character.isspace()):
+            words.append("")
+        else:
+            words[-1] += character
+    return words
 
 
 def parse_shape(shape: ShapeLike, names: Sequence[str]) -> dict[str, int]:

@@ -8,10 +8,12 @@ from functools import lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tuner.ops.core.operator import Operator, Tensors, Tolerance
+from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.core.operator import Operand, Operator, Tensors, Tolerance
 from tuner.ops.core.workload import Workload
 from tuner.ops.declared.graph import Graph
-from tuner.ops.declared.product import ProductForm
+from tuner.ops.declared.nodes import loads, points, walk
+from tuner.ops.declared.product import Product, ProductForm, product_of
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
@@ -24,10 +26,14 @@ class GraphOperator(Operator):
     """Floats are computed in fp32, and each result is rounded once."""
 
     own_reference: Callable[..., Any] | None = None  # to verify against, in place of the graph
+    fixed_sizes: ClassVar[tuple[str, ...]] = ()  # those that are constants in its graph
 
     @abstractmethod
     def graph(self, workload: Workload) -> Graph:
         """Its declaration, as the templates read it."""
+
+    def product(self, workload: Workload) -> Product | None:
+        return product_of(self.graph(workload))
 
     def as_product(self, workload: Workload) -> tuple[ProductForm, Sequence[int]] | None:
         """If a GEMM's main loop can compute it, its form and its M, N and K."""
@@ -53,7 +59,48 @@ class GraphOperator(Operator):
     def _verifier(self, workload: Workload) -> Verifier:
         from tuner.ops.declared.verification import Verifier
 
-        return Verifier(self.graph(workload), workload.shape, self.own_reference)
+        weights = product.weights if (product := self.product(workload)) else ()
+        return Verifier(self.graph(workload), workload.shape, self.own_reference, weights)
+
+
+class Derived(GraphOperator):
+    """Its operands and its costs follow from its graph, which takes no TVM to have."""
+
+    def as_product(self, workload: Workload) -> tuple[ProductForm, Sequence[int]] | None:
+        if not (product := self.product(workload)):
+            return None
+        (m, k), (_, n) = (own.sized(workload.shape) for own in (product.x, product.result))
+        return product.form(workload.shape), (m, n, k)
+
+    def inputs(self, workload: Workload) -> tuple[Operand, ...]:
+        graph = self.graph(workload)
+        weights = (product := self.product(workload)) and product.weights
+        return tuple(
+            Operand(own.name, own.sized(workload.shape), own.dtype, own in (weights or ()))
+            for own in graph.inputs
+        )
+
+    def outputs(self, workload: Workload) -> tuple[Operand, ...]:
+        results = self.graph(workload).results
+        return tuple(Operand(own.name, own.sized(workload.shape), own.dtype) for own in results)
+
+    def flops(self, workload: Workload) -> int:
+        return sum(
+            points(node.args[0].axes if node.op == "reduce" else node.axes, workload.shape)
+            for node in walk(*(stage.body for stage in self.graph(workload).stages))
+            if node.kind == "float" and node.op not in ("load", "const", "scalar")
+        )
+
+    def traffic(self, workload: Workload) -> int:
+        """A gather may read only a little of its tensor."""
+        found = loads(*(stage.body for stage in self.graph(workload).stages))
+        read = {t.name: 0 for t in self.inputs(workload)}
+        for load in (load for load in found if load.tag in read):
+            read[load.tag] += points(load.axes, workload.shape)
+        return sum(
+            min(t.numel, read.get(t.name, t.numel)) * DTYPES[t.dtype].itemsize
+            for t in self.operands(workload)
+        )
 
 
 class BuiltIn(GraphOperator):

@@ -20,6 +20,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = OPERATIONS | {
     "to_int32": Tensor.long,
     "clamp": lambda index, extent: torch.minimum(index, extent - 1).clamp(min=0),
 }  # fmt: skip
+_FUNCTIONS["inside"] = _FUNCTIONS["clamp"]
 _REDUCTIONS = {"add": torch.sum, "mul": torch.prod, "max": torch.amax, "min": torch.amin}
 
 Ranges = dict[Node, tuple[Any, Any]]  # each axis's first index, and how many there are
@@ -54,7 +55,8 @@ class Evaluation:
             axes = *stage.axes, *stage.reduced
             whole = self._part(stage, {a: (0, size_of(a.args[0], self._sizes)) for a in axes})
             shape = [size_of(extent, self._sizes) for extent in stage.shape]
-            self._stages[stage.name] = self.moved(partial(torch.reshape, shape=shape), whole)
+            whole = self.moved(partial(torch.reshape, shape=shape), whole)
+            self._stages[stage.name] = self._scattered(stage, whole) if stage.destination else whole
         return [self._stages[result.name] for result in self._graph.results]
 
     # A subclass follows more than the value through these five.
@@ -75,6 +77,14 @@ class Evaluation:
     def reduced(self, op: str, function: Callable[..., Tensor], count: int, *terms: Value) -> Value:
         """Apply a reduction of `count` terms, each of which may be the product of two."""
         return function(*terms)
+
+    def _scattered(self, stage: Stage, value: Value) -> Value:
+        """The result that a stage is written into. What it leaves alone is NaN."""
+        plain = Evaluation(self._graph, self._sizes, [*self._inputs.values()], torch.float32)
+        ranges = {a: (0, size_of(a.args[0], self._sizes)) for a in stage.axes}
+        places = tuple(plain._value(index, ranges, {}) for index in stage.destination)
+        (shape,) = (own.sized(self._sizes) for own in self._graph.results if own.name == stage.name)
+        return self.moved(lambda t: t.new_full(shape, math.nan).index_put_(places, t), value)
 
     def _part(self, stage: Stage, ranges: Ranges) -> Value:
         """The stage's elements within some ranges, by halves if there are too many."""

@@ -36,6 +36,7 @@ class Stage:
     name: str
     shape: tuple[Node, ...]
     body: Node
+    destination: tuple[Node, ...] = ()  # of a scattered result: the indices that are written
 
     @cached_property
     def indices(self) -> tuple[Node, ...]:
@@ -53,7 +54,7 @@ class Stage:
         return substituted(self.body, dict(zip(self.indices, indices, strict=True)))
 
     def load(self) -> Node:
-        return Node("load", self.indices, self.name, self.body.kind)
+        return Node("load", self.destination or self.indices, self.name, self.body.kind)
 
 
 @dataclass(frozen=True)

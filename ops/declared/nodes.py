@@ -42,6 +42,7 @@ class Node:
     - `load`, of the tensor that the `tag` names, at the `args`;
     - `reduce`, of its first argument over the others, with the function that the `tag` names;
     - `clamp`, which brings an index inside an extent;
+    - `inside`, which is an index that must be inside an extent, or else a GPU's kernel traps;
     - `round`, to the nearest value of the type that the `tag` names.
     """
 

@@ -8,15 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.core.operator import Call, Defaults, Operand
+from tuner.ops.core.operator import Call, Defaults
 from tuner.ops.core.workload import Workload, format_pairs
 from tuner.ops.declared import bounds
 from tuner.ops.declared.arguments import described
-from tuner.ops.declared.base import GraphOperator
+from tuner.ops.declared.base import Derived
 from tuner.ops.declared.graph import Graph
-from tuner.ops.declared.nodes import loads, points, walk
-from tuner.ops.declared.product import ProductForm, product_of
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class Declaration:
     fault: str | None = None
 
 
-class DeclaredOperator(GraphOperator):
+class DeclaredOperator(Derived):
     def __init__(self, declaration: Declaration) -> None:
         self.graphs = declaration.graphs
         self._inputs = next((graph.inputs for graph in self.graphs.values()), ())
@@ -70,12 +67,6 @@ class DeclaredOperator(GraphOperator):
     def graph(self, workload: Workload) -> Graph:
         return self.graphs[workload.dtype]
 
-    def as_product(self, workload: Workload) -> tuple[ProductForm, Sequence[int]] | None:
-        if not (product := product_of(self.graph(workload))):
-            return None
-        (m, k), (n, _) = (own.sized(workload.shape) for own in (product.x, product.weights[0]))
-        return product.form, (m, n, k)
-
     def check_usable(self) -> None:
         if self.declaration.fault:
             raise ValueError(f"{self.name}: {self.declaration.fault}")
@@ -89,18 +80,6 @@ class DeclaredOperator(GraphOperator):
         is_known = all(type(size) is int for _, size in workload.sizes)
         return _flaw(self, workload) if is_known else None
 
-    def inputs(self, workload: Workload) -> tuple[Operand, ...]:
-        graph = self.graphs[workload.dtype]
-        weights = (product := product_of(graph)) and product.weights
-        return tuple(
-            Operand(own.name, own.sized(workload.shape), own.dtype, own in (weights or ()))
-            for own in graph.inputs
-        )
-
-    def outputs(self, workload: Workload) -> tuple[Operand, ...]:
-        results = self.graphs[workload.dtype].results
-        return tuple(Operand(own.name, own.sized(workload.shape), own.dtype) for own in results)
-
     def call_options(self, workload: Workload) -> dict[str, object]:
         """torch caches compiled graphs by their calls, so an edit must change the call."""
         return {"declaration": self.fingerprint}
@@ -111,24 +90,6 @@ class DeclaredOperator(GraphOperator):
         dtype, sizes, shapes = described(self.graphs, arguments)
         return Call(
             self.checked({name: sizes[name] for name in self.size_names}, dtype, {}), shapes
-        )
-
-    def flops(self, workload: Workload) -> int:
-        return sum(
-            points(node.args[0].axes if node.op == "reduce" else node.axes, workload.shape)
-            for node in walk(*(stage.body for stage in self.graphs[workload.dtype].stages))
-            if node.kind == "float" and node.op not in ("load", "const", "scalar")
-        )
-
-    def traffic(self, workload: Workload) -> int:
-        """A gather may read only a little of its tensor."""
-        found = loads(*(stage.body for stage in self.graphs[workload.dtype].stages))
-        read = {t.name: 0 for t in self.inputs(workload)}
-        for load in (load for load in found if load.tag in read):
-            read[load.tag] += points(load.axes, workload.shape)
-        return sum(
-            min(t.numel, read.get(t.name, t.numel)) * DTYPES[t.dtype].itemsize
-            for t in self.operands(workload)
         )
 
 

@@ -9,6 +9,7 @@ from tuner.ops.core.epilogue import Per
 from tuner.ops.declared.graph import Graph, Parameter, Stage
 from tuner.ops.declared.inlining import reductions_and_results
 from tuner.ops.declared.nodes import Node, walk
+from tuner.ops.gemm.options import InputNorm
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class ProductForm:
     out_dtype: str
     weights: int
     operands: tuple[tuple[Per, str], ...] = ()  # of the epilogue, each with its type
+    stack: tuple[int, ...] = ()  # the rows of each tensor, if its one weight is several
+    norm: InputNorm | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,16 +29,19 @@ class Product:
     """`epilogue` is the result's element. It reads the `accumulators` and the `operands`."""
 
     x: Parameter
-    weights: tuple[Parameter, ...]  # two, if their products meet in the epilogue
-    accumulators: tuple[Node, ...]  # the load of each weight's product
+    weights: tuple[Parameter, ...]
+    accumulators: tuple[Node, ...]  # the load of each weight's product, or of all side by side
     operands: Mapping[Node, tuple[Parameter, Per]]  # by its load
     epilogue: Node
     result: Parameter
+    parameters: tuple[Parameter, ...]  # the tensors that it reads, in the order of a GEMM's kernel
+    norm: InputNorm | None = None
 
-    @property
-    def form(self) -> ProductForm:
+    def form(self, sizes: Mapping[str, int]) -> ProductForm:
         operands = tuple((per, own.dtype) for own, per in self.operands.values())
-        return ProductForm(self.x.dtype, self.result.dtype, len(self.weights), operands)
+        count = len(self.accumulators)
+        stack = tuple(own.sized(sizes)[0] for own in self.weights if self.weights[count:])
+        return ProductForm(self.x.dtype, self.result.dtype, count, operands, stack, self.norm)
 
 
 @lru_cache(256)
@@ -63,7 +69,7 @@ def product_of(graph: Graph) -> Product | None:
     used = [x, *weights, *(own for own, _ in operands.values())]
     if sorted(own.name for own in used) != sorted(own.name for own in graph.inputs if own.shape):
         return None  # a tensor has two roles, or none
-    return Product(x, weights, accumulators, operands, last.body, result)
+    return Product(x, weights, accumulators, operands, last.body, result, tuple(used))
 
 
 def _is_whole(load: Node, own: Parameter) -> bool:

@@ -14,7 +14,6 @@ from tuner.ops.declared.errors import BoundedEvaluation
 from tuner.ops.declared.evaluation import Evaluation, rounded
 from tuner.ops.declared.graph import Graph, Parameter, kind_of
 from tuner.ops.declared.nodes import loads, size_of, walk
-from tuner.ops.declared.product import product_of
 
 _RADII = WeakTensorKeyDictionary()  # of each expected result, for as long as that is held
 
@@ -34,6 +33,7 @@ class Verifier:
     graph: Graph
     sizes: Mapping[str, int]
     reference: Callable[..., Any] | None
+    weights: Sequence[Parameter] = ()  # of a product
 
     def fill(self, inputs: Sequence[Any], generator: Generator) -> None:
         """Draw normal values, or positive ones if those give fewer NaNs, as under a logarithm."""
@@ -70,7 +70,6 @@ class Verifier:
         return [result.reshape(shape) for result, shape in zip(results, shapes, strict=True)]
 
     def _draw(self, inputs: Sequence[Any], generator: Generator, is_positive: bool) -> None:
-        product = product_of(self.graph)
         for own, tensor in zip(self.graph.inputs, inputs, strict=True):
             if not own.shape:
                 continue
@@ -78,7 +77,7 @@ class Verifier:
                 tensor.random_(*self._range(own), generator=generator)
                 continue
             values = torch.randn(tensor.shape, generator=generator, device=tensor.device)
-            if product and own in product.weights:  # so that the sums have unit variance
+            if own in self.weights:  # so that the sums have unit variance
                 values /= math.sqrt(tensor.shape[1])
             tensor.copy_(values.sigmoid() if is_positive else values)
 

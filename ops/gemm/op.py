@@ -15,7 +15,15 @@ from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tolerance
 from tuner.ops.core.workload import Options, OptionValue, Workload
 from tuner.ops.gemm import arguments as gemm_arguments, options as gemm_options
 from tuner.ops.gemm.epilogue import OPERANDS, epilogue_of, operand_names
-from tuner.ops.gemm.options import BLOCK, MOST_INT8_K, mnk, spec_for, spec_of, x_columns
+from tuner.ops.gemm.options import (
+    BLOCK,
+    MOST_INT8_K,
+    mnk,
+    spec_for,
+    spec_of,
+    stacked_names,
+    x_columns,
+)
 from tuner.ops.gemm.reference import block_scaled, unpacked
 from tuner.ops.weights.packed import PackedWeight
 from tuner.ops.weights.prepacked import format as prepacked_format
@@ -96,7 +104,11 @@ class Gemm(Operator):
             (shape[0] // spec.w_parts, *shape[1:]),
             "int8" if spec.sparse else spec.w_dtype,
         )
-        ws = [Operand(name, shape, kind, weight=True) for name in spec.w_names]
+        ws = [
+            Operand(name, (rows, *shape[1:]), kind, weight=True)
+            for name, rows in zip(spec.w_names, spec.stack or shape[:1] * 2, strict=False)
+        ]
+        ws += [Operand("gain", (k,), spec.x_dtype)] * bool(spec.norm)
         others, epilogue, groups = [], epilogue_of(spec), -(-k // BLOCK)
         for step in epilogue.operands():
             columns = epilogue.narrowed(n, step)
@@ -107,7 +119,14 @@ class Gemm(Operator):
             # A step of K needs one column of x's scales. cuBLASLt takes no other layout.
             others.append(Operand("x_scale", (m, groups), "fp32", column_major=True))
             others.append(Operand("w_scale", (-(-n // BLOCK), groups), "fp32"))
-        return x, *ws, *sorted(others, key=lambda operand: operand_names(spec).index(operand.name))
+        others.sort(key=lambda operand: operand_names(spec).index(operand.name))
+        if spec.stack:
+            others = [
+                Operand(name, (rows,), own.dtype)
+                for own in others
+                for name, rows in zip(stacked_names(own.name, spec.stack), spec.stack, strict=True)
+            ]
+        return x, *ws, *others
 
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
         (m, n, _), epilogue = mnk(workload), epilogue_of(spec_of(workload))

@@ -1,8 +1,9 @@
 """A GEMM workload's options, with their defaults and the rules between them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.ops.core.dtypes import FLOATS, LOW_PRECISION
 from tuner.ops.core.epilogue import Epilogue
@@ -44,6 +45,13 @@ def type_defaults(dtype: str) -> dict[str, OptionValue]:
     return {"x_scale": "row", "w_scale": "row"} if dtype in LOW_PRECISION else {"out_dtype": dtype}
 
 
+class InputNorm(NamedTuple):
+    """An RMS norm of x, whose weight is the operand `gain`."""
+
+    eps: float
+    plus_one: bool
+
+
 @dataclass(frozen=True)
 class GemmSpec:
     """All that a workload says besides its sizes."""
@@ -64,11 +72,13 @@ class GemmSpec:
     # Only a declared operator has these: its own epilogue, and perhaps w's rows in two tensors.
     declared: Epilogue | None = None
     w_parts: int = 1
+    stack: tuple[int, ...] = ()  # the rows of each tensor, if w is several, one below the other
+    norm: InputNorm | None = None
 
     @property
     def w_names(self) -> tuple[str, ...]:
         """With two parts, w's even rows are those of the first, and its odd rows the second's."""
-        return ("w", "w_odd")[: self.w_parts]
+        return stacked_names("w", self.stack) if self.stack else ("w", "w_odd")[: self.w_parts]
 
     @property
     def sparse(self) -> bool:
@@ -99,6 +109,11 @@ class GemmSpec:
     def scales_result(self, operand: str) -> bool:
         """Whether `x` or `w` has a scale that can wait for the epilogue."""
         return getattr(self, f"{operand}_scale") in ("tensor", "row")
+
+
+def stacked_names(name: str, stack: Sequence[int]) -> tuple[str, ...]:
+    """The tensors that an operand for each row of w comes in."""
+    return name, *(f"{name}_{at}" for at in range(1, len(stack)))
 
 
 def spec_of(workload: Workload) -> GemmSpec:

@@ -65,6 +65,8 @@ class AttentionTemplate(GeneratedTemplate[C]):
         return {**super().variant(workload, device), **sizes}
 
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        if operand.name == "key_mask":
+            return is_contiguous(operand.shape, strides)
         return is_contiguous(operand.shape[-1:], strides[-1:])
 
 

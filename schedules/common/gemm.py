@@ -1,5 +1,7 @@
 """What all the generated GEMM templates have in common."""
 
+from typing import ClassVar
+
 from tuner.ops import Operand, Workload
 from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import mnk, spec_of
@@ -15,6 +17,8 @@ def splits_pairs(workload: Workload, columns: int) -> str | None:
 
 class GemmTemplate(GeneratedTemplate[C]):
     op = "gemm"
+    takes_stacks: ClassVar[bool] = False  # whether w may be several tensors, one below the other
+    takes_norms: ClassVar[bool] = False  # whether it can apply an RMS norm to x
 
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
         if operand.name.endswith("_scale"):  # read one at a time; block scales with any strides

@@ -11,7 +11,7 @@ from tuner.ops.declared.nodes import ZERO, Node, call, const, product, size_of
 from tuner.ops.declared.op import DeclaredOperator
 from tuner.schedules.device import Device
 from tuner.schedules.generic.costs import Work, work_of
-from tuner.schedules.generic.fusion import by_rows, by_stages
+from tuner.schedules.generic.fusion import by_rows, by_stages, side_by_side
 from tuner.schedules.generic.kernels import Fusion, extents
 from tuner.schedules.template import C, GeneratedTemplate, Template
 
@@ -57,7 +57,7 @@ class FusedTemplate(DeclaredTemplate[C], GeneratedTemplate[C]):
         if isinstance(self.operator, BuiltIn):
             return by_stages(graph, 1) if is_map else by_rows(graph)
         if self.form == "rows":
-            return by_rows(graph)
+            return by_rows(graph) or side_by_side(graph)
         return by_stages(graph, splits) if is_map == (self.form == "map") else None
 
     def works(self, workload: Workload, config: C | None = None) -> Sequence[Work]:
@@ -85,7 +85,8 @@ class FusedTemplate(DeclaredTemplate[C], GeneratedTemplate[C]):
     def variant(self, workload: Workload, device: Device) -> dict[str, Any]:
         """Compatible workloads share their kernels."""
         alike = workload, *self.operator.compatible_workloads(workload)
-        return {**super().variant(min(alike, key=str), device)}
+        fixed = {name: workload.shape[name] for name in self.operator.fixed_sizes}
+        return {**super().variant(min(alike, key=str), device), **fixed}
 
     def trace_arguments(self, config: C, workload: Workload, device: Device) -> tuple[object, ...]:
         return (self,)

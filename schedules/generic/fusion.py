@@ -59,6 +59,30 @@ def by_rows(graph: Graph) -> Fusion | None:
 
 
 @lru_cache(256)
+def side_by_side(graph: Graph) -> Fusion | None:
+    """One launch for results that share no stage, such as the norms of q and of k."""
+    stages = reductions_and_results(graph.stages, {result.name for result in graph.results})
+    kernels, taken = list[Kernel](), 0
+    for result in graph.results:
+        own = _needed(stages, result.name)
+        part, taken = replace(graph, results=(result,), stages=own), taken + len(own)
+        fusion = by_rows(part) if own[1:] else by_stages(part, 1)
+        if not fusion or fusion.temporaries or not fusion.kernels[0].rows:
+            return None
+        kernels += fusion.kernels
+    fits = taken == len(stages) > len(kernels)
+    return Fusion(tuple(kernels), (), is_one_launch=True) if fits else None
+
+
+def _needed(stages: Sequence[Stage], result: str) -> tuple[Stage, ...]:
+    wanted = {result}
+    for stage in reversed(stages):
+        if stage.name in wanted:
+            wanted |= {load.tag for load in loads(stage.body)}
+    return tuple(stage for stage in stages if stage.name in wanted)
+
+
+@lru_cache(256)
 def by_stages(graph: Graph, splits: int) -> Fusion:
     """A kernel for each stage that must be stored. Long reductions are done in so many parts."""
     results = {result.name for result in graph.results}

@@ -58,6 +58,7 @@ class Kernel:
 class Fusion:
     kernels: tuple[Kernel, ...]
     temporaries: tuple[Parameter, ...]  # what one kernel leaves for another, in scratch
+    is_one_launch: bool = False  # whether no kernel reads what another writes
 
 
 def fusion_of(graph: Graph, kernels: Sequence[Kernel], stored: Sequence[Stage]) -> Fusion:

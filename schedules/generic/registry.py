@@ -1,6 +1,6 @@
 """The templates that an operator gets from its declaration."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tuner.ops.declared.base import BuiltIn, GraphOperator
@@ -8,6 +8,7 @@ from tuner.ops.declared.op import DeclaredOperator
 from tuner.ops.declared.product import ProductForm, product_of
 from tuner.ops.dot.op import Dot
 from tuner.ops.elementwise.op import Elementwise
+from tuner.ops.formulas.base import FormulaOperator
 from tuner.ops.norm.op import RowOperator
 from tuner.ops.quantize_rows.op import QuantizeRows
 from tuner.schedules.generic.base import FORMS, FusedTemplate
@@ -54,10 +55,17 @@ def templates_for(op: DeclaredOperator, known: Mapping[str, Any]) -> list[Templa
     fused = [template for form in FORMS for template in _loops(op, form)]
     found: list[Template[Any]] = [Fallback(op)]
     if product := next(filter(None, map(product_of, op.graphs.values())), None):
-        found += _products(op, product.form, known)
+        found += _products(op, product.form({}), known)
         for template in fused:
             template.last_resort = True
     return found + [template for template in fused if op.graphs and template.fusion(op.example)]
+
+
+def formula_templates(op: FormulaOperator, known: Mapping[str, Any]) -> Sequence[Template[Any]]:
+    """All that any of its formulas may need. Each tells whether it applies to one."""
+    if product := op.as_product(op.example):
+        return _products(op, product[0], known)
+    return [template for form in FORMS for template in _loops(op, form)]
 
 
 def built_in_templates(op: BuiltIn, known: Mapping[str, Any]) -> Iterator[Template[Any]]:
@@ -78,7 +86,8 @@ def _products(
     op: GraphOperator, form: ProductForm, known: Mapping[str, Any]
 ) -> list[Template[Any]]:
     names = (name for name in _GEMMS if form.weights == 1 or name != "cuda.gemm_wmma")
-    return [ProductTemplate(op, known[name]) for name in names]
+    gemms = (known[name] for name in names)
+    return [ProductTemplate(op, gemm) for gemm in gemms if not form.stack or gemm.takes_stacks]
 
 
 def _loops(op: GraphOperator, form: str) -> list[FusedTemplate[Any]]:

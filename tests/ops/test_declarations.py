@@ -8,9 +8,10 @@ from tuner.ops import OPERATORS
 from tuner.schedules.device import find_device
 
 HOST = tvm.target.Target.from_device("cpu")
+IN_TENSORIR = {name for name, op in OPERATORS.items() if op.has_function}
 
 
-@pytest.mark.parametrize("name", sorted(OPERATORS.keys() - {"gemm", "quantize_rows"}))
+@pytest.mark.parametrize("name", sorted(IN_TENSORIR - {"gemm", "quantize_rows"}))
 def test_unscheduled_it_matches_the_reference(name):
     """The other two have tests of their own, with every option."""
     op = OPERATORS[name]

@@ -57,7 +57,8 @@ def calls(device):
 
 
 FORMS = [
-    *OPERATORS, "gemm fp8", "gemm fused", "gemm sparse", "gemm prepacked",
+    *(name for name, op in OPERATORS.items() if op.has_function),
+    "gemm fp8", "gemm fused", "gemm sparse", "gemm prepacked",
     "quantize_rows groups", "attention masked", "rms_norm residual",
 ]  # fmt: skip
 

@@ -14,6 +14,9 @@ from tuner.schedules.device import cpu_device
 T, F = True, False
 PAIRS, ADDED = "activation=swiglu", "residual=1"
 BLOCKS, BOUNDS = "x_scale=block", "kv_starts=1 kv_lens=1"
+MAP, EPILOGUE = "formula=max(e0,0)*c0-r0/(1+abs(e1))", "formula=tanh(p0+c0)*r0+e0"
+LAYER_NORM = "formula=(s:=e0-mean(e0))*rsqrt(mean(s*s)+1e-5)*c0+c1"
+ROPE = ",".join(f"cat({x}[0:32]*t0+cat(-{x}[16:32],{x}[0:16])*t1,{x}[32:64])" for x in "qk")
 # (template, dtype and any sparsity, options, knobs in their declared order)
 _SAMPLES = [
     ("cpu.gemm", "fp32", "bias=1", ("n", 6, 2, 4, 2, 128)),
@@ -189,6 +192,39 @@ _SAMPLES = [
         "weight=0 out_dtype=int8",
         (128, 1, 2, T, "streamed", F),
     ),
+    ("cpu.map.fused_rows", "bf16", f"{MAP} types=c0:fp32", (2, T)),
+    ("cpu.rows.fused_rows", "fp32", "", (2, T, F)),
+    ("cpu.stages.fused_rows", "fp16", LAYER_NORM, (1, T, 1)),
+    ("cuda.map.fused_rows", "bf16", f"{MAP} types=y0:fp32", (128, 2, T)),
+    ("cuda.rows.fused_rows", "bf16", "", (256, 2, 1, T, "resident", F)),
+    ("cuda.rows.fused_rows", "fp16", LAYER_NORM, (128, 2, 1, T, "streamed", F)),
+    ("cuda.stages.fused_rows", "fp32", "", (64, 2, 1, T)),
+    ("cpu.map.fused_heads", "fp32", f"formula=({ROPE}) table=32", (2, T)),
+    ("cpu.rows.fused_heads", "bf16", "", (1, T, F)),
+    ("cpu.stages.fused_heads", "fp16", "", (1, F, 1)),
+    ("cuda.map.fused_heads", "bf16", f"formula=({ROPE}) table=32", (128, 1, T)),
+    ("cuda.rows.fused_heads", "bf16", "", (8, 1, 1, T, "resident", F)),
+    ("cuda.stages.fused_heads", "fp16", "", (8, 1, 1, T)),
+    ("cpu.map.cached_heads", "bf16", f"formula=({ROPE},v) table=32 consecutive=1", (1, T)),
+    ("cpu.rows.cached_heads", "fp32", "", (1, T, F)),
+    ("cpu.stages.cached_heads", "fp32", "consecutive=1", (1, F, 1)),
+    ("cuda.map.cached_heads", "bf16", f"formula=({ROPE},v) table=32 consecutive=1", (64, 1, T)),
+    ("cuda.rows.cached_heads", "bf16", "", (8, 1, 1, T, "resident", F)),
+    ("cuda.rows.cached_heads", "fp32", "consecutive=1", (64, 1, 1, F, "streamed", F)),
+    ("cuda.stages.cached_heads", "fp16", "", (8, 1, 1, T)),
+    ("cpu.gemm.fused_gemm", "bf16", EPILOGUE, ("n", 4, 2, 4, 1, 32)),
+    ("cpu.panel_gemm.fused_gemm", "fp32", "", ("n", 4, 2, 8, 2, 128, False)),
+    ("cpu.gemv.fused_gemm", "bf16", "", (2, 2, 1, 0)),
+    ("cuda.gemm_simt.fused_gemm", "fp32", EPILOGUE, (32, 64, 16, 2, 4)),
+    ("hopper.gemm.fused_gemm", "bf16", "", (128, 256, 4, 2, 1, 8, F, F, T)),
+    ("hopper.narrow_gemm.fused_gemm", "fp16", EPILOGUE, (32, 128, 4, 3, F, T)),
+    ("hopper.gemv.fused_gemm", "bf16", "gain=1 eps=1e-5", (8, 16, 8, 4, T, T)),
+    ("hopper.gemv.fused_gemm", "bf16", f"gain=1 plus_one=1 {EPILOGUE}", (16, 32, 4, 2, F, T)),
+    ("hopper.gemm.qkv_gemm", "bf16", "bias=1", (128, 192, 4, 2, 1, 8, F, F, T)),
+    ("hopper.gemm.qkv_gemm", "fp16", "", (128, 144, 5, 1, 2, 1, T, F, T)),
+    ("hopper.narrow_gemm.qkv_gemm", "bf16", "bias=1", (16, 128, 4, 3, T, T)),
+    ("hopper.gemv.qkv_gemm", "bf16", "bias=1 gain=1 eps=1e-6", (16, 16, 8, 4, T, T)),
+    ("hopper.gemv.qkv_gemm", "fp16", "", (8, 32, 4, 2, F, T)),
     ("cpu.gemm.gated_gemm", "bf16", "activation=relu", ("n", 4, 2, 4, 1, 32)),
     ("cpu.panel_gemm.gated_gemm", "fp32", "", ("n", 4, 2, 8, 2, 128, False)),
     ("cpu.gemv.gated_gemm", "fp16", "activation=gelu", (2, 2, 1, 0)),
@@ -203,6 +239,12 @@ _SAMPLES = [
     ("hopper.dot", "fp32", "", (8, 128, 4, T)),
     ("hopper.dot", "fp16", "", (256, 256, 1, F)),
     ("cpu.attention_online", "fp32", "", (2, 6, 2, 24)),
+    ("cpu.attention_online", "fp32", f"key_mask=1 {BOUNDS}", (1, 8, 1, 48)),
+    ("cpu.attention_full_row", "bf16", "key_mask=1 causal=1", (2, 4, 1, 24)),
+    ("cuda.attention_online", "bf16", "key_mask=1 causal=1", (16, 16, 4)),
+    ("hopper.attention_online", "bf16", "key_mask=1 causal=1", (2, 144, 4, 1, 1, T, F, T)),
+    ("hopper.attention_split_kv", "bf16", f"key_mask=1 {BOUNDS}", (1, 64, 6, 4, 1, F, T, T)),
+    ("hopper.attention_full_row", "fp16", "key_mask=1", (1, 64, 4, 1, 1, F, F, T)),
     ("cpu.attention_online", "bf16", f"causal=1 {BOUNDS}", (1, 8, 1, 48)),
     ("cpu.attention_full_row", "fp16", "causal=1 window=50 kv_lens=1", (2, 4, 1, 24)),
     ("cuda.attention_online", "fp32", f"causal=1 window=50 {BOUNDS}", (16, 16, 4)),
@@ -254,6 +296,9 @@ def sizes_for(op, sizes=(512, 512, 512)):
     own["attention"] = (2, 8, 2, *sizes[:2], min(sizes[2], 128))
     own["quant_gemv"] = (*sizes[:2], -(-sizes[2] // 256) * 256)
     own["rope"] = (sizes[0], 8, 2, 128, 48)
+    own["qkv_gemm"] = (sizes[0], 256, 64, sizes[2])
+    own["fused_heads"] = (2, sizes[0], 8, 2, 64)
+    own["cached_heads"] = (*own["fused_heads"], sizes[0] + 9)
     own["dequantize"] = own["quant_gemv"][1:]
     return own.get(op.name, sizes[-len(op.size_names) :])
 

@@ -157,6 +157,7 @@ def attention(
     kv_starts: Tensor | None = None,
     kv_lens: Tensor | None = None,
     window: int | None = None,
+    key_mask: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """`softmax(scale * q @ k.T) @ v`, for tensors of [batch, heads, seq, dim].
@@ -164,10 +165,11 @@ def attention(
     k and v may have fewer heads than q. A sequence's keys j count for `kv_starts <= j < kv_lens`.
     With `causal`, the last query sees up to the last of those, and each before it one fewer. A
     query sees only the last `window` of its keys, and one that sees none gives zeros.
+    `key_mask` [batch, keys] also hides the keys where it is false.
     """
     if scale is None:  # a q that is no tensor is refused below
         scale = max([1, *map(int, getattr(q, "shape", ())[-1:])]) ** -0.5
-    arguments = q, k, v, as_number("scale", scale, positive=True), kv_starts, kv_lens
+    arguments = q, k, v, as_number("scale", scale, positive=True), kv_starts, kv_lens, key_mask
     return _call(OPERATORS["attention"], arguments, out, (("causal", causal), ("window", window)))
 
 

@@ -28,7 +28,9 @@ def schema_of(op: Operator) -> str:
     """Exported programs hold it, so an operator only gains arguments at the end, with defaults."""
     positional: list[str] = []
     for name in op.arguments:
-        if name not in op.scalars:
+        if name in op.written:
+            positional.append(f"Tensor({chr(ord('a') + op.written.index(name))}!) {name}")
+        elif name not in op.scalars:
             positional.append(f"Tensor? {name}=None" if name in op.optional else f"Tensor {name}")
         else:
             follows_default = any("=" in earlier for earlier in positional)
@@ -39,7 +41,9 @@ def schema_of(op: Operator) -> str:
         else f"{kind.__name__}? {name}=None"
         for name, kind in op.keywords.items()
     ] + ["str? packing=None"] * bool(op.packable)  # fmt: skip
-    results = "Tensor[]" if op.results_vary else ", ".join("Tensor" for _ in op.outputs(op.example))
+    results = (
+        "Tensor[]" if op.results_vary else ", ".join("Tensor" for _ in op.returned(op.example))
+    )
     return f"({', '.join(positional + ['*'] * bool(keywords) + keywords)}) -> ({results})"
 
 
@@ -86,7 +90,7 @@ class _CustomOp:
         call, device = self._described(arguments, keywords), arguments[self._op.lead].device
         results = tuple(
             torch.empty_strided(shape, t.strides(shape), dtype=DTYPES[t.dtype].torch, device=device)
-            for t, shape in zip(self._op.outputs(call.workload), call.result_shapes, strict=True)
+            for t, shape in zip(self._op.returned(call.workload), call.result_shapes, strict=True)
         )
         return self._returned(results[0] if len(results) == 1 else results)
 

@@ -65,7 +65,7 @@ def check_out(op: Operator, call: Call, out: Tensor) -> None:
     """Raise unless `out` can take the call's one result."""
     if len(call.result_shapes) > 1:
         raise ValueError(f"out is for one result; {op.name} has {len(call.result_shapes)}")
-    (shape,), (output,) = call.result_shapes, op.outputs(call.workload)
+    (shape,), (output,) = call.result_shapes, op.returned(call.workload)
     if out.shape != shape:
         raise ValueError(f"out has shape {tuple(out.shape)}; it must be {shape}")
     if out.dtype != DTYPES[output.dtype].torch:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import shlex
 import threading
 import warnings
 from collections import Counter, defaultdict
@@ -97,7 +98,7 @@ def search_command(workload: Workload, device: Device) -> str:
     if workload.sparsity != DENSE:
         command += f" --sparsity {workload.sparsity}"
     if workload.options:
-        command += f" --option {format_pairs(workload.options, ',')}"
+        command += f" --option {shlex.quote(format_pairs(workload.options, ','))}"
     return command + f" --threads {device.units}" * (device.target == "cpu")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter, itemgetter, methodcaller
 from typing import Any
 
@@ -102,7 +103,7 @@ def plain_plan(
 
 def laid_out(op: Operator, call: Call, plan: Plan) -> Plan:
     """With the strides of a kernel's results, whatever ran: compiled code relies on them."""
-    outputs = zip(op.outputs(call.workload), call.result_shapes, strict=True)
+    outputs = zip(op.returned(call.workload), call.result_shapes, strict=True)
     wanted = [operand.strides(shape) for operand, shape in outputs]
 
     def fitted(result: Tensor, strides: tuple[int, ...]) -> Tensor:
@@ -123,7 +124,10 @@ def kernel_plan(
     device = place_of(arguments)
     if isinstance(choice.template, TorchTemplate) and out is None:
         return plain_plan(op, call, arguments, choice.template)
-    template, outputs = choice.template, op.outputs(call.workload)
+    template, outputs = choice.template, op.returned(call.workload)
+    written = {op.arguments.index(t.name): t for t in op.outputs(call.workload)[len(outputs) :]}
+    if not all(takes(template, operand, arguments[at]) for at, operand in written.items()):
+        return plain_plan(op, call, arguments)  # the kernel would write to a copy
     places = [op.arguments.index(operand.name) for operand in op.inputs(call.workload)]
     fits = [
         _fit(template, call.workload, operand, arguments[at])
@@ -132,17 +136,19 @@ def kernel_plan(
     gather = _gatherer(places, [adapter for adapter, _ in fits])
 
     def bound(results: Sequence[View | None]) -> KernelFunction:
-        views, size = [*(view for _, view in fits), *results], choice.scratch_bytes
+        views = [*(view for _, view in fits), *results, *[None] * len(written)]
+        size = choice.scratch_bytes
         if size is None:
             return _viewing(choice.function, views)
         return _with_scratch(_viewing(choice.function, [*views, None]), size, device.type)
 
     made = list(zip(outputs, call.result_shapes, strict=True))
-    plan = _allocating(
-        bound([None if t.shape == shape else (t.shape, t.strides()) for t, shape in made]),
-        gather,
-        [_allocator(operand, shape, device.type) for operand, shape in made],
-    )
+    function = bound([None if t.shape == shape else (t.shape, t.strides()) for t, shape in made])
+    allocators = [_allocator(operand, shape, device.type) for operand, shape in made]
+    plan = _allocating(function, gather, allocators)
+    if written:
+        check = partial(op.check_values, call.workload) if device.type == "cpu" else None
+        plan = _in_place(function, gather, allocators[0], picker([*written]), check)
     if out is not None:
         plan = _copied(plan)
         if takes(template, outputs[0], out):
@@ -213,6 +219,26 @@ def _allocating(
         return results
 
     return run_one if len(allocators) == 1 else run_many
+
+
+def _in_place(
+    function: KernelFunction,
+    gather: Gather,
+    allocate: Callable[[], Tensor],
+    written: Gather,
+    check: Callable[[Arguments], None] | None,
+) -> Plan:
+    """For a kernel that has one new result, and then some of the arguments as its others."""
+
+    def run(arguments: Arguments, out: Tensor | None) -> Tensor:
+        if check:
+            check(arguments)
+        result, changed = allocate(), written(arguments)
+        _mark_written([tensor for tensor in changed if not tensor.is_inference()])
+        function(*gather(arguments), result, *changed)
+        return result
+
+    return run
 
 
 def _copied(allocating: Plan) -> Plan:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tvm.ir import Expr
 from tvm.script import tirx as T
-from tvm.tirx import Buffer
+from tvm.tirx import Buffer, Var
 
 from tuner.schedules.cuda.ptx.memory import View, strides_of
 
@@ -57,6 +57,11 @@ def encode(
     )  # fmt: skip
 
 
+def _address(descriptor: Expr) -> Expr:
+    """A load may be given the address itself, so that it can choose among descriptors."""
+    return T.address_of(descriptor) if isinstance(descriptor, Var) else descriptor
+
+
 def prefetch_descriptors(*descriptors: Expr) -> None:
     """Start fetching descriptors, which the first copies would otherwise wait for."""
     for descriptor in descriptors:
@@ -66,7 +71,7 @@ def prefetch_descriptors(*descriptors: Expr) -> None:
 def prefetch(descriptor: Expr, at: Sequence[Expr]) -> None:
     """Start fetching a box into L2."""
     name = f"cp.async.bulk.prefetch.tensor.{len(at)}d.L2.global"
-    T.evaluate(T.ptx[name](T.address_of(descriptor), *at[::-1]))
+    T.evaluate(T.ptx[name](_address(descriptor), *at[::-1]))
 
 
 def prefetch_bytes(source: Expr, nbytes: Expr) -> None:
@@ -83,7 +88,7 @@ def load(
 ) -> None:
     """Load a box: into every block whose bit is set in `mask`, and under an L2 `policy`."""
     name, extras = _load(f"cp.async.bulk.tensor.{len(at)}d", mask, policy)
-    T.evaluate(T.ptx[name](box, T.address_of(descriptor), *at[::-1], barrier, *extras))
+    T.evaluate(T.ptx[name](box, _address(descriptor), *at[::-1], barrier, *extras))
 
 
 def load_bytes(

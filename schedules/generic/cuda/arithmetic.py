@@ -61,6 +61,11 @@ class GpuArithmetic(Arithmetic):
     def extreme(self, op: str, a: Expr, b: Expr) -> Expr:
         return instruction(f"{op}.NaN.f32", a, b)
 
+    def inside(self, index: Expr, extent: Expr) -> Expr:
+        """Stop the kernel otherwise, as torch's own assertions on the device do."""
+        T.evaluate(T.cuda.trap_when_assert_failed(T.And(index >= 0, index < extent)))
+        return index
+
     def node(self, node: Node, *args: Expr) -> Expr:
         if (node.op, node.tag) == ("round", "bf16"):
             high = instruction("cvt.rn.bf16x2.f32", *args, T.float32(0), dtype="uint32")

@@ -18,7 +18,7 @@ from tuner.schedules.generic.access import Peeled, Vectors
 from tuner.schedules.generic.cuda.config import Layout, ThreadsConfig
 from tuner.schedules.generic.cuda.machine import Gpu
 from tuner.schedules.generic.cuda.maps import launch_maps
-from tuner.schedules.generic.cuda.rows import Rows
+from tuner.schedules.generic.cuda.rows import Rows, launch_rows
 from tuner.schedules.generic.fusion import by_stages
 from tuner.schedules.generic.kernels import Fusion, Kernel
 from tuner.schedules.generic.lowering.machine import either
@@ -44,10 +44,10 @@ def lowered(
     """If `is_aligned` is None, the function has both forms, and each call's sizes choose."""
 
     def launch(machine: Gpu, kernels: Sequence[Kernel], vectors: Vectors) -> None:
-        if kernels[0].is_map and layout.reads != "resident":
+        if all(kernel.is_map for kernel in kernels) and layout.reads != "resident":
             launch_maps(machine, layout, kernels, vectors)
         else:
-            rows(machine, layout, kernels[0], vectors).launch()
+            launch_rows([rows(machine, layout, kernel, vectors) for kernel in kernels])
 
     def launch_ragged(machine: Gpu, kernels: Sequence[Kernel]) -> None:
         """Strided inputs go lane by lane, unless a map's turn out to be contiguous."""
@@ -90,7 +90,9 @@ def _launches(fusion: Fusion) -> Iterator[list[Kernel]]:
     for kernel in fusion.kernels:
         written = {to.tag for other in together for each in other.passes for to, _ in each.stores}
         is_free = not written & {load.tag for load in loads(*kernel.nodes)}
-        if together and not (kernel.is_map and together[0].is_map and is_free):
+        if together and not (
+            fusion.is_one_launch or (kernel.is_map and together[0].is_map and is_free)
+        ):
             yield together
             together = []
         together.append(kernel)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 from tvm import tirx
@@ -34,37 +34,36 @@ class Rows:
         self.machine, self.layout, self._kernel, self._vectors = machine, layout, kernel, vectors
         self._members, self._row = layout.threads_per_row * layout.cluster, Tile(machine)
         self._resident: dict[Node, list[Tile]] = {}
-        self._phase = 0
+        self._phase, self._per_block = 0, layout.threads // layout.threads_per_row
+        count = machine.operands.size(product(each.args[0] for each in kernel.rows))
+        self._count = T.cast(count, "int32")
+        self.blocks = (T.truncdiv(self._count - 1, self._per_block) + 1) * layout.cluster
 
-    def launch(self) -> None:
-        layout, passes, kept = self.layout, self._kernel.passes, self.machine.kept
-        rows = self.machine.operands.size(product(each.args[0] for each in self._kernel.rows))
-        rows, per_block = T.cast(rows, "int32"), layout.threads // layout.threads_per_row
-        with T.attr({"tirx.device_entry": True}), self._bounded():
-            block = T.cta_id([(T.truncdiv(rows - 1, per_block) + 1) * layout.cluster])
-            if layout.cluster > 1:
-                T.cta_id_in_cluster([layout.cluster])
-            self.thread, self._rank = T.thread_id([layout.threads]), block % layout.cluster
-            own = kept(block // layout.cluster * per_block + self.thread // layout.threads_per_row)
-            member = self._rank * layout.threads_per_row + self.thread % layout.threads_per_row
-            self.has_row, self.number = own < rows, T.min(own, rows - 1)
-            self._member, pool = T.cast(member, "int64"), T.SMEMPool()
-            self.allocate(pool)
-            pool.commit()
-            self._reducer.start()
-            self._row.in_row(self._kernel.rows, self.number)
-            self._row.prepare(*self._kernel.nodes)
-            if layout.early_start:
-                pdl.wait()
-            if layout.reads == "resident":
-                self._load()
-            if layout.early_start:
-                pdl.launch_dependents()
-            if layout.reads == "online" and (online := online_form(self._kernel)):
-                self._run_online(online, *passes[:2])
-                passes = passes[2:]
-            for each in passes:
-                (self._reduce if each.totals else self.store)(each)
+    def place(self, block: Expr, thread: Expr) -> None:
+        """Find the thread's row, and its part in that."""
+        layout, self.thread, self._rank = self.layout, thread, block % self.layout.cluster
+        own = block // layout.cluster * self._per_block + thread // layout.threads_per_row
+        own = self.machine.kept(own)
+        member = self._rank * layout.threads_per_row + thread % layout.threads_per_row
+        self.has_row, self.number = own < self._count, T.min(own, self._count - 1)
+        self._member = T.cast(member, "int64")
+
+    def run(self) -> None:
+        layout, passes = self.layout, self._kernel.passes
+        self._reducer.start()
+        self._row.in_row(self._kernel.rows, self.number)
+        self._row.prepare(*self._kernel.nodes)
+        if layout.early_start:
+            pdl.wait()
+        if layout.reads == "resident":
+            self._load()
+        if layout.early_start:
+            pdl.launch_dependents()
+        if layout.reads == "online" and (online := online_form(self._kernel)):
+            self._run_online(online, *passes[:2])
+            passes = passes[2:]
+        for each in passes:
+            (self._reduce if each.totals else self.store)(each)
 
     def allocate(self, pool: SMEMPool) -> None:
         layout, times = self.layout, sum(len(each.totals) for each in self._kernel.passes)
@@ -107,7 +106,7 @@ class Rows:
         is_packed = self.layout.lanes == 8 and not isinstance(self._vectors, Peeled)
         return self.layout.values * ((count + 1) / 2 if is_packed else count)
 
-    def _bounded(self) -> Any:
+    def bounded(self) -> Any:
         """Left to itself, ptxas spends so many registers on a row that fewer blocks fit an SM."""
         if self.layout.reads != "resident" or isinstance(self._vectors, Peeled):
             return nullcontext()
@@ -191,6 +190,26 @@ class Rows:
         self._combine(first, [total[0, 0]])
         move_to(row.value(form.centre)(0, 0))
         self._combine(second, [held[0, 0] for held in later])
+
+
+def launch_rows(parts: Sequence[Rows]) -> None:
+    """One launch, in which each part has a range of the blocks."""
+    layout, ends = parts[0].layout, [*accumulate(part.blocks for part in parts)]
+    with T.attr({"tirx.device_entry": True}), nullcontext() if parts[1:] else parts[0].bounded():
+        block = T.cta_id([ends[-1]])
+        if layout.cluster > 1:
+            T.cta_id_in_cluster([layout.cluster])
+        thread = T.thread_id([layout.threads])
+        for part, start in zip(parts, [None, *ends], strict=False):
+            part.place(block if start is None else block - start, thread)
+        pool = T.SMEMPool()
+        for part in parts:
+            part.allocate(pool)
+        pool.commit()
+        for part, end in zip(parts, ends, strict=True):
+            is_own = tirx.all(block >= end - part.blocks, block < end)
+            with only_if(is_own) if parts[1:] else nullcontext():
+                part.run()
 
 
 def _accumulate(tile: Tile, each: Pass, held: Sequence[tirx.Buffer]) -> None:

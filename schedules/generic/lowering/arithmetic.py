@@ -54,6 +54,10 @@ class Arithmetic:
         """The `max` or the `min` of two floats. As in torch, it is NaN if either is."""
         return T.Select(tirx.Or(a > b if op == "max" else a < b, _is_nan(a)), a, b)
 
+    def inside(self, index: Expr, extent: Expr) -> Expr:
+        """An index that is to be inside its extent. On a CPU, the caller has made sure."""
+        return self.apply("clamp", index, extent)
+
     def apply(self, op: str, *args: Expr) -> Expr:
         first, one = args[0], T.float32(1)
         if op in ("min", "max"):
@@ -76,6 +80,7 @@ class Arithmetic:
             "to_int": lambda x: T.cast(x, "int64"),
             "to_int32": lambda x: T.cast(T.cast(x, "int32"), "int64"),  # any CPU has it for vectors
             "clamp": lambda index, extent: T.max(T.min(index, extent - 1), T.int64(0)),
+            "inside": self.inside,
         }
         if function := (OPERATIONS | _NATIVE | own).get(op):
             return function(*args)

@@ -11,7 +11,6 @@ from tvm.script import tirx as T
 
 from tuner.ops import Workload
 from tuner.ops.declared.nodes import Node
-from tuner.ops.declared.product import product_of
 from tuner.schedules.common import polynomials
 from tuner.schedules.device import Device
 from tuner.schedules.generic.cuda.arithmetic import GpuArithmetic
@@ -25,7 +24,7 @@ _MARK = "declared_epilogue"
 
 def trace(config: Config, workload: Workload, device: Device, template: Any) -> tirx.PrimFunc:
     graph = template.operator.graph(workload)
-    product = product_of(graph)
+    product = template.operator.product(workload)
     assert product
     numbers = {own.name: number(own) for own in graph.inputs if not own.shape}
     # The sizes are not known before the GEMM has declared its parameters.
@@ -46,10 +45,11 @@ def trace(config: Config, workload: Workload, device: Device, template: Any) -> 
         else partial(compute, GpuArithmetic())
     )
     gemm = template.gemm.trace(
-        config, template.as_gemm(workload, epilogue_with(product.form, finish)), device
+        config,
+        template.as_gemm(workload, epilogue_with(product.form(workload.shape), finish)),
+        device,
     )
-    operands = (own for own, _ in product.operands.values())
-    names = (own.name for own in (product.x, *product.weights, *operands, product.result))
+    names = (own.name for own in (*product.parameters, product.result))
     given = dict(zip(names, gemm.params, strict=True))
     found = sizes_of(graph, {name: list(buffer.shape) for name, buffer in given.items()})
     values = {var: found[node] for node, var in sizes.items()}

@@ -8,6 +8,7 @@ from tuner.ops import Workload
 from tuner.ops.core.epilogue import Epilogue, Per, Step
 from tuner.ops.declared.base import GraphOperator
 from tuner.ops.declared.product import ProductForm
+from tuner.schedules.common.gemm import GemmTemplate
 from tuner.schedules.device import Device
 from tuner.schedules.generic.base import DeclaredTemplate
 from tuner.schedules.template import C, Features, GeneratedTemplate
@@ -16,7 +17,7 @@ _MOST_ROW_OPERANDS = 4  # that the narrow GEMM has room for
 
 
 class ProductTemplate(DeclaredTemplate[C], GeneratedTemplate[C]):
-    def __init__(self, operator: GraphOperator, gemm: GeneratedTemplate[C]) -> None:
+    def __init__(self, operator: GraphOperator, gemm: GemmTemplate[C]) -> None:
         super().__init__(operator, gemm.name)
         self.gemm, self.summary = gemm, f"{gemm.name}, with the declared epilogue"
         self.parts = (gemm,)
@@ -35,6 +36,8 @@ class ProductTemplate(DeclaredTemplate[C], GeneratedTemplate[C]):
             "out_dtype": form.out_dtype,
             "declared": epilogue or epilogue_for(form),
             "w_parts": form.weights,
+            "stack": form.stack,
+            "norm": form.norm,
         }
         sizes = ("m", m), ("n", n * form.weights), ("k", k)
         return Workload("gemm", sizes, form.dtype, settings=tuple(options.items()))
@@ -45,6 +48,8 @@ class ProductTemplate(DeclaredTemplate[C], GeneratedTemplate[C]):
             form is not None
             and [per for per, _ in form.operands].count(Per.ROW) <= _MOST_ROW_OPERANDS
             and min(sizes) > 0
+            and (not form.stack or self.gemm.takes_stacks)
+            and (not form.norm or self.gemm.takes_norms)
             and self.gemm.applies(self.as_gemm(workload), device)
         )
 
@@ -66,6 +71,7 @@ class ProductTemplate(DeclaredTemplate[C], GeneratedTemplate[C]):
 
     def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
         inner = self.gemm.variant(self.as_gemm(workload), device)
+        inner = {name: value for name, value in inner.items() if name not in ("stack", "norm")}
         return {**inner, "declared": workload.dtype, **workload.options}
 
     def trace_arguments(self, config: C, workload: Workload, device: Device) -> tuple[object, ...]:

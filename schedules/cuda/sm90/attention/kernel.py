@@ -69,11 +69,13 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
     def online(tiles: Tiles, task: Task, softmax: Softmax, acc: Buffer) -> None:
         """A tile's softmax runs while the tensor cores compute the previous tile's PV product."""
         pipeline, thread = T.meta_var((tiles.pipeline, softmax.thread))
+        softmax.fetch(task, task.key(0))
         compute_scores(tiles, softmax)
         softmax.update(task.key(0))
         softmax.pack()
         for step in T.serial(1, task.steps, unroll=False):
             k_stage: T.int32 = pipeline.stage
+            softmax.fetch(task, task.key(step))
             pipeline.wait_full()
             order.wait(thread)
             tiles.multiply_qk(softmax.scores, thread // 128)
@@ -103,6 +105,7 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
     @T.inline
     def whole_row(tiles: Tiles, task: Task, softmax: Softmax, acc: Buffer, block: Expr) -> None:
         for step in T.serial(task.steps, unroll=False):
+            softmax.fetch(task, task.key(step))
             compute_scores(tiles, softmax)
             softmax.mask(task.key(step))
             softmax.update_max()

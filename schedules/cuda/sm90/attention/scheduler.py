@@ -31,6 +31,7 @@ class Problem:
         self.v, self.out = self._strided("v", cache), self._strided("out", rows)
         names = "kv_starts", "kv_lens"
         self.bounds = {name: argument(name, (self.batch,), "int32", align=4) for name in names}
+        self.key_mask = argument("key_mask", (self.batch, self.keys), "uint8", align=1)
         self.scratch = scratch_argument()
 
     def _strided(self, name: str, sizes: tuple[Expr, Expr]) -> Buffer:

@@ -6,7 +6,8 @@ from tvm.ir import Expr
 from tvm.script import tirx as T
 
 from tuner.schedules.cuda.ptx import arithmetic
-from tuner.schedules.cuda.ptx.shuffles import warp_reduce
+from tuner.schedules.cuda.ptx.memory import address
+from tuner.schedules.cuda.ptx.shuffles import ALL_LANES, warp_reduce
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 
 # `score * rate - largest * rate` is one instruction, but keeps the second product's rounding error.
@@ -30,6 +31,7 @@ class Softmax:
         self.weights = T.alloc_local((self.count // 2,), "uint32")  # P, as wgmma takes it
         self.largest, self.totals, self.factors = (T.alloc_local((2,), "float32") for _ in range(3))
         self.lows, self.highs = (T.alloc_local((2,), "int32") for _ in range(2))
+        self.flags = T.alloc_local((-(-self.count // 16),), "uint32")  # of the key mask
 
     def row(self, half: Expr) -> Expr:
         """The row, within the tile, of one of this thread's two halves."""
@@ -45,8 +47,30 @@ class Softmax:
             self.totals[half] = T.float32(0)
 
     @T.inline
+    def fetch(self, task: Task, key: Expr) -> None:
+        """Start loading any key mask of the tile that starts at this key, a byte for each lane."""
+        if "key_mask" in self.io.options:
+            for i in T.unroll(self.flags.shape[0]):
+                own = T.meta_var(T.min(key + 32 * i + self.thread % 32, self.io.keys - 1))
+                T.ptx["ld.global.b8"](self.flags[i], address(self.io.key_mask, task.batch, own))
+
+    @T.inline
+    def _mask_keys(self) -> None:
+        shown: T.uint32 = T.uint32(ALL_LANES)
+        for i in T.unroll(self.flags.shape[0]):
+            self.flags[i] = T.cuda.ballot_sync(ALL_LANES, self.flags[i] & T.uint32(255) != 0)
+            shown &= self.flags[i]
+        if shown != T.uint32(ALL_LANES):
+            for s in T.unroll(self.count):
+                bit = T.meta_var(T.cast(s // 4 % 4 * 8 + s % 2 + self.thread % 4 * 2, "uint32"))
+                seen = T.meta_var(self.flags[s // 16] >> bit & T.uint32(1) != 0)
+                self.scores[0, s] = T.Select(seen, self.scores[0, s], T.float32(-math.inf))
+
+    @T.inline
     def mask(self, key: Expr) -> None:
         """Mask the scores of the tile that starts at this key. Most tiles need no mask."""
+        if "key_mask" in self.io.options:
+            self._mask_keys()
         before = T.meta_var(key < self.lows[1] if self.io.mask.window > 0 else False)
         if T.Or(before, key + 2 * self.count > self.highs[0]):
             own: T.int32 = key + self.thread % 4 * 2

@@ -20,6 +20,7 @@ from tuner.schedules.template import C
 
 # Hopper has no fp4 units, but twice an fp4 is a whole number, so fp4 is multiplied as int8.
 _MOST_FP4_K = (2**31 - 1) // 12**2
+STACK_ROWS = 64  # each tensor of a stacked w has a multiple of them, so that no box spans two
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,7 @@ class HopperGemmTemplate(HopperTemplate[C], GemmTemplate[C]):
 
     needs: ClassVar[tuple[str, ...]] = ("pdl", "tma", "cluster", "wgmma")
 
+    takes_stacks = True
     sparse: ClassVar[bool] = False  # whether it is for sparse weights, or for dense ones
 
     def applies(self, workload: Workload, device: Device) -> bool:
@@ -118,6 +120,7 @@ class HopperGemmTemplate(HopperTemplate[C], GemmTemplate[C]):
             and spec.sparse == self.sparse
             and spec.x_dtype == spec.w_dtype
             and (spec.w_parts == 1 or n % 16 == 0)
+            and not any(rows % STACK_ROWS for rows in spec.stack)
             and (spec.x_dtype != "fp4" or k <= _MOST_FP4_K)
             and (spec.x_dtype != "fp32" or spec.allow_tf32)
             and n * traits_for(spec).out_bytes % TMA_ALIGNMENT == 0

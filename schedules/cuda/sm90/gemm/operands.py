@@ -1,5 +1,7 @@
 """The parameters of a Hopper GEMM, and what follows from their types."""
 
+from typing import Any
+
 from tvm.ir import Expr
 from tvm.script import tirx as T
 from tvm.sym import Analyzer
@@ -7,13 +9,14 @@ from tvm.sym import Analyzer
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.gemm.declaration import later_parameters, rows_of_w
 from tuner.ops.gemm.epilogue import epilogue_of
-from tuner.ops.gemm.options import GemmSpec
+from tuner.ops.gemm.options import GemmSpec, stacked_names
 from tuner.ops.weights.sparse.format import block_of
 from tuner.schedules.cuda.collective.epilogue import ThreadEpilogue
 from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
 from tuner.schedules.cuda.ptx.memory import View, address
 from tuner.schedules.cuda.signature import argument, scratch_argument, size
 from tuner.schedules.cuda.sm90.gemm.base import traits_for
+from tuner.schedules.cuda.sm90.gemm.stacks import Stack, StackedVector
 
 
 class Operands:
@@ -39,17 +42,36 @@ class Operands:
             self.w, self.windows = argument("w", shape, "int8"), T.arg("windows", T.int32())
             self.lifted = View(scratch_argument().data, (m, self.steps * self.stride), self.x.dtype)
         else:
-            rows = Analyzer().simplify(n // spec.w_parts)
+            rows = [Analyzer().simplify(n // spec.w_parts)] * spec.w_parts
+            rows = [size(f"{name}_rows") for name in spec.w_names] if spec.stack else rows
             self.w_parts = [
-                argument(name, (rows, k), spec.w_dtype, (size(f"{name}_stride"), 1))
-                for name in spec.w_names
+                argument(name, (own, k), spec.w_dtype, (size(f"{name}_stride"), 1))
+                for name, own in zip(spec.w_names, rows, strict=True)
             ]
-        self.given = later_parameters(spec, m, n, "int32", TMA_ALIGNMENT)
+            self.stack = Stack(rows)
+        if spec.norm:
+            self.gain = argument("gain", (k,), spec.x_dtype)
+        self.given = (
+            self._stacked_operands()
+            if spec.stack
+            else later_parameters(spec, m, n, "int32", TMA_ALIGNMENT)
+        )
         self.y, doubled = self.given["y"], [spec.x_dtype, spec.w_dtype].count("fp4")
         self.epilogue = ThreadEpilogue(epilogue_of(spec), self.given, 0.5**doubled)
 
+    def _stacked_operands(self) -> dict[str, Any]:
+        """The epilogue of a stacked w has only vectors of columns, which are stacked likewise."""
+        given: dict[str, Any] = {}
+        for step in epilogue_of(self.spec).operands():
+            names = zip(stacked_names(step.name, self.spec.stack), self.stack.rows, strict=True)
+            parts = [argument(name, (rows,), step.dtype) for name, rows in names]
+            given[step.name] = StackedVector(self.stack, parts)
+        return given | {"y": argument("y", (self.m, self.n), self.spec.out_dtype)}
+
     def w_address(self, row: Expr, column: Expr) -> Expr:
-        """The address of an element of a dense w, whether or not it is in two parts."""
+        """The address of an element of a dense w, whether or not it is in parts."""
+        if self.spec.stack:
+            return self.stack.address(row, lambda at, own: address(self.w_parts[at], own, column))
         if self.spec.w_parts == 1:
             return address(self.w_parts[0], row, column)
         either = (T.reinterpret("int64", address(part, row // 2, column)) for part in self.w_parts)

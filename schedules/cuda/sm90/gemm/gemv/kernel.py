@@ -4,6 +4,7 @@ That is not mma's own order of K, but a sum does not care, as long as x and w ar
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from tvm import tirx
 from tvm.ir import Expr
@@ -20,6 +21,7 @@ from tuner.schedules.cuda.ptx import memory, mma, pdl, tma
 from tuner.schedules.cuda.ptx.memory import address, evict_first
 from tuner.schedules.cuda.signature import entry
 from tuner.schedules.cuda.sm90.gemm.gemv.config import LOAD_BYTES, GemvConfig
+from tuner.schedules.cuda.sm90.gemm.gemv.norm import GemvNorm
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 from tuner.schedules.device import Device
 
@@ -29,6 +31,7 @@ _Matrix = tuple[Expr, Callable[[Expr, Expr], Expr]]  # its rows, and an element'
 
 def trace(config: GemvConfig, workload: Workload, device: Device) -> PrimFunc:
     spec = spec_of(workload)
+    has_norm = spec.norm is not None
     io, itemsize = Operands(spec), DTYPES[spec.x_dtype].itemsize
     tile_m, tile_n, warps, loads = config.tile_m, config.tile_n, config.warps, config.loads
     x_groups, w_groups = tile_m // 8, tile_n // 8  # a load covers eight rows
@@ -53,7 +56,7 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> PrimFunc:
         T.ptx[name](*four, matrix[1](row, k), *policy, pred=inside, preserve_dst=True)
 
     @T.inline
-    def multiply(acc: Buffer, row: Expr, column: Expr, warp: Expr, lane: Expr) -> None:
+    def multiply(acc: Buffer, norm: Any, row: Expr, column: Expr, warp: Expr, lane: Expr) -> None:
         xs = T.alloc_local((loads * x_groups, 4), "uint32")
         ws = T.alloc_local((loads * w_groups, 4), "uint32")
         policy = T.meta_var([evict_first()] if config.evict_w else [])
@@ -66,10 +69,15 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> PrimFunc:
             for at in T.unroll(loads * x_groups):
                 own = T.meta_var(row + at // loads * 8 + lane // 4)
                 load("ld.global.v4.b32", xs, at, (io.m, x_address), own, k + at % loads * width)
+            if has_norm:
+                for at in T.unroll(loads):
+                    load("ld.global.v4.b32", norm.gains, at, (1, norm.address), 0, k + at * width)
             if config.early_start:
                 if first + warps * span >= io.stored_k:
                     pdl.launch_dependents()
             T.cuda.warp_sync()  # keeps every load ahead of the first wait for one
+            if has_norm:
+                norm.apply(xs)
             for step in T.unroll(2 * loads):
                 for tile in T.unroll(w_groups // 2 * x_groups):
                     a = T.meta_var(tile // x_groups * 2 * loads + step // 2)
@@ -79,7 +87,7 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> PrimFunc:
                     mma.multiply(four, of_w, (xs[b, i], xs[b, i + 1]), four, spec.x_dtype)
 
     def reduce_and_store(
-        partial: Buffer, preloaded: list[Loaded], row: Expr, column: Expr, thread: Expr
+        partial: Buffer, norm: Any, preloaded: list[Loaded], row: Expr, column: Expr, thread: Expr
     ) -> None:
         """Sum the warps' parts and apply the epilogue. A thread's elements are in one column."""
         epilogue, j, span = io.epilogue, thread % tile_n, io.epilogue.epilogue.span
@@ -89,6 +97,7 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> PrimFunc:
             with T.If(inside), T.Then():
                 places = ((i, j // span * span + at) for at in range(span))
                 totals = [split_k.sum_across_warps(partial, place) for place in places]
+                totals = norm.scaled(totals, i) if norm else totals
                 to = address(io.y, row + i, epilogue.epilogue.narrowed(column + j))
                 memory.store_values(to, [epilogue.finish_own(totals, loaded, j)], spec.out_dtype)
 
@@ -114,6 +123,7 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> PrimFunc:
         lane = T.lane_id([32])
         pool = T.SMEMPool()
         partial = pool.alloc((warps, tile_m, tile_n + 4), io.acc_type, align=16)
+        norm = T.meta_var(GemvNorm(io, config, pool) if has_norm else None)
         pool.commit()
         row: T.int32 = T.truncmod(block, rows) * tile_m
         column: T.int32 = T.truncdiv(block, rows) * tile_n
@@ -128,13 +138,17 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> PrimFunc:
         acc = T.alloc_local((w_groups // 2 * x_groups, 4), io.acc_type)
         for s in T.unroll(acc.shape[0] * 4):
             acc[s // 4, s % 4] = T.cast(0, io.acc_type)
-        multiply(acc, row, column, warp, lane)
+        if has_norm:
+            norm.start()
+        multiply(acc, norm, row, column, warp, lane)
         for s in T.unroll(acc.shape[0] * 4):
             own_row = T.meta_var(s // 4 % x_groups * 8 + lane % 4 * 2 + s % 2)
             own_column = T.meta_var(s // 4 // x_groups * 16 + lane // 4 + s // 2 % 2 * 8)
             partial[warp, own_row, own_column] = acc[s // 4, s % 4]
+        if has_norm:
+            norm.publish(warp, lane)
         T.cuda.cta_sync()
 
-        reduce_and_store(partial, preloaded, row, column, warp * 32 + lane)
+        reduce_and_store(partial, norm, preloaded, row, column, warp * 32 + lane)
 
     return entry(main, workload, config.early_start)

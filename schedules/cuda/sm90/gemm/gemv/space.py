@@ -16,15 +16,18 @@ MOST_ROWS = 16  # that the search tries it for; each further tile_m reads all of
 class HopperGemv(HopperGemmTemplate[GemvConfig]):
     name = "hopper.gemv"
     summary = "up to 16 rows: w streams into registers, with no pipeline and no cluster"
-    needs = ("pdl", "tma", "fp8")
+    needs, takes_norms = ("pdl", "tma", "fp8"), True
 
     def applies(self, workload: Workload, device: Device) -> bool:
         spec = spec_of(workload)
         is_plain = spec.x_dtype not in ("fp32", "fp4") and not spec.blocked
+        if spec.norm and spec.x_dtype != "bf16":  # x times its gain could overflow fp16
+            return False
         return super().applies(workload, device) and is_plain
 
     def flaw(self, config: GemvConfig, workload: Workload, device: Device) -> str | None:
-        if config.registers > min(65536 // (32 * config.warps), 200):
+        gains = 4 * config.loads * bool(spec_of(workload).norm)
+        if config.registers + gains > min(65536 // (32 * config.warps), 200):
             return "the loads in flight do not fit in registers"
         return None
 

@@ -1,5 +1,6 @@
 """Lifting: x is expanded into overlapping 2:4 windows, each two neighbouring pairs of values."""
 
+import math
 from collections.abc import Callable
 
 from tvm.ir import Expr
@@ -10,6 +11,7 @@ from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import pdl, tma
 from tuner.schedules.cuda.ptx.memory import address
+from tuner.schedules.cuda.sm90.gemm.base import STACK_ROWS
 from tuner.schedules.cuda.sm90.gemm.mainloop import fp4, halves
 from tuner.schedules.cuda.sm90.gemm.mainloop.base import Source
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
@@ -91,7 +93,9 @@ def sources(io: Operands, x_rows: int, w_rows: int, early_start: bool) -> tuple[
     tma.encode(x_map, io.x, (x_rows, io.stride), tf32=tf32)
     w_maps = [tma.new_descriptor() for _ in io.w_parts]
     for w_map, part in zip(w_maps, io.w_parts, strict=True):
-        if io.spec.w_parts == 1:
+        if io.spec.stack:
+            tma.encode(w_map, part, (math.gcd(w_rows, STACK_ROWS), io.stride), tf32=tf32)
+        elif io.spec.w_parts == 1:
             tma.encode(w_map, part, (w_rows, io.stride), tf32=tf32)
         else:
             halves.encode(w_map, part, w_rows // 2, io.stride, tf32)
