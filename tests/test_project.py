@@ -79,12 +79,12 @@ def test_shared_parts_know_no_operator(imports):
     assert ops == {"core", "tir"}
 
 
-def test_private_names_are_in_one_module_that_importing_does_not_load(sources):
+def test_private_names_are_in_two_modules_that_importing_does_not_load(sources):
     private = re.compile(r"torch\._C\b|(from|import) torch\S*(\.| import )_[a-z]|environ\._")
     users = [module for module, text in sources.items() if private.search(text)]
-    assert users == ["tuner.ops.core.torch_internals"]
+    assert sorted(users) == [f"tuner.ops.core.{own}_internals" for own in ("inductor", "torch")]
     done = script(
-        f"import sys, torch, tuner; print(torch.ops.tuner.add, {users[0]!r} in sys.modules)"
+        f"import sys, torch, tuner; print(torch.ops.tuner.add, any(map(sys.modules.get, {users})))"
     )
     assert done.stdout == "tuner.add False\n"
 

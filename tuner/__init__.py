@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tuner.api.kernel import Kernel as Kernel, load as load
     from tuner.api.operators import *  # noqa: F403
     from tuner.frontend.decorator import operator as operator
+    from tuner.frontend.graph.report import FusionReport as FusionReport, fusions as fusions
     from tuner.ops.weights.ggml.files import load_gguf as load_gguf
     from tuner.ops.weights.ggml.weight import QuantWeight as QuantWeight, quantize as quantize
     from tuner.ops.weights.prepacked.weight import (
@@ -37,6 +38,7 @@ _EXPORTS = {
     "api.kernel": ("Kernel", "load"),
     "api.operators": tuple(name for name, op in _OPERATORS.items() if op.has_function),
     "frontend.decorator": ("operator",),
+    "frontend.graph.report": ("FusionReport", "fusions"),
     "ops.weights.ggml.files": ("load_gguf",),
     "ops.weights.ggml.weight": ("QuantWeight", "quantize"),
     "ops.weights.prepacked.weight": ("PrepackedWeight", "prepack"),

@@ -1,0 +1,65 @@
+"""Every private name of torch's compiler that is used. Importing this takes seconds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import SymInt
+from torch._functorch import config as aot_config
+from torch._inductor import compile_fx, list_mode_options
+from torch._inductor.decomposition import select_decomp_table
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import GraphModule
+
+# It calls an op that changes its arguments as if on copies. Inductor then leaves out the copies.
+auto_functionalized = torch.ops.higher_order.auto_functionalized
+
+
+def settings_of(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Inductor's settings for the `mode` and the `options` of `torch.compile`."""
+    given = {name.replace("-", "_"): value for name, value in (options or {}).items()}
+    return {**list_mode_options(mode or "default"), **given}
+
+
+def compiled(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> Any:
+    return compile_fx.compile_fx(module, inputs, config_patches=settings)
+
+
+def compiled_after(
+    rewrite: Callable[[GraphModule], None],
+    whole: Sequence[Any],
+    module: GraphModule,
+    inputs: Sequence[Any],
+    settings: dict[str, Any],
+) -> Any:
+    """Compile with Inductor, but first rewrite the ATen graph, in which some ops stay `whole`.
+
+    Only the cache that is keyed by the rewritten graph may be used, so AOTAutograd's is off.
+    """
+
+    def inner(aten: GraphModule, *given: Any, **keywords: Any) -> Any:
+        if keywords.get("is_inference"):
+            with unset_fake_temporarily():  # it may tune
+                rewrite(aten)
+        return compile_fx.compile_fx_inner(aten, *given, **keywords)
+
+    table = {op: own for op, own in select_decomp_table().items() if op not in whole}
+    with aot_config.patch(enable_autograd_cache=False):
+        return compile_fx.compile_fx(module, inputs, inner, settings, table)
+
+
+def forget_cuda_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+
+
+def hint(size: int | SymInt) -> int | None:
+    """A size in the call that is being compiled, with no guard on it. None if data decides it."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def expression(size: int | SymInt) -> Any:
+    """A size as a SymPy expression or an int, which can be compared with no guard."""
+    found = size if isinstance(size, int) else size.node.expr
+    return int(found) if getattr(found, "is_number", False) else found

@@ -1,0 +1,1 @@
+"""The backend of `torch.compile`: it turns regions of a traced graph into calls of operators."""

@@ -1,0 +1,79 @@
+"""Attention, with its mask as bounds, and with each key and value head read only once."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from tuner.frontend.graph.context import Context
+from tuner.frontend.graph.editor import Invocation, mark
+from tuner.frontend.graph.masks import Mask, Visible
+from tuner.frontend.graph.sdpa import ATTEND, SDPA
+from tuner.frontend.graph.values import RESHAPES, arguments_of, aten, is_call, shape_of
+
+
+def fuse_attention(context: Context) -> None:
+    editor, masks = context.editor, dict[object, Visible | None]()
+    for node in [*editor.graph.nodes]:
+        if not is_call(node, SDPA, torch.ops.tuner.attention.default):
+            continue
+        given = arguments_of(node)
+        q, k, v = (given[name] for name in "qkv")
+        visible: Visible | None
+        if node.target != SDPA:  # a patched model's, which is given the next layer's layout
+            if not context.may_change_strides:
+                continue
+            visible = Visible(**{name: given.get(name) for name in asdict(Visible())})
+        elif given["mask"] is None:  # torch's first query is at the first key
+            is_square = shape_of(q)[2] == shape_of(k)[2]
+            visible = Visible(given["causal"]) if is_square or not given["causal"] else None
+        else:
+            key = given["mask"], shape_of(q)[::2], shape_of(k)[2], given["causal"]
+            if key not in masks:
+                masks[key] = (
+                    None if given["causal"] else Mask(editor, given["mask"], q, k).visible()
+                )
+            visible = masks[key]
+        if visible:
+            _replace(context, node, given["scale"], visible, q, *_unrepeated(k, v))
+        else:
+            context.notes["an attention whose mask is not causal, a window or padding"] += 1
+
+
+def _replace(context: Context, node: Node, scale: float, visible: Visible, *qkv: Node) -> None:
+    editor, tensors = context.editor, dict[str, Any](zip("qkv", qkv, strict=True))
+    tensors |= {"scale": scale, "kv_starts": visible.kv_starts, "kv_lens": visible.kv_lens}
+    tensors["key_mask"] = visible.key_mask
+    for name, dim in (("k", 2), ("v", 2), ("key_mask", 1)):
+        if visible.used and tensors[name]:
+            tensors[name] = editor.shared(aten.slice.Tensor, tensors[name], dim, 0, visible.used)
+    new = editor.add(ATTEND, *tensors.values(), visible.causal, visible.window)
+    options = {"causal": visible.causal, "window": visible.window}
+    mark(new, Invocation("attention", tensors, options), [node])
+    editor.replace([node], [new])
+
+
+def _unrepeated(k: Node, v: Node) -> tuple[Node, Node]:
+    """k and v before each of their heads was repeated for a group of q's."""
+
+    def source(node: Node) -> Node:
+        found = node
+        for step in (
+            RESHAPES,
+            [aten.clone.default],
+            [aten.expand.default],
+            [aten.unsqueeze.default],
+        ):
+            if is_call(found, *step):
+                last, found = found, found.all_input_nodes[0]
+            elif step != [aten.clone.default]:  # a lone head is repeated with no copy
+                return node
+        if last.args[1] != 2 or len(shape_of(found)) != 4:
+            return node
+        (batch, heads, *rest), before = shape_of(found), shape_of(node.all_input_nodes[0])
+        is_repeat = len(before) == 5 and (*before[:2], *before[3:]) == (batch, heads, *rest)
+        return found if is_repeat and shape_of(node) == (batch, heads * before[2], *rest) else node
+
+    both = source(k), source(v)
+    return both if shape_of(both[0]) == shape_of(both[1]) else (k, v)

@@ -1,0 +1,72 @@
+"""`torch.compile(model, backend="tuner")`. torch finds `BACKEND` through an entry point."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+import tuner.api.torch_ops  # noqa: F401
+from tuner.frontend.graph.attention import fuse_attention
+from tuner.frontend.graph.context import Context
+from tuner.frontend.graph.counters import join_counters
+from tuner.frontend.graph.heads import fuse_heads
+from tuner.frontend.graph.inlining import inline_operators
+from tuner.frontend.graph.joins import fold_norms, stack_products
+from tuner.frontend.graph.products import PRODUCTS, fuse_products
+from tuner.frontend.graph.report import FusionReport, remember
+from tuner.frontend.graph.rows import fuse_rows
+from tuner.frontend.graph.sdpa import mark_attention
+from tuner.ops.core import inductor_internals
+
+# Heads come before rows, which would take their norms. The joins work on the others' calls.
+_PASSES = (
+    fuse_attention, fuse_heads, fuse_products, fuse_rows, stack_products, fold_norms, join_counters,
+)  # fmt: skip
+
+
+def fuse(module: GraphModule) -> Context:
+    """Rewrite a functional graph of ATen's operators, whose nodes have their fake values."""
+    context = Context(module.graph)
+    for rewrite in _PASSES:
+        rewrite(context)
+        module.graph.eliminate_dead_code()
+    module.graph.lint()
+    module.recompile()
+    return context
+
+
+class Backend:
+    __name__ = "tuner"
+
+    def __call__(
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """`mode` and `options` are Inductor's. A graph that needs gradients is wholly its own."""
+        settings = inductor_internals.settings_of(mode, options)
+        values = (
+            node.meta.get("example_value")
+            for node in module.graph.nodes
+            if node.op != "placeholder"
+        )
+        if any(getattr(value, "grad_fn", None) for value in values):
+            return inductor_internals.compiled(module, inputs, settings)
+        inline_operators(module)
+        mark_attention(module)
+        return inductor_internals.compiled_after(
+            lambda aten: remember(FusionReport.of(fuse(aten))),
+            PRODUCTS,
+            module,
+            inputs,
+            settings,
+        )
+
+    def reset(self) -> None:
+        """`torch.compiler.reset` calls it."""
+        inductor_internals.forget_cuda_graphs()
+
+
+BACKEND = Backend()

@@ -1,0 +1,86 @@
+"""Calls that are joined into fewer: q, k and v as one product, and a norm with its product."""
+
+import operator
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from torch.fx import Node
+
+from tuner.frontend.graph.context import Context
+from tuner.frontend.graph.editor import Invocation, can_replace
+from tuner.frontend.graph.values import RESHAPES, aten, before_reshapes, is_call, shape_of, value_of
+from tuner.ops.declared.nodes import Node as Term, const, walk
+from tuner.ops.formulas.language import read, term
+
+_X, _GAIN = term("operand", tag="e0"), term("operand", tag="c0")
+
+
+def stack_products(context: Context) -> None:
+    """Three products of one x, of which the last two have one shape."""
+    by_x = defaultdict[Node, list[Node]](list)
+    for node in context.editor.graph.nodes:
+        if (call := Invocation.of(node)) and call.name == "gemm" and not call.tensors["residual"]:
+            by_x[before_reshapes(call.tensors["x"])].append(node)
+    for nodes in by_x.values():
+        if len(nodes) == 3 and context.may_change_strides:
+            _stack(context, nodes)
+
+
+def _stack(context: Context, nodes: list[Node]) -> None:
+    widths = [shape_of(node)[1] for node in nodes]
+    nodes = sorted(nodes, key=lambda node: widths.count(shape_of(node)[1]))
+    parts: Any = [*map(Invocation.of, nodes)]
+    tensors = {"x": parts[0].tensors["x"]}
+    for names, name in ((("wq", "wk", "wv"), "w"), (("bias", "k_bias", "v_bias"), "bias")):
+        tensors |= {own: part.tensors[name] for own, part in zip(names, parts, strict=True)}
+    call, editor = Invocation("qkv_gemm", tensors), context.editor
+    if can_replace(nodes, filter(None, tensors.values())) and context.prefers(call, parts):
+        (whole,), start, slices = editor.call(call, nodes), 0, []
+        for node in nodes:
+            slices.append(editor.add(aten.slice.Tensor, whole, 1, start, start + shape_of(node)[1]))
+            start += shape_of(node)[1]
+        editor.replace(nodes, slices)
+
+
+def fold_norms(context: Context) -> None:
+    """An RMS norm that only one product reads. Only the kernel for a few rows can apply it."""
+    for node in [*context.editor.graph.nodes]:
+        call = Invocation.of(node)
+        if not call or call.name not in ("fused_gemm", "qkv_gemm"):
+            continue
+        source, rows = call.tensors["x"], shape_of(call.tensors["x"])[0]
+        while is_call(source, operator.getitem, *RESHAPES) and len(source.users) == 1:
+            source = source.all_input_nodes[0]
+        norm = Invocation.of(source)
+        if not (norm and isinstance(rows, int) and len(source.users) == 1):
+            continue
+        if not (options := _rms_norm(norm)):
+            continue
+        given = {"x": norm.tensors["e0"], "gain": norm.tensors["c0"]}
+        joined = replace(
+            call, tensors={**call.tensors, **given}, options={**call.options, **options}
+        )
+        if value_of(given["x"]).shape[1] == shape_of(call.tensors["x"])[1] and context.prefers(
+            joined, [norm, call]
+        ):
+            context.editor.replace([node], context.editor.call(joined, [node]))
+
+
+def _rms_norm(call: Invocation) -> dict[str, Any] | None:
+    """The options of a product that does the same to its x, if there are any."""
+    if call.name != "fused_rows" or "types" in call.options:
+        return None
+    formula, *more = read(call.options["formula"])
+    mean, one = term("mean", term("mul", _X, _X)), const(1.0)
+    gains = {_GAIN: False, term("add", _GAIN, one): True, term("add", one, _GAIN): True}
+    for eps in (each for each in walk(formula) if each.op == "const" and each.tag >= 0):
+        for gain, plus_one in gains.items():
+            wanted = _X, gain, term("rsqrt", term("add", mean, eps))
+            if not more and sorted(_factors(formula), key=id) == sorted(wanted, key=id):
+                return {"eps": eps.tag, "plus_one": plus_one}
+    return None
+
+
+def _factors(each: Term) -> list[Term]:
+    return [own for arg in each.args for own in _factors(arg)] if each.op == "mul" else [each]

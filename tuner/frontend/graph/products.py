@@ -1,0 +1,169 @@
+"""Linear layers, each with the maps that follow it. Two that meet in those are one product."""
+
+import operator
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch.fx import Node
+
+from tuner.frontend.graph.context import Context
+from tuner.frontend.graph.editor import Editor, Invocation
+from tuner.frontend.graph.matrices import VIEWS, Matrix
+from tuner.frontend.graph.regions import cone, tensors_of, types_option
+from tuner.frontend.graph.values import (
+    RESHAPES,
+    aten,
+    before_reshapes,
+    has_dense_rows,
+    is_call,
+    is_float,
+    is_last,
+    shape_of,
+    value_of,
+)
+from tuner.ops import OPERATORS
+from tuner.ops.declared.nodes import Node as Term, substituted
+from tuner.ops.formulas.language import operands_of, term, written
+
+PRODUCTS = (aten.mm.default, aten.addmm.default)
+_P, _C, _E = (term("operand", tag=name) for name in ("p0", "c0", "e0"))
+# The formulas that `gemm` has options for. The vendors' kernels then compete for them too.
+_PLAIN = {
+    whole
+    for linear in (_P, term("add", _P, _C), term("add", _C, _P))
+    for whole in (linear, term("add", linear, _E), term("add", _E, linear))
+}
+
+
+@dataclass(frozen=True)
+class Linear:
+    x: Node
+    w: Node  # [N, K]
+    bias: Node | None
+
+    @classmethod
+    def of(cls, node: Node) -> Self | None:
+        """A product by a matrix whose rows run along K, as a linear layer's do."""
+        if not (is_call(node, *PRODUCTS) and is_float(node)) or node.kwargs:
+            return None
+        given: Any = node.args
+        *bias, x, transposed = given
+        if not (is_call(transposed, aten.permute.default) and transposed.args[1] == [1, 0]):
+            return None
+        w, value = transposed.args[0], value_of(node)
+        is_tf32 = value.is_cuda and value.dtype == torch.float32 and _allows_tf32()
+        fits = is_float(x) and has_dense_rows(w) and all(isinstance(n, int) for n in shape_of(w))
+        return cls(x, w, bias[0] if bias else None) if fits and not is_tf32 else None
+
+
+def _allows_tf32() -> bool:
+    """Inductor's kernels then beat exact ones, so those products are left to it."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def fuse_products(context: Context) -> None:
+    for node in [*context.editor.graph.nodes]:
+        _split_in_halves(context.editor, node)
+    for root in context.backwards():
+        if Matrix.may_end_at(root) and not is_call(root, *VIEWS):
+            with suppress(ValueError):  # it is more than a formula can say
+                _Region(context, root).fuse()
+
+
+def _split_in_halves(editor: Editor, node: Node) -> None:
+    """Make two products of one whose result is only cut in two, as a joined gate and up is."""
+    if not is_call(node, aten.split.Tensor) or len(value_of(node)) != 2:
+        return
+    source, parts = node.all_input_nodes[0], value_of(node)
+    product, chain = before_reshapes(source), source
+    while is_call(chain, *RESHAPES) and len(chain.users) == 1:
+        chain = chain.all_input_nodes[0]
+    linear = Linear.of(product)
+    if not linear or linear.bias or chain is not product or len(product.users) != 1:
+        return
+    rows, dim = shape_of(linear.w)[0], (*node.args, 0)[2]
+    if not (is_last(source, dim) and shape_of(source)[-1] == rows == 2 * node.args[1]):  # type: ignore[arg-type,operator]
+        return
+    for user in [user for user in node.users if is_call(user, operator.getitem)]:
+        at: Any = user.args[1]
+        w = editor.add(aten.slice.Tensor, linear.w, 0, at * rows // 2, (at + 1) * rows // 2)
+        half = editor.add(aten.mm.default, linear.x, editor.add(aten.permute.default, w, [1, 0]))
+        half.meta["nn_module_stack"] = product.meta.get("nn_module_stack", {})
+        editor.replace([user], [editor.reshaped(half, *parts[at].shape)])
+
+
+class _Region(Matrix):
+    """All that only the root needs, back to one product, or to two of the same x."""
+
+    def __init__(self, context: Context, root: Node) -> None:
+        super().__init__(context.editor, root, context.dtypes)
+        self._context, self._root, self._linears = context, root, dict[Node, Linear]()
+        self._weights: list[Node] = []
+
+    def fits(self, node: Node, with_totals: bool = False) -> bool:
+        if not (linear := Linear.of(node)):
+            return super().fits(node)
+        others = [*self._linears.values()]
+        if (
+            self.kind(node) == "e"
+            and (linear.bias is None or self.kind(linear.bias))
+            and len(others) < 2
+            and all(self._x(other) is self._x(linear) for other in others)
+        ):
+            self._linears[node] = linear
+        return node in self._linears
+
+    def _x(self, linear: Linear) -> Node:
+        return self._editor.reshaped(linear.x, -1, shape_of(linear.w)[1])
+
+    def inner(self, node: Node, inside: Collection[Node]) -> Term:
+        if node not in self._linears:
+            return super().inner(node, inside)
+        linear, sums = self._linears[node], term("operand", tag=f"p{len(self._weights)}")
+        self._weights.append(linear.w)
+        return term("add", sums, self.read(linear.bias, inside)) if linear.bias else sums
+
+    def fuse(self) -> None:
+        root = self._root
+        if self.kind(root) != "e" or not self.fits(root):
+            return
+        inside, _ = cone(root, self.fits, sources=self._sources)
+        if not self._linears:
+            return
+        x, formula = self._x(next(iter(self._linears.values()))), self.read(root, inside)
+        if value_of(root).dtype != value_of(x).dtype:
+            return  # the cast is left for what follows it
+        types = types_option(x, self.operands)
+        if formula in _PLAIN and not types:
+            others = {"bias": self.operands.get("c0"), "residual": self.operands.get("e0")}
+            call = Invocation("gemm", {"x": x, "w": self._weights[0], **others})
+        elif self.operands.keys() <= {*OPERATORS["fused_gemm"].arguments}:
+            tensors = {"x": x, **{f"w{at}": w for at, w in enumerate(self._weights)}}
+            options = {"formula": written([formula]), **types}
+            call = Invocation("fused_gemm", tensors | self.operands, options)
+            if not self._context.prefers(call, self._parts(x, formula)):
+                return
+        else:
+            return
+        self._editor.replace([root], self._editor.call(call, self._linears))
+
+    def _sources(self, node: Node) -> list[Node]:
+        """The region ends at a product's x and w."""
+        if node not in self._linears:
+            return tensors_of(node)
+        return [bias] if (bias := self._linears[node].bias) else []
+
+    def _parts(self, x: Node, formula: Term) -> list[Invocation]:
+        """The products alone, and then their formula as a map."""
+        products = [Invocation("gemm", {"x": x, "w": w}) for w in self._weights]
+        matrices = [name for name in operands_of(formula) if name[0] in "pe"]
+        names = {old: f"e{at}" for at, old in enumerate(matrices)}
+        renamed = {term("operand", tag=a): term("operand", tag=b) for a, b in names.items()}
+        given = {f"p{at}": next(iter(self._linears)) for at in range(len(products))} | self.operands
+        tensors = {names.get(name, name): node for name, node in given.items()}
+        options = {"formula": written([substituted(formula, renamed)])}
+        options |= types_option(tensors["e0"], tensors | {"y0": self._root})
+        return [*products, Invocation("fused_rows", tensors, options)]

@@ -1,0 +1,53 @@
+"""Reductions along rows, with the maps around them: every kind of norm, and softmax."""
+
+from contextlib import suppress
+
+from torch.fx import Node
+
+from tuner.frontend.graph.context import Context
+from tuner.frontend.graph.editor import Invocation, can_replace
+from tuner.frontend.graph.matrices import VIEWS, Matrix
+from tuner.frontend.graph.regions import CAST, cone, is_total, types_option
+from tuner.frontend.graph.values import is_call, is_contiguous
+from tuner.ops.formulas.language import written
+from tuner.ops.formulas.rows import MOST_RESULTS
+
+
+def fuse_rows(context: Context) -> None:
+    for root in context.backwards():
+        if Matrix.may_end_at(root) and not is_call(root, *VIEWS):
+            with suppress(ValueError):  # it is more than a formula can say
+                _fuse(context, root)
+
+
+def _fuse(context: Context, root: Node) -> None:
+    matrix, stored = Matrix(context.editor, root, context.dtypes), [root]
+
+    def may_store(node: Node) -> bool:
+        """Such as a residual sum, which is read again further on. A copy is not worth storing."""
+        is_later = all(user > root or user in upstream for user in node.users)
+        is_work = not is_call(node, CAST, *VIEWS) and matrix.kind(node) == "e" and fits(node)
+        if is_later and is_work and is_contiguous(node) and len(stored) < MOST_RESULTS:
+            stored.append(node)
+        return node in stored
+
+    def fits(node: Node) -> bool:
+        if found := matrix.fits(node, with_totals=True):
+            upstream.add(node)
+        return found
+
+    upstream = set[Node]()
+    if matrix.kind(root) != "e" or not fits(root):
+        return
+    inside, results = cone(root, fits, may_store)
+    if not any(map(is_total, inside)):
+        return
+    results.sort()
+    formula = written([matrix.read(node, inside) for node in results])
+    if "e0" not in matrix.operands or matrix.operands.keys() - {*context.arguments("fused_rows")}:
+        return
+    named = matrix.operands | {f"y{at}": node for at, node in enumerate(results)}
+    options = {"formula": formula, **types_option(matrix.operands["e0"], named)}
+    call = Invocation("fused_rows", matrix.operands, options)
+    if can_replace(results, matrix.operands.values(), inside) and context.outweighs_call(call):
+        context.editor.replace(results, context.editor.call(call, [root]))

@@ -1,0 +1,73 @@
+"""What a traced graph says of its values. Nothing here adds a guard on a size."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from tuner.ops.core.dtypes import FLOATS, find_dtype
+from tuner.ops.core.inductor_internals import expression, hint
+
+aten, prims = torch.ops.aten, torch.ops.prims
+RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+
+
+def value_of(node: Any) -> Any:
+    """A node's fake tensor or symbolic number. Anything else stands for itself."""
+    return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def shape_of(node: Node) -> tuple[Any, ...]:
+    """Each size is an int or a SymPy expression."""
+    return tuple(map(expression, value_of(node).shape))
+
+
+def is_call(node: Any, *targets: Any) -> bool:
+    return isinstance(node, Node) and node.op == "call_function" and node.target in targets
+
+
+def is_float(node: Any) -> bool:
+    """Whether it is a tensor that kernels take: of floats, not empty, and of known sizes."""
+    value = value_of(node)
+    return (
+        isinstance(value, Tensor)
+        and find_dtype(value.dtype) in FLOATS
+        and value.device.type in ("cpu", "cuda")
+        and value.layout == torch.strided
+        and all(map(hint, value.shape))
+    )
+
+
+def is_contiguous(node: Node) -> bool:
+    shape, strides = shape_of(node), map(expression, value_of(node).stride())
+    return all(
+        size == 1 or stride == math.prod(shape[at + 1 :])
+        for at, (size, stride) in enumerate(zip(shape, strides, strict=True))
+    )
+
+
+def has_dense_rows(node: Node) -> bool:
+    return bool(expression(value_of(node).stride(-1)) == 1)
+
+
+def is_last(node: Node, dims: int | Sequence[int] | None) -> bool:
+    """Whether these dimensions of a tensor are its last alone."""
+    rank = len(shape_of(node))
+    return [dim % rank for dim in ([dims] if isinstance(dims, int) else dims or ())] == [rank - 1]
+
+
+def before_reshapes(node: Node) -> Node:
+    while is_call(node, *RESHAPES):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    """A call's arguments by name, defaults included."""
+    target: Any = node.target
+    given = dict(zip((own.name for own in target._schema.arguments), node.args, strict=False))
+    defaults = {own.name: own.default_value for own in target._schema.arguments}
+    return defaults | given | dict(node.kwargs)
