@@ -1,18 +1,19 @@
-"""A transformers model as it comes, patched and compiled, timed side by side.
+"""A transformers model as it comes, patched, and compiled by Inductor and by us, side by side.
 
     python -m tools.model_speed --model llama3.2-1b
 
-Weights are random, so nothing is fetched but a config. It tunes what the patched model calls, and
-then allows no miss. On a GPU every side replays from a CUDA graph.
+Weights are random, so nothing is fetched but a config. It tunes what each side calls, and then
+allows no miss. On a GPU every side replays from a CUDA graph.
 """
 
 import copy
 import inspect
+import itertools
 import os
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -27,7 +28,9 @@ from transformers import masking_utils
 import tuner
 from tools.running import run
 from tuner.cli import flags, terminal
+from tuner.frontend.graph.backend import BACKEND
 from tuner.ops.core.dtypes import DTYPES, parse_dtype
+from tuner.ops.core.workload import format_pairs
 from tuner.reports.tables import formats
 from tuner.reports.tables.formats import Column, Listing, Row
 from tuner.schedules.device import find_device
@@ -37,13 +40,15 @@ from tuner.workloads.models.presets import find_preset
 Step = Callable[[], Tensor]
 
 _SAMPLE_S = 0.05
-_MOST_ERROR = 1.5  # of the patched model against fp32, as a multiple of the stock model's
+_MOST_ERROR = 1.5  # of our sides against fp32, as a multiple of the stock model's
+_OURS, _SIDES = ("patched", "fused"), ("stock", "patched", "inductor", "fused")
 _COLUMNS = (
     Column("case", "case"),
-    *(Column(f"{side} ms", f"{side}_ms", "{:.3f}") for side in ("stock", "patched", "compiled")),
-    Column("patched speed-up", "speedup", "{:.2f}x"),
-    Column("compiled speed-up", "compiled_speedup", "{:.2f}x"),
-    *(Column(f"{side} error", f"{side}_error", "{:.2g}") for side in ("stock", "patched")),
+    *(Column(f"{side} ms", f"{side}_ms", "{:.3f}") for side in _SIDES),
+    Column("fused over inductor", "speedup", "{:.2f}x"),
+    *(Column(f"{side} error", f"{side}_error", "{:.2g}") for side in ("stock", *_OURS)),
+    *(Column(f"{side} first call s", f"{side}_s", "{:.0f}") for side in _SIDES[2:]),
+    *(Column(f"{side} MiB", f"{side}_mib", "{:.0f}") for side in ("stock", "fused")),
 )
 
 
@@ -60,6 +65,8 @@ class Case:
     new: int
 
     def step(self, model: Any, forward: Callable[..., Any]) -> Step:
+        if not model.can_generate():
+            return lambda: forward(self.ids).last_hidden_state
         length = self.ids.shape[1]
         places = torch.arange(length, device=self.ids.device)[None, -self.new :]
         given = {"input_ids": self.ids[:, -self.new :], "logits_to_keep": 1}
@@ -77,6 +84,10 @@ class Case:
 
         return decode
 
+    def expected(self, exact: Any) -> Tensor:
+        found: Tensor = Case(self.ids, self.ids.shape[1]).step(exact, exact)()
+        return found
+
 
 def main(
     model: Annotated[
@@ -88,42 +99,87 @@ def main(
     dtype: str = "bf16",
     trials: Annotated[int | None, typer.Option(min=1, help="As in tuner search.")] = None,
     rounds: Annotated[int, typer.Option(min=1)] = 15,
-    compiled: Annotated[bool, typer.Option(help="Time torch.compile too.")] = True,
+    sides: Annotated[str, typer.Option(help="Besides the stock model.")] = ",".join(_SIDES[1:]),
     target: flags.Target = None,
     format: flags.Format = "table",
 ) -> None:
-    """Print a row for each decode step and the prefill. It exits with 1 if the logits differ."""
-    device, preset = find_device(target), find_preset(model)
-    config = transformers.AutoConfig.for_model(**preset[0] if preset else read_config(model))
-    config.max_position_embeddings = max(context, prompt, config.max_position_embeddings)
-    torch.manual_seed(0)
-    with torch.device(device.target):
-        stock = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=DTYPES[parse_dtype(dtype)].torch
-        ).eval()
-        cases = {
-            f"decode, batch {size}": Case(torch.randint(config.vocab_size, (size, context)), 1)
-            for size in batch or (1, 16)
-        }
-        cases[f"prefill, {prompt}"] = Case(torch.randint(config.vocab_size, (1, prompt)), prompt)
-    patched, exact = copy.deepcopy(stock), copy.deepcopy(stock).float()
+    """Print a row for each decode step and the prefill. It exits with 1 if the logits differ.
+
+    A model that does not generate is given each --batch as so many tokens, in place of decoding.
+    """
+    if unknown := {*sides.split(",")} - {*_SIDES}:
+        raise ValueError(f"--sides has {', '.join(unknown)}; known: {', '.join(_SIDES)}")
+    device = find_device(target)
+    stock = built(model, dtype, device.target, max(context, prompt))
+    cases = cases_of(stock, batch or (1, 16), context, prompt)
+    exact = copy.deepcopy(stock).float()
     terminal.log_to_stderr()
-    terminal.note(str(tuner.patch(patched)))
     os.environ["TUNER_ON_MISS"] = "error"
     rows: list[Row] = []
     with torch.no_grad(), _without_needless_masks():
+        expected = {name: case.expected(exact) for name, case in cases.items()}
+        del exact
         for name, case in cases.items():
-            steps = {"stock": case.step(stock, stock), "patched": case.step(stock, patched)}
-            with tuner.autotune(trials):
-                steps["patched"]()
-            if compiled:
-                steps["compiled"] = case.step(stock, torch.compile(stock, dynamic=False))
-            expected = exact(case.ids, logits_to_keep=1).logits
-            rows.append({"case": name, "device": str(device)} | _race(steps, expected, rounds))
+            torch.compiler.reset()
+            row: Row = dict.fromkeys(str(column.value) for column in _COLUMNS)
+            steps = {}
+            for side in dict.fromkeys(("stock", *sides.split(","))):
+                steps[side], start = case.step(stock, _forward(stock, side)), time.monotonic()
+                with tuner.autotune(trials):
+                    steps[side]()
+                row[f"{side}_s"] = time.monotonic() - start
+                row[f"{side}_mib"] = _peak_mib(steps[side]) if device.target == "cuda" else None
+            rows.append(
+                row | {"case": name, "device": str(device)} | race(steps, expected[name], rounds)
+            )
+            terminal.note(
+                format_pairs({k: f"{v:.4g}" for k, v in rows[-1].items() if type(v) is float})
+            )
     formats.write(Listing(list(rows[0]), _COLUMNS), rows, format)
-    if not all(row["patched_error"] <= _MOST_ERROR * row["stock_error"] + 1e-4 for row in rows):
-        terminal.note("error: the patched model's logits are further from fp32's than rounding is")
-        raise typer.Exit(1)
+    for side, row in itertools.product({*_OURS} & {*sides.split(",")}, rows):
+        if not row[f"{side}_error"] <= _MOST_ERROR * row["stock_error"] + 1e-4:
+            terminal.note(f"error: the {side} model is further from fp32's logits than rounding is")
+            raise typer.Exit(1)
+
+
+def built(name: str, dtype: str, target: str, positions: int) -> Any:
+    preset = find_preset(name)
+    config = transformers.AutoConfig.for_model(**preset[0] if preset else read_config(name))
+    config.max_position_embeddings = max(positions, config.max_position_embeddings)
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    kind = transformers.AutoModel if is_encoder else transformers.AutoModelForCausalLM
+    torch.manual_seed(0)
+    with torch.device(target):
+        return kind.from_config(config, dtype=DTYPES[parse_dtype(dtype)].torch).eval()
+
+
+def cases_of(model: Any, batches: Sequence[int], context: int, prompt: int) -> dict[str, Case]:
+    def ids(*shape: int) -> Tensor:
+        return torch.randint(model.config.vocab_size, shape, device=model.device)
+
+    cases = {f"decode, batch {size}": Case(ids(size, context), 1) for size in batches}
+    if not model.can_generate():
+        cases = {f"{size} tokens": Case(ids(1, size), size) for size in batches}
+    return cases | {f"prefill, {prompt}": Case(ids(1, prompt), prompt)}
+
+
+def _forward(model: Any, side: str) -> Any:
+    """Every side has the stock model's own weights."""
+    if side == "patched":
+        model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+        tuner.patch(model)
+    backends = {"inductor": "inductor", "fused": BACKEND}
+    return (
+        torch.compile(model, backend=backends[side], dynamic=False) if side in backends else model
+    )
+
+
+def _peak_mib(step: Step) -> float:
+    """The most that a step allocates, beyond the weights and the cache."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def _without_needless_masks() -> AbstractContextManager[object]:
@@ -134,7 +190,7 @@ def _without_needless_masks() -> AbstractContextManager[object]:
     )
 
 
-def _race(steps: dict[str, Step], expected: Tensor, rounds: int) -> Row:
+def race(steps: dict[str, Step], expected: Tensor, rounds: int) -> Row:
     """Time shuffled rounds. An error is the root mean square, relative to that of the logits."""
     steps = {side: _replayed(step) if expected.is_cuda else step for side, step in steps.items()}
     row: Row = {
@@ -147,11 +203,9 @@ def _race(steps: dict[str, Step], expected: Tensor, rounds: int) -> Row:
         for side in shuffle(list(steps), len(steps)):
             samples[side].append(_sample_ms(steps[side], expected.is_cuda))
     times = {side: statistics.median(own) for side, own in samples.items()}
-    return row | {
-        **{f"{side}_ms": times.get(side) for side in ("stock", "patched", "compiled")},
-        "speedup": times["stock"] / times["patched"],
-        "compiled_speedup": times["stock"] / times["compiled"] if "compiled" in times else None,
-    }
+    row |= {f"{side}_ms": own for side, own in times.items()}
+    is_raced = {"inductor", "fused"} <= times.keys()
+    return row | {"speedup": times["inductor"] / times["fused"] if is_raced else None}
 
 
 def _sample_ms(step: Step, on_gpu: bool) -> float:

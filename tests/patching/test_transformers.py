@@ -224,7 +224,8 @@ def test_the_benchmark_times_each_case(target, db, monkeypatch, capsys):
         "llama", intermediate_size=64, vocab_size=64, num_key_value_heads=4
     ).config.save_pretrained(db.parent)
     asked = {"batch": [1], "context": 8, "prompt": 8, "dtype": "fp32", "trials": 1, "rounds": 1}
-    model_speed.main(str(db.parent), **asked, compiled=False, target=target, format="json")
+    model_speed.main(str(db.parent), **asked, sides="patched,fused", target=target, format="json")
     rows = json.loads(capsys.readouterr().out)
     assert [row["case"] for row in rows] == ["decode, batch 1", "prefill, 8"]
-    assert all(row["speedup"] > 0 and row["patched_error"] < 1e-3 for row in rows)
+    assert all(row["fused_ms"] > 0 and row["patched_ms"] > 0 for row in rows)
+    assert all(row["fused_error"] < 1e-3 and row["patched_error"] < 1e-3 for row in rows)

@@ -12,6 +12,7 @@ from tuner.frontend.graph.counters import join_counters
 from tuner.frontend.graph.heads import fuse_heads
 from tuner.frontend.graph.inlining import inline_operators
 from tuner.frontend.graph.joins import fold_norms, stack_products
+from tuner.frontend.graph.numbers import fix_epsilons
 from tuner.frontend.graph.products import PRODUCTS, fuse_products
 from tuner.frontend.graph.report import FusionReport, remember
 from tuner.frontend.graph.rows import fuse_rows
@@ -54,6 +55,7 @@ class Backend:
         )
         if any(getattr(value, "grad_fn", None) for value in values):
             return inductor_internals.compiled(module, inputs, settings)
+        fix_epsilons(module)
         inline_operators(module)
         mark_attention(module)
         return inductor_internals.compiled_after(

@@ -1,7 +1,7 @@
 """Changes to a traced graph, which keep its order and its fake values right."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, Self
@@ -10,7 +10,7 @@ import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph, Node, map_arg
 
-from tuner.frontend.graph.values import aten, before_reshapes, shape_of, value_of
+from tuner.frontend.graph.values import RESHAPES, aten, before_reshapes, is_call, shape_of, value_of
 from tuner.ops import OPERATORS, Operator, Workload
 from tuner.ops.core.inductor_internals import (
     auto_functionalized,
@@ -118,11 +118,15 @@ class Editor:
 
     def replace(self, old: Sequence[Node], new: Sequence[Node]) -> None:
         """Give the users of some nodes others, reshaped to suit. See `can_replace`."""
+        replacements = []
         for before, after in zip(old, new, strict=True):
             if shape_of(after) != shape_of(before):
                 after = self.reshaped(after, *value_of(before).shape)
             before.replace_all_uses_with(after)
+            replacements.append(after)
         self._erase_unused(old)
+        for node in replacements:
+            _move_users_after(node)
 
     def _erase_unused(self, nodes: Iterable[Node]) -> None:
         waiting = [*nodes]
@@ -142,7 +146,19 @@ def mark(node: Node, call: Invocation, origins: Iterable[Node]) -> None:
     node.meta |= {"tuner": call, "nn_module_stack": dict(level[0] for level in shared)}
 
 
+def readers_of(node: Node) -> Iterator[Node]:
+    """Its users, but for reshapes, which can be moved: theirs stand in for them."""
+    for user in node.users:
+        yield from readers_of(user) if is_call(user, *RESHAPES) else [user]
+
+
 def can_replace(old: Iterable[Node], inputs: Iterable[Node], gone: Iterable[Node] = ()) -> bool:
     """Whether all that reads these nodes comes after these inputs, but for what will be `gone`."""
     last, skipped = max(inputs), {*gone}
-    return all(user > last or user in skipped for node in old for user in node.users)
+    return all(user > last or user in skipped for node in old for user in readers_of(node))
+
+
+def _move_users_after(node: Node) -> None:
+    for user in [user for user in node.users if user < node]:
+        node.append(user)
+        _move_users_after(user)

@@ -114,9 +114,12 @@ def _has_same_places(first: _Write, second: _Write) -> bool:
 
 
 def _newest(k: Node) -> Node:
-    """The keys of this step, if they were appended to those of a growing cache."""
-    is_appended = is_call(k, aten.cat.default) and arguments_of(k)["dim"] % 4 == 2
-    newest: Node = arguments_of(k)["tensors"][-1] if is_appended else k
+    """The keys of this step, if they were put among those of a growing or a rolling cache."""
+    newest = k
+    if is_call(k, aten.cat.default) and arguments_of(k)["dim"] % 4 == 2:
+        newest = arguments_of(k)["tensors"][-1]
+    elif is_call(k, aten.index_put.default):
+        newest = arguments_of(k)["values"]
     return newest if len(shape_of(newest)) == 4 else k
 
 

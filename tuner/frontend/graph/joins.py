@@ -2,17 +2,24 @@
 
 import operator
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any
 
 from torch.fx import Node
 
 from tuner.frontend.graph.context import Context
 from tuner.frontend.graph.editor import Invocation, can_replace
-from tuner.frontend.graph.values import RESHAPES, aten, before_reshapes, is_call, shape_of, value_of
+from tuner.frontend.graph.values import (
+    RESHAPES,
+    aten,
+    before_reshapes,
+    is_call,
+    is_returned,
+    shape_of,
+)
 from tuner.ops.declared.nodes import Node as Term, const, walk
 from tuner.ops.formulas.language import read, term
 
+_MOST_ROWS = 1 << 15  # of a plain w; beside a vocabulary's, a norm is not worth tuning again for
 _X, _GAIN = term("operand", tag="e0"), term("operand", tag="c0")
 
 
@@ -23,7 +30,7 @@ def stack_products(context: Context) -> None:
         if (call := Invocation.of(node)) and call.name == "gemm" and not call.tensors["residual"]:
             by_x[before_reshapes(call.tensors["x"])].append(node)
     for nodes in by_x.values():
-        if len(nodes) == 3 and context.may_change_strides:
+        if len(nodes) == 3 and context.may_change_strides and not any(map(is_returned, nodes)):
             _stack(context, nodes)
 
 
@@ -46,25 +53,33 @@ def _stack(context: Context, nodes: list[Node]) -> None:
 def fold_norms(context: Context) -> None:
     """An RMS norm that only one product reads. Only the kernel for a few rows can apply it."""
     for node in [*context.editor.graph.nodes]:
-        call = Invocation.of(node)
-        if not call or call.name not in ("fused_gemm", "qkv_gemm"):
+        if not ((call := Invocation.of(node)) and (product := _taking_norms(call))):
             continue
-        source, rows = call.tensors["x"], shape_of(call.tensors["x"])[0]
+        source, shape = call.tensors["x"], shape_of(call.tensors["x"])
         while is_call(source, operator.getitem, *RESHAPES) and len(source.users) == 1:
             source = source.all_input_nodes[0]
         norm = Invocation.of(source)
-        if not (norm and isinstance(rows, int) and len(source.users) == 1):
-            continue
-        if not (options := _rms_norm(norm)):
+        if not (norm and len(source.users) == 1 and (options := _rms_norm(norm))):
             continue
         given = {"x": norm.tensors["e0"], "gain": norm.tensors["c0"]}
-        joined = replace(
-            call, tensors={**call.tensors, **given}, options={**call.options, **options}
+        joined = Invocation(
+            product.name, {**product.tensors, **given}, {**product.options, **options}
         )
-        if value_of(given["x"]).shape[1] == shape_of(call.tensors["x"])[1] and context.prefers(
-            joined, [norm, call]
-        ):
+        fits = isinstance(shape[0], int) and shape_of(given["x"]) == shape
+        if fits and context.prefers(joined, [norm, call]):
             context.editor.replace([node], context.editor.call(joined, [node]))
+
+
+def _taking_norms(call: Invocation) -> Invocation | None:
+    """The same product, by an operator that has the option."""
+    if call.name != "gemm":
+        return call if "gain" in call.op.options else None
+    x, w, bias, residual = map(call.tensors.get, ("x", "w", "bias", "residual"))
+    if residual or shape_of(call.tensors["w"])[0] > _MOST_ROWS:
+        return None
+    return Invocation(
+        "fused_gemm", {"x": x, "w0": w, "c0": bias}, {"formula": "p0+c0" if bias else "p0"}
+    )
 
 
 def _rms_norm(call: Invocation) -> dict[str, Any] | None:

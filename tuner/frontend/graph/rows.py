@@ -5,7 +5,7 @@ from contextlib import suppress
 from torch.fx import Node
 
 from tuner.frontend.graph.context import Context
-from tuner.frontend.graph.editor import Invocation, can_replace
+from tuner.frontend.graph.editor import Invocation, can_replace, readers_of
 from tuner.frontend.graph.matrices import VIEWS, Matrix
 from tuner.frontend.graph.regions import CAST, cone, is_total, types_option
 from tuner.frontend.graph.values import is_call, is_contiguous
@@ -25,7 +25,7 @@ def _fuse(context: Context, root: Node) -> None:
 
     def may_store(node: Node) -> bool:
         """Such as a residual sum, which is read again further on. A copy is not worth storing."""
-        is_later = all(user > root or user in upstream for user in node.users)
+        is_later = all(user > root or user in upstream for user in readers_of(node))
         is_work = not is_call(node, CAST, *VIEWS) and matrix.kind(node) == "e" and fits(node)
         if is_later and is_work and is_contiguous(node) and len(stored) < MOST_RESULTS:
             stored.append(node)

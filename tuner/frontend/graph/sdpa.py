@@ -98,12 +98,17 @@ def _is_plain(node: Node, given: dict[str, Any]) -> bool:
     tensors = [_example(given[name]) for name in _NAMES[:3]]
     if not all(t.dim() == 4 and t.dtype == result.dtype and not t.is_nested for t in tensors):
         return False
+    if not all(hasattr(t, "fake_mode") and all(map(hint, t.shape)) for t in tensors):
+        return False
+    # A growing cache has a symbol for each tensor's length. Comparing them makes them one.
+    lengths = [tensors[2].shape[2], *(mask.shape[-1:] if mask is not None else ())]
+    if not all(hint(own) == 1 or (hint(own) and own == tensors[1].shape[2]) for own in lengths):
+        return False
     q, k, v = ([*map(expression, t.shape)] for t in tensors)
     heads = q[1], k[1]
     return bool(
         find_dtype(result.dtype) in FLOATS
         and result.device.type in ("cpu", "cuda")
-        and all(hasattr(t, "fake_mode") and all(map(hint, t.shape)) for t in tensors)
         and (k == v and (q[0], q[3]) == (k[0], k[3]))
         and all(isinstance(size, int) for size in (*heads, q[3]))
         and q[3] <= MOST_DIM

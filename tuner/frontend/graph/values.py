@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import getitem
 from typing import Any
 
 import torch
@@ -60,9 +61,19 @@ def is_last(node: Node, dims: int | Sequence[int] | None) -> bool:
 
 
 def before_reshapes(node: Node) -> Node:
-    while is_call(node, *RESHAPES):
+    while is_call(node, *RESHAPES, aten.unsqueeze.default):
         node = node.all_input_nodes[0]
     return node
+
+
+def is_returned(node: Node) -> bool:
+    """Whether the graph's caller gets it, or a view of it."""
+    views = (
+        u
+        for u in node.users
+        if getattr(u.target, "is_view", False) or is_call(u, getitem, *RESHAPES)
+    )
+    return any(user.op == "output" for user in node.users) or any(map(is_returned, views))
 
 
 def arguments_of(node: Node) -> dict[str, Any]:
