@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import SymInt
 from torch._functorch import config as aot_config
-from torch._inductor import compile_fx, list_mode_options
+from torch._inductor import compile_fx, inductor_prims, list_mode_options, lowering
 from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
 # It calls an op that changes its arguments as if on copies. Inductor then leaves out the copies.
 auto_functionalized = torch.ops.higher_order.auto_functionalized
+# Inductor computes its tensor once, where it would otherwise do so for each call that reads it.
+stored_once = inductor_prims.force_stride_order
 
 
 def settings_of(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -41,11 +43,20 @@ def compiled_after(
         if keywords.get("is_inference"):
             with unset_fake_temporarily():  # it may tune
                 rewrite(aten)
+            _declare_calls(aten)
         return compile_fx.compile_fx_inner(aten, *given, **keywords)
 
     table = {op: own for op, own in select_decomp_table().items() if op not in whole}
     with aot_config.patch(enable_autograd_cache=False):
         return compile_fx.compile_fx(module, inputs, inner, settings, table)
+
+
+def _declare_calls(module: GraphModule) -> None:
+    """Inductor would describe an op's first call for its log, in time exponential in its depth."""
+    for node in module.graph.nodes:
+        op = node.args[0] if node.target is auto_functionalized else node.target
+        if getattr(op, "namespace", None) == "tuner" and op not in lowering.lowerings:
+            lowering.make_fallback(op, lowering.constrain_to_fake_tensors, warn=False)
 
 
 def forget_cuda_graphs() -> None:

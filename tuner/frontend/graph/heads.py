@@ -30,6 +30,7 @@ from tuner.frontend.graph.values import (
     shape_of,
     value_of,
 )
+from tuner.ops.core.inductor_internals import stored_once
 from tuner.ops.declared.nodes import Node as Term
 from tuner.ops.formulas.language import term, written
 
@@ -189,7 +190,8 @@ class _Part:
         editor, (batches, _, count, _) = self._editor, value_of(self._root).shape
         sizes = [editor.size(batches), editor.size(count), shape[3]]
         whole = (1, 1, 1, *value_of(node).shape)[-4:]
-        table = editor.reshaped(node, whole[0], whole[2 if by_heads else 1], shape[3])
+        table = editor.shared(stored_once, editor.reshaped(node, -1, shape[3]), [shape[3], 1])
+        table = editor.reshaped(table, whole[0], whole[2 if by_heads else 1], shape[3])
         return self._shared.term("t", editor.shared(aten.expand.default, table, sizes))
 
     def _by_tokens(self, node: Node, by_heads: bool) -> Node:

@@ -179,18 +179,21 @@ class Mask:
     def _padded(self, key_mask: Node) -> Visible:
         """With bounds around the keys that count, so that padding and empty slots are not read."""
         add, keys = self._editor.add, self._editor.size(self._count)
-        device = value_of(key_mask).device
         places = add(
-            prims.iota.default, keys, start=1, step=1, dtype=torch.int32, device=device,
-            requires_grad=False,
+            prims.iota.default, keys, start=0, step=1, dtype=torch.int64,
+            device=value_of(key_mask).device, requires_grad=False,
         )  # fmt: skip
-        from_end = add(aten.sub.Tensor, add(aten.neg.default, places), -1)
-        lens, before = (
-            add(aten.amax.default, add(aten.mul.Tensor, own, key_mask), [1])
-            for own in (places, add(aten.add.Tensor, from_end, keys))
+        # Each key's distance from one end, or zero if it is hidden.
+        distances = (
+            add(aten.add.Tensor, places, 1),
+            add(aten.add.Tensor, add(aten.neg.default, places), keys),
         )
-        starts = add(aten.add.Tensor, add(aten.neg.default, before), keys)
-        return Visible(kv_starts=starts, kv_lens=lens, key_mask=key_mask)
+        lens, after = (
+            add(aten.amax.default, add(aten.mul.Tensor, own, key_mask), [1]) for own in distances
+        )
+        starts = add(aten.add.Tensor, add(aten.neg.default, after), keys)
+        bounds = (self._dense(own, torch.int32) for own in (starts, lens))
+        return Visible(False, None, *bounds, key_mask)
 
     def _dense(self, node: Node, dtype: torch.dtype) -> Node:
         cast = self._editor.add(CAST, node, dtype)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _VIEWS = {
     "alias", "expand", "getitem", "permute", "reshape", "select", "slice", "split", "squeeze",
-    "sym_size", "unsqueeze", "view", "_unsafe_view",
+    "sym_size", "unsqueeze", "view", "_unsafe_view", "inductor_force_stride_order",
 }  # fmt: skip
 _REPORTS: deque["FusionReport"] = deque(maxlen=64)
 
