@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from tuner.cli import flags, terminal
+from tuner.cli import flags, models, terminal
 from tuner.reports.tables import formats, listings
 from tuner.reports.tables.pivot import by_sparsity
 from tuner.schedules import parse_backends
@@ -20,6 +20,7 @@ Top = Annotated[int, flags.flag("--top", "N", "Configs of each backend.", min=1)
 def best(
     *,
     wanted: flags.Wanted,
+    model: models.Chosen,
     backend: flags.Backends = None,
     pivot: Pivot = None,
     path: flags.DatabasePath,
@@ -33,10 +34,11 @@ def best(
     if pivot is not None and pivot.strip().lower() != "sparsity":
         raise ValueError(f"--pivot takes sparsity, not {pivot!r}")
     with with_shipped(path, wanted.device) as database:
-        rows = listings.best_rows(database, wanted.matches)
+        rows, _ = models.best_rows(database, wanted, model)
         rows = [row for row in rows if backends is None or row["backend"] in backends]
     if pivot is None:
-        _print(listings.BEST, rows, format, path, "winners; `tuner search -op gemm` makes some")
+        listing = listings.MODEL_BEST if model.model else listings.BEST
+        _print(listing, rows, format, path, f"winners; `{model.search}` makes some")
         return
     listing, rows = by_sparsity(rows)
     _print(listing, rows, format, path, "sparse winners; search with --sparsity dense,2:4")

@@ -30,6 +30,9 @@ Options = Annotated[Texts, flag("--option", "NAME=VALUE", "Such as bias=true. Re
 Target = Annotated[Text, flag("--target", "cuda|cpu", "Default: cuda if there is a GPU.")]
 AnyTarget = Annotated[Text, flag("--target", "cuda|cpu", "Default: both.")]
 DeviceName = Annotated[Text, flag("--device", "TEXT", "Part of a name, such as h100.")]
+Rows = Annotated[Texts, flag("--m", "LIST", "Rows, or tokens: 1,64,4096.")]
+Layers = Annotated[Texts, flag("--layers", "LIST", "Of a model, such as qkv,o,gate_up,down.")]
+Ranks = Annotated[int, flag("--tp", "N", "Tensor-parallel ranks.", min=1)]
 Jobs = Annotated[int | None, flag("--jobs", "N", "Compiler processes.")]
 Backends = Annotated[
     Texts,

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from tuner.candidates import Candidate
-from tuner.cli import flags, terminal
+from tuner.cli import flags, models, terminal
 from tuner.ops import Workload, get_operator
-from tuner.ops.core.parsing import parse_pairs, split_list
-from tuner.reports.tables import formats, listings
+from tuner.ops.core.parsing import parse_pairs, parse_size, split_list
+from tuner.reports.tables import formats
 from tuner.schedules.device import Device, find_device
 from tuner.search.settings import Settings
 from tuner.search_db import Database, database_path
@@ -99,23 +99,32 @@ def report(
     output: Output = Path("report.html"),
     against: Against = None,
     wanted: flags.Wanted,
+    model: models.Chosen,
+    m: flags.Rows = None,
     path: flags.DatabasePath,
 ) -> None:
-    """Write the database as one HTML page."""
+    """Write the database as one HTML page.
+
+    With --model, it opens with where the time goes in that model's steps, of --m tokens each.
+    """
     from tuner.database.exchange import replacing
     from tuner.reports.comparison import compared
     from tuner.reports.html.page import page
 
-    changes = None
+    if m and not model.model:
+        raise ValueError("--m is for --model; to filter by rows, give --shape m=64")
+    changes, tokens = None, [parse_size("m", word, word) for word in split_list(m or (), "--m")]
     with with_shipped(path, wanted.device) as database:
-        if not (rows := listings.best_rows(database, wanted.matches)):
-            raise ValueError(f"{path} has no matching winners; `tuner search -op gemm` makes some")
+        rows, winners = models.best_rows(database, wanted, model)
+        times = [step for own in winners for step in own.steps(tokens)]
+        if not (rows or times):
+            raise ValueError(f"{path} has no matching winners; `{model.search}` makes some")
         if against is not None:
             with Database(flags.existing(database_path(against))) as other:
-                changes = compared(rows, listings.best_rows(other, wanted.matches))
+                changes = compared(rows, models.best_rows(other, wanted, model, quiet=True)[0])
             terminal.note(changes[1])
         with replacing(output.expanduser()) as file:
-            file.write(page(database, wanted.matches, rows, changes).encode())
+            file.write(page(database, wanted.matches, rows, changes, times).encode())
     terminal.note(f"{len(rows)} winners are in {output}")
 
 

@@ -39,9 +39,6 @@ TimeBudget = Annotated[Text, flag("--time-budget", "TIME", "For this run, such a
 Seed = Annotated[int, flag("--seed", "N", "For the search's choices and the test data.")]
 Models = Annotated[Texts, flag("--model", "NAME", _MODELS)]
 Files = Annotated[Texts, flag("--workloads", "FILE", "CSV or JSON. Repeats.")]
-Rows = Annotated[Texts, flag("--m", "LIST", "Rows, or tokens: 1,64,4096.")]
-Layers = Annotated[Texts, flag("--layers", "LIST", "Of a model, such as qkv,o,gate_up,down.")]
-Ranks = Annotated[int, flag("--tp", "N", "Tensor-parallel ranks.", min=1)]
 Square = Annotated[bool, typer.Option("--square", help="M = N = K, at each of --m.")]
 Ray = Annotated[Text, flag("--ray", "ADDRESS", "A Ray cluster to search on, or local.")]
 Misses = Annotated[
@@ -64,9 +61,9 @@ def search(
     files: Files = None,
     misses: Misses = False,
     square: Square = False,
-    m: Rows = None,
-    layers: Layers = None,
-    tp: Ranks = 1,
+    m: flags.Rows = None,
+    layers: flags.Layers = None,
+    tp: flags.Ranks = 1,
     dtype: flags.Dtypes = None,
     sparsity: flags.Sparsities = None,
     option: flags.Options = None,

@@ -7,7 +7,8 @@ from tuner.ops import Operator, Workload
 from tuner.ops.core.parsing import ShapeLike
 from tuner.ops.weights.sparse.patterns import DENSE
 
-STANDARD_M = tuple(2**power for power in range(6, 15))
+# By target. A kernel serves from half its rows to twice as many, so a CPU's leave no gap either.
+STANDARD_M = {"cuda": tuple(2**power for power in range(6, 15)), "cpu": (64, 256)}
 DECODING_M = (1, 4, 16)
 
 
@@ -38,6 +39,8 @@ class Entry:
     options: Mapping[str, object] = field(default_factory=dict)
     sparsity: object = DENSE
     origin: str = ""  # what an error starts with
+    layer: str = ""  # of a model, that makes this call
+    calls: int = 1  # in one step of that model
 
     def workload(self, target: str) -> Workload:
         try:

@@ -8,6 +8,8 @@ from tuner.ops.core.parsing import ShapeLike, parse_shape
 from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.workloads.entries import STANDARD_M, Entry, Request
 
+_SQUARES = {"cuda": STANDARD_M["cuda"], "cpu": tuple(2**power for power in range(6, 12))}
+
 
 def entries(request: Request, shapes: Sequence[str], square: bool) -> Iterator[Entry]:
     """Yield an entry for every combination of the flags' values."""
@@ -27,7 +29,8 @@ def _shapes(
     if square:
         if op.size_names not in (("m", "n", "k"), ("m", "k"), ("n", "k")):
             raise ValueError(f"--square is for matrices, and {op.name} has none")
-        yield from ([size] * len(op.size_names) for size in request.rows or STANDARD_M)
+        sides = request.rows or _SQUARES[request.target]
+        yield from ([size] * len(op.size_names) for size in sides)
     defaults = () if square or shapes else op.defaults[request.target].shapes
     if not (square or shapes or defaults or (request.rows and not others)):
         sizes = "x".join(map(str.upper, op.size_names))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tuner.ops import OPERATORS, Workload
 from tuner.workloads import flags, tables
 from tuner.workloads.entries import Entry, Request
-from tuner.workloads.models import gguf as gguf_model, layers as models
+from tuner.workloads.models import gguf as gguf_model, model as models
 
 MOST_WORKLOADS = 50_000
 
@@ -22,8 +22,8 @@ def list_workloads(
     """List each workload once, in the sources' order."""
     if (request.layers or request.tp > 1) and not model_names:
         raise ValueError("--layers and --tp are for --model")
-    sources = [_with_options(request, _of_model(request, name)) for name in model_names]
-    sources += [_with_options(request, tables.entries(request, path)) for path in files]
+    sources = [model_entries(request, name) for name in model_names]
+    sources += [with_options(request, tables.entries(request, path)) for path in files]
     if shapes or square or not sources:
         if not request.ops and not square:
             raise ValueError(
@@ -44,11 +44,12 @@ def list_workloads(
     return list(dict.fromkeys(entry.workload(request.target) for entry in entries))
 
 
-def _of_model(request: Request, name: str) -> Iterator[Entry]:
-    return (gguf_model.entries if gguf_model.is_gguf(name) else models.entries)(request, name)
+def model_entries(request: Request, name: str) -> Iterator[Entry]:
+    source = gguf_model.entries if gguf_model.is_gguf(name) else models.entries
+    return with_options(request, source(request, name))
 
 
-def _with_options(request: Request, entries: Iterator[Entry]) -> Iterator[Entry]:
+def with_options(request: Request, entries: Iterator[Entry]) -> Iterator[Entry]:
     """Give each entry those of the --option values that its operator has."""
     for entry in entries:
         given = {name: value for name, value in request.options.items() if name in entry.op.options}

@@ -12,6 +12,7 @@ from typing import Any
 from tuner.ops import OPERATORS, Operator, get_operator, size_names
 from tuner.ops.core.parsing import parse_pairs
 from tuner.ops.weights.sparse.patterns import DENSE
+from tuner.workloads import tunableop
 from tuner.workloads.entries import Entry, Request
 from tuner.workloads.files import json_values, read_text
 from tuner.workloads.thousands import Record, refuse_split_numbers
@@ -19,7 +20,11 @@ from tuner.workloads.thousands import Record, refuse_split_numbers
 Row = tuple[str, dict[str, Any]]  # where it is, and its cells by their canonical names
 
 _OPTIONS = {name for op in OPERATORS.values() for name in op.options}
-_ALIASES = {"operator": "op", "data_type": "dtype", "precision": "dtype", "pattern": "sparsity"}
+_SPELLINGS = {
+    **{name.replace("_", ""): name for name in (*_OPTIONS, *size_names())},
+    **dict.fromkeys(("dtype", "datatype", "precision", "indtype", "inputdtype"), "dtype"),
+    "operator": "op", "pattern": "sparsity", "outputdtype": "out_dtype",
+}  # fmt: skip
 _MOST_TITLE_LINES = 100
 
 
@@ -29,7 +34,10 @@ def entries(request: Request, name: str) -> Iterator[Entry]:
     is_json = re.match(r'\s*(\{\s*["}]|\[\s*([\[{"\]]|$))', text) or "json" in path.suffix.lower()
     ignored: dict[str, None] = {}
     count = 0
-    for origin, row in (_json_rows if is_json else _csv_rows)(path, text):
+    rows = (_json_rows if is_json else _csv_rows)(path, text)
+    if not is_json and tunableop.is_tunableop(text):
+        rows = tunableop.rows(path, text, request.notes)
+    for origin, row in rows:
         count += 1
         ignored |= dict.fromkeys(
             column for column in row if column and column not in _known_columns()
@@ -45,8 +53,9 @@ def entries(request: Request, name: str) -> Iterator[Entry]:
 
 
 def _column(name: str) -> str:
+    """Name a column as we do, whatever its case and however its words are joined."""
     word = re.sub(r"[\s-]+", "_", name.strip().lstrip("#").strip().lower())
-    return _ALIASES.get(word, word)
+    return _SPELLINGS.get(word.replace("_", ""), word)
 
 
 def _json_rows(path: Path, text: str) -> Iterator[Row]:

@@ -7,6 +7,7 @@ from markupsafe import Markup, escape
 from tuner.reports.tables.formats import Column, Row, cells
 
 FILTERS = ("device", "op", "dtype", "sparsity")
+_WORDS = ("layers", "options", "rival", "winner")  # the columns that may take several lines
 
 
 def tag(name: str, /, *children: object, **attributes: object) -> Markup:
@@ -28,7 +29,7 @@ def table(columns: Sequence[Column], rows: Sequence[Row]) -> Markup:
     """A row's `tone` becomes its class."""
     device = [Column("device", "device")] * (len({row["device"] for row in rows}) > 1)
     columns, lines = cells([*device, *columns], rows)
-    kinds = ["number" if column.number else None for column in columns]
+    kinds = ["number" if c.number else "words" if c.title in _WORDS else None for c in columns]
     head = tag("tr", *(tag("th", c.title, class_=k) for c, k in zip(columns, kinds, strict=True)))
     body = (
         tag(

@@ -15,8 +15,9 @@ from tuner.ops import OPERATORS, get_operator
 from tuner.ops.core.workload import format_pairs, format_shape
 from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.reports import comparison
-from tuner.reports.html import charts
+from tuner.reports.html import charts, steps
 from tuner.reports.html.markup import FILTERS, filtered_by, table, tag
+from tuner.reports.models import StepTime
 from tuner.reports.roofline import Roofline, peaks_of
 from tuner.reports.tables import figures, listings
 from tuner.reports.tables.formats import Column, Row
@@ -27,9 +28,9 @@ from tuner.search_db import Database
 from tuner.search_db.records import Mark
 from tuner.speedups import means, named
 from tuner.stored import readable
-from tuner.workloads.models.architectures import architecture
-from tuner.workloads.models.configs import Config
-from tuner.workloads.models.presets import PRESETS
+from tuner.workloads.models.engines import with_engine_forms
+from tuner.workloads.models.presets import PRESETS, preset_recording
+from tuner.workloads.models.steps import PROBES
 
 T = TypeVar("T")
 
@@ -50,19 +51,32 @@ def page(
     match: listings.Match,
     rows: Sequence[Row],
     changes: tuple[list[Row], str] | None,
+    times: Sequence[StepTime],
 ) -> str:
-    """`rows` are the database's matching winners, and `changes` their comparison with another's."""
+    """`rows` are the database's matching winners, and `changes` their comparison with another's.
+
+    `times` are the steps of a model, if the page is of one.
+    """
+    shown = set(map(listings.row_key, rows))
     keys = [key for key in database.changed(Mark()) if match(*key)]
     devices = {str(Device(**device)): Device(**device) for device, _ in keys}
+    keys = [key for key in keys if listings.row_key(listings.key_fields(*key)) in shown]
     pivot, patterns = by_sparsity(rows)
+    rows = _costliest_first(rows)
+    best = listings.MODEL_BEST if any("layers" in row for row in rows) else listings.BEST
     toned = [row | {"tone": "loss" if _is_loss(row) else None} for row in rows]
+    pictures = [
+        _figure((t.device, *t.caption), steps.step_picture(t.layers), filtered_by(vars(t)))
+        for t in times
+    ]
     sections = [
+        _section("Where a step's time goes", steps.ABOUT, pictures) if pictures else None,
         _section("Summary", " ".join([_ABOUT, *figures.notes(rows)]),
                  [table(_SUMMARY, list(_summary(rows)))]),
         _section("Against the other database", f"{changes[1]}.",
                  [table(comparison.COLUMNS, changes[0])] * bool(changes[0])) if changes else None,
         _section("Best configs", "Rows where the rival, or dense, is faster are marked.",
-                 [table(listings.BEST.columns, toned)]),
+                 [table(best.columns, toned)]),
         _section("Speed-up by layer", "Generated over its rival: blue gains, and orange loses."
                  " A gain with * holds in CUDA graphs only.",
                  list(_heat_maps(rows))),
@@ -81,7 +95,8 @@ def page(
         f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
     )
-    about = f"{len(rows):,} winners on {', '.join(devices)}. tir-tuner {tuner.__version__}."
+    places = ", ".join(dict.fromkeys([*(t.device for t in times), *(r["device"] for r in rows)]))
+    about = f"{len(rows):,} winners on {places}. tir-tuner {tuner.__version__}."
     return Markup("<!doctype html>\n") + tag(
         "html",
         tag("head", head, tag("title", "tir-tuner report"), tag("style", Markup(style))),
@@ -91,6 +106,14 @@ def page(
         ),
         lang="en",
     )  # fmt: skip
+
+
+def _costliest_first(rows: Sequence[Row]) -> list[Row]:
+    """Order each device's operators by the time that their winners take together."""
+    costs: defaultdict[tuple[str, str], float] = defaultdict(float)
+    for row in rows:
+        costs[row["device"], row["op"]] += row["latency_us"] or 0
+    return sorted(rows, key=lambda row: (row["device"], -costs[row["device"], row["op"]]))
 
 
 def _is_loss(row: Row) -> bool:
@@ -146,8 +169,11 @@ def _heat_maps(rows: Sequence[Row]) -> Iterator[Markup]:
     """Draw speed-ups with the size that varies by call across, and the layer's sizes down."""
     names: dict[str, str] = {}
     for model, fields in PRESETS.items():
-        for layer in architecture(Config(model, fields), 1).linears:
-            names.setdefault(f"{layer.n}x{layer.k}", f"{model} {layer.name}")
+        calls = with_engine_forms(preset_recording(fields, "bf16", 1).calls[PROBES[0]])
+        for call in sorted(calls, key=lambda call: call.name != "o"):  # it has the sizes of q
+            sizes = format_shape(call.workload.shape).partition("x")[2]
+            if call.workload.op == "gemm":
+                names.setdefault(sizes, f"{model} {call.name}")
     timed = (row for row in rows if row["speedup"] and readable(row))
     for group in _grouped(timed, lambda row: (_rivalled(row), format_pairs(row["options"]))):
         first, op = group[0], get_operator(group[0]["op"])

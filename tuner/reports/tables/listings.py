@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cache
 from typing import Any
 
@@ -51,6 +51,11 @@ BEST = Listing(
     KIND_COLUMNS,
     figures.notes,
 )  # fmt: skip
+MODEL_BEST = replace(
+    BEST,
+    fields=(*BEST.fields, "layers"),
+    columns=(*BEST.columns[:-1], Column("layers", "layers", optional=True), BEST.columns[-1]),
+)
 TRIALS = Listing(
     (*WORKLOAD_FIELDS, "device", "backend", "template", "config", "status", "rank", "confirmed_us",
      "latency_us", "scratch_bytes", "traffic_bytes", "synchronisations", "error", "stale",
@@ -177,6 +182,11 @@ def miss_rows(database: Database, match: Match) -> list[Row]:
 def row_order(row: Row) -> tuple[Any, ...]:
     kind = (row["device"], row["op"], row["dtype"], row["sparsity"], format_pairs(row["options"]))
     return *kind, list(row["shape"].values())
+
+
+def row_key(row: Row) -> str:
+    """Name a row's workload on its device."""
+    return repr(row_order(row))
 
 
 def kernel_fields(trial: Trial) -> Row:

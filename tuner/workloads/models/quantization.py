@@ -2,18 +2,18 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from tuner.ops.gemm.options import BLOCK
 from tuner.ops.weights.sparse.patterns import DENSE
-from tuner.workloads.models.architectures import Linear
-from tuner.workloads.models.configs import Config
+from tuner.workloads.models.configs import quantization_of
 
 _LAYOUTS = {
     "tensor": "tensor", "token": "row", "channel": "row", "group": "block", "block": "block",
 }  # fmt: skip
-_IGNORING = ("ignore", "ignored_layers", "modules_to_not_convert")
+_IGNORING = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 
 
 class UnsupportedError(ValueError):
@@ -23,7 +23,7 @@ class UnsupportedError(ValueError):
 @dataclass(frozen=True)
 class Scheme:
     dtype: str | None = None  # or else the model's own
-    options: Mapping[str, str] = field(default_factory=dict)  # of the GEMM
+    options: tuple[tuple[str, str], ...] = ()  # of the GEMM
     static: bool = False  # whether x's scale is given
     sparsity: str = DENSE
 
@@ -31,30 +31,30 @@ class Scheme:
 @dataclass(frozen=True)
 class Quantization:
     scheme: Scheme = Scheme()
-    ignored: Sequence[str] = ()  # modules, or `re:` and a pattern
+    ignored: Sequence[str] = ()  # modules, which may hold `*`, or `re:` and a pattern
 
-    def schemes(self, layer: Linear, depth: int) -> list[Scheme]:
-        """List a layer's schemes, of which there are two if it is quantised only at some depths."""
-        if self.scheme == Scheme() or not layer.paths:
-            return [Scheme()]
-        kept = {self._ignores(path.format(at)) for path in layer.paths for at in range(depth)}
-        return [Scheme() if each else self.scheme for each in sorted(kept)]
-
-    def _ignores(self, path: str) -> bool:
-        paths = path, f"language_model.{path}", path.replace("model.", "model.language_model.", 1)
-        return any(
-            re.match(entry[3:], each) if entry.startswith("re:") else f".{entry}." in f".{each}."
+    def scheme_of(self, path: str) -> Scheme:
+        """Return the scheme of a module, which a checkpoint may name under `language_model`."""
+        bare = path.replace("language_model.", "")
+        nested = f"language_model.{bare}", bare.replace("model.", "model.language_model.", 1)
+        is_ignored = any(
+            re.match(entry[3:], each)
+            if entry.startswith("re:")
+            else fnmatchcase(f".{each}.", f"*.{entry}.*")
             for entry in self.ignored
-            for each in paths
+            for each in {path, bare, *nested}
         )
+        return Scheme() if is_ignored else self.scheme
 
 
-def quantization(config: Config) -> Quantization:
-    given = config.either("quantization_config", "compression_config")
+def quantization(name: str, fields: Mapping[str, Any]) -> Quantization:
+    given = quantization_of(fields)
     if not given:
         return Quantization()
     try:
-        ignored = [str(entry) for name in _IGNORING for entry in given.get(name) or ()]
+        ignored = [str(entry) for key in _IGNORING for entry in given.get(key) or ()]
+        if not given.get("config_groups"):  # it is only sparse
+            ignored += map(str, (given.get("sparsity_config") or {}).get("ignore") or ())
         for entry in ignored:
             re.compile(entry[3:] if entry.startswith("re:") else "")
         method = str(given.get("quant_method")).lower().replace("_", "-")
@@ -63,20 +63,24 @@ def quantization(config: Config) -> Quantization:
         return Quantization(_fp8(given, method), [*ignored, "lm_head"])
     except UnsupportedError as error:
         raise UnsupportedError(
-            f"{config.name}: there are no kernels for its quantization_config ({error});"
+            f"{name}: there are no kernels for its quantization_config ({error});"
             " give --dtype to tune its shapes in another type"
         ) from None
     except (AttributeError, KeyError, TypeError, re.error) as error:
-        raise ValueError(f"{config.name}: its quantization_config is damaged: {error!r}") from None
+        raise ValueError(f"{name}: its quantization_config is damaged: {error!r}") from None
 
 
-def _scales(x: str, w: str) -> dict[str, str]:
-    return {"x_scale": x, "w_scale": w}
+def _scales(x: str, w: str) -> tuple[tuple[str, str], ...]:
+    return ("x_scale", x), ("w_scale", w)
 
 
 def _fp8(given: Mapping[str, Any], method: str) -> Scheme:
     if method == "fbgemm-fp8":
         return Scheme("fp8", _scales("row", "row"))
+    if algorithm := given.get("quant_algo"):  # ModelOpt's
+        if str(algorithm).lower() != "fp8":
+            raise UnsupportedError(f"quant_algo {algorithm}")
+        return Scheme("fp8", _scales("tensor", "tensor"), static=True)
     if method != "fp8":
         raise UnsupportedError(f"quant_method {given.get('quant_method')}")
     if block := given.get("weight_block_size"):

@@ -1,0 +1,79 @@
+"""The model and the inputs of each step that is run. Whatever lists a model's calls starts here."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from tuner.workloads.models.fakes import FakeRun
+from tuner.workloads.models.steps import PROBES, Step
+
+Inputs = dict[str, Any]
+
+_CACHES = {"past_key_values", "cache_params"}
+_SAMPLES, _FRAMES, _SIDE = 16_000, 100, 224  # of a sound or an image, if the config does not say
+
+
+def example_steps(model: nn.Module) -> Iterator[tuple[Step, nn.Module, Inputs]]:
+    """Yield each probe that a fake model can take, the model, and the keywords to call it with.
+
+    Make the call inside `FakeRun`, and only once, since decoding adds to its cache.
+    """
+    for step in PROBES:
+        inputs = _prefill(model, step._replace(tokens=PROBES[0].tokens, keys=PROBES[0].keys))
+        if step.padded and "attention_mask" not in inputs:
+            continue
+        if not step.decodes:
+            yield step, model, inputs
+        elif "use_cache" in inputs and (decoding := _after(model, inputs)):
+            yield step, model, decoding
+
+
+def _prefill(model: Any, step: Step) -> Inputs:
+    taken, config = inspect.signature(model.forward).parameters, model.config
+    ids = torch.ones(step.batch, step.queries, dtype=torch.long)
+    mask = torch.ones_like(ids)
+    mask[0, 0] = not step.padded
+    inputs: Inputs = {}
+    takes_text = "input_ids" in taken
+    if takes_text:
+        inputs |= {n: t for n, t in (("input_ids", ids), ("attention_mask", mask)) if n in taken}
+    if "decoder_input_ids" in taken:
+        inputs["decoder_input_ids"] = ids
+    if model.can_generate():
+        inputs["use_cache"] = True
+    if not (takes_text and model.can_generate()):  # of a model that writes text, only that part
+        for name in taken.keys() & {"pixel_values", "input_features", "input_values"}:
+            inputs[name] = torch.zeros(step.batch, *_shape(name, config), dtype=model.dtype)
+    return inputs
+
+
+def _shape(name: str, config: Any) -> tuple[int, ...]:
+    """Return the shape of one image or sound."""
+    if name == "input_values":
+        return (_SAMPLES,)
+    if name == "input_features":
+        return config.num_mel_bins, 2 * getattr(config, "max_source_positions", _FRAMES)
+    config = getattr(config, "vision_config", config)
+    side = getattr(config, "image_size", None) or _SIDE
+    frames = [config.num_frames] if hasattr(config, "num_frames") else []
+    sides = (side, side) if isinstance(side, int) else side
+    return *frames, getattr(config, "num_channels", 3), *sides
+
+
+def _after(model: Any, prefill: Inputs) -> Inputs | None:
+    """Run a prefill, and return the inputs for the next token if it has left a cache."""
+    with torch.no_grad(), FakeRun():
+        output = model(**prefill)
+    names = inspect.signature(model.forward).parameters.keys() & _CACHES
+    inputs = {name: output[name] for name in names if name in output}
+    if not inputs:
+        return None
+    if "decoder_input_ids" in prefill:
+        inputs["encoder_outputs"] = (output.encoder_last_hidden_state,)
+        return prefill | inputs | {"decoder_input_ids": prefill["decoder_input_ids"][:, -1:]}
+    if "attention_mask" in prefill and "past_key_values" in inputs:
+        inputs["attention_mask"] = nn.functional.pad(prefill["attention_mask"], (0, 1), value=1)
+    return inputs | {"input_ids": prefill["input_ids"][:, -1:], "use_cache": True}

@@ -1,0 +1,136 @@
+"""The workloads of a preset or a Hugging Face model, step by step."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from tuner.ops import Workload, get_operator
+from tuner.ops.core.dtypes import FLOATS, find_dtype
+from tuner.search_db.records import REACH
+from tuner.workloads.entries import DECODING_M, STANDARD_M, Entry, Request
+from tuner.workloads.models.calls import Call, Recording
+from tuner.workloads.models.configs import INSTALL, either, read_config
+from tuner.workloads.models.engines import with_engine_forms
+from tuner.workloads.models.presets import find_preset, preset_recording
+from tuner.workloads.models.products import products, schemes_of
+from tuner.workloads.models.quantization import Quantization, UnsupportedError, quantization
+from tuner.workloads.models.steps import Step, tuned_steps
+
+_LAYER_ALIASES = {"gate+up": "gate_up", "gateup": "gate_up", "w13": "gate_up", "w2": "down"}
+_PRODUCTS = ("gemm", "quant_gemv")
+
+
+def entries(request: Request, name: str) -> Iterator[Entry]:
+    """Yield each workload of each step once, with a layer's products together and first."""
+    model, found = Model(request, name), {}
+    rows = request.rows or DECODING_M + STANDARD_M[request.target]
+    for step in tuned_steps(rows, request.target):
+        if model.decodes and step.queries == 1 and not step.decodes:
+            continue  # a prompt of one token is a decoding step
+        for entry in model.entries(step, REACH):
+            if entry.op.name != "attention" or step.keys // REACH <= model.positions:
+                found[repr(replace(entry, calls=1))] = entry
+    ranks = {layer: at for at, layer in enumerate(model.layers)}
+    yield from sorted(found.values(), key=lambda entry: ranks.get(entry.layer, len(ranks)))
+
+
+class Model:
+    """Holds a model's calls, as far as the flags choose them and in the types that they give."""
+
+    def __init__(self, request: Request, name: str) -> None:
+        preset = None if Path(name[:255]).exists() else find_preset(name)
+        fields, suffix = preset or (read_config(name), None)
+        request = replace(request, dtypes=request.dtypes or ([suffix] if suffix else []))
+        self._request, self._name = request, name
+        try:
+            stored = quantization(name, fields)
+        except UnsupportedError:
+            if not request.dtypes:
+                raise
+            stored = Quantization()
+        own = find_dtype(either(fields, "dtype", "torch_dtype"))
+        own = own if own in FLOATS else get_operator("gemm").defaults[request.target].dtype
+        self._floats = [d for d in map(find_dtype, request.dtypes) if d in FLOATS] or [own]
+        try:
+            whole = _recording(json.dumps(fields), bool(preset), self._floats[0], request.tp)
+            self._recording = self._chosen(whole)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+        if not request.layers:
+            request.notes.extend(f"{name}: {note}" for note in whole.notes)
+        calls = dict.fromkeys(call for own in self._recording.calls.values() for call in own)
+        self._schemes = {c: schemes_of(c, request, stored) for c in calls if _is_product(c)}
+        self.positions, self.decodes = whole.positions, any(step.decodes for step in whole.calls)
+        ordered = sorted(self._schemes, key=lambda call: _place(call, request.layers))
+        self.layers = list(dict.fromkeys(call.label for call in ordered))  # the linear ones
+
+    def entries(self, step: Step, reach: int = 1) -> Iterator[Entry]:
+        """Yield a step's calls in the order of their layers."""
+        request = self._request
+        ops = [op.name for op in request.ops] or _PRODUCTS * bool(request.layers)
+        for call, workload, times in self._recording.at(step, reach):
+            for entry, count in self._typed(call, workload, step):
+                if not ops or entry.op.name in ops:
+                    yield replace(entry, origin=self._name, layer=call.label, calls=count * times)
+
+    def _typed(self, call: Call, workload: Workload, step: Step) -> Iterator[tuple[Entry, int]]:
+        if not _is_product(call):
+            op = get_operator(workload.op)
+            for dtype in self._floats if workload.dtype == self._floats[0] else [workload.dtype]:
+                yield Entry(op, workload.shape, dtype, workload.options), len(call.paths)
+            return
+        if call.name == "lm_head":
+            workload = workload.resized({"n": -(-workload.shape["n"] // self._request.tp)})
+        place = f"{self._name}: in its layer {call.name}"
+        for scheme, count in self._schemes[call].items():
+            for entry in products(workload, scheme, self._request, step.tokens, place):
+                yield entry, count
+
+    def _chosen(self, recording: Recording) -> Recording:
+        """A call on request is chosen by --layers, or by -op if the model has no other of that."""
+        calls = {step: with_engine_forms(own) for step, own in recording.calls.items()}
+        every = [call for own in calls.values() for call in own]
+        names = dict.fromkeys(call.name for call in every if _is_product(call))
+        for name in (wanted := _layer_names(self._request.layers)):
+            if name not in names:
+                raise ValueError(f"it has no layer {name!r}; it has {', '.join(names) or 'none'}")
+        uncalled = {op.name for op in self._request.ops}
+        uncalled -= {call.workload.op for call in every if not call.on_request}
+
+        def is_chosen(call: Call) -> bool:
+            if wanted and _is_product(call):
+                return call.name in wanted
+            return not call.on_request or call.workload.op in uncalled
+
+        kept = {step: tuple(filter(is_chosen, own)) for step, own in calls.items()}
+        if not any(recording.calls.values()):
+            raise ValueError("; ".join(["it calls no tuned operator", *recording.notes]))
+        return replace(recording, calls=kept)
+
+
+def _is_product(call: Call) -> bool:
+    return call.workload.op == "gemm"
+
+
+def _layer_names(words: Sequence[str]) -> list[str]:
+    names = (word.lower().replace("-", "_").removesuffix("_proj") for word in words)
+    return [_LAYER_ALIASES.get(name, name) for name in names]
+
+
+def _place(call: Call, words: Sequence[str]) -> int:
+    return _layer_names(words).index(call.name) if words else 0
+
+
+@lru_cache(8)
+def _recording(config: str, is_preset: bool, dtype: str, tp: int) -> Recording:
+    """Cached by the config's text, since a command may list a model for two targets."""
+    if is_preset:
+        return preset_recording(json.loads(config), dtype, tp)
+    if not find_spec("transformers"):
+        raise ValueError(f"only transformers can say what it calls; {INSTALL}")
+    from tuner.workloads.models.recording import record
+
+    return record(json.loads(config), dtype, tp)

@@ -1,0 +1,68 @@
+"""A model's product in the types and sparsities that its checkpoint or the flags give it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from tuner.ops import Workload, get_operator
+from tuner.ops.core.dtypes import LOW_PRECISION, find_dtype
+from tuner.ops.gemm.options import BLOCK, mnk
+from tuner.ops.weights.ggml.formats import FORMATS, find_format
+from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
+from tuner.workloads.entries import DECODING_M, Entry, Request
+from tuner.workloads.models.calls import Call
+from tuner.workloads.models.quantization import Quantization, Scheme
+
+
+def schemes_of(call: Call, request: Request, stored: Quantization) -> Counter[Scheme]:
+    """Count a call's modules by their scheme. Flags overrule the checkpoint, but for its scales."""
+    dtypes = request.dtypes
+    if not dtypes and [op.name for op in request.ops] == ["quant_gemv"]:
+        dtypes = [request.options.get("w_dtype", "q4_k")]
+    own = stored.scheme
+    asked = (own if find_dtype(d) == own.dtype is not None else Scheme(d) for d in dtypes)
+    counts = Counter(dict.fromkeys(asked, len(call.paths)))
+    if not counts and call.name == "router":
+        counts[Scheme()] = len(call.paths)
+    counts = counts or Counter(map(stored.scheme_of, _checkpoint_paths(call)))
+    patterns = list(map(parse_sparsity, request.sparsities))
+    return Counter({
+        replace(scheme, sparsity=name): count
+        for scheme, count in counts.items()
+        for name in patterns or [scheme.sparsity]
+    })  # fmt: skip
+
+
+def _checkpoint_paths(call: Call) -> Iterator[str]:
+    """A checkpoint has a module for each expert, with its gate and its up apart."""
+    for path in call.stored or call.paths:
+        yield re.sub(r"\.([a-z]+)(_up)?_proj$", r".0.\1_proj", path) if call.experts else path
+
+
+def products(
+    workload: Workload, scheme: Scheme, request: Request, tokens: int, place: str
+) -> Iterator[Entry]:
+    """Yield a layer's product in a scheme, and the workload that quantises its x."""
+    (m, _, k), shape, floats = mnk(workload), mnk(workload), workload.dtype
+    if format := find_format(scheme.dtype):
+        if flaw := FORMATS[format].flaw(k):
+            request.refusals.append(f"{place}, {flaw}")
+        elif request.rows or tokens in DECODING_M:
+            options = {"w_dtype": format}
+            yield Entry(get_operator("quant_gemv"), shape, floats, options, scheme.sparsity)
+        return
+    dtype = find_dtype(scheme.dtype) or scheme.dtype or floats
+    given: dict[str, Any] = {**workload.options, **dict(scheme.options)}
+    if dtype in LOW_PRECISION and not request.dtypes:
+        given["out_dtype"] = floats
+    yield Entry(get_operator("gemm"), shape, dtype, given, scheme.sparsity)
+    if dtype in LOW_PRECISION:
+        layout = request.options.get("x_scale", given.get("x_scale"))
+        making: dict[str, Any] = {"scale": layout} if scheme.static or layout == "tensor" else {}
+        if layout == "block":
+            making = {"group_size": BLOCK}
+        elif scheme.sparsity != DENSE and PATTERNS[scheme.sparsity].slides:
+            making["lift"] = scheme.sparsity
+        yield Entry(get_operator("quantize_rows"), (m, k), floats, {"out_dtype": dtype, **making})
