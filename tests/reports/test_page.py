@@ -12,6 +12,7 @@ import pytest
 
 from tests.helpers import GEMM, H100, execute
 from tests.records import store_race
+from tuner.ops import get_operator
 
 ODD = "<img src=x onerror=document.title='ran'></script>\"&amp;"
 # It works the report's controls from a page around it, which leaves the report as it was written.
@@ -31,8 +32,9 @@ frames[0].frameElement.onload = () => {
   seen.textContent = JSON.stringify({
     all: look(), fp8: choose("dtype", "fp8"), reset: choose("dtype", ""),
     words: choose("words", " 4096X2048  Hopper"), odd: (choose("words", ""), choose("device", ODD)),
-    title: page.title, images: page.images.length,
+    title: (choose("device", ""), page.title), images: page.images.length,
     fetched: frames[0].performance.getEntriesByType("resource").length,
+    cut: shown(".scroll, .step").some((box) => box.scrollWidth > box.clientWidth),
     overflow: page.documentElement.scrollWidth > page.documentElement.clientWidth,
   });
 };
@@ -91,6 +93,19 @@ def test_the_page_filters_compares_and_keeps_text_as_text(run, db, tmp_path):
     assert [row.count(ODD) for row in seen["odd"]["rows"]] == [4]
     facts = [seen[name] for name in ("title", "images", "fetched", "overflow")]
     assert facts == ["tir-tuner report", 0, 0, False]
+
+
+def test_the_costliest_operator_comes_first_and_a_long_config_is_whole(run, db, tmp_path):
+    masks = {"causal": True, "kv_starts": True, "kv_lens": True}
+    store_race(db, get_operator("add").workload((4096,), "bf16"), 2, 3)
+    store_race(
+        db, get_operator("attention").workload((16, 32, 8, 1, 4096, 128), "bf16", masks), 9, 9
+    )
+    store_race(db, GEMM.workload((16384, 152064, 3584), "bf16"), 30000, 31000)
+    run("report", "-o", tmp_path / "report.html", "--against", db)
+    seen = in_browser(tmp_path)
+    assert [row.split()[0] for row in seen["all"]["rows"]] == ["gemm", "attention", "add"]
+    assert not seen["cut"]
 
 
 def test_bad_input_writes_nothing(run, db, tmp_path):

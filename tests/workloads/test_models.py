@@ -1,16 +1,15 @@
-"""Workloads from presets and config.json files, against what transformers' own classes run."""
+"""Workloads from presets and config.json files, as the flags choose them."""
 
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.helpers import cli, cli_json, script
 from tests.workloads.listed import of_model, request, saved, sizes
 from tuner.runtime.lookup import nearest
+from tuner.workloads.entries import Request
 from tuner.workloads.listing import list_workloads
 from tuner.workloads.models.presets import PRESETS
 
@@ -21,42 +20,6 @@ SMALL = {
 LLAMA = {"model_type": "llama", **SMALL}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
 FUSED = ["qkv", "o", "gate_up", "down"]
-
-
-def matrices(config):
-    """(N, K, bias) of everything in the model that multiplies, found on its modules."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config).get_text_config())
-    return {
-        (*weight.shape[-2:], getattr(module, "bias", None) is not None)
-        for module in model.modules()
-        if not isinstance(module, torch.nn.Embedding)
-        for weight in module.parameters(recurse=False)
-        if weight.dim() > 1
-    }
-
-
-@pytest.mark.parametrize(
-    ("model_type", "fields"),
-    [
-        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24}),
-        *((name, {}) for name in ("llama", "granite", "mistral", "phi3", "qwen2", "qwen3")),
-        *((name, {}) for name in ("gemma", "gemma2", "gemma3_text", "olmo2", "starcoder2")),
-        ("mixtral", {"num_local_experts": 4}),
-        ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 72}),
-        ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}),
-        ("olmoe", EXPERTS),
-    ],
-)
-def test_every_matrix_of_the_real_class_is_listed(tmp_path, model_type, fields):
-    config = {**SMALL, **fields, "model_type": model_type}
-    workloads = of_model(saved(tmp_path, config), "gemm")
-    listed = {(*size[1:], "bias" in w.options) for w in workloads for size in sizes([w])}
-    real = matrices(config)
-    assert real <= listed
-    # The rest are fused, or separate, forms: two or three of them, for each kind of MLP.
-    assert len(listed - real) <= 3
-    assert {k for _, k, _ in listed} == {k for _, k, _ in real}
 
 
 def test_the_published_sweep_is_one_command():
@@ -91,29 +54,47 @@ def test_a_rank_has_its_share_and_at_least_one_key_head(tp, qkv):
     ]  # fmt: skip
 
 
-def test_without_an_operator_it_lists_all_that_the_model_uses(tmp_path):
+def test_a_cpus_sizes_are_smaller():
+    listed = list_workloads(Request("cpu"), model_names=["llama3.2-1b"])
+    assert {w.shape["m"] for w in listed if w.op == "gemm"} == {1, 4, 16, 64, 256}
+    assert max(w.shape["keys"] for w in listed if w.op == "attention") == 1024
+    assert sizes(list_workloads(Request("cpu"), square=True))[-1] == (2048,) * 3
+
+
+def test_it_lists_what_the_model_calls_and_an_engines_forms_on_request(tmp_path):
     config = {**SMALL, **EXPERTS, "model_type": "qwen3_moe", "head_dim": 32, "dtype": "float16"}
-    workloads = of_model(saved(tmp_path, config | {"norm_topk_prob": True}), rows=[64])
+    folder = saved(tmp_path, config | {"norm_topk_prob": True})
+    workloads = of_model(folder, rows=[64])
     by_op = {w.op: sizes(other for other in workloads if other.op == w.op) for w in workloads}
     assert {w.dtype for w in workloads} == {"fp16"}
-    assert by_op.pop("gemm")[2:4] == [(32, 80, 96), (32, 96, 40)]  # an expert sees half the tokens
     assert by_op == {
-        "rms_norm": [(64, 96), (64, 96), (64 * 6, 32), (64 * 2, 32)],
-        "add": [(64 * 96,)],
-        "swiglu": [(32, 40)],
-        "topk_gating": [(64, 4, 2)],
-        "attention": [(b, 6, 2, 64 // b, 64 // b, 32) for b in (1, 4, 16) for _ in "ab"],
+        # An expert sees half of the tokens.
+        "gemm": [
+            *((64, 192, 96), (64, 64, 96), (64, 96, 192), (32, 80, 96), (32, 96, 40)),
+            (64, 1000, 96),
+        ],
+        "rms_norm": [(64, 96), (64 * 6, 32), (64 * 2, 32)],
+        "attention": [(b, 6, 2, 64 // b, 64 // b, 32) for b in (1, 4, 16)] * 2,
     }
+    assert list(map(str, of_model(folder, "add", "topk_gating", "swiglu", rows=[64]))) == [
+        "add 6144 fp16", "topk_gating 64x4x2 fp16 renormalize=true", "swiglu 32x40 fp16",
+    ]  # fmt: skip
+    named = of_model(folder, layers=["qkv", "router", "up"], rows=[64])
+    assert sizes(named) == [(64, 320, 96), (64, 4, 96), (32, 40, 96)]
 
 
-@pytest.mark.parametrize(
-    ("name", "ops"), [(" SiLU", ["swiglu"]), ("gelu", ["gelu"]), ("relu2", []), (None, [])]
-)
-def test_an_activation_is_listed_only_if_it_is_known(tmp_path, name, ops):
+def test_a_rank_of_a_model_with_fused_layers(tmp_path):
+    folder = saved(tmp_path, {**SMALL, "model_type": "phi3"})
+    listed = of_model(folder, layers=["qkv", "q", "k", "gate_up", "gate", "o"], tp=2)
+    assert [n for _, n, _ in sizes(listed)] == [80, 48, 16, 176, 88, 96]
+
+
+@pytest.mark.parametrize(("name", "ops"), [("silu", ["swiglu"]), ("gelu", ["gelu"]), ("relu2", [])])
+def test_an_activation_is_listed_only_if_patch_takes_it(tmp_path, name, ops):
     asked, folder = request(), saved(tmp_path, LLAMA | {"hidden_act": name})
     workloads = list_workloads(asked, model_names=[str(folder)])
     assert [w.op for w in workloads if w.op in ("swiglu", "gelu")] == ops
-    assert any("its activation is no SiLU" in note for note in asked.notes) == (not ops)
+    assert any("no plain gated MLP" in note for note in asked.notes) == (not ops)
 
 
 @pytest.mark.parametrize("batch", [1, 2, 3, 8, 9, 32])
@@ -132,22 +113,25 @@ def test_attention_is_listed_near_every_prefill_and_decode_step_in_the_stated_ra
 
 
 def test_a_nested_config_gets_its_classs_defaults(tmp_path):
-    text = {"model_type": "gemma3_text", "hidden_size": 2560, "sliding_window": 1024}
-    path = saved(tmp_path, {"model_type": "gemma3", "text_config": text}) / "config.json"
-    workloads = of_model(path, "attention", rows=[64])
-    alone = [w for w in workloads if w.shape["batch"] == 1 and "kv_lens" not in w.options]
-    assert sizes(alone) == [(1, 8, 4, 64, 64, 256)] * 2
-    assert [workload.options.get("window") for workload in alone] == [None, 1024]
+    text = {"model_type": "gemma3_text", "num_hidden_layers": 6, "sliding_window": 1024}
+    folder = saved(tmp_path, {"model_type": "gemma3", "text_config": text})
+    alone = [w for w in of_model(folder, "attention", rows=[64]) if w.shape["batch"] == 1]
+    assert sizes(alone) == [(1, 8, 4, 64, 64, 256)] * 3
+    assert [workload.options.get("window") for workload in alone] == [1024, None, None]
+
+
+def test_only_presets_need_no_transformers(tmp_path):
     done = script(
         f"""
         import sys
         sys.modules["transformers"] = None
-        sys.argv = ["tuner", "search", "--model", {str(path)!r}, "--dry-run"]
-        import tuner.__main__
-        """,
-        status=2,
+        from tuner.cli.main import main
+        flags = ["search", "--dry-run", "--target", "cuda", "--tp", "2", "--model"]
+        assert (main([*flags, "qwen2.5-7b"]), main([*flags, {str(saved(tmp_path, LLAMA))!r}])) == (0, 2)
+        """
     )
-    assert "leaves num_attention_heads to transformers" in done.stderr
+    assert "16384x9472x3584" in done.stdout
+    assert "only transformers can say what it calls; pip install" in done.stderr
 
 
 def w8a8(kind, w, x, **rest):
@@ -166,6 +150,11 @@ def w8a8(kind, w, x, **rest):
         ),
         (
             {"quant_method": "fp8", "activation_scheme": "static"},
+            ("fp8", "dense", {"x_scale": "tensor", "w_scale": "tensor"}),
+            {"scale": "tensor"},
+        ),
+        (
+            {"quant_algo": "FP8", "exclude_modules": ["lm_*"]},
             ("fp8", "dense", {"x_scale": "tensor", "w_scale": "tensor"}),
             {"scale": "tensor"},
         ),
@@ -190,6 +179,12 @@ def test_the_checkpoints_quantisation_is_honoured(tmp_path, quantization, produc
     assert (head.dtype, head.sparsity, head.options) == ("bf16", "dense", {})
 
 
+def test_a_quantisation_beside_the_config_may_skip_some_depths(tmp_path):
+    stored = {"quantization": {"quant_algo": "FP8", "exclude_modules": ["model.layers.0.*"]}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(stored))
+    assert [w.dtype for w in of_model(saved(tmp_path, LLAMA), layers=["qkv"])] == ["bf16", "fp8"]
+
+
 def test_a_quantisation_without_kernels_needs_a_dtype(tmp_path):
     path = saved(tmp_path, LLAMA | {"quantization_config": {"quant_method": "awq", "bits": 4}})
     with pytest.raises(ValueError, match=r"no kernels .*quant_method awq.*give --dtype"):
@@ -208,13 +203,19 @@ def test_a_layer_that_no_block_divides_is_refused_alone():
     [
         (SMALL, {}, "has no model_type"),
         ([LLAMA], {}, "must hold one JSON object"),
-        (LLAMA | {"hidden_size": "96"}, {}, "hidden_size must be a whole number, not '96'"),
-        (LLAMA | {"vocab_size": None}, {}, "vocab_size must be a whole number"),
+        (LLAMA | {"hidden_size": "96"}, {}, "cannot build it: .*hidden_size.*96"),
+        (LLAMA | {"vocab_size": None}, {}, "cannot build it: .*vocab_size"),
         (LLAMA | {"num_hidden_layers": 10**9}, {}, "the most is 10,000"),
-        (LLAMA | {"model_type": "unheard_of"}, {}, "transformers cannot give .*unheard_of"),
+        (LLAMA | {"model_type": "unheard_of"}, {}, "has no model_type 'unheard_of'"),
         (LLAMA | {"quantization_config": "fp8"}, {}, "quantization_config is damaged"),
         (LLAMA, {"tp": 4}, "num_attention_heads is 6, which --tp 4 does not divide"),
-        (LLAMA, {"layers": ["router"]}, "has no layer 'router'; it has qkv, o, gate_up"),
+        (
+            {"model_type": "gpt2", "n_layer": 1},
+            {"tp": 2},
+            "tensor-parallel plan, and gpt2 has none",
+        ),
+        ({"model_type": "resnet"}, {}, "calls no tuned operator; .*no tuned Conv2d"),
+        (LLAMA, {"layers": ["router"]}, "has no layer 'router'; it has q, qkv, k, v, o"),
         (LLAMA, {"options": {"colour": "red"}}, "has an option 'colour'"),
     ],
 )

@@ -58,6 +58,36 @@ def test_a_listing_reads_back(tmp_path, format):
     assert read(tmp_path, text) == list_workloads(asked, model_names=["qwen2.5-7b"])
 
 
+@pytest.mark.parametrize("column", ["outdtype", "OutDtype", "out-dtype", "Output Dtype"])
+def test_a_column_is_known_however_its_words_are_joined(tmp_path, column):
+    (workload,) = read(tmp_path, f"M,N,K,dtype,{column}\n8,16,32,torch.bfloat16,torch.float32")
+    assert workload == GEMM.workload((8, 16, 32), "bf16", {"out_dtype": "fp32"})
+
+
+TUNABLEOP = """Validator,PT_VERSION,2.11.0
+GemmTunableOp_Half_TN,tn_512_8_256,Default,0.1
+GemmAndBiasTunableOp_BFloat16_TN,tn_512_4_256_ld_256_256_512
+GemmTunableOp_tf32_TN,tn_512_2_256_ld_256_256_512,Default,0.1
+ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_Half_TN,tn_512_1_256_ld_256_256_512_rw_1_bias_None
+GemmTunableOp_Half_NN,nn_512_8_256,Default,0.1
+GemmStridedBatchedTunableOp_Half_TN,tn_512_8_256_B_4,Default,0.1
+"""
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_the_results_of_tunableop(tmp_path, delimiter):
+    asked = request(rows=())
+    assert list(map(str, read(tmp_path, TUNABLEOP.replace(",", delimiter), asked))) == [
+        "gemm 8x512x256 fp16",
+        "gemm 4x512x256 bf16 bias=true",
+        "gemm 2x512x256 fp32 allow_tf32=true",
+        "gemm 1x512x256 fp8 out_dtype=fp16",
+    ]
+    assert "left out 2 batched or not TN, from line 6" in asked.notes[0]
+    with pytest.raises(ValueError, match="line 8: it must start like"):
+        read(tmp_path, f"{TUNABLEOP}GemmTunableOp_Half_TN,tn_512_8")
+
+
 def test_flags_multiply_what_a_row_leaves_out(tmp_path):
     asked = request(rows=[1, 2], dtypes=["fp16"], sparsities=["dense", "2:4"])
     workloads = read(tmp_path, "layer,n,k,m\nup,8,32,\ndown,32,8,7\n", asked)

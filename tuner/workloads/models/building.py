@@ -1,5 +1,6 @@
 """Build the model of a config with transformers' own classes, on fake tensors."""
 
+import logging
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -24,11 +25,15 @@ _GENERATORS = (
 )
 
 
+class UnbuiltError(ValueError):
+    """transformers has no class for a config, or its class refuses it."""
+
+
 @contextmanager
 def offline() -> Iterator[None]:
-    """Keep transformers from fetching files or kernels, and from advising on how to run a model."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    """Keep transformers from fetching files or kernels, and it and torch from logging."""
+    before = logging.root.manager.disable
+    logging.disable()
     try:
         with (
             mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
@@ -37,7 +42,7 @@ def offline() -> Iterator[None]:
         ):
             yield
     finally:
-        transformers.logging.set_verbosity(verbosity)
+        logging.disable(before)
 
 
 def cause_of(error: Exception) -> str:
@@ -74,7 +79,7 @@ def _refusing() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # whatever a class's own checks raise
-        raise ValueError(f"transformers cannot build it: {cause_of(error)}") from None
+        raise UnbuiltError(f"transformers cannot build it: {cause_of(error)}") from None
 
 
 def _configured(fields: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -83,14 +88,14 @@ def _configured(fields: Mapping[str, Any]) -> tuple[Any, Any]:
     names = [name for name in (names if isinstance(names, list) else [names]) if name]
     with _refusing():
         found = (getattr(transformers, str(name), None) for name in names)
-        kinds = [k for k in found if isinstance(k, type) and issubclass(k, PreTrainedModel)]
+        kinds: list[Any] = [
+            k for k in found if isinstance(k, type) and issubclass(k, PreTrainedModel)
+        ]
     known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
     if not (known or kinds):
-        if isinstance(fields.get("text_config"), dict):
-            return _configured(fields["text_config"])
         if model_type is None:
-            raise ValueError('it has no model_type, such as "llama", to give its layers')
-        raise ValueError(
+            raise UnbuiltError('it has no model_type, such as "llama", to give its layers')
+        raise UnbuiltError(
             f"transformers {transformers.__version__} has no model_type {model_type!r}"
             f"{''.join(f' and no class {name!r}' for name in names[:1])}; a later release may."
             " A model's own code is never run"

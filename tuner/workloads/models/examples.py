@@ -8,15 +8,17 @@ import torch
 from torch import nn
 
 from tuner.workloads.models.fakes import FakeRun
+from tuner.workloads.models.sharding import HEADS
 from tuner.workloads.models.steps import PROBES, Step
 
 Inputs = dict[str, Any]
 
-_CACHES = {"past_key_values", "cache_params"}
-_SAMPLES, _FRAMES, _SIDE = 16_000, 100, 224  # of a sound or an image, if the config does not say
+_CACHES = ("cache", "past_key_values", "cache_params")  # by model and by release
+# The sizes of a sound or an image, if the config does not give them.
+_SAMPLES, _BINS, _FRAMES, _SIDE = 16_000, 80, 100, 224
 
 
-def example_steps(model: nn.Module) -> Iterator[tuple[Step, nn.Module, Inputs]]:
+def example_steps(model: Any) -> Iterator[tuple[Step, nn.Module, Inputs]]:
     """Yield each probe that a fake model can take, the model, and the keywords to call it with.
 
     Make the call inside `FakeRun`, and only once, since decoding adds to its cache.
@@ -27,7 +29,7 @@ def example_steps(model: nn.Module) -> Iterator[tuple[Step, nn.Module, Inputs]]:
             continue
         if not step.decodes:
             yield step, model, inputs
-        elif "use_cache" in inputs and (decoding := _after(model, inputs)):
+        elif model.can_generate() and (decoding := _after(model, inputs)):
             yield step, model, decoding
 
 
@@ -42,12 +44,18 @@ def _prefill(model: Any, step: Step) -> Inputs:
         inputs |= {n: t for n, t in (("input_ids", ids), ("attention_mask", mask)) if n in taken}
     if "decoder_input_ids" in taken:
         inputs["decoder_input_ids"] = ids
-    if model.can_generate():
+    elif model.can_generate():
         inputs["use_cache"] = True
-    if not (takes_text and model.can_generate()):  # of a model that writes text, only that part
-        for name in taken.keys() & {"pixel_values", "input_features", "input_values"}:
+    for name in taken.keys() & {"pixel_values", "input_features", "input_values"}:
+        # Of a model that takes text, only that part is run, unless it compares text with images.
+        is_needed = taken[name].default is taken[name].empty or _compares(model)
+        if is_needed or not takes_text:
             inputs[name] = torch.zeros(step.batch, *_shape(name, config), dtype=model.dtype)
     return inputs
+
+
+def _compares(model: Any) -> bool:
+    return hasattr(model, "logit_scale") and not model.can_generate()
 
 
 def _shape(name: str, config: Any) -> tuple[int, ...]:
@@ -55,7 +63,9 @@ def _shape(name: str, config: Any) -> tuple[int, ...]:
     if name == "input_values":
         return (_SAMPLES,)
     if name == "input_features":
-        return config.num_mel_bins, 2 * getattr(config, "max_source_positions", _FRAMES)
+        return getattr(config, "num_mel_bins", _BINS), 2 * getattr(
+            config, "max_source_positions", _FRAMES
+        )
     config = getattr(config, "vision_config", config)
     side = getattr(config, "image_size", None) or _SIDE
     frames = [config.num_frames] if hasattr(config, "num_frames") else []
@@ -67,13 +77,15 @@ def _after(model: Any, prefill: Inputs) -> Inputs | None:
     """Run a prefill, and return the inputs for the next token if it has left a cache."""
     with torch.no_grad(), FakeRun():
         output = model(**prefill)
-    names = inspect.signature(model.forward).parameters.keys() & _CACHES
-    inputs = {name: output[name] for name in names if name in output}
-    if not inputs:
+    taken = inspect.signature(model.forward).parameters
+    name = next((name for name in _CACHES if name in taken), None)
+    cache = next((output[name] for name in _CACHES if name in output), None)
+    if name is None or cache is None:
         return None
+    inputs = {name: cache}
     if "decoder_input_ids" in prefill:
         inputs["encoder_outputs"] = (output.encoder_last_hidden_state,)
         return prefill | inputs | {"decoder_input_ids": prefill["decoder_input_ids"][:, -1:]}
-    if "attention_mask" in prefill and "past_key_values" in inputs:
+    if "attention_mask" in prefill and hasattr(model.config.get_text_config(), HEADS):
         inputs["attention_mask"] = nn.functional.pad(prefill["attention_mask"], (0, 1), value=1)
     return inputs | {"input_ids": prefill["input_ids"][:, -1:], "use_cache": True}

@@ -4,16 +4,24 @@ Floats that depend on a weight are fake tensors. Token ids, positions and masks 
 models branch on them. Any whole number that would follow from a fake is made up.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from tuner.ops.core.torch_internals import FakeTensor, FakeTensorMode, TorchDispatchMode
+from tuner.ops.core.torch_internals import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+)
 
 _ATEN, _DEVICE, _CPU = torch.ops.aten, torch.ops.prim.device.default, torch.device("cpu")
 _FACTORIES = {_ATEN.zeros.default, _ATEN.empty.memory_format}  # of states, which may be large
+_MOST_REAL = 1 << 20  # values
 _FAKING = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
@@ -74,14 +82,15 @@ class FakeRun(TorchDispatchMode):
         keywords = keywords or {}
         fakes: list[Tensor] = []
         key = op, _key(given, fakes), _key([*keywords.items()], fakes)
-        makes_floats = op in _FACTORIES and _is_float(keywords.get("dtype") or torch.float32)
-        if not (fakes or makes_floats or op.namespace == "tuner"):
+        is_large = op in _FACTORIES and math.prod(given[0]) > _MOST_REAL
+        if not (fakes or is_large or op.namespace == "tuner"):
             return op(*given, **keywords)
-        if op is _ATEN._local_scalar_dense.default:
-            return 0.0
         if key not in self._results:
-            with _FAKING:
-                results = op(*given, **keywords)
+            try:
+                with _FAKING:
+                    results = op(*given, **keywords)
+            except (DataDependentOutputException, DynamicOutputShapeException):
+                return _on_zeros(op, given, keywords)
             if torch.Tag.inplace_view in op.tags:
                 return results
             self._results[key] = _each(results, Tensor, _Like.of)
@@ -89,6 +98,13 @@ class FakeRun(TorchDispatchMode):
         if op is _ATEN.topk.default:  # every token chooses the first few, and none of them twice
             return results[0], _first_indices(results[1], *given[2:3])
         return results
+
+
+def _on_zeros(op: Any, given: Any, keywords: Any) -> Any:
+    """Really run an operator whose result has a size that depends on values, such as a mask's."""
+    zeros = _each(given, FakeTensor, lambda t: torch.zeros((), dtype=t.dtype).expand(t.shape))
+    results = op(*zeros, **keywords)
+    return _each(results, Tensor, lambda t: _Like.of(t).made() if _is_float(t.dtype) else t)
 
 
 def _key(value: Any, fakes: list[Tensor]) -> object:

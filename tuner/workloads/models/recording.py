@@ -14,7 +14,7 @@ import tuner.api.torch_ops  # noqa: F401 (it defines the custom ops)
 from tuner.ops import get_operator
 from tuner.patching.forwards import tuned_forward_of
 from tuner.patching.models import PatchReport, patch
-from tuner.workloads.models.building import cause_of, fake_model, offline
+from tuner.workloads.models.building import UnbuiltError, cause_of, fake_model, offline
 from tuner.workloads.models.calls import Call, Recording, gathered
 from tuner.workloads.models.examples import example_steps
 from tuner.workloads.models.experts import Routing, is_experts
@@ -27,7 +27,15 @@ def record(fields: Mapping[str, Any], dtype: str, tp: int) -> Recording:
     calls: dict[Step, list[Call]] = {}
     notes, ran = [], set()
     with offline(), torch.no_grad():
-        model = fake_model(fields, dtype, tp)
+        try:
+            model = fake_model(fields, dtype, tp)
+        except UnbuiltError as error:
+            if not isinstance(fields.get("text_config"), dict):
+                raise
+            model = fake_model(fields["text_config"], dtype, tp)
+            notes.append(
+                f"only its text_config is listed, as a {type(model).__name__}, since {error}"
+            )
         report = patch(model)
         try:
             for step, runnable, inputs in example_steps(model):
@@ -36,11 +44,15 @@ def record(fields: Mapping[str, Any], dtype: str, tp: int) -> Recording:
                 calls[step] = recorder.calls
                 ran |= recorder.ran
         except Exception as error:  # whatever the model's own code raises
-            lost = "some of its steps are left out" if calls else "it lists only its linear layers"
+            lost = (
+                "some of its steps are left out"
+                if calls
+                else "only its linear layers and norms are listed"
+            )
             notes.append(f"{lost}, since it does not run on fake tensors ({cause_of(error)})")
         if not calls:
             with _Recorder(model) as recorder:
-                _call_linear_layers(model)
+                _call_layers(model)
             calls[PROBES[0]], ran = recorder.calls, set(report.skipped)
     notes += _skips(model, report, ran)
     return Recording(gathered(calls), _positions(model.config.get_text_config()), tuple(notes))
@@ -91,10 +103,11 @@ class _Recorder(FakeRun):
         return super().__torch_dispatch__(op, kinds, given, keywords)
 
 
-def _call_linear_layers(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.Linear) and tuned_forward_of(module):
-            module(module.weight.new_empty(PROBES[0].tokens, module.weight.shape[1]))
+def _call_layers(model: nn.Module) -> None:
+    """Call each patched layer by itself, on rows as wide as its weight."""
+    for module in filter(tuned_forward_of, model.modules()):
+        if isinstance(weight := getattr(module, "weight", None), torch.Tensor):
+            module(weight.new_empty(PROBES[0].tokens, weight.shape[-1]))
 
 
 def _skips(model: nn.Module, report: PatchReport, ran: set[str]) -> Iterator[str]:
