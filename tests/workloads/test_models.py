@@ -89,6 +89,14 @@ def test_a_rank_of_a_model_with_fused_layers(tmp_path):
     assert [n for _, n, _ in sizes(listed)] == [80, 48, 16, 176, 88, 96]
 
 
+def test_a_rank_keeps_the_size_of_its_heads(tmp_path):
+    text = SMALL | {"hidden_size": 768, "num_key_value_heads": 1}
+    config = {"model_type": "qwen2_vl", **text, "vision_config": {"depth": 1}}
+    listed = sizes(of_model(saved(tmp_path, config), tp=2))
+    assert listed[:3] == [(8, 384, 768), (8, 128, 768), (8, 768, 384)]
+    assert (1, 3, 1, 8, 8, 128) in listed
+
+
 @pytest.mark.parametrize(("name", "ops"), [("silu", ["swiglu"]), ("gelu", ["gelu"]), ("relu2", [])])
 def test_an_activation_is_listed_only_if_patch_takes_it(tmp_path, name, ops):
     asked, folder = request(), saved(tmp_path, LLAMA | {"hidden_act": name})

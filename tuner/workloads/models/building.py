@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from tuner.ops.core.dtypes import DTYPES
 from tuner.workloads.models.configs import for_building
 from tuner.workloads.models.fakes import make_fake
-from tuner.workloads.models.sharding import HEADS, check_sharded, sharded
+from tuner.workloads.models.sharding import HEADS, follow_plan, sharded
 
 _GENERATORS = (
     transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
@@ -56,13 +56,13 @@ def fake_model(fields: Mapping[str, Any], dtype: str, tp: int = 1) -> PreTrained
         fields = for_building(fields)
     model = _on_meta(*_configured(fields), dtype)
     if tp > 1:
-        whole, (kind, config) = model, _configured(fields)
-        text = config.get_text_config()
-        for name, size in sharded(_sizes(text), tp).items():
-            with _refusing():
-                setattr(text, name, size)
+        whole, text = model, fields.get("text_config") or fields
+        own = text | sharded(text | _sizes(whole.config.get_text_config()), tp)
+        kind, config = _configured(own if text is fields else {**fields, "text_config": own})
+        # A flat config hands its language model only the fields that this declares.
+        vars(config.get_text_config()).setdefault("head_dim", own["head_dim"])
         model = _on_meta(kind, config, dtype)
-        check_sharded(whole, model, tp)
+        follow_plan(whole, model, tp)
     make_fake(model)
     return model
 
@@ -71,7 +71,9 @@ def _sizes(config: Any) -> dict[str, Any]:
     """Return a config's fields, if its class says how its layers are shared between ranks."""
     if not config.base_model_tp_plan or not hasattr(config, HEADS):
         raise ValueError(f"--tp needs a tensor-parallel plan, and {config.model_type} has none")
-    return {**config.to_dict(), HEADS: getattr(config, HEADS), "hidden_size": config.hidden_size}
+    with _refusing():
+        named = {name: getattr(config, name) for name in (HEADS, "hidden_size")}
+    return {**config.to_dict(), **named}
 
 
 @contextmanager

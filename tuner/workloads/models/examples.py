@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.modeling_outputs import BaseModelOutput
 
 from tuner.workloads.models.fakes import FakeRun
-from tuner.workloads.models.sharding import HEADS
 from tuner.workloads.models.steps import PROBES, Step
 
 Inputs = dict[str, Any]
@@ -84,8 +84,9 @@ def _after(model: Any, prefill: Inputs) -> Inputs | None:
         return None
     inputs = {name: cache}
     if "decoder_input_ids" in prefill:
-        inputs["encoder_outputs"] = (output.encoder_last_hidden_state,)
+        inputs["encoder_outputs"] = BaseModelOutput(output.encoder_last_hidden_state)
         return prefill | inputs | {"decoder_input_ids": prefill["decoder_input_ids"][:, -1:]}
-    if "attention_mask" in prefill and hasattr(model.config.get_text_config(), HEADS):
+    attends = any("Attention" in type(module).__name__ for module in model.modules())
+    if "attention_mask" in prefill and attends:  # a recurrent model's mask is only for its prompt
         inputs["attention_mask"] = nn.functional.pad(prefill["attention_mask"], (0, 1), value=1)
     return inputs | {"input_ids": prefill["input_ids"][:, -1:], "use_cache": True}

@@ -20,7 +20,8 @@ from tuner.ops.core.torch_internals import (
 )
 
 _ATEN, _DEVICE, _CPU = torch.ops.aten, torch.ops.prim.device.default, torch.device("cpu")
-_FACTORIES = {_ATEN.zeros.default, _ATEN.empty.memory_format}  # of states, which may be large
+# What makes a state or a mask, which may be large.
+_FACTORIES = {_ATEN.zeros.default, _ATEN.full.default, _ATEN.empty.memory_format}
 _MOST_REAL = 1 << 20  # values
 _FAKING = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 

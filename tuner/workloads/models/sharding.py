@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 HEADS, _KV_HEADS = "num_attention_heads", "num_key_value_heads"
+_DIMS = ("head_dim", "head_size")
 
 
 def sharded(fields: Mapping[str, Any], tp: int) -> dict[str, int]:
@@ -23,12 +24,23 @@ def sharded(fields: Mapping[str, Any], tp: int) -> dict[str, int]:
     return own
 
 
-def check_sharded(whole: Any, rank: Any, tp: int) -> None:
-    """Raise unless each layer whose inputs the model's own plan divides has its share of them."""
+def follow_plan(whole: Any, rank: Any, tp: int) -> None:
+    """Give each linear layer that the model's own plan divides its share of the whole's weight.
+
+    Most have it already, but some classes take the size of a head from the number of heads.
+    """
     plan = whole.config.get_text_config().base_model_tp_plan
-    patterns = [f"*{pattern}" for pattern, style in plan.items() if "rowwise" in style]
-    modules = whole.get_decoder().named_modules(), rank.get_decoder().modules()
-    for (path, before), after in zip(*modules, strict=True):
-        is_divided = hasattr(before, "in_features") and any(fnmatchcase(path, p) for p in patterns)
-        if is_divided and after.in_features * tp != before.in_features:
-            raise ValueError(f"--tp cannot divide its layer {path}")
+    whole, rank = whole.get_decoder(), rank.get_decoder()
+    for path, before in whole.named_modules():
+        style = next((each for name, each in plan.items() if fnmatchcase(path, f"*{name}")), None)
+        if style not in ("colwise", "rowwise") or not hasattr(before, "in_features"):
+            continue
+        (n, k), parent = before.weight.shape, path.rpartition(".")[0]
+        heads = {name: v for name, v in vars(whole.get_submodule(parent)).items() if name in _DIMS}
+        if (n if style == "colwise" else k) % tp:
+            raise ValueError(f"--tp {tp} does not divide its layer {path}, which is {n}x{k}")
+        n, k = (max(n // tp, 0, *heads.values()), k) if style == "colwise" else (n, k // tp)
+        if rank.get_submodule(path).weight.shape != (n, k):
+            vars(rank.get_submodule(parent)).update(heads)
+            layer = type(before)(k, n, before.bias is not None, "meta", before.weight.dtype)
+            rank.set_submodule(path, layer)
