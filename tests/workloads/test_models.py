@@ -135,7 +135,8 @@ def test_only_presets_need_no_transformers(tmp_path):
         sys.modules["transformers"] = None
         from tuner.cli.main import main
         flags = ["search", "--dry-run", "--target", "cuda", "--tp", "2", "--model"]
-        assert (main([*flags, "qwen2.5-7b"]), main([*flags, {str(saved(tmp_path, LLAMA))!r}])) == (0, 2)
+        assert main([*flags, "qwen2.5-7b"]) == 0
+        assert main([*flags, {str(saved(tmp_path, LLAMA))!r}]) == 2
         """
     )
     assert "16384x9472x3584" in done.stdout
@@ -212,6 +213,7 @@ def test_a_layer_that_no_block_divides_is_refused_alone():
         (SMALL, {}, "has no model_type"),
         ([LLAMA], {}, "must hold one JSON object"),
         (LLAMA | {"hidden_size": "96"}, {}, "cannot build it: .*hidden_size.*96"),
+        (LLAMA | {"hidden_act": "SILU"}, {}, "cannot build it: it does not know 'SILU'"),
         (LLAMA | {"vocab_size": None}, {}, "cannot build it: .*vocab_size"),
         (LLAMA | {"num_hidden_layers": 10**9}, {}, "the most is 10,000"),
         (LLAMA | {"model_type": "unheard_of"}, {}, "has no model_type 'unheard_of'"),

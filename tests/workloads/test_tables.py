@@ -107,6 +107,7 @@ def test_flags_multiply_what_a_row_leaves_out(tmp_path):
         ("m,n,k\n1,2,3\n1,2", "line 3: gemm needs k"),
         ("m,n,k\n1,4,8,3", "line 2: it has more cells"),
         ("m;n;k\n1;4.000;8", "line 2: n is 4.000, which may be thousands or decimals"),
+        ("m,n,k\n1,2,8\n#N/A,2,8", "line 3: .*#N/A"),
         ("m,n,k\n1,2.5,8", "line 2: .*2.5"),
         ("m,n,k,dtype\n1,2,8,fp9", "line 2: .*fp9"),
         ('[{"m": 1, "n": 2, "k": true}]', "item 1: .*True"),

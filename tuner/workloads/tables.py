@@ -26,6 +26,7 @@ _SPELLINGS = {
     "operator": "op", "pattern": "sparsity", "outputdtype": "out_dtype",
 }  # fmt: skip
 _MOST_TITLE_LINES = 100
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # and not a spreadsheet's error, such as #REF!
 
 
 def entries(request: Request, name: str) -> Iterator[Entry]:
@@ -109,7 +110,7 @@ def _csv_rows(path: Path, text: str) -> Iterator[Row]:
         for raw in reader:
             first, done = done, at + 1 + reader.line_num
             cells = [cell.strip() for cell in raw]
-            is_blank = not "".join(cells).strip("-: `") or cells[0].startswith("#")
+            is_blank = not "".join(cells).strip("-: `") or _COMMENT.match(cells[0])
             if not is_blank and list(map(_column, cells)) != names:
                 records.append(Record(f"{path}, line {done}", "".join(lines[first:done]), cells))
     except csv.Error as error:

@@ -47,7 +47,8 @@ def offline() -> Iterator[None]:
 
 def cause_of(error: Exception) -> str:
     """Put on one line an error that a model's class has raised."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".removesuffix(": ")
+    kind = "it does not know" if isinstance(error, KeyError) else f"{type(error).__name__}:"
+    return f"{kind} {' '.join(str(error).split())[:300]}"
 
 
 def fake_model(fields: Mapping[str, Any], dtype: str, tp: int = 1) -> PreTrainedModel:
