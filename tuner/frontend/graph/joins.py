@@ -4,6 +4,7 @@ import operator
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from tuner.frontend.graph.context import Context
@@ -30,7 +31,7 @@ def stack_products(context: Context) -> None:
         if (call := Invocation.of(node)) and call.name == "gemm" and not call.tensors["residual"]:
             by_x[before_reshapes(call.tensors["x"])].append(node)
     for nodes in by_x.values():
-        if len(nodes) == 3 and context.may_change_strides and not any(map(is_returned, nodes)):
+        if len(nodes) == 3 and context.may_change_strides and sum(map(is_returned, nodes)) < 2:
             _stack(context, nodes)
 
 
@@ -47,6 +48,10 @@ def _stack(context: Context, nodes: list[Node]) -> None:
         for node in nodes:
             slices.append(editor.add(aten.slice.Tensor, whole, 1, start, start + shape_of(node)[1]))
             start += shape_of(node)[1]
+            if is_returned(node):  # as v is, in a new cache; it must not keep q and k alive
+                slices[-1] = editor.add(
+                    aten.clone.default, slices[-1], memory_format=torch.contiguous_format
+                )
         editor.replace(nodes, slices)
 
 
