@@ -2,7 +2,7 @@
 
     python -m tools.model_speed --model llama3.2-1b
 
-Weights are random, so nothing is fetched but a config. It tunes what each side calls, and then
+Weights are random by default, so nothing is fetched but a config. It tunes what each side calls, and then
 allows no miss. On a GPU every side replays from a CUDA graph.
 """
 
@@ -97,6 +97,7 @@ def main(
     context: Annotated[int, typer.Option(min=2, help="Keys of a decode step.")] = 1024,
     prompt: Annotated[int, typer.Option(min=2, help="Tokens of the prefill.")] = 2048,
     dtype: str = "bf16",
+    pretrained: Annotated[bool, typer.Option(help="Load its real weights.")] = False,
     trials: Annotated[int | None, typer.Option(min=1, help="As in tuner search.")] = None,
     rounds: Annotated[int, typer.Option(min=1)] = 15,
     sides: Annotated[str, typer.Option(help="Besides the stock model.")] = ",".join(_SIDES[1:]),
@@ -110,7 +111,7 @@ def main(
     if unknown := {*sides.split(",")} - {*_SIDES}:
         raise ValueError(f"--sides has {', '.join(unknown)}; known: {', '.join(_SIDES)}")
     device = find_device(target)
-    stock = built(model, dtype, device.target, max(context, prompt))
+    stock = built(model, dtype, device.target, max(context, prompt), pretrained)
     cases = cases_of(stock, batch or (1, 16), context, prompt)
     exact = copy.deepcopy(stock).float()
     terminal.log_to_stderr()
@@ -142,13 +143,15 @@ def main(
             raise typer.Exit(1)
 
 
-def built(name: str, dtype: str, target: str, positions: int) -> Any:
+def built(name: str, dtype: str, target: str, positions: int, pretrained: bool = False) -> Any:
     preset = find_preset(name)
     config = transformers.AutoConfig.for_model(**preset[0] if preset else read_config(name))
     config.max_position_embeddings = max(positions, config.max_position_embeddings)
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     kind = transformers.AutoModel if is_encoder else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
+    if pretrained:
+        return kind.from_pretrained(name, dtype=DTYPES[parse_dtype(dtype)].torch).to(target)
     with torch.device(target):
         return kind.from_config(config, dtype=DTYPES[parse_dtype(dtype)].torch).eval()
 

@@ -17,22 +17,11 @@ from tuner.schedules.cuda.sm90.attention.softmax import Softmax
 from tuner.schedules.cuda.sm90.attention.tiles import Tiles, describe
 from tuner.schedules.device import Device
 
-_PREFETCHED = 0  # keys
-
 
 def trace(config: AttentionConfig, workload: Workload, device: Device, full_row: bool) -> PrimFunc:
     io, consumers = Problem(config, workload, device.units), config.consumers
     acc_count, quads = io.heads.strips * STRIP // 2, config.tile_keys // 8
     order = OrderedBarrier(consumers, config.take_turns)
-
-    @T.inline
-    def prefetch(tiles: Tiles, maps: list[Expr], block: Expr) -> None:
-        """Bounds that are read before the wait may be stale, but those only misplace a hint."""
-        task = Task(io)
-        task.seek(block, 0)
-        for step in T.serial(T.min(task.steps, _PREFETCHED // config.tile_keys), unroll=False):
-            tiles.prefetch(maps[1], task, step)
-            tiles.prefetch(maps[2], task, step)
 
     @T.inline
     def produce(tiles: Tiles, maps: list[Expr], block: Expr) -> None:
@@ -163,8 +152,6 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
             pool.commit()
             if warp == 1 and lane == 0:
                 tma.prefetch_descriptors(*maps)
-                if _PREFETCHED > 0:
-                    prefetch(tiles, maps, block)
             tiles.q_pipeline.initialise(warp == 0 and lane == 0)
             tiles.pipeline.initialise(warp == 0 and lane == 0)
             if config.early_start:

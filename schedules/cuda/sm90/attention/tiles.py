@@ -61,12 +61,6 @@ class Tiles:
         source = tensor_map, task.batch, task.key(step), T.truncdiv(task.head, self.heads.group)
         self._load(self.pipeline, self.kv, self.keys, source, policy)
 
-    def prefetch(self, tensor_map: Expr, task: Task, step: Expr) -> None:
-        """Start fetching such a tile into L2."""
-        at = task.batch, task.key(step), T.truncdiv(task.head, self.heads.group)
-        for strip in range(self.strips):
-            tma.prefetch(tensor_map, (*at, strip * STRIP))
-
     def _current(self, strip: Expr = 0, row: Expr = 0, byte: Expr = 0) -> Expr:
         """An address in the current stage of k or v."""
         return self.kv.ptr_to([self.pipeline.stage, strip, row, byte])
