@@ -2,8 +2,8 @@
 
     python -m tools.model_speed --model llama3.2-1b
 
-Weights are random by default, so nothing is fetched but a config. It tunes what each side calls, and then
-allows no miss. On a GPU every side replays from a CUDA graph.
+Weights are random by default, so nothing is fetched but a config. It tunes what each side calls,
+and then allows no miss. On a GPU every side replays from a CUDA graph.
 """
 
 import copy
@@ -171,7 +171,7 @@ def _forward(model: Any, side: str) -> Any:
     if side == "patched":
         model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
         tuner.patch(model)
-    backends = {"inductor": "inductor", "fused": BACKEND}
+    backends: dict[str, Any] = {"inductor": "inductor", "fused": BACKEND}
     return (
         torch.compile(model, backend=backends[side], dynamic=False) if side in backends else model
     )

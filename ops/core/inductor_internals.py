@@ -7,7 +7,7 @@ import torch
 from torch import SymInt
 from torch._functorch import config as aot_config
 from torch._inductor import compile_fx, inductor_prims, list_mode_options, lowering
-from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.runtime.cache_dir_utils import cache_dir as cache_dir
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
@@ -29,14 +29,14 @@ def compiled(module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any
 
 def compiled_after(
     rewrite: Callable[[GraphModule], None],
-    whole: Sequence[Any],
+    key: str | None,
     module: GraphModule,
     inputs: Sequence[Any],
     settings: dict[str, Any],
 ) -> Any:
-    """Compile with Inductor, but first rewrite the ATen graph, in which some ops stay `whole`.
+    """Compile a graph that needs no gradients with Inductor, but first rewrite its ATen graph.
 
-    Only the cache that is keyed by the rewritten graph may be used, so AOTAutograd's is off.
+    A graph that torch has cached under the same `key` is not rewritten again. None is no key.
     """
 
     def inner(aten: GraphModule, *given: Any, **keywords: Any) -> Any:
@@ -44,11 +44,24 @@ def compiled_after(
             with unset_fake_temporarily():  # it may tune
                 rewrite(aten)
             _declare_calls(aten)
-        return compile_fx.compile_fx_inner(aten, *given, **keywords)
+        with torch.compiler.config.patch(cache_key_tag=own):  # type: ignore[attr-defined]
+            return compile_fx.compile_fx_inner(aten, *given, **keywords)
 
-    table = {op: own for op, own in select_decomp_table().items() if op not in whole}
-    with aot_config.patch(enable_autograd_cache=False):
-        return compile_fx.compile_fx(module, inputs, inner, settings, table)
+    # With this tuning, Inductor would first turn a product of one row into a sum.
+    settings = settings | {"coordinate_descent_tuning": False}
+    own = torch.compiler.config.cache_key_tag  # which suffices for the rewritten graph
+    with (
+        aot_config.patch({} if key else {"enable_autograd_cache": False}),
+        torch.compiler.config.patch(cache_key_tag=f"{own} tuner {key}"),  # type: ignore[attr-defined]
+    ):
+        function = compile_fx.compile_fx(module, inputs, inner, settings)
+
+    def without_autograd(*given: Any) -> Any:
+        """Each of our calls would otherwise pass through Python twice."""
+        with torch._C._AutoDispatchBelowAutograd():
+            return function(*given)  # type: ignore[operator]
+
+    return without_autograd
 
 
 def _declare_calls(module: GraphModule) -> None:

@@ -52,7 +52,7 @@ class FusedHeads(FormulaOperator):
                 f"the formula must have a result for each of {', '.join(self.sources)}"
             )
         tokens = size("batch"), size("tokens")
-        table = const(workload.options.get("table", dim.tag))
+        table = const(int(workload.options.get("table", dim.tag)))
         shapes = {name: (dim,) if name[0] == "c" else (*tokens, table) for name in _SHARED}
         shared: dict[str, tuple[Node | None, Node]] = {
             name: (shape[-1], load(name, *axes_of(shape[:-1]), COLUMN))

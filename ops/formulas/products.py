@@ -95,7 +95,8 @@ class _Products(FormulaOperator):
             return x
         wide = x.float()
         factor = (wide.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
-        return (wide * factor * (given["gain"].float() + norm.plus_one)).to(x.dtype)
+        gain: Tensor = given["gain"].float() + norm.plus_one
+        return (wide * factor * gain).to(x.dtype)
 
 
 @lru_cache(1024)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch._functorch import config as aot_config
 from torch._inductor import compile_fx
 
 from tuner.frontend.graph import context
@@ -27,6 +28,8 @@ def uncompiled(monkeypatch):
         return run
 
     monkeypatch.setattr(compile_fx, "compile_fx_inner", as_it_is)
+    with aot_config.patch(enable_autograd_cache=False):
+        yield
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 import tuner
 from tests.graph.helpers import calls, fused
 from tests.helpers import script
+from tuner.frontend.graph import backend
 from tuner.runtime.misses import flush_misses
 
 MLP = """
@@ -59,6 +60,22 @@ def test_the_stored_times_decide_whether_to_fuse(db, monkeypatch, fused_us, expe
     report = tuner.fusions()[-1]
     assert sum("p1" in w.options.get("formula", "") for _, w in report.calls) == expected
     assert ("takes 1000015.0 us, and its parts" in str(report)) != expected
+
+
+def test_torchs_cache_serves_a_graph_until_the_database_changes(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    rewritten, fuse = [], backend.fuse
+    monkeypatch.setattr(backend, "fuse", lambda module: rewritten.append(1) or fuse(module))
+    for step, count in enumerate((1, 1, 2)):
+        flush_misses()
+        if step == 2:
+            with tuner.autotune(1, ["tvm"]):
+                tuner.add(x, x)
+        torch.compiler.reset()
+        before = tuner.fusions()[-1:]
+        torch.testing.assert_close(fused(mlp)(x), mlp(x))
+        assert (len(rewritten), calls()) == (count, {"fused_gemm": 1, "gemm": 1})
+        assert not any(tuner.fusions()[-1] is report for report in before)
 
 
 def test_a_graph_that_needs_gradients_is_inductors():

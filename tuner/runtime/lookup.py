@@ -51,6 +51,10 @@ class Lookup:
             return None
         return status.st_ino, status.st_mtime_ns, status.st_size
 
+    def mark(self) -> object:
+        """Changes when a search stores something, but not when misses are counted."""
+        return self._read(lambda db: [db.mark()])
+
     def forget(self) -> None:
         self._shapes.clear()
         self._winners.clear()

@@ -24,7 +24,7 @@ def fuse_attention(context: Context) -> None:
         if node.target != SDPA:  # a patched model's, which is given the next layer's layout
             if not context.may_change_strides:
                 continue
-            visible = Visible(**{name: given.get(name) for name in asdict(Visible())})
+            visible = Visible(**{name: given[name] for name in asdict(Visible()).keys() & given})
         elif given["mask"] is None:  # torch's first query is at the first key
             is_square = shape_of(q)[2] == shape_of(k)[2]
             visible = Visible(given["causal"]) if is_square or not given["causal"] else None

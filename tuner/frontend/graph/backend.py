@@ -6,6 +6,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 import tuner.api.torch_ops  # noqa: F401
+from tuner.frontend.graph import caching
 from tuner.frontend.graph.attention import fuse_attention
 from tuner.frontend.graph.context import Context
 from tuner.frontend.graph.counters import join_counters
@@ -13,7 +14,7 @@ from tuner.frontend.graph.heads import fuse_heads
 from tuner.frontend.graph.inlining import inline_operators
 from tuner.frontend.graph.joins import fold_norms, stack_products
 from tuner.frontend.graph.numbers import fix_epsilons
-from tuner.frontend.graph.products import PRODUCTS, fuse_products
+from tuner.frontend.graph.products import fuse_products
 from tuner.frontend.graph.report import FusionReport, remember
 from tuner.frontend.graph.rows import fuse_rows
 from tuner.frontend.graph.sdpa import mark_attention
@@ -58,13 +59,16 @@ class Backend:
         fix_epsilons(module)
         inline_operators(module)
         mark_attention(module)
-        return inductor_internals.compiled_after(
-            lambda aten: remember(FusionReport.of(fuse(aten))),
-            PRODUCTS,
-            module,
-            inputs,
-            settings,
+        key = caching.cache_key()
+        path, reports = caching.report_file(key, module), list[FusionReport]()
+        function = inductor_internals.compiled_after(
+            lambda aten: reports.append(FusionReport.of(fuse(aten))), key, module, inputs, settings
         )
+        if key and reports:
+            caching.save_report(path, reports[0])
+        if report := reports[0] if reports else caching.saved_report(path):
+            remember(report)
+        return function
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls it."""

@@ -71,7 +71,7 @@ class Editor:
         map_arg((args, kwargs), inputs.append)
         with self.graph.inserting_after(max(inputs)):
             node = self.graph.call_function(target, args, kwargs)
-        given, named = map_arg((args, kwargs), value_of)  # type: ignore[misc]
+        given, named = map_arg((args, kwargs), value_of)
         assert self._mode
         with self._mode:
             node.meta["val"] = target(*given, **named)

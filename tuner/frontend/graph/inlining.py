@@ -49,7 +49,7 @@ def _inlined(function: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
     return op, inlined
 
 
-_INLINED = dict(map(_inlined, (_gemm, _rms_norm, _swiglu, _gelu)))
+_INLINED = dict([_inlined(_gemm), _inlined(_rms_norm), _inlined(_swiglu), _inlined(_gelu)])
 
 
 def inline_operators(module: GraphModule) -> None:

@@ -49,11 +49,11 @@ def ramp_of(node: Any) -> Ramp | None:
     return Ramp(step, ramp.offset) if ramp and not ramp.start and is_start and sign > 0 else None
 
 
-def _is_single(node: Node) -> bool:
+def _is_single(node: Any) -> bool:
     return all(size == 1 for size in shape_of(node))
 
 
-def _size_at(node: Node, dim: int) -> Any:
+def _size_at(node: Any, dim: int) -> Any:
     """Counted from the end, as broadcasting does."""
     return (1, 1, 1, 1, *shape_of(node))[dim]
 
@@ -82,7 +82,8 @@ class Mask:
         """None if the mask is more than bounds on the keys, a window and a mask of the keys."""
         by_key = [each for each in self._terms if _size_at(each, -2) == 1]
         if self._queries == 1 and len(by_key) == 1 and (lens := self._lens(by_key[0])):
-            return Visible(kv_lens=lens)
+            # The form that a patched model's decoding has, so that one tuning serves both.
+            return Visible(True, None, self._editor.add(aten.mul.Tensor, lens, 0), lens)
         if by_key == self._terms:
             return self._padded(self._key_mask(by_key)) if by_key else Visible()
         limits = [self._limit(each) for each in self._terms if each not in by_key]
@@ -150,7 +151,7 @@ class Mask:
             return self._counted(other, _plain(shift) + 1)
         return None
 
-    def _counted(self, start: Node, more: Any) -> Node:
+    def _counted(self, start: Any, more: Any) -> Node:
         """`start + more` for each sequence, as an int32."""
         add, size = self._editor.add, self._editor.size
         total = add(aten.add.Tensor, self._editor.reshaped(start, 1), more)
@@ -158,7 +159,7 @@ class Mask:
         return self._dense(add(aten.expand.default, total, [size(self._batch)]), torch.int32)
 
     def _is_written_from(self, start: Node) -> bool:
-        """Whether the queries' keys are put into a cache from there on, which shows that they fit."""
+        """Whether the queries' keys go into a cache from there on, which shows that they fit."""
         for node in self._editor.graph.find_nodes(
             op="call_function", target=aten.index_put.default
         ):
@@ -192,8 +193,8 @@ class Mask:
             add(aten.amax.default, add(aten.mul.Tensor, own, key_mask), [1]) for own in distances
         )
         starts = add(aten.add.Tensor, add(aten.neg.default, after), keys)
-        bounds = (self._dense(own, torch.int32) for own in (starts, lens))
-        return Visible(False, None, *bounds, key_mask)
+        starts, lens = (self._dense(own, torch.int32) for own in (starts, lens))
+        return Visible(kv_starts=starts, kv_lens=lens, key_mask=key_mask)
 
     def _dense(self, node: Node, dtype: torch.dtype) -> Node:
         cast = self._editor.add(CAST, node, dtype)

@@ -1,4 +1,4 @@
-"""With `dynamic=True`, torch makes a tensor of every float. A formula needs a norm's as a number."""
+"""With `dynamic=True`, torch makes a tensor of each float. A formula needs a norm's own number."""
 
 import operator
 

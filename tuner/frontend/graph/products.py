@@ -28,7 +28,7 @@ from tuner.ops import OPERATORS
 from tuner.ops.declared.nodes import Node as Term, substituted
 from tuner.ops.formulas.language import operands_of, term, written
 
-PRODUCTS = (aten.mm.default, aten.addmm.default)
+_PRODUCTS = (aten.mm.default, aten.addmm.default)
 _P, _C, _E = (term("operand", tag=name) for name in ("p0", "c0", "e0"))
 # The formulas that `gemm` has options for. The vendors' kernels then compete for them too.
 _PLAIN = {
@@ -47,7 +47,7 @@ class Linear:
     @classmethod
     def of(cls, node: Node) -> Self | None:
         """A product by a matrix whose rows run along K, as a linear layer's do."""
-        if not (is_call(node, *PRODUCTS) and is_float(node)) or node.kwargs:
+        if not (is_call(node, *_PRODUCTS) and is_float(node)) or node.kwargs:
             return None
         given: Any = node.args
         *bias, x, transposed = given

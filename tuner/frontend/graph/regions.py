@@ -49,7 +49,11 @@ _MAPS: dict[Any, Callable[..., Term]] = {
     aten.reciprocal.default: lambda x: term("div", _ONE, x),
     aten.pow.Tensor_Scalar: lambda x, power: _POWERS[power.tag](x),
 }
-_TOTALS = {aten.mean.dim: "mean", aten.sum.dim_IntList: "sum", aten.amax.default: "amax"}
+_TOTALS: dict[Any, str] = {
+    aten.mean.dim: "mean",
+    aten.sum.dim_IntList: "sum",
+    aten.amax.default: "amax",
+}
 CAST = prims.convert_element_type.default
 
 
