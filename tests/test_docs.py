@@ -117,7 +117,8 @@ def test_every_command_runs(run, tuned_cpu, files, plugins, monkeypatch):
 def shrunk(code):
     """On the CPU, with small sizes, one trial, and a backend of torch.compile that is quick."""
     code = re.sub(r"\b(1024|4096|8192|100_000)\b", "256", code)
-    code = code.replace('"cuda" if', '"cpu" if').replace("trials=16", "trials=1")
+    code = code.replace('"cuda" if', '"cpu" if')
+    code = re.sub(r"trials=\d+", "trials=1", code)
     return code.replace("fullgraph=True", "fullgraph=True, backend='aot_eager'")
 
 
