@@ -1,5 +1,6 @@
 """An operator's loops on a CPU."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -17,7 +18,12 @@ from tuner.schedules.cpu.simd.prefetch import hint
 from tuner.schedules.device import Device, vector_lanes
 from tuner.schedules.generic.access import SINGLES, Vectors
 from tuner.schedules.generic.cpu.config import CHUNK, Layout, LoopsConfig
-from tuner.schedules.generic.cpu.reuse import needed_only_if, with_kept_rows, without_edges
+from tuner.schedules.generic.cpu.reuse import (
+    needed_only_if,
+    up_to_edge,
+    with_kept_rows,
+    without_edges,
+)
 from tuner.schedules.generic.kernels import Kernel, Pass
 from tuner.schedules.generic.lowering.arithmetic import unsigned
 from tuner.schedules.generic.lowering.machine import (
@@ -109,16 +115,27 @@ def _tasks(machine: _Cpu, layout: Layout, kernel: Kernel, lanes: int) -> None:
         row = Tile(machine)
         row.in_row(kernel.rows, T.truncdiv(task, chunks))
 
+        def size_in_row(node: Node) -> Expr:
+            return row.value(node)(0, 0) if node.axes else size(node)
+
         def run(own: Kernel) -> None:
             """With vectors, and again without for the sizes that do not suit them."""
-            vectors, test = machine.suited([own], lanes)
+            vectors, test = machine.suited([own], lanes, size_in_row)
             both = (_Task(machine, layout, own, each, row) for each in (vectors, SINGLES))
             either(test, *(partial(each.lower, T.truncmod(task, chunks)) for each in both))
 
-        if inner := without_edges(kernel):
-            either(row.value(inner[0])(0, 0), partial(run, inner[1]), partial(run, kernel))
-        else:
-            run(kernel)
+        def run_first(forms: Sequence[tuple[Node, Kernel]]) -> None:
+            """The first of the kernel's simpler forms that holds for the row."""
+            if not forms:
+                return run(kernel)
+            (test, own), *others = forms
+            return either(row.value(test)(0, 0), partial(run, own), partial(run_first, others))
+
+        forms = [*filter(None, [inner := without_edges(kernel), inner and up_to_edge(kernel)])]
+        for _, own in forms:  # an extent is computed here, since each branch needs it
+            for each in own.passes:
+                size_in_row(each.axes[-1].args[0] if each.axes else ONE)
+        run_first(forms)
 
 
 class _Task:
@@ -127,7 +144,11 @@ class _Task:
     ) -> None:
         self._machine, self._layout, self._vectors = machine, layout, vectors
         self._kernel, self._kept = with_kept_rows(kernel)
-        self._row, self._size = Tile(machine, {**row.known}), machine.operands.size
+        self._row = Tile(machine, {**row.known})
+
+    def _size(self, node: Node) -> Expr:
+        """A short last group's extent depends on the row."""
+        return self._row.value(node)(0, 0) if node.axes else self._machine.operands.size(node)
 
     def lower(self, chunk: Expr) -> None:
         for load in self._kept:

@@ -1,6 +1,7 @@
 """Work that a CPU can spare itself along a row: what it has done already, or will not need."""
 
 import itertools
+from collections.abc import Collection
 from dataclasses import replace
 
 from tuner.ops.declared.expressions import MATH
@@ -11,6 +12,7 @@ from tuner.ops.declared.nodes import (
     ZERO,
     Node,
     affine,
+    axis,
     call,
     every,
     loads,
@@ -72,18 +74,61 @@ def without_edges(kernel: Kernel) -> tuple[Node, Kernel] | None:
 
     It is for those that would cost the row its vectors: a short last group's, or a strided load's.
     """
-    is_grouped = any(each.guard is not TRUE for each in kernel.passes)
-    ends: dict[Node, Node] = {}  # each test of an index that rises along a pass, for the whole pass
+    ends = {
+        test: call("and_", call("le", ZERO, start), substituted(test, {along: last}))
+        for each in kernel.passes
+        for along in each.axes[-1:]
+        for last in [call("sub", along.args[0], ONE)]
+        for test, (_, start) in _edges(kernel, each).items()
+    }
+    passes = tuple(_assuming(each, ends) for each in kernel.passes)
+    return (every(ends.values()), replace(kernel, passes=passes)) if ends else None
+
+
+def up_to_edge(kernel: Kernel) -> tuple[Node, Kernel] | None:
+    """Likewise for a short last group, whose passes can stop where the tensor's row does.
+
+    Past that, each term must be a constant that is enough to combine once.
+    """
+    passes, tests = [], []
     for each in kernel.passes:
-        edges = (node for node in walk(each.guard, *each.nodes) if node.op in ("lt", "clamp"))
-        for along, edge in itertools.product(each.axes[-1:], edges):
-            test = call("lt", *edge.args)
-            line = affine(edge.args[0], along) if edge.args[1].is_size else None
-            if not line or line[0].op != "const" or line[0].tag < (1 if is_grouped else 2):
-                continue
-            if line[1].axes <= {*kernel.rows} and not test.reads_data:
-                last = substituted(test, {along: call("sub", along.args[0], ONE)})
-                ends[test] = call("and_", call("le", ZERO, line[1]), last)
-    known = dict.fromkeys(ends, TRUE) | {call("clamp", *test.args): test.args[0] for test in ends}
-    passes = (replace(_reading(p, known), guard=known.get(p.guard, p.guard)) for p in kernel.passes)
-    return (every(ends.values()), replace(kernel, passes=tuple(passes))) if ends else None
+        edges = _edges(kernel, each)
+        if not each.axes:
+            passes.append(each)
+            continue
+        if len(edges) != 1 or (each.stores and each.guard not in edges):
+            return None
+        ((test, (step, start)),), along = edges.items(), each.axes[-1]
+        totals = []
+        for name, total in each.totals:
+            beyond = substituted(total.args[0], {test: FALSE})
+            if beyond.axes or total.tag not in ("max", "min"):
+                return None
+            term = call(total.tag, total.args[0], beyond)
+            totals.append((name, Node("reduce", (term, *total.args[1:]), total.tag, total.kind)))
+        left = call("sub", test.args[1], start)
+        if step is not ONE:
+            return None
+        tests += [call("le", ZERO, start), call("lt", ZERO, left), call("lt", left, along.args[0])]
+        short, own = axis(along.tag, left), _assuming(replace(each, totals=tuple(totals)), [test])
+        passes.append(replace(_reading(own, {along: short}), axes=(*each.axes[:-1], short)))
+    return every(dict.fromkeys(tests)), replace(kernel, passes=tuple(passes))
+
+
+def _edges(kernel: Kernel, each: Pass) -> dict[Node, tuple[Node, Node]]:
+    """Each test of an index that rises along a pass, with that index's step and start."""
+    least, found = 1 if any(other.guard is not TRUE for other in kernel.passes) else 2, {}
+    edges = (node for node in walk(each.guard, *each.nodes) if node.op in ("lt", "clamp"))
+    for along, edge in itertools.product(each.axes[-1:], edges):
+        test = call("lt", *edge.args)
+        line = affine(edge.args[0], along) if edge.args[1].is_size else None
+        if not line or line[0].op != "const" or line[0].tag < least:
+            continue
+        if line[1].axes <= {*kernel.rows} and not test.reads_data:
+            found[test] = line
+    return found
+
+
+def _assuming(each: Pass, tests: Collection[Node]) -> Pass:
+    known = dict.fromkeys(tests, TRUE) | {call("clamp", *test.args): test.args[0] for test in tests}
+    return replace(_reading(each, known), guard=known.get(each.guard, each.guard))

@@ -61,16 +61,17 @@ class Machine(Arithmetic, ABC):
     def store_vector(self, name: str, offset: Expr, values: PerVector, lanes: int) -> None:
         """Round and store the lanes' values, side by side."""
 
-    def suited(self, kernels: Sequence[Kernel], lanes: int) -> tuple[Vectors, Expr]:
+    def suited(
+        self, kernels: Sequence[Kernel], lanes: int, size_of: Callable[[Node], Expr] | None = None
+    ) -> tuple[Vectors, Expr]:
         """The kernels' vectors, and a test of whether the sizes suit them."""
         sizes = frozenset[Node]().union(
             *map(Vectors(lanes, self.aligns_vectors).multiples, kernels)
         )
         passes = (each for kernel in kernels for each in kernel.passes)
-        tests = [self.operands.size(size) % lanes == 0 for size in sorted(sizes, key=repr)]
-        tests += [
-            self.operands.size(each.axes[-1].args[0]) >= lanes for each in passes if each.axes
-        ]
+        size_of = size_of or self.operands.size
+        tests = [size_of(size) % lanes == 0 for size in sorted(sizes, key=repr)]
+        tests += [size_of(each.axes[-1].args[0]) >= lanes for each in passes if each.axes]
         return Vectors(lanes, self.aligns_vectors, sizes), tirx.all(T.bool(True), *tests)
 
 
