@@ -35,4 +35,4 @@ def uncompiled(monkeypatch):
 @pytest.fixture
 def every_join(monkeypatch):
     """Calls are joined even where only torch can run the result, as on a CPU."""
-    monkeypatch.setattr(context.Context, "_has_kernel", lambda *_: True)
+    monkeypatch.setattr(context, "has_kernel", lambda *_: True)

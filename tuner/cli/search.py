@@ -50,6 +50,9 @@ Templates = Annotated[
 Threads = Annotated[
     int | None, flag("--threads", "N", "For CPU kernels. Default: torch's number.", min=1, max=1024)
 ]
+Compiled = Annotated[
+    bool, typer.Option("--compiled", help="What the model calls under our torch.compile backend.")
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only list the workloads.")]
 
 
@@ -64,6 +67,7 @@ def search(
     m: flags.Rows = None,
     layers: flags.Layers = None,
     tp: flags.Ranks = 1,
+    compiled: Compiled = False,
     dtype: flags.Dtypes = None,
     sparsity: flags.Sparsities = None,
     option: flags.Options = None,
@@ -104,10 +108,11 @@ def search(
         parse_pairs(option or (), "option"),
         split_list(layers or (), "--layers"),
         tp,
+        compiled,
     )
     sources = shape or (), square, _model_names(model or []), files or ()
     # Bad input is refused before torch is imported to look for a GPU.
-    if misses and (model or files or square or m or layers or tp > 1):
+    if misses and (model or files or square or m or layers or tp > 1 or compiled):
         raise ValueError("--misses is a list of its own; only -op, --shape and the like narrow it")
     narrowed = Filter.parse(op, shape, dtype, option, sparsities=sparsity) if misses else None
     workloads = [] if misses else list_workloads(request, *sources)

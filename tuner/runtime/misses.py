@@ -102,6 +102,11 @@ def search_command(workload: Workload, device: Device) -> str:
     return command + f" --threads {device.units}" * (device.target == "cpu")
 
 
+def count_miss(workload: Workload, device: Device, database: Path) -> None:
+    """Count a workload that was wanted, though no call has run untuned for it."""
+    _LEDGER.count(misses_path(database), (device, workload))
+
+
 def miss_reporter(
     workload: Workload, device: Device, database: Path, cause: str | None
 ) -> Callable[[], None]:

@@ -24,6 +24,7 @@ class Request:
     options: Mapping[str, str] = field(default_factory=dict)
     layers: Sequence[str] = ()
     tp: int = 1
+    compiled: bool = False  # whether a model goes through our backend, and not through `patch`
     notes: list[str] = field(default_factory=list)  # for the user, from the sources
     refusals: list[str] = field(default_factory=list)  # parts of a source that cannot be tuned
 

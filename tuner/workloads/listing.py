@@ -22,6 +22,8 @@ def list_workloads(
     """List each workload once, in the sources' order."""
     if (request.layers or request.tp > 1) and not model_names:
         raise ValueError("--layers and --tp are for --model")
+    if request.compiled and (not model_names or any(map(gguf_model.is_gguf, model_names))):
+        raise ValueError("--compiled is for a --model that transformers builds")
     sources = [model_entries(request, name) for name in model_names]
     sources += [with_options(request, tables.entries(request, path)) for path in files]
     if shapes or square or not sources:

@@ -26,9 +26,16 @@ _PASSES = (
 )  # fmt: skip
 
 
-def fuse(module: GraphModule) -> Context:
+def prepare(module: GraphModule) -> None:
+    """Rewrite the graph that Dynamo gives."""
+    fix_epsilons(module)
+    inline_operators(module)
+    mark_attention(module)
+
+
+def fuse(module: GraphModule, kind: type[Context] = Context) -> Context:
     """Rewrite a functional graph of ATen's operators, whose nodes have their fake values."""
-    context = Context(module.graph)
+    context = kind(module.graph)
     for rewrite in _PASSES:
         rewrite(context)
         module.graph.eliminate_dead_code()
@@ -56,9 +63,7 @@ class Backend:
         )
         if any(getattr(value, "grad_fn", None) for value in values):
             return inductor_internals.compiled(module, inputs, settings)
-        fix_epsilons(module)
-        inline_operators(module)
-        mark_attention(module)
+        prepare(module)
         key = caching.cache_key()
         path, reports = caching.report_file(key, module), list[FusionReport]()
         function = inductor_internals.compiled_after(

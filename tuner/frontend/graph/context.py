@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
@@ -12,6 +13,7 @@ from tuner.ops import OPERATORS, Workload
 from tuner.runtime.catalog import open_catalog
 from tuner.runtime.dispatch import TUNE, device_of
 from tuner.runtime.lookup import Offer
+from tuner.runtime.misses import count_miss
 from tuner.schedules import GENERATED, templates_of
 from tuner.schedules.device import Device
 from tuner.search_db import database_path
@@ -31,58 +33,64 @@ class Context:
             for node in graph.nodes
         )
         self.notes = Counter[str]()  # what was left alone for a reason, and how often
-        self.compared: dict[Workload, None] = {}  # all whose times decide something
-        self._has_kernels: dict[tuple[Workload, Device], bool] = {}
+        self._objections: dict[object, str | None] = {}
 
     def backwards(self) -> Iterator[Node]:
         """The calls that the graph has now, from the last, but for those removed meanwhile."""
         nodes = [node for node in self.editor.graph.nodes if node.op == "call_function"]
         return (node for node in reversed(nodes) if node.users)
 
-    def arguments(self, op: str) -> Sequence[str]:
-        return OPERATORS[op].arguments
-
     def outweighs_call(self, call: Invocation) -> bool:
         """Whether a small operator's work is worth a call. It raises if the operator refuses."""
-        traffic = call.op.traffic(call.workload)
-        return call.device.type == "cuda" or traffic >= _LEAST_CPU_BYTES
+        return outweighs_call(call.workload, call.device.type)
 
     def prefers(self, call: Invocation, parts: Sequence[Invocation]) -> bool:
-        """Whether to make one call rather than its parts, by their times in the database.
-
-        Inside `tuner.autotune` both are tuned first. If only one way is tuned, that is taken.
-        """
+        """Whether to make one call rather than its parts. Its operator may refuse the tensors."""
         try:
-            workloads = [each.workload for each in (call, *parts)]
+            whole, *others = (each.workload for each in (call, *parts))
         except (TypeError, ValueError):
             return False
-        device, catalog = device_of(call.device), open_catalog(database_path())
-        if not self._has_kernel(workloads[0], device):
-            return False
-        self.compared |= dict.fromkeys(workloads)
-        if tune := TUNE.get():
-            for workload in workloads:
-                tune(catalog, workload, device, call.device.index or 0)
-        whole, *others = (catalog.serving(workload, device) for workload in workloads)
-        offers = [*filter(None, others)]
-        if len(offers) < len(others):
-            return True
-        if whole is None:
-            self.notes[f"{workloads[0]} is not tuned, and its parts are"] += 1
-            return False
-        if {offer.tuned.shape["m"] for offer in offers} != {whole.tuned.shape["m"]}:
-            return True
-        fused, apart = (sum(_cost(o, device) for o in own) for own in ([whole], offers))
-        if apart < fused * (1 - _LEAST_GAIN):
-            self.notes[f"{workloads[0]} takes {fused:.1f} us, and its parts {apart:.1f}"] += 1
-            return False
-        return True
+        if (key := (whole, *others, call.device)) not in self._objections:
+            self._objections[key] = self.objection(whole, others, call.device)
+        if objection := self._objections[key]:
+            self.notes[objection] += 1
+        return objection is None
 
-    def _has_kernel(self, workload: Workload, device: Device) -> bool:
-        if (workload, device) not in self._has_kernels:
-            spaces = (t.configs(workload, device) for t in templates_of(workload.op, [GENERATED]))
-            self._has_kernels[workload, device] = any(spaces)
-        return self._has_kernels[workload, device]
+    def objection(self, whole: Workload, parts: list[Workload], place: torch.device) -> str | None:
+        """Why not to fuse, by the times in the database. It is empty if that needs no saying.
+
+        Inside `tuner.autotune` both ways are tuned first. Otherwise, one that is not tuned counts
+        as a miss, so that a later search has both to compare.
+        """
+        device, catalog = device_of(place), open_catalog(database_path())
+        if not has_kernel(whole, device):
+            return ""
+        found = []
+        for workload in (whole, *parts):
+            if tune := TUNE.get():
+                tune(catalog, workload, device, place.index or 0)
+            found.append(catalog.serving(workload, device))
+            if not found[-1]:
+                count_miss(workload, device, catalog.path)
+        own, offers = found[0], [*filter(None, found[1:])]
+        if len(offers) < len(parts):
+            return None
+        if own is None:
+            return f"{whole} is not tuned, and its parts are"
+        if {offer.tuned.shape["m"] for offer in offers} != {own.tuned.shape["m"]}:
+            return None
+        fused, apart = (sum(_cost(offer, device) for offer in way) for way in ([own], offers))
+        is_slower = apart < fused * (1 - _LEAST_GAIN)
+        return f"{whole} takes {fused:.1f} us, and its parts {apart:.1f}" if is_slower else None
+
+
+def outweighs_call(workload: Workload, target: str) -> bool:
+    return target == "cuda" or OPERATORS[workload.op].traffic(workload) >= _LEAST_CPU_BYTES
+
+
+def has_kernel(workload: Workload, device: Device) -> bool:
+    """The last templates have the smallest spaces, so they are asked first."""
+    return any(t.configs(workload, device) for t in templates_of(workload.op, [GENERATED])[::-1])
 
 
 def _cost(offer: Offer, device: Device) -> float:

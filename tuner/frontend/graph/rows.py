@@ -10,7 +10,7 @@ from tuner.frontend.graph.matrices import VIEWS, Matrix
 from tuner.frontend.graph.regions import CAST, cone, is_total, types_option
 from tuner.frontend.graph.values import is_call, is_contiguous
 from tuner.ops.formulas.language import written
-from tuner.ops.formulas.rows import MOST_RESULTS
+from tuner.ops.formulas.rows import MOST_RESULTS, FusedRows
 
 
 def fuse_rows(context: Context) -> None:
@@ -44,7 +44,7 @@ def _fuse(context: Context, root: Node) -> None:
         return
     results.sort()
     formula = written([matrix.read(node, inside) for node in results])
-    if "e0" not in matrix.operands or matrix.operands.keys() - {*context.arguments("fused_rows")}:
+    if "e0" not in matrix.operands or matrix.operands.keys() - {*FusedRows.arguments}:
         return
     named = matrix.operands | {f"y{at}": node for at, node in enumerate(results)}
     options = {"formula": formula, **types_option(matrix.operands["e0"], named)}

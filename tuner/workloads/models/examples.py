@@ -13,7 +13,7 @@ from tuner.workloads.models.steps import PROBES, Step
 
 Inputs = dict[str, Any]
 
-_CACHES = ("cache", "past_key_values", "cache_params")  # by model and by release
+CACHES = ("cache", "past_key_values", "cache_params")  # by model and by release
 # The sizes of a sound or an image, if the config does not give them.
 _SAMPLES, _BINS, _FRAMES, _SIDE = 16_000, 80, 100, 224
 
@@ -24,7 +24,7 @@ def example_steps(model: Any) -> Iterator[tuple[Step, nn.Module, Inputs]]:
     Make the call inside `FakeRun`, and only once, since decoding adds to its cache.
     """
     for step in PROBES:
-        inputs = _prefill(model, step._replace(tokens=PROBES[0].tokens, keys=PROBES[0].keys))
+        inputs = prefill_inputs(model, step.padded)
         if step.padded and "attention_mask" not in inputs:
             continue
         if not step.decodes:
@@ -33,11 +33,12 @@ def example_steps(model: Any) -> Iterator[tuple[Step, nn.Module, Inputs]]:
             yield step, model, decoding
 
 
-def _prefill(model: Any, step: Step) -> Inputs:
+def prefill_inputs(model: Any, padded: bool) -> Inputs:
+    step = PROBES[0]
     taken, config = inspect.signature(model.forward).parameters, model.config
     ids = torch.ones(step.batch, step.queries, dtype=torch.long)
     mask = torch.ones_like(ids)
-    mask[0, 0] = not step.padded
+    mask[0, 0] = not padded
     inputs: Inputs = {}
     takes_text = "input_ids" in taken
     if takes_text:
@@ -78,8 +79,8 @@ def _after(model: Any, prefill: Inputs) -> Inputs | None:
     with torch.no_grad(), FakeRun():
         output = model(**prefill)
     taken = inspect.signature(model.forward).parameters
-    name = next((name for name in _CACHES if name in taken), None)
-    cache = next((output[name] for name in _CACHES if name in output), None)
+    name = next((name for name in CACHES if name in taken), None)
+    cache = next((output[name] for name in CACHES if name in output), None)
     if name is None or cache is None:
         return None
     inputs = {name: cache}

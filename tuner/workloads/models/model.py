@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import FLOATS, find_dtype
@@ -25,8 +26,11 @@ _PRODUCTS = ("gemm", "quant_gemv")
 
 def entries(request: Request, name: str) -> Iterator[Entry]:
     """Yield each workload of each step once, with a layer's products together and first."""
-    model, found = Model(request, name), {}
     rows = request.rows or DECODING_M + STANDARD_M[request.target]
+    if request.compiled:
+        yield from _compiled(request, name, rows)
+        return
+    model, found = Model(request, name), {}
     for step in tuned_steps(rows, request.target):
         if model.decodes and step.queries == 1 and not step.decodes:
             continue  # a prompt of one token is a decoding step
@@ -37,12 +41,43 @@ def entries(request: Request, name: str) -> Iterator[Entry]:
     yield from sorted(found.values(), key=lambda entry: ranks.get(entry.layer, len(ranks)))
 
 
+def _compiled(request: Request, name: str, rows: Sequence[int]) -> Iterator[Entry]:
+    fields, suffix = _fields(name)
+    dtypes = [*map(find_dtype, request.dtypes or [suffix or _own_dtype(fields, request.target)])]
+    is_quantised = (
+        either(fields, "quantization_config", "compression_config") and not request.dtypes
+    )
+    if is_quantised or request.layers or request.sparsities or {*dtypes} - {*FLOATS}:
+        raise ValueError(f"--compiled takes whole, dense models in {', '.join(FLOATS)}")
+    if not find_spec("transformers"):
+        raise ValueError(f"{name}: only transformers can say what it calls; {INSTALL}")
+    from tuner.workloads.models import compiled
+
+    try:
+        for dtype in map(str, dtypes):
+            yield from compiled.entries(request, fields, dtype, tuned_steps(rows, request.target))
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def _preset(name: str) -> tuple[dict[str, Any], str | None] | None:
+    return None if Path(name[:255]).exists() else find_preset(name)
+
+
+def _fields(name: str) -> tuple[dict[str, Any], str | None]:
+    return _preset(name) or (read_config(name), None)
+
+
+def _own_dtype(fields: dict[str, Any], target: str) -> str:
+    own = find_dtype(either(fields, "dtype", "torch_dtype"))
+    return own if own in FLOATS else get_operator("gemm").defaults[target].dtype
+
+
 class Model:
     """Holds a model's calls, as far as the flags choose them and in the types that they give."""
 
     def __init__(self, request: Request, name: str) -> None:
-        preset = None if Path(name[:255]).exists() else find_preset(name)
-        fields, suffix = preset or (read_config(name), None)
+        preset, (fields, suffix) = _preset(name), _fields(name)
         request = replace(request, dtypes=request.dtypes or ([suffix] if suffix else []))
         self._request, self._name = request, name
         try:
@@ -51,8 +86,7 @@ class Model:
             if not request.dtypes:
                 raise
             stored = Quantization()
-        own = find_dtype(either(fields, "dtype", "torch_dtype"))
-        own = own if own in FLOATS else get_operator("gemm").defaults[request.target].dtype
+        own = _own_dtype(fields, request.target)
         self._floats = [d for d in map(find_dtype, request.dtypes) if d in FLOATS] or [own]
         try:
             whole = _recording(json.dumps(fields), bool(preset), self._floats[0], request.tp)

@@ -11,15 +11,15 @@ from tuner.workloads.models.steps import PROBES, Step
 
 _FIELDS = (
     "model_type", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads",
-    "num_hidden_layers", "vocab_size", "max_position_embeddings",
+    "num_hidden_layers", "vocab_size", "max_position_embeddings", "rms_norm_eps",
 )  # fmt: skip
 PRESETS: dict[str, dict[str, Any]] = {
     name: dict(zip(_FIELDS, values, strict=True))
     for name, values in {
-        "llama3.2-1b": ("llama", 2048, 8192, 32, 8, 16, 128256, 131072),
-        "llama3.2-3b": ("llama", 3072, 8192, 24, 8, 28, 128256, 131072),
-        "qwen2.5-7b": ("qwen2", 3584, 18944, 28, 4, 28, 152064, 32768),
-        "qwen2.5-14b": ("qwen2", 5120, 13824, 40, 8, 48, 152064, 32768),
+        "llama3.2-1b": ("llama", 2048, 8192, 32, 8, 16, 128256, 131072, 1e-5),
+        "llama3.2-3b": ("llama", 3072, 8192, 24, 8, 28, 128256, 131072, 1e-5),
+        "qwen2.5-7b": ("qwen2", 3584, 18944, 28, 4, 28, 152064, 32768, 1e-6),
+        "qwen2.5-14b": ("qwen2", 5120, 13824, 40, 8, 48, 152064, 32768, 1e-6),
     }.items()
 }
 _SPELLING = re.compile(r"(?:qwen/|metallama/)?(.*?b)(?:instruct)?(int8|fp8|fp4|bf16|fp16)?")
@@ -46,7 +46,7 @@ def preset_recording(fields: Mapping[str, Any], dtype: str, tp: int) -> Recordin
 
 
 def _calls(fields: Mapping[str, Any], dtype: str, step: Step) -> Iterator[Call]:
-    kind, hidden, width, heads, kv_heads, depth, vocabulary, _ = map(fields.__getitem__, _FIELDS)
+    kind, hidden, width, heads, kv_heads, depth, vocabulary, *_ = map(fields.__getitem__, _FIELDS)
     m, dim, bias = step.tokens, fields["head_dim"], {"bias": kind == "qwen2"}
     masks = {"causal": True} | dict.fromkeys(("kv_starts", "kv_lens"), step.padded or step.decodes)
     layer = [

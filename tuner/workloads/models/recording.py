@@ -55,7 +55,7 @@ def record(fields: Mapping[str, Any], dtype: str, tp: int) -> Recording:
                 _call_layers(model)
             calls[PROBES[0]], ran = recorder.calls, set(report.skipped)
     notes += _skips(model, report, ran)
-    return Recording(gathered(calls), _positions(model.config.get_text_config()), tuple(notes))
+    return Recording(gathered(calls), positions_of(model), tuple(notes))
 
 
 class _Recorder(FakeRun):
@@ -122,8 +122,9 @@ def _skips(model: nn.Module, report: PatchReport, ran: set[str]) -> Iterator[str
         yield f"`patch` skips {first}{f' and {len(others)} more' * bool(others)}: {reason}"
 
 
-def _positions(config: Any) -> float:
+def positions_of(model: Any) -> float:
     """Scaled rotary embeddings reach further than the config's own figure."""
+    config = model.config.get_text_config()
     stated = getattr(config, "max_position_embeddings", None)
     is_scaled = "'factor'" in str(getattr(config, "rope_parameters", None))
     return stated if type(stated) is int and stated > 0 and not is_scaled else math.inf

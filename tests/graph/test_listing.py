@@ -1,0 +1,53 @@
+"""`search --model --compiled`, against what the real model calls once it is compiled."""
+
+import pytest
+import torch
+
+import tuner
+from tests.graph.helpers import build, fused, stepped
+from tests.helpers import A100, H100
+from tuner.frontend.graph.survey import Possibility, is_needed
+from tuner.ops import get_operator, stored_workload
+from tuner.runtime.lookup import nearest
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_every_call_is_near_a_listed_workload(tmp_path, run_json):
+    kinds = ["sliding_attention"] * 3 + ["full_attention"]
+    model = build("gemma3_text", num_hidden_layers=4, layer_types=kinds, sliding_window=64)
+    model.config.save_pretrained(tmp_path)
+    flags = ("--compiled", "--target", "cpu", "--dtype", "fp32", "--dry-run")
+    listed = [*map(stored_workload, run_json("search", "--model", tmp_path, *flags))]
+    for step in ((21, None, True), (1, "static", True)):
+        torch.compiler.reset()
+        stepped(model, fused(model), *step)
+        for _, own in tuner.fusions()[-1].calls:
+            alike = [w.shape for w in listed if (w.op, w.settings) == (own.op, own.settings)]
+            assert nearest(own, alike), own
+    assert not [w for w in listed if w.op == "qkv_gemm" or "gain" in w.options]  # as on any CPU
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "device", "expected"),
+    [
+        (16, "bf16", H100, True),
+        (17, "bf16", H100, False),
+        (1, "fp16", H100, False),
+        (1, "bf16", A100, False),
+    ],
+)
+def test_a_norm_is_folded_only_where_a_kernel_can_apply_it(rows, dtype, device, expected):
+    workload = get_operator("fused_gemm").workload((rows, 512, 512), dtype, {"gain": True})
+    assert is_needed(Possibility(workload), device) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("-op", "gemm"), "--compiled is for a --model"),
+        (("--model", "qwen2.5-7b-int8"), "whole, dense models in"),
+        (("--model", "qwen2.5-7b", "--layers", "o"), "whole, dense models in"),
+    ],
+)
+def test_what_cannot_be_compiled_is_refused(run, flags, message):
+    assert message in run("search", "--compiled", "--dry-run", *flags, status=2).err

@@ -1,0 +1,55 @@
+"""The language of fused regions, and the checks on its operators' calls."""
+
+import pytest
+import torch
+
+import tuner.api.torch_ops  # noqa: F401
+from tuner.ops import get_operator
+from tuner.ops.core.parsing import parse_pairs
+from tuner.ops.core.workload import format_pairs
+
+ROWS = get_operator("fused_rows")
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["(s0:=(e0+e1))*max(s0,-2)", " (t := e0 + e1) * max(t, -2.0) ", "(e0+e1)*max(e0+e1,-2e0)"],
+)
+def test_a_formula_has_one_spelling_that_a_flag_can_hold(typed):
+    workload = ROWS.workload((2, 8), "fp32", {"formula": typed, "types": "y0:BF16+e1:half"})
+    assert workload.options == {"formula": "(s0:=(e0+e1))*max(s0,-2)", "types": "e1:fp16+y0:bf16"}
+    assert parse_pairs([format_pairs(workload.options, ",")], "option") == workload.options
+
+
+@pytest.mark.parametrize(
+    ("op", "formula", "message"),
+    [
+        ("fused_rows", "__import__('os').getcwd()", "it may have operands"),
+        ("fused_rows", "e0**2", "it may have operands"),
+        ("fused_rows", "e0+1e999", "it may have operands"),
+        ("fused_rows", "e0+", "is no expression"),
+        ("fused_rows", "-" * 999 + "e0", "at most 1000 characters"),
+        ("fused_rows", "-" * 990 + "e0", "is no expression|nested too deeply"),
+        ("fused_rows", "e0+z", "not z"),
+        ("fused_rows", "c0", "must read e0"),
+        ("fused_rows", "mean(e0)", "must have a width of n"),
+        ("fused_rows", "e0[0:4]", "cannot be taken of widths n"),
+        ("fused_gemm", "p0*mean(p0)", "no reduction"),
+        ("fused_gemm", "p1", "one result of p0"),
+        ("fused_heads", "(q,q)", "a result for each of q, k"),
+        ("fused_heads", "(q[0:8]+q,k)", "widths 8 and 64"),
+        ("fused_heads", "(q[0:65],k)", "cannot be taken of widths 64"),
+    ],
+)
+def test_a_bad_formula_is_refused(op, formula, message):
+    own = get_operator(op)
+    with pytest.raises(ValueError, match=message):
+        own.workload(own.example.shape, "fp32", {"formula": formula})
+
+
+def test_tensors_that_do_not_match_the_formula_are_refused():
+    call, x = torch.ops.tuner.fused_rows, torch.ones(2, 8)
+    with pytest.raises(TypeError, match="takes e0, e1, not e0"):
+        call(x, formula="e0+e1")
+    with pytest.raises(ValueError, match="e1 has the dtype and shape"):
+        call(x, x[:1], formula="e0+e1")

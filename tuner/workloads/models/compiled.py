@@ -1,0 +1,102 @@
+"""The workloads of a model that our backend of `torch.compile` has compiled."""
+
+import inspect
+import json
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from tuner.frontend.graph.survey import Possibility, is_needed, surveying
+from tuner.ops import Workload, get_operator
+from tuner.schedules.arch import ARCHS
+from tuner.schedules.device import Device, cpu_device
+from tuner.search_db.records import REACH
+from tuner.workloads.entries import Entry, Request
+from tuner.workloads.models.building import cause_of, fake_model, offline
+from tuner.workloads.models.calls import Call, Recording
+from tuner.workloads.models.examples import CACHES, Inputs, prefill_inputs
+from tuner.workloads.models.fakes import FakeRun
+from tuner.workloads.models.recording import positions_of
+from tuner.workloads.models.steps import PROBES, Step
+
+_HOPPER = Device("cuda", "", "sm_90", 132, shared_bytes=ARCHS["sm_90"].shared_bytes)
+
+
+def entries(
+    request: Request, fields: dict[str, Any], dtype: str, steps: Iterator[Step]
+) -> Iterator[Entry]:
+    """Yield what each step calls, and what the backend compares that with."""
+    found, positions = _surveyed(json.dumps(fields), dtype, request.tp)
+    device, seen = _HOPPER if request.target == "cuda" else cpu_device(1), set()
+    decodes = any(probe.decodes for probe in found)
+    for step in steps:
+        if step.keys // REACH > positions or (decodes and step.queries == 1 and not step.decodes):
+            continue
+        for probed in found.get(step.probe, ()):
+            own = Possibility(
+                _at(probed.workload, step), probed.beside and _at(probed.beside, step)
+            )
+            op = get_operator(own.workload.op)
+            if own.workload not in seen and request.wants(op) and is_needed(own, device):
+                seen.add(own.workload)
+                yield Entry(op, own.workload.shape, own.workload.dtype, own.workload.options)
+
+
+def _at(workload: Workload, step: Step) -> Workload:
+    recording = Recording({step.probe: (Call((), workload),)})
+    ((_, sized, _),) = recording.at(step)
+    return sized.resized({"slots": step.keys})
+
+
+@lru_cache(8)
+def _surveyed(config: str, dtype: str, tp: int) -> tuple[dict[Step, list[Possibility]], float]:
+    found: dict[Step, list[Possibility]] = {}
+    with offline(), torch.no_grad():
+        model = fake_model(json.loads(config), dtype, tp)
+        _drop_repeats(model)
+        try:
+            for step, inputs in _steps(model):
+                with FakeRun():
+                    backend = surveying(found.setdefault(step, []))
+                    torch.compile(model, backend=backend, dynamic=False)(**inputs)
+        except Exception as error:  # whatever the model's own code raises
+            raise ValueError(f"it does not compile on fake tensors ({cause_of(error)})") from None
+        finally:
+            torch.compiler.reset()
+    return {step: [*dict.fromkeys(own)] for step, own in found.items()}, positions_of(model)
+
+
+def _drop_repeats(model: Any) -> None:
+    """Tracing takes a second for each layer, so keep those up to one past the last new kind."""
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    for layers in [own for own in model.modules() if isinstance(own, nn.ModuleList)]:
+        if len(layers) == getattr(model.config.get_text_config(), "num_hidden_layers", None):
+            forms = [
+                (kinds[at : at + 1], [(name, own.shape) for name, own in layer.named_parameters()])
+                for at, layer in enumerate(layers)
+            ]
+            del layers[max(map(forms.index, forms)) + 2 :]
+
+
+def _steps(model: Any) -> Iterator[tuple[Step, Inputs]]:
+    """Decoding has a static cache, since that is what `generate` compiles."""
+    taken = inspect.signature(model.forward).parameters
+    name = next((name for name in CACHES if name in taken), None)
+    for step in PROBES:
+        inputs = prefill_inputs(model, step.padded)
+        if step.padded and "attention_mask" not in inputs:
+            continue
+        mask = inputs["attention_mask"] if step.padded else inputs.pop("attention_mask", None)
+        if not step.decodes:
+            yield step, inputs
+        elif name and inputs.get("use_cache") and "input_ids" in inputs:
+            inputs[name] = transformers.StaticCache(model.config, step.keys)
+            with FakeRun():
+                model(**inputs)
+            if step.padded:
+                inputs["attention_mask"] = nn.functional.pad(mask, (0, 1), value=1)
+            yield step, inputs | {"input_ids": inputs["input_ids"][:, -1:]}
