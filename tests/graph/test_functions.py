@@ -83,6 +83,18 @@ def test_three_results_that_leave_the_graph_are_apart():
     torch.testing.assert_close(got, project(x, *weights))
 
 
+@pytest.mark.parametrize("rows", [(5,), (1, 5)])
+def test_a_norm_and_three_products_are_one_call(rows):
+    def function(x, gain, *weights):
+        normed = rms(x, gain)
+        q, k, v = (F.linear(normed, w) for w in weights)
+        return torch.cat([v, q, k], -1)
+
+    assert_same(function, *tensors((*rows, 8), (8,), (4, 8), (4, 8), (12, 8)))
+    assert options_of("qkv_gemm") == [{"eps": 1e-5, "gain": True}]
+    assert calls() == {"qkv_gemm": 1}
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_programs(seed):
     draw = random.Random(seed)
@@ -105,7 +117,8 @@ def test_random_programs(seed):
                 values.append(binary[c % 4](first, (second, second, gain, by_row)[a % 4]))
         return [values[at].clone() for at in (*kept, -1)]
 
-    assert_same(program, *tensors((2, 3, 16), (16,), (2, 3, 1), *[(16, 16)] * 3))
+    rows = (2, 3)[seed % 2 :]
+    assert_same(program, *tensors((*rows, 16), (16,), (*rows, 1), *[(16, 16)] * 3))
 
 
 PLACES = torch.arange(9)

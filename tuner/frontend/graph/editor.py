@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, Self
 
@@ -29,9 +29,16 @@ class Invocation:
 
     @classmethod
     def of(cls, node: Any) -> Self | None:
-        """The call that a node was made for."""
+        """The call that a node was made for, with the inputs that the node has now."""
         found: Self | None = node.meta.get("tuner") if isinstance(node, Node) else None
-        return found
+        if found is None:
+            return None
+        given = (
+            node.kwargs
+            if found.op.written
+            else dict(zip(found.op.arguments, node.args, strict=False))
+        )
+        return replace(found, tensors={name: given[name] for name in found.op.arguments})
 
     @property
     def op(self) -> Operator:
