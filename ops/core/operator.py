@@ -131,6 +131,10 @@ class Operator(ABC):
         """The unscheduled TensorIR, with every size a run-time value."""
         return import_module(self.declaration_module).declare(self, workload)
 
+    def declaration_text(self, workload: Workload) -> str:
+        """The declaration, for a user to read."""
+        return str(self.declare(workload).script())
+
     @abstractmethod
     def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The outputs in float64."""

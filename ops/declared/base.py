@@ -66,6 +66,10 @@ class GraphOperator(Operator):
 class Derived(GraphOperator):
     """Its operands and its costs follow from its graph, which takes no TVM to have."""
 
+    def declaration_text(self, workload: Workload) -> str:
+        stages = self.graph(workload).stages
+        return "\n".join(f"{stage.load()} = {stage.body}" for stage in stages)
+
     def as_product(self, workload: Workload) -> tuple[ProductForm, Sequence[int]] | None:
         if not (product := self.product(workload)):
             return None

@@ -40,6 +40,11 @@ def _parse_types(name: str, value: object) -> str:
     return "+".join(f"{own}:{find_dtype(dtype)}" for own, _, dtype in pairs) or "none"
 
 
+def _types(workload: Workload) -> dict[str, str]:
+    words = filter(None, str(workload.options.get("types", "")).split("+"))
+    return {own: dtype for own, _, dtype in (word.partition(":") for word in words)}
+
+
 def formula_options(example: str) -> dict[str, Option]:
     return {
         "formula": Option(parse_formula("", example), parse_formula, "what it computes"),
@@ -73,9 +78,13 @@ class FormulaOperator(Derived):
 
     def flaw(self, workload: Workload) -> str | None:
         try:
-            self.graph(workload)
+            graph = self.graph(workload)
         except ValueError as error:
             return f"{self.name}: {error}"
+        tensors = {own.name: own.dtype for own in (*graph.inputs, *graph.results)}
+        for name, dtype in _types(workload).items():
+            if tensors.get(name) != dtype:
+                return f"{self.name}: types has {name}, which is no tensor whose type may differ"
         return None
 
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
@@ -107,8 +116,7 @@ class FormulaOperator(Derived):
         return [name for name in names if name in operands_of(*self.results_of(workload))]
 
     def parameter(self, workload: Workload, name: str, *shape: Node) -> Parameter:
-        pairs = (word.partition(":") for word in str(workload.options.get("types")).split("+"))
-        types = {own: dtype for own, _, dtype in pairs if own != self.arguments[0]}
+        types = _types(workload) | {self.arguments[0]: workload.dtype}
         apart = (size(f"{name}.stride{at}") for at in range(len(shape) - 1))
         strides = (*apart, ONE) if name in self.strided else ()
         return Parameter(name, types.get(name, workload.dtype), shape, strides=strides)

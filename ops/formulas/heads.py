@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch import Generator, Tensor
 
 _SHARED = (*numbered("c", 4), *numbered("t", 4))
-_EXAMPLE = "c0*q*rsqrt(mean(q*q)+1e-6)*t0,k*t0+cat(-k[16:32],cat(k[0:16],k[32:64]))*t1"
+_EXAMPLE = "c0*q*rsqrt(mean(q*q)+1e-6)*t0,k*t0"
 
 
 def _parse_width(name: str, value: object) -> int:

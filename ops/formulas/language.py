@@ -11,7 +11,7 @@ from functools import lru_cache
 
 from tuner.ops.declared.nodes import Node, const, walk
 
-MOST_CHARACTERS = 1000
+MOST_CHARACTERS, _MOST_DEPTH = 1000, 64
 UNARY = ("abs", "cos", "erf", "exp", "log", "rsqrt", "sigmoid", "sin", "sqrt", "tanh")
 REDUCTIONS = ("amax", "mean", "sum")  # along the last dimension, as are slices and `cat`
 _ARITIES = dict.fromkeys((*UNARY, *REDUCTIONS), 1) | dict.fromkeys(("max", "min", "cat"), 2)
@@ -57,6 +57,8 @@ def read(text: str) -> tuple[Node, ...]:
                 return term(op, visit(left), visit(right))
             case ast.Call(ast.Name(op), args, []) if _ARITIES.get(op) == len(args):
                 return term(op, *map(visit, args))
+            case ast.Call(ast.Name(op), args, []) if op in _ARITIES:
+                raise ValueError(f"in a formula, {op} takes {_ARITIES[op]}, not {len(args)} values")
             case ast.Subscript(
                 value, ast.Slice(ast.Constant(int(first)), ast.Constant(int(end)), None)
             ):
@@ -68,12 +70,18 @@ def read(text: str) -> tuple[Node, ...]:
 
     try:
         whole = ast.parse(text.strip(), mode="eval").body
+        if _depth(whole) > _MOST_DEPTH:
+            raise ValueError(f"the formula is nested too deeply: over {_MOST_DEPTH} levels")
         results = tuple(map(visit, whole.elts if isinstance(whole, ast.Tuple) else [whole]))
     except (SyntaxError, RecursionError, MemoryError) as error:
         raise ValueError(f"the formula {text!r} is no expression ({error})") from None
     if not results:
         raise ValueError("the formula has no result")
     return results
+
+
+def _depth(tree: ast.AST) -> int:
+    return 1 + max(map(_depth, ast.iter_child_nodes(tree)), default=0)
 
 
 def written(results: Sequence[Node]) -> str:

@@ -29,12 +29,14 @@ def _horner(x: Any, coefficients: Sequence[float]) -> Any:
 
 
 def _exp(x: Any) -> Any:
-    """The error is under 2e-7. It is zero from -87.7 down, infinite from 88.4 up; NaN stays NaN."""
-    x = T.Select(x < T.float32(-88), T.float32(-88), T.Select(x > T.float32(89), T.float32(89), x))
+    """The error is under 2e-7. It is zero from -87 down, and NaN stays NaN."""
+    low, high = T.float32(-87.5), T.float32(89)
+    x = T.Select(x < low, low, T.Select(x > high, high, x))
     power = nearest_integer(x * T.float32(math.log2(math.e)))
     whole = T.cast(power, "float32")
     rest = x - whole * T.float32(_LN2_HIGH) - whole * T.float32(math.log(2) - _LN2_HIGH)
-    return _horner(rest, (*_EXP, 1, 1)) * T.reinterpret("float32", power + 127 << 23)
+    doubled = _horner(rest, [2 * each for each in (*_EXP, 1, 1)])  # since fp32 has no 2^128
+    return doubled * T.reinterpret("float32", power + 126 << 23)
 
 
 def erf(x: Any, kept: Callable[[Any], Any] = lambda value: value) -> Any:

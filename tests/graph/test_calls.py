@@ -32,6 +32,8 @@ def test_misses_are_tuned_by_a_command_and_served_from_a_bundle(db, run, monkeyp
         fused(mlp)(x)
     _, *advice = shlex.split(str(raised.value).split("`")[1])
     run(*advice, "--trials", 1, "--backend", "tvm")
+    source = run("explain", *advice[1:-2], "--source").out
+    assert "w0.sums(i0, i1) = " in source and "TIR of cpu." in source
     monkeypatch.setenv("TUNER_ON_MISS", "warn")
     with pytest.warns(tuner.MissWarning, match="gemm 4x32x48 fp32 residual=true"):
         torch.testing.assert_close(fused(mlp)(x), mlp(x))

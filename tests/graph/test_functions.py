@@ -129,6 +129,12 @@ MASKS = {
     "window": (lambda i, j, pad: (j <= i + 4) & (j >= i + 2), {"causal": True, "window": 3}),
     "holes": (lambda i, j, pad: (j - 4 <= i) & pad, {"causal": True, "key_mask": True}),
     "padding": (lambda i, j, pad: pad, {"key_mask": True, "kv_lens": True, "kv_starts": True}),
+    "tril": (
+        lambda i, j, pad: torch.ones(5, 9).tril(4).triu(2).bool(),
+        {"causal": True, "window": 3},
+    ),
+    "all": (lambda i, j, pad: i + j >= 0, {}),
+    "chance": (lambda i, j, pad: torch.rand(5, 9) < 2, None),
     "beyond": (lambda i, j, pad: j <= i + 6, None),
     "future": (lambda i, j, pad: j >= i, None),
     "either": (lambda i, j, pad: (j <= i) | pad, None),
@@ -147,8 +153,8 @@ def test_masks_are_bounds_only_if_they_mean_the_same(name):
     pad = torch.rand(3, 1, 1, 9) < 0.6
     pad[0] = False
     assert_same(attend, *tensors((3, 4, 5, 8), (3, 2, 9, 8), (3, 2, 9, 8)), pad)
-    assert options_of("attention") == [options] * bool(options)
-    assert bool(tuner.fusions()[-1].notes) != bool(options)
+    assert options_of("attention") == [options] * (options is not None)
+    assert bool(tuner.fusions()[-1].notes) == (options is None)
 
 
 @pytest.mark.parametrize(
@@ -178,6 +184,16 @@ def test_a_cache_is_written_at_any_places_and_no_others(is_tuned, target):
     if target == "cpu":  # a GPU's kernel traps, as torch's does, which ends the process's use of it
         with pytest.raises(IndexError, match="index 7 is out of bounds"):
             fast(*given, torch.tensor([0, 7]))
+
+
+def test_torchs_own_norm_and_attention_of_dynamic_sizes():
+    norm = torch.nn.RMSNorm(8)
+
+    def function(q):
+        return F.scaled_dot_product_attention(q, norm(q), q, is_causal=True)
+
+    assert_same(function, *tensors((2, 3, 5, 8)), dynamic=True)
+    assert calls() == {"fused_rows": 1, "attention": 1}
 
 
 def test_a_changed_epsilon_is_seen():

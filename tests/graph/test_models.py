@@ -54,6 +54,14 @@ def test_each_kind_of_step_has_its_mask_as_bounds(step, options):
 
 
 @pytest.mark.usefixtures("uncompiled")
+def test_a_prefill_without_a_cache_is_seen_to_be_causal():
+    """transformers then looks for packed sequences in positions that it has made itself."""
+    model, ids = build("llama", num_hidden_layers=1), torch.randint(96, (2, 9))
+    assert_same(lambda ids: model(ids, use_cache=False).logits, ids)
+    assert options_of("attention") == [{"causal": True}]
+
+
+@pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize("step", [(21,), (1, "static"), (3, "dynamic")])
 def test_a_window_that_is_shorter_than_the_prompt(step):
     check(build("gemma3_text", num_hidden_layers=1, sliding_window=8), *step)

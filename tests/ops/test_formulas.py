@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import tuner.api.torch_ops  # noqa: F401
+import tuner
 from tuner.ops import get_operator
 from tuner.ops.core.parsing import parse_pairs
 from tuner.ops.core.workload import format_pairs
@@ -27,6 +27,7 @@ def test_a_formula_has_one_spelling_that_a_flag_can_hold(typed):
         ("fused_rows", "__import__('os').getcwd()", "it may have operands"),
         ("fused_rows", "e0**2", "it may have operands"),
         ("fused_rows", "e0+1e999", "it may have operands"),
+        ("fused_rows", "max(e0)", "max takes 2, not 1"),
         ("fused_rows", "e0+", "is no expression"),
         ("fused_rows", "-" * 999 + "e0", "at most 1000 characters"),
         ("fused_rows", "-" * 990 + "e0", "is no expression|nested too deeply"),
@@ -47,9 +48,21 @@ def test_a_bad_formula_is_refused(op, formula, message):
         own.workload(own.example.shape, "fp32", {"formula": formula})
 
 
+def test_a_type_for_no_tensor_is_refused():
+    with pytest.raises(ValueError, match="types has c1"):
+        ROWS.workload((2, 8), "fp32", {"formula": "e0*c0", "types": "c1:bf16"})
+
+
 def test_tensors_that_do_not_match_the_formula_are_refused():
     call, x = torch.ops.tuner.fused_rows, torch.ones(2, 8)
     with pytest.raises(TypeError, match="takes e0, e1, not e0"):
         call(x, formula="e0+e1")
     with pytest.raises(ValueError, match="e1 has the dtype and shape"):
         call(x, x[:1], formula="e0+e1")
+
+
+def test_exp_is_finite_as_far_as_fp32_is(target):
+    x = torch.tensor([[-86.0, 0, 1, 88, 88.4, 88.72, 88.73, 1000]], device=target)
+    with tuner.autotune(1, ["tvm"]):
+        (y,) = torch.ops.tuner.fused_rows(x, formula="exp(e0)")
+    torch.testing.assert_close(y, x.exp(), rtol=2e-5, atol=0)

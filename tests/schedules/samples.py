@@ -17,6 +17,7 @@ BLOCKS, BOUNDS = "x_scale=block", "kv_starts=1 kv_lens=1"
 MAP, EPILOGUE = "formula=max(e0,0)*c0-r0/(1+abs(e1))", "formula=tanh(p0+c0)*r0+e0"
 LAYER_NORM = "formula=(s:=e0-mean(e0))*rsqrt(mean(s*s)+1e-5)*c0+c1"
 ROPE = ",".join(f"cat({x}[0:32]*t0+cat(-{x}[16:32],{x}[0:16])*t1,{x}[32:64])" for x in "qk")
+NORMED = "c0*q*rsqrt(mean(q*q)+1e-6)*t0,k*t0+cat(-k[16:32],cat(k[0:16],k[32:64]))*t1"
 # (template, dtype and any sparsity, options, knobs in their declared order)
 _SAMPLES = [
     ("cpu.gemm", "fp32", "bias=1", ("n", 6, 2, 4, 2, 128)),
@@ -200,20 +201,21 @@ _SAMPLES = [
     ("cuda.rows.fused_rows", "fp16", LAYER_NORM, (128, 2, 1, T, "streamed", F)),
     ("cuda.stages.fused_rows", "fp32", "", (64, 2, 1, T)),
     ("cpu.map.fused_heads", "fp32", f"formula=({ROPE}) table=32", (2, T)),
-    ("cpu.rows.fused_heads", "bf16", "", (1, T, F)),
+    ("cpu.rows.fused_heads", "bf16", f"formula=({NORMED})", (1, T, F)),
     ("cpu.stages.fused_heads", "fp16", "", (1, F, 1)),
     ("cuda.map.fused_heads", "bf16", f"formula=({ROPE}) table=32", (128, 1, T)),
-    ("cuda.rows.fused_heads", "bf16", "", (8, 1, 1, T, "resident", F)),
+    ("cuda.rows.fused_heads", "bf16", f"formula=({NORMED})", (8, 1, 1, T, "resident", F)),
     ("cuda.stages.fused_heads", "fp16", "", (8, 1, 1, T)),
     ("cpu.map.cached_heads", "bf16", f"formula=({ROPE},v) table=32 consecutive=1", (1, T)),
     ("cpu.rows.cached_heads", "fp32", "", (1, T, F)),
     ("cpu.stages.cached_heads", "fp32", "consecutive=1", (1, F, 1)),
     ("cuda.map.cached_heads", "bf16", f"formula=({ROPE},v) table=32 consecutive=1", (64, 1, T)),
-    ("cuda.rows.cached_heads", "bf16", "", (8, 1, 1, T, "resident", F)),
+    ("cuda.rows.cached_heads", "bf16", f"formula=({NORMED},v)", (8, 1, 1, T, "resident", F)),
     ("cuda.rows.cached_heads", "fp32", "consecutive=1", (64, 1, 1, F, "streamed", F)),
     ("cuda.stages.cached_heads", "fp16", "", (8, 1, 1, T)),
     ("cpu.gemm.fused_gemm", "bf16", EPILOGUE, ("n", 4, 2, 4, 1, 32)),
     ("cpu.panel_gemm.fused_gemm", "fp32", "", ("n", 4, 2, 8, 2, 128, False)),
+    ("cpu.panel_gemm.fused_gemm", "bf16", "formula=log(2+sin(p0))", ("n", 4, 2, 8, 2, 128, False)),
     ("cpu.gemv.fused_gemm", "bf16", "", (2, 2, 1, 0)),
     ("cuda.gemm_simt.fused_gemm", "fp32", EPILOGUE, (32, 64, 16, 2, 4)),
     ("hopper.gemm.fused_gemm", "bf16", "", (128, 256, 4, 2, 1, 8, F, F, T)),

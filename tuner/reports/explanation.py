@@ -88,7 +88,7 @@ def sources(offer: Offer | None, workload: Workload, device: Device) -> dict[str
     """Return the declaration, and the best generated kernel's TIR and code, by title."""
     from tuner.schedules.toolchain.build import lower
 
-    texts = {"TensorIR declaration": get_operator(workload.op).declare(workload).script()}
+    texts = {"TensorIR declaration": get_operator(workload.op).declaration_text(workload)}
     standings = [offer.standing, *offer.winner.standings] if offer else []
     for candidate in filter(None, (Candidate.of(standing.trial) for standing in standings)):
         template, config = candidate.template, candidate.config

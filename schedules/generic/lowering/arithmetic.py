@@ -18,6 +18,7 @@ _NATIVE = {
     "abs": T.abs, "sqrt": T.sqrt, "floor": T.floor, "ceil": T.ceil, "trunc": T.trunc,
     "nearest": T.nearbyint, "not": tirx.Not, "select": T.Select, "eq": tirx.EQ, "ne": tirx.NE,
 }  # fmt: skip
+SCALAR_CALLS = {*MATH} - {*_NATIVE, "exp", "erf", "tanh"}  # those that the C library computes
 _ACTIVATED = Node("scalar", (), "x", "float")
 _TANH = (62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1)  # its series, which is used below 0.3
 
@@ -84,7 +85,7 @@ class Arithmetic:
         }
         if function := (OPERATIONS | _NATIVE | own).get(op):
             return function(*args)
-        assert op in MATH
+        assert op in SCALAR_CALLS
         return T.call_pure_extern("float32", f"{op}f", *args)
 
     def node(self, node: Node, *args: Expr) -> Expr:

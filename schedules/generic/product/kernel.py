@@ -10,11 +10,11 @@ from tvm.ir import Call, Expr
 from tvm.script import tirx as T
 
 from tuner.ops import Workload
-from tuner.ops.declared.nodes import Node
+from tuner.ops.declared.nodes import Node, walk
 from tuner.schedules.common import polynomials
 from tuner.schedules.device import Device
 from tuner.schedules.generic.cuda.arithmetic import GpuArithmetic
-from tuner.schedules.generic.lowering.arithmetic import Arithmetic
+from tuner.schedules.generic.lowering.arithmetic import SCALAR_CALLS, Arithmetic
 from tuner.schedules.generic.lowering.operands import number, sizes_of
 from tuner.schedules.generic.product.space import epilogue_with
 from tuner.schedules.knobs import Config
@@ -54,6 +54,8 @@ def trace(config: Config, workload: Workload, device: Device, template: Any) -> 
     found = sizes_of(graph, {name: list(buffer.shape) for name, buffer in given.items()})
     values = {var: found[node] for node, var in sizes.items()}
     body = tvm_ffi.structural_map(gemm.body, (tirx.BufferStore, partial(_written_out, compute)))
+    if any(node.op in SCALAR_CALLS for node in walk(product.epilogue)):
+        body = tvm_ffi.structural_map(body, (tirx.For, _unvectorized))
     body = tvm_ffi.structural_map(body, (tirx.Var, lambda var: values.get(var, var)))
     given |= {name: var for name, (var, _, _) in numbers.items()}
     parameters = [given[own.name] for own in (*graph.inputs, product.result)]
@@ -88,3 +90,13 @@ def _written_out(compute: Callable[..., Expr], store: tirx.BufferStore) -> tirx.
 
     expanded = tvm_ffi.structural_map(store, (Call, expand))
     return tirx.SeqStmt([*bound.statements, expanded]) if bound.statements else store
+
+
+def _unvectorized(loop: tirx.For) -> tirx.For:
+    """TVM would give a call of the C library a loop of its own, apart from the names it reads."""
+    calls: list[Call] = []
+    if loop.kind == tirx.ForKind.VECTORIZED:
+        tvm_ffi.structural_map(loop.body, (Call, lambda call: calls.append(call) or call))  # type: ignore[func-returns-value]
+    if not any(getattr(call.op, "name", "").endswith("call_pure_extern") for call in calls):
+        return loop
+    return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)

@@ -12,6 +12,8 @@ from tuner.frontend.graph.masks import Mask, Visible
 from tuner.frontend.graph.sdpa import ATTEND, SDPA
 from tuner.frontend.graph.values import RESHAPES, arguments_of, aten, is_call, shape_of
 
+_OTHER_MASK = "an attention whose mask the graph does not show to be causal, a window or padding"
+
 
 def fuse_attention(context: Context) -> None:
     editor, masks = context.editor, dict[object, Visible | None]()
@@ -38,7 +40,7 @@ def fuse_attention(context: Context) -> None:
         if visible:
             _replace(context, node, given["scale"], visible, q, *_unrepeated(k, v))
         else:
-            context.notes["an attention whose mask is not causal, a window or padding"] += 1
+            context.notes[_OTHER_MASK] += 1
 
 
 def _replace(context: Context, node: Node, scale: float, visible: Visible, *qkv: Node) -> None:

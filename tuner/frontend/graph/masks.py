@@ -7,6 +7,7 @@ import torch
 from torch import SymInt, Tensor
 from torch.fx import Node
 
+from tuner.frontend.graph.constants import constant_of
 from tuner.frontend.graph.editor import Editor
 from tuner.frontend.graph.regions import CAST
 from tuner.frontend.graph.values import RESHAPES, aten, is_call, prims, shape_of, value_of
@@ -84,9 +85,9 @@ class Mask:
         if self._queries == 1 and len(by_key) == 1 and (lens := self._lens(by_key[0])):
             # The form that a patched model's decoding has, so that one tuning serves both.
             return Visible(True, None, self._editor.add(aten.mul.Tensor, lens, 0), lens)
-        if by_key == self._terms:
+        limits = [own for each in self._terms if each not in by_key for own in self._limits(each)]
+        if not limits:
             return self._padded(self._key_mask(by_key)) if by_key else Visible()
-        limits = [self._limit(each) for each in self._terms if each not in by_key]
         lasts, firsts = ([own[1] for own in limits if own and own[0] == side] for side in (1, -1))
         if len(lasts) != 1 or len(firsts) > 1 or None in limits:
             return None
@@ -133,6 +134,24 @@ class Mask:
             if ramp and not ramp.start and _size_at(keys, -1) == self._keys != 1:
                 return side, other, side * margin - ramp.offset
         return None
+
+    def _limits(self, node: Node) -> list[tuple[int, Ramp] | None]:
+        """What a condition says of each query's keys. None stands for what no limit can say."""
+        if (limit := self._limit(node)) or (value := constant_of(node)) is None:
+            return [limit]
+        queries, keys = value.shape[-2:]
+        ahead = (
+            torch.arange(keys, device=value.device)
+            - torch.arange(queries, device=value.device)[:, None]
+        )
+        seen = ahead.expand(value.shape)[value]
+        if keys != self._keys or not len(seen):
+            return [None]
+        low, high = int(seen.min()), int(seen.max())
+        if not ((low <= ahead) & (ahead <= high)).eq(value).all():
+            return [None]
+        ends = ((1, high, keys - 1), (-1, low, 1 - queries))
+        return [(side, Ramp(None, offset)) for side, offset, most in ends if offset != most]
 
     def _limit(self, node: Node) -> tuple[int, Ramp] | None:
         """The last key (1) or the first (-1) that each query sees."""

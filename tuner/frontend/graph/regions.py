@@ -40,6 +40,7 @@ def _applying(op: str) -> Callable[..., Term]:
 _MAPS: dict[Any, Callable[..., Term]] = {
     **{getattr(aten, op).default: _applying(op) for op in (*UNARY, "neg")},
     **{getattr(aten, op).Tensor: _applying(op) for op in ("add", "sub", "mul")},
+    **{getattr(aten, op).Scalar: _applying(op) for op in ("add", "sub", "mul")},
     aten.div.Tensor: _divided,
     aten.maximum.default: _applying("max"),
     aten.minimum.default: _applying("min"),
@@ -81,7 +82,7 @@ def is_map(node: Node, dtypes: Iterable[torch.dtype]) -> bool:
     """
     if is_call(node, CAST):
         return is_float(node.args[0]) and node.args[1] in (*dtypes, torch.float32)
-    if not (is_call(node, *_MAPS) and is_float(node)) or node.kwargs:
+    if not (is_call(node, *_MAPS) and is_float(node)) or node.kwargs or node.args[2:]:
         return False
     if is_call(node, aten.pow.Tensor_Scalar) and number_of(node.args[1]) not in _POWERS:
         return False

@@ -62,7 +62,7 @@ def mark_attention(module: GraphModule) -> None:
         if not _is_plain(node, given):
             continue
         q, result = given["query"], _example(node)
-        scale = given.get("scale") or _example(q).shape[3] ** -0.5
+        scale = given.get("scale") or int(_example(q).shape[3]) ** -0.5
         mask, causal = given.get("attn_mask"), given.get("is_causal", False)
         with graph.inserting_before(node):
             new = graph.call_function(SDPA, (q, given["key"], given["value"], scale, mask, causal))
@@ -100,17 +100,17 @@ def _is_plain(node: Node, given: dict[str, Any]) -> bool:
         return False
     if not all(hasattr(t, "fake_mode") and all(map(hint, t.shape)) for t in tensors):
         return False
+    for tensor in tensors:  # a kernel is built for its heads, so a guard makes them constants
+        int(tensor.shape[1]), int(tensor.shape[3])
     # A growing cache has a symbol for each tensor's length. Comparing them makes them one.
     lengths = [tensors[2].shape[2], *(mask.shape[-1:] if mask is not None else ())]
     if not all(hint(own) == 1 or (hint(own) and own == tensors[1].shape[2]) for own in lengths):
         return False
     q, k, v = ([*map(expression, t.shape)] for t in tensors)
-    heads = q[1], k[1]
     return bool(
         find_dtype(result.dtype) in FLOATS
         and result.device.type in ("cpu", "cuda")
         and (k == v and (q[0], q[3]) == (k[0], k[3]))
-        and all(isinstance(size, int) for size in (*heads, q[3]))
         and q[3] <= MOST_DIM
         and q[1] % k[1] == 0
         and not given.get("dropout_p")
