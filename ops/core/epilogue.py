@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tuner.ops.core.activations import activated
 
@@ -25,6 +25,13 @@ class Per(Enum):
     ROW = auto()
     COLUMN = auto()
     ELEMENT = auto()
+
+
+class InputNorm(NamedTuple):
+    """An RMS norm of x, whose factor comes before the steps. Its weight is the operand `gain`."""
+
+    eps: float
+    plus_one: bool
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from tuner.ops.core.dtypes import FLOATS
-from tuner.ops.core.epilogue import Per
+from tuner.ops.core.epilogue import InputNorm, Per
 from tuner.ops.declared.graph import Graph, Parameter, Stage
 from tuner.ops.declared.inlining import reductions_and_results
 from tuner.ops.declared.nodes import Node, walk
-from tuner.ops.gemm.options import InputNorm
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tuner.ops.core.epilogue import Per
+from tuner.ops.core.epilogue import InputNorm, Per
 from tuner.ops.core.operator import Defaults, Option
 from tuner.ops.core.parsing import parse_bool
 from tuner.ops.core.workload import Workload
@@ -18,7 +18,6 @@ from tuner.ops.declared.product import Product
 from tuner.ops.formulas.base import FormulaOperator, formula_options, load, numbered, size
 from tuner.ops.formulas.rows import broadcastable, matrix_operand
 from tuner.ops.formulas.stages import COLUMN, Rows
-from tuner.ops.gemm.options import InputNorm
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -40,7 +40,7 @@ class FusedRows(FormulaOperator):
     size_names, request_sizes = ("m", "n"), ("m",)
     arguments = (*numbered("e", 4), *numbered("c", 4), *numbered("r", 2))
     optional, results_vary = arguments[1:], True
-    options: ClassVar = formula_options("(s:=e0+e1,c0*(s*rsqrt(mean(s*s)+1e-6)))")
+    options: ClassVar = formula_options("c0*(e0*rsqrt(mean(e0*e0)+1e-6))")
     defaults = {
         "cuda": Defaults("bf16", [(m, 4096) for m in (1, 16, 2048)]),
         "cpu": Defaults("fp32", [(m, 2048) for m in (1, 256)]),

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from tuner.ops.core.dtypes import FLOATS, LOW_PRECISION
-from tuner.ops.core.epilogue import Epilogue
+from tuner.ops.core.epilogue import Epilogue, InputNorm
 from tuner.ops.core.operator import Option
 from tuner.ops.core.parsing import choice_parser, dtype_parser, parse_bool
 from tuner.ops.core.workload import Options, OptionValue, Workload
@@ -43,13 +43,6 @@ OPTIONS = {
 def type_defaults(dtype: str) -> dict[str, OptionValue]:
     """The defaults that depend on the operands' type."""
     return {"x_scale": "row", "w_scale": "row"} if dtype in LOW_PRECISION else {"out_dtype": dtype}
-
-
-class InputNorm(NamedTuple):
-    """An RMS norm of x, whose weight is the operand `gain`."""
-
-    eps: float
-    plus_one: bool
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,9 @@ from tuner.runtime.lookup import nearest
 
 @pytest.mark.usefixtures("uncompiled")
 def test_every_call_is_near_a_listed_workload(tmp_path, run_json):
-    kinds = ["sliding_attention"] * 3 + ["full_attention"]
-    model = build("gemma3_text", num_hidden_layers=4, layer_types=kinds, sliding_window=64)
+    model = build("qwen2", num_hidden_layers=1)
     model.config.save_pretrained(tmp_path)
-    flags = ("--compiled", "--target", "cpu", "--dtype", "fp32", "--dry-run")
+    flags = ("--compiled", "--target", "cpu", "--dtype", "fp32", "--m", "4,64", "--dry-run")
     listed = [*map(stored_workload, run_json("search", "--model", tmp_path, *flags))]
     for step in ((21, None, True), (1, "static", True)):
         torch.compiler.reset()

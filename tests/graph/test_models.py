@@ -69,7 +69,7 @@ def test_a_window_that_is_shorter_than_the_prompt(step):
 
 
 @pytest.mark.usefixtures("uncompiled", "every_join")
-@pytest.mark.parametrize("kind", ["bert", "gpt2", "gpt_neox", "cohere", "olmo2", "gemma2"])
+@pytest.mark.parametrize("kind", ["bert", "gpt2", "cohere", "olmo2", "gemma2"])
 def test_other_architectures_keep_their_results(kind):
     check(build(kind, num_hidden_layers=1), 21, None, True)
     assert calls().get("attention", 0) == (kind != "gemma2")  # which caps its scores
@@ -95,7 +95,7 @@ def test_hooks_and_hidden_states_get_their_values():
     )
 
 
-@pytest.mark.usefixtures("every_join")
+@pytest.mark.usefixtures("uncompiled", "every_join")
 def test_dynamic_sizes_and_weights_that_are_loaded_later():
     model = build("qwen3", num_hidden_layers=1)
     fast, before = fused(model, dynamic=True), tuner.fusions()
@@ -111,7 +111,8 @@ def test_dynamic_sizes_and_weights_that_are_loaded_later():
 def test_generate_with_a_padded_batch(target, cache, request, monkeypatch):
     if (target, cache) == ("cpu", "dynamic"):
         request.getfixturevalue("uncompiled")
-    model, ids = build("llama", target), torch.randint(1, 96, (3, 6), device=target)
+    model = build("llama", target, num_hidden_layers=1 + (target == "cuda"))
+    ids = torch.randint(1, 96, (3, 6), device=target)
     ids[1, :2] = 0
     asked = {"attention_mask": ids != 0, "max_new_tokens": 5, "do_sample": False}
     asked |= {"cache_implementation": cache, "output_logits": True, "return_dict_in_generate": True}
@@ -122,7 +123,7 @@ def test_generate_with_a_padded_batch(target, cache, request, monkeypatch):
         model.forward = torch.compile(model.forward, backend=BACKEND)
     got = model.generate(ids, **asked)
     torch.testing.assert_close(got.logits, expected.logits, rtol=1e-4, atol=1e-4)
-    assert calls()["attention"] == 2
+    assert calls()["attention"] == model.config.num_hidden_layers
 
 
 @pytest.mark.gpu

@@ -15,6 +15,7 @@ T, F = True, False
 PAIRS, ADDED = "activation=swiglu", "residual=1"
 BLOCKS, BOUNDS = "x_scale=block", "kv_starts=1 kv_lens=1"
 MAP, EPILOGUE = "formula=max(e0,0)*c0-r0/(1+abs(e1))", "formula=tanh(p0+c0)*r0+e0"
+ADD_NORM = "formula=(s:=e0+e1,c0*(s*rsqrt(mean(s*s)+1e-6)))"
 LAYER_NORM = "formula=(s:=e0-mean(e0))*rsqrt(mean(s*s)+1e-5)*c0+c1"
 ROPE = ",".join(f"cat({x}[0:32]*t0+cat(-{x}[16:32],{x}[0:16])*t1,{x}[32:64])" for x in "qk")
 NORMED = "c0*q*rsqrt(mean(q*q)+1e-6)*t0,k*t0+cat(-k[16:32],cat(k[0:16],k[32:64]))*t1"
@@ -194,10 +195,10 @@ _SAMPLES = [
         (128, 1, 2, T, "streamed", F),
     ),
     ("cpu.map.fused_rows", "bf16", f"{MAP} types=c0:fp32", (2, T)),
-    ("cpu.rows.fused_rows", "fp32", "", (2, T, F)),
+    ("cpu.rows.fused_rows", "fp32", ADD_NORM, (2, T, F)),
     ("cpu.stages.fused_rows", "fp16", LAYER_NORM, (1, T, 1)),
     ("cuda.map.fused_rows", "bf16", f"{MAP} types=y0:fp32", (128, 2, T)),
-    ("cuda.rows.fused_rows", "bf16", "", (256, 2, 1, T, "resident", F)),
+    ("cuda.rows.fused_rows", "bf16", ADD_NORM, (256, 2, 1, T, "resident", F)),
     ("cuda.rows.fused_rows", "fp16", LAYER_NORM, (128, 2, 1, T, "streamed", F)),
     ("cuda.stages.fused_rows", "fp32", "", (64, 2, 1, T)),
     ("cpu.map.fused_heads", "fp32", f"formula=({ROPE}) table=32", (2, T)),

@@ -27,6 +27,7 @@ MASKED = [
 ]
 OTHERS = [
     "attention 1x4x2x5x33x20 bf16 window=3",
+    "attention 2x4x2x9x33x64 bf16 causal=1 key_mask=1",
     "gemm 5x130x256 bf16 6:8 bias=1",
     "gemm 32x64x128 fp16 2:4 activation=gelu bias=1",
     "gemm 32x64x128 fp32 activation=silu",

@@ -39,7 +39,10 @@ def compile_for(candidate, workload, device):
     source = host.imports[0].inspect_source()
     cubin = nvrtc.compile_cubin(source, candidate.template.cuda_arch(device))
     assert cubin.code.startswith(b"\x7fELF")
-    assert all(word in source for word in EXPECTED.get(candidate.template.name, ["threadIdx.x"]))
+    words = EXPECTED.get(candidate.template.name, ["threadIdx.x"])
+    if "group_size" in workload.options and workload.shape["k"] % 8:  # read lane by lane
+        words = ["threadIdx.x"]
+    assert all(word in source for word in words)
     return cubin
 
 

@@ -64,7 +64,8 @@ SHAPES = {
     ],
     1: [(1,), (8,), (523,), (4104,), (1_000_008,), (1_000_007,)],
 }  # fmt: skip
-SHAPES["gated_gemm"] = SHAPES["fused_gemm"] = SHAPES["gemm"]
+SHAPES["gated_gemm"] = SHAPES["gemm"]
+SHAPES["fused_gemm"] = [shape for shape in SHAPES["gemm"] if shape[0] < 1000]  # the same loops
 
 
 def resized(workload, *sizes):
