@@ -17,6 +17,11 @@ _SIZES = [2**power for power in range(6, 15)]
 _ROWS = [1, 16, *_SIZES]
 _ALL_LAYERS = [layer for layers in LAYERS.values() for layer in layers]
 _GEMMS = [*((m, n, k) for m in _ROWS for n, k in _ALL_LAYERS), *((s, s, s) for s in _SIZES)]
+_MID_ROWS = [
+    (m, n, k)
+    for m in (136, 192, 256, 320, 384, 512, 640, 768, 1000)
+    for n, k in ((6144, 4096), (19456, 2560), (4096, 14336), (2560, 4096))
+]
 _SPARSE = [(m, n, k) for m in _SIZES for n, k in _ALL_LAYERS]
 _GATING = [(tokens, 128, 8) for tokens in (1, 4, 64, 512, 4096, 32768)]
 _MATRICES = [*((m, 4096) for m in (1, 64, 1024, 16384)), (16384, 128), (64, 50257), (64, 262144)]
@@ -86,6 +91,7 @@ def _sparse(dtype: str, options: Mapping[str, object], note: str = "") -> Suite:
 # fp8's scales are per tensor and int8's result is int32, because cuBLASLt is strongest there.
 SUITES = {
     "gemm-bf16": Suite("gemm", "bf16", _GEMMS),
+    "gemm-mid-rows": Suite("gemm", "bf16", _MID_ROWS),
     "gemm-fp8": Suite("gemm", "fp8", _GEMMS, {"x_scale": "tensor", "w_scale": "tensor"}),
     "gemm-fp8-row": Suite("gemm", "fp8", _GEMMS),
     "gemm-fp8-block": Suite("gemm", "fp8", _GEMMS, {"x_scale": "block"}, _BLOCK, "cublaslt"),

@@ -12,8 +12,8 @@ class BarrierId(IntEnum):
     MAINLOOP_DONE = 1  # one id: no warp is still reading a stage
     DEQUANTIZED = 2  # one id: a stage has been dequantised
     ORDERED = 3  # one for each of up to three warpgroups
-    EPILOGUE = 6  # one for each of two warpgroups
-    PADDING_CLEARED = 8  # one for each of up to three warpgroups
+    EPILOGUE = 6  # one for each of up to three warpgroups
+    PADDING_CLEARED = 9  # one for each of up to three warpgroups
 
 
 def sync(first: BarrierId, threads: int, offset: Expr = 0) -> None:

@@ -6,6 +6,7 @@ from tuner.schedules.cuda.sm90.gemm.base import MainloopConfig, MainloopTraits
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import knob
 
+TILE_ROWS = (8, 16, 32, *range(64, 257, 16))
 ROW_PADDING = 4  # floats after each row of partial sums, which spread a warp's writes over banks
 
 
@@ -13,7 +14,7 @@ ROW_PADDING = 4  # floats after each row of partial sums, which spread a warp's 
 class NarrowGemmConfig(MainloopConfig):
     """wgmma's result is at least 64 rows high but may be 8 wide, so y's tile is transposed."""
 
-    tile_m: int = knob(8, 16, 32, 64, 128, 256)
+    tile_m: int = knob(*TILE_ROWS)
     tile_n: int = knob(64, 128)  # a warpgroup for each 64
     stages: int = knob(3, 4, 5, 6, 8, 10, 12, 16)
     split_k: int = knob(1, 2, 3, 4, 6, 8)  # the blocks of a cluster, which share one tile

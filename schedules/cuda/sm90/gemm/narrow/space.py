@@ -3,13 +3,23 @@
 from tuner.ops import Workload, get_operator
 from tuner.ops.gemm.options import mnk
 from tuner.schedules.common.gemm import tile_features
-from tuner.schedules.common.tiling import ceil_div, oversized, slowest
+from tuner.schedules.common.tiling import ceil_div, slowest
 from tuner.schedules.cuda.sm90 import base
-from tuner.schedules.cuda.sm90.gemm.base import HopperGemmTemplate, steps_of, traits_of
-from tuner.schedules.cuda.sm90.gemm.narrow.config import NarrowGemmConfig
+from tuner.schedules.cuda.sm90.gemm.base import (
+    HopperGemmTemplate,
+    MainloopTraits,
+    steps_of,
+    traits_of,
+)
+from tuner.schedules.cuda.sm90.gemm.narrow.config import TILE_ROWS, NarrowGemmConfig
 from tuner.schedules.cuda.sm90.gemm.sparse import SparseWeights
 from tuner.schedules.device import Device
 from tuner.schedules.template import Features
+
+
+def _tile_rows(traits: MainloopTraits) -> list[int]:
+    is_plain = not (traits.blocked or traits.dequantizes or traits.sparse)
+    return [rows for rows in TILE_ROWS if is_plain or rows.bit_count() == 1]
 
 
 class NarrowGemm(HopperGemmTemplate[NarrowGemmConfig]):
@@ -20,6 +30,8 @@ class NarrowGemm(HopperGemmTemplate[NarrowGemmConfig]):
         traits = traits_of(workload)
         if traits.promotes and config.tile_m > 128:
             return "the accumulators do not fit in registers"
+        if config.tile_m not in _tile_rows(traits):
+            return "scales, conversions and sparse tiles need a power of two of rows"
         if config.shared_bytes(traits) > device.shared_bytes:
             return "the stages do not fit in shared memory"
         if config.partial_bytes > config.stages * traits.stage_bytes(config.tile_m, config.tile_n):
@@ -32,9 +44,10 @@ class NarrowGemm(HopperGemmTemplate[NarrowGemmConfig]):
         m, n, _ = mnk(workload)
         tiles = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n)
         steps = ceil_div(steps_of(workload), config.split_k)
-        if config.tile_m > 8 and oversized(config.tile_m, config.tile_m // 2, m):
-            return "half of the tile is padding"
         traits = traits_of(workload)
+        lower = (rows for rows in _tile_rows(traits) if rows < config.tile_m)
+        if any(ceil_div(m, rows) == ceil_div(m, config.tile_m) for rows in lower):
+            return "as many lower tiles are enough"
         alone = traits.sparse and traits.blocked  # no other template takes these
         if m > config.tile_m and (config.tile_m < 64 or (m > 4 * config.tile_m and not alone)):
             return "each row of tiles reads all of w again, with no multicast"

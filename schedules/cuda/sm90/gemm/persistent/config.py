@@ -14,7 +14,7 @@ STAGES = (3, 4, 5, 6, 7, 8, 9, 10, 12, 16)
 
 @dataclass(frozen=True)
 class GemmConfig(MainloopConfig):
-    tile_m: int = knob(64, 128, 256)
+    tile_m: int = knob(64, 128, 192, 256)
     tile_n: int = knob(*range(16, 257, 16))
     stages: int = knob(*STAGES)
     cluster_m: int = knob(1, 2, 4)  # blocks stacked along M; they share a tile of w by multicast
@@ -41,7 +41,12 @@ class GemmConfig(MainloopConfig):
     @property
     def consumers(self) -> int:
         """The number of consumer warpgroups."""
-        return 2 if self.ping_pong else min(self.rows // 64, 2)
+        return 2 if self.ping_pong or self.rows == 256 else self.rows // 64
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """For each thread of the producer, and of a consumer, if there are several consumers."""
+        return (40, 232) if self.consumers < 3 else (32, 160)
 
     @property
     def mma_tiles(self) -> int:
@@ -74,11 +79,11 @@ class GemmConfig(MainloopConfig):
 
 
 @dataclass(frozen=True)
-class SparseGemmConfig(GemmConfig):
+class SwappedGemmConfig(GemmConfig):
     """w spans the accumulators' rows, so the two sides of the tile change places."""
 
     tile_m: int = knob(*range(16, 257, 16))
-    tile_n: int = knob(64, 128, 256)
+    tile_n: int = knob(64, 128, 192, 256)
     swapped = True
 
     def boxes(self, traits: MainloopTraits) -> list[Box]:
@@ -87,12 +92,17 @@ class SparseGemmConfig(GemmConfig):
         return [Box(row, rows, rows, 64 * traits.out_bytes) for row in range(0, self.tile_m, rows)]
 
 
+@dataclass(frozen=True)
+class SparseGemmConfig(SwappedGemmConfig):
+    tile_n: int = knob(64, 128, 256)
+
+
 @cache
 def _budget(config: GemmConfig, traits: MainloopTraits) -> tuple[int, int]:
     boxes = config.boxes(traits)
-    slot = boxes[0].nbytes * config.consumers * (1 if traits.sparse else 4)
+    slot = boxes[0].nbytes * config.consumers * (1 if config.swapped else 4)
     pipeline = traits.shared_bytes(config.stages, config.tile_m, config.tile_n)
     # A lone consumer keeps few, since it may be leaving room for the next call's block.
-    wanted = len(boxes) * config.mma_tiles if config.consumers == 2 else min(len(boxes), 2)
+    wanted = len(boxes) * config.mma_tiles if config.consumers > 1 else min(len(boxes), 2)
     count = max(min(wanted, (base.SHARED_BYTES - pipeline) // slot), 1)
     return count, pipeline + count * slot

@@ -42,7 +42,7 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
     def register_of(index: Expr) -> Expr:
         return index if spec.w_parts == 1 else halves.register_of(index, config.columns // 2)
 
-    store_type = TransposedStore if spec.sparse else EpilogueStore
+    store_type = TransposedStore if config.swapped else EpilogueStore
     mainloop_type = SparseMainloop if spec.sparse else DenseMainloop
 
     @T.inline
@@ -102,10 +102,11 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
         mainloop: Mainloop, scales: BlockScales, store: Store, block: Expr, warp: Expr, lane: Expr
     ) -> None:
         acc = T.alloc_local((config.mma_tiles, config.columns // 2), io.acc_type)
-        operands = T.meta_var(BroadcastOperands(io.epilogue, acc, spec.sparse, lane, register_of))
+        swapped = T.meta_var(config.swapped)
+        operands = T.meta_var(BroadcastOperands(io.epilogue, acc, swapped, lane, register_of))
         me: T.let = warp // 4
         first = T.meta_var(0 if config.ping_pong else me * config.mma_tiles * wgmma.ROWS)
-        down, across = T.meta_var((0, first) if spec.sparse else (first, 0))
+        down, across = T.meta_var((0, first) if swapped else (first, 0))
         mainloop.start(first)
         work = WorkTile(grid, block % cluster)
         first_tile = T.meta_var(block // cluster + me % tiles_in_flight * grid.workers)
@@ -161,16 +162,16 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
             pdl.wait()
 
         if warp < 4:
-            if config.consumers == 2:
-                T.ptx.setmaxnreg.dec.sync.aligned.u32(40)
+            if config.consumers > 1:
+                T.ptx.setmaxnreg.dec.sync.aligned.u32(config.registers[0])
             if warp == 0:
                 if T.cuda.elect_sync():
                     produce(mainloop, x_map, w_source, block)
             elif spec.blocked:
                 produce_scales(mainloop, scales, block, warp - 1, lane)
         else:
-            if config.consumers == 2:
-                T.ptx.setmaxnreg.inc.sync.aligned.u32(232)
+            if config.consumers > 1:
+                T.ptx.setmaxnreg.inc.sync.aligned.u32(config.registers[1])
             consume(mainloop, scales, store, block, warp - 4, lane)
 
     return entry(main, workload, config.early_start, io.extras)

@@ -15,19 +15,28 @@ from tuner.schedules.cuda.sm90.gemm.base import (
     steps_of,
     traits_of,
 )
-from tuner.schedules.cuda.sm90.gemm.persistent.config import STAGES, GemmConfig, SparseGemmConfig
+from tuner.schedules.cuda.sm90.gemm.persistent.config import (
+    STAGES,
+    GemmConfig,
+    SparseGemmConfig,
+    SwappedGemmConfig,
+)
 from tuner.schedules.cuda.sm90.gemm.sparse import SparseWeights
 from tuner.schedules.device import Device
 from tuner.schedules.template import Features
 
+_SWAPPED_ROWS = range(65, 1025)  # with more, tiles of 64 rows pad little and fill their waves
 _MOST_PRUNED = 1024
 _PRUNED: dict[Hashable, list[GemmConfig]] = {}
 
 
 @cache
 def _flaw(config: GemmConfig, traits: MainloopTraits, sms: int, shared_bytes: int) -> str | None:
-    if (config.mma_tiles + traits.promotes) * config.columns // 2 + 24 * traits.in_registers > 192:
+    accumulators = (config.mma_tiles + traits.promotes) * config.columns // 2
+    if accumulators + 24 * traits.in_registers > (96 if config.consumers == 3 else 192):
         return "the accumulators do not fit in registers"
+    if config.consumers == 3 and (traits.promotes or traits.dequantizes or traits.blocked):
+        return "three consumers have no registers to spare for scales or conversions"
     if config.ping_pong and (traits.promotes or traits.dequantizes):
         return "both consumers must work on each stage to keep the tensor cores busy"
     if traits.blocked and config.tile_n - gcd(config.tile_n, BLOCK) > BLOCK:
@@ -49,7 +58,7 @@ def _waste(config: GemmConfig, traits: MainloopTraits) -> str | None:
         return "a wave that is far from square reads more from memory"
     pipeline = traits.shared_bytes(config.stages, config.tile_m, config.tile_n)
     share, deepest = pipeline / base.SHARED_BYTES, config.stages >= STAGES[-2]
-    if config.consumers == 2 and share * (1 + 2 / config.stages) < 1 and not deepest:
+    if config.consumers > 1 and share * (1 + 2 / config.stages) < 1 and not deepest:
         return "two more stages would fit, and hide more latency than the slots in their place"
     leaves_half = 0.3 < share < 0.5 and config.shared_bytes(traits) < base.SHARED_BYTES / 2
     if config.consumers == 1 and share < 0.6 and not deepest and not leaves_half:
@@ -107,9 +116,9 @@ class HopperGemm(HopperGemmTemplate[GemmConfig]):
         m, n, _ = mnk(workload)
         rows = ceil_div(m, config.tile_m * config.cluster_m)
         columns = ceil_div(n, config.tile_n * config.cluster_n)
-        down, across = (n, m) if self.sparse else (m, n)
-        if config.rows > 64 and oversized(config.rows, config.rows // 2, down):
-            return "half of the tile is padding"
+        down, across = (n, m) if config.swapped else (m, n)
+        if config.rows > 64 and oversized(config.rows, config.rows - 64, down):
+            return "a whole MMA tile is padding"
         if config.columns > 16 and oversized(config.columns, config.columns - 16, across):
             return "a narrower tile is enough"
         tiles_m, tiles_n = ceil_div(m, config.tile_m), ceil_div(n, config.tile_n)
@@ -158,6 +167,23 @@ class HopperGemm(HopperGemmTemplate[GemmConfig]):
         return {**super().variant(workload, device), "sms": device.units}
 
 
+class SwappedGemm(HopperGemm):
+    name = "hopper.swapped_gemm"
+    summary = "persistent, with operands swapped so that a tile has any multiple of 16 rows"
+    config_type = SwappedGemmConfig
+
+    def applies(self, workload: Workload, device: Device) -> bool:
+        return super().applies(workload, device) and workload.dtype in ("bf16", "fp16")
+
+    def waste(self, config: GemmConfig, workload: Workload, device: Device) -> str | None:
+        m = mnk(workload)[0]
+        if m not in _SWAPPED_ROWS or config.tile_m % 64 == 0:
+            return "hopper.gemm has tiles that fit as well"
+        if ceil_div(m, config.tile_m - 16 or 1) == ceil_div(m, config.tile_m):
+            return "as many lower tiles are enough"
+        return super().waste(config, workload, device)
+
+
 class SparseGemm(SparseWeights, HopperGemm):
     name = "hopper.sparse_gemm"
     summary = "sparse w: persistent, warp-specialised, on the sparse tensor cores"
@@ -167,4 +193,4 @@ class SparseGemm(SparseWeights, HopperGemm):
         return super().applies(workload, device) and not spec_of(workload).blocked
 
 
-TEMPLATES = [HopperGemm(), SparseGemm()]
+TEMPLATES = [HopperGemm(), SwappedGemm(), SparseGemm()]
