@@ -70,6 +70,12 @@ _SAMPLES = [
     ("hopper.gemm", "int8", "bias=1 activation=gelu_tanh", (128, 48, 8, 1, 1, 4, T, F, T)),
     ("hopper.gemm", "fp4", "bias=1", (128, 144, 4, 2, 2, 4, F, F, T)),
     ("hopper.gemm", "fp4", "out_dtype=fp32", (64, 48, 8, 4, 1, 1, F, F, F)),
+    ("hopper.gemm", "bf16", f"bias=1 {ADDED}", (192, 192, 4, 1, 2, 4, F, F, T)),
+    ("hopper.gemm", "int8", "", (192, 80, 6, 2, 1, 1, T, F, T)),
+    ("hopper.swapped_gemm", "bf16", f"bias=1 {ADDED}", (144, 192, 5, 1, 4, 1, F, T, T)),
+    ("hopper.swapped_gemm", "fp16", f"{PAIRS} out_dtype=fp32", (80, 128, 7, 2, 1, 4, T, F, F)),
+    ("hopper.narrow_gemm", "bf16", f"bias=1 {ADDED}", (144, 128, 6, 3, F, T)),
+    ("hopper.narrow_gemm", "fp8", "", (80, 64, 6, 2, F, T)),
     ("hopper.narrow_gemm", "bf16", "bias=1", (8, 64, 16, 1, T, T)),
     ("hopper.narrow_gemm", "fp16", "bias=1 activation=silu", (32, 128, 4, 3, F, T)),
     ("hopper.narrow_gemm", "bf16", "", (256, 128, 3, 2, F, F)),
@@ -220,6 +226,8 @@ _SAMPLES = [
     ("cpu.gemv.fused_gemm", "bf16", "", (2, 2, 1, 0)),
     ("cuda.gemm_simt.fused_gemm", "fp32", EPILOGUE, (32, 64, 16, 2, 4)),
     ("hopper.gemm.fused_gemm", "bf16", "", (128, 256, 4, 2, 1, 8, F, F, T)),
+    ("hopper.gemm.fused_gemm", "bf16", "formula=log(2+sin(p0))*p1", (192, 96, 5, 1, 1, 4, F, F, T)),
+    ("cuda.gemm_simt.fused_gemm", "fp32", "formula=log(2+sin(p0))", (32, 64, 16, 2, 4)),
     ("hopper.narrow_gemm.fused_gemm", "fp16", EPILOGUE, (32, 128, 4, 3, F, T)),
     ("hopper.gemv.fused_gemm", "bf16", "gain=1 eps=1e-5", (8, 16, 8, 4, T, T)),
     ("hopper.gemv.fused_gemm", "bf16", f"gain=1 plus_one=1 {EPILOGUE}", (16, 32, 4, 2, F, T)),
@@ -291,6 +299,11 @@ _RAGGED = [
     ("hopper.quantize_rows", "fp16", "out_dtype=int8 scale=row", (64, 8, T)),
     ("hopper.quantize_rows", "bf16", "group_size=128", (16, 1, T)),
 ]
+_HALF_VECTORS = [
+    ("hopper.rms_norm", "bf16", "residual=1", (16, 2, 1, T)),
+    ("hopper.layer_norm", "fp16", "", (32, 1, 1, T)),
+    ("hopper.softmax", "bf16", "", (64, 4, 1, F)),
+]
 
 
 def sizes_for(op, sizes=(512, 512, 512)):
@@ -314,7 +327,7 @@ def _all_samples():
             Candidate(template, template.config_type(*knobs)),
             operator.workload(sizes, dtype, parse_pairs([options], ""), *sparsity),
         )
-        for listed, width in ((_SAMPLES, 512), (_RAGGED, 509))
+        for listed, width in ((_SAMPLES, 512), (_RAGGED, 509), (_HALF_VECTORS, 100))
         for name, kind, options, knobs in listed
         for dtype, *sparsity in [kind.split()]
         for template in [TEMPLATES[name]]

@@ -15,6 +15,7 @@ from tuner.schedules.toolchain.errors import CompileError
 
 EXPECTED = {
     "hopper.gemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "mbarrier"),
+    "hopper.swapped_gemm": ("wgmma.mma_async", "cp.async.bulk.tensor"),
     "hopper.narrow_gemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "ld.shared"),
     "hopper.sparse_gemm": ("wgmma.mma_async.sp", "cp.async.bulk.shared"),
     "hopper.sparse_narrow_gemm": ("wgmma.mma_async.sp", "cp.async.bulk.shared"),

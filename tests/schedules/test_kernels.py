@@ -60,7 +60,7 @@ SHAPES = {
     # For any other operator, by the number of its sizes.
     2: [
         (1, 1), (1, 8), (37, 523), (70_000, 8), (35, 504), (9, 4096), (3, 12280), (2, 262144),
-        (11, 15), (9, 17), (70, 4095), (3, 50257),
+        (11, 15), (9, 17), (70, 4095), (3, 50257), (1, 4), (37, 100), (130, 12),
     ],
     1: [(1,), (8,), (523,), (4104,), (1_000_008,), (1_000_007,)],
 }  # fmt: skip
@@ -235,7 +235,7 @@ def starts_early(candidate, workload):
 
 @for_samples(starts_early)
 def test_an_early_start_sees_what_the_last_kernel_wrote(kernel, target, candidate, workload):
-    width = 509 if 509 in workload.shape.values() else 512
+    width = min({100, 509, 512} & {*workload.shape.values(), 512})
     sized = resized(workload, *sizes_for(get_operator(workload.op), (24, 272, width)))
     count = len(get_operator(sized.op).inputs(sized))
     arguments, kernel = check(kernel, sized, target).arguments, kernel.at(sized)

@@ -8,6 +8,8 @@ from tvm.tirx import Buffer
 from tuner.schedules.cuda.ptx import barriers, memory
 from tuner.schedules.cuda.ptx.shuffles import Combine, warp_reduce
 
+_PER_LANE = 4  # warps' parts that a lane reads in one load, which is quicker than shuffles
+
 
 @T.meta_class
 class BlockReduce:
@@ -31,13 +33,7 @@ class BlockReduce:
 
     @T.inline
     def reduce(
-        self,
-        totals: Buffer,
-        phase: int,
-        combine: Combine,
-        identity: Expr,
-        thread: Expr,
-        rank: Expr = 0,
+        self, totals: Buffer, phase: int, combine: Combine, thread: Expr, rank: Expr = 0
     ) -> None:
         """Replace up to two `totals` with the whole group's. `phase` numbers the calls from 0."""
         warp_reduce(totals, min(self.threads, 32), combine)
@@ -45,12 +41,13 @@ class BlockReduce:
             lane, warp = T.meta_var((thread % 32, thread // 32))
             self._publish(totals, phase, lane, rank * (self.threads // 32) + warp)
             first = T.meta_var(warp - warp % (self.threads // 32))
+            count = T.meta_var(max(min(self.warps, _PER_LANE), self.warps // 32))
+            start = T.meta_var(first + lane % (self.warps // count) * count)
             for i in T.unroll(totals.shape[0]):
-                totals[i] = identity
-                for it in T.unroll(-(-self.warps // 32)):
-                    own = T.meta_var(self.partials[phase, i, first + it * 32 + lane % self.warps])
-                    totals[i] = combine(totals[i], own)
-            warp_reduce(totals, min(self.warps, 32), combine)
+                totals[i] = self.partials[phase, i, start]
+                for at in T.unroll(1, count):
+                    totals[i] = combine(totals[i], self.partials[phase, i, start + at])
+            warp_reduce(totals, self.warps // count, combine)
 
     @T.inline
     def _publish(self, totals: Buffer, phase: int, lane: Expr, at: Expr) -> None:

@@ -44,4 +44,4 @@ class GroupsConfig(LoopsConfig):
 
     @property
     def layout(self) -> Layout:
-        return Layout(2, self.parallel != "none")
+        return Layout(4, self.parallel != "none")

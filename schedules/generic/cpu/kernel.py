@@ -1,6 +1,6 @@
 """An operator's loops on a CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -59,6 +59,14 @@ class _Cpu(Machine):
             (row, T.int64(0)),
         )
 
+    def combining(self, reduction: Node) -> Callable[[Expr, Expr], Expr]:
+        """Magnitudes, NaN's too, are ordered as their bits are, which need no test for NaN."""
+        if (reduction.tag, reduction.kind, reduction.args[0].op) != ("max", "float", "abs"):
+            return super().combining(reduction)
+        return lambda *both: T.reinterpret(
+            "float32", T.max(*(T.reinterpret("int32", value) for value in both))
+        )
+
     def each_lane(self, lanes: int) -> AbstractContextManager[Expr]:
         loop: AbstractContextManager[Expr] = T.vectorized(lanes)
         return loop
@@ -114,9 +122,7 @@ def _tasks(machine: _Cpu, layout: Layout, kernel: Kernel, lanes: int) -> None:
     with (T.parallel if layout.parallel else T.serial)(rows * chunks) as task:
         row = Tile(machine)
         row.in_row(kernel.rows, T.truncdiv(task, chunks))
-
-        def size_in_row(node: Node) -> Expr:
-            return row.value(node)(0, 0) if node.axes else size(node)
+        size_in_row = partial(_size_in, row)
 
         def run(own: Kernel) -> None:
             """With vectors, and again without for the sizes that do not suit them."""
@@ -138,6 +144,11 @@ def _tasks(machine: _Cpu, layout: Layout, kernel: Kernel, lanes: int) -> None:
         run_first(forms)
 
 
+def _size_in(row: Tile, node: Node) -> Expr:
+    """A short last group's extent depends on the row."""
+    return row.value(node)(0, 0) if node.axes else row.machine.operands.size(node)
+
+
 class _Task:
     def __init__(
         self, machine: _Cpu, layout: Layout, kernel: Kernel, vectors: Vectors, row: Tile
@@ -145,10 +156,7 @@ class _Task:
         self._machine, self._layout, self._vectors = machine, layout, vectors
         self._kernel, self._kept = with_kept_rows(kernel)
         self._row = Tile(machine, {**row.known})
-
-    def _size(self, node: Node) -> Expr:
-        """A short last group's extent depends on the row."""
-        return self._row.value(node)(0, 0) if node.axes else self._machine.operands.size(node)
+        self._size = partial(_size_in, self._row)
 
     def lower(self, chunk: Expr) -> None:
         for load in self._kept:
@@ -211,7 +219,7 @@ class _Task:
                 tile = line.along_row(along, lambda _: T.min(start, last), 1, self._vectors)
                 work(tile, lambda _, lane: repeated <= lane)
         pairs = zip(totals, each.totals, strict=True)
-        return [_folded(row, held, reduction.tag) for held, (_, reduction) in pairs]
+        return [_folded(row, held, reduction) for held, (_, reduction) in pairs]
 
     def _fetch_next_row(self, line: Tile, along: Node, column: Expr, span: int) -> None:
         """Only a row's first pass reads memory and only its last writes it, so each would
@@ -226,14 +234,14 @@ class _Task:
                     T.evaluate(hint(self._machine.load(load.tag, start(0, 0) + column + at), 2))
 
 
-def _folded(row: Tile, totals: tirx.Buffer, combine: str) -> Expr:
+def _folded(row: Tile, totals: tirx.Buffer, reduction: Node) -> Expr:
     """Combine the vectors, and then halves of the lanes until one is left."""
-    count, lanes = map(int, totals.shape)
+    (count, lanes), combine = map(int, totals.shape), row.machine.combining(reduction)
 
     def halved(source: tirx.Buffer, vectors: int, width: int) -> tirx.Buffer:
         down, across = (vectors, 0) if vectors < int(source.shape[0]) else (0, width)
         return row.registers(
-            lambda v, i: row.machine.apply(combine, source[v, i], source[v + down, i + across]),
+            lambda v, i: combine(source[v, i], source[v + down, i + across]),
             "float", vectors, width,
         )  # fmt: skip
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -12,7 +12,7 @@ from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.ir import Expr
 from tvm.script import tirx as T
 
-from tuner.ops.declared.nodes import Node, identity, product
+from tuner.ops.declared.nodes import Node, product
 from tuner.schedules.cuda.collective.block_reduce import BlockReduce
 from tuner.schedules.cuda.ptx import pdl
 from tuner.schedules.generic.access import Peeled, Vectors
@@ -119,8 +119,10 @@ class Rows:
     @property
     def _loads_early(self) -> bool:
         layout, spare = self.layout, min(65536 / self.layout.threads, 168) - 16
-        is_light = layout.values <= 16 or layout.threads <= 256
-        return is_light and self._registers(self._kernel.passes) <= spare
+        registers, first = self._registers(self._kernel.passes), self._kernel.passes[0]
+        if layout.threads == 512 and first.stores and registers > 24:
+            return False  # an SM would hold two blocks rather than three
+        return (layout.values <= 16 or layout.threads <= 256) and registers <= spare
 
     def tiles(self, each: Pass) -> Iterator[Tile]:
         """The thread's tiles of a row, with their loads started."""
@@ -151,8 +153,7 @@ class Rows:
                 for at, (_, part) in enumerate(some):
                     T.buffer_store(totals, part, [at])
                 function = partial(machine.apply, combine)
-                start = machine.node(identity(combine, "float"))
-                self._reducer.reduce(totals, self._phase, function, start, self.thread, self._rank)
+                self._reducer.reduce(totals, self._phase, function, self.thread, self._rank)
                 self._phase += 1
                 tiles = (tile for own in self._resident.values() for tile in own)
                 for tile in (self._row, *tiles):
@@ -213,5 +214,9 @@ def launch_rows(parts: Sequence[Rows]) -> None:
 
 
 def _accumulate(tile: Tile, each: Pass, held: Sequence[tirx.Buffer]) -> None:
-    for own, (_, reduction) in zip(held, each.totals, strict=True):
-        tile.accumulate(own, reduction, lambda vector, _: tile.is_inside(vector))
+    """All totals share each vector's branch, in which their chains of additions overlap."""
+    terms = [tile.value(reduction.args[0]) for _, reduction in each.totals]
+    with T.unroll(tile.count) as vector, only_if(tile.is_inside(vector)):
+        for own, term, (_, reduction) in zip(held, terms, each.totals, strict=True):
+            lanes = (term(vector, lane) for lane in range(tile.lanes))
+            T.buffer_store(own, reduce(tile.machine.combining(reduction), lanes, own[0, 0]), [0, 0])

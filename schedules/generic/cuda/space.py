@@ -5,6 +5,7 @@ from typing import Any
 
 from tuner.ops import Operand, Operator, Workload
 from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.norm.op import RowOperator
 from tuner.schedules.common.tiling import ceil_div, slowest
 from tuner.schedules.cuda.portable.base import PortableTemplate
 from tuner.schedules.cuda.sm90 import base
@@ -14,6 +15,7 @@ from tuner.schedules.generic.costs import Work
 from tuner.schedules.generic.cuda.config import Layout, ThreadsConfig
 from tuner.schedules.template import Features
 
+_SHORT_ROW = 1024
 _L2_BYTES = 50 << 20  # an H100's, as are the rates
 
 
@@ -21,7 +23,10 @@ class CudaLoops(FusedTemplate[ThreadsConfig], PortableTemplate[ThreadsConfig]):
     needs_alignment = True
 
     def layout(self, config: ThreadsConfig, workload: Workload) -> Layout:
-        return config.layout(_lanes(self.operator, workload))
+        return config.layout(self.lanes(workload))
+
+    def lanes(self, workload: Workload) -> int:
+        return _lanes(self.operator, workload)
 
     def alignment(self, workload: Workload) -> bool | None:
         """Whether kernels are built for aligned rows alone, or for ragged ones. None is both."""
@@ -106,19 +111,26 @@ class HopperLoops(CudaLoops):
 
     family, needs = "hopper", ("pdl", "cluster")
 
+    def lanes(self, workload: Workload) -> int:
+        """Half vectors spare a short row its ragged ends, which cost as much as its middle."""
+        width = [*workload.shape.values()][-1]
+        is_short = width < _SHORT_ROW and isinstance(self.operator, RowOperator)
+        return 4 if is_short and width % 8 == 4 else super().lanes(workload)
+
     def alignment(self, workload: Workload) -> bool:
-        return [*workload.shape.values()][-1] % _lanes(self.operator, workload) == 0
+        return [*workload.shape.values()][-1] % self.lanes(workload) == 0
 
     def applies(self, workload: Workload, device: Device) -> bool:
         """It keeps to 32-bit sizes, as its stored kernels may."""
         if not super().applies(workload, device):
             return False
-        (work,), lanes = self.works(workload), _lanes(self.operator, workload)
+        (work,), lanes = self.works(workload), self.lanes(workload)
         count = work.rows * (8 if work.reductions else work.width // lanes)
         return max(count, *workload.shape.values()) <= base.MAX_SIZE - 2048
 
     def variant(self, workload: Workload, device: Device) -> dict[str, Any]:
-        return super().variant(workload, device) | {"aligned": self.alignment(workload)}
+        own = {"aligned": self.alignment(workload), "lanes": self.lanes(workload)}
+        return super().variant(workload, device) | own
 
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
         if operand.name not in self.operator.strided:

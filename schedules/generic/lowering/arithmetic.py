@@ -1,7 +1,7 @@
 """A graph's functions and stored types in TIR. Floats are fp32, and integers int64."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 
 from tvm import tirx
 from tvm.ir import Expr
@@ -54,6 +54,10 @@ class Arithmetic:
     def extreme(self, op: str, a: Expr, b: Expr) -> Expr:
         """The `max` or the `min` of two floats. As in torch, it is NaN if either is."""
         return T.Select(tirx.Or(a > b if op == "max" else a < b, _is_nan(a)), a, b)
+
+    def combining(self, reduction: Node) -> Callable[[Expr, Expr], Expr]:
+        """How a reduction joins two values."""
+        return partial(self.apply, reduction.tag)
 
     def inside(self, index: Expr, extent: Expr) -> Expr:
         """An index that is to be inside its extent. On a CPU, the caller has made sure."""

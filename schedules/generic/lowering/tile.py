@@ -96,7 +96,7 @@ class Tile:
 
         If `totals` has one for all, a vector's lanes are combined first, and count together.
         """
-        term, combine = self.value(reduction.args[0]), partial(self.machine.apply, reduction.tag)
+        term, combine = self.value(reduction.args[0]), self.machine.combining(reduction)
         is_shared = int(totals.shape[1]) < self.lanes
         with self.each(self.count, 1 if is_shared else self.lanes) as at:
             place = [index if int(n) > 1 else 0 for index, n in zip(at, totals.shape, strict=True)]

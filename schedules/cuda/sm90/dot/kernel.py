@@ -50,7 +50,7 @@ def trace(config: DotConfig, workload: Workload, device: Device) -> PrimFunc:
                     a = T.meta_var(vectors.value(words, v, i, dtype))
                     part += a * vectors.value(words, count + v, i, dtype)
                 total[0] += part
-            reducer.reduce(total, 0, operator.add, T.float32(0), thread)
+            reducer.reduce(total, 0, operator.add, thread)
             if thread == 0:
                 if blocks > 1:
                     T.ptx["st.global.f32"](scratch.ptr_to([block * 4]), total[0])

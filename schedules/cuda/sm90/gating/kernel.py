@@ -106,7 +106,7 @@ def trace(config: GatingConfig, workload: Workload, device: Device) -> PrimFunc:
             largest[0] = T.max(largest[0], values[i])
             orders[i] = T.Select(expert < experts, order_of(key, expert), ABSENT)
             places[i] = k
-        reducer.reduce(largest, 0, T.max, T.min_value("float32"), thread)
+        reducer.reduce(largest, 0, T.max, thread)
         if config.selection == "rounds":
             by_rounds(orders, places, member)
         else:
@@ -118,7 +118,7 @@ def trace(config: GatingConfig, workload: Workload, device: Device) -> PrimFunc:
             expert = T.meta_var(member + i * token_threads)
             counts = T.meta_var(places[i] < k if renormalize else expert < experts)
             total[0] += T.Select(counts, values[i], T.float32(0))
-        reducer.reduce(total, 1, operator.add, T.float32(0), thread)
+        reducer.reduce(total, 1, operator.add, thread)
         total[0] = T.float32(1) / total[0]
         for i in T.unroll(count):
             if places[i] < k and token < tokens:
