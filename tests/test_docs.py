@@ -4,6 +4,7 @@ import inspect
 import re
 import shlex
 import shutil
+import string
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -12,6 +13,7 @@ import gguf
 import numpy
 import pytest
 import torch
+import transformers
 
 import tuner
 from tests.ggml import kind, write_gguf
@@ -30,7 +32,7 @@ from tuner.search_db import KernelStore
 from tuner.workers.compiler import CompilePool
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-HUB_ID = "Qwen/Qwen2.5-0.5B-Instruct"
+HUB_ID, SMALL_HUB_ID = "Qwen/Qwen2.5-0.5B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SWIGLU = get_operator("swiglu")
 
 
@@ -61,6 +63,9 @@ def files(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     model = build("qwen2")
     model.save_pretrained(HUB_ID)
+    model.save_pretrained(SMALL_HUB_ID)
+    vocabulary = {letter: at for at, letter in enumerate(f"Ġ{string.printable[:94]}")}
+    transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(SMALL_HUB_ID)
     model.config.save_pretrained("path/to")
     Path("shapes.csv").write_text(blocks("csv")[0])
     shapes = {"blk.0.attn_q.weight": (8, 256), "blk.0.ffn_up_exps.weight": (4, 8, 64)}
@@ -118,6 +123,8 @@ def shrunk(code):
     """On the CPU, with small sizes, one trial, and a backend of torch.compile that is quick."""
     code = re.sub(r"\b(1024|4096|8192|100_000)\b", "256", code)
     code = code.replace('"cuda" if', '"cpu" if')
+    code = code.replace('forward, backend="tuner"', 'forward, backend="eager"')
+    code = code.replace('"max_new_tokens": 64', '"max_new_tokens": 2')
     code = re.sub(r"trials=\d+", "trials=1", code)
     return code.replace("fullgraph=True", "fullgraph=True, backend='aot_eager'")
 
