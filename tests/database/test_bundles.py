@@ -119,7 +119,8 @@ def test_a_race_of_torch_alone_does_not_hide_a_shipped_winner(run_json, db, tmp_
 def test_the_h100_table_serves_every_preset_with_a_generated_kernel(db, monkeypatch):
     monkeypatch.delenv("TUNER_TABLES")
     monkeypatch.setenv("TUNER_BACKENDS", "tvm")
-    lookup, workloads = Lookup(db), list_workloads(Request("cuda"), model_names=list(LAYERS))
+    patched = Request("cuda", via=["patch"])
+    lookup, workloads = Lookup(db), list_workloads(patched, model_names=list(LAYERS))
     offers = [lookup.serving(workload, H100) for workload in workloads]
     assert [offer and offer.tuned for offer in offers] == workloads
     assert sum(path.stat().st_size for path in shipped.FOLDER.iterdir()) < ship_tables.MOST_BYTES

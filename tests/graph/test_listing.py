@@ -1,4 +1,4 @@
-"""`search --model --compiled`, against what the real model calls once it is compiled."""
+"""`search --model`, against what the real model calls once it is compiled."""
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ from tuner.runtime.lookup import nearest
 def test_every_call_is_near_a_listed_workload(tmp_path, run_json):
     model = build("qwen2", num_hidden_layers=1)
     model.config.save_pretrained(tmp_path)
-    flags = ("--compiled", "--target", "cpu", "--dtype", "fp32", "--m", "4,64", "--dry-run")
+    flags = ("--target", "cpu", "--dtype", "fp32", "--m", "4,64", "--dry-run")
     listed = [*map(stored_workload, run_json("search", "--model", tmp_path, *flags))]
     for step in ((21, None, True), (1, "static", True)):
         torch.compiler.reset()
@@ -23,6 +23,7 @@ def test_every_call_is_near_a_listed_workload(tmp_path, run_json):
         for _, own in tuner.fusions()[-1].calls:
             alike = [w.shape for w in listed if (w.op, w.settings) == (own.op, own.settings)]
             assert nearest(own, alike), own
+    assert [w for w in listed if w.op == "swiglu"]  # which only `patch` calls
     assert not [w for w in listed if w.op == "qkv_gemm" or "gain" in w.options]  # as on any CPU
 
 
@@ -43,10 +44,16 @@ def test_a_norm_is_folded_only_where_a_kernel_can_apply_it(rows, dtype, device, 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("-op", "gemm"), "--compiled is for a --model"),
+        (("-op", "gemm"), "--via is for a --model"),
         (("--model", "qwen2.5-7b-int8"), "whole, dense models in"),
         (("--model", "qwen2.5-7b", "--layers", "o"), "whole, dense models in"),
+        (("--model", "qwen2.5-7b", "--via", "vllm"), "--via takes patch or compile, not 'vllm'"),
     ],
 )
 def test_what_cannot_be_compiled_is_refused(run, flags, message):
-    assert message in run("search", "--compiled", "--dry-run", *flags, status=2).err
+    assert message in run("search", "--via", "Compile", "--dry-run", *flags, status=2).err
+
+
+def test_by_default_it_is_listed_for_patch_alone(run):
+    printed = run("search", "--model", "qwen2.5-7b-int8", "--m", 8, "--dry-run", "--format", "csv")
+    assert "not listed for torch.compile" in printed.err and "quantize_rows" in printed.out

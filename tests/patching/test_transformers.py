@@ -87,7 +87,7 @@ def test_logits_match_and_a_search_of_the_model_lists_every_call(family, fallbac
     assert fallbacks == []
 
     stock.config.save_pretrained(db.parent)
-    listed = list_workloads(Request("cpu"), model_names=[str(db.parent)])
+    listed = list_workloads(Request("cpu", via=["patch"]), model_names=[str(db.parent)])
     flush_misses()
     with Database(db) as database:
         called = [stored_workload(workload) for _, workload, _ in database.misses()]
@@ -104,7 +104,7 @@ def test_after_a_search_it_runs_on_generated_kernels_alone(target, run, db, monk
     stock = build("llama", target, **square, max_position_embeddings=8)
     stock.config.save_pretrained(db.parent)
     flags = ("--target", target, "--dtype", "fp32", "--backend", "tvm", "--trials", 1)
-    run("search", "--model", db.parent, "--m", "1,8", *flags)
+    run("search", "--model", db.parent, "--via", "patch", "--m", "1,8", *flags)
     monkeypatch.setenv("TUNER_ON_MISS", "error")
     (model, _), inputs = patched(stock), prompts(1, 6, (2,), target)
     inputs["input_ids"] //= 2

@@ -23,7 +23,7 @@ COMMANDS = [
     ("db", "best", "--pivot", "sparsity"),
     ("db", "show", "--sparsity", "6:8"),
     ("explain", *H100, "--shape", "64x4096x4096"),
-    ("search", "--model", "qwen2.5-7b", "--m", "16384", "--target", "cuda", "--dry-run"),
+    ("search", "--model", "qwen2.5-7b", "--m=16384", "--via=patch", "--target=cuda", "--dry-run"),
 ]
 
 

@@ -5,6 +5,7 @@ import json
 from tuner.ops import get_operator
 from tuner.workloads.entries import Request
 from tuner.workloads.listing import list_workloads
+from tuner.workloads.models.gguf import is_gguf
 
 
 def request(*ops, **flags):
@@ -12,6 +13,7 @@ def request(*ops, **flags):
 
 
 def of_model(model, *ops, **flags):
+    flags = {"via": [] if is_gguf(str(model)) else ["patch"], **flags}
     return list_workloads(request(*ops, **flags), model_names=[str(model)])
 
 

@@ -55,7 +55,7 @@ def test_a_rank_has_its_share_and_at_least_one_key_head(tp, qkv):
 
 
 def test_a_cpus_sizes_are_smaller():
-    listed = list_workloads(Request("cpu"), model_names=["llama3.2-1b"])
+    listed = list_workloads(Request("cpu", via=["patch"]), model_names=["llama3.2-1b"])
     assert {w.shape["m"] for w in listed if w.op == "gemm"} == {1, 4, 16, 64, 256}
     assert max(w.shape["keys"] for w in listed if w.op == "attention") == 1024
     assert sizes(list_workloads(Request("cpu"), square=True))[-1] == (2048,) * 3
@@ -134,7 +134,7 @@ def test_only_presets_need_no_transformers(tmp_path):
         import sys
         sys.modules["transformers"] = None
         from tuner.cli.main import main
-        flags = ["search", "--dry-run", "--target", "cuda", "--tp", "2", "--model"]
+        flags = ["search", "--dry-run", "--target", "cuda", "--tp", "2", "--via=patch", "--model"]
         assert main([*flags, "qwen2.5-7b"]) == 0
         assert main([*flags, {str(saved(tmp_path, LLAMA))!r}]) == 2
         """

@@ -54,7 +54,7 @@ def test_as_people_save_them(tmp_path, content):
 def test_a_listing_reads_back(tmp_path, format):
     asked = request(rows=[4], dtypes=["int8"], sparsities=["6:8"])
     flags = ("--m", 4, "--dtype", "int8", "--sparsity", "6:8", "--target", "cuda", "--dry-run")
-    text = cli("search", "--model", "qwen2.5-7b", *flags, "--format", format).stdout
+    text = cli("search", "--model", "qwen2.5-7b", "--via=patch", *flags, "--format", format).stdout
     assert read(tmp_path, text) == list_workloads(asked, model_names=["qwen2.5-7b"])
 
 

@@ -4,8 +4,9 @@ import shlex
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from tuner.cli import flags, terminal
-from tuner.ops import get_operator
+from tuner.ops import get_operator, operators_of
 from tuner.ops.core.parsing import split_list
+from tuner.ops.formulas.base import FormulaOperator
 from tuner.reports.tables import listings
 from tuner.reports.tables.formats import Row
 from tuner.schedules.device import Device
@@ -45,6 +46,9 @@ def best_rows(
         return listings.best_rows(database, wanted.matches), []
     from tuner.reports.models import ModelWinners
 
+    on_devices = Filter(target=wanted.target, device=wanted.device).matches
+    every, fused = listings.best_rows(database, on_devices), operators_of(FormulaOperator)
+    is_compiled = {row["op"] for row in every} & {op.name for op in fused}  # tracing is slow
     request = Request(
         wanted.target or "cpu",
         list(map(get_operator, sorted(wanted.ops))),
@@ -53,12 +57,11 @@ def best_rows(
         options={name: str(v) for own in wanted.options.values() for name, v in own.items()},
         layers=split_list(given.layers or (), "--layers"),
         tp=given.tp,
+        via=() if is_compiled else ("patch",),
     )
-    on_devices = Filter(target=wanted.target, device=wanted.device).matches
     devices = {Device(**key[0]) for key in database.changed(Mark()) if on_devices(*key)}
     if not devices:  # a mistyped model must still be refused
         list(model_entries(request, given.model))
-    every = listings.best_rows(database, on_devices)
     winners = [ModelWinners(request, given.model, d, every) for d in sorted(devices, key=str)]
     for line in dict.fromkeys([*request.notes, *(own.coverage() for own in winners)] * (not quiet)):
         terminal.note(line)

@@ -50,8 +50,8 @@ Templates = Annotated[
 Threads = Annotated[
     int | None, flag("--threads", "N", "For CPU kernels. Default: torch's number.", min=1, max=1024)
 ]
-Compiled = Annotated[
-    bool, typer.Option("--compiled", help="What the model calls under our torch.compile backend.")
+Via = Annotated[
+    Texts, flag("--via", "LIST", "How the model is run: patch, compile. Default: both.")
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only list the workloads.")]
 
@@ -67,7 +67,7 @@ def search(
     m: flags.Rows = None,
     layers: flags.Layers = None,
     tp: flags.Ranks = 1,
-    compiled: Compiled = False,
+    via: Via = None,
     dtype: flags.Dtypes = None,
     sparsity: flags.Sparsities = None,
     option: flags.Options = None,
@@ -108,11 +108,11 @@ def search(
         parse_pairs(option or (), "option"),
         split_list(layers or (), "--layers"),
         tp,
-        compiled,
+        [way.lower() for way in split_list(via or (), "--via")],
     )
     sources = shape or (), square, _model_names(model or []), files or ()
     # Bad input is refused before torch is imported to look for a GPU.
-    if misses and (model or files or square or m or layers or tp > 1 or compiled):
+    if misses and (model or files or square or m or layers or tp > 1 or via):
         raise ValueError("--misses is a list of its own; only -op, --shape and the like narrow it")
     narrowed = Filter.parse(op, shape, dtype, option, sparsities=sparsity) if misses else None
     workloads = [] if misses else list_workloads(request, *sources)

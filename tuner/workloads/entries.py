@@ -10,6 +10,7 @@ from tuner.ops.weights.sparse.patterns import DENSE
 # By target. A kernel serves from half its rows to twice as many, so a CPU's leave no gap either.
 STANDARD_M = {"cuda": tuple(2**power for power in range(6, 15)), "cpu": (64, 256)}
 DECODING_M = (1, 4, 16)
+WAYS = ("patch", "compile")
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Request:
     options: Mapping[str, str] = field(default_factory=dict)
     layers: Sequence[str] = ()
     tp: int = 1
-    compiled: bool = False  # whether a model goes through our backend, and not through `patch`
+    via: Sequence[str] = ()  # of the `WAYS` to speed a model up; none is each that it can take
     notes: list[str] = field(default_factory=list)  # for the user, from the sources
     refusals: list[str] = field(default_factory=list)  # parts of a source that cannot be tuned
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tuner.ops import OPERATORS, Workload
 from tuner.workloads import flags, tables
-from tuner.workloads.entries import Entry, Request
+from tuner.workloads.entries import WAYS, Entry, Request
 from tuner.workloads.models import gguf as gguf_model, model as models
 
 MOST_WORKLOADS = 50_000
@@ -22,8 +22,10 @@ def list_workloads(
     """List each workload once, in the sources' order."""
     if (request.layers or request.tp > 1) and not model_names:
         raise ValueError("--layers and --tp are for --model")
-    if request.compiled and (not model_names or any(map(gguf_model.is_gguf, model_names))):
-        raise ValueError("--compiled is for a --model that transformers builds")
+    if request.via and (not model_names or any(map(gguf_model.is_gguf, model_names))):
+        raise ValueError("--via is for a --model that transformers builds")
+    for way in sorted({*request.via} - {*WAYS}):
+        raise ValueError(f"--via takes {' or '.join(WAYS)}, not {way!r}")
     sources = [model_entries(request, name) for name in model_names]
     sources += [with_options(request, tables.entries(request, path)) for path in files]
     if shapes or square or not sources:

@@ -21,11 +21,12 @@ class Possibility(NamedTuple):
 
     workload: Workload
     beside: Workload | None = None
+    module: str = ""  # that makes the call, if every fusion is taken
 
 
 def is_needed(own: Possibility, device: Device) -> bool:
     """Whether the backend would call it, or compare it, at these sizes on such a device."""
-    workload, beside = own
+    workload, beside, _ = own
     if workload.op in ("gemm", "attention") or (beside and has_kernel(beside, device)):
         return True
     if workload.op in ("fused_gemm", "qkv_gemm"):
@@ -57,7 +58,7 @@ def surveying(found: list[Possibility]) -> Callable[..., Any]:
     def rewrite(aten: GraphModule) -> None:
         context = fuse(aten, _Eager)
         assert isinstance(context, _Eager)
-        found.extend(Possibility(workload) for _, workload in FusionReport.of(context).calls)
+        found.extend(Possibility(own, None, path) for path, own in FusionReport.of(context).calls)
         found.extend(context.compared)
         raise _Surveyed
 

@@ -43,7 +43,9 @@ def entries(
             op = get_operator(own.workload.op)
             if own.workload not in seen and request.wants(op) and is_needed(own, device):
                 seen.add(own.workload)
-                yield Entry(op, own.workload.shape, own.workload.dtype, own.workload.options)
+                workload, layer = own.workload, Call((probed.module,), own.workload).label
+                layer *= bool(probed.module)
+                yield Entry(op, workload.shape, workload.dtype, workload.options, layer=layer)
 
 
 def _at(workload: Workload, step: Step) -> Workload:

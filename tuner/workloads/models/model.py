@@ -11,7 +11,7 @@ from typing import Any
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import FLOATS, find_dtype
 from tuner.search_db.records import REACH
-from tuner.workloads.entries import DECODING_M, STANDARD_M, Entry, Request
+from tuner.workloads.entries import DECODING_M, STANDARD_M, WAYS, Entry, Request
 from tuner.workloads.models.calls import Call, Recording
 from tuner.workloads.models.configs import INSTALL, either, read_config
 from tuner.workloads.models.engines import with_engine_forms
@@ -27,9 +27,19 @@ _PRODUCTS = ("gemm", "quant_gemv")
 def entries(request: Request, name: str) -> Iterator[Entry]:
     """Yield each workload of each step once, with a layer's products together and first."""
     rows = request.rows or DECODING_M + STANDARD_M[request.target]
-    if request.compiled:
-        yield from _compiled(request, name, rows)
-        return
+    if "patch" in (request.via or WAYS):
+        yield from _patched(request, name, rows)
+    if "compile" in (request.via or WAYS):
+        try:
+            yield from _compiled(request, name, rows)
+        except ValueError as error:
+            if request.via:
+                raise ValueError(f"{name}: {error}") from None
+            if not request.layers:
+                request.notes.append(f"{name}: it is not listed for torch.compile: {error}")
+
+
+def _patched(request: Request, name: str, rows: Sequence[int]) -> Iterator[Entry]:
     model, found = Model(request, name), {}
     for step in tuned_steps(rows, request.target):
         if model.decodes and step.queries == 1 and not step.decodes:
@@ -48,16 +58,13 @@ def _compiled(request: Request, name: str, rows: Sequence[int]) -> Iterator[Entr
         either(fields, "quantization_config", "compression_config") and not request.dtypes
     )
     if is_quantised or request.layers or request.sparsities or {*dtypes} - {*FLOATS}:
-        raise ValueError(f"--compiled takes whole, dense models in {', '.join(FLOATS)}")
+        raise ValueError(f"our backend takes whole, dense models in {', '.join(FLOATS)}")
     if not find_spec("transformers"):
-        raise ValueError(f"{name}: only transformers can say what it calls; {INSTALL}")
+        raise ValueError(f"only transformers can trace it; {INSTALL}")
     from tuner.workloads.models import compiled
 
-    try:
-        for dtype in map(str, dtypes):
-            yield from compiled.entries(request, fields, dtype, tuned_steps(rows, request.target))
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
+    for dtype in map(str, dtypes):
+        yield from compiled.entries(request, fields, dtype, tuned_steps(rows, request.target))
 
 
 def _preset(name: str) -> tuple[dict[str, Any], str | None] | None:
