@@ -43,8 +43,9 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> tirx.PrimFu
     sch.pad_einsum(product, [config.tile_m, config.tile_n, span])
     sch.compute_inline(sch.get_sblock("dequantize_x"))
     sch.compute_inline(sch.get_sblock("dequantize_w"))
-    if config.tile_m * config.tile_n > 1:  # the accumulators are padded too
-        sch.compute_inline(sch.get_consumers(product)[0])
+    reader = sch.get_consumers(product)[0]
+    if not sch.get(reader).same_as(sch.get(epilogue)):  # the accumulators were padded too
+        sch.compute_inline(reader)
 
     i, j, r = sch.get_loops(product)
     i_tile, i = sch.split(i, [None, config.tile_m])
