@@ -73,6 +73,31 @@ def test_what_resembles_a_fusible_region(function):
     assert_same(function, *tensors((8, 8), (8, 8)))
 
 
+@pytest.mark.parametrize(
+    ("keep", "rows", "dynamic"),
+    [
+        (lambda y, h: y[:, -1:], [2, 2], False),
+        (lambda y, h: y[:, -1:], [2, 2], True),
+        (lambda y, h: y[:, 1::2], [4, 4], False),
+        (lambda y, h: y.select(-2, 0), [2, 2], True),
+        (lambda y, h: y[1], [5, 5], False),
+        (lambda y, h: y[:, -1] + h.sum(1), [10, 2], False),
+        (lambda y, h: y[:, -1] + y[:, 0], [10, 10], False),
+        (lambda y, h: (y - y.mean(1, keepdim=True))[:, -1], [10, 10], False),
+    ],
+)
+def test_only_the_rows_that_are_kept_are_multiplied(keep, rows, dynamic):
+    gain, first, second = map(torch.nn.Parameter, tensors((8,), (8, 8), (16, 8)))
+
+    def function(x, by_row):
+        h = x + F.linear(x * by_row, first, gain)
+        gate, up = F.linear(F.layer_norm(h, [8], gain), second).chunk(2, -1)
+        return keep(h + F.silu(gate) * up, h) * 2
+
+    assert_same(function, *tensors((2, 5, 8), (2, 5, 1)), dynamic=dynamic)
+    assert [w.shape["m"] for _, w in tuner.fusions()[-1].calls if "gemm" in w.op] == rows
+
+
 def test_three_results_that_leave_the_graph_are_apart():
     def project(x, *weights):
         return [F.linear(x, w) for w in weights]
@@ -115,7 +140,7 @@ def test_random_programs(seed):
                 values.append(unary[c % len(unary)](first))
             else:
                 values.append(binary[c % 4](first, (second, second, gain, by_row)[a % 4]))
-        return [values[at].clone() for at in (*kept, -1)]
+        return [values[at][seed // 6 :].clone() for at in (*kept, -1)]
 
     rows = (2, 3)[seed % 2 :]
     assert_same(program, *tensors((*rows, 16), (16,), (*rows, 1), *[(16, 16)] * 3))

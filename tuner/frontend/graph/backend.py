@@ -18,11 +18,13 @@ from tuner.frontend.graph.products import fuse_products
 from tuner.frontend.graph.report import FusionReport, remember
 from tuner.frontend.graph.rows import fuse_rows
 from tuner.frontend.graph.sdpa import mark_attention
+from tuner.frontend.graph.slices import hoist_slices
 from tuner.ops.core import inductor_internals
 
 # Heads come before rows, which would take their norms. The joins work on the others' calls.
 _PASSES = (
-    fuse_attention, fuse_heads, fuse_products, fuse_rows, stack_products, fold_norms, join_counters,
+    fuse_attention, fuse_heads, hoist_slices, fuse_products, fuse_rows, stack_products, fold_norms,
+    join_counters,
 )  # fmt: skip
 
 
