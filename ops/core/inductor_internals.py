@@ -83,7 +83,7 @@ def hint(size: int | SymInt) -> int | None:
     return size if isinstance(size, int) else size.node.hint
 
 
-def expression(size: int | SymInt) -> Any:
+def expression(size: Any) -> Any:
     """A size as a SymPy expression or an int, which can be compared with no guard."""
-    found = size if isinstance(size, int) else size.node.expr
+    found = size.node.expr if isinstance(size, SymInt) else size
     return int(found) if getattr(found, "is_number", False) else found

@@ -1,11 +1,11 @@
 """A declaration as a graph: its parameters, and the stages that compute its results."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tuner.ops.declared.nodes import ZERO, Node, axes_of, size_of, substituted
+from tuner.ops.declared.nodes import ZERO, Node, axes_of, loads, size_of, substituted
 
 # A tensor's possible types.
 STORED = ("fp32", "fp16", "bf16", "fp8", "int8", "uint8", "int32", "int64")
@@ -85,3 +85,12 @@ class Graph:
         given = *self.inputs, *self.results
         parameters = [(p.name, p.dtype, repr(p.shape), repr(p.strides)) for p in given]
         return [*parameters, *((s.name, repr(s.shape), s.body.digest) for s in self.stages)]
+
+
+def needed(stages: Sequence[Stage], results: Iterable[str]) -> tuple[Stage, ...]:
+    """The stages that these results come from."""
+    wanted = {*results}
+    for stage in reversed(stages):
+        if stage.name in wanted:
+            wanted |= {load.tag for load in loads(stage.body)}
+    return tuple(stage for stage in stages if stage.name in wanted)

@@ -10,7 +10,7 @@ from tvm.sym import Analyzer
 
 from tuner.ops.core.dtypes import find_dtype
 from tuner.ops.declared.expressions import Expressions, Guards
-from tuner.ops.declared.graph import STORED, Check, Graph, Parameter, Stage, kind_of
+from tuner.ops.declared.graph import STORED, Check, Graph, Parameter, Stage, kind_of, needed
 from tuner.ops.declared.nodes import (
     ONE,
     TRUE,
@@ -21,7 +21,6 @@ from tuner.ops.declared.nodes import (
     call,
     every,
     identity,
-    loads,
     rewritten,
     substituted,
 )  # fmt: skip
@@ -87,16 +86,10 @@ class _Reader:
         inputs = tuple(own for own in given if own and own not in results)
         if not any(own.shape for own in inputs):
             raise ValueError("it takes no tensor")
-        sizes, stages = solved(self._sizes, inputs, results), self._needed(results)
+        sizes = solved(self._sizes, inputs, results)
+        stages = needed(self._stages, (result.name for result in results))
         checks = (check for check in dict.fromkeys(self._checks) if check.holds is not TRUE)
         return Graph(inputs, tuple(results), stages, sizes, tuple(checks))
-
-    def _needed(self, results: list[Parameter]) -> tuple[Stage, ...]:
-        wanted = {result.name for result in results}
-        for stage in reversed(self._stages):
-            if stage.name in wanted:
-                wanted |= {load.tag for load in loads(stage.body)}
-        return tuple(stage for stage in self._stages if stage.name in wanted)
 
     def _parameter(self, var: Any) -> Parameter | None:
         if var in self._values:  # a size, which the tensors give

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
-from tuner.ops.declared.graph import Graph, Stage
+from tuner.ops.declared.graph import Graph, Stage, needed
 from tuner.ops.declared.inlining import inlined, reductions_and_results
 from tuner.ops.declared.nodes import (
     ONE,
@@ -64,7 +64,7 @@ def side_by_side(graph: Graph) -> Fusion | None:
     stages = reductions_and_results(graph.stages, {result.name for result in graph.results})
     kernels, taken = list[Kernel](), 0
     for result in graph.results:
-        own = _needed(stages, result.name)
+        own = needed(stages, [result.name])
         part, taken = replace(graph, results=(result,), stages=own), taken + len(own)
         fusion = by_rows(part) if own[1:] else by_stages(part, 1)
         if not fusion or fusion.temporaries or not fusion.kernels[0].rows:
@@ -72,14 +72,6 @@ def side_by_side(graph: Graph) -> Fusion | None:
         kernels += fusion.kernels
     fits = taken == len(stages) > len(kernels)
     return Fusion(tuple(kernels), (), is_one_launch=True) if fits else None
-
-
-def _needed(stages: Sequence[Stage], result: str) -> tuple[Stage, ...]:
-    wanted = {result}
-    for stage in reversed(stages):
-        if stage.name in wanted:
-            wanted |= {load.tag for load in loads(stage.body)}
-    return tuple(stage for stage in stages if stage.name in wanted)
 
 
 @lru_cache(256)

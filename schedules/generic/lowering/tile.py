@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import partial
 
 from tvm import tirx
 from tvm.ir import Expr
@@ -92,17 +92,12 @@ class Tile:
         return self.registers(lambda *_: start, reduction.kind, count, lanes)
 
     def accumulate(self, totals: tirx.Buffer, reduction: Node, counts: Lanes | None = None) -> None:
-        """Combine each lane's term into its total, except where it does not count.
-
-        If `totals` has one for all, a vector's lanes are combined first, and count together.
-        """
+        """Combine each lane's term into its total, except where it does not count."""
         term, combine = self.value(reduction.args[0]), self.machine.combining(reduction)
-        is_shared = int(totals.shape[1]) < self.lanes
-        with self.each(self.count, 1 if is_shared else self.lanes) as at:
+        with self.each(self.count, self.lanes) as at:
             place = [index if int(n) > 1 else 0 for index, n in zip(at, totals.shape, strict=True)]
-            own = (term(at[0], lane) for lane in range(self.lanes)) if is_shared else [term(*at)]
             old = totals[tuple(place)]
-            new = reduce(combine, own, old)
+            new = combine(old, term(*at))
             T.buffer_store(
                 totals, new if counts is None else T.Select(counts(*at), new, old), place
             )

@@ -76,7 +76,7 @@ class Mask:
 
     def __init__(self, editor: Editor, mask: Node, q: Node, k: Node) -> None:
         self._editor, self._batch, self._count = editor, value_of(q).shape[0], value_of(k).shape[2]
-        self._queries, self._keys = shape_of(q)[2], shape_of(k)[2]
+        self._new, self._queries, self._keys = value_of(q).shape[2], shape_of(q)[2], shape_of(k)[2]
         self._terms = [each for each in _conjuncts(mask) if not self._always_holds(each)]
 
     def visible(self) -> Visible | None:
@@ -93,29 +93,21 @@ class Mask:
             return None
         last, window = lasts[0], None
         if firsts:
-            window = _plain(last.offset - firsts[0].offset + 1)
+            window = expression(last.offset - firsts[0].offset + 1)
             if firsts[0].start is not last.start or not isinstance(window, int) or window < 1:
                 return None
         key_mask, end = (
             self._key_mask(by_key) if by_key else None,
-            _plain(last.offset + self._queries),
+            expression(last.offset + self._queries),
         )
         if last.start:
             fits = last.offset == 0 and self._is_written_from(last.start)
-            lens = (
-                self._counted(last.start, self._editor.size(self._size(self._queries)))
-                if fits
-                else None
-            )
+            lens = self._counted(last.start, self._editor.size(self._new)) if fits else None
             return Visible(True, window, None, lens, key_mask) if lens else None
         if end == self._keys:
             return Visible(True, window, key_mask=key_mask)
         is_short = isinstance(end, int) and isinstance(self._keys, int) and 0 < end < self._keys
         return Visible(True, window, key_mask=key_mask, used=end) if is_short else None
-
-    def _size(self, wanted: Any) -> Any:
-        sizes = (size for each in self._terms for size in value_of(each).shape)
-        return next(size for size in sizes if expression(size) == wanted)
 
     def _always_holds(self, node: Node) -> bool:
         if is_call(node, aten.full.default):
@@ -166,8 +158,8 @@ class Mask:
         is_whole = (
             isinstance(other, Node) and getattr(value_of(other), "dtype", None) == torch.int64
         )
-        if side == 1 and is_whole and _is_single(other) and isinstance(_plain(shift), int):
-            return self._counted(other, _plain(shift) + 1)
+        if side == 1 and is_whole and _is_single(other) and isinstance(expression(shift), int):
+            return self._counted(other, expression(shift) + 1)
         return None
 
     def _counted(self, start: Any, more: Any) -> Node:
@@ -218,10 +210,6 @@ class Mask:
     def _dense(self, node: Node, dtype: torch.dtype) -> Node:
         cast = self._editor.add(CAST, node, dtype)
         return self._editor.add(aten.clone.default, cast, memory_format=torch.contiguous_format)
-
-
-def _plain(size: Any) -> Any:
-    return int(size) if getattr(size, "is_number", False) else size
 
 
 def _conjuncts(node: Node) -> list[Node]:

@@ -106,12 +106,13 @@ def is_total(node: Node) -> bool:
 def cone(
     root: Node,
     fits: Callable[[Node], bool],
-    may_store: Callable[[Node], bool] = lambda node: False,
+    may_store: Callable[[Node, set[Node], list[Node]], bool] = lambda *_: False,
     sources: Callable[[Node], list[Node]] = tensors_of,
 ) -> tuple[set[Node], list[Node]]:
     """The nodes that fit and that only the root needs, and the region's results.
 
     A node that something else reads is in it only if it may be stored, as one more result.
+    `may_store` is also given the region's nodes and results so far.
     """
     inside, results, seen = {root}, [root], {*sources(root)}
     waiting = [*map(_Latest, seen)]
@@ -119,7 +120,7 @@ def cone(
     while waiting:
         node = heapq.heappop(waiting).node
         is_needed = bool(node.users.keys() - inside)
-        if (is_needed and not may_store(node)) or not fits(node):
+        if (is_needed and not may_store(node, inside, results)) or not fits(node):
             continue
         inside.add(node)
         results += [node] * is_needed

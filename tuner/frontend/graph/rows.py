@@ -1,6 +1,8 @@
 """Reductions along rows, with the maps around them: every kind of norm, and softmax."""
 
+from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 
 from torch.fx import Node
 
@@ -21,22 +23,15 @@ def fuse_rows(context: Context) -> None:
 
 
 def _fuse(context: Context, root: Node) -> None:
-    matrix, stored = Matrix(context.editor, root, context.dtypes), [root]
+    matrix = Matrix(context.editor, root, context.dtypes)
+    fits = partial(matrix.fits, with_totals=True)
 
-    def may_store(node: Node) -> bool:
+    def may_store(node: Node, inside: Collection[Node], results: Collection[Node]) -> bool:
         """Such as a residual sum, which is read again further on. A copy is not worth storing."""
-        is_later = all(user > root or user in upstream for user in readers_of(node))
+        is_later = all(user > root or user in inside for user in readers_of(node))
         is_work = not is_call(node, CAST, *VIEWS) and matrix.kind(node) == "e" and fits(node)
-        if is_later and is_work and is_contiguous(node) and len(stored) < MOST_RESULTS:
-            stored.append(node)
-        return node in stored
+        return is_later and is_work and is_contiguous(node) and len(results) < MOST_RESULTS
 
-    def fits(node: Node) -> bool:
-        if found := matrix.fits(node, with_totals=True):
-            upstream.add(node)
-        return found
-
-    upstream = set[Node]()
     if matrix.kind(root) != "e" or not fits(root):
         return
     inside, results = cone(root, fits, may_store)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn.functional import scaled_dot_product_attention
 
+from tuner.frontend.graph.values import is_dense
 from tuner.ops import OPERATORS
 from tuner.ops.attention.op import MOST_DIM
 from tuner.ops.core.dtypes import FLOATS, find_dtype
@@ -79,18 +80,8 @@ def _example(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else node
 
 
-def _strides_follow(tensor: Tensor, order: tuple[int, ...]) -> bool:
-    step: Any = 1
-    for dim in reversed(order):
-        size = expression(tensor.shape[dim])
-        if size != 1 and expression(tensor.stride(dim)) != step:
-            return False
-        step *= size
-    return True
-
-
 def _lies_by_tokens(tensor: Tensor) -> bool:
-    return _strides_follow(tensor, (0, 2, 1, 3))
+    return is_dense(tensor, (0, 2, 1, 3))
 
 
 def _is_plain(node: Node, given: dict[str, Any]) -> bool:
@@ -117,5 +108,5 @@ def _is_plain(node: Node, given: dict[str, Any]) -> bool:
         and isinstance(given.get("is_causal", False), bool)
         and (scale is None or (isinstance(scale, float) and 2.0**-100 < scale < 2.0**100))
         and (mask is None or (mask.dtype == torch.bool and (1, 1, 1, *mask.shape)[-3] == 1))
-        and (_lies_by_tokens(result) or _strides_follow(result, (0, 1, 2, 3)))
+        and (_lies_by_tokens(result) or is_dense(result, range(4)))
     )

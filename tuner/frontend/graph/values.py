@@ -1,6 +1,5 @@
 """What a traced graph says of its values. Nothing here adds a guard on a size."""
 
-import math
 from collections.abc import Sequence
 from operator import getitem
 from typing import Any
@@ -11,6 +10,7 @@ from torch.fx import Node
 
 from tuner.ops.core.dtypes import FLOATS, find_dtype
 from tuner.ops.core.inductor_internals import expression, hint
+from tuner.schedules import template
 
 aten, prims = torch.ops.aten, torch.ops.prims
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
@@ -42,12 +42,14 @@ def is_float(node: Any) -> bool:
     )
 
 
+def is_dense(tensor: Tensor, order: Sequence[int]) -> bool:
+    """Whether it would be contiguous with its dimensions in this order."""
+    both = tensor.shape, tensor.stride()
+    return template.is_contiguous(*(tuple(expression(own[at]) for at in order) for own in both))
+
+
 def is_contiguous(node: Node) -> bool:
-    shape, strides = shape_of(node), map(expression, value_of(node).stride())
-    return all(
-        size == 1 or stride == math.prod(shape[at + 1 :])
-        for at, (size, stride) in enumerate(zip(shape, strides, strict=True))
-    )
+    return is_dense(value_of(node), range(value_of(node).dim()))
 
 
 def has_dense_rows(node: Node) -> bool:
