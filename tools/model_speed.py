@@ -37,8 +37,6 @@ from tuner.schedules.device import find_device
 from tuner.workloads.models.configs import read_config
 from tuner.workloads.models.presets import find_preset
 
-Step = Callable[[], Tensor]
-
 _SAMPLE_S = 0.05
 _MOST_ERROR = 1.5  # of our sides against fp32, as a multiple of the stock model's
 _OURS, _SIDES = ("patched", "fused"), ("stock", "patched", "inductor", "fused")
@@ -58,6 +56,14 @@ def cache_keyword(model: Any) -> str:
 
 
 @dataclass(frozen=True)
+class Step:
+    """`run` always takes the same time, but a full window moves on, until `rewind` is called."""
+
+    run: Callable[[], Tensor]
+    rewind: Callable[[], None] = lambda: None
+
+
+@dataclass(frozen=True)
 class Case:
     """The last `new` tokens of `ids` are one step, after the others have filled a static cache."""
 
@@ -66,27 +72,35 @@ class Case:
 
     def step(self, model: Any, forward: Callable[..., Any]) -> Step:
         if not model.can_generate():
-            return lambda: forward(self.ids).last_hidden_state
+            return Step(lambda: forward(self.ids).last_hidden_state)
         length = self.ids.shape[1]
         places = torch.arange(length, device=self.ids.device)[None, -self.new :]
         given = {"input_ids": self.ids[:, -self.new :], "logits_to_keep": 1}
         if self.new == length:  # a cache is made for each, as `generate` does
-            return lambda: forward(**given, use_cache=True).logits
+            return Step(lambda: forward(**given, use_cache=True).logits)
         cache = transformers.StaticCache(model.config, length)
         given[cache_keyword(model)] = cache
         model(**given | {"input_ids": self.ids[:, : -self.new]})
         counters = [layer.cumulative_length for layer in cache.layers]
+        windows = [layer for layer in cache.layers if layer.is_sliding]
+        held = [tensor for layer in windows for tensor in (layer.keys, layer.values)]
+        first = [tensor.clone() for tensor in held]
 
         def decode() -> Tensor:
             logits: Tensor = forward(**given, position_ids=places).logits
             torch._foreach_sub_(counters, self.new)  # so that the next call is the same step
+            for layer in windows:
+                layer.cumulative_length_int -= self.new
             return logits
 
-        return decode
+        def rewind() -> None:
+            for tensor, values in zip(held, first, strict=True):
+                tensor.copy_(values)
+
+        return Step(decode, rewind)
 
     def expected(self, exact: Any) -> Tensor:
-        found: Tensor = Case(self.ids, self.ids.shape[1]).step(exact, exact)()
-        return found
+        return Case(self.ids, self.ids.shape[1]).step(exact, exact).run()
 
 
 def main(
@@ -127,7 +141,7 @@ def main(
             for side in dict.fromkeys(("stock", *sides.split(","))):
                 steps[side], start = case.step(stock, _forward(stock, side)), time.monotonic()
                 with tuner.autotune(trials):
-                    steps[side]()
+                    steps[side].run()
                 row[f"{side}_s"] = time.monotonic() - start
                 row[f"{side}_mib"] = _peak_mib(steps[side]) if device.target == "cuda" else None
             rows.append(
@@ -181,7 +195,7 @@ def _peak_mib(step: Step) -> float:
     """The most that a step allocates, beyond the weights and the cache."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    step()
+    step.run()
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
@@ -196,10 +210,10 @@ def _without_needless_masks() -> AbstractContextManager[object]:
 def race(steps: dict[str, Step], expected: Tensor, rounds: int) -> Row:
     """Time shuffled rounds. An error is the root mean square, relative to that of the logits."""
     steps = {side: _replayed(step) if expected.is_cuda else step for side, step in steps.items()}
-    row: Row = {
-        f"{side}_error": float((step() - expected).norm() / expected.norm())
-        for side, step in steps.items()
-    }
+    row: Row = {}
+    for side, step in steps.items():
+        step.rewind()
+        row[f"{side}_error"] = float((step.run() - expected).norm() / expected.norm())
     samples: dict[str, list[float]] = {side: [] for side in steps}
     shuffle = random.Random(0).sample
     for _ in range(rounds):
@@ -215,7 +229,7 @@ def _sample_ms(step: Step, on_gpu: bool) -> float:
     calls, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < _SAMPLE_S:
         for _ in range(8 if on_gpu else 1):
-            step()
+            step.run()
             calls += 1
         if on_gpu:
             torch.cuda.synchronize()
@@ -224,16 +238,16 @@ def _sample_ms(step: Step, on_gpu: bool) -> float:
 
 def _replayed(step: Step) -> Step:
     for _ in range(2):
-        step()
+        step.run()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        logits = step()
+        logits = step.run()
 
     def replay(step: Step = step) -> Tensor:  # the step holds the tensors that the graph reads
         graph.replay()
         return logits
 
-    return replay
+    return Step(replay, step.rewind)
 
 
 if __name__ == "__main__":

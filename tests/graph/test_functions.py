@@ -211,6 +211,16 @@ def test_a_cache_is_written_at_any_places_and_no_others(is_tuned, target):
             fast(*given, torch.tensor([0, 7]))
 
 
+def test_the_newest_key_of_a_full_window_is_fused_for_one_sequence():
+    def attend(q, k, v, cache):
+        keys = cache.roll(-1, 2)
+        keys[:, :, torch.tensor([-1])] = k * 2
+        return F.scaled_dot_product_attention(q.tanh(), keys, v)
+
+    assert_same(attend, *tensors(*[(1, 2, 1, 8)] * 2, *[(1, 2, 5, 8)] * 2))
+    assert calls() == {"fused_heads": 1, "attention": 1}
+
+
 def test_torchs_own_norm_and_attention_of_dynamic_sizes():
     norm = torch.nn.RMSNorm(8)
 

@@ -22,6 +22,7 @@ from tuner.frontend.graph.sdpa import ATTEND
 from tuner.frontend.graph.values import (
     arguments_of,
     aten,
+    before_reshapes,
     has_dense_rows,
     is_call,
     is_contiguous,
@@ -121,6 +122,8 @@ def _newest(k: Node) -> Node:
         newest = arguments_of(k)["tensors"][-1]
     elif is_call(k, aten.index_put.default):
         newest = arguments_of(k)["values"]
+        if len(shape_of(newest)) < 4:  # indexing drops leading sizes of one
+            newest = before_reshapes(newest)
     return newest if len(shape_of(newest)) == 4 else k
 
 
