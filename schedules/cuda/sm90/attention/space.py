@@ -1,6 +1,8 @@
 """The space of attention on Hopper. One kernel implements all three algorithms."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
 from tuner.ops import Operand, Workload, get_operator
@@ -26,13 +28,16 @@ def _flaw(config: AttentionConfig, heads: Heads) -> str | None:
 
 
 @cache
-def _shortlist(heads: Heads, splits: bool) -> list[AttentionConfig]:
-    """Apply the pruning that holds at every size. An early start costs nothing here."""
-    return [
-        config
-        for config in AttentionConfig.space()
-        if (config.splits > 1) == splits and config.early_start and not _flaw(config, heads)
-    ]
+def _shortlist(heads: Heads, splits: bool) -> dict[AttentionConfig, list[AttentionConfig]]:
+    """Apply the pruning that holds at every size. An early start costs nothing here.
+
+    Configs that divide the work alike suit the same sizes, so one of them stands for the others.
+    """
+    found = defaultdict(list)
+    for config in AttentionConfig.space():
+        if (config.splits > 1) == splits and config.early_start and not _flaw(config, heads):
+            found[replace(config, stages=4, take_turns=False)].append(config)
+    return found
 
 
 def _tiles(config: AttentionConfig, workload: Workload) -> tuple[int, int]:
@@ -64,7 +69,10 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
         return _flaw(config, Heads.of(workload)) or super().flaw(config, workload, device)
 
     def shortlist(self, workload: Workload, device: Device) -> Sequence[AttentionConfig]:
-        return _shortlist(Heads.of(workload), self.splits)
+        groups = _shortlist(Heads.of(workload), self.splits).items()
+        return [
+            own for like, each in groups if not self.waste(like, workload, device) for own in each
+        ]
 
     def waste(self, config: AttentionConfig, workload: Workload, device: Device) -> str | None:
         packed_groups, tiles = _tiles(config, workload)
