@@ -188,6 +188,41 @@ def test_the_checkpoints_quantisation_is_honoured(tmp_path, quantization, produc
     assert (head.dtype, head.sparsity, head.options) == ("bf16", "dense", {})
 
 
+def test_each_layer_has_the_scheme_of_its_nearest_target_and_its_own_pattern(tmp_path):
+    def group(kind, *targets):
+        (own,) = w8a8(kind, {"strategy": "channel"}, {"strategy": "token"})[
+            "config_groups"
+        ].values()
+        return own | {"targets": targets}
+
+    groups = {
+        "rest": group("float", "Linear", "model.layers.1.mlp.down_proj"),
+        "mlp": group("int", "re:.*mlp"),
+        "table": {"targets": ["Embedding"], "weights": {"num_bits": 4}},
+    }
+    sparse = {"sparsity_structure": "2:4", "targets": ["re:model"], "ignore": ["re:.*up_proj"]}
+    given = {"config_groups": groups, "sparsity_config": sparse, "ignore": ["re:.*o_proj"]}
+
+    def schemes(**changes):
+        stored = {"quant_method": "compressed-tensors"} | given | changes
+        path = saved(tmp_path, LLAMA | {"quantization_config": stored})
+        found = of_model(path, "gemm", layers=["k", "o", "up", "down", "lm_head"])
+        return [f"{w.dtype} {w.sparsity}" for w in found]
+
+    assert schemes() == ["fp8 2:4", "bf16 2:4", "int8 dense", "int8 2:4", "fp8 2:4", "fp8 dense"]
+    assert schemes(config_groups={"mlp": groups["mlp"]}, sparsity_config=None) == [
+        *["bf16 dense"] * 2, *["int8 dense"] * 2, "bf16 dense",
+    ]  # fmt: skip
+
+
+def test_a_sparse_checkpoint_in_fp32_is_listed_in_bf16(tmp_path):
+    sparse = {"sparsity_structure": "2:4", "ignore": ["lm_head"], "targets": ["Linear"]}
+    stored = {"quant_method": "compressed-tensors", "sparsity_config": sparse}
+    path = saved(tmp_path, LLAMA | {"torch_dtype": "float32", "quantization_config": stored})
+    found = of_model(path, layers=["down", "lm_head"])
+    assert [(w.dtype, w.sparsity) for w in found] == [("bf16", "2:4"), ("bf16", "dense")]
+
+
 def test_a_quantisation_beside_the_config_may_skip_some_depths(tmp_path):
     stored = {"quantization": {"quant_algo": "FP8", "exclude_modules": ["model.layers.0.*"]}}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(stored))

@@ -94,6 +94,9 @@ class Model:
                 raise
             stored = Quantization()
         own = _own_dtype(fields, request.target)
+        if own == "fp32" and stored.sparse.targets and not request.dtypes:
+            own = "bf16"
+            request.notes.append(f"{name}: 2:4 kernels take no fp32, so it is listed in bf16")
         self._floats = [d for d in map(find_dtype, request.dtypes) if d in FLOATS] or [own]
         try:
             whole = _recording(json.dumps(fields), bool(preset), self._floats[0], request.tp)

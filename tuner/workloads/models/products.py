@@ -21,9 +21,7 @@ def schemes_of(call: Call, request: Request, stored: Quantization) -> Counter[Sc
     dtypes = request.dtypes
     if not dtypes and [op.name for op in request.ops] == ["quant_gemv"]:
         dtypes = [request.options.get("w_dtype", "q4_k")]
-    own = stored.scheme
-    asked = (own if find_dtype(d) == own.dtype is not None else Scheme(d) for d in dtypes)
-    counts = Counter(dict.fromkeys(asked, len(call.paths)))
+    counts = Counter(dict.fromkeys(map(stored.scheme_for, dtypes), len(call.paths)))
     if not counts and call.name == "router":
         counts[Scheme()] = len(call.paths)
     counts = counts or Counter(map(stored.scheme_of, _checkpoint_paths(call)))

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+from tuner.ops.core.dtypes import find_dtype
 from tuner.ops.gemm.options import BLOCK
 from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.workloads.models.configs import quantization_of
@@ -13,6 +14,7 @@ from tuner.workloads.models.configs import quantization_of
 _LAYOUTS = {
     "tensor": "tensor", "token": "row", "channel": "row", "group": "block", "block": "block",
 }  # fmt: skip
+_LINEAR = "Linear"
 _IGNORING = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 
 
@@ -29,22 +31,57 @@ class Scheme:
 
 
 @dataclass(frozen=True)
+class Layers:
+    """Some of a model's linear layers, by their names or by `re:` and a pattern."""
+
+    targets: Sequence[str] = ()  # which may also be `Linear`, for all of them
+    ignored: Sequence[str] = ()  # which may also hold `*`, and cover the modules inside them
+
+    def __post_init__(self) -> None:
+        for entry in (*self.targets, *self.ignored):
+            re.compile(entry[3:] if entry.startswith("re:") else "")
+
+    def target_of(self, path: str) -> str | None:
+        """As in compressed-tensors, a layer's name goes before a pattern, and that its class."""
+        bare = path.replace("language_model.", "")  # a checkpoint may have it elsewhere
+        nested = f"language_model.{bare}", bare.replace("model.", "model.language_model.", 1)
+        names = {path, bare, *nested}
+        if any(_covers(entry, name) for entry in self.ignored for name in names):
+            return None
+        patterns = sorted(entry for entry in self.targets if entry.startswith("re:"))
+        found = (
+            *(entry for entry in self.targets if entry in names),
+            *(entry for entry in patterns for name in names if _covers(entry, name)),
+            *{_LINEAR}.intersection(self.targets),
+        )
+        return found[0] if found else None
+
+
+def _covers(entry: str, name: str) -> bool:
+    if entry.startswith("re:"):
+        return bool(re.match(entry[3:], name))
+    return fnmatchcase(f".{name}.", f"*.{entry}.*")
+
+
+@dataclass(frozen=True)
 class Quantization:
-    scheme: Scheme = Scheme()
-    ignored: Sequence[str] = ()  # modules, which may hold `*`, or `re:` and a pattern
+    """A layer may be quantised, have the 2:4 pattern, or both."""
+
+    schemes: Mapping[str, Scheme] = field(default_factory=dict)  # by target
+    quantized: Layers = Layers()
+    sparse: Layers = Layers()
 
     def scheme_of(self, path: str) -> Scheme:
-        """Return the scheme of a module, which a checkpoint may name under `language_model`."""
-        bare = path.replace("language_model.", "")
-        nested = f"language_model.{bare}", bare.replace("model.", "model.language_model.", 1)
-        is_ignored = any(
-            re.match(entry[3:], each)
-            if entry.startswith("re:")
-            else fnmatchcase(f".{each}.", f"*.{entry}.*")
-            for entry in self.ignored
-            for each in {path, bare, *nested}
-        )
-        return Scheme() if is_ignored else self.scheme
+        target = self.quantized.target_of(path)
+        scheme = self.schemes[target] if target else Scheme()
+        return replace(scheme, sparsity="2:4") if self.sparse.target_of(path) else scheme
+
+    def scheme_for(self, dtype: str) -> Scheme:
+        """A type that is asked for keeps the scales and pattern that the checkpoint has for it."""
+        for scheme in self.schemes.values():
+            if scheme.dtype == find_dtype(dtype):
+                return replace(scheme, sparsity="2:4") if self.sparse.targets else scheme
+        return Scheme(dtype)
 
 
 def quantization(name: str, fields: Mapping[str, Any]) -> Quantization:
@@ -52,15 +89,13 @@ def quantization(name: str, fields: Mapping[str, Any]) -> Quantization:
     if not given:
         return Quantization()
     try:
-        ignored = [str(entry) for key in _IGNORING for entry in given.get(key) or ()]
-        if not given.get("config_groups"):  # it is only sparse
-            ignored += map(str, (given.get("sparsity_config") or {}).get("ignore") or ())
-        for entry in ignored:
-            re.compile(entry[3:] if entry.startswith("re:") else "")
+        ignored = [entry for key in _IGNORING for entry in _entries(given, key)]
         method = str(given.get("quant_method")).lower().replace("_", "-")
         if method == "compressed-tensors":
-            return Quantization(_compressed(given), ignored)
-        return Quantization(_fp8(given, method), [*ignored, "lm_head"])
+            return _compressed(given, ignored)
+        return Quantization(
+            {_LINEAR: _fp8(given, method)}, Layers([_LINEAR], [*ignored, "lm_head"])
+        )
     except UnsupportedError as error:
         raise UnsupportedError(
             f"{name}: there are no kernels for its quantization_config ({error});"
@@ -91,17 +126,26 @@ def _fp8(given: Mapping[str, Any], method: str) -> Scheme:
     return Scheme("fp8", _scales("tensor" if static else "row", "tensor"), static)
 
 
-def _compressed(given: Mapping[str, Any]) -> Scheme:
-    structure = (given.get("sparsity_config") or {}).get("sparsity_structure")
-    sparsity = "2:4" if structure == "2:4" else DENSE
-    groups = [_group(g, sparsity) for g in (given.get("config_groups") or {}).values()]
-    first, *others = groups or [Scheme(sparsity=sparsity)]
-    if any(other != first for other in others):
-        raise UnsupportedError("config_groups that differ")
-    return first
+def _entries(given: Mapping[str, Any], key: str) -> list[str]:
+    entries = given.get(key) or ()
+    return [entries] if isinstance(entries, str) else [*map(str, entries)]
 
 
-def _group(group: Mapping[str, Any], sparsity: str) -> Scheme:
+def _compressed(given: Mapping[str, Any], ignored: Sequence[str]) -> Quantization:
+    schemes = {
+        target: _group(group)
+        for group in (given.get("config_groups") or {}).values()
+        for target in _entries(group, "targets") or [_LINEAR]
+        if target == _LINEAR or not target[:1].isupper()  # another class, such as Embedding
+    }
+    sparsity, sparse = given.get("sparsity_config") or {}, Layers()
+    if sparsity.get("sparsity_structure") == "2:4":
+        own = ignored if sparsity.get("ignore") is None else _entries(sparsity, "ignore")
+        sparse = Layers(_entries(sparsity, "targets") or [_LINEAR], own)
+    return Quantization(schemes, Layers([*schemes], ignored), sparse)
+
+
+def _group(group: Mapping[str, Any]) -> Scheme:
     w, x = group["weights"], group.get("input_activations")
     if not x or {w["num_bits"], x["num_bits"]} != {8} or w["type"] != x["type"]:
         raise UnsupportedError(f"W{w['num_bits']}A{x['num_bits'] if x else 16}")
@@ -112,4 +156,4 @@ def _group(group: Mapping[str, Any], sparsity: str) -> Scheme:
     if None in layouts or ("block" in layouts and blocks != ("float", [BLOCK, BLOCK], BLOCK)):
         raise UnsupportedError(f"{w['type']} scales by {w['strategy']} and by {x['strategy']}")
     dtype = "fp8" if w["type"] == "float" else "int8"
-    return Scheme(dtype, _scales(*map(str, layouts)), not x.get("dynamic"), sparsity)
+    return Scheme(dtype, _scales(*map(str, layouts)), not x.get("dynamic"))
