@@ -15,8 +15,8 @@ FOLDERS = ("ops", "schedules", "search_db")
 # A module may import from its own layer and from those before it.
 LAYERS = [
     *("search_db", "ops", "schedules", "imports", "plugins", "candidates", "stored", "speedups"),
-    *("workers", "freshness", "measure", "runtime", "search", "cluster", "api", "frontend"),
-    *("patching", "workloads", "reports", "database", "cli", "__main__"),
+    *("workers", "freshness", "measure", "runtime", "search", "cluster", "api", "nn"),
+    *("frontend", "patching", "workloads", "reports", "database", "cli", "__main__"),
 ]
 CUDA_LAYERS = ["layouts", "ptx", "collective", "signature", "portable", "sm90"]
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tuner.ops import OPERATORS as _OPERATORS
 
 if TYPE_CHECKING:
+    from tuner import nn as nn
     from tuner.api.autotune import autotune as autotune
     from tuner.api.kernel import Kernel as Kernel, load as load
     from tuner.api.operators import *  # noqa: F403
@@ -49,7 +50,7 @@ _EXPORTS = {
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 if not TYPE_CHECKING:
-    __all__ = sorted(_HOMES)
+    __all__ = sorted([*_HOMES, "nn"])
 
 # So that `torch.load` knows the packed weights, and `torch.export.load` the custom ops.
 if sys.modules.get("torch"):
@@ -57,6 +58,8 @@ if sys.modules.get("torch"):
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module("tuner.nn")
     if name not in _HOMES:
         raise AttributeError(f"module 'tuner' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"tuner.{_HOMES[name]}"), name)
@@ -64,4 +67,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *_HOMES, "nn"})

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tuner.nn import Linear
 from tuner.patching.conditions import ATTENTION_MARK, FLOATS, PLAIN
 from tuner.patching.forwards import TunedForward, free_slot, tuned_forward_of
 from tuner.patching.layers import LAYERS, takes_one_tensor
@@ -112,6 +113,8 @@ def _layers(modules: dict[str, nn.Module]) -> Iterator[_Candidate]:
         layer = next((layer for layer in LAYERS if layer.resembles(module)), None)
         if id(module) in bypassed:
             yield name, module, "linear", "its parent reads its weights, and never calls it"
+        elif isinstance(module, Linear):
+            yield name, module, "linear", "it calls tuned kernels already"
         elif layer is not None:
             forward = layer(module)
             yield name, module, layer.kind, _refusal(module, forward) or forward.install

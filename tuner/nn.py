@@ -1,0 +1,175 @@
+"""Modules that hold plain or packed weights."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from tuner.api.operators import gemm, quant_gemv, quantize_rows
+from tuner.ops.core.dtypes import DTYPES, FLOATS, LOW_PRECISION, find_dtype
+from tuner.ops.gemm.options import BLOCK
+from tuner.ops.weights.ggml.weight import QuantWeight
+from tuner.ops.weights.prepacked.weight import PrepackedWeight, prepack
+from tuner.ops.weights.saved import SavedWeight
+from tuner.ops.weights.sparse.patterns import PATTERNS
+from tuner.ops.weights.sparse.weight import SparseWeight, sparsify
+
+_PARTS = ("header", "data")  # of a saved weight
+
+Weight = Tensor | PrepackedWeight | SparseWeight | QuantWeight
+
+
+class Linear(nn.Module):
+    """`x @ weight.T + bias`, by tuned kernels. It holds the tensors that it is given, not copies.
+
+    A weight in fp8, int8 or fp4 needs its `scale`, and x is then quantised at each call.
+    """
+
+    weight: Weight
+    bias: Tensor | None
+    weight_scale: Tensor | None
+
+    def __init__(
+        self, weight: Weight, bias: Tensor | None = None, *, scale: Tensor | None = None
+    ) -> None:
+        super().__init__()
+        dtype = _checked_dtype(weight, scale)
+        self.out_features = weight.shape[0]
+        self.in_features = weight.shape[1] * DTYPES[dtype].per_element
+        _check_operands((self.out_features, self.in_features), dtype, bias, scale)
+        if isinstance(weight, SavedWeight):
+            self.weight = weight
+        elif scale is None:
+            self.weight = _parameter(weight)
+        else:
+            self.register_buffer("weight", weight.detach())
+        self.register_parameter("bias", None if bias is None else _parameter(bias))
+        self.register_buffer("weight_scale", None if scale is None else scale.detach().float())
+
+    def forward(self, x: Tensor) -> Tensor:
+        w, bias, scale = self.weight, self.bias, self.weight_scale
+        if isinstance(w, QuantWeight):
+            return quant_gemv(x, w) if bias is None else quant_gemv(x, w) + bias
+        if scale is None:
+            return gemm(x, w, bias)
+        group = None if _is_by_rows(scale, self.out_features) else BLOCK
+        is_lifted = isinstance(w, SparseWeight) and PATTERNS[w.pattern].slides and not group
+        lift = w.pattern if isinstance(w, SparseWeight) and is_lifted else None
+        codes, x_scale = quantize_rows(x, w.dtype, group, lift=lift)
+        return gemm(
+            codes, w, bias, x_scale=x_scale, w_scale=scale, out_dtype=x.dtype, lifted=is_lifted
+        )
+
+    def extra_repr(self) -> str:
+        held = self.weight if isinstance(self.weight, SavedWeight) else self.weight.dtype
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, weight={held}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Codes and their scales are only moved: a cast would change what they stand for."""
+        w = self.weight
+        like = fn(torch.empty(0, dtype=w.dtype, device=w.device))
+        if isinstance(w, SavedWeight):
+            is_cast = like.dtype != w.dtype and self.weight_scale is None
+            self.weight = (_cast(w, like.dtype) if is_cast else w).to(like.device)
+        fixed = {id(buffer) for buffer in self.buffers()}
+        super()._apply(lambda t: t.to(like.device) if id(t) in fixed else fn(t), recurse)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if isinstance(self.weight, SavedWeight):
+            destination.update(self.weight.state_dict(f"{prefix}weight."))
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        tensors: dict[str, Tensor],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        """A weight that does not fit changes nothing, so the old one keeps its scale."""
+        w, name = self.weight, f"{prefix}weight"
+        try:
+            loaded, scale = _popped(w, tensors, name), self.weight_scale
+            if scale is not None and tensors.get(f"{name}_scale", scale).shape != scale.shape:
+                raise ValueError(f"its scale must have the shape {tuple(scale.shape)}")
+        except ValueError as error:
+            errors.append(f"{name}: {error}")
+            return
+        if isinstance(w, SavedWeight) and loaded is None:
+            missing += [f"{name}.{part}" for part in _PARTS]
+        elif loaded is not None and metadata.get("assign_to_params_buffers"):
+            self.weight = loaded
+        elif loaded is not None:  # in place, where compiled code and CUDA graphs read it
+            w.data.view(torch.uint8).copy_(loaded.to(w.device).data.view(torch.uint8))
+        super()._load_from_state_dict(
+            tensors, prefix, metadata, strict, missing, unexpected, errors
+        )
+
+
+def _checked_dtype(weight: Weight, scale: Tensor | None) -> str:
+    if not isinstance(weight, Tensor | SavedWeight):
+        raise TypeError(f"weight must be a tensor or a packed weight, not {type(weight).__name__}")
+    if len(weight.shape) != 2:
+        raise ValueError(f"weight has shape {tuple(weight.shape)}; it must be [N, K]")
+    dtype, known = find_dtype(weight.dtype), (*FLOATS, *LOW_PRECISION)
+    if dtype is None or dtype not in known:
+        raise TypeError(f"weight has dtype {weight.dtype}; it must be one of {', '.join(known)}")
+    if (scale is None) == (dtype in LOW_PRECISION):
+        raise ValueError(f"a weight in {', '.join(LOW_PRECISION)} needs scale=, and no other does")
+    return dtype
+
+
+def _check_operands(
+    shape: tuple[int, int], dtype: str, bias: Tensor | None, scale: Tensor | None
+) -> None:
+    for name, given in (("bias", bias), ("scale", scale)):
+        if not isinstance(given, Tensor | None):
+            raise TypeError(f"{name} must be a torch.Tensor, not {type(given).__name__}")
+    n, blocks = shape[0], tuple(-(-size // BLOCK) for size in shape)
+    if bias is not None and bias.shape != (n,):
+        raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be ({n},)")
+    if scale is not None and not (_is_by_rows(scale, n) or (dtype, scale.shape) == ("fp8", blocks)):
+        raise ValueError(
+            f"scale has shape {tuple(scale.shape)}; it must have one value, one for each of the"
+            f" {n} rows or, for fp8, the shape {blocks}"
+        )
+
+
+def _is_by_rows(scale: Tensor, n: int) -> bool:
+    return scale.numel() == 1 or scale.shape in ((n,), (n, 1))
+
+
+def _parameter(tensor: Tensor) -> nn.Parameter:
+    """A parameter stays the same object, so that tied weights stay tied."""
+    return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
+
+
+def _cast(w: SavedWeight, dtype: torch.dtype) -> Any:
+    """ggml's formats take an x of any type, so they stay as they are."""
+    if isinstance(w, SparseWeight):
+        return sparsify(w.to_dense().to(dtype), w.pattern)
+    return prepack(w.to_dense().to(dtype)) if isinstance(w, PrepackedWeight) else w
+
+
+def _popped(held: Weight, tensors: dict[str, Tensor], name: str) -> Weight | None:
+    """Take any packed weight out of a state dict, and raise unless its weight is like this one."""
+    parts = {part: tensors.pop(f"{name}.{part}") for part in _PARTS if f"{name}.{part}" in tensors}
+    plain = tensors.get(name)
+    if isinstance(held, SavedWeight):
+        loaded = held.from_state_dict(parts) if parts else None
+        if plain is None and (loaded is None or loaded.format == held.format):
+            return loaded
+        raise ValueError(f"it is {loaded or tensors[name].dtype}, and this layer holds {held}")
+    if parts:
+        raise ValueError(f"it is packed, and this layer holds {held.dtype}")
+    # torch would convert the values, which is right only for floats with no scale.
+    dtypes = {find_dtype(own.dtype) for own in (held, plain) if own is not None}
+    if len(dtypes) > 1 and dtypes & {*LOW_PRECISION}:
+        raise ValueError(f"it is {tensors[name].dtype}, and this layer holds {held.dtype}")
+    return None
