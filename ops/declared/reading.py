@@ -198,7 +198,11 @@ class _Reader:
 
     def _check_bounds(self, own: Parameter, indices: list[Node], guards: Guards, verb: str) -> None:
         for at, (index, extent) in enumerate(zip(indices, own.shape, strict=False)):
-            if not index.reads_data and call("clamp", index, extent) is not index:
+            if index.reads_data:  # it is clamped, for which there must be an element
+                runs = tuple(call("lt", ZERO, loop.args[0]) for loop in self._loops)
+                fault = f"{own.name} is {verb}, but its dimension {at} is empty"
+                self._checks.append(Check(call("lt", ZERO, extent), guards + runs, fault))
+            elif call("clamp", index, extent) is not index:
                 fault = f"{own.name} is {verb} out of bounds, in dimension {at}"
                 ends = call("le", ZERO, index), call("lt", index, extent)
                 self._checks += [Check(end, guards, fault) for end in ends]

@@ -152,6 +152,17 @@ def test_an_index_from_data_is_clamped(everywhere):
     )
 
 
+def test_a_gather_needs_a_row_to_read():
+    def gather(m, k, dtype):
+        ids, table = te.placeholder((m,), "int64", "ids"), te.placeholder((k, 4), dtype, "table")
+        return te.create_prim_func([ids, table, te.compute((m, 4), lambda i, j: table[ids[i], j])])
+
+    op, ids = declared(gather), torch.tensor([0])
+    assert op(ids[:0], torch.ones(0, 4)).shape == (0, 4)
+    with pytest.raises(ValueError, match="table is read, but its dimension 0 is empty"):
+        op(ids, torch.ones(0, 4))
+
+
 def test_a_transpose_and_the_sum_of_everything(everywhere):
     x = torch.randn(67, 35)
     everywhere(of_x(lambda x, i, j: x[j, i], lambda m, k: (k, m)), x, x.T.contiguous())

@@ -98,6 +98,11 @@ def test_only_the_rows_that_are_kept_are_multiplied(keep, rows, dynamic):
     assert [w.shape["m"] for _, w in tuner.fusions()[-1].calls if "gemm" in w.op] == rows
 
 
+def test_a_slice_that_is_returned_is_taken_early_too():
+    assert_same(lambda x, w: F.linear(x, w).tanh()[:, -1], *tensors((2, 5, 8), (8, 8)))
+    assert [w.shape["m"] for _, w in tuner.fusions()[-1].calls] == [2]
+
+
 def test_three_results_that_leave_the_graph_are_apart():
     def project(x, *weights):
         return [F.linear(x, w) for w in weights]

@@ -74,5 +74,7 @@ def import_(files: Files, path: flags.DatabasePath) -> None:
         for batch in batches
     )
     if unknown:
-        terminal.note(f"{unknown} trials fit no template here; they are kept, and never run")
+        terminal.note(
+            f"{unknown} trials fit no template here; they are kept, but do not run without one"
+        )
     terminal.note(f"{added} records added to {path}, {total - added} there already")

@@ -18,7 +18,6 @@ from tuner.frontend.graph.values import (
     is_call,
     is_float,
     is_last,
-    is_returned,
     shape_of,
     value_of,
 )
@@ -29,7 +28,7 @@ def hoist_slices(context: Context) -> None:
         if is_call(node, aten.slice.Tensor, aten.select.int) and is_float(node):
             source, dim = node.all_input_nodes[0], arguments_of(node)["dim"]
             is_fewer = _size(node) != _size(source) and not is_last(source, dim)
-            if is_fewer and context.may_change_strides and not is_returned(node):
+            if is_fewer and context.may_change_strides:
                 _Slice(context, node).hoist()
 
 
