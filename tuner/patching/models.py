@@ -14,11 +14,14 @@ from torch import nn
 
 from tuner.nn import Linear
 from tuner.patching.conditions import ATTENTION_MARK, FLOATS, PLAIN
+from tuner.patching.conversion import Conversion, obstacles, pattern_in
 from tuner.patching.forwards import TunedForward, free_slot, tuned_forward_of
 from tuner.patching.layers import LAYERS, takes_one_tensor
 from tuner.patching.uses import bypassed_children
 
 KINDS = ("linear", "norm", "mlp", "attention")
+# A model's head and its routers, which checkpoints too leave as dense floats.
+_SENSITIVE = re.compile(r"(^|\.)(lm_head|embed_out|router|gate|shared_expert_gate)$")
 Patterns = str | Iterable[str] | None
 
 # A module's name, the module, its kind, and either how to change it or why it cannot be changed.
@@ -31,10 +34,12 @@ class PatchReport:
 
     changed: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)  # on linear layers that keep their weights
 
     def __str__(self) -> str:
         lines = []
-        for verb, entries in (("changed", self.changed), ("skipped", self.skipped)):
+        parts = {"changed": self.changed, "skipped": self.skipped, "note on": self.notes}
+        for verb, entries in parts.items():
             groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
             for name, about in entries.items():
                 groups[re.sub(r"\b\d+\b", "*", name), about].append(name or "(the model)")
@@ -44,25 +49,43 @@ class PatchReport:
         return "\n".join(lines)
 
 
-def patch(model: nn.Module, include: Patterns = None, exclude: Patterns = None) -> PatchReport:
+def patch(
+    model: nn.Module,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    *,
+    quantize: object = None,
+    sparsity: str | None = None,
+    prune: bool = False,
+    prepack: bool = False,
+) -> PatchReport:
     """Make a model's linear layers, norms, gated MLPs and attention call tuned kernels, in place.
 
     `include` and `exclude` take those kinds ("linear", "norm", "mlp", "attention"), and names of
     modules, which stand for all that is inside them: "lm_head", "layers.0", "*_proj".
+
+    `quantize`, `sparsity` and `prepack` also convert the linear layers' weights, for good. A weight
+    that lacks the pattern is refused, unless `prune` lets it lose its smallest values.
     """
-    modules = _modules(model)
+    modules, conversion = _modules(model), Conversion.of(quantize, sparsity, prune, prepack)
     choice, report = _Choice(include, exclude, list(modules)), PatchReport()
     changes: list[tuple[nn.Module, Callable[[], None]]] = []
-    for name, module, kind, outcome in (*_layers(modules), *_attention(model)):
+    candidates = [*_layers(modules), *_attention(model)]
+    if conversion:
+        converted = {own[0]: own for own in _converted(modules, conversion, choice, report.notes)}
+        candidates = [converted.get(own[0], own) for own in candidates]
+    for name, module, kind, outcome in candidates:
         if isinstance(outcome, str):
             report.skipped[name] = outcome
-        elif choice.takes(name, kind):
+        elif choice.takes(name, kind.split()[-1]):
             changes.append((module, outcome))
             report.changed[name] = kind
         else:
             report.skipped[name] = "it is left out by include or exclude"
     for name in report.changed:  # attention may have weights of its own, which no layer takes
         report.skipped.pop(name, None)
+        if not conversion and (pattern := pattern_in(modules[name])):
+            report.notes[name] = f"its weight fits sparsity={pattern!r}"
     with _undone_on_error(module for module, _ in changes):
         for _, change in changes:
             change()
@@ -95,11 +118,12 @@ def _modules(model: Any) -> dict[str, nn.Module]:
 @contextmanager
 def _undone_on_error(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Give the modules their attributes back if the block does not finish, as after Ctrl-C."""
-    before = [(vars(module), dict(vars(module))) for module in modules]
+    before = [(module, type(module), dict(vars(module))) for module in modules]
     try:
         yield
     except BaseException:
-        for attributes, saved in before:
+        for module, kind, saved in before:
+            module.__class__, attributes = kind, vars(module)
             attributes.update(saved)
             for name in attributes.keys() - saved.keys():
                 del attributes[name]
@@ -120,6 +144,21 @@ def _layers(modules: dict[str, nn.Module]) -> Iterator[_Candidate]:
             yield name, module, layer.kind, _refusal(module, forward) or forward.install
         elif [*module.parameters(recurse=False)] or hasattr(module, "weight"):  # it may be packed
             yield name, module, "", f"there is no tuned {module._get_name()}"
+
+
+def _converted(
+    modules: dict[str, nn.Module], conversion: Conversion, choice: "_Choice", notes: dict[str, str]
+) -> Iterator[_Candidate]:
+    """Each chosen linear layer, with its weight packed. Why any other is not goes into `notes`."""
+    for name, obstacle in obstacles(modules):
+        if not choice.takes(name, "linear"):
+            continue
+        if obstacle:
+            notes[name] = f"it is not converted: {obstacle}"
+        elif _SENSITIVE.search(name) and not choice.names(name):
+            notes[name] = "it is not converted unless include names it"
+        else:
+            yield name, modules[name], str(conversion), conversion.prepared(name, modules[name])
 
 
 def _refusal(module: nn.Module, forward: TunedForward) -> str | None:
@@ -166,6 +205,10 @@ class _Choice:
             return any(p == kind if p in KINDS else _matches(name, p) for p in patterns)
 
         return (self._include is None or listed(self._include)) and not listed(self._exclude)
+
+    def names(self, name: str) -> bool:
+        """Whether `include` ends in this module's own name."""
+        return any(f".{name}".endswith(f".{pattern}") for pattern in self._include or ())
 
     @staticmethod
     def _read(argument: str, given: Any, names: list[str]) -> list[str]:

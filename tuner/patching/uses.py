@@ -1,4 +1,4 @@
-"""Find the layers that are never called, because their parent reads their weights instead."""
+"""Find the linear layers whose parent reads their weights."""
 
 import dis
 import inspect
@@ -14,22 +14,31 @@ _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 def bypassed_children(parent: nn.Module) -> Iterator[nn.Module]:
     """Those that the parent's methods only ever name on the way to a weight or a bias."""
+    return (child for child, uses in _uses(parent) if uses and uses <= {"weight", "bias"})
+
+
+def read_children(parent: nn.Module) -> Iterator[nn.Module]:
+    """Those whose weight the parent's methods name at all."""
+    return (child for child, uses in _uses(parent) if "weight" in uses)
+
+
+def _uses(parent: nn.Module) -> Iterator[tuple[nn.Module, set[str | None]]]:
     kind: type = type(parent)
     for name, child in parent.named_children():
-        if isinstance(child, nn.Linear) and _only_reads_weights(kind, name):
-            yield child
+        if isinstance(child, nn.Linear):
+            yield child, _followers(kind, name)
 
 
 @cache
-def _only_reads_weights(kind: type, child: str) -> bool:
-    followers = [
-        after.opname in _LOADS and after.argval in ("weight", "bias")
+def _followers(kind: type, child: str) -> set[str | None]:
+    """The attributes that are read of a child. None stands for any other use, such as a call."""
+    return {
+        after.argval if after.opname in _LOADS else None
         for code in _methods(kind)
         if child in code.co_names
         for each, after in pairwise(dis.get_instructions(code))
         if each.opname in _LOADS and each.argval == child
-    ]
-    return bool(followers) and all(followers)
+    }
 
 
 def _methods(kind: type) -> Iterator[CodeType]:

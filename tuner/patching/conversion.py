@@ -1,0 +1,115 @@
+"""Turn a model's linear layers into ones with quantised or packed weights."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from tuner.nn import Linear
+from tuner.ops import OPERATORS
+from tuner.ops.core.dtypes import LOW_PRECISION, find_dtype
+from tuner.ops.quantize_rows.options import QuantizeSpec
+from tuner.ops.quantize_rows.reference import quantized_rows
+from tuner.ops.weights.ggml.formats import FORMATS, find_format
+from tuner.ops.weights.ggml.weight import quantize
+from tuner.ops.weights.prepacked.weight import prepack
+from tuner.ops.weights.saved import check_matrix
+from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
+from tuner.ops.weights.sparse.weight import sparsify
+from tuner.patching.forwards import tuned_forward_of
+from tuner.patching.uses import read_children
+
+_FIRST_ROWS = 4  # which are enough to show that a dense weight has no pattern
+
+
+@dataclass(frozen=True)
+class Conversion:
+    dtype: str | None  # of the codes, or one of ggml's formats
+    pattern: str
+    prune: bool
+    prepack: bool
+
+    @classmethod
+    def of(cls, quantize: object, sparsity: object, prune: bool, prepack: bool) -> Self | None:
+        """Read `patch`'s arguments. None leaves the weights as they are."""
+        dtype, pattern = find_format(quantize) or find_dtype(quantize), parse_sparsity(sparsity)
+        if quantize is not None and dtype not in (known := (*LOW_PRECISION, *FORMATS)):
+            raise ValueError(f"quantize is {quantize!r}; it must be one of {', '.join(known)}")
+        if (dtype in FORMATS) + (pattern != DENSE) + bool(prepack) > 1:
+            raise ValueError("a weight is sparse, prepacked or in a format of ggml's; choose one")
+        if prune and pattern == DENSE:
+            raise ValueError("prune=True needs a sparsity, such as '2:4'")
+        return cls(dtype, pattern, prune, prepack) if dtype or pattern != DENSE or prepack else None
+
+    def __str__(self) -> str:
+        words = self.dtype, self.pattern != DENSE and self.pattern, self.prepack and "prepacked"
+        return " ".join(word for word in (*words, "linear") if word)
+
+    def prepared(self, name: str, module: Any) -> Callable[[], None]:
+        """Pack a layer's weight now, and return what makes the layer hold that."""
+        try:
+            weight, scale = self._packed(module.weight.detach())
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name or 'the model'} cannot be converted: {error}") from None
+        new = Linear(weight, module.bias, scale=scale)
+        return lambda: _become(module, new)
+
+    def _packed(self, w: Tensor) -> tuple[Any, Tensor | None]:
+        check_matrix(w)
+        if self.dtype in FORMATS:
+            return quantize(w, self.dtype), None
+        scale = None
+        if self.dtype:  # on torch, since this one call is not worth tuning or counting as a miss
+            op = OPERATORS["quantize_rows"]
+            workload = op.describe([w, None], {"out_dtype": self.dtype}).workload
+            w, scale = quantized_rows(w, QuantizeSpec.of(workload), None)
+        if self.pattern != DENSE:
+            return sparsify(w, self.pattern, self.prune), scale
+        return prepack(w) if self.prepack else w, scale
+
+
+def _become(module: nn.Module, new: Linear) -> None:
+    """It stays the same object, so its hooks and all that refers to it still hold."""
+    if forward := tuned_forward_of(module):
+        forward.remove()
+    own = vars(module)
+    for store in ("_parameters", "_buffers"):
+        kept = {name: tensor for name, tensor in own[store].items() if name != "weight"}
+        own[store] = vars(new)[store] | kept
+    own.update({name: value for name, value in vars(new).items() if name == "weight"})
+    module.__class__ = Linear
+
+
+def obstacles(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, str | None]]:
+    """Each linear layer's name, with any reason why its weight must stay as it is."""
+    holders = Counter(id(w) for own in modules.values() for w in own.parameters(recurse=False))
+    read = {id(child) for parent in modules.values() for child in read_children(parent)}
+    for name, module in modules.items():
+        if not isinstance(module, nn.Linear):
+            continue
+        weight, own = module._parameters.get("weight"), vars(module)
+        is_wrapped = own.get("forward") is not tuned_forward_of(module)
+        if type(module) is not nn.Linear or is_wrapped or type(weight) is not nn.Parameter:
+            yield name, "it is no plain nn.Linear"
+        elif holders[id(weight)] > 1:
+            yield name, "another module shares its weight"
+        else:
+            yield name, "its parent reads its weight" if id(module) in read else None
+
+
+def pattern_in(module: nn.Module) -> str | None:
+    """The sparsest pattern that a linear layer's weight has."""
+    w = module._parameters.get("weight") if isinstance(module, nn.Linear) else None
+    if type(w) is not nn.Parameter or w.is_meta or w.dim() != 2:
+        return None
+    for name, pattern in PATTERNS.items():
+        if pattern.length and all(_fits(rows, pattern.length) for rows in (w[:_FIRST_ROWS], w)):
+            return name if w.any() else None
+    return None
+
+
+def _fits(w: Tensor, length: int) -> bool:
+    used = nn.functional.pad(w != 0, (0, -w.shape[1] % length))
+    return bool(used.view(len(w), used.shape[1] // length, length).sum(2).le(length - 2).all())
