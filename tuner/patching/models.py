@@ -6,23 +6,21 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import nn
 
 from tuner.nn import Linear
+from tuner.patching.choice import Choice, Patterns
 from tuner.patching.conditions import ATTENTION_MARK, FLOATS, PLAIN
 from tuner.patching.conversion import Conversion, obstacles, pattern_in
 from tuner.patching.forwards import TunedForward, free_slot, tuned_forward_of
 from tuner.patching.layers import LAYERS, takes_one_tensor
 from tuner.patching.uses import bypassed_children
 
-KINDS = ("linear", "norm", "mlp", "attention")
 # A model's head and its routers, which checkpoints too leave as dense floats.
 _SENSITIVE = re.compile(r"(^|\.)(lm_head|embed_out|router|gate|shared_expert_gate)$")
-Patterns = str | Iterable[str] | None
 
 # A module's name, the module, its kind, and either how to change it or why it cannot be changed.
 _Candidate = tuple[str, nn.Module, str, Callable[[], None] | str]
@@ -68,7 +66,7 @@ def patch(
     that lacks the pattern is refused, unless `prune` lets it lose its smallest values.
     """
     modules, conversion = _modules(model), Conversion.of(quantize, sparsity, prune, prepack)
-    choice, report = _Choice(include, exclude, list(modules)), PatchReport()
+    choice, report = Choice(include, exclude, list(modules)), PatchReport()
     changes: list[tuple[nn.Module, Callable[[], None]]] = []
     candidates = [*_layers(modules), *_attention(model)]
     if conversion:
@@ -147,7 +145,7 @@ def _layers(modules: dict[str, nn.Module]) -> Iterator[_Candidate]:
 
 
 def _converted(
-    modules: dict[str, nn.Module], conversion: Conversion, choice: "_Choice", notes: dict[str, str]
+    modules: dict[str, nn.Module], conversion: Conversion, choice: Choice, notes: dict[str, str]
 ) -> Iterator[_Candidate]:
     """Each chosen linear layer, with its weight packed. Why any other is not goes into `notes`."""
     for name, obstacle in obstacles(modules):
@@ -193,36 +191,3 @@ def _attention(model: nn.Module) -> Iterator[_Candidate]:
         return
     for found in attention_modules(model):
         yield found.name, found.module, "attention", found.refusal or found.mark
-
-
-class _Choice:
-    def __init__(self, include: Patterns, exclude: Patterns, names: list[str]) -> None:
-        self._include = None if include is None else self._read("include", include, names)
-        self._exclude = self._read("exclude", exclude or (), names)
-
-    def takes(self, name: str, kind: str) -> bool:
-        def listed(patterns: list[str]) -> bool:
-            return any(p == kind if p in KINDS else _matches(name, p) for p in patterns)
-
-        return (self._include is None or listed(self._include)) and not listed(self._exclude)
-
-    def names(self, name: str) -> bool:
-        """Whether `include` ends in this module's own name."""
-        return any(f".{name}".endswith(f".{pattern}") for pattern in self._include or ())
-
-    @staticmethod
-    def _read(argument: str, given: Any, names: list[str]) -> list[str]:
-        patterns = [*given] if isinstance(given, Iterable) and type(given) is not str else [given]
-        for pattern in patterns:
-            if not isinstance(pattern, str):
-                raise TypeError(f"{argument} takes strings, not {pattern!r}")
-            if pattern not in KINDS and not any(_matches(name, pattern) for name in names):
-                raise ValueError(
-                    f"{argument} has {pattern!r}, which is no module of this model,"
-                    f" and none of {', '.join(KINDS)}"
-                )
-        return patterns
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*") or fnmatchcase(name, pattern)
