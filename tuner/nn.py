@@ -8,14 +8,13 @@ from torch import Tensor, nn
 
 from tuner.api.operators import gemm, quant_gemv, quantize_rows
 from tuner.ops.core.dtypes import DTYPES, FLOATS, LOW_PRECISION, find_dtype
+from tuner.ops.core.low_precision import decode
 from tuner.ops.gemm.options import BLOCK
 from tuner.ops.weights.ggml.weight import QuantWeight
 from tuner.ops.weights.prepacked.weight import PrepackedWeight, prepack
 from tuner.ops.weights.saved import SavedWeight
 from tuner.ops.weights.sparse.patterns import PATTERNS
 from tuner.ops.weights.sparse.weight import SparseWeight, sparsify
-
-_PARTS = ("header", "data")  # of a saved weight
 
 Weight = Tensor | PrepackedWeight | SparseWeight | QuantWeight
 
@@ -47,19 +46,20 @@ class Linear(nn.Module):
         self.register_parameter("bias", None if bias is None else _parameter(bias))
         self.register_buffer("weight_scale", None if scale is None else scale.detach().float())
 
-    def forward(self, x: Tensor) -> Tensor:
-        w, bias, scale = self.weight, self.bias, self.weight_scale
+    def forward(self, input: Tensor) -> Tensor:
+        x, w, bias, scale = input, self.weight, self.bias, self.weight_scale
         if isinstance(w, QuantWeight):
             return quant_gemv(x, w) if bias is None else quant_gemv(x, w) + bias
         if scale is None:
-            return gemm(x, w, bias)
-        group = None if _is_by_rows(scale, self.out_features) else BLOCK
-        is_lifted = isinstance(w, SparseWeight) and PATTERNS[w.pattern].slides and not group
-        lift = w.pattern if isinstance(w, SparseWeight) and is_lifted else None
-        codes, x_scale = quantize_rows(x, w.dtype, group, lift=lift)
-        return gemm(
-            codes, w, bias, x_scale=x_scale, w_scale=scale, out_dtype=x.dtype, lifted=is_lifted
-        )
+            return gemm(x.to(w.dtype) if torch.is_autocast_enabled(x.device.type) else x, w, bias)
+        if not (torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self.parameters()))):
+            return _quantized(x, w, bias, scale)
+        with torch.no_grad():
+            y = _quantized(x, w, bias, scale)
+        # The gradient passes straight through the rounding of x.
+        exact = nn.functional.linear(x, _values(w, scale).to(x.dtype)).to(y.dtype)
+        exact = exact if bias is None else exact + bias.to(y.dtype)
+        return y + (exact - exact.detach())
 
     def extra_repr(self) -> str:
         held = self.weight if isinstance(self.weight, SavedWeight) else self.weight.dtype
@@ -78,9 +78,14 @@ class Linear(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if isinstance(self.weight, SavedWeight):
-            destination.update(self.weight.state_dict(f"{prefix}weight."))
+        """Only floats are saved as [N, K], so that a stock layer cannot take codes for them."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if isinstance(w := self.weight, SavedWeight):
+            saved = w.state_dict()
+            destination[f"{prefix}weight"] = saved["data"]
+            destination[f"{prefix}weight_header"] = saved["header"]
+        elif self.weight_scale is not None:
+            destination[f"{prefix}weight"] = w.flatten()
 
     def _load_from_state_dict(
         self,
@@ -95,14 +100,13 @@ class Linear(nn.Module):
         """A weight that does not fit changes nothing, so the old one keeps its scale."""
         w, name = self.weight, f"{prefix}weight"
         try:
-            loaded, scale = _popped(w, tensors, name), self.weight_scale
-            if scale is not None and tensors.get(f"{name}_scale", scale).shape != scale.shape:
-                raise ValueError(f"its scale must have the shape {tuple(scale.shape)}")
+            has_weight, loaded = name in tensors, _taken(w, tensors, name)
+            _check_scale(self.weight_scale, tensors.get(f"{name}_scale"), has_weight)
         except ValueError as error:
             errors.append(f"{name}: {error}")
             return
         if isinstance(w, SavedWeight) and loaded is None:
-            missing += [f"{name}.{part}" for part in _PARTS]
+            missing += [name, f"{name}_header"]
         elif loaded is not None and metadata.get("assign_to_params_buffers"):
             self.weight = loaded
         elif loaded is not None:  # in place, where compiled code and CUDA graphs read it
@@ -121,7 +125,7 @@ def _checked_dtype(weight: Weight, scale: Tensor | None) -> str:
     if dtype is None or dtype not in known:
         raise TypeError(f"weight has dtype {weight.dtype}; it must be one of {', '.join(known)}")
     if (scale is None) == (dtype in LOW_PRECISION):
-        raise ValueError(f"a weight in {', '.join(LOW_PRECISION)} needs scale=, and no other does")
+        raise ValueError(f"a weight in {dtype} {'needs' if scale is None else 'takes no'} scale=")
     return dtype
 
 
@@ -150,26 +154,53 @@ def _parameter(tensor: Tensor) -> nn.Parameter:
     return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
 
 
+def _quantized(x: Tensor, w: Any, bias: Tensor | None, scale: Tensor) -> Tensor:
+    group = None if _is_by_rows(scale, w.shape[0]) else BLOCK
+    lifted = isinstance(w, SparseWeight) and PATTERNS[w.pattern].slides and not group
+    codes, x_scale = quantize_rows(x, w.dtype, group, lift=w.pattern if lifted else None)
+    return gemm(codes, w, bias, x_scale=x_scale, w_scale=scale, out_dtype=x.dtype, lifted=lifted)
+
+
+def _values(w: Any, scale: Tensor) -> Tensor:
+    """What the codes stand for, in fp32."""
+    codes = decode(w if isinstance(w, Tensor) else w.to_dense(), torch.float32)
+    n, k = codes.shape
+    if _is_by_rows(scale, n):
+        return codes * scale.reshape(-1, 1)
+    return codes * scale.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:n, :k]
+
+
 def _cast(w: SavedWeight, dtype: torch.dtype) -> Any:
-    """ggml's formats take an x of any type, so they stay as they are."""
-    if isinstance(w, SparseWeight):
+    """ggml's formats take an x of any type, so they stay as they are. No fp32 kernel is sparse."""
+    if isinstance(w, SparseWeight) and dtype != torch.float32:
         return sparsify(w.to_dense().to(dtype), w.pattern)
-    return prepack(w.to_dense().to(dtype)) if isinstance(w, PrepackedWeight) else w
+    return prepack(w.to_dense().to(dtype)) if isinstance(w, SparseWeight | PrepackedWeight) else w
 
 
-def _popped(held: Weight, tensors: dict[str, Tensor], name: str) -> Weight | None:
-    """Take any packed weight out of a state dict, and raise unless its weight is like this one."""
-    parts = {part: tensors.pop(f"{name}.{part}") for part in _PARTS if f"{name}.{part}" in tensors}
-    plain = tensors.get(name)
+def _taken(held: Weight, tensors: dict[str, Tensor], name: str) -> Weight | None:
+    """Take a packed weight out of a state dict, or shape codes. Raise unless it is like `held`."""
+    header, given = tensors.pop(f"{name}_header", None), tensors.pop(name, None)
+    if given is None:
+        return None
     if isinstance(held, SavedWeight):
-        loaded = held.from_state_dict(parts) if parts else None
-        if plain is None and (loaded is None or loaded.format == held.format):
-            return loaded
-        raise ValueError(f"it is {loaded or tensors[name].dtype}, and this layer holds {held}")
-    if parts:
+        if header is None:
+            raise ValueError(f"it is {given.dtype}, and this layer holds {held}")
+        loaded = held.from_state_dict({"header": header, "data": given})
+        if loaded.format != held.format:
+            raise ValueError(f"it is {loaded}, and this layer holds {held}")
+        return loaded
+    if header is not None:
         raise ValueError(f"it is packed, and this layer holds {held.dtype}")
     # torch would convert the values, which is right only for floats with no scale.
-    dtypes = {find_dtype(own.dtype) for own in (held, plain) if own is not None}
-    if len(dtypes) > 1 and dtypes & {*LOW_PRECISION}:
-        raise ValueError(f"it is {tensors[name].dtype}, and this layer holds {held.dtype}")
+    has_codes = any(find_dtype(own.dtype) in LOW_PRECISION for own in (held, given))
+    if has_codes and given.dtype != held.dtype:
+        raise ValueError(f"it is {given.dtype}, and this layer holds {held.dtype}")
+    if has_codes and given.shape not in (held.shape, (held.numel(),)):
+        raise ValueError(f"it has the shape {tuple(given.shape)}, not {tuple(held.shape)}")
+    tensors[name] = given.reshape(held.shape) if has_codes else given
     return None
+
+
+def _check_scale(held: Tensor | None, given: Tensor | None, has_weight: bool) -> None:
+    if held is not None and has_weight and (given is None or given.shape != held.shape):
+        raise ValueError(f"it must come with a scale of the shape {tuple(held.shape)}")

@@ -64,6 +64,21 @@ def test_a_weight_without_the_pattern_is_named_and_nothing_changes():
     assert model.model.layers[1].mlp.down_proj.weight.to_dense()[3, 4:8].tolist() == [4, -3, 0, 0]
 
 
+def test_transformers_refuses_a_converted_checkpoint(tmp_path):
+    with torch.inference_mode():
+        tuner.patch(model := build("llama"), quantize="int8")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(model).from_pretrained(tmp_path)
+
+
+def test_a_weight_that_is_not_finite_is_refused():
+    model = nn.Sequential(nn.Linear(4, 4))
+    model[0].weight[1, 1] = torch.nan
+    with pytest.raises(ValueError, match=r"0 cannot be converted: .*not finite"):
+        tuner.patch(model, quantize="int8")
+
+
 def test_plain_patch_mentions_a_pattern():
     model = nn.Sequential(*(nn.Linear(16, 8) for _ in range(4)))
     model[0].weight[:, ::2] = model[1].weight[:, ::4] = model[2].weight[:7, ::2] = 0
@@ -95,7 +110,7 @@ def test_a_weight_that_something_else_uses_stays():
 
 
 def test_the_head_is_converted_if_it_is_named():
-    report = tuner.patch(build("qwen2"), include=["linear", "lm_head"], quantize="int8")
+    report = tuner.patch(build("qwen2"), include=["*", "lm_head"], quantize="int8")
     assert report.changed["lm_head"] == "int8 linear"
 
 
@@ -106,7 +121,9 @@ def test_the_head_is_converted_if_it_is_named():
         ({"quantize": "int3"}, "quantize is 'int3'"),
         ({"quantize": "q4_k"}, "0 cannot be converted: .*32.* 256"),
         ({"quantize": "q4_0", "sparsity": "2:4"}, "choose one"),
-        ({"sparsity": "2:4", "prune": True}, "0 cannot be converted: w has dtype torch.float32"),
+        ({"sparsity": "2:4", "prune": True}, "0 cannot be converted: no fp32 kernel is sparse"),
+        ({"prepack": "no"}, "prepack must be True or False"),
+        ({"quantize": "fp8", "include": "mlp"}, "no layer can be converted"),
         ({"prune": True}, "needs a sparsity"),
     ],
 )

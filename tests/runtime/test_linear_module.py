@@ -97,7 +97,7 @@ def test_compiled_code_sees_what_is_loaded_from_safetensors(kind, tmp_path):
         ),
         ("2:4", "plain", "0.weight: it is torch.bfloat16, and this layer holds <SparseWeight"),
         ("plain", "2:4", "0.weight: it is packed, and this layer holds torch.bfloat16"),
-        ("fp8", "fp8 blocks", r"its scale must have the shape \(24, 1\)"),
+        ("fp8", "fp8 blocks", r"with a scale of the shape \(24, 1\)"),
         ("q8_0", "2:4", "header is damaged"),
     ],
 )
@@ -108,10 +108,37 @@ def test_a_weight_of_another_kind_is_refused_and_changes_nothing(kind, other, me
     check(layer)
 
 
+@pytest.mark.parametrize("kind", [*KINDS][1:])
+def test_a_stock_layer_cannot_load_it(kind):
+    with pytest.raises(RuntimeError, match="size mismatch for weight"):
+        torch.nn.Linear(K, N).load_state_dict(made(kind)[0][0].state_dict(), strict=False)
+
+
+def test_codes_are_not_loaded_without_their_scale():
+    layer, check = made("int8")
+    with pytest.raises(RuntimeError, match="must come with a scale"):
+        layer.load_state_dict({"0.weight": made("int8")[0][0].weight}, strict=False)
+    check(layer)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_gradients_autocast_and_fp32(kind):
+    (layer, check), x = made(kind), torch.randn(3, K, requires_grad=True)
+    check(layer.float(), torch.float32)
+    y = layer[0](input=x)
+    y.sum().backward()
+    with torch.no_grad():
+        assert torch.equal(y, layer(x))
+        columns = (layer(torch.eye(K)) - layer[0].bias).sum(1)
+        with torch.autocast("cpu"):
+            assert (layer(x.bfloat16()) - y).norm() < KINDS[kind][1] * y.norm()
+    torch.testing.assert_close(x.grad[0], columns, rtol=0.01, atol=0.01)
+
+
 def test_a_missing_weight_is_named():
     layer, _ = made("2:4")
     missing = layer.load_state_dict({"0.bias": torch.ones(N)}, strict=False).missing_keys
-    assert missing == ["0.weight.header", "0.weight.data"]
+    assert missing == ["0.weight", "0.weight_header"]
 
 
 def test_a_plain_one_stands_for_torchs_and_shares_its_parameters():
@@ -137,7 +164,7 @@ CODES = torch.ones(4, 8, dtype=torch.int8)
         ({"weight": torch.ones(4)}, r"must be \[N, K\]"),
         ({"weight": CODES.double()}, "dtype torch.float64"),
         ({"weight": CODES}, "needs scale="),
-        ({"weight": CODES.float(), "scale": torch.ones(4)}, "no other does"),
+        ({"weight": CODES.float(), "scale": torch.ones(4)}, "fp32 takes no scale="),
         ({"weight": CODES, "scale": 0.5}, "scale must be a torch.Tensor"),
         ({"weight": CODES, "scale": torch.ones(4, 2)}, r"scale has shape \(4, 2\)"),
         ({"weight": CODES.float(), "bias": torch.ones(8)}, r"it must be \(4,\)"),

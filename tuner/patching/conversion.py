@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from tuner.nn import Linear
@@ -35,9 +36,12 @@ class Conversion:
     def of(cls, quantize: object, sparsity: object, prune: bool, prepack: bool) -> Self | None:
         """Read `patch`'s arguments. None leaves the weights as they are."""
         dtype, pattern = find_format(quantize) or find_dtype(quantize), parse_sparsity(sparsity)
+        for name, value in (("prune", prune), ("prepack", prepack)):
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}")
         if quantize is not None and dtype not in (known := (*LOW_PRECISION, *FORMATS)):
             raise ValueError(f"quantize is {quantize!r}; it must be one of {', '.join(known)}")
-        if (dtype in FORMATS) + (pattern != DENSE) + bool(prepack) > 1:
+        if (dtype in FORMATS) + (pattern != DENSE) + prepack > 1:
             raise ValueError("a weight is sparse, prepacked or in a format of ggml's; choose one")
         if prune and pattern == DENSE:
             raise ValueError("prune=True needs a sparsity, such as '2:4'")
@@ -50,7 +54,8 @@ class Conversion:
     def prepared(self, name: str, module: Any) -> Callable[[], None]:
         """Pack a layer's weight now, and return what makes the layer hold that."""
         try:
-            weight, scale = self._packed(module.weight.detach())
+            with torch.inference_mode(False):  # so that weights can be loaded into it later
+                weight, scale = self._packed(module.weight.detach())
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name or 'the model'} cannot be converted: {error}") from None
         new = Linear(weight, module.bias, scale=scale)
@@ -62,10 +67,16 @@ class Conversion:
             return quantize(w, self.dtype), None
         scale = None
         if self.dtype:  # on torch, since this one call is not worth tuning or counting as a miss
+            if not w.isfinite().all():
+                raise ValueError("its weight has a value that is not finite")
             op = OPERATORS["quantize_rows"]
             workload = op.describe([w, None], {"out_dtype": self.dtype}).workload
             w, scale = quantized_rows(w, QuantizeSpec.of(workload), None)
         if self.pattern != DENSE:
+            if w.dtype == torch.float32:
+                raise TypeError(
+                    "no fp32 kernel is sparse; cast the model to bf16, or give quantize="
+                )
             return sparsify(w, self.pattern, self.prune), scale
         return prepack(w) if self.prepack else w, scale
 

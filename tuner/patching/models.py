@@ -71,6 +71,10 @@ def patch(
     candidates = [*_layers(modules), *_attention(model)]
     if conversion:
         converted = {own[0]: own for own in _converted(modules, conversion, choice, report.notes)}
+        if not converted:
+            notes = (f"{name}: {note}" for name, note in report.notes.items())
+            reason = next(notes, "no module that is chosen is an nn.Linear with floats")
+            raise ValueError(f"no layer can be converted; {reason}")
         candidates = [converted.get(own[0], own) for own in candidates]
     for name, module, kind, outcome in candidates:
         if isinstance(outcome, str):
