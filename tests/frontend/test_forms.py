@@ -83,7 +83,8 @@ def test_aligned_and_ragged_rows(pool, target, name):
     (template, *_) = (t for t in templates_of("mine", ["tvm"]) if t.applies(tuned, device))
     assert template.form == ("rows" if name in ("groups", "variance") else "map")
     configs = draw.sample(everything := template.configs(tuned, device), len(everything))
-    for config in {getattr(config, "reads", None): config for config in configs}.values():
+    forms = {(vars(own).get("reads"), vars(own).get("prefetch")): own for own in configs}
+    for config in forms.values():
         candidate = Candidate(template, config)
         library = pool.build(candidate, tuned, device).result()
         for k in (2, 7, 64, 72, 101, 192, 200):

@@ -33,7 +33,8 @@ def test_every_template_that_applies_has_configs_with_finite_features(m, n, k, d
     assert templates
     for template in templates:
         configs = template.configs(workload, device)
-        assert configs or m > MOST_ROWS[template.name]
+        # The swapped GEMM has only the tiles that hopper.gemm lacks.
+        assert configs or template.name == "hopper.swapped_gemm" or m > MOST_ROWS[template.name]
         for config in configs[:: max(len(configs) // 20, 1)]:
             features = template.features(config, workload, device)
             assert all(map(math.isfinite, features.values()))

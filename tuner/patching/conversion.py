@@ -116,7 +116,8 @@ def pattern_in(module: nn.Module) -> str | None:
     if type(w) is not nn.Parameter or w.is_meta or w.dim() != 2:
         return None
     for name, pattern in PATTERNS.items():
-        if pattern.length and all(_fits(rows, pattern.length) for rows in (w[:_FIRST_ROWS], w)):
+        length = pattern.length
+        if 0 < length <= w.shape[1] and all(_fits(rows, length) for rows in (w[:_FIRST_ROWS], w)):
             return name if w.any() else None
     return None
 

@@ -226,6 +226,7 @@ class _Task:
         otherwise leave the bus idle in one direction. A prefetch past the end is harmless.
         """
         rows, operands = self._kernel.rows, self._machine.operands
+        line = replace(line, known={**line.known})  # what this loop computes must stay inside it
         for load in loads(*self._kernel.passes[0].nodes) if rows else ():
             found = affine(load.args[0], along) if load.tag in operands.tensors else None
             if found and found[0] is ONE and rows[-1] in load.axes and not found[1].reads_data:
