@@ -108,6 +108,44 @@ def test_a_gpu_gets_vectors(name):
     assert wide.get(name, "ld.global.v4") in source
 
 
+def scaled_product(m, n, k, dtype):
+    x, w = te.placeholder((m, k), dtype, "x"), te.placeholder((n, k), dtype, "w")
+    r, scale, shift = te.reduce_axis((0, k), "r"), te.var("scale", "float32"), te.var("shift")
+    sums = te.compute((m, n), lambda i, j: te.sum((x[i, r] * w[j, r]).astype("float32"), r))
+    y = te.compute((m, n), lambda i, j: (sums[i, j] * scale / k + shift).astype(dtype))
+    return te.create_prim_func([x, w, scale, shift, y])
+
+
+def products_on(device):
+    """A config of each GEMM, for an epilogue that reads numbers and a size."""
+    tuner.operator(shape="m n k", dtypes="bf16", name="mine")(scaled_product)
+    workload = get_operator("mine").workload((12, 144, 64), "bf16")
+    spaces = {t: t.configs(workload, device) for t in templates_of("mine") if "gem" in t.name}
+    return workload, [Candidate(t, configs[0]) for t, configs in spaces.items() if configs]
+
+
+def test_hoppers_products_compile_with_numbers_and_sizes_in_their_epilogue():
+    workload, candidates = products_on(H100)
+    hopper = [own for own in candidates if own.template.name.startswith("hopper")]
+    assert len(hopper) == 3
+    for template, config in ((own.template, own.config) for own in hopper):
+        host = build.lower(template, template.trace(config, workload, H100), H100)
+        source = host.imports[0].inspect_source()
+        assert nvrtc.compile_cubin(source, template.cuda_arch(H100)).code
+        assert "float scale" in source and "double shift" in source
+
+
+def test_a_products_epilogue_reads_numbers_and_sizes(pool, target):
+    tuned, candidates = products_on(device := find_device(target))
+    x, w = (torch.randn(rows, 72, device=target).bfloat16() for rows in (9, 40))
+    workload = get_operator("mine").workload((9, 40, 72), "bf16")
+    assert candidates
+    for candidate in candidates:
+        library, y = pool.build(candidate, tuned, device).result(), x.new_zeros(9, 40)
+        Kernel(candidate, workload, device, library)(x, w, 18.0, 3.0, y)
+        torch.testing.assert_close(y, (x.double() @ w.double().T / 4 + 3).bfloat16())
+
+
 def tuned_call(function, *arguments):
     with pytest.MonkeyPatch.context() as patch, tuner.autotune(1, ["tvm"]):
         patch.setenv("TUNER_ON_MISS", "error")

@@ -1,6 +1,6 @@
 """A GEMM's kernel with a declared epilogue, and with the declared operator's parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from tuner.schedules.generic.lowering.operands import number, sizes_of
 from tuner.schedules.generic.product.space import epilogue_with
 from tuner.schedules.knobs import Config
 
-_MARK = "declared_epilogue"
+_MARK, _OUTSIDE = "declared_epilogue", "declared_value"
 
 
 def trace(config: Config, workload: Workload, device: Device, template: Any) -> tirx.PrimFunc:
@@ -27,9 +27,13 @@ def trace(config: Config, workload: Workload, device: Device, template: Any) -> 
     product = template.operator.product(workload)
     assert product
     numbers = {own.name: number(own) for own in graph.inputs if not own.shape}
-    # The sizes are not known before the GEMM has declared its parameters.
-    sizes = {Node("size", (), name, "int"): tirx.Var(name, "int64") for name, _ in graph.sizes}
-    known = sizes | {node: value for _, node, value in numbers.values()}
+    # The GEMM's function may name only its own parameters, so calls stand for the others in it.
+    types = {Node("size", (), name, "int"): "int64" for name, _ in graph.sizes}
+    types |= {node: value.ty.dtype for _, node, value in numbers.values()}
+    known = {
+        node: T.call_pure_extern(dtype, _OUTSIDE, at)
+        for at, (node, dtype) in enumerate(types.items())
+    }
 
     def compute(arithmetic: Arithmetic, *values: Expr) -> Expr:
         loads = *product.accumulators, *product.operands
@@ -52,11 +56,11 @@ def trace(config: Config, workload: Workload, device: Device, template: Any) -> 
     names = (own.name for own in (*product.parameters, product.result))
     given = dict(zip(names, gemm.params, strict=True))
     found = sizes_of(graph, {name: list(buffer.shape) for name, buffer in given.items()})
-    values = {var: found[node] for node, var in sizes.items()}
+    found |= {node: value for _, node, value in numbers.values()}
     body = tvm_ffi.structural_map(gemm.body, (tirx.BufferStore, partial(_written_out, compute)))
+    body = tvm_ffi.structural_map(body, (Call, partial(_put_in, [found[own] for own in known])))
     if any(node.op in SCALAR_CALLS for node in walk(product.epilogue)):
         body = tvm_ffi.structural_map(body, (tirx.For, _unvectorized))
-    body = tvm_ffi.structural_map(body, (tirx.Var, lambda var: values.get(var, var)))
     given |= {name: var for name, (var, _, _) in numbers.items()}
     parameters = [given[own.name] for own in (*graph.inputs, product.result)]
     function = tirx.PrimFunc(parameters, body, gemm.ret_type, gemm.attrs)
@@ -81,11 +85,19 @@ class _Bound(Arithmetic):
         return self.kept(value)
 
 
+def _calls(call: Call, name: str) -> bool:
+    return bool(call.args) and getattr(call.args[0], "value", None) == name
+
+
+def _put_in(values: Sequence[Expr], call: Call) -> Expr:
+    return values[int(call.args[1])] if _calls(call, _OUTSIDE) else call
+
+
 def _written_out(compute: Callable[..., Expr], store: tirx.BufferStore) -> tirx.Stmt:
     bound = _Bound()
 
     def expand(call: Call) -> Expr:
-        is_mark = call.args and getattr(call.args[0], "value", None) == _MARK
+        is_mark = _calls(call, _MARK)
         return compute(bound, *map(bound.operand, call.args[1:])) if is_mark else call
 
     expanded = tvm_ffi.structural_map(store, (Call, expand))
