@@ -57,7 +57,8 @@ def trace(config: Config, workload: Workload, device: Device, template: Any) -> 
     given = dict(zip(names, gemm.params, strict=True))
     found = sizes_of(graph, {name: list(buffer.shape) for name, buffer in given.items()})
     found |= {node: value for _, node, value in numbers.values()}
-    body = tvm_ffi.structural_map(gemm.body, (tirx.BufferStore, partial(_written_out, compute)))
+    write = partial(_written_out, compute, device.target == "cpu")
+    body = tvm_ffi.structural_map(gemm.body, (tirx.BufferStore, write))
     body = tvm_ffi.structural_map(body, (Call, partial(_put_in, [found[own] for own in known])))
     if any(node.op in SCALAR_CALLS for node in walk(product.epilogue)):
         body = tvm_ffi.structural_map(body, (tirx.For, _unvectorized))
@@ -85,6 +86,17 @@ class _Bound(Arithmetic):
         return self.kept(value)
 
 
+class _Stored(_Bound):
+    """TVM's analyses put each value back in for its name, and a CPU's exp has 40 uses of its x."""
+
+    def kept(self, value: Expr) -> Expr:
+        if value.ty.dtype != "float32":
+            return super().kept(value)
+        cell = tirx.decl_buffer((1,), "float32", "value", scope="local")
+        self.statements += tirx.AllocBuffer(cell), tirx.BufferStore(cell, value, [0])
+        return cell[0]
+
+
 def _calls(call: Call, name: str) -> bool:
     return bool(call.args) and getattr(call.args[0], "value", None) == name
 
@@ -93,8 +105,8 @@ def _put_in(values: Sequence[Expr], call: Call) -> Expr:
     return values[int(call.args[1])] if _calls(call, _OUTSIDE) else call
 
 
-def _written_out(compute: Callable[..., Expr], store: tirx.BufferStore) -> tirx.Stmt:
-    bound = _Bound()
+def _written_out(compute: Callable[..., Expr], on_cpu: bool, store: tirx.BufferStore) -> tirx.Stmt:
+    bound = _Stored() if on_cpu else _Bound()
 
     def expand(call: Call) -> Expr:
         is_mark = _calls(call, _MARK)
