@@ -19,8 +19,8 @@ from tuner.schedules.device import find_device
 FORMS = {"map": "map", "rows": "rows", "product": "gemv", "gated": "gemv", "general": "stages"}
 
 
-# The last two are products whose epilogues read a number, and nest exponentials.
-@pytest.mark.parametrize("seed", [*range(10), 13, 42])
+# The last three are products whose epilogues are vectorised, read a number and nest exponentials.
+@pytest.mark.parametrize("seed", [*range(10), 12, 17, 42])
 def test_it_agrees_with_numpy(pool, target, seed):
     drawn, draw, device = Drawn(seed), random.Random(seed), find_device(target)
     dtype = FLOATS[seed % 3 if target == "cpu" or "product" != drawn.kind != "gated" else seed % 2]

@@ -57,8 +57,11 @@ def trace(config: Config, workload: Workload, device: Device, template: Any) -> 
     given = dict(zip(names, gemm.params, strict=True))
     found = sizes_of(graph, {name: list(buffer.shape) for name, buffer in given.items()})
     found |= {node: value for _, node, value in numbers.values()}
-    write = partial(_written_out, compute, device.target == "cpu")
-    body = tvm_ffi.structural_map(gemm.body, (tirx.BufferStore, write))
+    body, write = gemm.body, partial(_written_out, compute, _Bound())
+    if device.target == "cpu":
+        write = partial(_on_cpu, compute)
+        body = tvm_ffi.structural_map(body, (tirx.For, write))
+    body = tvm_ffi.structural_map(body, (tirx.BufferStore, write))
     body = tvm_ffi.structural_map(body, (Call, partial(_put_in, [found[own] for own in known])))
     if any(node.op in SCALAR_CALLS for node in walk(product.epilogue)):
         body = tvm_ffi.structural_map(body, (tirx.For, _unvectorized))
@@ -87,14 +90,23 @@ class _Bound(Arithmetic):
 
 
 class _Stored(_Bound):
-    """TVM's analyses put each value back in for its name, and a CPU's exp has 40 uses of its x."""
+    """TVM's analyses put each value back in for its name, and a CPU's exp has 40 uses of its x.
+
+    So a CPU keeps its values in arrays, with an element for each lane of any vectorised loop.
+    """
+
+    def __init__(self, loop: tirx.For | None) -> None:
+        super().__init__()
+        self._lane, self._lanes = (0, 1) if loop is None else (loop.loop_var, loop.extent)
+        self.arrays: list[tirx.Stmt] = []
 
     def kept(self, value: Expr) -> Expr:
         if value.ty.dtype != "float32":
             return super().kept(value)
-        cell = tirx.decl_buffer((1,), "float32", "value", scope="local")
-        self.statements += tirx.AllocBuffer(cell), tirx.BufferStore(cell, value, [0])
-        return cell[0]
+        array = tirx.decl_buffer((self._lanes,), "float32", "value", scope="local")
+        self.arrays.append(tirx.AllocBuffer(array))
+        self.statements.append(tirx.BufferStore(array, value, [self._lane]))
+        return array[self._lane]
 
 
 def _calls(call: Call, name: str) -> bool:
@@ -105,8 +117,8 @@ def _put_in(values: Sequence[Expr], call: Call) -> Expr:
     return values[int(call.args[1])] if _calls(call, _OUTSIDE) else call
 
 
-def _written_out(compute: Callable[..., Expr], on_cpu: bool, store: tirx.BufferStore) -> tirx.Stmt:
-    bound = _Stored() if on_cpu else _Bound()
+def _written_out(compute: Callable[..., Expr], bound: _Bound, store: tirx.BufferStore) -> tirx.Stmt:
+    bound.statements = []
 
     def expand(call: Call) -> Expr:
         is_mark = _calls(call, _MARK)
@@ -114,6 +126,16 @@ def _written_out(compute: Callable[..., Expr], on_cpu: bool, store: tirx.BufferS
 
     expanded = tvm_ffi.structural_map(store, (Call, expand))
     return tirx.SeqStmt([*bound.statements, expanded]) if bound.statements else store
+
+
+def _on_cpu(compute: Callable[..., Expr], part: tirx.For | tirx.BufferStore) -> tirx.Stmt:
+    """Write out the epilogues in a vectorised loop or in a store, after their arrays."""
+    loop = part if isinstance(part, tirx.For) else None
+    if loop is not None and loop.kind != tirx.ForKind.VECTORIZED:
+        return part
+    stored = _Stored(loop)
+    part = tvm_ffi.structural_map(part, (tirx.BufferStore, partial(_written_out, compute, stored)))
+    return tirx.SeqStmt([*stored.arrays, part]) if stored.arrays else part
 
 
 def _unvectorized(loop: tirx.For) -> tirx.For:
