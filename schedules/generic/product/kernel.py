@@ -97,7 +97,8 @@ class _Stored(_Bound):
 
     def __init__(self, loop: tirx.For | None) -> None:
         super().__init__()
-        self._lane, self._lanes = (0, 1) if loop is None else (loop.loop_var, loop.extent)
+        self._lane: Expr = 0 if loop is None else loop.loop_var
+        self._lanes: Expr = 1 if loop is None else loop.extent
         self.arrays: list[tirx.Stmt] = []
 
     def kept(self, value: Expr) -> Expr:
