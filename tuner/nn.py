@@ -10,6 +10,7 @@ from tuner.api.operators import gemm, quant_gemv, quantize_rows
 from tuner.ops.core.dtypes import DTYPES, FLOATS, LOW_PRECISION, find_dtype
 from tuner.ops.core.low_precision import decode
 from tuner.ops.gemm.options import BLOCK
+from tuner.ops.gemm.reference import block_scaled
 from tuner.ops.weights.ggml.weight import QuantWeight
 from tuner.ops.weights.prepacked.weight import PrepackedWeight, prepack
 from tuner.ops.weights.saved import SavedWeight
@@ -164,10 +165,9 @@ def _quantized(x: Tensor, w: Any, bias: Tensor | None, scale: Tensor) -> Tensor:
 def _values(w: Any, scale: Tensor) -> Tensor:
     """What the codes stand for, in fp32."""
     codes = decode(w if isinstance(w, Tensor) else w.to_dense(), torch.float32)
-    n, k = codes.shape
-    if _is_by_rows(scale, n):
+    if _is_by_rows(scale, len(codes)):
         return codes * scale.reshape(-1, 1)
-    return codes * scale.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:n, :k]
+    return block_scaled(codes, scale, BLOCK)
 
 
 def _cast(w: SavedWeight, dtype: torch.dtype) -> Any:
