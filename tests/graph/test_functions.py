@@ -125,7 +125,7 @@ def test_a_norm_and_three_products_are_one_call(rows):
     assert calls() == {"qkv_gemm": 1}
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(18))
 def test_random_programs(seed):
     draw = random.Random(seed)
     unary = (F.silu, F.gelu, torch.tanh, F.relu, lambda x: x.softmax(-1), lambda x: x * 0.3 - 1)
@@ -145,7 +145,7 @@ def test_random_programs(seed):
                 values.append(unary[c % len(unary)](first))
             else:
                 values.append(binary[c % 4](first, (second, second, gain, by_row)[a % 4]))
-        return [values[at][seed // 6 :].clone() for at in (*kept, -1)]
+        return [values[at][seed // 12 :].clone() for at in (*kept, -1)]
 
     rows = (2, 3)[seed % 2 :]
     assert_same(program, *tensors((*rows, 16), (16,), (*rows, 1), *[(16, 16)] * 3))

@@ -223,6 +223,7 @@ _SAMPLES = [
     ("cpu.gemm.fused_gemm", "bf16", EPILOGUE, ("n", 4, 2, 4, 1, 32)),
     ("cpu.panel_gemm.fused_gemm", "fp32", "", ("n", 4, 2, 8, 2, 128, False)),
     ("cpu.panel_gemm.fused_gemm", "bf16", "formula=log(2+sin(p0))", ("n", 4, 2, 8, 2, 128, False)),
+    ("cpu.gemv.fused_gemm", "bf16", "", (2, 2, 1, 0)),
     ("cpu.gemv.fused_gemm", "bf16", "", (1, 2, 4, 0)),
     ("cuda.gemm_simt.fused_gemm", "fp32", EPILOGUE, (32, 64, 16, 2, 4)),
     ("hopper.gemm.fused_gemm", "bf16", "", (128, 256, 4, 2, 1, 8, F, F, T)),
