@@ -20,7 +20,10 @@ VNNI = replace(AVX2, arch=f"{AVX2.arch}+avx512f+avx512bw+avx512vl+avx512_vnni+av
 ARM = Device("cpu", "Neoverse", "aarch64+asimd", 64)
 ADA = Device("cuda", "NVIDIA L4", "sm_89", 58, 99 << 10)
 HOPPER = TEMPLATES["hopper.gemm"]
-MOST_ROWS = {"hopper.narrow_gemm": 512, "hopper.gemv": 16, "cpu.gemv": 16}
+ROWS = {
+    "hopper.narrow_gemm": range(513), "hopper.swapped_gemm": range(65, 1025),
+    "hopper.gemv": range(17), "cpu.gemv": range(17),
+}  # fmt: skip
 sizes = st.integers(1, 40) | st.integers(1, 5000).map(lambda n: n * 8) | st.integers(1, 10**6)
 
 
@@ -33,8 +36,7 @@ def test_every_template_that_applies_has_configs_with_finite_features(m, n, k, d
     assert templates
     for template in templates:
         configs = template.configs(workload, device)
-        # The swapped GEMM has only the tiles that hopper.gemm lacks.
-        assert configs or template.name == "hopper.swapped_gemm" or m > MOST_ROWS[template.name]
+        assert configs or m not in ROWS[template.name]
         for config in configs[:: max(len(configs) // 20, 1)]:
             features = template.features(config, workload, device)
             assert all(map(math.isfinite, features.values()))

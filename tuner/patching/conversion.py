@@ -115,9 +115,10 @@ def pattern_in(module: nn.Module) -> str | None:
     w = module._parameters.get("weight") if isinstance(module, nn.Linear) else None
     if type(w) is not nn.Parameter or w.is_meta or w.dim() != 2:
         return None
+    first = w[:_FIRST_ROWS].cpu()  # so that a dense weight waits for its GPU only once
     for name, pattern in PATTERNS.items():
         length = pattern.length
-        if 0 < length <= w.shape[1] and all(_fits(rows, length) for rows in (w[:_FIRST_ROWS], w)):
+        if 0 < length <= w.shape[1] and all(_fits(rows, length) for rows in (first, w)):
             return name if w.any() else None
     return None
 

@@ -68,7 +68,7 @@ def patch(
     modules, conversion = _modules(model), Conversion.of(quantize, sparsity, prune, prepack)
     choice, report = Choice(include, exclude, list(modules)), PatchReport()
     changes: list[tuple[nn.Module, Callable[[], None]]] = []
-    candidates = [*_layers(modules), *_attention(model)]
+    candidates, converted = [*_layers(modules), *_attention(model)], {}
     if conversion:
         converted = {own[0]: own for own in _converted(modules, conversion, choice, report.notes)}
         if not converted:
@@ -79,9 +79,9 @@ def patch(
     for name, module, kind, outcome in candidates:
         if isinstance(outcome, str):
             report.skipped[name] = outcome
-        elif choice.takes(name, kind.split()[-1]):
+        elif choice.takes(name, kind):
             changes.append((module, outcome))
-            report.changed[name] = kind
+            report.changed[name] = str(conversion) if name in converted else kind
         else:
             report.skipped[name] = "it is left out by include or exclude"
     for name in report.changed:  # attention may have weights of its own, which no layer takes
@@ -160,7 +160,7 @@ def _converted(
         elif _SENSITIVE.search(name) and not choice.names(name):
             notes[name] = "it is not converted unless include names it"
         else:
-            yield name, modules[name], str(conversion), conversion.prepared(name, modules[name])
+            yield name, modules[name], "linear", conversion.prepared(name, modules[name])
 
 
 def _refusal(module: nn.Module, forward: TunedForward) -> str | None:

@@ -57,7 +57,7 @@ def trace(config: Config, workload: Workload, device: Device, template: Any) -> 
     given = dict(zip(names, gemm.params, strict=True))
     found = sizes_of(graph, {name: list(buffer.shape) for name, buffer in given.items()})
     found |= {node: value for _, node, value in numbers.values()}
-    body, write = gemm.body, partial(_written_out, compute, _Bound())
+    body, write = gemm.body, lambda store: _Bound(compute).written_out(store)
     if device.target == "cpu":
         write = partial(_on_cpu, compute)
         body = tvm_ffi.structural_map(body, (tirx.For, write))
@@ -74,15 +74,26 @@ def trace(config: Config, workload: Workload, device: Device, template: Any) -> 
 class _Bound(Arithmetic):
     """It names each value, or the expression would double at every one that is used twice."""
 
-    def __init__(self) -> None:
-        self.statements: list[tirx.Stmt] = []
+    def __init__(self, compute: Callable[..., Expr]) -> None:
+        self._compute = compute
+        self._statements: list[tirx.Stmt] = []
+
+    def written_out(self, store: tirx.BufferStore) -> tirx.Stmt:
+        """The store with the epilogue in place of its mark, after the statements that it needs."""
+        expanded = tvm_ffi.structural_map(store, (Call, self._expanded))
+        needed, self._statements = self._statements, []
+        return tirx.SeqStmt([*needed, expanded]) if needed else store
+
+    def _expanded(self, call: Call) -> Expr:
+        is_mark = _calls(call, _MARK)
+        return self._compute(self, *map(self._operand, call.args[1:])) if is_mark else call
 
     def kept(self, value: Expr) -> Expr:
         var = tirx.Var("value", value.ty.dtype)
-        self.statements.append(tirx.Bind(var, value))
+        self._statements.append(tirx.Bind(var, value))
         return var
 
-    def operand(self, value: Expr) -> Expr:
+    def _operand(self, value: Expr) -> Expr:
         """In a binding, TVM would read a bf16 as the integer that its bits spell."""
         if isinstance(value, tirx.Cast) and value.value.ty.dtype == "bfloat16":
             value = self.decoded(T.reinterpret("uint16", value.value), "bf16")
@@ -95,8 +106,8 @@ class _Stored(_Bound):
     So a CPU keeps its values in arrays, with an element for each lane of any vectorised loop.
     """
 
-    def __init__(self, loop: tirx.For | None) -> None:
-        super().__init__()
+    def __init__(self, compute: Callable[..., Expr], loop: tirx.For | None) -> None:
+        super().__init__(compute)
         self._lane: Expr = 0 if loop is None else loop.loop_var
         self._lanes: Expr = 1 if loop is None else loop.extent
         self.arrays: list[tirx.Stmt] = []
@@ -106,7 +117,7 @@ class _Stored(_Bound):
             return super().kept(value)
         array = tirx.decl_buffer((self._lanes,), "float32", "value", scope="local")
         self.arrays.append(tirx.AllocBuffer(array))
-        self.statements.append(tirx.BufferStore(array, value, [self._lane]))
+        self._statements.append(tirx.BufferStore(array, value, [self._lane]))
         return array[self._lane]
 
 
@@ -118,24 +129,13 @@ def _put_in(values: Sequence[Expr], call: Call) -> Expr:
     return values[int(call.args[1])] if _calls(call, _OUTSIDE) else call
 
 
-def _written_out(compute: Callable[..., Expr], bound: _Bound, store: tirx.BufferStore) -> tirx.Stmt:
-    bound.statements = []
-
-    def expand(call: Call) -> Expr:
-        is_mark = _calls(call, _MARK)
-        return compute(bound, *map(bound.operand, call.args[1:])) if is_mark else call
-
-    expanded = tvm_ffi.structural_map(store, (Call, expand))
-    return tirx.SeqStmt([*bound.statements, expanded]) if bound.statements else store
-
-
 def _on_cpu(compute: Callable[..., Expr], part: tirx.For | tirx.BufferStore) -> tirx.Stmt:
     """Write out the epilogues in a vectorised loop or in a store, after their arrays."""
     loop = part if isinstance(part, tirx.For) else None
     if loop is not None and loop.kind != tirx.ForKind.VECTORIZED:
         return part
-    stored = _Stored(loop)
-    part = tvm_ffi.structural_map(part, (tirx.BufferStore, partial(_written_out, compute, stored)))
+    stored = _Stored(compute, loop)
+    part = tvm_ffi.structural_map(part, (tirx.BufferStore, stored.written_out))
     return tirx.SeqStmt([*stored.arrays, part]) if stored.arrays else part
 
 

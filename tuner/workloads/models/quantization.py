@@ -68,11 +68,14 @@ class Quantization:
     """A layer may be quantised, have the 2:4 pattern, or both."""
 
     schemes: Mapping[str, Scheme] = field(default_factory=dict)  # by target
-    quantized: Layers = Layers()
+    ignored: Sequence[str] = ()  # by those
     sparse: Layers = Layers()
 
+    def __post_init__(self) -> None:
+        self.scheme_of("")  # which refuses a bad pattern now
+
     def scheme_of(self, path: str) -> Scheme:
-        target = self.quantized.target_of(path)
+        target = Layers([*self.schemes], self.ignored).target_of(path)
         scheme = self.schemes[target] if target else Scheme()
         return replace(scheme, sparsity="2:4") if self.sparse.target_of(path) else scheme
 
@@ -93,9 +96,7 @@ def quantization(name: str, fields: Mapping[str, Any]) -> Quantization:
         method = str(given.get("quant_method")).lower().replace("_", "-")
         if method == "compressed-tensors":
             return _compressed(given, ignored)
-        return Quantization(
-            {_LINEAR: _fp8(given, method)}, Layers([_LINEAR], [*ignored, "lm_head"])
-        )
+        return Quantization({_LINEAR: _fp8(given, method)}, [*ignored, "lm_head"])
     except UnsupportedError as error:
         raise UnsupportedError(
             f"{name}: there are no kernels for its quantization_config ({error});"
@@ -142,7 +143,7 @@ def _compressed(given: Mapping[str, Any], ignored: Sequence[str]) -> Quantizatio
     if sparsity.get("sparsity_structure") == "2:4":
         own = ignored if sparsity.get("ignore") is None else _entries(sparsity, "ignore")
         sparse = Layers(_entries(sparsity, "targets") or [_LINEAR], own)
-    return Quantization(schemes, Layers([*schemes], ignored), sparse)
+    return Quantization(schemes, ignored, sparse)
 
 
 def _group(group: Mapping[str, Any]) -> Scheme:
