@@ -5,15 +5,50 @@ from types import SimpleNamespace
 import pytest
 
 from tests.helpers import GEMM
+from tuner.schedules.device import find_device
 from tuner.search.budget import Budget, Race
+from tuner.search.model.transfer import TransferData
 from tuner.search.settings import Settings
 
 WORKLOAD = GEMM.workload((64, 64, 64), "fp32")
 
 
 def budget(neighbours, **settings):
-    transfer = SimpleNamespace(tuned_neighbours=lambda workload: range(neighbours))
-    return Budget(Settings(**settings), WORKLOAD, lambda: transfer)
+    return Budget(Settings(**settings), WORKLOAD, lambda: knowing([*range(65, 65 + neighbours)]))
+
+
+def knowing(rows, dtype="fp32"):
+    """What a device has learnt from tuning the workload with each of these numbers of rows."""
+    device = find_device("cpu")
+    transfer = TransferData(device)
+    for m in rows:
+        workload = GEMM.workload((m, 64, 64), dtype)
+        transfer.add_winner(device, workload, [SimpleNamespace(generated=True)])
+    return transfer
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "stops_early"),
+    [
+        ((4, 8, 16), "fp32", True),
+        ((256, 512, 1024), "fp32", True),
+        ((16, 32), "fp32", False),
+        ((4, 8, 512), "fp32", False),  # none is within a factor of four
+        ((1, 4, 16), "fp32", False),  # one is beyond a factor of 16
+        ((4, 8, 16), "bf16", False),
+    ],
+)
+def test_a_search_stops_early_after_three_similar_ones_with_one_near(rows, dtype, stops_early):
+    assert Budget(Settings(), WORKLOAD, lambda: knowing(rows, dtype)).stops_early == stops_early
+
+
+def test_a_search_waits_only_for_those_that_would_shorten_it():
+    near, far = (WORKLOAD.resized({"m": m}) for m in (32, 4096))
+    assert budget(2).should_wait([near])
+    assert not budget(2).should_wait([far, GEMM.workload((32, 64, 64), "bf16")])
+    assert not budget(1).should_wait([near])
+    assert not budget(3).should_wait([near])
+    assert not budget(2, trials=8).should_wait([near])
 
 
 @pytest.mark.parametrize(

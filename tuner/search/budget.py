@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -17,7 +16,6 @@ if TYPE_CHECKING:  # the command line reads GENERATED_TRIALS, and must not wait 
     from tuner.search.settings import Settings
 
 GENERATED_TRIALS = 32  # for each workload, unless the user gives a number
-_NEIGHBOURS = 3  # tuned workloads nearby, from which on the cost model is trusted
 _LEAST_TRIALS, _PATIENCE, _LEAST_GAIN = 5, 3, 0.01
 
 
@@ -57,10 +55,13 @@ class Budget:
         """A search that was given no number of trials is cut short if it has tuned neighbours."""
         return self._may_stop_early and self.has_neighbours()
 
-    def has_neighbours(self) -> bool:
+    def has_neighbours(self, coming: Iterable[Workload] = ()) -> bool:
         """Return whether this device has tuned enough similar workloads to trust the cost model."""
-        tuned = self._transfer().tuned_neighbours(self._workload)
-        return len(list(itertools.islice(tuned, _NEIGHBOURS))) == _NEIGHBOURS
+        return self._transfer().is_familiar(self._workload, coming)
+
+    def should_wait(self, coming: Iterable[Workload]) -> bool:
+        """Return whether it would stop early only once these other workloads are tuned."""
+        return self._may_stop_early and not self.stops_early and self.has_neighbours(coming)
 
     def plan(self, candidates: Sequence[Candidate], tried: Collection[Candidate]) -> None:
         """Decide how many trials to run. Those that earlier runs have `tried` count too."""

@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
@@ -79,7 +79,7 @@ class _Sweep:
         self._unopened: deque[int] = deque()  # of an overlapped run
         self._space = lru_cache(4 * _MOST_OPEN)(self._new_space)
         self._prepared: set[int] = set()  # ahead of their turns
-        self._unfamiliar: set[int] = set()  # as of the last search at full length
+        self._budgets: dict[int, Budget] = {}  # of unopened ones, as of the last that ended
 
     def run(self) -> list[Outcome]:
         if self._end < math.inf:
@@ -95,31 +95,35 @@ class _Sweep:
         Each change of workload costs its operands, so one gets its turn when all it needs is built.
         """
         unopened, jobs = self._unopened, self._session.pool.jobs
-        unopened.extend(range(len(self._workloads)))
+        unopened.extend(_interleaved(self._workloads))
         while unopened or self._open:
             compiling = {position: trials.compiling for position, trials in self._open.items()}
             if ready := [position for position, count in compiling.items() if not count]:
                 self._attempt(ready[0], self._advance)
-            elif unopened and len(compiling) < _MOST_OPEN and sum(compiling.values()) < jobs:
-                self._attempt(unopened.popleft(), self._opened)
-            elif (position := self._overtaker()) is not None:
+            elif (position := self._next(has_room=sum(compiling.values()) < jobs)) is not None:
                 unopened.remove(position)
                 self._attempt(position, self._opened)
             else:
                 self._attempt(min(compiling), self._advance)
 
-    def _overtaker(self) -> int | None:
-        """Pick a later workload that will stop early, to run while long searches compile."""
+    def _next(self, has_room: bool) -> int | None:
+        """Pick the first workload that gains nothing by waiting for the open ones.
+
+        While long searches fill the compilers, only one that will stop early may overtake them.
+        """
+        has_room &= len(self._open) < _MOST_OPEN
         stopping = sum(trials.budget.stops_early for trials in self._open.values())
-        if stopping >= min(len(self._open), _MOST_OPEN):
+        if not has_room and stopping >= min(len(self._open), _MOST_OPEN):
             return None
         settings, load = self._session.settings, cache(self._session.transfer.load)
+        coming = [trials.workload for trials in self._open.values()]
         for position in itertools.islice(self._unopened, _MOST_OVERTAKEN):
-            if position not in self._unfamiliar:
-                workload = self._workloads[position]
-                if Budget(settings, workload, partial(load, workload.op)).stops_early:
-                    return position
-                self._unfamiliar.add(position)
+            workload = self._workloads[position]
+            if position not in self._budgets:
+                self._budgets[position] = Budget(settings, workload, partial(load, workload.op))
+            budget = self._budgets[position]
+            if budget.stops_early or (has_room and not budget.should_wait(coming)):
+                return position
         return None
 
     def _run_within_budget(self) -> None:
@@ -151,6 +155,7 @@ class _Sweep:
             outcome = Outcome(workload, Result.FAILED, str(error))
         if outcome is not None:
             self._open.pop(position, None)
+            self._budgets.clear()
             # A second turn that did nothing leaves the first one's outcome.
             if position not in self._outcomes or outcome.is_bad or outcome.result == Result.TUNED:
                 outcome.log()
@@ -203,8 +208,6 @@ class _Sweep:
         confirm(session, trials.workload, trials.budget.race())
         self._confirm_s = time.monotonic() - now
         self._worked += position not in self._outcomes
-        if not trials.budget.stops_early:
-            self._unfamiliar.clear()
         if trials.saving_us:
             self._savings[position] = trials.saving_us
         winner = History(session.database, trials.workload, session.device).winner
@@ -239,6 +242,15 @@ class _Sweep:
         session.database.check_writable()
         if any(t.backend == GENERATED and session.settings.takes(t) for t in TEMPLATES.values()):
             check_toolchain(session.device)
+
+
+def _interleaved(workloads: Sequence[Workload]) -> list[int]:
+    """Spread each operator's workloads evenly: some wait for compilers, and others for the GPU."""
+    positions = defaultdict(list)
+    for position, workload in enumerate(workloads):
+        positions[workload.op].append(position)
+    shares = {at: done / len(own) for own in positions.values() for done, at in enumerate(own)}
+    return sorted(shares, key=shares.__getitem__)
 
 
 def _verdict(trials: Trials, device: Device, winner: Winner | None, success: Result) -> Outcome:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -18,8 +18,9 @@ from tuner.search.model.cost_model import CostModel
 
 Key = tuple[Device, Workload]
 
-_FARTHEST, _NEAR = math.log(16), math.log(4.1)  # in any one size
+_FARTHEST, _NEAR = math.log(16.1), math.log(4.1)  # in any one size
 _LOOKED_AT, _SEEDS = 24, 3
+_WITNESSES = 3  # tuned workloads, one of them near, from which on the cost model is trusted
 _VENDOR_WITNESSES, _VENDOR_KEPT, _VENDOR_WITHIN = 3, 4, 1.3
 
 
@@ -58,9 +59,12 @@ class TransferData:
                 found.append(best)
         return list(dict.fromkeys(found))[:_SEEDS]
 
-    def tuned_neighbours(self, workload: Workload) -> Iterator[Workload]:
-        """Yield the similar workloads for which this device has a generated kernel."""
-        return (other for other in self._alike(workload) if self._leaders[self._device, other])
+    def is_familiar(self, workload: Workload, coming: Iterable[Workload] = ()) -> bool:
+        """Whether enough similar workloads have a generated kernel here, counting those to come."""
+        alike = self._alike(workload, _FARTHEST)
+        tuned = (other for other in alike if self._leaders[self._device, other])
+        distances = [_distance(workload, other) for other in (*tuned, *coming)]
+        return sum(own <= _FARTHEST for own in distances) >= _WITNESSES and min(distances) <= _NEAR
 
     def worthwhile(
         self, workload: Workload, vendors: Sequence[Candidate]
@@ -80,9 +84,9 @@ class TransferData:
         close = [c for c in known[1:_VENDOR_KEPT] if slowdowns[c][0] < _VENDOR_WITHIN]
         return [*known[:1], *close], [c for c in vendors if not slowdowns[c]]
 
-    def _alike(self, workload: Workload) -> Iterator[Workload]:
+    def _alike(self, workload: Workload, within: float = _NEAR) -> Iterator[Workload]:
         """Yield this device's tuned workloads of the same kind and similar size, nearest first."""
-        for device, other in self._nearest(workload, _NEAR):
+        for device, other in self._nearest(workload, within):
             if device == self._device and _kind(other) == _kind(workload):
                 yield other
 
@@ -106,6 +110,14 @@ class TransferData:
         traits = device, _kind(workload), workload.sparsity, workload.settings
         codes = [self._codes.setdefault(trait, len(self._codes)) for trait in traits]
         return [*codes, *(math.log(size) for _, size in workload.sizes)]
+
+
+def _distance(one: Workload, other: Workload) -> float:
+    """The log of the largest ratio of their sizes, or infinity if they are not of one kind."""
+    if (one.op, _kind(one)) != (other.op, _kind(other)):
+        return math.inf
+    pairs = zip(one.sizes, other.sizes, strict=True)
+    return max((abs(math.log(a / b)) for (_, a), (_, b) in pairs), default=0)
 
 
 @lru_cache(1 << 13)
