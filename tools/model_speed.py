@@ -3,7 +3,8 @@
     python -m tools.model_speed --model llama3.2-1b
 
 Weights are random by default, so nothing is fetched but a config. It tunes what each side calls,
-and then allows no miss. On a GPU every side replays from a CUDA graph.
+and then allows no miss. On a GPU every side replays from a CUDA graph, except that decoding with
+a sliding window can be captured only once it is compiled.
 """
 
 import copy
@@ -61,6 +62,7 @@ class Step:
 
     run: Callable[[], Tensor]
     rewind: Callable[[], None] = lambda: None
+    can_capture: bool = True
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,9 @@ class Case:
         length = self.ids.shape[1]
         places = torch.arange(length, device=self.ids.device)[None, -self.new :]
         given = {"input_ids": self.ids[:, -self.new :], "logits_to_keep": 1}
+        if self.new == length and getattr(model.config, "sliding_window", None):
+            name = cache_keyword(model)  # a window's own cache would copy from the host
+            return Step(lambda: forward(**given, **{name: transformers.DynamicCache()}).logits)
         if self.new == length:  # a cache is made for each, as `generate` does
             return Step(lambda: forward(**given, use_cache=True).logits)
         cache = transformers.StaticCache(model.config, length)
@@ -97,7 +102,7 @@ class Case:
             for tensor, values in zip(held, first, strict=True):
                 tensor.copy_(values)
 
-        return Step(decode, rewind)
+        return Step(decode, rewind, not windows or not isinstance(forward, type(model)))
 
     def expected(self, exact: Any) -> Tensor:
         return Case(self.ids, self.ids.shape[1]).step(exact, exact).run()
@@ -209,7 +214,8 @@ def _without_needless_masks() -> AbstractContextManager[object]:
 
 def race(steps: dict[str, Step], expected: Tensor, rounds: int) -> Row:
     """Time shuffled rounds. An error is the root mean square, relative to that of the logits."""
-    steps = {side: _replayed(step) if expected.is_cuda else step for side, step in steps.items()}
+    if expected.is_cuda:
+        steps = {side: _replayed(own) if own.can_capture else own for side, own in steps.items()}
     row: Row = {}
     for side, step in steps.items():
         step.rewind()
