@@ -15,7 +15,7 @@ import typer
 from tools.running import run
 from tuner.candidates import Candidate, best_standing
 from tuner.cli import flags, terminal
-from tuner.freshness import is_stale
+from tuner.freshness import is_stale, recheck
 from tuner.ops import Workload, stored_workload
 from tuner.schedules.device import Device, find_device
 from tuner.search.history import History
@@ -35,6 +35,7 @@ def draw(path: Path, device: Device, count: int, seed: int) -> dict[Workload, Wi
     if len(winners) < count:
         raise ValueError(f"{path} has {len(winners)} winners for {device}, fewer than {count}")
     drawn = random.Random(seed).sample(sorted(winners, key=str), count)
+    recheck((device.to_json(), w.to_json(), s.trial) for w in drawn for s in winners[w].standings)
     for workload in drawn:
         if any(is_stale(standing.trial) for standing in winners[workload].standings):
             raise ValueError(f"the winner of {workload} in {path} is stale; search it again")

@@ -58,10 +58,24 @@ def test_the_stored_times_decide_whether_to_fuse(db, monkeypatch, fused_us, expe
     with sqlite3.connect(db) as connection:
         connection.execute(RETIME, (fused_us, "fused_gemm"))
     torch.compiler.reset()
+    monkeypatch.setenv("TUNER_ON_MISS", "error")
     torch.testing.assert_close(fused(mlp)(x), mlp(x))
     report = tuner.fusions()[-1]
-    assert sum("p1" in w.options.get("formula", "") for _, w in report.calls) == expected
+    assert calls() == ({"fused_gemm": 1, "gemm": 1} if expected else {"gemm": 3, "fused_rows": 1})
     assert ("takes 1000015.0 us, and its parts" in str(report)) != expected
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_a_fusion_that_loses_leaves_only_its_tuned_parts(db, monkeypatch):
+    layer = torch.nn.Sequential(torch.nn.Linear(32, 48), torch.nn.GELU())
+    with tuner.autotune(1, ["tvm"]):
+        fused(layer)(x)
+    with sqlite3.connect(db) as connection:
+        connection.execute(RETIME, (1e6, "fused_gemm"))
+    torch.compiler.reset()
+    monkeypatch.setenv("TUNER_ON_MISS", "error")
+    torch.testing.assert_close(fused(layer)(x), layer(x))
+    assert calls() == {"gemm": 1, "fused_rows": 1}
 
 
 def test_torchs_cache_serves_a_graph_until_the_database_changes(monkeypatch, tmp_path):

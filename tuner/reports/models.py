@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -13,7 +14,7 @@ from tuner.reports.tables.formats import Row
 from tuner.runtime.lookup import nearest
 from tuner.schedules.device import Device
 from tuner.stored import readable
-from tuner.workloads.entries import DECODING_M, Entry, Request
+from tuner.workloads.entries import DECODING_M, WAYS, Entry, Request
 from tuner.workloads.listing import model_entries, with_options
 from tuner.workloads.models.gguf import is_gguf
 from tuner.workloads.models.model import Model
@@ -66,9 +67,8 @@ class ModelWinners:
             if row["device"] == str(device) and (workload := readable(row)):
                 self._rows[_kind(workload)][workload] = row
         self._layers: defaultdict[Workload, dict[str, list[Workload]]] = defaultdict(dict)
-        self._listed: set[Workload] = set()
         for entry in model_entries(self._request, name):
-            self._listed.add(workload := entry.workload(device.target))
+            workload = entry.workload(device.target)
             self._layers[_kind(workload)].setdefault(entry.layer, []).append(workload)
 
     def rows(self) -> Iterator[Row]:
@@ -80,8 +80,15 @@ class ModelWinners:
                     yield row | {"layers": list(filter(None, own))}
 
     def coverage(self) -> str:
-        tuned = sum(self._serving(workload) is not None for workload in self._listed)
-        return f"{self._name} on {self._device}: {tuned} of {len(self._listed)} workloads are tuned"
+        """Say how much is tuned of each way to run the model, since a user may want only one."""
+        shares = []
+        for way in ("patch",) if is_gguf(self._name) else self._request.via or WAYS:
+            with suppress(ValueError):  # a note has said why it cannot be compiled
+                entries = model_entries(replace(self._request, via=(way,)), self._name)
+                listed = {entry.workload(self._device.target) for entry in entries}
+                tuned = sum(self._serving(workload) is not None for workload in listed)
+                shares.append(f"{tuned} of {len(listed)} workloads are tuned via {way}")
+        return f"{self._name} on {self._device}: {', and '.join(shares)}"
 
     def steps(self, tokens: Sequence[int]) -> Iterator[StepTime]:
         """Time a step of each number of tokens, in each type and sparsity that was asked for."""

@@ -45,19 +45,22 @@ class Context:
         return outweighs_call(call.workload, call.device.type)
 
     def prefers(self, call: Invocation, parts: Sequence[Invocation]) -> bool:
-        """Whether to make one call rather than its parts. Its operator may refuse the tensors."""
+        return self.reason_against(call, parts) is None
+
+    def reason_against(self, call: Invocation, parts: Sequence[Invocation]) -> str | None:
+        """Why to make a call's parts in its place. It is empty if the call cannot be made."""
         try:
             whole, *others = (each.workload for each in (call, *parts))
         except (TypeError, ValueError):
-            return False
+            return ""
         if (key := (whole, *others, call.device)) not in self._objections:
             self._objections[key] = self.objection(whole, others, call.device)
         if objection := self._objections[key]:
             self.notes[objection] += 1
-        return objection is None
+        return objection
 
     def objection(self, whole: Workload, parts: list[Workload], place: torch.device) -> str | None:
-        """Why not to fuse, by the times in the database. It is empty if that needs no saying.
+        """Why not to fuse, by the times in the database. It is empty if there is no kernel.
 
         Inside `tuner.autotune` both ways are tuned first. Otherwise, one that is not tuned counts
         as a miss, so that a later search has both to compare.

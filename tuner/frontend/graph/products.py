@@ -101,7 +101,11 @@ class _Region(Matrix):
     def __init__(self, context: Context, root: Node) -> None:
         super().__init__(context.editor, root, context.dtypes)
         self._context, self._root, self._linears = context, root, dict[Node, Linear]()
-        self._weights: list[Node] = []
+        self._origins: list[Node] = []  # the products, as the formula numbers them
+
+    @property
+    def _weights(self) -> list[Node]:
+        return [self._linears[node].w for node in self._origins]
 
     def fits(self, node: Node, with_totals: bool = False) -> bool:
         if not (linear := Linear.of(node)):
@@ -122,8 +126,8 @@ class _Region(Matrix):
     def inner(self, node: Node, inside: Collection[Node]) -> Term:
         if node not in self._linears:
             return super().inner(node, inside)
-        linear, sums = self._linears[node], term("operand", tag=f"p{len(self._weights)}")
-        self._weights.append(linear.w)
+        linear, sums = self._linears[node], term("operand", tag=f"p{len(self._origins)}")
+        self._origins.append(node)
         return term("add", sums, self.read(linear.bias, inside)) if linear.bias else sums
 
     def fuse(self) -> None:
@@ -144,8 +148,13 @@ class _Region(Matrix):
             tensors = {"x": x, **{f"w{at}": w for at, w in enumerate(self._weights)}}
             options = {"formula": written([formula]), **types}
             call = Invocation("fused_gemm", tensors | self.operands, options)
-            if not self._context.prefers(call, self._parts(x, formula)):
+            products = [Invocation("gemm", {"x": x, "w": w}) for w in self._weights]
+            parts = [*products, self._map(formula, self._origins)]
+            if (reason := self._context.reason_against(call, parts)) == "":
                 return
+            if reason:  # the very calls that were timed, so that none of them is a miss
+                pairs = zip(products, self._origins, strict=True)
+                call = self._map(formula, [self._editor.call(own, [of])[0] for own, of in pairs])
         else:
             return
         self._editor.replace([root], self._editor.call(call, self._linears))
@@ -156,14 +165,13 @@ class _Region(Matrix):
             return tensors_of(node)
         return [bias] if (bias := self._linears[node].bias) else []
 
-    def _parts(self, x: Node, formula: Term) -> list[Invocation]:
-        """The products alone, and then their formula as a map."""
-        products = [Invocation("gemm", {"x": x, "w": w}) for w in self._weights]
+    def _map(self, formula: Term, products: list[Node]) -> Invocation:
+        """The formula alone, on the results of its products."""
         matrices = [name for name in operands_of(formula) if name[0] in "pe"]
         names = {old: f"e{at}" for at, old in enumerate(matrices)}
         renamed = {term("operand", tag=a): term("operand", tag=b) for a, b in names.items()}
-        given = {f"p{at}": next(iter(self._linears)) for at in range(len(products))} | self.operands
+        given = {f"p{at}": node for at, node in enumerate(products)} | self.operands
         tensors = {names.get(name, name): node for name, node in given.items()}
         options = {"formula": written([substituted(formula, renamed)])}
         options |= types_option(tensors["e0"], tensors | {"y0": self._root})
-        return [*products, Invocation("fused_rows", tensors, options)]
+        return Invocation("fused_rows", tensors, options)

@@ -21,7 +21,7 @@ class Possibility(NamedTuple):
 
     workload: Workload
     beside: Workload | None = None
-    module: str = ""  # that makes the call, if every fusion is taken
+    module: str = ""  # that makes the call, or the fused one that it is a part of
 
 
 def is_needed(own: Possibility, device: Device) -> bool:
@@ -58,8 +58,12 @@ def surveying(found: list[Possibility]) -> Callable[..., Any]:
     def rewrite(aten: GraphModule) -> None:
         context = fuse(aten, _Eager)
         assert isinstance(context, _Eager)
-        found.extend(Possibility(own, None, path) for path, own in FusionReport.of(context).calls)
-        found.extend(context.compared)
+        calls = FusionReport.of(context).calls
+        found.extend(Possibility(own, None, path) for path, own in calls)
+        paths = {own: path for path, own in calls}
+        for own, whole, _ in reversed(context.compared):  # a fusion may be a part of a later one
+            paths.setdefault(own, paths.get(whole or own, ""))
+        found.extend(own._replace(module=paths[own.workload]) for own in context.compared)
         raise _Surveyed
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:

@@ -9,7 +9,8 @@ from tuner.reports.models import LayerTime, total
 from tuner.speedups import named
 
 ABOUT = (
-    "Each layer's kernel time, times its calls. A time with ~ is scaled from a nearby size."
+    "Each layer's kernel time in the patched model, times its calls. A compiled model's fused calls"
+    " are in the tables below. A time with ~ is scaled from a nearby size."
     " Whatever runs between these kernels, such as RoPE and residual sums, is not counted."
 )
 _SIDES = ("winner", "rival", "limit")

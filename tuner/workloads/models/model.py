@@ -57,8 +57,10 @@ def _compiled(request: Request, name: str, rows: Sequence[int]) -> Iterator[Entr
     is_quantised = (
         either(fields, "quantization_config", "compression_config") and not request.dtypes
     )
-    if is_quantised or request.layers or request.sparsities or {*dtypes} - {*FLOATS}:
-        raise ValueError(f"our backend takes whole, dense models in {', '.join(FLOATS)}")
+    if request.layers:
+        raise ValueError("our backend fuses layers, so it takes no --layers")
+    if is_quantised or request.sparsities or {*dtypes} - {*FLOATS}:
+        raise ValueError(f"our backend takes dense models in {', '.join(FLOATS)}")
     if not find_spec("transformers"):
         raise ValueError(f"only transformers can trace it; {INSTALL}")
     from tuner.workloads.models import compiled
