@@ -28,6 +28,8 @@ from transformers import masking_utils
 
 import tuner
 from tools.running import run
+from tuner.checkpoints.configs import read_config
+from tuner.checkpoints.source import Source
 from tuner.cli import flags, terminal
 from tuner.frontend.graph.backend import BACKEND
 from tuner.ops.core.dtypes import DTYPES, parse_dtype
@@ -35,7 +37,6 @@ from tuner.ops.core.workload import format_pairs
 from tuner.reports.tables import formats
 from tuner.reports.tables.formats import Column, Listing, Row
 from tuner.schedules.device import find_device
-from tuner.workloads.models.configs import read_config
 from tuner.workloads.models.presets import find_preset
 
 _SAMPLE_S = 0.05
@@ -164,7 +165,9 @@ def main(
 
 def built(name: str, dtype: str, target: str, positions: int, pretrained: bool = False) -> Any:
     preset = find_preset(name)
-    config = transformers.AutoConfig.for_model(**preset[0] if preset else read_config(name))
+    config = transformers.AutoConfig.for_model(
+        **preset[0] if preset else read_config(Source.of(name))
+    )
     config.max_position_embeddings = max(positions, config.max_position_embeddings)
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     kind = transformers.AutoModel if is_encoder else transformers.AutoModelForCausalLM

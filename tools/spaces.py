@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from tuner.candidates import Candidate
+from tuner.files import read_text
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.workload import format_shape
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import Config, KnobValue, knob
 from tuner.schedules.template import GENERATED, Template
-from tuner.workloads.files import read_text
 
 Times = dict[Candidate, float | None]
 

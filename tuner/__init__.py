@@ -14,14 +14,17 @@ if TYPE_CHECKING:
     from tuner.api.autotune import autotune as autotune
     from tuner.api.kernel import Kernel as Kernel, load as load
     from tuner.api.operators import *  # noqa: F403
+    from tuner.checkpoints.loading import from_pretrained as from_pretrained
     from tuner.frontend.decorator import operator as operator
     from tuner.frontend.graph.report import FusionReport as FusionReport, fusions as fusions
     from tuner.ops.weights.ggml.files import load_gguf as load_gguf
-    from tuner.ops.weights.ggml.weight import QuantWeight as QuantWeight, quantize as quantize
+    from tuner.ops.weights.ggml.weight import QuantWeight as QuantWeight
+    from tuner.ops.weights.lowbit.weight import LowBitWeight as LowBitWeight
     from tuner.ops.weights.prepacked.weight import (
         PrepackedWeight as PrepackedWeight,
         prepack as prepack,
     )
+    from tuner.ops.weights.quantizing import quantize as quantize
     from tuner.ops.weights.sparse.weight import SparseWeight as SparseWeight, sparsify as sparsify
     from tuner.patching.models import (
         PatchReport as PatchReport,
@@ -38,10 +41,13 @@ _EXPORTS = {
     "api.autotune": ("autotune",),
     "api.kernel": ("Kernel", "load"),
     "api.operators": tuple(name for name, op in _OPERATORS.items() if op.has_function),
+    "checkpoints.loading": ("from_pretrained",),
     "frontend.decorator": ("operator",),
     "frontend.graph.report": ("FusionReport", "fusions"),
     "ops.weights.ggml.files": ("load_gguf",),
-    "ops.weights.ggml.weight": ("QuantWeight", "quantize"),
+    "ops.weights.ggml.weight": ("QuantWeight",),
+    "ops.weights.lowbit.weight": ("LowBitWeight",),
+    "ops.weights.quantizing": ("quantize",),
     "ops.weights.prepacked.weight": ("PrepackedWeight", "prepack"),
     "ops.weights.sparse.weight": ("SparseWeight", "sparsify"),
     "patching.models": ("PatchReport", "patch", "register_attention", "unpatch"),

@@ -12,60 +12,20 @@ from tuner.ops.core.low_precision import decode
 from tuner.ops.gemm.options import BLOCK
 from tuner.ops.gemm.reference import block_scaled
 from tuner.ops.weights.ggml.weight import QuantWeight
+from tuner.ops.weights.lowbit.weight import LowBitWeight
 from tuner.ops.weights.prepacked.weight import PrepackedWeight, prepack
 from tuner.ops.weights.saved import SavedWeight
 from tuner.ops.weights.sparse.patterns import PATTERNS
 from tuner.ops.weights.sparse.weight import SparseWeight, sparsify
 
-Weight = Tensor | PrepackedWeight | SparseWeight | QuantWeight
+Weight = Tensor | LowBitWeight | PrepackedWeight | SparseWeight | QuantWeight
 
 
-class Linear(nn.Module):
-    """`x @ weight.T + bias`, by tuned kernels. It holds the tensors that it is given, not copies.
-
-    A weight in fp8, int8 or fp4 needs its `scale`, and x is then quantised at each call.
-    """
+class _Holder(nn.Module):
+    """It moves, saves and loads a weight that may be packed."""
 
     weight: Weight
-    bias: Tensor | None
     weight_scale: Tensor | None
-
-    def __init__(
-        self, weight: Weight, bias: Tensor | None = None, *, scale: Tensor | None = None
-    ) -> None:
-        super().__init__()
-        dtype = _checked_dtype(weight, scale)
-        self.out_features = weight.shape[0]
-        self.in_features = weight.shape[1] * DTYPES[dtype].per_element
-        _check_operands((self.out_features, self.in_features), dtype, bias, scale)
-        if isinstance(weight, SavedWeight):
-            self.weight = weight
-        elif scale is None:
-            self.weight = _parameter(weight)
-        else:
-            self.register_buffer("weight", weight.detach())
-        self.register_parameter("bias", None if bias is None else _parameter(bias))
-        self.register_buffer("weight_scale", None if scale is None else scale.detach().float())
-
-    def forward(self, input: Tensor) -> Tensor:
-        x, w, bias, scale = input, self.weight, self.bias, self.weight_scale
-        if isinstance(w, QuantWeight):
-            return quant_gemv(x, w) if bias is None else quant_gemv(x, w) + bias
-        if scale is None:
-            return gemm(x.to(w.dtype) if torch.is_autocast_enabled(x.device.type) else x, w, bias)
-        if not (torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self.parameters()))):
-            return _quantized(x, w, bias, scale)
-        with torch.no_grad():
-            y = _quantized(x, w, bias, scale)
-        # The gradient passes straight through the rounding of x.
-        exact = nn.functional.linear(x, _values(w, scale).to(x.dtype)).to(y.dtype)
-        exact = exact if bias is None else exact + bias.to(y.dtype)
-        return y + (exact - exact.detach())
-
-    def extra_repr(self) -> str:
-        held = self.weight if isinstance(self.weight, SavedWeight) else self.weight.dtype
-        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, weight={held}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Codes and their scales are only moved: a cast would change what they stand for."""
@@ -117,6 +77,89 @@ class Linear(nn.Module):
         )
 
 
+class Linear(_Holder):
+    """`x @ weight.T + bias`, by tuned kernels. It holds the tensors that it is given, not copies.
+
+    A weight in fp8, int8 or fp4 needs its `scale`, and x is then quantised at each call:
+    by its own largest values, or by the one `input_scale` that a calibration has found.
+    """
+
+    bias: Tensor | None
+    input_scale: Tensor | None
+
+    def __init__(
+        self,
+        weight: Weight,
+        bias: Tensor | None = None,
+        *,
+        scale: Tensor | None = None,
+        input_scale: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        dtype = _checked_dtype(weight, scale)
+        self.out_features = weight.shape[0]
+        self.in_features = weight.shape[1] * DTYPES[dtype].per_element
+        _check_operands((self.out_features, self.in_features), dtype, bias, scale)
+        if input_scale is not None:
+            if scale is None or not _is_by_rows(scale, self.out_features):
+                raise ValueError("input_scale is for a weight with one scale, or one for each row")
+            if not isinstance(input_scale, Tensor) or input_scale.numel() != 1:
+                raise ValueError("input_scale must be a tensor of one value")
+        if isinstance(weight, SavedWeight):
+            self.weight = weight
+        elif scale is None:
+            self.weight = _parameter(weight)
+        else:
+            self.register_buffer("weight", weight.detach())
+        self.register_parameter("bias", None if bias is None else _parameter(bias))
+        for name, given in (("weight_scale", scale), ("input_scale", input_scale)):
+            self.register_buffer(name, None if given is None else given.detach().float())
+
+    def forward(self, input: Tensor) -> Tensor:
+        x, w, bias, scale = input, self.weight, self.bias, self.weight_scale
+        if isinstance(w, QuantWeight):
+            return quant_gemv(x, w) if bias is None else quant_gemv(x, w) + bias
+        if scale is None:
+            return gemm(x.to(w.dtype) if torch.is_autocast_enabled(x.device.type) else x, w, bias)
+        if not (torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self.parameters()))):
+            return _quantized(x, w, bias, scale, self.input_scale)
+        with torch.no_grad():
+            y = _quantized(x, w, bias, scale, self.input_scale)
+        # The gradient passes straight through the rounding of x.
+        exact = nn.functional.linear(x, _values(w, scale).to(x.dtype)).to(y.dtype)
+        exact = exact if bias is None else exact + bias.to(y.dtype)
+        return y + (exact - exact.detach())
+
+    def extra_repr(self) -> str:
+        held = self.weight if isinstance(self.weight, SavedWeight) else self.weight.dtype
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, weight={held}"
+
+
+class Embedding(_Holder):
+    """Rows of a table in one of ggml's formats, decoded as they are looked up."""
+
+    weight: QuantWeight
+
+    def __init__(self, weight: QuantWeight, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        if not isinstance(weight, QuantWeight):
+            raise TypeError(f"weight must be a QuantWeight, not {type(weight).__name__}")
+        self.weight, self.dtype = weight, dtype
+        self.num_embeddings, self.embedding_dim = weight.shape
+        self.register_buffer("weight_scale", None)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.weight.rows(input).to(self.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, weight={self.weight}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.dtype = fn(torch.empty(0, dtype=self.dtype)).dtype
+        return super()._apply(fn, recurse)
+
+
 def _checked_dtype(weight: Weight, scale: Tensor | None) -> str:
     if not isinstance(weight, Tensor | SavedWeight):
         raise TypeError(f"weight must be a tensor or a packed weight, not {type(weight).__name__}")
@@ -155,10 +198,12 @@ def _parameter(tensor: Tensor) -> nn.Parameter:
     return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
 
 
-def _quantized(x: Tensor, w: Any, bias: Tensor | None, scale: Tensor) -> Tensor:
+def _quantized(
+    x: Tensor, w: Any, bias: Tensor | None, scale: Tensor, given: Tensor | None
+) -> Tensor:
     group = None if _is_by_rows(scale, w.shape[0]) else BLOCK
     lifted = isinstance(w, SparseWeight) and PATTERNS[w.pattern].slides and not group
-    codes, x_scale = quantize_rows(x, w.dtype, group, lift=w.pattern if lifted else None)
+    codes, x_scale = quantize_rows(x, w.dtype, group, given, lift=w.pattern if lifted else None)
     return gemm(codes, w, bias, x_scale=x_scale, w_scale=scale, out_dtype=x.dtype, lifted=lifted)
 
 
@@ -172,6 +217,8 @@ def _values(w: Any, scale: Tensor) -> Tensor:
 
 def _cast(w: SavedWeight, dtype: torch.dtype) -> Any:
     """ggml's formats take an x of any type, so they stay as they are. No fp32 kernel is sparse."""
+    if isinstance(w, LowBitWeight):
+        return w.cast(dtype) or prepack(w.to_dense().to(dtype))
     if isinstance(w, SparseWeight) and dtype != torch.float32:
         return sparsify(w.to_dense().to(dtype), w.pattern)
     return prepack(w.to_dense().to(dtype)) if isinstance(w, SparseWeight | PrepackedWeight) else w

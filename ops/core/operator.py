@@ -194,6 +194,10 @@ class Operator(ABC):
         """The options that a word given as a dtype stands for, if it is no type of its own."""
         return {}
 
+    def implied_dtype(self, target: str) -> str:
+        """The type that goes with such a word."""
+        return self.defaults[target].dtype
+
     def dtype_names(self) -> Sequence[str]:
         """List `dtypes`, and the words that `shorthand` takes."""
         return self.dtypes
@@ -268,7 +272,7 @@ class Operator(ABC):
         """Validate a user's description, in any accepted spelling, into the canonical form."""
         sizes, given = parse_shape(shape, self.size_names), self.parse_options(options or {})
         implied = self.shorthand(dtype)
-        name = self.defaults[target].dtype if implied else find_dtype(dtype)
+        name = self.implied_dtype(target) if implied else find_dtype(dtype)
         if name not in self.dtypes:
             known = ", ".join(self.dtype_names())
             raise ValueError(f"{self.name} takes dtype {known}, not {dtype!r}")

@@ -23,6 +23,8 @@ def check_operands(
     dtype = find_dtype(x.dtype)
     if hasattr(w, "w_dtype"):
         raise TypeError("w is a QuantWeight; tuner.quant_gemv takes those")
+    if getattr(w, "order", None) is not None:
+        raise TypeError("w has reordered groups; only tuner.gemm itself takes those")
     if dtype is None or dtype not in (*FLOATS, *LOW_PRECISION):
         raise TypeError(f"x has dtype {x.dtype}; gemm takes {', '.join((*FLOATS, *LOW_PRECISION))}")
     for name, other in (("w", w), ("bias", bias if dtype in FLOATS else None)):

@@ -18,6 +18,7 @@ from tuner.ops.tir.epilogue import store_results
 from tuner.ops.tir.expressions import as_float
 from tuner.ops.tir.parameters import parameter, prim_func, size_vars
 from tuner.ops.weights.ggml.formats import PANEL
+from tuner.ops.weights.lowbit import declaration as lowbit
 from tuner.ops.weights.prepacked.format import per_word
 from tuner.ops.weights.sparse import format as sparse_format
 from tuner.ops.weights.sparse.format import BLOCK_ROWS
@@ -122,6 +123,8 @@ def declare(spec: GemmSpec) -> tirx.PrimFunc:
         w_shape = (blocks, steps, sparse_format.block_of(spec.w_dtype).nbytes)
     if spec.prepacked:
         w_shape = (blocks, steps, PANEL * per_word(spec.w_dtype))
+    if spec.low_bit:
+        w_shape = (blocks, steps, spec.low_bit.nbytes)
     wide = spec.acc_dtype
 
     def dequantized(operand: Any, dtype: str, row: Any, r: Any) -> Any:
@@ -144,6 +147,8 @@ def declare(spec: GemmSpec) -> tirx.PrimFunc:
         return T.Select(source(r) < x_k, value, T.cast(0, wide)) if spec.sparse else value
 
     def w_value(w: Any, given: dict[str, Any], j: Any, r: Any) -> Any:
+        if spec.low_bit:
+            return lowbit.element(w, j, r, spec.low_bit)
         if spec.sparse:
             value = T.cast(_value_of(_packed_bits(w, j, r, spec.w_dtype), spec.w_dtype), wide)
         else:
@@ -153,7 +158,7 @@ def declare(spec: GemmSpec) -> tirx.PrimFunc:
     @prim_func
     def main() -> None:
         x = parameter("x", (m, stored_k), spec.x_dtype)
-        parts = w_parameters(spec, w_shape, "int8" if spec.sparse else spec.w_dtype)
+        parts = w_parameters(spec, w_shape, "int8" if spec.in_blocks else spec.w_dtype)
         w = Interleaved(parts) if parts[1:] else parts[0]
         given = later_parameters(spec, m, n)
         x32, w32, acc = (

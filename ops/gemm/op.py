@@ -25,6 +25,7 @@ from tuner.ops.gemm.options import (
     x_columns,
 )
 from tuner.ops.gemm.reference import block_scaled, unpacked
+from tuner.ops.weights.lowbit.format import ONLY_WEIGHTS, LowBitFormat, find_codes
 from tuner.ops.weights.packed import PackedWeight
 from tuner.ops.weights.prepacked import format as prepacked_format
 from tuner.ops.weights.sparse import format as sparse_format
@@ -59,6 +60,15 @@ class Gemm(Operator):
 
     def option_defaults(self, dtype: str) -> dict[str, OptionValue]:
         return super().option_defaults(dtype) | gemm_options.type_defaults(dtype)
+
+    def shorthand(self, dtype: object) -> Options:
+        return {"w_dtype": codes} if (codes := find_codes(dtype)) in ONLY_WEIGHTS else {}
+
+    def implied_dtype(self, target: str) -> str:
+        return "bf16"
+
+    def dtype_names(self) -> Sequence[str]:
+        return (*self.dtypes, *ONLY_WEIGHTS)
 
     def reconcile(self, dtype: str, sparsity: str, given: Options) -> Options:
         options = gemm_options.reconcile(dtype, sparsity, given)
@@ -100,9 +110,11 @@ class Gemm(Operator):
             shape = sparse_format.packed_shape(n, k, spec.w_dtype, spec.pattern)
         if spec.prepacked:
             shape = prepacked_format.packed_shape(n, shape[1], spec.w_dtype)
+        if spec.low_bit:
+            shape = spec.low_bit.packed_shape(n, k)
         shape, kind = (
             (shape[0] // spec.w_parts, *shape[1:]),
-            "int8" if spec.sparse else spec.w_dtype,
+            "int8" if spec.in_blocks else spec.w_dtype,
         )
         ws = [
             Operand(name, (rows, *shape[1:]), kind, weight=True)
@@ -154,7 +166,7 @@ class Gemm(Operator):
         for name in (name for name in given if name in _TYPED):
             given[name].normal_(generator=generator)
         spread, w = _spread(workload), given["w"]
-        if spec.sparse or spec.prepacked:
+        if spec.packed:
             kind = DTYPES[spec.w_dtype]
             w = w.new_empty((n, k // kind.per_element), dtype=kind.torch)
         floats = spec.x_dtype in FLOATS
@@ -165,6 +177,8 @@ class Gemm(Operator):
         if spec.prepacked:
             packed = prepacked_format.pack(w, spec.w_dtype)
             given["w"].view(torch.int32).copy_(packed.view(torch.int32))
+        if spec.low_bit:
+            given["w"].copy_(_low_bit_sample(w, spec.low_bit, generator))
         scales = [given[name] for name in ("x_scale", "w_scale") if name in given]
         for scale in scales:
             mean = (spread**2 * k**0.5) ** (-1 / len(scales))
@@ -202,6 +216,9 @@ class Gemm(Operator):
         given.setdefault("out_dtype", gemm_arguments.implied_out_dtype(dtype, typed, given))
         given |= {name: named[name] is not None for name in _TYPED}
         given["prepacked"] = w.data.dim() == 3
+        if format := getattr(w, "low_bit", None):
+            grouping = {"group_size": format.group_size, "zero_points": format.zero_points}
+            given |= {"w_dtype": format.codes, **grouping}
         sparsity = w.pattern if isinstance(w, PackedWeight) else DENSE
         workload = self.checked({"m": math.prod(rows), "n": n, "k": k}, dtype, given, sparsity)
         epilogue = epilogue_of(spec_of(workload))
@@ -209,6 +226,15 @@ class Gemm(Operator):
             shape = (*rows, epilogue.narrowed(n, step))
             gemm_arguments.check_like_result(step.name, named[step.name], shape, step.dtype)
         return Call(workload, ((*rows, epilogue.narrowed(n)),))
+
+
+def _low_bit_sample(w: Tensor, format: LowBitFormat, generator: Generator) -> Tensor:
+    """Neighbouring groups differ in size, so that a wrong scale would show."""
+    from tuner.ops.weights.lowbit.fitting import quantized
+
+    (n, k), size = w.shape, format.group_size
+    factors = w.new_empty((n, -(-k // size))).uniform_(0.4, 1.4, generator=generator)
+    return quantized(w * factors.repeat_interleave(size, 1)[:, :k], format, size)
 
 
 def _spread(workload: Workload) -> float:

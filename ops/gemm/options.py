@@ -10,6 +10,13 @@ from tuner.ops.core.epilogue import Epilogue, InputNorm
 from tuner.ops.core.operator import Option
 from tuner.ops.core.parsing import choice_parser, dtype_parser, parse_bool
 from tuner.ops.core.workload import Options, OptionValue, Workload
+from tuner.ops.weights.lowbit.format import (
+    BLOCK_COLUMNS,
+    CODE_BITS,
+    FP4_GROUPS,
+    GROUP_SIZES,
+    LowBitFormat,
+)
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, Pattern
 
 BLOCK = 128  # values along K, and rows of w, that share a block scale
@@ -24,6 +31,13 @@ _LAYOUT = choice_parser(
     ("none", "tensor", "row", "block"),
     {"per_tensor": "tensor", "per_row": "row", "token": "row", "channel": "row"},
 )
+_CODES = choice_parser(("none", *CODE_BITS))
+
+
+def _group_size(name: str, value: object) -> int:
+    return int(choice_parser([*map(str, GROUP_SIZES)])(name, value))
+
+
 OPTIONS = {
     "bias": Option(False, parse_bool, "add a vector to every row"),
     "activation": Option("none", _ACTIVATION, "applied after the bias"),
@@ -37,6 +51,9 @@ OPTIONS = {
     "prepacked": Option(
         False, parse_bool, "w comes from tuner.prepack; it matters on a CPU", in_packing=True
     ),
+    "w_dtype": Option("none", _CODES, "the codes of a low-bit w", in_packing=True),
+    "group_size": Option(BLOCK_COLUMNS, _group_size, "its columns for a scale", in_packing=True),
+    "zero_points": Option(False, parse_bool, "its groups have zero points", in_packing=True),
 }
 
 
@@ -62,6 +79,7 @@ class GemmSpec:
     allow_tf32: bool
     lifted: bool
     prepacked: bool
+    low_bit: LowBitFormat | None  # which is expanded to `w_dtype`
     # Only a declared operator has these: its own epilogue, and perhaps w's rows in two tensors.
     declared: Epilogue | None = None
     w_parts: int = 1
@@ -76,6 +94,16 @@ class GemmSpec:
     @property
     def sparse(self) -> bool:
         return self.sparsity != DENSE
+
+    @property
+    def in_blocks(self) -> bool:
+        """Whether w is int8 [blocks of rows, steps of K, bytes]."""
+        return self.sparse or bool(self.low_bit)
+
+    @property
+    def packed(self) -> bool:
+        """Whether w is anything but a plain matrix."""
+        return self.in_blocks or self.prepacked
 
     @property
     def pattern(self) -> Pattern:
@@ -119,7 +147,9 @@ def spec_for(
 ) -> GemmSpec:
     values: dict[str, Any] = {name: option.default for name, option in OPTIONS.items()}
     values |= type_defaults(dtype) | dict(settings)
-    return GemmSpec(dtype, dtype, sparsity, **values)
+    codes, *grouping = map(values.pop, ("w_dtype", "group_size", "zero_points"))
+    low_bit = None if codes == "none" else LowBitFormat(codes, dtype, *grouping)
+    return GemmSpec(dtype, dtype, sparsity, low_bit=low_bit, **values)
 
 
 def reconcile(dtype: str, sparsity: str, given: Options) -> dict[str, OptionValue]:
@@ -128,7 +158,14 @@ def reconcile(dtype: str, sparsity: str, given: Options) -> dict[str, OptionValu
     exact = options.get("out_dtype") == "int32"
     if exact or "block" in (options.get("x_scale"), options.get("w_scale")):
         options = dict.fromkeys(("x_scale", "w_scale"), "none" if exact else "block") | options
+    if options.get("w_dtype") in FP4_GROUPS:
+        options.setdefault("group_size", FP4_GROUPS[str(options["w_dtype"])])
     spec = spec_for(dtype, sparsity, tuple(options.items()))
+    if spec.low_bit and spec.sparse:
+        raise ValueError(f"a w in {spec.low_bit.codes} for a 16-bit x cannot be sparse")
+    if not spec.low_bit:
+        options.pop("group_size", None)
+        options.pop("zero_points", None)
     layouts = {spec.x_scale, spec.w_scale}
     if dtype not in LOW_PRECISION and layouts != {"none"}:
         raise ValueError(f"x_scale and w_scale are for {', '.join(LOW_PRECISION)}, not {dtype}")
@@ -143,7 +180,7 @@ def reconcile(dtype: str, sparsity: str, given: Options) -> dict[str, OptionValu
         options.pop("lifted", None)
     elif spec.lifted and spec.blocked:
         raise ValueError("block scales are for an x that is not lifted")
-    if spec.sparse:
+    if spec.in_blocks:
         options.pop("prepacked", None)
     if dtype != "fp32":
         options.pop("allow_tf32", None)

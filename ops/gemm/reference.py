@@ -20,6 +20,10 @@ def unpacked(workload: Workload, w: Tensor) -> Tensor:
     if spec.prepacked:
         _, n, k = mnk(workload)
         return prepacked_format.unpack(w, n, k // DTYPES[spec.w_dtype].per_element)
+    if spec.low_bit:
+        from tuner.ops.weights.lowbit.packing import decoded
+
+        return decoded(w, *mnk(workload)[1:], spec.low_bit)
     if not spec.sparse:
         return w
     pattern = None if spec.lifted else spec.pattern

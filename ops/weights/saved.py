@@ -78,7 +78,7 @@ class SavedWeight(PackedWeight, ABC):
         """The weight that `state_dict` gave these for; other names are ignored."""
         header, data = (cls._entry(tensors, prefix + name) for name in ("header", "data"))
         whole = header.dtype == torch.int64 and header.dim() == 1
-        numbers = header[:6].tolist() if whole else []
+        numbers = header[:8].tolist() if whole else []
         if numbers and numbers[0] > cls.version:
             raise ValueError(
                 f"this {cls.kind} weight has format version {numbers[0]}, and this tir-tuner reads"
@@ -102,6 +102,12 @@ class SavedWeight(PackedWeight, ABC):
 
     def __setstate__(self, state: Mapping[str, Tensor]) -> None:
         vars(self).update(vars(self.from_state_dict(state)))
+
+
+def in_place(data: Tensor) -> Tensor:
+    """Loaded data as kernels read it. A view into a mapped file may lie anywhere."""
+    is_aligned = data.is_contiguous() and data.data_ptr() % 16 == 0
+    return data.detach() if is_aligned else data.contiguous().clone()
 
 
 def check_matrix(w: Any) -> None:

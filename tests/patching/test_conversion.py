@@ -26,6 +26,7 @@ def pruned(model):
         ({"quantize": "FP8"}, "fp8 linear", 0.08),
         ({"quantize": torch.int8, "prepack": True}, "int8 prepacked linear", 0.03),
         ({"quantize": "q8_0"}, "q8_0 linear", 0.03),
+        ({"quantize": "int4"}, "int4 linear", 0.3),
         ({"sparsity": "2:4"}, "2:4 linear", 0.02),
         ({"quantize": "int8", "sparsity": "2_8"}, "int8 6:8 linear", 0.03),
     ],

@@ -28,6 +28,8 @@ KINDS = {
     "prepacked": (lambda w: (tuner.prepack(w), None), 0.01),
     "2:4": (lambda w: (tuner.sparsify(w, "2:4"), None), 0.01),
     "q8_0": (lambda w: (tuner.quantize(w, "q8_0"), None), 0.02),
+    "int4": (lambda w: (tuner.quantize(w, "int4", symmetric=False), None), 0.15),
+    "mxfp4": (lambda w: (tuner.quantize(w, "mxfp4"), None), 0.2),
     "fp8": (lambda w: quantized(w, "fp8"), 0.06),
     "fp8 blocks": (in_blocks, 0.06),
     "fp4": (lambda w: quantized(w, "fp4"), 0.25),

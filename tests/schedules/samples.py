@@ -14,6 +14,7 @@ from tuner.schedules.device import cpu_device
 T, F = True, False
 PAIRS, ADDED = "activation=swiglu", "residual=1"
 BLOCKS, BOUNDS = "x_scale=block", "kv_starts=1 kv_lens=1"
+ZEROS = "w_dtype=int4 group_size=32 zero_points=1"
 MAP, EPILOGUE = "formula=max(e0,0)*c0-r0/(1+abs(e1))", "formula=tanh(p0+c0)*r0+e0"
 ADD_NORM = "formula=(s:=e0+e1,c0*(s*rsqrt(mean(s*s)+1e-6)))"
 LAYER_NORM = "formula=(s:=e0-mean(e0))*rsqrt(mean(s*s)+1e-5)*c0+c1"
@@ -118,6 +119,25 @@ _SAMPLES = [
     ("hopper.sparse_narrow_gemm", "fp16 2:4", PAIRS, (16, 64, 3, 2, F, T)),
     ("hopper.gemv", "bf16", f"bias=1 {PAIRS} {ADDED}", (8, 16, 8, 4, T, T)),
     ("hopper.gemv", "fp8", ADDED, (16, 32, 2, 2, F, F)),
+    ("cpu.gemm", "bf16", ZEROS, ("n", 4, 1, 4, 1, 32)),
+    ("cpu.gemm", "fp16", "w_dtype=int8 bias=1", ("m", 4, 1, 4, 1, 32)),
+    ("cpu.gemm", "bf16", "w_dtype=fp8", ("n", 4, 1, 4, 1, 32)),
+    ("cpu.gemm", "bf16", "w_dtype=mxfp4", ("n", 4, 1, 4, 1, 32)),
+    ("cpu.gemm", "fp16", "w_dtype=nvfp4", ("n", 4, 1, 4, 1, 32)),
+    ("cuda.gemm_simt", "bf16", "w_dtype=nvfp4", (32, 32, 16, 2, 4)),
+    ("cuda.gemm_simt", "fp16", "w_dtype=int4", (32, 32, 16, 2, 4)),
+    ("cuda.gemm_simt", "bf16", "w_dtype=fp8 group_size=64", (32, 32, 16, 2, 4)),
+    ("hopper.lowbit_gemm", "bf16", f"w_dtype=int4 {ADDED}", (256, 128, 3, 1, 2, 4, F, F, T)),
+    ("hopper.lowbit_gemm", "fp16", ZEROS, (128, 256, 4, 2, 1, 4, F, F, T)),
+    ("hopper.lowbit_gemm", "bf16", f"w_dtype=mxfp4 {PAIRS}", (64, 128, 4, 1, 1, 4, T, F, T)),
+    ("hopper.lowbit_gemm", "bf16", "w_dtype=int8 bias=1", (128, 192, 3, 4, 1, 1, F, F, F)),
+    ("hopper.lowbit_gemm", "fp16", "w_dtype=fp8", (48, 64, 6, 1, 2, 1, F, T, T)),
+    ("hopper.lowbit_gemm", "bf16", "w_dtype=nvfp4", (128, 128, 4, 4, 1, 4, F, F, T)),
+    ("hopper.lowbit_narrow_gemm", "fp16", "w_dtype=nvfp4", (16, 64, 6, 2, T, T)),
+    ("hopper.lowbit_narrow_gemm", "bf16", "w_dtype=int4 group_size=16", (8, 64, 6, 1, T, F)),
+    ("hopper.lowbit_narrow_gemm", "bf16", f"{ZEROS} bias=1", (8, 128, 6, 3, T, T)),
+    ("hopper.lowbit_narrow_gemm", "fp16", "w_dtype=int8 group_size=64", (32, 64, 4, 2, F, T)),
+    ("hopper.lowbit_narrow_gemm", "bf16", f"w_dtype=fp8 {PAIRS}", (208, 128, 3, 1, F, F)),
     ("cpu.quantize_rows", "fp32", "", ("rows",)),
     ("cpu.quantize_rows", "bf16", "out_dtype=int8 group_size=128", ("groups",)),
     ("cpu.quantize_rows", "fp16", "out_dtype=fp4", ("none",)),

@@ -112,6 +112,7 @@ def test_awkward_sizes(kernel, target, candidate, workload):
         ("fp8", "x_scale=block", "dense"),
         ("bf16", "", "2:4"),
         ("int8", "", "6:8"),
+        pytest.param("bf16", "w_dtype=int4", "dense", marks=pytest.mark.gpu),
         pytest.param("fp8", "", "2:4", marks=pytest.mark.gpu),
         pytest.param("fp4", "", "4:6", marks=pytest.mark.gpu),
     ],
@@ -198,6 +199,21 @@ def test_every_code_has_its_value(kernel, target, candidate, workload):
     (expected,) = GEMM.reference(sized, (x, w, *others))
     rounding = DTYPES[spec_of(sized).out_dtype].epsilon * 4
     compare("y", y, expected, Tolerance(rounding, min(rounding, 2**-16)))
+
+
+@for_samples(lambda _, workload: workload.op == "gemm" and "w_dtype" in workload.options)
+def test_every_low_bit_code_has_its_value(kernel, target, candidate, workload):
+    """x picks each column of w, whose codes are random bytes."""
+    sized, format = resized(workload, 384, 256, 384), spec_of(workload).low_bit
+    x, w, *others, y = Operands(sized, find_device(target), seed=0).arguments
+    x.copy_(torch.eye(384))
+    codes = w[:, :, : format.scales_at].random_(-128, 128)
+    if format.codes == "fp8":
+        codes[codes & 0x7F == 0x7F] = 0  # NaN
+    kernel.at(sized)(x, w, *others, y)
+    (expected,) = GEMM.reference(sized, (x, w, *others))
+    is_exact = not others and spec_of(sized).activation == "none"
+    compare("y", y, expected, Tolerance(0, 0) if is_exact else Tolerance(2**-7, 2**-16))
 
 
 @for_samples(lambda _, workload: workload.op == "quantize_rows" and workload.shape["k"] % 8 == 0)

@@ -2,10 +2,10 @@
 
 import json
 
+from tuner.checkpoints.source import is_gguf
 from tuner.ops import get_operator
 from tuner.workloads.entries import Request
 from tuner.workloads.listing import list_workloads
-from tuner.workloads.models.gguf import is_gguf
 
 
 def request(*ops, **flags):

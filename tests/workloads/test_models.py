@@ -229,9 +229,25 @@ def test_a_quantisation_beside_the_config_may_skip_some_depths(tmp_path):
     assert [w.dtype for w in of_model(saved(tmp_path, LLAMA), layers=["qkv"])] == ["bf16", "fp8"]
 
 
+@pytest.mark.parametrize(
+    ("stored", "dtype", "options"),
+    [
+        ({"quant_method": "awq", "bits": 4}, "fp16", {"w_dtype": "int4", "zero_points": True}),
+        ({"quant_method": "gptq", "bits": 8, "group_size": 32}, "fp16", {"group_size": 32}),
+        ({"quant_method": "mxfp4"}, "bf16", {"w_dtype": "mxfp4", "group_size": 32}),
+    ],
+)
+def test_weight_only_schemes_are_listed(tmp_path, stored, dtype, options):
+    stored = stored | {"modules_to_not_convert": ["model.layers.*.self_attn"]}
+    path = saved(tmp_path, LLAMA | {"torch_dtype": "float16", "quantization_config": stored})
+    o, down = of_model(path, "gemm", "quantize_rows", layers=["o", "down"])
+    assert (o.dtype, o.options) == (dtype, {})
+    assert (down.dtype, down.options) == (dtype, {"w_dtype": "int8"} | options)
+
+
 def test_a_quantisation_without_kernels_needs_a_dtype(tmp_path):
-    path = saved(tmp_path, LLAMA | {"quantization_config": {"quant_method": "awq", "bits": 4}})
-    with pytest.raises(ValueError, match=r"no kernels .*quant_method awq.*give --dtype"):
+    path = saved(tmp_path, LLAMA | {"quantization_config": {"quant_method": "awq", "bits": 3}})
+    with pytest.raises(ValueError, match=r"no kernels .*awq with 3 bits.*give --dtype"):
         of_model(path)
     assert {w.dtype for w in of_model(path, dtypes=["fp16"])} == {"fp16"}
 
@@ -271,11 +287,14 @@ def test_nothing_is_guessed(tmp_path, config, flags, message):
 
 def test_of_a_hub_id_only_the_config_is_fetched(tmp_path):
     body, asked = json.dumps(LLAMA).encode(), set()
+    files = {"/owner/small/resolve/main/config.json"}
 
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
             asked.add(self.path)
-            self.send_response(200 if self.path.startswith("/owner/small/") else 404)
+            self.send_response(200 if self.path in files else 404)
+            if self.path.startswith("/owner/small/") and self.path not in files:
+                self.send_header("X-Error-Code", "EntryNotFound")
             for header in {
                 "ETag": "1",
                 "X-Repo-Commit": "a" * 40,
@@ -294,7 +313,10 @@ def test_of_a_hub_id_only_the_config_is_fetched(tmp_path):
         env |= {"HF_HUB_OFFLINE": 0, "HF_HUB_DISABLE_TELEMETRY": 1, "no_proxy": "127.0.0.1"}
         flags = ("search", "--layers", "o", "--m", 8, "--target", "cpu", "--dry-run", "--model")
         (row,) = cli_json(*flags, "owner/small", env=env)
-        assert asked == {"/owner/small/resolve/main/config.json"}
+        assert {path.rpartition("/")[2] for path in asked} == {
+            "config.json",
+            "hf_quant_config.json",
+        }
         assert "the hub says" in cli(*flags, "owner/missing", env=env, status=2).stderr
         server.shutdown()
     assert row["shape"] == {"m": 8, "n": 96, "k": 96}

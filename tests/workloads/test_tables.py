@@ -4,7 +4,7 @@ import pytest
 
 from tests.helpers import GEMM, cli
 from tests.workloads.listed import request, sizes
-from tuner.workloads.files import MOST_BYTES
+from tuner.files import MOST_BYTES
 from tuner.workloads.listing import list_workloads
 
 EXPECTED = [

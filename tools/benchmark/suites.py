@@ -22,6 +22,12 @@ _MID_ROWS = [
     for m in (136, 192, 256, 320, 384, 512, 640, 768, 1000)
     for n, k in ((6144, 4096), (19456, 2560), (4096, 14336), (2560, 4096))
 ]
+_LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+_LOW_BIT = [
+    (m, n, k)
+    for m in (1, 16, 32, 64, 128, 256, 1024, 4096)
+    for n, k in (*_LLAMA_8B, *LAYERS["qwen2.5-7b"])
+]
 _SPARSE = [(m, n, k) for m in _SIZES for n, k in _ALL_LAYERS]
 _GATING = [(tokens, 128, 8) for tokens in (1, 4, 64, 512, 4096, 32768)]
 _MATRICES = [*((m, 4096) for m in (1, 64, 1024, 16384)), (16384, 128), (64, 50257), (64, 262144)]
@@ -81,6 +87,7 @@ _CACHED = """The vendor is the faster of eager torch and `torch.compile`. The ro
 operands come from memory, and those that stay in L2 can pass it."""
 _INT4 = """The vendor is torch's int4 kernel on five bits a weight, whatever our format. For the
 wider formats, the roofline says more than the speed-up."""
+_MARLIN = "The vendor is the faster of Marlin and Machete. Groups have 128 weights."
 _UNSCALED = {"x_scale": "none", "w_scale": "none"}  # cuSPARSELt fuses no fp8 scales on Hopper
 
 
@@ -97,6 +104,7 @@ SUITES = {
     "gemm-fp8-block": Suite("gemm", "fp8", _GEMMS, {"x_scale": "block"}, _BLOCK, "cublaslt"),
     "gemm-int8": Suite("gemm", "int8", _GEMMS, {"out_dtype": "int32"}),
     "gemm-fp4": Suite("gemm", "fp4", _GEMMS, note=_FP4),
+    "gemm-int4": Suite("gemm", "int4", _LOW_BIT, note=_MARLIN, race="marlin"),
     "sparse-bf16": _sparse("bf16", {}),
     "sparse-fp8": _sparse("fp8", _UNSCALED, _ACCURATE),
     "sparse-fp8-fast": _sparse("fp8", {**_UNSCALED, "fast_accum": True}),

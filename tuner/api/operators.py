@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tuner.ops import OPERATORS
 from tuner.ops.weights.ggml.weight import QuantWeight
+from tuner.ops.weights.lowbit.weight import LowBitWeight
 from tuner.ops.weights.prepacked.weight import PrepackedWeight
 from tuner.ops.weights.sparse.weight import SparseWeight
 from tuner.runtime.arguments import Options, as_number
@@ -20,7 +21,7 @@ _call_for_pair: Callable[..., tuple[Tensor, Tensor]] = DISPATCHER.call
 
 def gemm(
     x: Tensor,
-    w: Tensor | PrepackedWeight | SparseWeight,
+    w: Tensor | LowBitWeight | PrepackedWeight | SparseWeight,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
@@ -46,9 +47,11 @@ def gemm(
     `activation` is "relu", "gelu", "gelu_tanh", "silu" or "swiglu". The last takes w's rows in
     pairs of a gate and an up row, so the result has N / 2 columns. `residual` is like the result.
 
-    w may come from `prepack` or `sparsify`. `lifted` says that x comes from
+    w may come from `prepack`, `sparsify` or `quantize`. `lifted` says that x comes from
     `quantize_rows(lift=w.pattern)`.
     """
+    if type(w) is LowBitWeight and w.order is not None:
+        x, w = w.gathered(x), w.in_order
     if x_scale is not None or w_scale is not None:
         x_scale, w_scale = _as_tensor(x_scale, x), _as_tensor(w_scale, x)
         if out_dtype is None and isinstance(out, Tensor):

@@ -17,10 +17,13 @@ from tuner.ops import OPERATORS, Operator
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.operator import Call
 from tuner.ops.weights.ggml.weight import QuantWeight
+from tuner.ops.weights.lowbit.weight import LowBitWeight
 from tuner.ops.weights.prepacked.weight import PrepackedWeight
 from tuner.ops.weights.sparse.weight import SparseWeight
 
-_WEIGHTS = {weight.kind: weight for weight in (PrepackedWeight, QuantWeight, SparseWeight)}
+_WEIGHTS = {
+    weight.kind: weight for weight in (LowBitWeight, PrepackedWeight, QuantWeight, SparseWeight)
+}
 _DEFINED: dict[str, tuple[Operator, torch.library.Library]] = {}  # an op lasts as its library does
 
 

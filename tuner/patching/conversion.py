@@ -14,20 +14,22 @@ from tuner.ops.core.dtypes import LOW_PRECISION, find_dtype
 from tuner.ops.quantize_rows.options import QuantizeSpec
 from tuner.ops.quantize_rows.reference import quantized_rows
 from tuner.ops.weights.ggml.formats import FORMATS, find_format
-from tuner.ops.weights.ggml.weight import quantize
+from tuner.ops.weights.lowbit.format import ONLY_WEIGHTS, find_codes
 from tuner.ops.weights.prepacked.weight import prepack
+from tuner.ops.weights.quantizing import quantize
 from tuner.ops.weights.saved import check_matrix
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
 from tuner.ops.weights.sparse.weight import sparsify
 from tuner.patching.forwards import tuned_forward_of
 from tuner.patching.uses import read_children
 
+_WEIGHT_ONLY = (*ONLY_WEIGHTS, *FORMATS)
 _FIRST_ROWS = 4  # which are enough to show that a dense weight has no pattern
 
 
 @dataclass(frozen=True)
 class Conversion:
-    dtype: str | None  # of the codes, or one of ggml's formats
+    dtype: str | None  # of the codes, or a weight-only format
     pattern: str
     prune: bool
     prepack: bool
@@ -35,14 +37,15 @@ class Conversion:
     @classmethod
     def of(cls, quantize: object, sparsity: object, prune: bool, prepack: bool) -> Self | None:
         """Read `patch`'s arguments. None leaves the weights as they are."""
-        dtype, pattern = find_format(quantize) or find_dtype(quantize), parse_sparsity(sparsity)
+        dtype = find_format(quantize) or find_codes(quantize) or find_dtype(quantize)
+        pattern = parse_sparsity(sparsity)
         for name, value in (("prune", prune), ("prepack", prepack)):
             if not isinstance(value, bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
-        if quantize is not None and dtype not in (known := (*LOW_PRECISION, *FORMATS)):
+        if quantize is not None and dtype not in (known := (*LOW_PRECISION, *_WEIGHT_ONLY)):
             raise ValueError(f"quantize is {quantize!r}; it must be one of {', '.join(known)}")
-        if (dtype in FORMATS) + (pattern != DENSE) + prepack > 1:
-            raise ValueError("a weight is sparse, prepacked or in a format of ggml's; choose one")
+        if (dtype in _WEIGHT_ONLY) + (pattern != DENSE) + prepack > 1:
+            raise ValueError("a weight is sparse, prepacked or quantised for a float x; choose one")
         if prune and pattern == DENSE:
             raise ValueError("prune=True needs a sparsity, such as '2:4'")
         return cls(dtype, pattern, prune, prepack) if dtype or pattern != DENSE or prepack else None
@@ -59,11 +62,11 @@ class Conversion:
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name or 'the model'} cannot be converted: {error}") from None
         new = Linear(weight, module.bias, scale=scale)
-        return lambda: _become(module, new)
+        return lambda: become(module, new)
 
     def _packed(self, w: Tensor) -> tuple[Any, Tensor | None]:
         check_matrix(w)
-        if self.dtype in FORMATS:
+        if self.dtype in _WEIGHT_ONLY:
             return quantize(w, self.dtype), None
         scale = None
         if self.dtype:  # on torch, since this one call is not worth tuning or counting as a miss
@@ -81,7 +84,7 @@ class Conversion:
         return prepack(w) if self.prepack else w, scale
 
 
-def _become(module: nn.Module, new: Linear) -> None:
+def become(module: nn.Module, new: nn.Module) -> None:
     """It stays the same object, so its hooks and all that refers to it still hold."""
     if forward := tuned_forward_of(module):
         forward.remove()
@@ -89,8 +92,8 @@ def _become(module: nn.Module, new: Linear) -> None:
     for store in ("_parameters", "_buffers"):
         kept = {name: tensor for name, tensor in own[store].items() if name != "weight"}
         own[store] = vars(new)[store] | kept
-    own.update({name: value for name, value in vars(new).items() if name == "weight"})
-    module.__class__ = Linear
+    own.update({name: value for name, value in vars(new).items() if name in ("weight", "dtype")})
+    module.__class__ = type(new)
 
 
 def obstacles(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, str | None]]:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 
+from tuner.checkpoints.source import is_gguf
 from tuner.measure.memory import floor_us
 from tuner.ops import Workload, get_operator
 from tuner.reports.roofline import Roofline, peaks_of
@@ -16,7 +17,6 @@ from tuner.schedules.device import Device
 from tuner.stored import readable
 from tuner.workloads.entries import DECODING_M, WAYS, Entry, Request
 from tuner.workloads.listing import model_entries, with_options
-from tuner.workloads.models.gguf import is_gguf
 from tuner.workloads.models.model import Model
 from tuner.workloads.models.steps import Step
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tuner.checkpoints.source import is_gguf
 from tuner.ops import OPERATORS, Workload
 from tuner.workloads import flags, tables
 from tuner.workloads.entries import WAYS, Entry, Request
@@ -22,7 +23,7 @@ def list_workloads(
     """List each workload once, in the sources' order."""
     if (request.layers or request.tp > 1) and not model_names:
         raise ValueError("--layers and --tp are for --model")
-    if request.via and (not model_names or any(map(gguf_model.is_gguf, model_names))):
+    if request.via and (not model_names or any(map(is_gguf, model_names))):
         raise ValueError("--via is for a --model that transformers builds")
     for way in sorted({*request.via} - {*WAYS}):
         raise ValueError(f"--via takes {' or '.join(WAYS)}, not {way!r}")
@@ -49,7 +50,7 @@ def list_workloads(
 
 
 def model_entries(request: Request, name: str) -> Iterator[Entry]:
-    source = gguf_model.entries if gguf_model.is_gguf(name) else models.entries
+    source = gguf_model.entries if is_gguf(name) else models.entries
     return with_options(request, source(request, name))
 
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tuner.files import json_values, read_text
 from tuner.ops import OPERATORS, Operator, get_operator, size_names
 from tuner.ops.core.parsing import parse_pairs
 from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.workloads import tunableop
 from tuner.workloads.entries import Entry, Request
-from tuner.workloads.files import json_values, read_text
 from tuner.workloads.thousands import Record, refuse_split_numbers
 
 Row = tuple[str, dict[str, Any]]  # where it is, and its cells by their canonical names

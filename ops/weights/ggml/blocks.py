@@ -117,8 +117,13 @@ def to_panels(format: Format, blocks: Tensor) -> Tensor:
 def from_panels(format: Format, panels: Tensor, rows: slice, k: int) -> Tensor:
     """Reverse `to_panels`, for the rows of one of `chunks`."""
     own = panels[rows.start // PANEL : -(-rows.stop // PANEL)].permute(0, 3, 1, 2)
-    words = own.new_empty(own.shape).copy_(own)  # `contiguous` leaves an empty one's strides
-    padded = words.view(torch.uint8).flatten(0, 1)[: rows.stop - rows.start]
+    return from_words(format, own.flatten(0, 1)[: rows.stop - rows.start], k)
+
+
+def from_words(format: Format, words: Tensor, k: int) -> Tensor:
+    """ggml's blocks, from the words of some rows: [rows, steps, words]."""
+    # `contiguous` would leave an empty tensor's strides.
+    padded = words.new_empty(words.shape).copy_(words).view(torch.uint8)
     blocks = padded.new_empty((*padded.shape[:2], format.blocks, format.nbytes))
     for block, source, place in _runs(format):
         blocks[:, :, block, source] = padded[..., place]

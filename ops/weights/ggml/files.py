@@ -51,16 +51,26 @@ class _Reader(gguf.GGUFReader):  # type: ignore[misc]
 
 def entries(path: str | os.PathLike[str]) -> dict[str, Entry]:
     """Index a file's tensors by name. One part of a split model stands for all of them."""
+    return read(path)[1]
+
+
+def part_names(name: str) -> list[str]:
+    """Each file of the model that this one belongs to."""
+    if not (split := _PART.fullmatch(name)):
+        return [name]
+    stem, count, suffix = split.groups()
+    return [f"{stem}-{at + 1:05}-of-{count}{suffix}" for at in range(int(count))] or [name]
+
+
+def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Entry]]:
+    """A model's fields, whose `contents()` are their values, and its tensors."""
     path = Path(path).expanduser()
-    parts = [path]
-    if split := _PART.fullmatch(path.name):
-        stem, count, suffix = split.groups()
-        names = (f"{stem}-{at + 1:05}-of-{count}{suffix}" for at in range(int(count)))
-        parts = list(map(path.with_name, names)) or parts
-    return {entry.name: entry for part in parts for entry in _entries(part)}
+    names = part_names(path.name)
+    readers = [_reader(path if names == [path.name] else path.with_name(name)) for name in names]
+    return readers[0].fields, {entry.name: entry for own in readers for entry in _entries(own)}
 
 
-def _entries(path: Path) -> Iterator[Entry]:
+def _reader(path: Path) -> _Reader:
     if not path.is_file():
         problem = "is a folder, and not a GGUF file" if path.is_dir() else "does not exist"
         raise ValueError(f"{path} {problem}")
@@ -78,6 +88,10 @@ def _entries(path: Path) -> Iterator[Entry]:
         raise ValueError(f"{path} {problem}") from None
     if reader.byte_order == "S":
         raise ValueError(f"{path} is big-endian; convert it with gguf-convert-endian")
+    return reader
+
+
+def _entries(reader: _Reader) -> Iterator[Entry]:
     for tensor in reader.tensors:
         kind, shape = tensor.tensor_type.name.lower(), tuple(map(int, tensor.shape[::-1]))
         yield Entry(tensor.name, find_dtype(kind) or kind, shape, tensor.data)
@@ -92,7 +106,7 @@ class Weights(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._loaded:
-            self._loaded[name] = self._load(self._entries[name])
+            self._loaded[name] = load(self._entries[name], self._device)
         return self._loaded[name]
 
     def __contains__(self, name: object) -> bool:
@@ -104,22 +118,23 @@ class Weights(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._entries)
 
-    def _load(self, entry: Entry) -> Any:
-        import torch
 
-        from tuner.ops.weights.ggml.weight import QuantWeight
+def load(entry: Entry, device: str | torch.device) -> Any:
+    import torch
 
-        def quantised(raw: Any, shape: tuple[int, ...]) -> Any:
-            if len(shape) > 2:
-                return tuple(quantised(expert, shape[1:]) for expert in raw)
-            return QuantWeight.from_bytes(raw, entry.kind, (1, *shape)[-2:]).to(self._device)
+    from tuner.ops.weights.ggml.weight import QuantWeight
 
-        if flaw := entry.flaw():
-            raise ValueError(flaw)
-        if entry.kind in FORMATS:
-            return quantised(entry.raw, entry.shape)
-        dtype = getattr(torch, _PLAIN.get(entry.kind) or DTYPES[entry.kind].long_name)
-        return torch.from_numpy(numpy.array(entry.raw)).view(dtype).to(self._device)
+    def quantised(raw: Any, shape: tuple[int, ...]) -> Any:
+        if len(shape) > 2:
+            return tuple(quantised(expert, shape[1:]) for expert in raw)
+        return QuantWeight.from_bytes(raw, entry.kind, (1, *shape)[-2:]).to(device)
+
+    if flaw := entry.flaw():
+        raise ValueError(flaw)
+    if entry.kind in FORMATS:
+        return quantised(entry.raw, entry.shape)
+    dtype = getattr(torch, _PLAIN.get(entry.kind) or DTYPES[entry.kind].long_name)
+    return torch.from_numpy(numpy.array(entry.raw)).view(dtype).to(device)
 
 
 def load_gguf(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Weights:

@@ -161,6 +161,12 @@ def find_format(spelling: object) -> str | None:
 def parse_format(name: str, spelling: object) -> str:
     if found := find_format(spelling):
         return found
+    raise ValueError(
+        f"{name} must be one of {', '.join(FORMATS)}, not {spelling!r}{hint_for(spelling)}"
+    )
+
+
+def hint_for(spelling: object) -> str:
+    """Say what a name like Q4_K_M is."""
     mixed = find_format(str(spelling).strip()[:4]) and re.search(r"[smlSML]\s*$", str(spelling))
-    hint = "; that names a file's mix of formats, and not one of them" if mixed else ""
-    raise ValueError(f"{name} must be one of {', '.join(FORMATS)}, not {spelling!r}{hint}")
+    return "; that names a file's mix of formats, and not one of them" if mixed else ""

@@ -54,6 +54,16 @@ class QuantWeight(SavedWeight):
             raw[rows] = quant_blocks.from_panels(format, self.data, rows, k)
         return raw.flatten(1)
 
+    def rows(self, ids: Tensor) -> Tensor:
+        """The values of some rows in fp32, [*ids.shape, K]."""
+        (n, k), format = self.shape, FORMATS[self.w_dtype]
+        # The last panel's padding is no row, and no id counts from the end.
+        panels = torch.where((ids >= 0) & (ids < n), ids // PANEL, len(self.data)).flatten()
+        words = self.data[panels, :, :, ids.flatten() % PANEL]
+        return quant_blocks.decode(format, quant_blocks.from_words(format, words, k)).view(
+            *ids.shape, k
+        )
+
     def _saved(self) -> tuple[list[int], Tensor]:
         return [*self.shape, list(FORMATS).index(self.w_dtype)], self.to_bytes()
 

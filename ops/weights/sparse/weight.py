@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tuner.ops.core.dtypes import DTYPES, find_dtype
 from tuner.ops.gemm.options import SPARSE_DTYPES
-from tuner.ops.weights.saved import SavedWeight, check_matrix
+from tuner.ops.weights.saved import SavedWeight, check_matrix, in_place
 from tuner.ops.weights.sparse import format as sparse_format
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
 
@@ -48,9 +48,7 @@ class SparseWeight(SavedWeight):
                 f"{name} is {data.dtype} {list(data.shape)}; a {pattern} {dtype} weight"
                 f" [{n}, {k}] needs torch.int8 {list(shape)}"
             )
-        # Kernels read it in place, and a view into a mapped file may lie anywhere.
-        in_place = data.is_contiguous() and data.data_ptr() % 16 == 0
-        return cls(data.detach() if in_place else data.contiguous().clone(), n, k, dtype, pattern)
+        return cls(in_place(data), n, k, dtype, pattern)
 
     def __repr__(self) -> str:
         n, k, dtype, pattern = self.format

@@ -61,6 +61,15 @@ def multiply(acc: Buffer, mma_tile: Expr, a: Expr, b: Expr, ptx_type: str, add: 
     )
 
 
+def multiply_registers(
+    acc: Buffer, mma_tile: int, a: list[Expr], b: Expr, ptx_type: str, add: Expr
+) -> None:
+    """The same for a 16-bit `a` in four registers, which must not change until it is done."""
+    count = int(acc.shape[1])
+    name = f"wgmma.mma_async.sync.aligned.m{ROWS}n{2 * count}k16.f32.{ptx_type}.{ptx_type}"
+    T.evaluate(T.ptx[name](*[acc[mma_tile, j] for j in range(count)], *a, b, add, 1, 1, 0))
+
+
 @T.inline
 def begin() -> None:
     T.ptx.wgmma.fence.sync.aligned()

@@ -10,13 +10,14 @@ import torch
 import transformers
 from torch import nn
 
+from tuner.checkpoints.classes import cause_of
 from tuner.frontend.graph.survey import Possibility, is_needed, surveying
 from tuner.ops import Workload, get_operator
 from tuner.schedules.arch import ARCHS
 from tuner.schedules.device import Device, cpu_device
 from tuner.search_db.records import REACH
 from tuner.workloads.entries import Entry, Request
-from tuner.workloads.models.building import cause_of, fake_model, offline
+from tuner.workloads.models.building import fake_model, offline
 from tuner.workloads.models.calls import Call, Recording
 from tuner.workloads.models.examples import CACHES, Inputs, prefill_inputs
 from tuner.workloads.models.fakes import FakeRun

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 
 from tuner.ops import get_operator
 from tuner.ops.core.dtypes import FLOATS
@@ -10,17 +9,6 @@ from tuner.ops.weights.ggml.formats import FORMATS
 from tuner.workloads.entries import DECODING_M, Entry, Request
 
 _GEMM, _QUANT_GEMV, _DEQUANTIZE = map(get_operator, ("gemm", "quant_gemv", "dequantize"))
-
-
-def is_gguf(name: str) -> bool:
-    """Recognise a GGUF file by its name or, as in a store of blobs, by its first bytes."""
-    try:
-        with Path(name).expanduser().open("rb") as file:
-            if file.read(4) == b"GGUF":
-                return True
-    except (OSError, ValueError):
-        pass
-    return name.lower().endswith(".gguf")
 
 
 def entries(request: Request, name: str) -> Iterator[Entry]:

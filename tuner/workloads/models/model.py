@@ -8,16 +8,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from tuner.checkpoints.configs import either, quantization_of, read_config
+from tuner.checkpoints.schemes import Quantization, UnsupportedError, quantization
+from tuner.checkpoints.source import INSTALL, Source
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import FLOATS, find_dtype
 from tuner.search_db.records import REACH
 from tuner.workloads.entries import DECODING_M, STANDARD_M, WAYS, Entry, Request
 from tuner.workloads.models.calls import Call, Recording
-from tuner.workloads.models.configs import INSTALL, either, read_config
 from tuner.workloads.models.engines import with_engine_forms
-from tuner.workloads.models.presets import find_preset, preset_recording
+from tuner.workloads.models.presets import PRESETS, find_preset, preset_recording
 from tuner.workloads.models.products import products, schemes_of
-from tuner.workloads.models.quantization import Quantization, UnsupportedError, quantization
 from tuner.workloads.models.steps import Step, tuned_steps
 
 _LAYER_ALIASES = {"gate+up": "gate_up", "gateup": "gate_up", "w13": "gate_up", "w2": "down"}
@@ -54,9 +55,7 @@ def _patched(request: Request, name: str, rows: Sequence[int]) -> Iterator[Entry
 def _compiled(request: Request, name: str, rows: Sequence[int]) -> Iterator[Entry]:
     fields, suffix = _fields(name)
     dtypes = [*map(find_dtype, request.dtypes or [suffix or _own_dtype(fields, request.target)])]
-    is_quantised = (
-        either(fields, "quantization_config", "compression_config") and not request.dtypes
-    )
+    is_quantised = quantization_of(fields) and not request.dtypes
     if request.layers:
         raise ValueError("our backend fuses layers, so it takes no --layers")
     if is_quantised or request.sparsities or {*dtypes} - {*FLOATS}:
@@ -74,7 +73,8 @@ def _preset(name: str) -> tuple[dict[str, Any], str | None] | None:
 
 
 def _fields(name: str) -> tuple[dict[str, Any], str | None]:
-    return _preset(name) or (read_config(name), None)
+    others = f", and none of {', '.join(PRESETS)}"
+    return _preset(name) or (read_config(Source.of(name, others=others)), None)
 
 
 def _own_dtype(fields: dict[str, Any], target: str) -> str:
@@ -91,14 +91,14 @@ class Model:
         self._request, self._name = request, name
         try:
             stored = quantization(name, fields)
-        except UnsupportedError:
+        except UnsupportedError as error:
             if not request.dtypes:
-                raise
+                raise ValueError(f"{error}; give --dtype to tune it in another type") from None
             stored = Quantization()
         own = _own_dtype(fields, request.target)
-        if own == "fp32" and stored.sparse.targets and not request.dtypes:
+        if own not in stored.floats and not request.dtypes:
+            request.notes.append(f"{name}: its weights take no x in {own}, so it is listed in bf16")
             own = "bf16"
-            request.notes.append(f"{name}: 2:4 kernels take no fp32, so it is listed in bf16")
         self._floats = [d for d in map(find_dtype, request.dtypes) if d in FLOATS] or [own]
         try:
             whole = _recording(json.dumps(fields), bool(preset), self._floats[0], request.tp)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from tuner.checkpoints.schemes import Quantization, Scheme
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import LOW_PRECISION, find_dtype
 from tuner.ops.gemm.options import BLOCK, mnk
@@ -13,7 +14,6 @@ from tuner.ops.weights.ggml.formats import FORMATS, find_format
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
 from tuner.workloads.entries import DECODING_M, Entry, Request
 from tuner.workloads.models.calls import Call
-from tuner.workloads.models.quantization import Quantization, Scheme
 
 
 def schemes_of(call: Call, request: Request, stored: Quantization) -> Counter[Scheme]:
@@ -52,7 +52,9 @@ def products(
             yield Entry(get_operator("quant_gemv"), shape, floats, options, scheme.sparsity)
         return
     dtype = find_dtype(scheme.dtype) or scheme.dtype or floats
-    given: dict[str, Any] = {**workload.options, **dict(scheme.options)}
+    given: dict[str, Any] = {**workload.options, **scheme.options}
+    if implied := get_operator("gemm").shorthand(dtype):
+        dtype, given = "bf16" if floats == "fp32" else floats, given | {**implied}
     if dtype in LOW_PRECISION and not request.dtypes:
         given["out_dtype"] = floats
     yield Entry(get_operator("gemm"), shape, dtype, given, scheme.sparsity)

@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 import tuner.api.torch_ops  # noqa: F401 (it defines the custom ops)
+from tuner.checkpoints.classes import UnbuiltError, cause_of
 from tuner.ops import get_operator
 from tuner.patching.forwards import tuned_forward_of
 from tuner.patching.models import PatchReport, patch
-from tuner.workloads.models.building import UnbuiltError, cause_of, fake_model, offline
+from tuner.workloads.models.building import fake_model, offline
 from tuner.workloads.models.calls import Call, Recording, gathered
 from tuner.workloads.models.examples import example_steps
 from tuner.workloads.models.experts import Routing, is_experts

@@ -19,7 +19,7 @@ class CpuGemv(CpuGemmTemplate[GemvConfig]):
 
     def applies(self, workload: Workload, device: Device) -> bool:
         spec = spec_of(workload)
-        plain = not (spec.sparse or spec.prepacked or spec.blocked or spec.x_dtype == "fp4")
+        plain = not (spec.packed or spec.blocked or spec.x_dtype == "fp4")
         return super().applies(workload, device) and plain
 
     def flaw(self, config: GemvConfig, workload: Workload, device: Device) -> str | None:

@@ -28,7 +28,7 @@ class PanelGemm(CpuGemmTemplate[PanelConfig]):
     summary = "fp32, int8 by VNNI or bf16 by AVX-512: one operand in panels, the other in place"
 
     def applies(self, workload: Workload, device: Device) -> bool:
-        is_native = workload.dtype in native_dtypes(device) and not spec_of(workload).sparse
+        is_native = workload.dtype in native_dtypes(device) and not spec_of(workload).in_blocks
         whole_words = mnk(workload)[2] % per_word(workload.dtype) == 0
         return super().applies(workload, device) and is_native and whole_words
 

@@ -26,7 +26,7 @@ class PortableGemm(PortableTemplate[B], GemmTemplate[B]):
     shared_reads: ClassVar[int]  # elements per cycle, broadcasts included
 
     def applies(self, workload: Workload, device: Device) -> bool:
-        is_taken = self.unpacks if spec_of(workload).sparse else workload.dtype in self.dtypes
+        is_taken = self.unpacks if spec_of(workload).in_blocks else workload.dtype in self.dtypes
         return super().applies(workload, device) and is_taken
 
     def flaw(self, config: B, workload: Workload, device: Device) -> str | None:

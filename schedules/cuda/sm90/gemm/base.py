@@ -8,6 +8,7 @@ from tuner.ops import Operand, Workload
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import GemmSpec, mnk, spec_of
+from tuner.ops.weights.lowbit.format import BLOCK_COLUMNS
 from tuner.ops.weights.sparse.format import BLOCK_ROWS, block_of
 from tuner.ops.weights.sparse.patterns import step_k
 from tuner.schedules.common.gemm import GemmTemplate
@@ -34,6 +35,7 @@ class MainloopTraits:
     in_registers: bool  # sparse fp4: w is dequantised in registers, and x while it is lifted
     blocked: bool  # each stage brings its block scales
     sparse: bool
+    expands: bool  # a low-bit w becomes 16-bit floats in registers
     out_bytes: int  # of y, for each accumulator
 
     def stage_bytes(self, tile_m: int, tile_n: int) -> int:
@@ -51,6 +53,8 @@ class MainloopTraits:
         if self.sparse:
             own = b_rows * 0.7 + 220 if self.promotes else 170 + 100 * self.in_registers
             return mma_tiles * b_rows, mma_tiles * (32 + b_rows), mma_tiles / warpgroups * own
+        if self.expands:
+            return mma_tiles * b_rows * 4, mma_tiles * 150, mma_tiles / warpgroups * 330
         multiply, read = mma_tiles * b_rows * 2, mma_tiles * (64 + b_rows) * 1.25
         if self.dequantizes:
             return multiply, read, (a_rows + b_rows) * 2.5 + 150
@@ -81,14 +85,18 @@ class MainloopConfig(Config):
 def traits_for(spec: GemmSpec) -> MainloopTraits:
     dequantizes = spec.x_dtype == "fp4" and not spec.sparse
     loaded_bytes = ROW_BYTES // (1 + dequantizes)
+    w_bytes = block_of(spec.x_dtype).nbytes // BLOCK_ROWS if spec.sparse else loaded_bytes
+    if spec.low_bit:
+        loaded_bytes, w_bytes = 2 * BLOCK_COLUMNS, spec.low_bit.nbytes // BLOCK_ROWS
     return MainloopTraits(
         loaded_bytes=loaded_bytes,
-        w_bytes=block_of(spec.x_dtype).nbytes // BLOCK_ROWS if spec.sparse else loaded_bytes,
+        w_bytes=w_bytes,
         promotes=spec.x_dtype == "fp8" and not spec.fast_accum,
         dequantizes=dequantizes,
         in_registers=spec.x_dtype == "fp4" and spec.sparse,
         blocked=spec.blocked,
         sparse=spec.sparse,
+        expands=bool(spec.low_bit),
         out_bytes=epilogue_of(spec).narrowed(DTYPES[spec.out_dtype].itemsize),
     )
 
@@ -98,7 +106,7 @@ def steps_of(workload: Workload) -> int:
     """Count the k-tiles, each of which fills one stage."""
     spec, k = spec_of(workload), mnk(workload)[2]
     columns = spec.pattern.lifted_k(k, spec.x_dtype) if spec.sparse else k
-    return ceil_div(columns, step_k(spec.x_dtype))
+    return ceil_div(columns, BLOCK_COLUMNS if spec.low_bit else step_k(spec.x_dtype))
 
 
 def traits_of(workload: Workload) -> MainloopTraits:
@@ -112,12 +120,13 @@ class HopperGemmTemplate(HopperTemplate[C], GemmTemplate[C]):
 
     takes_stacks = True
     sparse: ClassVar[bool] = False  # whether it is for sparse weights, or for dense ones
+    low_bit: ClassVar[bool] = False  # likewise
 
     def applies(self, workload: Workload, device: Device) -> bool:
         (m, n, k), spec = mnk(workload), spec_of(workload)
         return (
             super().applies(workload, device)
-            and spec.sparse == self.sparse
+            and (spec.sparse, bool(spec.low_bit)) == (self.sparse, self.low_bit)
             and spec.x_dtype == spec.w_dtype
             and (spec.w_parts == 1 or n % 16 == 0)
             and not any(rows % STACK_ROWS for rows in spec.stack)

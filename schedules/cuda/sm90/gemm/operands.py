@@ -41,6 +41,8 @@ class Operands:
             shape = (size("blocks"), self.steps, block_of(spec.w_dtype).nbytes)
             self.w, self.windows = argument("w", shape, "int8"), T.arg("windows", T.int32())
             self.lifted = View(scratch_argument().data, (m, self.steps * self.stride), self.x.dtype)
+        elif spec.low_bit:
+            self.w = argument("w", (size("blocks"), size("steps"), spec.low_bit.nbytes), "int8")
         else:
             rows = [Analyzer().simplify(n // spec.w_parts)] * spec.w_parts
             rows = [size(f"{name}_rows") for name in spec.w_names] if spec.stack else rows

@@ -1,4 +1,4 @@
-"""The interface of a GEMM's main loop, and what its dense and sparse forms share."""
+"""The interface of a GEMM's main loop, and what its forms share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from tvm.script import tirx as T
 from tvm.tirx import Buffer
 
 from tuner.schedules.cuda.collective.pipeline import Pipeline
+from tuner.schedules.cuda.ptx import tma
 from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES
 from tuner.schedules.cuda.ptx.tma import Multicast
 from tuner.schedules.cuda.sm90.gemm.base import MainloopConfig
@@ -19,7 +20,7 @@ from tuner.schedules.cuda.sm90.gemm.operands import Operands
 Callback = Callable[[], None]
 Source: TypeAlias = (
     list[Expr] | Buffer
-)  # the TMA descriptor of each part of a dense w, or a sparse w itself
+)  # the TMA descriptor of each part of a dense w, or a packed w itself
 
 
 @T.inline
@@ -55,6 +56,11 @@ class Mainloop(ABC):
     def x_box(self, stage: Expr, row: Expr = 0) -> Expr:
         """The address of a row of x's tile in a stage."""
 
+    def load_x(self, x_map: Expr, first: Expr, row: Expr, step: Expr, mask: Expr | None) -> None:
+        """Producer: load a k-tile of x's tile at `first`, from its `row` on, into this stage."""
+        box, at = self.x_box(self.pipeline.stage, row), (first + row, step * self.stride)
+        tma.load(box, x_map, at, self.pipeline.barrier(), mask)
+
     @abstractmethod
     def prefetch_w(
         self, w: Source, column: Expr, first: Expr, steps: Expr, multicast: Multicast
@@ -74,10 +80,9 @@ class Mainloop(ABC):
     @abstractmethod
     def _accumulating(self, acc: Buffer, steps: Expr, thread: Expr, issued: Callback) -> None: ...
 
-    @abstractmethod
-    def _promoting(
-        self, acc: Buffer, steps: Expr, thread: Expr, scales: Factors | None
-    ) -> None: ...
+    def _promoting(self, acc: Buffer, steps: Expr, thread: Expr, scales: Factors | None) -> None:
+        """Only a main loop that takes fp8 operands has one."""
+        raise NotImplementedError
 
     @T.inline
     def multiply(

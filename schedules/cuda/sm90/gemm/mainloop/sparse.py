@@ -8,17 +8,17 @@ from tvm.tirx import Buffer
 from tuner.ops.weights.sparse.format import BLOCK_ROWS, block_of
 from tuner.schedules.cuda.collective.ordered_barrier import OrderedBarrier
 from tuner.schedules.cuda.layouts import ROW_BYTES
-from tuner.schedules.cuda.ptx import sparse_wgmma, tma, wgmma
-from tuner.schedules.cuda.ptx.tma import Multicast
+from tuner.schedules.cuda.ptx import sparse_wgmma, wgmma
 from tuner.schedules.cuda.sm90.gemm.base import MainloopConfig
 from tuner.schedules.cuda.sm90.gemm.mainloop import fp4
-from tuner.schedules.cuda.sm90.gemm.mainloop.base import Callback, Mainloop, promote
+from tuner.schedules.cuda.sm90.gemm.mainloop.base import Callback, promote
 from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import Factors
+from tuner.schedules.cuda.sm90.gemm.mainloop.packed import PackedMainloop
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
 
 @T.meta_class
-class SparseMainloop(Mainloop):
+class SparseMainloop(PackedMainloop):
     """A stage has 128 bytes of each row of x, and a packed block for each MMA tile of w.
 
     A wgmma batch reads its registers while it runs, so they are double-buffered. They hold w's 2:4
@@ -26,11 +26,10 @@ class SparseMainloop(Mainloop):
     """
 
     def __init__(self, pool: SMEMPool, config: MainloopConfig, io: Operands, threads: int) -> None:
-        super().__init__(config, io)
-        self.x_rows, self.mma_tiles = config.tile_m, config.tile_n // BLOCK_ROWS
-        self.block, self.in_registers = block_of(io.spec.x_dtype), self.traits.in_registers
+        self.x_rows, self.block = config.tile_m, block_of(io.spec.x_dtype)
         self.x = pool.alloc((config.stages, self.x_rows, ROW_BYTES), "uint8", align=1024)
-        self.w = pool.alloc((config.stages, self.mma_tiles, self.block.nbytes), "uint8", align=128)
+        super().__init__(pool, config, io, self.block.nbytes)
+        self.in_registers = self.traits.in_registers
         self.order = OrderedBarrier(2, self.traits.promotes and threads == 256)
         self.x_descriptor, self.w_descriptor = (T.local_scalar("uint64") for _ in range(2))
         self.first_mma_tile = T.local_scalar("int32")
@@ -39,29 +38,6 @@ class SparseMainloop(Mainloop):
 
     def x_box(self, stage: Expr, row: Expr = 0) -> Expr:
         return self.x.ptr_to([stage, row, 0])
-
-    def _address(self, w: Buffer, column: Expr, mma_tile: int, step: Expr, byte: Expr = 0) -> Expr:
-        """An MMA tile past w's end repeats the last one; its results are never stored."""
-        blocks = T.cast(T.min(column // BLOCK_ROWS + mma_tile, w.shape[0] - 1), "int64")
-        offset = (blocks * w.shape[1] + step) * self.block.nbytes + byte
-        return T.reinterpret("handle", T.reinterpret("int64", w.data) + offset)
-
-    def prefetch_w(
-        self, w: Buffer, column: Expr, first: Expr, steps: Expr, multicast: Multicast
-    ) -> None:
-        nbytes = steps * (self.block.nbytes // multicast.count)
-        for mma_tile in range(self.mma_tiles):
-            source = self._address(w, column, mma_tile, first, multicast.own * nbytes)
-            tma.prefetch_bytes(source, nbytes)
-
-    def load_w(
-        self, w: Buffer, column: Expr, step: Expr, multicast: Multicast, policy: Expr | None
-    ) -> None:
-        nbytes, pipeline = self.block.nbytes // multicast.count, self.pipeline
-        for mma_tile in range(self.mma_tiles):
-            to = self.w.ptr_to([pipeline.stage, mma_tile, multicast.own * nbytes])
-            source = self._address(w, column, mma_tile, step, multicast.own * nbytes)
-            tma.load_bytes(to, source, nbytes, pipeline.barrier(), multicast.mask, policy)
 
     @T.inline
     def start(self, first_row: Expr) -> None:

@@ -19,8 +19,7 @@ from tuner.schedules.cuda.ptx.memory import address, evict_first
 from tuner.schedules.cuda.signature import entry
 from tuner.schedules.cuda.sm90.gemm.mainloop import halves, lifting
 from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import BlockScales, ColumnFactors
-from tuner.schedules.cuda.sm90.gemm.mainloop.dense import DenseMainloop
-from tuner.schedules.cuda.sm90.gemm.mainloop.sparse import SparseMainloop
+from tuner.schedules.cuda.sm90.gemm.mainloop.kinds import mainloop_for
 from tuner.schedules.cuda.sm90.gemm.narrow.config import ROW_PADDING, NarrowGemmConfig
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 from tuner.schedules.device import Device
@@ -93,7 +92,7 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
         pool = T.SMEMPool()
         partial = pool.alloc((tile_m, tile_n + ROW_PADDING), io.acc_type, align=16)
         pool.move_base_to(0)
-        mainloop = (SparseMainloop if spec.sparse else DenseMainloop)(pool, config, io, threads)
+        mainloop = mainloop_for(spec)(pool, config, io, threads)
         scales = T.meta_var(BlockScales(pool, config, io, 1) if spec.blocked else None)
         pipeline = mainloop.make_pipeline(pool, warps)
         pool.commit()
@@ -108,7 +107,7 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
         of_columns = T.alloc_local((len(io.given), 4), "uint32")
 
         if warp == warps and lane == 0:
-            tma.prefetch_descriptors(x_map, *(() if spec.sparse else w_source))
+            tma.prefetch_descriptors(x_map, *(() if spec.in_blocks else w_source))
             if config.early_start:
                 ahead = T.meta_var(T.min(steps, config.stages))
                 mainloop.prefetch_w(w_source, column, first, ahead, tma.Multicast())
@@ -132,8 +131,7 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
                 for step in T.serial(steps, unroll=False):
                     pipeline.acquire(mainloop.stage_bytes)
                     mainloop.load_w(w_source, column, first + step, tma.Multicast(), policy)
-                    at = T.meta_var((first + step) * io.stride)
-                    tma.load(mainloop.x_box(pipeline.stage), x_map, (row, at), pipeline.barrier())
+                    mainloop.load_x(x_map, row, 0, first + step, None)
                     pipeline.advance()
                 if config.early_start:
                     pdl.launch_dependents()

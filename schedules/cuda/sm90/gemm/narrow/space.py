@@ -28,7 +28,8 @@ class NarrowGemm(HopperGemmTemplate[NarrowGemmConfig]):
 
     def flaw(self, config: NarrowGemmConfig, workload: Workload, device: Device) -> str | None:
         traits = traits_of(workload)
-        if traits.promotes and config.tile_m > 128:
+        most = 128 if traits.promotes else 208 if traits.expands and config.tile_n > 64 else 256
+        if config.tile_m > most:
             return "the accumulators do not fit in registers"
         if config.tile_m not in _tile_rows(traits):
             return "scales, conversions and sparse tiles need a power of two of rows"
@@ -93,4 +94,10 @@ class SparseNarrowGemm(SparseWeights, NarrowGemm):
     summary = "sparse w, few rows: deterministic split-K on the sparse tensor cores"
 
 
-TEMPLATES = [NarrowGemm(), SparseNarrowGemm()]
+class LowBitNarrowGemm(NarrowGemm):
+    name = "hopper.lowbit_narrow_gemm"
+    summary = "low-bit w, few rows: expanded in registers, with deterministic split-K"
+    low_bit = True
+
+
+TEMPLATES = [NarrowGemm(), SparseNarrowGemm(), LowBitNarrowGemm()]

@@ -17,8 +17,7 @@ from tuner.schedules.cuda.signature import entry
 from tuner.schedules.cuda.sm90.gemm.mainloop import halves, lifting
 from tuner.schedules.cuda.sm90.gemm.mainloop.base import Mainloop, Source
 from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import BlockScales, RowFactors
-from tuner.schedules.cuda.sm90.gemm.mainloop.dense import DenseMainloop
-from tuner.schedules.cuda.sm90.gemm.mainloop.sparse import SparseMainloop
+from tuner.schedules.cuda.sm90.gemm.mainloop.kinds import mainloop_for
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 from tuner.schedules.cuda.sm90.gemm.persistent.config import GemmConfig
 from tuner.schedules.device import Device
@@ -43,7 +42,6 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
         return index if spec.w_parts == 1 else halves.register_of(index, config.columns // 2)
 
     store_type = TransposedStore if config.swapped else EpilogueStore
-    mainloop_type = SparseMainloop if spec.sparse else DenseMainloop
 
     @T.inline
     def prefetch(mainloop: Mainloop, w_source: Source, block: Expr) -> None:
@@ -63,8 +61,7 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
             work.seek(tile)
             for step in T.serial(io.steps, unroll=False):
                 pipeline.acquire(mainloop.stage_bytes)
-                box, at = T.meta_var((mainloop.x_box(pipeline.stage, x_row), step * io.stride))
-                tma.load(box, x_map, (work.row + x_row, at), pipeline.barrier(), x_multicast.mask)
+                mainloop.load_x(x_map, work.row, x_row, step, x_multicast.mask)
                 mainloop.load_w(w_source, work.column, step, w_multicast, policy)
                 pipeline.advance()
         if config.early_start:
@@ -148,13 +145,13 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
         lane = T.lane_id([32])
         pool = T.SMEMPool()
         store = store_type(pool, warps, store_slots, boxes, y_maps, warp - 4, lane)
-        mainloop = mainloop_type(pool, config, io, warps * 32)
+        mainloop = mainloop_for(spec)(pool, config, io, warps * 32)
         scales = T.meta_var(BlockScales(pool, config, io, 3) if spec.blocked else None)
         pipeline = mainloop.make_pipeline(pool, warps // tiles_in_flight, cluster)
         pool.commit()
 
         if warp == 1 and lane == 0:
-            tma.prefetch_descriptors(x_map, *(() if spec.sparse else w_source), *y_maps.values())
+            tma.prefetch_descriptors(x_map, *(() if spec.in_blocks else w_source), *y_maps.values())
             if config.early_start:
                 prefetch(mainloop, w_source, block)
         pipeline.initialise(warp == 0 and lane == 0)

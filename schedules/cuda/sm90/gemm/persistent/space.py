@@ -33,7 +33,8 @@ _PRUNED: dict[Hashable, list[GemmConfig]] = {}
 @cache
 def _flaw(config: GemmConfig, traits: MainloopTraits, sms: int, shared_bytes: int) -> str | None:
     accumulators = (config.mma_tiles + traits.promotes) * config.columns // 2
-    if accumulators + 24 * traits.in_registers > (96 if config.consumers == 3 else 192):
+    weights = 24 * traits.in_registers + 32 * config.mma_tiles * traits.expands
+    if accumulators + weights > (96 if config.consumers == 3 else 192):
         return "the accumulators do not fit in registers"
     if config.consumers == 3 and (traits.promotes or traits.dequantizes or traits.blocked):
         return "three consumers have no registers to spare for scales or conversions"
@@ -193,4 +194,11 @@ class SparseGemm(SparseWeights, HopperGemm):
         return super().applies(workload, device) and not spec_of(workload).blocked
 
 
-TEMPLATES = [HopperGemm(), SwappedGemm(), SparseGemm()]
+class LowBitGemm(HopperGemm):
+    name = "hopper.lowbit_gemm"
+    summary = "low-bit w: persistent, warp-specialised, and expanded in registers"
+    config_type = SwappedGemmConfig
+    low_bit = True
+
+
+TEMPLATES = [HopperGemm(), SwappedGemm(), SparseGemm(), LowBitGemm()]

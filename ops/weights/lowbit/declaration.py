@@ -1,0 +1,55 @@
+"""An element of a low-bit weight, in TensorIR."""
+
+from functools import reduce
+from operator import or_
+from typing import Any
+
+from tvm.script import tirx as T
+
+from tuner.ops.tir import expressions
+from tuner.ops.tir.expressions import as_float
+from tuner.ops.weights.lowbit.format import BLOCK_COLUMNS, BLOCK_ROWS, THREADS, LowBitFormat
+
+
+def element(w: Any, row: Any, column: Any, format: LowBitFormat) -> Any:
+    """Its value in fp32, after the rounding to x's type."""
+
+    def bytes_at(first: Any, count: int = 1) -> Any:
+        own = (w[row // BLOCK_ROWS, column // BLOCK_COLUMNS, first + at] for at in range(count))
+        return reduce(or_, ((T.cast(b, "int32") & 0xFF) << 8 * at for at, b in enumerate(own)))
+
+    pair, half = row % BLOCK_ROWS // 16 * 8 + row % 8, row % 16 // 8  # of a thread's two rows
+    register = column % BLOCK_COLUMNS // 8 * 2 + half
+    word, bit = register // format.per_word, register % format.per_word * format.bits
+    thread = pair * 4 + column % 8 // 2
+    code = bytes_at((word // 4 * THREADS + thread) * 16 + word % 4 * 4 + column % 2 * 2 + bit // 8)
+    group = column % BLOCK_COLUMNS // format.group_size * BLOCK_ROWS + pair * 2 + half
+    stored = bytes_at(format.scales_at + group * format.scale_bytes, format.scale_bytes)
+    factor = bytes_at(format.factor_at, 4) if format.codes == "nvfp4" else None
+    if format.element == "int4":
+        zero = bytes_at(format.zeros_at + group) if format.zero_points else 8
+        value = as_float((code >> T.cast(half * 4, "int32") & 15) - zero)
+    elif format.element == "int8":
+        value = as_float((code ^ 0x80) - 0x80)
+    elif format.element == "fp8":
+        value = expressions.fp8_value(code)
+    else:
+        value = expressions.fp4_value(code, half)
+    return rounded(value * scale_value(stored, factor, format), format)
+
+
+def scale_value(stored: Any, factor: Any, format: LowBitFormat) -> Any:
+    """A group's scale in fp32, from its bits and those of any factor, each in an int32."""
+    if format.codes == "nvfp4":
+        return rounded(expressions.fp8_value(stored) * T.reinterpret("float32", factor), format)
+    if format.dtype == "fp16":
+        return as_float(T.reinterpret("float16", T.cast(stored, "uint16")))
+    return T.reinterpret("float32", stored << (23 if format.codes == "mxfp4" else 16))
+
+
+def rounded(value: Any, format: LowBitFormat) -> Any:
+    """The nearest value of x's type, in fp32."""
+    if format.dtype == "fp16":
+        return as_float(T.cast(value, "float16"))
+    bits = T.reinterpret("uint32", value)  # TVM would drop a cast to bf16 and back
+    return T.reinterpret("float32", (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16)

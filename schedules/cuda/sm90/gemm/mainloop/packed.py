@@ -1,0 +1,43 @@
+"""Loading a w that is packed in contiguous blocks, one for each MMA tile and k-tile."""
+
+from tvm.backend.cuda.lang.alloc_pool import SMEMPool
+from tvm.ir import Expr
+from tvm.script import tirx as T
+from tvm.tirx import Buffer
+
+from tuner.schedules.cuda.ptx import tma, wgmma
+from tuner.schedules.cuda.ptx.tma import Multicast
+from tuner.schedules.cuda.sm90.gemm.base import MainloopConfig
+from tuner.schedules.cuda.sm90.gemm.mainloop.base import Mainloop
+from tuner.schedules.cuda.sm90.gemm.operands import Operands
+
+
+class PackedMainloop(Mainloop):
+    def __init__(self, pool: SMEMPool, config: MainloopConfig, io: Operands, nbytes: int) -> None:
+        """`nbytes` are those of a block."""
+        super().__init__(config, io)
+        self.nbytes, self.mma_tiles = nbytes, config.tile_n // wgmma.ROWS
+        self.w = pool.alloc((config.stages, self.mma_tiles, nbytes), "uint8", align=128)
+
+    def _address(self, w: Buffer, column: Expr, mma_tile: int, step: Expr, byte: Expr = 0) -> Expr:
+        """An MMA tile past w's end repeats the last one; its results are never stored."""
+        blocks = T.cast(T.min(column // wgmma.ROWS + mma_tile, w.shape[0] - 1), "int64")
+        offset = (blocks * w.shape[1] + step) * self.nbytes + byte
+        return T.reinterpret("handle", T.reinterpret("int64", w.data) + offset)
+
+    def prefetch_w(
+        self, w: Buffer, column: Expr, first: Expr, steps: Expr, multicast: Multicast
+    ) -> None:
+        nbytes = steps * (self.nbytes // multicast.count)
+        for mma_tile in range(self.mma_tiles):
+            source = self._address(w, column, mma_tile, first, multicast.own * nbytes)
+            tma.prefetch_bytes(source, nbytes)
+
+    def load_w(
+        self, w: Buffer, column: Expr, step: Expr, multicast: Multicast, policy: Expr | None
+    ) -> None:
+        nbytes, pipeline = self.nbytes // multicast.count, self.pipeline
+        for mma_tile in range(self.mma_tiles):
+            to = self.w.ptr_to([pipeline.stage, mma_tile, multicast.own * nbytes])
+            source = self._address(w, column, mma_tile, step, multicast.own * nbytes)
+            tma.load_bytes(to, source, nbytes, pipeline.barrier(), multicast.mask, policy)

@@ -1,0 +1,1 @@
+"""Models as people publish them: their files, configs, quantisation schemes and weights."""
