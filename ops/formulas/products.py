@@ -15,7 +15,8 @@ from tuner.ops.core.workload import Workload
 from tuner.ops.declared.graph import Graph, Parameter, Stage
 from tuner.ops.declared.nodes import Node, axes_of, axis, call, const
 from tuner.ops.declared.product import Product
-from tuner.ops.formulas.base import FormulaOperator, formula_options, load, numbered, size
+from tuner.ops.formulas.base import formula_options, load, numbered, size
+from tuner.ops.formulas.packed import OPTIONS as PACKING, PackedProducts, rows_of
 from tuner.ops.formulas.rows import broadcastable, matrix_operand
 from tuner.ops.formulas.stages import COLUMN, Rows
 
@@ -43,7 +44,7 @@ _NORM_OPTIONS = {
 }
 
 
-class _Products(FormulaOperator):
+class _Products(PackedProducts):
     """With a norm, x times its gain is rounded to x's type, and the sums are scaled afterwards."""
 
     request_sizes = ("m",)
@@ -62,7 +63,7 @@ class _Products(FormulaOperator):
         return InputNorm(float(given["eps"]), bool(given["plus_one"])) if given["gain"] else None
 
     def flops(self, workload: Workload) -> int:
-        weights = (t.numel for t in self.inputs(workload) if t.weight)
+        weights = (t.numel for t in self.as_floats(workload) if t.weight)
         return 2 * workload.shape["m"] * sum(weights)
 
     def factors(self, workload: Workload, widths: Mapping[str, Node]) -> list[Parameter]:
@@ -114,7 +115,7 @@ class FusedGemm(_Products):
     epilogue_operands = (*numbered("e", 2), *numbered("c", 3), "r0")
     arguments = ("x", "w0", "w1", "gain", *epilogue_operands)
     optional = arguments[2:]
-    options: ClassVar = formula_options("p0*sigmoid(p0)*p1") | _NORM_OPTIONS
+    options: ClassVar = formula_options("p0*sigmoid(p0)*p1") | _NORM_OPTIONS | PACKING
     defaults = {
         "cuda": Defaults("bf16", [(m, 8192, 2048) for m in (1, 16, 2048)]),
         "cpu": Defaults("fp32", [(m, 1536, 576) for m in (1, 256)]),
@@ -156,14 +157,21 @@ class FusedGemm(_Products):
         return self.assembled(product.parameters, [result], stages), product
 
     def sizes_of(self, given: Mapping[str, Any]) -> Sequence[Any]:
-        return given["x"].shape[0], *given["w0"].shape
+        return given["x"].shape[0], rows_of(given["w0"]), given["x"].shape[1]
+
+    def test_shapes(self, workload: Workload) -> list[Workload]:
+        """A low-bit weight has whole blocks, but may be ragged otherwise."""
+        m, n, k = workload.shape.values()
+        ragged = workload.resized({"m": m + 5, "n": n + 64, "k": k - 16 * (k > 32)})
+        return [ragged] * bool(self.low_bit(workload)) + super().test_shapes(workload)
 
     def in_torch(self, workload: Workload, *arguments: Any) -> tuple[Tensor, ...]:
         from torch.nn.functional import linear
 
         from tuner.ops.formulas.in_torch import evaluated
 
-        given = broadcastable(dict(zip(self.arguments, arguments, strict=True)))
+        given = self.decoded(workload, dict(zip(self.arguments, arguments, strict=True)))
+        given = broadcastable(given)
         x = self.normed(workload, given)
         given |= {f"p{name[1]}": linear(x, given[name]) for name in ("w0", "w1") if name in given}
         return self.rounded(workload, evaluated(self.results_of(workload), given))
@@ -175,7 +183,9 @@ class QkvGemm(_Products):
     size_names = ("m", "q", "kv", "k")
     arguments = ("x", "wq", "wk", "wv", "gain", "bias", "k_bias", "v_bias")
     optional = arguments[4:]
-    options: ClassVar = {"bias": Option(False, parse_bool, "each has a bias")} | _NORM_OPTIONS
+    options: ClassVar = (
+        {"bias": Option(False, parse_bool, "each has a bias")} | _NORM_OPTIONS | PACKING
+    )
     defaults = {
         "cuda": Defaults("bf16", [(m, 4096, 1024, 4096) for m in (1, 16, 2048)]),
         "cpu": Defaults("fp32", [(m, 576, 192, 576) for m in (1, 256)]),
@@ -214,7 +224,7 @@ class QkvGemm(_Products):
         return self.assembled(product.parameters, [result], stages), product
 
     def sizes_of(self, given: Mapping[str, Any]) -> Sequence[Any]:
-        return given["x"].shape[0], given["wq"].shape[0], *given["wk"].shape
+        return given["x"].shape[0], rows_of(given["wq"]), rows_of(given["wk"]), given["x"].shape[1]
 
     def test_shapes(self, workload: Workload) -> list[Workload]:
         """Kernels need whole boxes of each weight, so those are kept."""
@@ -227,6 +237,7 @@ class QkvGemm(_Products):
     def in_torch(self, workload: Workload, *arguments: Any) -> tuple[Tensor, ...]:
         import torch
 
-        x = self.normed(workload, dict(zip(self.arguments, arguments, strict=True)))
-        pairs = zip(arguments[1:4], arguments[-3:], strict=True)
+        given = self.decoded(workload, dict(zip(self.arguments, arguments, strict=True)))
+        x = self.normed(workload, given)
+        pairs = zip([*given.values()][1:4], arguments[-3:], strict=True)
         return (torch.cat([torch.nn.functional.linear(x, *pair) for pair in pairs], 1),)

@@ -83,7 +83,7 @@ class Interleaved:
 
 def w_parameters(spec: GemmSpec, shape: Sequence[Any], dtype: str) -> list[Any]:
     """Declare w, or each of its parts."""
-    rows = Analyzer().simplify(shape[0] // spec.w_parts)
+    rows = shape[0] if spec.in_blocks else Analyzer().simplify(shape[0] // spec.w_parts)
     return [parameter(name, (rows, *shape[1:]), dtype) for name in spec.w_names]
 
 
@@ -147,6 +147,9 @@ def declare(spec: GemmSpec) -> tirx.PrimFunc:
         return T.Select(source(r) < x_k, value, T.cast(0, wide)) if spec.sparse else value
 
     def w_value(w: Any, given: dict[str, Any], j: Any, r: Any) -> Any:
+        if spec.low_bit and isinstance(w, Interleaved):
+            either = (lowbit.element(part, j // 2, r, spec.low_bit) for part in w.parts)
+            return T.Select(j % 2 == 0, *either)
         if spec.low_bit:
             return lowbit.element(w, j, r, spec.low_bit)
         if spec.sparse:

@@ -25,7 +25,7 @@ from tuner.ops.gemm.options import (
     x_columns,
 )
 from tuner.ops.gemm.reference import block_scaled, unpacked
-from tuner.ops.weights.lowbit.format import ONLY_WEIGHTS, LowBitFormat, find_codes
+from tuner.ops.weights.lowbit.format import ONLY_WEIGHTS, find_codes
 from tuner.ops.weights.packed import PackedWeight
 from tuner.ops.weights.prepacked import format as prepacked_format
 from tuner.ops.weights.sparse import format as sparse_format
@@ -178,7 +178,9 @@ class Gemm(Operator):
             packed = prepacked_format.pack(w, spec.w_dtype)
             given["w"].view(torch.int32).copy_(packed.view(torch.int32))
         if spec.low_bit:
-            given["w"].copy_(_low_bit_sample(w, spec.low_bit, generator))
+            from tuner.ops.weights.lowbit.fitting import sample
+
+            given["w"].copy_(sample(w, spec.low_bit, generator))
         scales = [given[name] for name in ("x_scale", "w_scale") if name in given]
         for scale in scales:
             mean = (spread**2 * k**0.5) ** (-1 / len(scales))
@@ -217,8 +219,7 @@ class Gemm(Operator):
         given |= {name: named[name] is not None for name in _TYPED}
         given["prepacked"] = w.data.dim() == 3
         if format := getattr(w, "low_bit", None):
-            grouping = {"group_size": format.group_size, "zero_points": format.zero_points}
-            given |= {"w_dtype": format.codes, **grouping}
+            given |= format.options
         sparsity = w.pattern if isinstance(w, PackedWeight) else DENSE
         workload = self.checked({"m": math.prod(rows), "n": n, "k": k}, dtype, given, sparsity)
         epilogue = epilogue_of(spec_of(workload))
@@ -226,15 +227,6 @@ class Gemm(Operator):
             shape = (*rows, epilogue.narrowed(n, step))
             gemm_arguments.check_like_result(step.name, named[step.name], shape, step.dtype)
         return Call(workload, ((*rows, epilogue.narrowed(n)),))
-
-
-def _low_bit_sample(w: Tensor, format: LowBitFormat, generator: Generator) -> Tensor:
-    """Neighbouring groups differ in size, so that a wrong scale would show."""
-    from tuner.ops.weights.lowbit.fitting import quantized
-
-    (n, k), size = w.shape, format.group_size
-    factors = w.new_empty((n, -(-k // size))).uniform_(0.4, 1.4, generator=generator)
-    return quantized(w * factors.repeat_interleave(size, 1)[:, :k], format, size)
 
 
 def _spread(workload: Workload) -> float:

@@ -55,6 +55,7 @@ OPTIONS = {
     "group_size": Option(BLOCK_COLUMNS, _group_size, "its columns for a scale", in_packing=True),
     "zero_points": Option(False, parse_bool, "its groups have zero points", in_packing=True),
 }
+LOW_BIT_OPTIONS = ("w_dtype", "group_size", "zero_points")
 
 
 def type_defaults(dtype: str) -> dict[str, OptionValue]:
@@ -147,7 +148,7 @@ def spec_for(
 ) -> GemmSpec:
     values: dict[str, Any] = {name: option.default for name, option in OPTIONS.items()}
     values |= type_defaults(dtype) | dict(settings)
-    codes, *grouping = map(values.pop, ("w_dtype", "group_size", "zero_points"))
+    codes, *grouping = map(values.pop, LOW_BIT_OPTIONS)
     low_bit = None if codes == "none" else LowBitFormat(codes, dtype, *grouping)
     return GemmSpec(dtype, dtype, sparsity, low_bit=low_bit, **values)
 

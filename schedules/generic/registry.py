@@ -24,6 +24,7 @@ _GEMMS = (
     "hopper.gemm", "hopper.narrow_gemm", "hopper.gemv", "cuda.gemm_wmma", "cuda.gemm_simt",
     "cpu.panel_gemm", "cpu.gemv", "cpu.gemm",
 )  # fmt: skip
+_LOW_BIT = ("hopper.lowbit_gemm", "hopper.lowbit_narrow_gemm", "cpu.lowbit_gemm")
 _KNOBS: dict[str, tuple[Any, Any]] = {
     "map": (cuda.MapConfig, cpu.MapConfig),
     "rows": (cuda.RowsConfig, cpu.RowsConfig),
@@ -64,7 +65,7 @@ def templates_for(op: DeclaredOperator, known: Mapping[str, Any]) -> list[Templa
 def formula_templates(op: FormulaOperator, known: Mapping[str, Any]) -> Sequence[Template[Any]]:
     """All that any of its formulas may need. Each tells whether it applies to one."""
     if product := op.as_product(op.example):
-        return _products(op, product[0], known)
+        return _products(op, product[0], known, _LOW_BIT)
     return [template for form in FORMS for template in _loops(op, form)]
 
 
@@ -83,9 +84,9 @@ def built_in_templates(op: BuiltIn, known: Mapping[str, Any]) -> Iterator[Templa
 
 
 def _products(
-    op: GraphOperator, form: ProductForm, known: Mapping[str, Any]
+    op: GraphOperator, form: ProductForm, known: Mapping[str, Any], more: Sequence[str] = ()
 ) -> list[Template[Any]]:
-    names = (name for name in _GEMMS if form.weights == 1 or name != "cuda.gemm_wmma")
+    names = (name for name in (*more, *_GEMMS) if form.weights == 1 or name != "cuda.gemm_wmma")
     gemms = (known[name] for name in names)
     return [ProductTemplate(op, gemm) for gemm in gemms if not form.stack or gemm.takes_stacks]
 

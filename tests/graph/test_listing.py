@@ -45,7 +45,7 @@ def test_a_norm_is_folded_only_where_a_kernel_can_apply_it(rows, dtype, device, 
     ("flags", "message"),
     [
         (("-op", "gemm"), "--via is for a --model"),
-        (("--model", "qwen2.5-7b-int8"), "takes dense models in"),
+        (("--model", "qwen2.5-7b-int8"), "for a checkpoint as it is, or in"),
         (("--model", "qwen2.5-7b", "--layers", "o"), "takes no --layers"),
         (("--model", "qwen2.5-7b", "--via", "vllm"), "--via takes patch or compile, not 'vllm'"),
     ],

@@ -66,6 +66,7 @@ SHAPES = {
 }  # fmt: skip
 SHAPES["gated_gemm"] = SHAPES["gemm"]
 SHAPES["fused_gemm"] = [shape for shape in SHAPES["gemm"] if shape[0] < 1000]  # the same loops
+SHAPES["fused_gemm"] += [(1, 64, 8), (19, 192, 1056), (261, 576, 424)]  # whole low-bit blocks
 
 
 def resized(workload, *sizes):

@@ -19,9 +19,10 @@ from tuner.ops.core.operator import Call
 from tuner.ops.weights.ggml.weight import QuantWeight
 from tuner.ops.weights.lowbit.weight import LowBitWeight
 from tuner.ops.weights.prepacked.weight import PrepackedWeight
+from tuner.ops.weights.saved import SavedWeight
 from tuner.ops.weights.sparse.weight import SparseWeight
 
-_WEIGHTS = {
+_WEIGHTS: dict[str, type[SavedWeight]] = {
     weight.kind: weight for weight in (LowBitWeight, PrepackedWeight, QuantWeight, SparseWeight)
 }
 _DEFINED: dict[str, tuple[Operator, torch.library.Library]] = {}  # an op lasts as its library does
@@ -54,6 +55,21 @@ def schema_of(op: Operator) -> str:
 def _loaded(module: str) -> ModuleType:
     """Imported at the first call: `import tuner` must be quick, and need nothing private."""
     return import_module(f"tuner.{module}")
+
+
+def packed_weight(data: Tensor, packing: str) -> SavedWeight:
+    """`packing` says what a packed weight's bytes mean."""
+    if (kind := _WEIGHTS.get(packing.partition(" ")[0])) is None:
+        raise ValueError(f"packing is {packing!r}; it must be a packed weight's `packing`")
+    return kind.around(data, packing)
+
+
+def with_packed(op: Operator, arguments: list[Any], packing: str | None) -> list[Any]:
+    """Put the packed weight, if there is one, in the place of its bytes."""
+    if packing:
+        at = op.arguments.index(op.packable[0])
+        arguments[at] = packed_weight(arguments[at], packing)
+    return arguments
 
 
 class _CustomOp:
@@ -98,15 +114,9 @@ class _CustomOp:
         return self._returned(results[0] if len(results) == 1 else results)
 
     def _arguments(self, given: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
-        """All of the operator's arguments. `packing` says what a packed weight's bytes mean."""
-        op = self._op
-        arguments: list[Any] = [*given, *self._defaults[len(given) :]]
-        if packing := keywords.pop("packing", None):
-            at, kind = op.arguments.index(op.packable[0]), _WEIGHTS.get(packing.partition(" ")[0])
-            if kind is None:
-                raise ValueError(f"packing is {packing!r}; it must be a packed weight's `packing`")
-            arguments[at] = kind.around(arguments[at], packing)
-        return arguments
+        """All of the operator's arguments."""
+        arguments = [*given, *self._defaults[len(given) :]]
+        return with_packed(self._op, arguments, keywords.pop("packing", None))
 
     def _described(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
         from tuner.runtime.arguments import check_tensors

@@ -272,8 +272,9 @@ def _expanded(values: Tensor, bitmask: Tensor, k: int) -> Tensor:
     mask = (bitmask[:, :, None] & bits).flatten(1)[:, :k].bool()
     if (wrong := mask.sum(1) != values.shape[1]).any():
         raise ValueError(f"row {wrong.byte().argmax()} of its bitmask does not keep half of it")
-    whole: Tensor = values.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[values.itemsize])
-    return whole.new_zeros(mask.shape).masked_scatter_(mask, whole).view(values.dtype)
+    whole = values.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[values.itemsize])
+    dense: Tensor = whole.new_zeros(mask.shape).masked_scatter_(mask, whole)
+    return dense.view(values.dtype)
 
 
 def layout_of(scheme: Scheme, given: Parts) -> Layout:

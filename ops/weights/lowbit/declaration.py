@@ -26,16 +26,20 @@ def element(w: Any, row: Any, column: Any, format: LowBitFormat) -> Any:
     group = column % BLOCK_COLUMNS // format.group_size * BLOCK_ROWS + pair * 2 + half
     stored = bytes_at(format.scales_at + group * format.scale_bytes, format.scale_bytes)
     factor = bytes_at(format.factor_at, 4) if format.codes == "nvfp4" else None
-    if format.element == "int4":
-        zero = bytes_at(format.zeros_at + group) if format.zero_points else 8
-        value = as_float((code >> T.cast(half * 4, "int32") & 15) - zero)
-    elif format.element == "int8":
-        value = as_float((code ^ 0x80) - 0x80)
-    elif format.element == "fp8":
-        value = expressions.fp8_value(code)
-    else:
-        value = expressions.fp4_value(code, half)
+    zero = bytes_at(format.zeros_at + group) if format.zero_points else 8
+    value = code_value(code, T.cast(half * 4, "int32") if format.bits == 4 else 0, format)
+    value = value - as_float(zero) if format.codes == "int4" else value
     return rounded(value * scale_value(stored, factor, format), format)
+
+
+def code_value(word: Any, bit: Any, format: LowBitFormat) -> Any:
+    """The value in fp32 of the code at a bit of an int32, before any zero point is taken off."""
+    if format.element == "int8":
+        return as_float(word << 24 - bit >> 24)
+    code = word >> bit & 2**format.bits - 1
+    if format.element == "fp4":
+        return expressions.fp4_value(code, 0)
+    return expressions.fp8_value(code) if format.element == "fp8" else as_float(code)
 
 
 def scale_value(stored: Any, factor: Any, format: LowBitFormat) -> Any:

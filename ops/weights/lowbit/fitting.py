@@ -28,6 +28,13 @@ def quantized(w: Tensor, format: LowBitFormat, span: int) -> Tensor:
     return data
 
 
+def sample(w: Tensor, format: LowBitFormat, generator: torch.Generator) -> Tensor:
+    """Test data like w. Neighbouring groups differ in size, so that a wrong scale would show."""
+    (n, k), size = w.shape, format.group_size
+    factors = w.new_empty((n, -(-k // size))).uniform_(0.4, 1.4, generator=generator)
+    return quantized(w * factors.repeat_interleave(size, 1)[:, :k], format, size)
+
+
 def _fitted(groups: Tensor, format: LowBitFormat, factor: Tensor | None) -> Fields:
     largest, dtype = groups.abs().amax(2, keepdim=True), DTYPES[format.dtype].torch
     low, high = -largest, largest

@@ -13,6 +13,7 @@ t % 32 // 4`, and the columns from `r // 2 * 8 + t % 4 * 2`.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from tuner.ops.core.dtypes import find_dtype
 
@@ -49,6 +50,12 @@ class LowBitFormat:
             raise ValueError(f"only int4 has zero points, and {self.codes} is symmetric")
         if self.group_size != (own := FP4_GROUPS.get(self.codes, self.group_size)):
             raise ValueError(f"{self.codes} has groups of {own}, not {self.group_size}")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """A product's options for a w in this format."""
+        grouping = {"group_size": self.group_size, "zero_points": self.zero_points}
+        return {"w_dtype": self.codes, **grouping}
 
     @property
     def element(self) -> str:

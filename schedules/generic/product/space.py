@@ -38,6 +38,7 @@ class ProductTemplate(DeclaredTemplate[C], GeneratedTemplate[C]):
             "w_parts": form.weights,
             "stack": form.stack,
             "norm": form.norm,
+            **(form.low_bit.options if form.low_bit else {}),
         }
         sizes = ("m", m), ("n", n * form.weights), ("k", k)
         return Workload("gemm", sizes, form.dtype, settings=tuple(options.items()))

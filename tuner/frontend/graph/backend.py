@@ -15,6 +15,7 @@ from tuner.frontend.graph.inlining import inline_operators
 from tuner.frontend.graph.joins import fold_norms, stack_products
 from tuner.frontend.graph.numbers import fix_epsilons
 from tuner.frontend.graph.products import fuse_products
+from tuner.frontend.graph.quantized import add_residuals, fuse_quantization, mark_others
 from tuner.frontend.graph.report import FusionReport, remember
 from tuner.frontend.graph.rows import fuse_rows
 from tuner.frontend.graph.sdpa import mark_attention
@@ -23,8 +24,8 @@ from tuner.ops.core import inductor_internals
 
 # Heads come before rows, which would take their norms. The joins work on the others' calls.
 _PASSES = (
-    fuse_attention, fuse_heads, hoist_slices, fuse_products, fuse_rows, stack_products, fold_norms,
-    join_counters,
+    fuse_attention, fuse_heads, hoist_slices, fuse_products, add_residuals, fuse_rows,
+    stack_products, fold_norms, fuse_quantization, join_counters, mark_others,
 )  # fmt: skip
 
 

@@ -10,7 +10,16 @@ import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph, Node, map_arg
 
-from tuner.frontend.graph.values import RESHAPES, aten, before_reshapes, is_call, shape_of, value_of
+from tuner.api.torch_ops import with_packed
+from tuner.frontend.graph.values import (
+    RESHAPES,
+    arguments_of,
+    aten,
+    before_reshapes,
+    is_call,
+    shape_of,
+    value_of,
+)
 from tuner.ops import OPERATORS, Operator, Workload
 from tuner.ops.core.inductor_internals import (
     auto_functionalized,
@@ -33,12 +42,18 @@ class Invocation:
         found: Self | None = node.meta.get("tuner") if isinstance(node, Node) else None
         if found is None:
             return None
-        given = (
-            node.kwargs
-            if found.op.written
-            else dict(zip(found.op.arguments, node.args, strict=False))
-        )
+        given = node.kwargs if found.op.written else arguments_of(node)
         return replace(found, tensors={name: given[name] for name in found.op.arguments})
+
+    @classmethod
+    def traced(cls, node: Any, *names: str) -> Self | None:
+        """The call of a node that the model's own code has made, to one of these operators."""
+        targets = {getattr(torch.ops.tuner, name).default: name for name in names}
+        if not is_call(node, *targets) or "tuner" in node.meta:
+            return None
+        given, name = arguments_of(node), targets[node.target]
+        tensors = {own: given.pop(own) for own in OPERATORS[name].arguments}
+        return cls(name, tensors, {own: value for own, value in given.items() if value})
 
     @property
     def op(self) -> Operator:
@@ -60,7 +75,9 @@ class Invocation:
             return torch.empty(shape, dtype=value.dtype, device="meta")
 
         given = [sized(value_of(self.tensors.get(name))) for name in self.op.arguments]
-        return self.op.describe(given, self.options).workload
+        options = dict(self.options)
+        given = with_packed(self.op, given, options.pop("packing", None))
+        return self.op.describe(given, options).workload
 
 
 class Editor:

@@ -2,6 +2,7 @@
 
 import operator
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch.fx import Node
 
 from tuner.frontend.graph.context import Context
 from tuner.frontend.graph.editor import Invocation, can_replace
+from tuner.frontend.graph.lowbit import shared_format
+from tuner.frontend.graph.patterns import rms_norm_of
 from tuner.frontend.graph.values import (
     RESHAPES,
     aten,
@@ -17,11 +20,8 @@ from tuner.frontend.graph.values import (
     is_returned,
     shape_of,
 )
-from tuner.ops.declared.nodes import Node as Term, const, walk
-from tuner.ops.formulas.language import read, term
 
 _MOST_ROWS = 1 << 15  # of a plain w; beside a vocabulary's, a norm is not worth tuning again for
-_X, _GAIN = term("operand", tag="e0"), term("operand", tag="c0")
 
 
 def stack_products(context: Context) -> None:
@@ -32,7 +32,8 @@ def stack_products(context: Context) -> None:
             by_x[before_reshapes(call.tensors["x"])].append(node)
     for nodes in by_x.values():
         if len(nodes) == 3 and context.may_change_strides and sum(map(is_returned, nodes)) < 2:
-            _stack(context, nodes)
+            with suppress(ValueError):
+                _stack(context, nodes)
 
 
 def _stack(context: Context, nodes: list[Node]) -> None:
@@ -42,7 +43,7 @@ def _stack(context: Context, nodes: list[Node]) -> None:
     tensors = {"x": parts[0].tensors["x"]}
     for names, name in ((("wq", "wk", "wv"), "w"), (("bias", "k_bias", "v_bias"), "bias")):
         tensors |= {own: part.tensors[name] for own, part in zip(names, parts, strict=True)}
-    call, editor = Invocation("qkv_gemm", tensors), context.editor
+    call, editor = Invocation("qkv_gemm", tensors, shared_format(parts)), context.editor
     if can_replace(nodes, filter(None, tensors.values())) and context.prefers(call, parts):
         (whole,), start, slices = editor.call(call, nodes), 0, []
         for node in nodes:
@@ -64,7 +65,7 @@ def fold_norms(context: Context) -> None:
         while is_call(source, operator.getitem, *RESHAPES) and len(source.users) == 1:
             source = source.all_input_nodes[0]
         norm = Invocation.of(source)
-        if not (norm and len(source.users) == 1 and (options := _rms_norm(norm))):
+        if not (norm and len(source.users) == 1 and (options := rms_norm_of(norm))):
             continue
         given = {"x": norm.tensors["e0"], "gain": norm.tensors["c0"]}
         joined = Invocation(
@@ -80,27 +81,8 @@ def _taking_norms(call: Invocation) -> Invocation | None:
     if call.name != "gemm":
         return call if "gain" in call.op.options else None
     x, w, bias, residual = map(call.tensors.get, ("x", "w", "bias", "residual"))
-    if residual or shape_of(call.tensors["w"])[0] > _MOST_ROWS:
+    if residual or call.options or shape_of(call.tensors["w"])[0] > _MOST_ROWS:
         return None
     return Invocation(
         "fused_gemm", {"x": x, "w0": w, "c0": bias}, {"formula": "p0+c0" if bias else "p0"}
     )
-
-
-def _rms_norm(call: Invocation) -> dict[str, Any] | None:
-    """The options of a product that does the same to its x, if there are any."""
-    if call.name != "fused_rows" or "types" in call.options:
-        return None
-    formula, *more = read(call.options["formula"])
-    mean, one = term("mean", term("mul", _X, _X)), const(1.0)
-    gains = {_GAIN: False, term("add", _GAIN, one): True, term("add", one, _GAIN): True}
-    for eps in (each for each in walk(formula) if each.op == "const" and each.tag >= 0):
-        for gain, plus_one in gains.items():
-            wanted = _X, gain, term("rsqrt", term("add", mean, eps))
-            if not more and sorted(_factors(formula), key=id) == sorted(wanted, key=id):
-                return {"eps": eps.tag, "plus_one": plus_one}
-    return None
-
-
-def _factors(each: Term) -> list[Term]:
-    return [own for arg in each.args for own in _factors(arg)] if each.op == "mul" else [each]

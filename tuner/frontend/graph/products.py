@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from tuner.frontend.graph.context import Context
 from tuner.frontend.graph.editor import Editor, Invocation
+from tuner.frontend.graph.lowbit import is_low_bit, shared_format
 from tuner.frontend.graph.matrices import VIEWS, Matrix
 from tuner.frontend.graph.regions import cone, tensors_of, types_option
 from tuner.frontend.graph.values import (
@@ -43,10 +44,16 @@ class Linear:
     x: Node
     w: Node  # [N, K]
     bias: Node | None
+    packing: str | None = None  # if w is a low-bit weight's bytes
 
     @classmethod
     def of(cls, node: Node) -> Self | None:
         """A product by a matrix whose rows run along K, as a linear layer's do."""
+        if (call := Invocation.traced(node, "gemm")) and is_float(node):
+            x, w, bias, *others = call.tensors.values()
+            packing = call.options.get("packing", "")
+            is_plain = len(call.options) == 1 and not any(others)
+            return cls(x, w, bias, packing) if is_plain and is_low_bit(packing) else None
         if not (is_call(node, *_PRODUCTS) and is_float(node)) or node.kwargs:
             return None
         given: Any = node.args
@@ -58,6 +65,13 @@ class Linear:
         fits = is_float(x) and has_dense_rows(w) and all(isinstance(n, int) for n in shape_of(w))
         return cls(x, w, bias[0] if bias else None) if fits and not is_tf32 else None
 
+    def rows(self, editor: Editor) -> Node:
+        return editor.reshaped(self.x, -1, shape_of(self.x)[-1])
+
+    def call(self, x: Node, **others: Node | None) -> Invocation:
+        options = {"packing": self.packing} if self.packing else {}
+        return Invocation("gemm", {"x": x, "w": self.w, **others}, options)
+
 
 def _allows_tf32() -> bool:
     """Inductor's kernels then beat exact ones, so those products are left to it."""
@@ -67,10 +81,20 @@ def _allows_tf32() -> bool:
 def fuse_products(context: Context) -> None:
     for node in [*context.editor.graph.nodes]:
         _split_in_halves(context.editor, node)
+        _flatten(context.editor, node)
     for root in context.backwards():
         if Matrix.may_end_at(root) and not is_call(root, *VIEWS):
             with suppress(ValueError):  # it is more than a formula can say
                 _Region(context, root).fuse()
+
+
+def _flatten(editor: Editor, node: Node) -> None:
+    """Give a low-bit product an x of two dimensions, as torch's own products have."""
+    if (linear := Linear.of(node)) and len(shape_of(node)) != 2:
+        target: Any = node.target
+        flat = editor.add(target, linear.rows(editor), *node.args[1:], **node.kwargs)
+        flat.meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
+        editor.replace([node], [flat])
 
 
 def _split_in_halves(editor: Editor, node: Node) -> None:
@@ -82,7 +106,13 @@ def _split_in_halves(editor: Editor, node: Node) -> None:
     while is_call(chain, *RESHAPES) and len(chain.users) == 1:
         chain = chain.all_input_nodes[0]
     linear = Linear.of(product)
-    if not linear or linear.bias or chain is not product or len(product.users) != 1:
+    if (
+        not linear
+        or linear.bias
+        or linear.packing
+        or chain is not product
+        or len(product.users) != 1
+    ):
         return
     rows, dim = shape_of(linear.w)[0], (*node.args, 0)[2]
     if not (is_last(source, dim) and shape_of(source)[-1] == rows == 2 * node.args[1]):  # type: ignore[arg-type,operator]
@@ -103,10 +133,6 @@ class _Region(Matrix):
         self._context, self._root, self._linears = context, root, dict[Node, Linear]()
         self._origins: list[Node] = []  # the products, as the formula numbers them
 
-    @property
-    def _weights(self) -> list[Node]:
-        return [self._linears[node].w for node in self._origins]
-
     def fits(self, node: Node, with_totals: bool = False) -> bool:
         if not (linear := Linear.of(node)):
             return super().fits(node)
@@ -115,13 +141,10 @@ class _Region(Matrix):
             self.kind(node) == "e"
             and (linear.bias is None or self.kind(linear.bias))
             and len(others) < 2
-            and all(self._x(other) is self._x(linear) for other in others)
+            and all(other.rows(self._editor) is linear.rows(self._editor) for other in others)
         ):
             self._linears[node] = linear
         return node in self._linears
-
-    def _x(self, linear: Linear) -> Node:
-        return self._editor.reshaped(linear.x, -1, shape_of(linear.w)[1])
 
     def inner(self, node: Node, inside: Collection[Node]) -> Term:
         if node not in self._linears:
@@ -137,18 +160,21 @@ class _Region(Matrix):
         inside, _ = cone(root, self.fits, sources=self._sources)
         if not self._linears:
             return
-        x, formula = self._x(next(iter(self._linears.values()))), self.read(root, inside)
+        formula = self.read(root, inside)
+        linears = [self._linears[node] for node in self._origins]
+        x = linears[0].rows(self._editor)
+        products = [own.call(x) for own in linears]
         if value_of(root).dtype != value_of(x).dtype:
             return  # the cast is left for what follows it
         types = types_option(x, self.operands)
         if formula in _PLAIN and not types:
-            others = {"bias": self.operands.get("c0"), "residual": self.operands.get("e0")}
-            call = Invocation("gemm", {"x": x, "w": self._weights[0], **others})
+            call = linears[0].call(
+                x, bias=self.operands.get("c0"), residual=self.operands.get("e0")
+            )
         elif self.operands.keys() <= {*OPERATORS["fused_gemm"].arguments}:
-            tensors = {"x": x, **{f"w{at}": w for at, w in enumerate(self._weights)}}
-            options = {"formula": written([formula]), **types}
+            tensors = {"x": x, **{f"w{at}": own.w for at, own in enumerate(linears)}}
+            options = {"formula": written([formula]), **types, **shared_format(products)}
             call = Invocation("fused_gemm", tensors | self.operands, options)
-            products = [Invocation("gemm", {"x": x, "w": w}) for w in self._weights]
             parts = [*products, self._map(formula, self._origins)]
             if (reason := self._context.reason_against(call, parts)) == "":
                 return

@@ -50,7 +50,8 @@ class FusionReport:
 def _module(node: "Node") -> str:
     """Dynamo spells a module's path as Python would reach it from the locals, `L`."""
     paths = [path for path, _ in node.meta["nn_module_stack"].values() if not path.startswith("G[")]
-    path = re.sub(r"^L(\[[^\]]*\])+|\._modules|['\]]", "", ["", *paths][-1]).replace("[", ".")
+    noise = r"^L(\[[^\]]*\])+|\._module\(\)|\.__dict__|\['_modules'\]|\._modules|['\]]"
+    path = re.sub(noise, "", ["", *paths][-1]).replace("[", ".")
     return re.sub(r"\b\d+\b", "*", path).strip(".") or "the model"
 
 

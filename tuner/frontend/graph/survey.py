@@ -15,6 +15,8 @@ from tuner.ops import Workload
 from tuner.ops.core.inductor_internals import compiled_after
 from tuner.schedules.device import Device
 
+_ALWAYS = ("gemm", "attention", "quantize_rows", "swiglu_quantize")  # however small they are
+
 
 class Possibility(NamedTuple):
     """A workload, and the fused one that it is a part of, if any."""
@@ -27,7 +29,7 @@ class Possibility(NamedTuple):
 def is_needed(own: Possibility, device: Device) -> bool:
     """Whether the backend would call it, or compare it, at these sizes on such a device."""
     workload, beside, _ = own
-    if workload.op in ("gemm", "attention") or (beside and has_kernel(beside, device)):
+    if workload.op in _ALWAYS or (beside and has_kernel(beside, device)):
         return True
     if workload.op in ("fused_gemm", "qkv_gemm"):
         return has_kernel(workload, device)

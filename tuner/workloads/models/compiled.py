@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 from tuner.checkpoints.classes import cause_of
+from tuner.checkpoints.schemes import quantization
 from tuner.frontend.graph.survey import Possibility, is_needed, surveying
 from tuner.ops import Workload, get_operator
 from tuner.schedules.arch import ARCHS
@@ -21,6 +22,7 @@ from tuner.workloads.models.building import fake_model, offline
 from tuner.workloads.models.calls import Call, Recording
 from tuner.workloads.models.examples import CACHES, Inputs, prefill_inputs
 from tuner.workloads.models.fakes import FakeRun
+from tuner.workloads.models.packing import pack_layers
 from tuner.workloads.models.recording import positions_of
 from tuner.workloads.models.steps import PROBES, Step
 
@@ -31,7 +33,7 @@ def entries(
     request: Request, fields: dict[str, Any], dtype: str, steps: Iterator[Step]
 ) -> Iterator[Entry]:
     """Yield what each step calls, and what the backend compares that with."""
-    found, positions = _surveyed(json.dumps(fields), dtype, request.tp)
+    found, positions = _surveyed(json.dumps(fields), dtype, request.tp, not request.dtypes)
     device, seen = _HOPPER if request.target == "cuda" else cpu_device(1), set()
     decodes = any(probe.decodes for probe in found)
     for step in steps:
@@ -56,11 +58,15 @@ def _at(workload: Workload, step: Step) -> Workload:
 
 
 @lru_cache(8)
-def _surveyed(config: str, dtype: str, tp: int) -> tuple[dict[Step, list[Possibility]], float]:
+def _surveyed(
+    config: str, dtype: str, tp: int, is_stored: bool
+) -> tuple[dict[Step, list[Possibility]], float]:
     found: dict[Step, list[Possibility]] = {}
     with offline(), torch.no_grad():
         model = fake_model(json.loads(config), dtype, tp)
         _drop_repeats(model)
+        if is_stored:
+            pack_layers(model, quantization("", json.loads(config)), dtype)
         try:
             for step, inputs in _steps(model):
                 with FakeRun():

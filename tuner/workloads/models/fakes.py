@@ -5,7 +5,7 @@ models branch on them. Any whole number that would follow from a fake is made up
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,9 +31,13 @@ def make_fake(model: nn.Module) -> None:
     for module in model.modules():
         for name, tensor in list(_tensors(module)):
             if tensor.is_meta:
-                fake = _Like.of(tensor).made()
+                made = _Like.of(tensor).made()
                 is_weight = isinstance(tensor, nn.Parameter)
-                setattr(module, name, nn.Parameter(fake, False) if is_weight else fake)
+                setattr(module, name, nn.Parameter(made, False) if is_weight else made)
+
+
+def fake(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return FakeTensor(_FAKING, torch.empty(shape, dtype=dtype, device="meta"), _CPU)
 
 
 def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

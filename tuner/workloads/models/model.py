@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tuner.checkpoints.configs import either, quantization_of, read_config
+from tuner.checkpoints.configs import either, read_config
 from tuner.checkpoints.schemes import Quantization, UnsupportedError, quantization
 from tuner.checkpoints.source import INSTALL, Source
 from tuner.ops import Workload, get_operator
@@ -54,12 +54,14 @@ def _patched(request: Request, name: str, rows: Sequence[int]) -> Iterator[Entry
 
 def _compiled(request: Request, name: str, rows: Sequence[int]) -> Iterator[Entry]:
     fields, suffix = _fields(name)
-    dtypes = [*map(find_dtype, request.dtypes or [suffix or _own_dtype(fields, request.target)])]
-    is_quantised = quantization_of(fields) and not request.dtypes
+    own = suffix or _own_dtype(fields, request.target)
+    if not (request.dtypes or suffix):
+        own = own if own in quantization(name, fields).floats else "bf16"
+    dtypes = [*map(find_dtype, request.dtypes or [own])]
     if request.layers:
         raise ValueError("our backend fuses layers, so it takes no --layers")
-    if is_quantised or request.sparsities or {*dtypes} - {*FLOATS}:
-        raise ValueError(f"our backend takes dense models in {', '.join(FLOATS)}")
+    if request.sparsities or {*dtypes} - {*FLOATS}:
+        raise ValueError(f"that is done for a checkpoint as it is, or in {', '.join(FLOATS)}")
     if not find_spec("transformers"):
         raise ValueError(f"only transformers can trace it; {INSTALL}")
     from tuner.workloads.models import compiled

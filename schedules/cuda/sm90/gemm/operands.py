@@ -10,7 +10,7 @@ from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.gemm.declaration import later_parameters, rows_of_w
 from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import GemmSpec, stacked_names
-from tuner.ops.weights.sparse.format import block_of
+from tuner.ops.weights.sparse.format import BLOCK_ROWS, block_of
 from tuner.schedules.cuda.collective.epilogue import ThreadEpilogue
 from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
 from tuner.schedules.cuda.ptx.memory import View, address
@@ -39,10 +39,17 @@ class Operands:
         self.x = argument("x", (m, k), spec.x_dtype, (size("x_stride"), 1))
         if spec.sparse:
             shape = (size("blocks"), self.steps, block_of(spec.w_dtype).nbytes)
-            self.w, self.windows = argument("w", shape, "int8"), T.arg("windows", T.int32())
+            self.w_parts = [argument("w", shape, "int8")]
+            self.windows = T.arg("windows", T.int32())
             self.lifted = View(scratch_argument().data, (m, self.steps * self.stride), self.x.dtype)
         elif spec.low_bit:
-            self.w = argument("w", (size("blocks"), size("steps"), spec.low_bit.nbytes), "int8")
+            rest = size("steps"), spec.low_bit.nbytes
+            blocks = [size(f"{name}_blocks") for name in spec.w_names]
+            self.w_parts = [
+                argument(name, (own, *rest), "int8")
+                for name, own in zip(spec.w_names, blocks, strict=True)
+            ]
+            self.stack = Stack([own * BLOCK_ROWS for own in blocks])
         else:
             rows = [Analyzer().simplify(n // spec.w_parts)] * spec.w_parts
             rows = [size(f"{name}_rows") for name in spec.w_names] if spec.stack else rows

@@ -18,9 +18,7 @@ from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import Factors
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
 Callback = Callable[[], None]
-Source: TypeAlias = (
-    list[Expr] | Buffer
-)  # the TMA descriptor of each part of a dense w, or a packed w itself
+Source: TypeAlias = list[Expr]  # for each part of w: its TMA descriptor, or itself if it is packed
 
 
 @T.inline

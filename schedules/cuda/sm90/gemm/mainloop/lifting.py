@@ -89,10 +89,10 @@ def sources(io: Operands, x_rows: int, w_rows: int, early_start: bool) -> tuple[
     x_map, tf32 = tma.new_descriptor(), io.spec.allow_tf32
     if io.spec.sparse:
         _encode_lifted(x_map, io, (x_rows, io.stride), early_start)
-        return x_map, io.w
+        return x_map, io.w_parts
     if io.spec.low_bit:
         tma.encode(x_map, io.x, (x_rows, io.stride // 2))
-        return x_map, io.w
+        return x_map, io.w_parts
     tma.encode(x_map, io.x, (x_rows, io.stride), tf32=tf32)
     w_maps = [tma.new_descriptor() for _ in io.w_parts]
     for w_map, part in zip(w_maps, io.w_parts, strict=True):

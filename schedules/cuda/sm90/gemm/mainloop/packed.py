@@ -3,12 +3,11 @@
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.ir import Expr
 from tvm.script import tirx as T
-from tvm.tirx import Buffer
 
 from tuner.schedules.cuda.ptx import tma, wgmma
 from tuner.schedules.cuda.ptx.tma import Multicast
 from tuner.schedules.cuda.sm90.gemm.base import MainloopConfig
-from tuner.schedules.cuda.sm90.gemm.mainloop.base import Mainloop
+from tuner.schedules.cuda.sm90.gemm.mainloop.base import Mainloop, Source
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
 
@@ -16,17 +15,24 @@ class PackedMainloop(Mainloop):
     def __init__(self, pool: SMEMPool, config: MainloopConfig, io: Operands, nbytes: int) -> None:
         """`nbytes` are those of a block."""
         super().__init__(config, io)
-        self.nbytes, self.mma_tiles = nbytes, config.tile_n // wgmma.ROWS
+        self.io, self.nbytes, self.mma_tiles = io, nbytes, config.tile_n // wgmma.ROWS
         self.w = pool.alloc((config.stages, self.mma_tiles, nbytes), "uint8", align=128)
 
-    def _address(self, w: Buffer, column: Expr, mma_tile: int, step: Expr, byte: Expr = 0) -> Expr:
+    def _address(self, w: Source, column: Expr, mma_tile: int, step: Expr, byte: Expr = 0) -> Expr:
         """An MMA tile past w's end repeats the last one; its results are never stored."""
-        blocks = T.cast(T.min(column // wgmma.ROWS + mma_tile, w.shape[0] - 1), "int64")
-        offset = (blocks * w.shape[1] + step) * self.nbytes + byte
-        return T.reinterpret("handle", T.reinterpret("int64", w.data) + offset)
+
+        def in_part(at: int, row: Expr) -> Expr:
+            blocks = T.cast(T.min(row // wgmma.ROWS, w[at].shape[0] - 1), "int64")
+            offset = (blocks * w[at].shape[1] + step) * self.nbytes + byte
+            return T.reinterpret("handle", T.reinterpret("int64", w[at].data) + offset)
+
+        if self.io.spec.w_parts == 2:  # the tile has an MMA tile of each
+            return in_part(mma_tile, column // 2)
+        row = column + mma_tile * wgmma.ROWS
+        return self.io.stack.address(row, in_part) if self.io.spec.stack else in_part(0, row)
 
     def prefetch_w(
-        self, w: Buffer, column: Expr, first: Expr, steps: Expr, multicast: Multicast
+        self, w: Source, column: Expr, first: Expr, steps: Expr, multicast: Multicast
     ) -> None:
         nbytes = steps * (self.nbytes // multicast.count)
         for mma_tile in range(self.mma_tiles):
@@ -34,7 +40,7 @@ class PackedMainloop(Mainloop):
             tma.prefetch_bytes(source, nbytes)
 
     def load_w(
-        self, w: Buffer, column: Expr, step: Expr, multicast: Multicast, policy: Expr | None
+        self, w: Source, column: Expr, step: Expr, multicast: Multicast, policy: Expr | None
     ) -> None:
         nbytes, pipeline = self.nbytes // multicast.count, self.pipeline
         for mma_tile in range(self.mma_tiles):

@@ -38,6 +38,8 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
     by_row = epilogue_of(spec).operands(Per.ROW)
 
     def column_of(row: Expr) -> Expr:
+        if spec.w_parts == 2 and spec.low_bit:
+            return row % wgmma.ROWS * 2 + row // wgmma.ROWS
         return row if spec.w_parts == 1 else halves.interleaved_row(row, tile_n)
 
     def fetch_vectors(of_rows: Buffer, of_columns: Buffer, row: Expr, column: Expr) -> None:

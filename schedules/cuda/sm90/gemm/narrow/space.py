@@ -1,7 +1,7 @@
 """The space of the Hopper GEMM for few rows: swapped operands, and K split over a cluster."""
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.gemm.options import mnk
+from tuner.ops.gemm.options import mnk, spec_of
 from tuner.schedules.common.gemm import tile_features
 from tuner.schedules.common.tiling import ceil_div, slowest
 from tuner.schedules.cuda.sm90 import base
@@ -98,6 +98,11 @@ class LowBitNarrowGemm(NarrowGemm):
     name = "hopper.lowbit_narrow_gemm"
     summary = "low-bit w, few rows: expanded in registers, with deterministic split-K"
     low_bit = True
+
+    def flaw(self, config: NarrowGemmConfig, workload: Workload, device: Device) -> str | None:
+        if spec_of(workload).w_parts == 2 and config.tile_n != 128:
+            return "a tile needs a block of each of the two weights"
+        return super().flaw(config, workload, device)
 
 
 TEMPLATES = [NarrowGemm(), SparseNarrowGemm(), LowBitNarrowGemm()]

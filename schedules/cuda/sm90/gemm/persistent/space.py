@@ -200,5 +200,9 @@ class LowBitGemm(HopperGemm):
     config_type = SwappedGemmConfig
     low_bit = True
 
+    def applies(self, workload: Workload, device: Device) -> bool:
+        """Two weights' blocks would be in different warpgroups, which do not meet."""
+        return super().applies(workload, device) and spec_of(workload).w_parts == 1
+
 
 TEMPLATES = [HopperGemm(), SwappedGemm(), SparseGemm(), LowBitGemm()]
