@@ -12,6 +12,7 @@ from tuner.ops.core.workload import Options, Workload
 from tuner.ops.declared.product import ProductForm
 from tuner.ops.formulas.base import FormulaOperator
 from tuner.ops.gemm import options as gemm
+from tuner.ops.weights.ggml.formats import FORMATS
 from tuner.ops.weights.lowbit.format import BLOCK_ROWS, LowBitFormat
 
 if TYPE_CHECKING:
@@ -40,6 +41,8 @@ class PackedProducts(FormulaOperator):
         return others | gemm.reconcile(dtype, sparsity, _own(given))
 
     def flaw(self, workload: Workload) -> str | None:
+        if workload.options.get("w_dtype") in FORMATS:
+            return f"{self.name}: only gemm takes ggml's formats"
         if (flaw := super().flaw(workload)) or not self.low_bit(workload):
             return flaw
         if "gain" in workload.options:

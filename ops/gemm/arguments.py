@@ -21,13 +21,12 @@ def check_operands(
 ) -> tuple[str, int, int]:
     """Check the operands against each other, and return their type, N and K."""
     dtype = find_dtype(x.dtype)
-    if hasattr(w, "w_dtype"):
-        raise TypeError("w is a QuantWeight; tuner.quant_gemv takes those")
     if getattr(w, "order", None) is not None:
         raise TypeError("w has reordered groups; only tuner.gemm itself takes those")
     if dtype is None or dtype not in (*FLOATS, *LOW_PRECISION):
         raise TypeError(f"x has dtype {x.dtype}; gemm takes {', '.join((*FLOATS, *LOW_PRECISION))}")
-    for name, other in (("w", w), ("bias", bias if dtype in FLOATS else None)):
+    is_ggml = hasattr(w, "w_dtype") and dtype in FLOATS  # which takes any of those
+    for name, other in (("w", None if is_ggml else w), ("bias", bias if dtype in FLOATS else None)):
         if other is not None and other.dtype != x.dtype:
             raise TypeError(f"{name} has dtype {other.dtype}; it must match x, {x.dtype}")
     if len(w.shape) != 2:

@@ -12,6 +12,7 @@ from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.epilogue import Per
 from tuner.ops.gemm.epilogue import epilogue_of, operand_names
 from tuner.ops.gemm.options import BLOCK, GemmSpec
+from tuner.ops.quant_gemv import decode
 from tuner.ops.tir import expressions
 from tuner.ops.tir.blocks import grid_block
 from tuner.ops.tir.epilogue import store_results
@@ -125,6 +126,8 @@ def declare(spec: GemmSpec) -> tirx.PrimFunc:
         w_shape = (blocks, steps, PANEL * per_word(spec.w_dtype))
     if spec.low_bit:
         w_shape = (blocks, steps, spec.low_bit.nbytes)
+    if spec.ggml:
+        w_shape = (blocks, steps, spec.ggml.words, PANEL)
     wide = spec.acc_dtype
 
     def dequantized(operand: Any, dtype: str, row: Any, r: Any) -> Any:
@@ -152,6 +155,8 @@ def declare(spec: GemmSpec) -> tirx.PrimFunc:
             return T.Select(j % 2 == 0, *either)
         if spec.low_bit:
             return lowbit.element(w, j, r, spec.low_bit)
+        if spec.ggml:
+            return expressions.rounded(decode.element(spec.ggml, w, j, r), spec.x_dtype)
         if spec.sparse:
             value = T.cast(_value_of(_packed_bits(w, j, r, spec.w_dtype), spec.w_dtype), wide)
         else:
@@ -161,7 +166,7 @@ def declare(spec: GemmSpec) -> tirx.PrimFunc:
     @prim_func
     def main() -> None:
         x = parameter("x", (m, stored_k), spec.x_dtype)
-        parts = w_parameters(spec, w_shape, "int8" if spec.in_blocks else spec.w_dtype)
+        parts = w_parameters(spec, w_shape, spec.stored_dtype)
         w = Interleaved(parts) if parts[1:] else parts[0]
         given = later_parameters(spec, m, n)
         x32, w32, acc = (

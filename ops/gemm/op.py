@@ -88,7 +88,15 @@ class Gemm(Operator):
             return f"{dtype} is summed in int32, so K must be at most {MOST_INT8_K}, not {k}"
         if n % epilogue_of(spec).span:
             return f"{spec.activation} takes w's rows in pairs, so N must be even, not {n}"
-        return None
+        return spec.ggml.flaw(k) if spec.ggml else None
+
+    def test_shapes(self, workload: Workload) -> list[Workload]:
+        """In one of ggml's formats, K is ragged by whole blocks."""
+        (m, n, k), format = mnk(workload), spec_of(workload).ggml
+        if not format:
+            return super().test_shapes(workload)
+        ragged = {"m": m + 5, "n": n + 6, "k": max(k - format.size, format.size)}
+        return [workload.resized(ragged), *super().test_shapes(workload)]
 
     def compatible_workloads(self, workload: Workload) -> list[Workload]:
         spec = spec_of(workload)
@@ -112,12 +120,11 @@ class Gemm(Operator):
             shape = prepacked_format.packed_shape(n, shape[1], spec.w_dtype)
         if spec.low_bit:
             shape = spec.low_bit.packed_shape(n, k)
-        shape, kind = (
-            (shape[0] // spec.w_parts, *shape[1:]),
-            "int8" if spec.in_blocks else spec.w_dtype,
-        )
+        if spec.ggml:
+            shape = spec.ggml.panel_shape(n, k)
+        shape = shape[0] // spec.w_parts, *shape[1:]
         ws = [
-            Operand(name, (rows, *shape[1:]), kind, weight=True)
+            Operand(name, (rows, *shape[1:]), spec.stored_dtype, weight=True)
             for name, rows in zip(spec.w_names, spec.stack or shape[:1] * 2, strict=False)
         ]
         ws += [Operand("gain", (k,), spec.x_dtype)] * bool(spec.norm)
@@ -181,6 +188,10 @@ class Gemm(Operator):
             from tuner.ops.weights.lowbit.fitting import sample
 
             given["w"].copy_(sample(w, spec.low_bit, generator))
+        if spec.ggml:
+            from tuner.ops.weights.ggml.blocks import draw
+
+            draw(spec.ggml, given["w"], n, k, generator)
         scales = [given[name] for name in ("x_scale", "w_scale") if name in given]
         for scale in scales:
             mean = (spread**2 * k**0.5) ** (-1 / len(scales))
@@ -220,6 +231,7 @@ class Gemm(Operator):
         given["prepacked"] = w.data.dim() == 3
         if format := getattr(w, "low_bit", None):
             given |= format.options
+        given |= {"w_dtype": w.w_dtype} if hasattr(w, "w_dtype") else {}
         sparsity = w.pattern if isinstance(w, PackedWeight) else DENSE
         workload = self.checked({"m": math.prod(rows), "n": n, "k": k}, dtype, given, sparsity)
         epilogue = epilogue_of(spec_of(workload))

@@ -10,6 +10,7 @@ from tuner.ops.core.epilogue import Epilogue, InputNorm
 from tuner.ops.core.operator import Option
 from tuner.ops.core.parsing import choice_parser, dtype_parser, parse_bool
 from tuner.ops.core.workload import Options, OptionValue, Workload
+from tuner.ops.weights.ggml.formats import FORMATS, Format, find_format
 from tuner.ops.weights.lowbit.format import (
     BLOCK_COLUMNS,
     CODE_BITS,
@@ -31,7 +32,10 @@ _LAYOUT = choice_parser(
     ("none", "tensor", "row", "block"),
     {"per_tensor": "tensor", "per_row": "row", "token": "row", "channel": "row"},
 )
-_CODES = choice_parser(("none", *CODE_BITS))
+
+
+def _codes(name: str, value: object) -> str:
+    return find_format(value) or choice_parser(("none", *CODE_BITS, *FORMATS))(name, value)
 
 
 def _group_size(name: str, value: object) -> int:
@@ -51,7 +55,7 @@ OPTIONS = {
     "prepacked": Option(
         False, parse_bool, "w comes from tuner.prepack; it matters on a CPU", in_packing=True
     ),
-    "w_dtype": Option("none", _CODES, "the codes of a low-bit w", in_packing=True),
+    "w_dtype": Option("none", _codes, "the format of a quantised w", in_packing=True),
     "group_size": Option(BLOCK_COLUMNS, _group_size, "its columns for a scale", in_packing=True),
     "zero_points": Option(False, parse_bool, "its groups have zero points", in_packing=True),
 }
@@ -81,6 +85,7 @@ class GemmSpec:
     lifted: bool
     prepacked: bool
     low_bit: LowBitFormat | None  # which is expanded to `w_dtype`
+    ggml: Format | None  # likewise
     # Only a declared operator has these: its own epilogue, and perhaps w's rows in two tensors.
     declared: Epilogue | None = None
     w_parts: int = 1
@@ -98,8 +103,13 @@ class GemmSpec:
 
     @property
     def in_blocks(self) -> bool:
-        """Whether w is int8 [blocks of rows, steps of K, bytes]."""
-        return self.sparse or bool(self.low_bit)
+        """Whether w is [blocks of rows, steps of K, ...], in bytes or in ggml's words."""
+        return self.sparse or bool(self.low_bit or self.ggml)
+
+    @property
+    def stored_dtype(self) -> str:
+        """The type of the tensor that holds w."""
+        return "int32" if self.ggml else "int8" if self.in_blocks else self.w_dtype
 
     @property
     def packed(self) -> bool:
@@ -149,8 +159,8 @@ def spec_for(
     values: dict[str, Any] = {name: option.default for name, option in OPTIONS.items()}
     values |= type_defaults(dtype) | dict(settings)
     codes, *grouping = map(values.pop, LOW_BIT_OPTIONS)
-    low_bit = None if codes == "none" else LowBitFormat(codes, dtype, *grouping)
-    return GemmSpec(dtype, dtype, sparsity, low_bit=low_bit, **values)
+    low_bit = LowBitFormat(codes, dtype, *grouping) if codes in CODE_BITS else None
+    return GemmSpec(dtype, dtype, sparsity, low_bit=low_bit, ggml=FORMATS.get(codes), **values)
 
 
 def reconcile(dtype: str, sparsity: str, given: Options) -> dict[str, OptionValue]:
@@ -162,8 +172,10 @@ def reconcile(dtype: str, sparsity: str, given: Options) -> dict[str, OptionValu
     if options.get("w_dtype") in FP4_GROUPS:
         options.setdefault("group_size", FP4_GROUPS[str(options["w_dtype"])])
     spec = spec_for(dtype, sparsity, tuple(options.items()))
-    if spec.low_bit and spec.sparse:
-        raise ValueError(f"a w in {spec.low_bit.codes} for a 16-bit x cannot be sparse")
+    if (spec.low_bit or spec.ggml) and spec.sparse:
+        raise ValueError(f"a w in {options['w_dtype']} for an x of floats cannot be sparse")
+    if spec.ggml and dtype not in FLOATS:
+        raise ValueError(f"{spec.ggml.name} weights are for {', '.join(FLOATS)}, not {dtype}")
     if not spec.low_bit:
         options.pop("group_size", None)
         options.pop("zero_points", None)

@@ -24,6 +24,14 @@ def unpacked(workload: Workload, w: Tensor) -> Tensor:
         from tuner.ops.weights.lowbit.packing import decoded
 
         return decoded(w, *mnk(workload)[1:], spec.low_bit)
+    if spec.ggml:
+        from tuner.ops.weights.ggml import blocks
+
+        _, n, k = mnk(workload)
+        dense = w.new_empty((n, k), dtype=DTYPES[spec.x_dtype].torch)
+        for rows, values in blocks.decoded(spec.ggml, w, n if k else 0, k):
+            dense[rows] = values
+        return dense
     if not spec.sparse:
         return w
     pattern = None if spec.lifted else spec.pattern

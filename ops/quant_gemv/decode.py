@@ -6,7 +6,7 @@ from typing import Any
 from tvm.script import tirx as T
 
 from tuner.ops.tir.expressions import as_float, nearest_integer
-from tuner.ops.weights.ggml.formats import Bits, Format, Numbers
+from tuner.ops.weights.ggml.formats import PANEL, Bits, Format, Numbers
 
 Words = Callable[[Any], Any]  # a step's int32 at an index
 
@@ -82,6 +82,18 @@ def offset_at(format: Format, words: Words, column: Any) -> Any:
     assert format.dmin_at is not None
     factor = _factor(format, words, column, format.dmin_at, format.mins)
     return -factor if format.mins else factor
+
+
+def element(format: Format, w: Any, row: Any, column: Any) -> Any:
+    """One value of a weight's panels, in fp32."""
+
+    def words(at: Any) -> Any:
+        return w[row // PANEL, column // format.step, at, row % PANEL]
+
+    place = column % format.step
+    code = signed_byte(code_word(format, words, place // 4), place % 4) - zero_of(format)
+    value = as_float(code) * scale_at(format, words, place)
+    return value if format.dmin_at is None else value + offset_at(format, words, place)
 
 
 def x_scale(largest_bits: Any) -> Any:

@@ -19,6 +19,14 @@ def as_float(value: Any) -> Any:
     return T.cast(value, "float32")
 
 
+def rounded(value: Any, dtype: str) -> Any:
+    """The nearest value to an fp32 that a type of floats has, in fp32."""
+    if dtype != "bf16":
+        return as_float(T.cast(value, DTYPES[dtype].long_name))
+    bits = T.reinterpret("uint32", value)  # TVM would drop a cast to bf16 and back
+    return T.reinterpret("float32", (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16)
+
+
 def fp8_value(byte: Any) -> Any:
     code = T.cast(byte, "int32")
     size = code & 0x7F

@@ -23,7 +23,7 @@ class GemmTemplate(GeneratedTemplate[C]):
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
         if operand.name.endswith("_scale"):  # read one at a time; block scales with any strides
             return len(strides) == 2 or is_contiguous(operand.shape, strides)
-        if len(operand.shape) == 3 and misalignment:  # a packed weight
+        if len(operand.shape) > 2 and misalignment:  # a packed weight
             return False
         return super().takes_layout(operand, strides, misalignment)
 

@@ -6,6 +6,9 @@ import torch
 import tuner
 from tests.helpers import operands
 from tests.runtime.test_quantized import assert_near
+from tuner.ops.weights.ggml.formats import FORMATS
+
+pytestmark = pytest.mark.filterwarnings("ignore::tuner.MissWarning")
 
 
 @pytest.mark.usefixtures("backend")
@@ -25,3 +28,14 @@ def test_x_must_have_the_type_that_was_quantised():
     w = tuner.quantize(torch.ones(8, 32).half(), "int8")
     with pytest.raises(TypeError, match=r"w has dtype torch\.float16; it must match x"):
         tuner.gemm(torch.ones(2, 32).bfloat16(), w)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_ggmls_formats_are_multiplied_with_x_as_it_is(format, target):
+    x, dense, bias = operands(21, 40, 512, torch.bfloat16, target, bias=True)
+    w = tuner.quantize(dense, format)
+    expected = x.double() @ tuner.dequantize(w, x.dtype).double().T + bias
+    assert_near(tuner.gemm(x, w, bias), expected, x.dtype)
+    assert tuner.gemm(x.float()[:0], w).shape == (0, 40)
+    with pytest.raises(TypeError, match="must match x"):
+        tuner.gemm(x.to(torch.int8), w)

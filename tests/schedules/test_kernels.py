@@ -64,6 +64,7 @@ SHAPES = {
     ],
     1: [(1,), (8,), (523,), (4104,), (1_000_008,), (1_000_007,)],
 }  # fmt: skip
+SHAPES["gemm"] += [(1, 2, 256), (19, 70, 768), (3, 34, 96)]  # whole blocks of ggml's
 SHAPES["gated_gemm"] = SHAPES["gemm"]
 SHAPES["fused_gemm"] = [shape for shape in SHAPES["gemm"] if shape[0] < 1000]  # the same loops
 SHAPES["fused_gemm"] += [(1, 64, 8), (19, 192, 1056), (261, 576, 424)]  # whole low-bit blocks
@@ -202,7 +203,7 @@ def test_every_code_has_its_value(kernel, target, candidate, workload):
     compare("y", y, expected, Tolerance(rounding, min(rounding, 2**-16)))
 
 
-@for_samples(lambda _, workload: workload.op == "gemm" and "w_dtype" in workload.options)
+@for_samples(lambda _, workload: workload.op == "gemm" and spec_of(workload).low_bit)
 def test_every_low_bit_code_has_its_value(kernel, target, candidate, workload):
     """x picks each column of w, whose codes are random bytes."""
     sized, format = resized(workload, 384, 256, 384), spec_of(workload).low_bit

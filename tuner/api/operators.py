@@ -21,7 +21,7 @@ _call_for_pair: Callable[..., tuple[Tensor, Tensor]] = DISPATCHER.call
 
 def gemm(
     x: Tensor,
-    w: Tensor | LowBitWeight | PrepackedWeight | SparseWeight,
+    w: Tensor | LowBitWeight | PrepackedWeight | QuantWeight | SparseWeight,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,

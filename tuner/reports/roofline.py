@@ -58,7 +58,7 @@ class Roofline:
         op, rates = get_operator(workload.op), peaks.operations
         options, on_gpu = op.all_options(workload), "tf32" in rates
         dtype = "tf32" if options.get("allow_tf32") and on_gpu else workload.dtype
-        if options.get("w_dtype") in FORMATS:  # ggml's formats are multiplied as integers
+        if workload.op != "gemm" and options.get("w_dtype") in FORMATS:  # it multiplies integers
             dtype = "int8"
         rate = rates.get(dtype, rates[peaks.widened])
         if on_gpu and (workload.op, dtype) == ("cosine_topk", "fp32"):  # three products of halves

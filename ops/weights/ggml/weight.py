@@ -16,7 +16,7 @@ from tuner.ops.weights.sparse.patterns import DENSE
 
 
 class QuantWeight(SavedWeight):
-    """A weight [N, K] in one of ggml's formats, which `tuner.quant_gemv` takes.
+    """A weight [N, K] in one of ggml's formats, which `tuner.quant_gemv` and `tuner.gemm` take.
 
     In memory its words are reordered into panels, and it is saved as ggml's own bytes.
     """

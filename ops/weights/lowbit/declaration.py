@@ -7,7 +7,7 @@ from typing import Any
 from tvm.script import tirx as T
 
 from tuner.ops.tir import expressions
-from tuner.ops.tir.expressions import as_float
+from tuner.ops.tir.expressions import as_float, rounded
 from tuner.ops.weights.lowbit.format import BLOCK_COLUMNS, BLOCK_ROWS, THREADS, LowBitFormat
 
 
@@ -29,7 +29,7 @@ def element(w: Any, row: Any, column: Any, format: LowBitFormat) -> Any:
     zero = bytes_at(format.zeros_at + group) if format.zero_points else 8
     value = code_value(code, T.cast(half * 4, "int32") if format.bits == 4 else 0, format)
     value = value - as_float(zero) if format.codes == "int4" else value
-    return rounded(value * scale_value(stored, factor, format), format)
+    return rounded(value * scale_value(stored, factor, format), format.dtype)
 
 
 def code_value(word: Any, bit: Any, format: LowBitFormat) -> Any:
@@ -45,15 +45,9 @@ def code_value(word: Any, bit: Any, format: LowBitFormat) -> Any:
 def scale_value(stored: Any, factor: Any, format: LowBitFormat) -> Any:
     """A group's scale in fp32, from its bits and those of any factor, each in an int32."""
     if format.codes == "nvfp4":
-        return rounded(expressions.fp8_value(stored) * T.reinterpret("float32", factor), format)
+        return rounded(
+            expressions.fp8_value(stored) * T.reinterpret("float32", factor), format.dtype
+        )
     if format.dtype == "fp16":
         return as_float(T.reinterpret("float16", T.cast(stored, "uint16")))
     return T.reinterpret("float32", stored << (23 if format.codes == "mxfp4" else 16))
-
-
-def rounded(value: Any, format: LowBitFormat) -> Any:
-    """The nearest value of x's type, in fp32."""
-    if format.dtype == "fp16":
-        return as_float(T.cast(value, "float16"))
-    bits = T.reinterpret("uint32", value)  # TVM would drop a cast to bf16 and back
-    return T.reinterpret("float32", (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16)

@@ -19,9 +19,9 @@ from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import spec_of
 from tuner.ops.tir.blocks import block_buffer, opaque_block
 from tuner.ops.tir.epilogue import store_results
-from tuner.ops.tir.expressions import as_float
+from tuner.ops.tir.expressions import as_float, rounded
 from tuner.ops.tir.parameters import parameter, prim_func, size_vars
-from tuner.ops.weights.lowbit.declaration import code_value, rounded, scale_value
+from tuner.ops.weights.lowbit.declaration import code_value, scale_value
 from tuner.ops.weights.lowbit.format import BLOCK_COLUMNS, BLOCK_ROWS, THREADS, LowBitFormat
 from tuner.schedules.common import polynomials
 from tuner.schedules.cpu.gemm.lowbit.config import LANES, LowBitConfig
@@ -80,7 +80,11 @@ def _decoded(words: Lanes, place: int, half: int, of_groups: list[Lanes], format
     if _shrinks(format):  # the sum has no room for more than a bf16's bits of the smaller term
         both = _vector(lambda lane: exact[lane] * T.float32(_SHRINK) + exact[lane])
         return _vector(lambda lane: both[lane] - exact[lane])
-    return exact if format.codes == "mxfp4" else _vector(lambda lane: rounded(exact[lane], format))
+    return (
+        exact
+        if format.codes == "mxfp4"
+        else _vector(lambda lane: rounded(exact[lane], format.dtype))
+    )
 
 
 def trace(config: LowBitConfig, workload: Workload, device: Device) -> tirx.PrimFunc:

@@ -128,6 +128,7 @@ class HopperGemmTemplate(HopperTemplate[C], GemmTemplate[C]):
             super().applies(workload, device)
             and (spec.sparse, bool(spec.low_bit)) == (self.sparse, self.low_bit)
             and spec.x_dtype == spec.w_dtype
+            and not spec.ggml
             and (spec.w_parts == 1 or n % 16 == 0)
             and not any(rows % STACK_ROWS for rows in spec.stack)
             and (spec.x_dtype != "fp4" or k <= _MOST_FP4_K)
