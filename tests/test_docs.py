@@ -16,6 +16,7 @@ import torch
 import transformers
 
 import tuner
+from tests.checkpoints.models import SCHEMES, parts, small_model, write
 from tests.ggml import kind, write_gguf
 from tests.helpers import A100, H100, ROOT, execute, stored_trials
 from tests.patching.test_transformers import build
@@ -66,6 +67,7 @@ def files(tmp_path, monkeypatch):
     model.save_pretrained(SMALL_HUB_ID)
     vocabulary = {letter: at for at, letter in enumerate(f"Ġ{string.printable[:94]}")}
     transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(SMALL_HUB_ID)
+    write(Path(f"{HUB_ID}-AWQ"), small_model(), SCHEMES["awq"], parts("awq"))
     model.config.save_pretrained("path/to")
     Path("shapes.csv").write_text(blocks("csv")[0])
     shapes = {"blk.0.attn_q.weight": (8, 256), "blk.0.ffn_up_exps.weight": (4, 8, 64)}

@@ -20,11 +20,16 @@ IDS = torch.tensor([[3, 9, 27, 17, 51]])
 SIZES = {"vocab_size": 70, "num_hidden_layers": 1, "num_attention_heads": 2}
 SIZES |= {"hidden_size": 32, "intermediate_size": 128, "num_key_value_heads": 1}
 SPARSE = {"format": "sparse-24-bitmask", "sparsity_structure": "2:4", "targets": ["Linear"]}
+INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": False}
 SCHEMES = {
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"},
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True},
     "gptq_reordered": {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False},
     "gptq_int8": {"quant_method": "gptq", "bits": 8, "group_size": -1},
+    "w4a16_reordered": {
+        "quant_method": "compressed-tensors",
+        "config_groups": {"": {"weights": INT4}},
+    },
     "modelopt": {"quant_algo": "NVFP4", "group_size": 16},
     "bitmask": {"quant_method": "compressed-tensors", "sparsity_config": SPARSE},
 }

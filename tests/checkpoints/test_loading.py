@@ -48,7 +48,7 @@ def refused(tmp_path, monkeypatch):
 def test_each_missing_or_misshapen_tensor_is_named(tmp_path, refused, scheme):
     given, model = parts(scheme), small_model()
     for name, tensor in given.items():
-        if tensor is None or name.endswith(".shape"):
+        if tensor is None or name.endswith("shape"):
             continue
         for wrong in (
             None,

@@ -151,6 +151,20 @@ def test_fp8(tmp_path, kind, target):
         assert torch.equal(layer(x * 2), layer(x * 4))
 
 
+@pytest.mark.parametrize(
+    ("by", "scales"), [("tensor", (1,)), ("channel", (192, 1)), ("block", (2, 3))]
+)
+def test_fp8_weights_for_an_x_of_floats(tmp_path, by, scales):
+    weights = {"num_bits": 8, "type": "float", "strategy": by, "block_structure": [128, 128]}
+    scheme = {"quant_method": "compressed-tensors", "config_groups": {"": {"weights": weights}}}
+    codes, scale = (torch.randn(192, 320) * 60).to(FP8), (torch.rand(scales) / 1e3).bfloat16()
+    model = small_model(dtype=torch.bfloat16, hidden_size=192, intermediate_size=320)
+    write(tmp_path, model, scheme, {f"{DOWN}.weight": codes, f"{DOWN}.weight_scale": scale})
+    w = block_scaled(codes.float(), scale, 128) if by == "block" else codes.float() * scale
+    layer = tuner.from_pretrained(tmp_path).get_submodule(DOWN)
+    assert torch.equal(layer.weight.to_dense(), w.bfloat16())
+
+
 def test_pruned_floats_run_sparse_in_bf16_and_other_layers_stay_dense(tmp_path):
     expected = small_model(dtype=torch.float32, tie_word_embeddings=True)
     for pruned in (expected.get_submodule(DOWN), expected.lm_head):
