@@ -84,6 +84,16 @@ def test_what_cannot_be_run_is_refused_by_name(tmp_path, refused, scheme, tensor
     refused(message)
 
 
+def test_a_config_as_it_is_typed(tmp_path, refused):
+    typed = SCHEMES["gptq"] | {"bits": "4", "group_size": 32.0}
+    write(tmp_path, model := small_model(), typed, parts("gptq"))
+    layer = tuner.from_pretrained(tmp_path).get_submodule(DOWN)
+    assert torch.equal(layer.weight.to_dense(), LAYERS["gptq"])
+    model.config.hidden_act = "SILU"
+    write(tmp_path, model)
+    refused("it does not know 'SILU'")
+
+
 def test_quantised_experts_are_refused(tmp_path, refused):
     expert = "model.layers.0.mlp.experts.1.down_proj"
     write(tmp_path, small_model("qwen3_moe", **EXPERTS), SCHEMES["awq"], parts("awq", expert))

@@ -76,7 +76,7 @@ def _loaded(found: Checkpoint, device: torch.device, dtype: str) -> Any:
     """transformers gets a stand-in of one value for each packed weight, which is then read."""
     from transformers import GenerationConfig
 
-    from tuner.checkpoints.classes import configured
+    from tuner.checkpoints.classes import configured, refusing
     from tuner.checkpoints.placing import places, stock_model
 
     (kind, config), floats = configured(for_building(found.config)), DTYPES[dtype].torch
@@ -85,6 +85,8 @@ def _loaded(found: Checkpoint, device: torch.device, dtype: str) -> Any:
         for name, own in found.packed.items()
     ):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    with refusing():
+        generation = found.generation and GenerationConfig.from_dict(found.generation)
     placed = places(kind, config, found, floats)
     stand_ins = {
         name: torch.zeros((), dtype=floats).expand(found.packed[name].shape) for name in placed
@@ -100,8 +102,8 @@ def _loaded(found: Checkpoint, device: torch.device, dtype: str) -> Any:
         _install([*map(model.get_submodule, paths)], packed, floats)
     for name, values in found.buffers.items():
         model.get_buffer(name).copy_(values)
-    if found.generation and model.can_generate():
-        model.generation_config = GenerationConfig.from_dict(found.generation)
+    if generation and model.can_generate():
+        model.generation_config = generation
     return model.to(device)
 
 

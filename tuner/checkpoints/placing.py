@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.utils import logging as transformers_logging
 
 from tuner.checkpoints.checkpoint import Checkpoint
+from tuner.checkpoints.classes import refusing
 from tuner.patching.conversion import obstacles
 
 _MOST_NAMED = 3
@@ -51,7 +52,8 @@ def places(kind: Any, config: Any, found: Checkpoint, dtype: torch.dtype) -> dic
     }
     tensors = {name: tensor.to("meta") for name, tensor in found.plain.items()} | stand_ins
     options = {"ignore_mismatched_sizes": True, "output_loading_info": True}
-    model, info = stock_model(kind, config, tensors, dtype=dtype, device_map="meta", **options)
+    with refusing():
+        model, info = stock_model(kind, config, tensors, dtype=dtype, device_map="meta", **options)
     _check_report(model, info, found)
     modules = dict(model.named_modules())
     reasons, holders = dict(obstacles(modules)), _holders(modules, stand_ins)

@@ -144,6 +144,11 @@ def quantization(name: str, fields: Mapping[str, Any]) -> Quantization:
         raise ValueError(f"{name}: its quantization_config is damaged: {error!r}") from None
 
 
+def _whole(value: Any) -> Any:
+    """A whole number that is written as text, or with a point. Anything else is left as it is."""
+    return int(float(value)) if re.fullmatch(r"-?[0-9]+(\.0*)?", str(value)) else value
+
+
 def _entries(given: Mapping[str, Any], key: str) -> list[str]:
     entries = given.get(key) or ()
     return [entries] if isinstance(entries, str) else [*map(str, entries)]
@@ -159,7 +164,9 @@ def _excluded(overrides: Mapping[str, Any]) -> list[str]:
 def _only_scheme(given: Mapping[str, Any], method: str) -> Scheme:
     if algorithm := str(given.get("quant_algo") or "").lower():  # ModelOpt's
         if algorithm == "nvfp4":
-            return Scheme(layout="modelopt", codes="nvfp4", span=given.get("group_size") or 16)
+            return Scheme(
+                layout="modelopt", codes="nvfp4", span=_whole(given.get("group_size") or 16)
+            )
         if algorithm != "fp8":
             raise UnsupportedError(f"quant_algo {given['quant_algo']}")
         return Scheme("fp8", "modelopt", "tensor", static=True)
@@ -174,14 +181,14 @@ def _only_scheme(given: Mapping[str, Any], method: str) -> Scheme:
         return Scheme(layout=method, codes=method, span=FP4_GROUPS[method])
     if method not in ("awq", "gptq"):
         raise UnsupportedError(f"quant_method {given.get('quant_method')}")
-    bits, span = given.get("bits", given.get("w_bit")), given.get("q_group_size", 128)
+    bits = _whole(given.get("bits", given.get("w_bit")))
+    span = _whole(given.get("group_size", given.get("q_group_size", 128)))
     keys = ("version",) if method == "awq" else ("checkpoint_format", "format")
     layout = next((str(given[key]).lower() for key in keys if given.get(key)), method)
     layout = "marlin" if given.get("is_marlin_format") else "awq" if layout == "gemm" else layout
     if layout not in (method, "gptq_v2") or bits not in (4, 8):
         raise UnsupportedError(f"{method} with {bits} bits in the layout {layout}")
     zero_points = method == "awq" or not given.get("sym", True)
-    span = given.get("group_size", span)
     return Scheme(layout=layout, codes=f"int{bits}", span=span, zero_points=zero_points)
 
 
@@ -208,8 +215,8 @@ def _compressed(given: Mapping[str, Any], ignored: Sequence[str]) -> Quantizatio
 def _group(group: Mapping[str, Any]) -> Scheme:
     """x stays in floats beside an fp4 weight, since Hopper cannot multiply those as they are."""
     w, x = group["weights"], group.get("input_activations")
-    kind = ("fp" if w["type"] == "float" else "int") + str(w["num_bits"])
-    strategy, span = w["strategy"], w.get("group_size") if "group" in w["strategy"] else -1
+    kind = {"float": "fp"}.get(w["type"], w["type"]) + str(_whole(w["num_bits"]))
+    strategy, span = w["strategy"], _whole(w.get("group_size")) if "group" in w["strategy"] else -1
     w_scale, zero_points = _W_SCALES.get(strategy, "block"), not w.get("symmetric", True)
     if w_scale == "block" and (kind, w.get("block_structure")) != ("fp8", [BLOCK, BLOCK]):
         raise UnsupportedError(f"{kind} scales by {strategy} {w.get('block_structure')}")
@@ -217,7 +224,7 @@ def _group(group: Mapping[str, Any]) -> Scheme:
         codes = kind if kind != "fp4" else "nvfp4" if strategy == "tensor_group" else "mxfp4"
         span = BLOCK if w_scale == "block" else span
         return Scheme(None, "compressed-tensors", w_scale, False, codes, span, zero_points)
-    if not x or {w["num_bits"], x["num_bits"]} != {8} or w["type"] != x["type"]:
+    if not x or kind not in ("fp8", "int8") or (x["type"], _whole(x["num_bits"])) != (w["type"], 8):
         raise UnsupportedError(f"{kind} weights and {x['num_bits'] if x else 16}-bit activations")
     if not x.get("symmetric", True):
         raise UnsupportedError("zero points for activations")
