@@ -9,7 +9,7 @@ from tuner.ops.core.epilogue import InputNorm, Per
 from tuner.ops.declared.graph import Graph, Parameter, Stage
 from tuner.ops.declared.inlining import reductions_and_results
 from tuner.ops.declared.nodes import Node, walk
-from tuner.ops.weights.lowbit.format import LowBitFormat
+from tuner.ops.weights.expanded import Expanded
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class ProductForm:
     operands: tuple[tuple[Per, str], ...] = ()  # of the epilogue, each with its type
     stack: tuple[int, ...] = ()  # the rows of each tensor, if its one weight is several
     norm: InputNorm | None = None
-    low_bit: LowBitFormat | None = None  # of its weights, which its graph reads as floats
+    low_bit: Expanded | None = None  # of its weights, which its graph reads as floats
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Products whose weights may be low-bit ones. Their graphs read those as floats."""
+"""Products whose weights may be low-bit ones, or ggml's. Their graphs read those as floats."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from tuner.ops.core.workload import Options, Workload
 from tuner.ops.declared.product import ProductForm
 from tuner.ops.formulas.base import FormulaOperator
 from tuner.ops.gemm import options as gemm
-from tuner.ops.weights.ggml.formats import FORMATS
-from tuner.ops.weights.lowbit.format import BLOCK_ROWS, LowBitFormat
+from tuner.ops.weights import expanded
+from tuner.ops.weights.expanded import Expanded, rows_in
+from tuner.ops.weights.lowbit.format import BLOCK_ROWS
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
@@ -23,7 +24,7 @@ OPTIONS = {name: replace(gemm.OPTIONS[name], in_packing=False) for name in gemm.
 
 
 def rows_of(w: Any) -> Any:
-    return w.shape[0] * (BLOCK_ROWS if len(w.shape) == 3 else 1)
+    return w.shape[0] * rows_in(len(w.shape))
 
 
 def _own(options: Options) -> dict[str, Any]:
@@ -33,32 +34,41 @@ def _own(options: Options) -> dict[str, Any]:
 class PackedProducts(FormulaOperator):
     """All of the weights have one format, and whole blocks of rows."""
 
-    def low_bit(self, workload: Workload) -> LowBitFormat | None:
-        return gemm.spec_for(workload.dtype, settings=(*_own(workload.options).items(),)).low_bit
+    def spec(self, workload: Workload) -> gemm.GemmSpec:
+        """That of a plain product by one of the weights."""
+        return gemm.spec_for(workload.dtype, settings=(*_own(workload.options).items(),))
+
+    def low_bit(self, workload: Workload) -> Expanded | None:
+        return self.spec(workload).expanded
 
     def reconcile(self, dtype: str, sparsity: str, given: Options) -> Options:
         others = {name: value for name, value in given.items() if name not in OPTIONS}
         return others | gemm.reconcile(dtype, sparsity, _own(given))
 
     def flaw(self, workload: Workload) -> str | None:
-        if workload.options.get("w_dtype") in FORMATS:
-            return f"{self.name}: only gemm takes ggml's formats"
         if (flaw := super().flaw(workload)) or not self.low_bit(workload):
             return flaw
         if "gain" in workload.options:
             return f"{self.name}: no kernel applies a norm before a low-bit weight"
         if any(own.weight and own.shape[0] % BLOCK_ROWS for own in self.as_floats(workload)):
             return f"{self.name}: a low-bit weight needs a multiple of {BLOCK_ROWS} rows"
-        return None
+        format = self.spec(workload).ggml
+        return format.flaw(workload.shape["k"]) if format else None
+
+    def ragged_k(self, workload: Workload) -> int:
+        """Another K for a test shape, which the weights' format can have."""
+        k, format = workload.shape["k"], self.spec(workload).ggml
+        unit = format.size if format else 16
+        return k - unit * (k > 2 * unit)
 
     def as_floats(self, workload: Workload) -> tuple[Operand, ...]:
         """The inputs as the graph reads them."""
         return super().inputs(workload)
 
     def inputs(self, workload: Workload) -> tuple[Operand, ...]:
-        format = self.low_bit(workload)
+        format, stored = self.low_bit(workload), self.spec(workload).stored_dtype
         return tuple(
-            replace(own, shape=format.packed_shape(*own.shape), dtype="int8")
+            replace(own, shape=format.packed_shape(*own.shape), dtype=stored)
             if format and own.weight
             else own
             for own in self.as_floats(workload)
@@ -70,30 +80,28 @@ class PackedProducts(FormulaOperator):
 
     def decoded(self, workload: Workload, given: Mapping[str, Any]) -> dict[str, Any]:
         """A call's tensors, with the weights as floats."""
-        from tuner.ops.weights.lowbit.packing import decoded
-
         format = self.low_bit(workload)
         weights = {own.name: own.shape for own in self.as_floats(workload) if own.weight}
         return {
-            name: decoded(tensor, weights[name][0], weights[name][1], format)
+            name: expanded.decoded(
+                tensor, weights[name][0], weights[name][1], format, workload.dtype
+            )
             if format and name in weights
             else tensor
             for name, tensor in given.items()
         }
 
     def fill(self, workload: Workload, inputs: Tensors, generator: Generator) -> None:
-        from tuner.ops.weights.lowbit.fitting import sample
-
         floats = [
             tensor.new_empty(own.shape, dtype=DTYPES[own.dtype].torch)
-            if tensor.dim() == 3
+            if tensor.dim() > 2
             else tensor
             for own, tensor in zip(self.as_floats(workload), inputs, strict=True)
         ]
         super().fill(workload, floats, generator)
         for tensor, w in zip(inputs, floats, strict=True):
             if tensor is not w and (format := self.low_bit(workload)):
-                tensor.copy_(sample(w, format, generator))
+                expanded.draw(tensor, w, format, generator)
 
     def reference(self, workload: Workload, inputs: Tensors) -> tuple[Tensor, ...]:
         given = self.decoded(workload, self.named(workload, inputs))

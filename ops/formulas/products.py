@@ -161,8 +161,8 @@ class FusedGemm(_Products):
 
     def test_shapes(self, workload: Workload) -> list[Workload]:
         """A low-bit weight has whole blocks, but may be ragged otherwise."""
-        m, n, k = workload.shape.values()
-        ragged = workload.resized({"m": m + 5, "n": n + 64, "k": k - 16 * (k > 32)})
+        m, n, _ = workload.shape.values()
+        ragged = workload.resized({"m": m + 5, "n": n + 64, "k": self.ragged_k(workload)})
         return [ragged] * bool(self.low_bit(workload)) + super().test_shapes(workload)
 
     def in_torch(self, workload: Workload, *arguments: Any) -> tuple[Tensor, ...]:
@@ -228,9 +228,9 @@ class QkvGemm(_Products):
 
     def test_shapes(self, workload: Workload) -> list[Workload]:
         """Kernels need whole boxes of each weight, so those are kept."""
-        m, q, kv, k = workload.shape.values()
+        m, q, kv, _ = workload.shape.values()
         return [
-            workload.resized({"m": m + 5, "q": q + 64, "k": k - 16 * (k > 32)}),
+            workload.resized({"m": m + 5, "q": q + 64, "k": self.ragged_k(workload)}),
             workload.resized({"m": (m + 1) // 2, "kv": kv + 64}),
         ]
 

@@ -124,10 +124,8 @@ def declare(spec: GemmSpec) -> tirx.PrimFunc:
         w_shape = (blocks, steps, sparse_format.block_of(spec.w_dtype).nbytes)
     if spec.prepacked:
         w_shape = (blocks, steps, PANEL * per_word(spec.w_dtype))
-    if spec.low_bit:
-        w_shape = (blocks, steps, spec.low_bit.nbytes)
-    if spec.ggml:
-        w_shape = (blocks, steps, spec.ggml.words, PANEL)
+    if spec.expanded:
+        w_shape = (blocks, steps, *spec.expanded.packed_shape(0, 0)[2:])
     wide = spec.acc_dtype
 
     def dequantized(operand: Any, dtype: str, row: Any, r: Any) -> Any:
@@ -150,9 +148,8 @@ def declare(spec: GemmSpec) -> tirx.PrimFunc:
         return T.Select(source(r) < x_k, value, T.cast(0, wide)) if spec.sparse else value
 
     def w_value(w: Any, given: dict[str, Any], j: Any, r: Any) -> Any:
-        if spec.low_bit and isinstance(w, Interleaved):
-            either = (lowbit.element(part, j // 2, r, spec.low_bit) for part in w.parts)
-            return T.Select(j % 2 == 0, *either)
+        if spec.expanded and isinstance(w, Interleaved):
+            return T.Select(j % 2 == 0, *(w_value(part, given, j // 2, r) for part in w.parts))
         if spec.low_bit:
             return lowbit.element(w, j, r, spec.low_bit)
         if spec.ggml:

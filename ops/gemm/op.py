@@ -25,6 +25,7 @@ from tuner.ops.gemm.options import (
     x_columns,
 )
 from tuner.ops.gemm.reference import block_scaled, unpacked
+from tuner.ops.weights import expanded
 from tuner.ops.weights.lowbit.format import ONLY_WEIGHTS, find_codes
 from tuner.ops.weights.packed import PackedWeight
 from tuner.ops.weights.prepacked import format as prepacked_format
@@ -118,10 +119,8 @@ class Gemm(Operator):
             shape = sparse_format.packed_shape(n, k, spec.w_dtype, spec.pattern)
         if spec.prepacked:
             shape = prepacked_format.packed_shape(n, shape[1], spec.w_dtype)
-        if spec.low_bit:
-            shape = spec.low_bit.packed_shape(n, k)
-        if spec.ggml:
-            shape = spec.ggml.panel_shape(n, k)
+        if spec.expanded:
+            shape = spec.expanded.packed_shape(n, k)
         shape = shape[0] // spec.w_parts, *shape[1:]
         ws = [
             Operand(name, (rows, *shape[1:]), spec.stored_dtype, weight=True)
@@ -184,14 +183,8 @@ class Gemm(Operator):
         if spec.prepacked:
             packed = prepacked_format.pack(w, spec.w_dtype)
             given["w"].view(torch.int32).copy_(packed.view(torch.int32))
-        if spec.low_bit:
-            from tuner.ops.weights.lowbit.fitting import sample
-
-            given["w"].copy_(sample(w, spec.low_bit, generator))
-        if spec.ggml:
-            from tuner.ops.weights.ggml.blocks import draw
-
-            draw(spec.ggml, given["w"], n, k, generator)
+        if spec.expanded:
+            expanded.draw(given["w"], w, spec.expanded, generator)
         scales = [given[name] for name in ("x_scale", "w_scale") if name in given]
         for scale in scales:
             mean = (spread**2 * k**0.5) ** (-1 / len(scales))

@@ -10,6 +10,7 @@ from tuner.ops.core.epilogue import Epilogue, InputNorm
 from tuner.ops.core.operator import Option
 from tuner.ops.core.parsing import choice_parser, dtype_parser, parse_bool
 from tuner.ops.core.workload import Options, OptionValue, Workload
+from tuner.ops.weights.expanded import Expanded
 from tuner.ops.weights.ggml.formats import FORMATS, Format, find_format
 from tuner.ops.weights.lowbit.format import (
     BLOCK_COLUMNS,
@@ -102,9 +103,13 @@ class GemmSpec:
         return self.sparsity != DENSE
 
     @property
+    def expanded(self) -> Expanded | None:
+        return self.low_bit or self.ggml
+
+    @property
     def in_blocks(self) -> bool:
         """Whether w is [blocks of rows, steps of K, ...], in bytes or in ggml's words."""
-        return self.sparse or bool(self.low_bit or self.ggml)
+        return self.sparse or bool(self.expanded)
 
     @property
     def stored_dtype(self) -> str:
@@ -172,7 +177,7 @@ def reconcile(dtype: str, sparsity: str, given: Options) -> dict[str, OptionValu
     if options.get("w_dtype") in FP4_GROUPS:
         options.setdefault("group_size", FP4_GROUPS[str(options["w_dtype"])])
     spec = spec_for(dtype, sparsity, tuple(options.items()))
-    if (spec.low_bit or spec.ggml) and spec.sparse:
+    if spec.expanded and spec.sparse:
         raise ValueError(f"a w in {options['w_dtype']} for an x of floats cannot be sparse")
     if spec.ggml and dtype not in FLOATS:
         raise ValueError(f"{spec.ggml.name} weights are for {', '.join(FLOATS)}, not {dtype}")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.workload import Workload
 from tuner.ops.gemm.options import BLOCK, mnk, spec_of, x_columns
+from tuner.ops.weights import expanded
 from tuner.ops.weights.prepacked import format as prepacked_format
 from tuner.ops.weights.sparse import format as sparse_format
 
@@ -20,18 +21,8 @@ def unpacked(workload: Workload, w: Tensor) -> Tensor:
     if spec.prepacked:
         _, n, k = mnk(workload)
         return prepacked_format.unpack(w, n, k // DTYPES[spec.w_dtype].per_element)
-    if spec.low_bit:
-        from tuner.ops.weights.lowbit.packing import decoded
-
-        return decoded(w, *mnk(workload)[1:], spec.low_bit)
-    if spec.ggml:
-        from tuner.ops.weights.ggml import blocks
-
-        _, n, k = mnk(workload)
-        dense = w.new_empty((n, k), dtype=DTYPES[spec.x_dtype].torch)
-        for rows, values in blocks.decoded(spec.ggml, w, n if k else 0, k):
-            dense[rows] = values
-        return dense
+    if spec.expanded:
+        return expanded.decoded(w, *mnk(workload)[1:], spec.expanded, spec.x_dtype)
     if not spec.sparse:
         return w
     pattern = None if spec.lifted else spec.pattern

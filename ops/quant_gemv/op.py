@@ -49,7 +49,7 @@ class QuantOperator(Operator):
         return [w for w in shapes if w != workload]
 
     def _weight(self, workload: Workload) -> Operand:
-        shape = format_of(workload).panel_shape(workload.shape["n"], workload.shape["k"])
+        shape = format_of(workload).packed_shape(workload.shape["n"], workload.shape["k"])
         return Operand("w", shape, "int32", weight=True)
 
     def _draw(self, workload: Workload, w: Tensor, generator: Generator) -> None:

@@ -19,8 +19,8 @@ EXPECTED = {
     "hopper.narrow_gemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "ld.shared"),
     "hopper.sparse_gemm": ("wgmma.mma_async.sp", "cp.async.bulk.shared"),
     "hopper.sparse_narrow_gemm": ("wgmma.mma_async.sp", "cp.async.bulk.shared"),
-    "hopper.lowbit_gemm": ("wgmma.mma_async", "cp.async.bulk.shared", "lop3"),
-    "hopper.lowbit_narrow_gemm": ("wgmma.mma_async", "cp.async.bulk.shared", "lop3"),
+    "hopper.lowbit_gemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "ld.shared"),
+    "hopper.lowbit_narrow_gemm": ("wgmma.mma_async", "cp.async.bulk.tensor", "ld.shared"),
     **{
         f"hopper.attention_{form}": ("wgmma.mma_async", "cp.async.bulk.tensor.4d")
         for form in ("online", "full_row", "split_kv")

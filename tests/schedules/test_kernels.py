@@ -65,9 +65,16 @@ SHAPES = {
     1: [(1,), (8,), (523,), (4104,), (1_000_008,), (1_000_007,)],
 }  # fmt: skip
 SHAPES["gemm"] += [(1, 2, 256), (19, 70, 768), (3, 34, 96)]  # whole blocks of ggml's
+SHAPES["gemm"] += [(1, 16, 256), (261, 560, 1280)]  # that TMA can store too
+SHAPES["qkv_gemm"] += [(19, 320, 64, 768)]
 SHAPES["gated_gemm"] = SHAPES["gemm"]
 SHAPES["fused_gemm"] = [shape for shape in SHAPES["gemm"] if shape[0] < 1000]  # the same loops
-SHAPES["fused_gemm"] += [(1, 64, 8), (19, 192, 1056), (261, 576, 424)]  # whole low-bit blocks
+SHAPES["fused_gemm"] += [
+    (1, 64, 8),
+    (19, 192, 1056),
+    (261, 576, 424),
+    (19, 192, 768),
+]  # whole blocks
 
 
 def resized(workload, *sizes):

@@ -105,7 +105,7 @@ def _runs(format: Format) -> Iterator[tuple[int, slice, slice]]:
 def to_panels(format: Format, blocks: Tensor) -> Tensor:
     """Reorder [rows, blocks, nbytes] into panels. The padding decodes to zero."""
     rows, count, _ = blocks.shape
-    panels, steps, words, _ = format.panel_shape(rows, count * format.size)
+    panels, steps, words, _ = format.packed_shape(rows, count * format.size)
     padded = blocks.new_zeros((panels * PANEL, steps, 4 * words))
     for block, source, place in _runs(format):
         own = blocks[:, block :: format.blocks, source]

@@ -71,6 +71,11 @@ class Format:
     sums_at: int | None = None  # of each 16 codes, as int16; no decoder needs them
 
     @property
+    def options(self) -> dict[str, Any]:
+        """A product's options for a w in this format."""
+        return {"w_dtype": self.name}
+
+    @property
     def groups(self) -> int:
         return self.size // self.group
 
@@ -97,7 +102,7 @@ class Format:
             return self.blocks * rest + block * skew + byte
         return block * rest + byte - skew
 
-    def panel_shape(self, n: int, k: int) -> tuple[int, int, int, int]:
+    def packed_shape(self, n: int, k: int) -> tuple[int, int, int, int]:
         """The shape of a weight in memory, in int32 words."""
         return -(-n // PANEL), -(-k // self.step), self.words, PANEL
 

@@ -106,7 +106,7 @@ def quantize(w: Tensor, w_dtype: object) -> QuantWeight:
 def _packed(
     format: Format, n: int, k: int, device: torch.device, blocks: Callable[[slice], Tensor]
 ) -> Tensor:
-    data = torch.empty(format.panel_shape(n, k), dtype=torch.int32, device=device)
+    data = torch.empty(format.packed_shape(n, k), dtype=torch.int32, device=device)
     for rows in quant_blocks.chunks(n if k else 0, k):
         panels = quant_blocks.to_panels(format, blocks(rows))
         data[rows.start // PANEL :][: len(panels)] = panels

@@ -91,11 +91,15 @@ class Pipeline:
         barriers.wait(self.barrier(), self.phase)
 
     @T.inline
-    def release(self, stage: Expr, thread: Expr) -> None:
-        """Consumer warp: tell the cluster's producers that it has done with a stage."""
+    def release(self, stage: Expr, thread: Expr, skip: Expr = 0) -> None:
+        """Consumer warp: tell the cluster's producers that it has done with a stage.
+
+        A `skip` of 1 makes it do nothing, with no branch.
+        """
         if self.lanes_read:
             T.cuda.warp_sync()
-        peer = T.meta_var(thread % 32 * self.sharing_warps + thread // 32 % self.sharing_warps)
+        own = T.meta_var(thread % 32 * self.sharing_warps + thread // 32 % self.sharing_warps)
+        peer = T.meta_var(own + skip * self.cluster)
         if self.cluster == 1:
             T.ptx.mbarrier.arrive.shared.b64(self.empty.ptr_to([stage]), pred=peer == 0)
         else:

@@ -9,7 +9,7 @@ from tvm.script import tirx as T
 from tvm.tirx import Buffer
 
 from tuner.ops.core.dtypes import DTYPES
-from tuner.schedules.cuda.ptx.arithmetic import round_pair
+from tuner.schedules.cuda.ptx.arithmetic import opaque, round_pair
 
 
 @dataclass(frozen=True)
@@ -90,3 +90,8 @@ def store_values(to: Expr, words: Sequence[Expr], dtype: str, space: str = "glob
             round_pair(packed[at], words[2 * at], words[min(2 * at + 1, len(words) - 1)], dtype)
         words = [packed[at] for at in range(size)]
     T.evaluate(T.ptx[f"st.{space}.{kind}"](to, *words))
+
+
+def shared_address(pointer: Expr) -> Expr:
+    """In a register, so that a constant which is added to it becomes a load's own offset."""
+    return opaque(T.cuda.cvta_generic_to_shared(pointer))

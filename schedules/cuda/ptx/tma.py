@@ -38,6 +38,7 @@ def encode(
     box: Sequence[int],
     axes: Sequence[int] | None = None,
     tf32: bool = False,
+    swizzled: bool = True,
 ) -> None:
     """On the host: describe a tensor, with its `axes` in this order, to be moved in such boxes."""
     itemsize, axes = tensor.dtype.bits // 8, [*(axes or range(len(box)))][::-1]
@@ -51,8 +52,8 @@ def encode(
         T.tensormap_encode_tiled(
             descriptor, tensor.data, *(tensor.shape[axis] for axis in axes), *strides,
             *box[::-1], *[1] * len(box), descriptor_dtype=tensor.dtype, rank=len(box),
-            swizzle=SWIZZLES.get(box[-1] * itemsize, 0), l2_promotion=_L2_PROMOTION_128B,
-            force_cu_dtype=_ROUND_TO_TF32 if tf32 else -1,
+            swizzle=SWIZZLES.get(box[-1] * itemsize, 0) if swizzled else 0,
+            l2_promotion=_L2_PROMOTION_128B, force_cu_dtype=_ROUND_TO_TF32 if tf32 else -1,
         )
     )  # fmt: skip
 

@@ -11,7 +11,7 @@ from tvm.script import tirx as T
 
 from tuner.ops import Workload
 from tuner.ops.declared.nodes import Node, walk
-from tuner.ops.weights.lowbit.format import BLOCK_ROWS
+from tuner.ops.weights.expanded import rows_in
 from tuner.schedules.common import polynomials
 from tuner.schedules.device import Device
 from tuner.schedules.generic.cuda.arithmetic import GpuArithmetic
@@ -57,8 +57,8 @@ def trace(config: Config, workload: Workload, device: Device, template: Any) -> 
     names = (own.name for own in (*product.parameters, product.result))
     given = dict(zip(names, gemm.params, strict=True))
     shapes = {name: list(buffer.shape) for name, buffer in given.items()}
-    for name in (own.name for own in product.weights if len(shapes[own.name]) == 3):
-        shapes[name] = [shapes[name][0] * BLOCK_ROWS, shapes[product.x.name][1]]  # a low-bit one
+    for name in (own.name for own in product.weights if len(shapes[own.name]) > 2):  # packed
+        shapes[name] = [shapes[name][0] * rows_in(len(shapes[name])), shapes[product.x.name][1]]
     found = sizes_of(graph, shapes)
     found |= {node: value for _, node, value in numbers.values()}
     body, write = gemm.body, lambda store: _Bound(compute).written_out(store)

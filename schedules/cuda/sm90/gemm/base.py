@@ -21,6 +21,7 @@ from tuner.schedules.template import C
 
 # Hopper has no fp4 units, but twice an fp4 is a whole number, so fp4 is multiplied as int8.
 _MOST_FP4_K = (2**31 - 1) // 12**2
+BATCH_COLUMNS = ROW_BYTES // 2  # of a w that is expanded in registers, in one wgmma batch
 STACK_ROWS = 64  # each tensor of a stacked w has a multiple of them, so that no box spans two
 
 
@@ -36,7 +37,13 @@ class MainloopTraits:
     blocked: bool  # each stage brings its block scales
     sparse: bool
     expands: bool  # a low-bit w becomes 16-bit floats in registers
+    ggml: bool  # it does so by way of fp32, under scales that are packed too
     out_bytes: int  # of y, for each accumulator
+
+    @property
+    def weight_registers(self) -> int:
+        """A thread's, for each MMA tile that it expands."""
+        return 32 * self.expands + 16 * self.ggml
 
     def stage_bytes(self, tile_m: int, tile_n: int) -> int:
         return tile_m * self.loaded_bytes + tile_n * self.w_bytes
@@ -54,7 +61,8 @@ class MainloopTraits:
             own = b_rows * 0.7 + 220 if self.promotes else 170 + 100 * self.in_registers
             return mma_tiles * b_rows, mma_tiles * (32 + b_rows), mma_tiles / warpgroups * own
         if self.expands:
-            return mma_tiles * b_rows * 4, mma_tiles * 150, mma_tiles / warpgroups * 330
+            batches, own = mma_tiles * self.loaded_bytes // ROW_BYTES, 385 if self.ggml else 165
+            return batches * b_rows * 2, batches * 75, batches / warpgroups * own
         multiply, read = mma_tiles * b_rows * 2, mma_tiles * (64 + b_rows) * 1.25
         if self.dequantizes:
             return multiply, read, (a_rows + b_rows) * 2.5 + 150
@@ -88,6 +96,9 @@ def traits_for(spec: GemmSpec) -> MainloopTraits:
     w_bytes = block_of(spec.x_dtype).nbytes // BLOCK_ROWS if spec.sparse else loaded_bytes
     if spec.low_bit:
         loaded_bytes, w_bytes = 2 * BLOCK_COLUMNS, spec.low_bit.nbytes // BLOCK_ROWS
+    if spec.ggml:
+        columns = max(spec.ggml.step, BLOCK_COLUMNS)
+        loaded_bytes, w_bytes = 2 * columns, columns // spec.ggml.step * spec.ggml.words * 4
     return MainloopTraits(
         loaded_bytes=loaded_bytes,
         w_bytes=w_bytes,
@@ -96,7 +107,8 @@ def traits_for(spec: GemmSpec) -> MainloopTraits:
         in_registers=spec.x_dtype == "fp4" and spec.sparse,
         blocked=spec.blocked,
         sparse=spec.sparse,
-        expands=bool(spec.low_bit),
+        expands=bool(spec.expanded),
+        ggml=bool(spec.ggml),
         out_bytes=epilogue_of(spec).narrowed(DTYPES[spec.out_dtype].itemsize),
     )
 
@@ -106,7 +118,8 @@ def steps_of(workload: Workload) -> int:
     """Count the k-tiles, each of which fills one stage."""
     spec, k = spec_of(workload), mnk(workload)[2]
     columns = spec.pattern.lifted_k(k, spec.x_dtype) if spec.sparse else k
-    return ceil_div(columns, BLOCK_COLUMNS if spec.low_bit else step_k(spec.x_dtype))
+    step = traits_for(spec).loaded_bytes // 2 if spec.expanded else step_k(spec.x_dtype)
+    return ceil_div(columns, step)
 
 
 def traits_of(workload: Workload) -> MainloopTraits:
@@ -126,9 +139,9 @@ class HopperGemmTemplate(HopperTemplate[C], GemmTemplate[C]):
         (m, n, k), spec = mnk(workload), spec_of(workload)
         return (
             super().applies(workload, device)
-            and (spec.sparse, bool(spec.low_bit)) == (self.sparse, self.low_bit)
+            and (spec.sparse, bool(spec.expanded)) == (self.sparse, self.low_bit)
             and spec.x_dtype == spec.w_dtype
-            and not spec.ggml
+            and (not spec.ggml or spec.x_dtype != "fp32")
             and (spec.w_parts == 1 or n % 16 == 0)
             and not any(rows % STACK_ROWS for rows in spec.stack)
             and (spec.x_dtype != "fp4" or k <= _MOST_FP4_K)

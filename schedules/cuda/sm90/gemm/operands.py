@@ -1,5 +1,7 @@
 """The parameters of a Hopper GEMM, and what follows from their types."""
 
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tvm.ir import Expr
@@ -10,12 +12,14 @@ from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.gemm.declaration import later_parameters, rows_of_w
 from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import GemmSpec, stacked_names
-from tuner.ops.weights.sparse.format import BLOCK_ROWS, block_of
+from tuner.ops.weights.expanded import rows_in
+from tuner.ops.weights.sparse.format import block_of
 from tuner.schedules.cuda.collective.epilogue import ThreadEpilogue
 from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
 from tuner.schedules.cuda.ptx.memory import View, address
+from tuner.schedules.cuda.ptx.tma import Multicast
 from tuner.schedules.cuda.signature import argument, scratch_argument, size
-from tuner.schedules.cuda.sm90.gemm.base import traits_for
+from tuner.schedules.cuda.sm90.gemm.base import STACK_ROWS, traits_for
 from tuner.schedules.cuda.sm90.gemm.stacks import Stack, StackedVector
 
 
@@ -42,14 +46,14 @@ class Operands:
             self.w_parts = [argument("w", shape, "int8")]
             self.windows = T.arg("windows", T.int32())
             self.lifted = View(scratch_argument().data, (m, self.steps * self.stride), self.x.dtype)
-        elif spec.low_bit:
-            rest = size("steps"), spec.low_bit.nbytes
+        elif spec.expanded:
+            rest = size("steps"), *spec.expanded.packed_shape(0, 0)[2:]
             blocks = [size(f"{name}_blocks") for name in spec.w_names]
             self.w_parts = [
-                argument(name, (own, *rest), "int8")
+                argument(name, (own, *rest), spec.stored_dtype)
                 for name, own in zip(spec.w_names, blocks, strict=True)
             ]
-            self.stack = Stack([own * BLOCK_ROWS for own in blocks])
+            self.stack = Stack([own * rows_in(1 + len(rest)) for own in blocks])
         else:
             rows = [Analyzer().simplify(n // spec.w_parts)] * spec.w_parts
             rows = [size(f"{name}_rows") for name in spec.w_names] if spec.stack else rows
@@ -76,6 +80,27 @@ class Operands:
             parts = [argument(name, (rows,), step.dtype) for name, rows in names]
             given[step.name] = StackedVector(self.stack, parts)
         return given | {"y": argument("y", (self.m, self.n), self.spec.out_dtype)}
+
+    def box_rows(self, rows: int) -> int:
+        """The height of the boxes in which a block loads so many rows of w."""
+        return math.gcd(rows, STACK_ROWS) if self.spec.stack else rows // self.spec.w_parts
+
+    def w_boxes(
+        self, descriptors: Sequence[Expr], column: Expr, tile_n: int, multicast: Multicast
+    ) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """A block's boxes of a tile: each one's descriptor, and its row in a stage and in w."""
+        rows = tile_n // multicast.count
+        if self.spec.stack:
+            for first in range(0, rows, self.box_rows(rows)):
+                own = multicast.own * rows + first
+                found = self.stack.address(
+                    column + own, lambda at, _: T.address_of(descriptors[at])
+                )
+                yield found, own, self.stack.pick(column + own, lambda _, within: within)
+            return
+        parts, own = self.spec.w_parts, multicast.own * self.box_rows(rows)
+        for part, descriptor in enumerate(descriptors):
+            yield descriptor, part * (tile_n // parts) + own, column // parts + own
 
     def w_address(self, row: Expr, column: Expr) -> Expr:
         """The address of an element of a dense w, whether or not it is in parts."""

@@ -1,6 +1,5 @@
 """The dense main loop: stages of two K-major operands, and the loops that multiply them."""
 
-import math
 from collections.abc import Iterator
 
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
@@ -12,7 +11,7 @@ from tuner.schedules.cuda.collective.ordered_barrier import OrderedBarrier
 from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import barriers, memory, tma, wgmma
 from tuner.schedules.cuda.ptx.tma import Multicast
-from tuner.schedules.cuda.sm90.gemm.base import STACK_ROWS, MainloopConfig
+from tuner.schedules.cuda.sm90.gemm.base import MainloopConfig
 from tuner.schedules.cuda.sm90.gemm.mainloop import fp4, halves
 from tuner.schedules.cuda.sm90.gemm.mainloop.base import Callback, Mainloop, Source, promote
 from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import Factors
@@ -29,7 +28,7 @@ class DenseMainloop(Mainloop):
     def __init__(self, pool: SMEMPool, config: MainloopConfig, io: Operands, threads: int) -> None:
         super().__init__(config, io)
         self.overlaps, self.threads, self.w_rows = config.overlaps, threads, config.tile_n
-        self.stack = io.stack if io.spec.stack else None
+        self.io = io
         self.a_rows, self.rows = config.rows, config.tile_m + config.tile_n
         self.x_first, self.w_first = (self.a_rows, 0) if config.swapped else (0, self.a_rows)
         self.order = OrderedBarrier(2, self.traits.promotes and self.overlaps and threads == 256)
@@ -51,19 +50,9 @@ class DenseMainloop(Mainloop):
         self, w: Source, column: Expr, step: Expr, multicast: Multicast
     ) -> Iterator[tuple[Expr, Expr, tuple[Expr, ...]]]:
         """The block's share of each part of w: its descriptor, its row in a stage, its place."""
-        if self.stack:
-            rows = self.w_rows // multicast.count
-            for first in range(0, rows, math.gcd(rows, STACK_ROWS)):
-                own = multicast.own * rows + first
-                descriptor = self.stack.address(column + own, lambda at, _: T.address_of(w[at]))
-                row = self.stack.pick(column + own, lambda _, within: within)
-                yield descriptor, own, (row, step * self.stride)
-            return
-        rows = self.w_rows // len(w)
-        own = multicast.own * (rows // multicast.count)
-        for part, descriptor in enumerate(w):
-            at = column // len(w) + own, step * self.stride
-            yield descriptor, part * rows + own, halves.coordinates(*at) if w[1:] else at
+        for descriptor, own, row in self.io.w_boxes(w, column, self.w_rows, multicast):
+            at = row, step * self.stride
+            yield descriptor, own, halves.coordinates(*at) if self.io.spec.w_parts == 2 else at
 
     def prefetch_w(
         self, w: Source, column: Expr, first: Expr, steps: Expr, multicast: Multicast

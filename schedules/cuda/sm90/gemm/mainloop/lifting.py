@@ -1,6 +1,5 @@
 """Lifting: x is expanded into overlapping 2:4 windows, each two neighbouring pairs of values."""
 
-import math
 from collections.abc import Callable
 
 from tvm.ir import Expr
@@ -9,11 +8,9 @@ from tvm.tirx import Buffer
 
 from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.cuda.layouts import ROW_BYTES
-from tuner.schedules.cuda.ptx import pdl, tma
+from tuner.schedules.cuda.ptx import pdl
 from tuner.schedules.cuda.ptx.memory import address
-from tuner.schedules.cuda.sm90.gemm.base import STACK_ROWS
-from tuner.schedules.cuda.sm90.gemm.mainloop import fp4, halves
-from tuner.schedules.cuda.sm90.gemm.mainloop.base import Source
+from tuner.schedules.cuda.sm90.gemm.mainloop import fp4
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
 THREADS = 128
@@ -45,7 +42,7 @@ def gather(
 
 
 @T.inline
-def _lift(io: Operands, windows: Expr, early_start: bool) -> None:
+def lift(io: Operands, windows: Expr, early_start: bool) -> None:
     """A separate launch, in which each thread writes 16 bytes of scratch. fp4 becomes int8."""
     dtype, vectors = T.meta_var((DTYPES[io.spec.x_dtype], io.steps * (ROW_BYTES // 16)))
     per_row = T.meta_var(T.truncdiv(vectors - 1, THREADS) + 1)
@@ -70,36 +67,3 @@ def _lift(io: Operands, windows: Expr, early_start: bool) -> None:
                     wide[i] = words[i]
             to = T.meta_var(address(io.lifted, row, vector * (16 // dtype.itemsize)))
             T.ptx["st.global.v4.b32"](to, *[wide[i] for i in range(4)])
-
-
-@T.inline
-def _encode_lifted(x_map: Expr, io: Operands, box: tuple[int, int], early_start: bool) -> None:
-    if io.windows == 0:
-        tma.encode(x_map, io.x, box)
-    else:
-        tma.encode(x_map, io.lifted, box)
-        _lift(io, io.windows, early_start)
-
-
-def sources(io: Operands, x_rows: int, w_rows: int, early_start: bool) -> tuple[Expr, Source]:
-    """On the host: what the main loop loads x and w from, in boxes of so many rows.
-
-    A dense operand has a descriptor. If a group of a sparse w has `windows`, x is lifted first.
-    """
-    x_map, tf32 = tma.new_descriptor(), io.spec.allow_tf32
-    if io.spec.sparse:
-        _encode_lifted(x_map, io, (x_rows, io.stride), early_start)
-        return x_map, io.w_parts
-    if io.spec.low_bit:
-        tma.encode(x_map, io.x, (x_rows, io.stride // 2))
-        return x_map, io.w_parts
-    tma.encode(x_map, io.x, (x_rows, io.stride), tf32=tf32)
-    w_maps = [tma.new_descriptor() for _ in io.w_parts]
-    for w_map, part in zip(w_maps, io.w_parts, strict=True):
-        if io.spec.stack:
-            tma.encode(w_map, part, (math.gcd(w_rows, STACK_ROWS), io.stride), tf32=tf32)
-        elif io.spec.w_parts == 1:
-            tma.encode(w_map, part, (w_rows, io.stride), tf32=tf32)
-        else:
-            halves.encode(w_map, part, w_rows // 2, io.stride, tf32)
-    return x_map, w_maps

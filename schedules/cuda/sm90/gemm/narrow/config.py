@@ -41,6 +41,7 @@ class NarrowGemmConfig(MainloopConfig):
     def resident(self, traits: MainloopTraits, device: Device) -> int:
         """Blocks that an SM holds; each costs it 1 KB of shared memory more than it asks for."""
         copies = 1 + traits.promotes * (2 if self.overlaps else 1)
-        registers = (self.tile_n * 2 + 32) * (self.tile_m // 2 * copies + 40 + 32 * traits.expands)
+        each = self.tile_m // 2 * copies + 40 + traits.weight_registers
+        registers = (self.tile_n * 2 + 32) * each
         by_memory = (device.shared_bytes + 1024) // (self.shared_bytes(traits) + 1024)
         return max(min(by_memory, 65536 // registers), 1)

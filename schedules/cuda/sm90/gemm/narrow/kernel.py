@@ -17,9 +17,10 @@ from tuner.schedules.cuda.collective.epilogue import Loaded
 from tuner.schedules.cuda.ptx import barriers, memory, mma, pdl, tma, wgmma
 from tuner.schedules.cuda.ptx.memory import address, evict_first
 from tuner.schedules.cuda.signature import entry
-from tuner.schedules.cuda.sm90.gemm.mainloop import halves, lifting
+from tuner.schedules.cuda.sm90.gemm.mainloop import halves
 from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import BlockScales, ColumnFactors
 from tuner.schedules.cuda.sm90.gemm.mainloop.kinds import mainloop_for
+from tuner.schedules.cuda.sm90.gemm.mainloop.sources import sources
 from tuner.schedules.cuda.sm90.gemm.narrow.config import ROW_PADDING, NarrowGemmConfig
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 from tuner.schedules.device import Device
@@ -38,7 +39,7 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
     by_row = epilogue_of(spec).operands(Per.ROW)
 
     def column_of(row: Expr) -> Expr:
-        if spec.w_parts == 2 and spec.low_bit:
+        if spec.w_parts == 2 and spec.expanded:
             return row % wgmma.ROWS * 2 + row // wgmma.ROWS
         return row if spec.w_parts == 1 else halves.interleaved_row(row, tile_n)
 
@@ -83,7 +84,7 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
     @T.prim_func
     def main() -> None:
         io.declare()
-        x_map, w_source = T.meta_var(lifting.sources(io, tile_m, tile_n, config.early_start))
+        x_map, w_source = T.meta_var(sources(io, tile_m, tile_n, config.early_start))
 
         T.device_entry()
         block = T.cta_id([rows * columns * split])

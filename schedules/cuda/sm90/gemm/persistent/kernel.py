@@ -14,10 +14,11 @@ from tuner.schedules.cuda.layouts import ROW_BYTES, Box
 from tuner.schedules.cuda.ptx import pdl, tma, wgmma
 from tuner.schedules.cuda.ptx.memory import evict_first
 from tuner.schedules.cuda.signature import entry
-from tuner.schedules.cuda.sm90.gemm.mainloop import halves, lifting
+from tuner.schedules.cuda.sm90.gemm.mainloop import halves
 from tuner.schedules.cuda.sm90.gemm.mainloop.base import Mainloop, Source
 from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import BlockScales, RowFactors
 from tuner.schedules.cuda.sm90.gemm.mainloop.kinds import mainloop_for
+from tuner.schedules.cuda.sm90.gemm.mainloop.sources import sources
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 from tuner.schedules.cuda.sm90.gemm.persistent.config import GemmConfig
 from tuner.schedules.device import Device
@@ -133,7 +134,7 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
     def main() -> None:
         io.declare()
         w_rows = T.meta_var(config.tile_n // cluster_m)
-        x_map, w_source = T.meta_var(lifting.sources(io, x_rows, w_rows, config.early_start))
+        x_map, w_source = T.meta_var(sources(io, x_rows, w_rows, config.early_start))
         y_maps = T.meta_var(y_descriptors())
 
         T.device_entry()

@@ -6,6 +6,7 @@ from math import gcd
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.gemm.options import BLOCK, mnk, spec_of
+from tuner.ops.weights.ggml.formats import PANEL
 from tuner.schedules.common.gemm import tile_features
 from tuner.schedules.common.tiling import ceil_div, oversized, slowest
 from tuner.schedules.cuda.sm90 import base
@@ -18,6 +19,7 @@ from tuner.schedules.cuda.sm90.gemm.base import (
 from tuner.schedules.cuda.sm90.gemm.persistent.config import (
     STAGES,
     GemmConfig,
+    LowBitGemmConfig,
     SparseGemmConfig,
     SwappedGemmConfig,
 )
@@ -33,7 +35,7 @@ _PRUNED: dict[Hashable, list[GemmConfig]] = {}
 @cache
 def _flaw(config: GemmConfig, traits: MainloopTraits, sms: int, shared_bytes: int) -> str | None:
     accumulators = (config.mma_tiles + traits.promotes) * config.columns // 2
-    weights = 24 * traits.in_registers + 32 * config.mma_tiles * traits.expands
+    weights = 24 * traits.in_registers + config.mma_tiles * traits.weight_registers
     if accumulators + weights > (96 if config.consumers == 3 else 192):
         return "the accumulators do not fit in registers"
     if config.consumers == 3 and (traits.promotes or traits.dequantizes or traits.blocked):
@@ -42,6 +44,8 @@ def _flaw(config: GemmConfig, traits: MainloopTraits, sms: int, shared_bytes: in
         return "both consumers must work on each stage to keep the tensor cores busy"
     if traits.blocked and config.tile_n - gcd(config.tile_n, BLOCK) > BLOCK:
         return "a tile would span three of w's blocks"
+    if traits.ggml and config.tile_n % (2 * PANEL * config.cluster_m):
+        return "a block loads pairs of panels, so that its box lies on 128 bytes"
     if config.cluster > min(sms, 8):
         return "a cluster has at most eight blocks, each on an SM of its own"
     if config.shared_bytes(traits) > shared_bytes:
@@ -59,6 +63,8 @@ def _waste(config: GemmConfig, traits: MainloopTraits) -> str | None:
         return "a wave that is far from square reads more from memory"
     pipeline = traits.shared_bytes(config.stages, config.tile_m, config.tile_n)
     share, deepest = pipeline / base.SHARED_BYTES, config.stages >= STAGES[-2]
+    if config.stages == 2 and share * 1.5 < 0.96:
+        return "a third stage would fit"
     if config.consumers > 1 and share * (1 + 2 / config.stages) < 1 and not deepest:
         return "two more stages would fit, and hide more latency than the slots in their place"
     leaves_half = 0.3 < share < 0.5 and config.shared_bytes(traits) < base.SHARED_BYTES / 2
@@ -197,7 +203,7 @@ class SparseGemm(SparseWeights, HopperGemm):
 class LowBitGemm(HopperGemm):
     name = "hopper.lowbit_gemm"
     summary = "low-bit w: persistent, warp-specialised, and expanded in registers"
-    config_type = SwappedGemmConfig
+    config_type = LowBitGemmConfig
     low_bit = True
 
     def applies(self, workload: Workload, device: Device) -> bool:

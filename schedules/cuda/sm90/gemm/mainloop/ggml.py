@@ -1,0 +1,110 @@
+"""The main loop for ggml's formats. Each warp of an MMA tile expands one panel of w."""
+
+from collections.abc import Iterator
+from functools import cache, partial
+
+from tvm.backend.cuda.lang.alloc_pool import SMEMPool
+from tvm.ir import Expr
+from tvm.script import tirx as T
+from tvm.tirx import Buffer
+
+from tuner.ops.weights.ggml.formats import PANEL, Format
+from tuner.schedules.cuda.ptx import tma
+from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES, instruction, opaque
+from tuner.schedules.cuda.ptx.memory import View, shared_address
+from tuner.schedules.cuda.ptx.tma import Multicast
+from tuner.schedules.cuda.sm90.gemm.base import BATCH_COLUMNS, MainloopConfig
+from tuner.schedules.cuda.sm90.gemm.mainloop.base import Source
+from tuner.schedules.cuda.sm90.gemm.mainloop.expanding import ExpandingMainloop, Expansion
+from tuner.schedules.cuda.sm90.gemm.mainloop.ggml_expansion import Row
+from tuner.schedules.cuda.sm90.gemm.operands import Operands
+
+_MOST_BOX_SIDE = 256
+_A_AND_B_XOR_C = 0x6A
+
+
+def _merged(bits: Expr, mask: int, others: Expr) -> Expr:
+    return instruction("lop3.b32", bits, mask, others, _A_AND_B_XOR_C, dtype="int32")
+
+
+def _runs(format: Format) -> tuple[int, int]:
+    """A step of a panel is too long for one side of a box, so it is so many runs of such words."""
+    words = format.words * PANEL
+    length = max(own for own in range(4, _MOST_BOX_SIDE + 1, 4) if words % own == 0)
+    return words // length, length
+
+
+def encode(descriptor: Expr, part: Buffer, format: Format, rows: int, columns: int) -> None:
+    """On the host: describe a part of w. What lies past its ends loads as zeros, which are 0."""
+    (panels, steps, *_), (runs, length) = part.shape, _runs(format)
+    strides = T.cast(steps, "int64") * (runs * length), length, 1
+    view = View(part.data, (panels, steps * runs, length), part.dtype, strides)
+    box = rows // PANEL, columns // format.step * runs, length
+    tma.encode(descriptor, view, box, swizzled=False)
+
+
+@T.meta_class
+class GgmlMainloop(ExpandingMainloop):
+    """A stage has whole steps of each panel, as they lie in memory."""
+
+    def __init__(self, pool: SMEMPool, config: MainloopConfig, io: Operands, threads: int) -> None:
+        assert io.spec.ggml
+        super().__init__(config, io)
+        self.io, self.format, self.w_rows = io, io.spec.ggml, config.tile_n
+        self.allocate_x(pool, config, io)
+        self.steps = io.stride // self.format.step
+        shape = config.stages, self.w_rows // PANEL, self.steps, self.format.words, PANEL * 4
+        self.w = pool.alloc(shape, "uint8", align=128)
+
+    def _w_boxes(
+        self, w: Source, column: Expr, step: Expr, multicast: Multicast
+    ) -> Iterator[tuple[Expr, Expr, tuple[Expr, ...]]]:
+        run = step * (self.steps * _runs(self.format)[0])
+        for descriptor, own, row in self.io.w_boxes(w, column, self.w_rows, multicast):
+            yield descriptor, own // PANEL, (row // PANEL, run, 0)
+
+    def prefetch_w(
+        self, w: Source, column: Expr, first: Expr, steps: Expr, multicast: Multicast
+    ) -> None:
+        with T.serial(steps, unroll=False) as step:
+            for descriptor, _, at in self._w_boxes(w, column, first + step, multicast):
+                tma.prefetch(descriptor, at)
+
+    def load_w(
+        self, w: Source, column: Expr, step: Expr, multicast: Multicast, policy: Expr | None
+    ) -> None:
+        for descriptor, panel, at in self._w_boxes(w, column, step, multicast):
+            box = self.w.ptr_to([self.pipeline.stage, panel, 0, 0, 0])
+            tma.load(box, descriptor, at, self.pipeline.barrier(), multicast.mask, policy)
+
+    def expansion(self, mma_tile: Expr, thread: Expr) -> Expansion:
+        format, place = self.format, thread % 4
+        rounding = f"cvt.rn.{PTX_TYPES[self.io.spec.x_dtype]}x2.f32"
+        panel, byte = mma_tile * 4 + thread // 32, thread % 32 // 4 * 4
+        own_row = shared_address(self.w.ptr_to([self.pipeline.stage, panel, 0, 0, byte]))
+        own_pair = opaque(own_row + T.cast(place // 2 * PANEL * 4 + place % 2 * 2, "uint32"))
+
+        @cache
+        def row_of(step: int, lower: int) -> Row:
+            """Each of its words is loaded once."""
+
+            def load(kind: str, start: Expr, word: int) -> Expr:
+                at = start + T.uint32(((step * format.words + word) * PANEL + 8 * lower) * 4)
+                return instruction(f"ld.shared.{kind}", at, dtype="int32")
+
+            words, pairs = partial(load, "b32", own_row), partial(load, "u16", own_pair)
+            return Row(format, cache(words), cache(pairs), place, _merged)
+
+        def expand(batch: int) -> list[Expr]:
+            (step, start), count = divmod(batch * BATCH_COLUMNS, format.step), min(format.group, 32)
+            registers = []
+            for first in range(start, start + BATCH_COLUMNS, count):
+                rows = [row_of(step, lower).group(first, count) for lower in range(2)]
+                registers += [
+                    instruction(rounding, values[at + 1], values[at], dtype="uint32")
+                    for at in range(0, count // 4, 2)
+                    for values in rows
+                ]
+            return registers
+
+        return expand
