@@ -1,5 +1,6 @@
 """Modules that hold plain or packed weights."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from tuner.ops.core.dtypes import DTYPES, FLOATS, LOW_PRECISION, find_dtype
 from tuner.ops.core.low_precision import decode
 from tuner.ops.gemm.options import BLOCK
 from tuner.ops.gemm.reference import block_scaled
+from tuner.ops.quant_gemv.op import prefers_gemm
 from tuner.ops.weights.ggml.weight import QuantWeight
 from tuner.ops.weights.lowbit.weight import LowBitWeight
 from tuner.ops.weights.prepacked.weight import PrepackedWeight, prepack
@@ -118,6 +120,8 @@ class Linear(_Holder):
     def forward(self, input: Tensor) -> Tensor:
         x, w, bias, scale = input, self.weight, self.bias, self.weight_scale
         if isinstance(w, QuantWeight):
+            if prefers_gemm(math.prod(x.shape[:-1]), x.device.type, x.element_size() == 2):
+                return gemm(x, w, None if bias is None else bias.to(x.dtype))
             return quant_gemv(x, w) if bias is None else quant_gemv(x, w) + bias
         if scale is None:
             return gemm(x.to(w.dtype) if torch.is_autocast_enabled(x.device.type) else x, w, bias)

@@ -39,6 +39,10 @@ class GraphOperator(Operator):
         """If a GEMM's main loop can compute it, its form and its M, N and K."""
         return None
 
+    def is_by_rows(self, workload: Workload) -> bool:
+        """False if it reduces both rows and groups within them, which no generic kernel does."""
+        return True
+
     def tolerance(self, workload: Workload) -> Tolerance:
         """`excusing_ties` has the real one, which differs from element to element."""
         return Tolerance(0, 0)

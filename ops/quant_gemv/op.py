@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 _LAYERS = ((4096, 4096), (14336, 4096), (4096, 14336))
 
 
+def prefers_gemm(rows: int, target: str, has_16_bits: bool) -> bool:
+    """Whether a layer calls `gemm` in place of the GEMV. On a CPU, integer sums always win."""
+    return target == "cuda" and has_16_bits and rows > 16
+
+
 class QuantOperator(Operator):
     dtypes = FLOATS
     # No format is the default in a key, so that every listing names it.

@@ -44,18 +44,25 @@ def _fp4_code(ratio: Any) -> Any:
 
 
 def quantize(
-    value: Element, k: Any, spec: QuantizeSpec, given: Mapping[str, Any], typed: bool
+    value: Element, k: Any, spec: QuantizeSpec, given: Mapping[str, Any], typed: bool, coded: bool
 ) -> None:
     """Write the codes of fp32 values, and any scales.
 
     If `typed`, a cast makes the code, which the front end lowers with saturation. TVM's own casts
     do not saturate, so without it the code is worked out from the bits.
+
+    Unless they are `coded`, the codes are fp32 ratios, for a kernel to round, pack and lift.
     """
-    scale, codes = _scale(value, k, spec, given), given["codes"]
+    scale, codes, size = _scale(value, k, spec, given), given["codes"], spec.group_size
+    if not coded:
+        compute(
+            "codes", codes.shape, lambda i, j: value(i, j) / scale(i, size and j // size), codes
+        )
+        return
     per_byte = 2 if spec.out_dtype == "fp4" else 1
 
     def ratio(i: Any, column: Any, byte: Any) -> Any:
-        group = byte // (spec.group_size // per_byte) if spec.group_size else 0
+        group = byte // (size // per_byte) if size else 0
         if not spec.lifts:
             return value(i, column) / scale(i, group)
         source = PATTERNS[spec.lift].source(column)
@@ -71,30 +78,24 @@ def quantize(
     compute("codes", codes.shape, code, codes)
 
 
+def operands_of(op: Operator, workload: Workload, m: Any, k: Any, coded: bool) -> list[Operand]:
+    """Those of an operator that ends in `quantize`."""
+    operands = op.operands(workload.resized({"m": m, "k": k}))
+    return [t if coded or t.name != "codes" else Operand("codes", (m, k), "fp32") for t in operands]
+
+
 def declare(
     op: Operator, workload: Workload, typed: bool = False, coded: bool = True
 ) -> tirx.PrimFunc:
-    """Unless they are `coded`, the codes are fp32 ratios, for a kernel to round, pack and lift."""
-    spec, (m, k, count) = QuantizeSpec.of(workload), size_vars("m", "k", "count")
-    operands = {own.name: own for own in op.operands(workload.resized({"m": m, "k": k}))}
-    if not spec.computes_scale:
-        operands["scale"] = Operand("scale", (count,), "fp32")
-    if not coded:
-        operands["codes"] = Operand("codes", (m, k), "fp32")
+    spec, (m, k) = QuantizeSpec.of(workload), size_vars("m", "k")
+    any_scale = Operand("scale", size_vars("count"), "fp32")
+    operands = [
+        any_scale if t.name == "scale" else t for t in operands_of(op, workload, m, k, coded)
+    ]
 
     @prim_func
     def main() -> None:
-        given = {name: operand_parameter(own, typed=typed) for name, own in operands.items()}
-
-        def value(i: Any, j: Any) -> Any:
-            return as_float(given["x"][i, j])
-
-        if coded:
-            quantize(value, k, spec, given, typed)
-            return
-        scale, size = _scale(value, k, spec, given), spec.group_size
-        compute(
-            "codes", (m, k), lambda i, j: value(i, j) / scale(i, size and j // size), given["codes"]
-        )
+        given = {own.name: operand_parameter(own, typed=typed) for own in operands}
+        quantize(lambda i, j: as_float(given["x"][i, j]), k, spec, given, typed, coded)
 
     return main

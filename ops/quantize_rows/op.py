@@ -12,7 +12,7 @@ from tuner.ops.core.dtypes import DTYPES, FLOATS
 from tuner.ops.core.operator import Call, Defaults, Operand, Tolerance
 from tuner.ops.core.workload import Options, Workload
 from tuner.ops.declared.base import BuiltIn
-from tuner.ops.quantize_rows.options import OPTIONS, QuantizeSpec
+from tuner.ops.quantize_rows.options import OPTIONS, QuantizeSpec, check_options
 from tuner.ops.quantize_rows.reference import quantized
 
 if TYPE_CHECKING:
@@ -33,14 +33,11 @@ class QuantizeRows(BuiltIn):
     }
     arguments, optional, results_vary = ("x", "scale"), ("scale",), True
 
+    def spec(self, workload: Workload) -> QuantizeSpec:
+        return QuantizeSpec.of(workload)
+
     def reconcile(self, dtype: str, sparsity: str, given: Options) -> Options:
-        if given.get("group_size") and given.get("scale", "computed") != "computed":
-            raise ValueError("group_size is for computed scales; give either it or scale")
-        if given.get("group_size") and given.get("lift", "none") != "none":
-            raise ValueError(
-                "lifted codes have a scale for each row; give either group_size or lift"
-            )
-        return given
+        return check_options(given)
 
     def flaw(self, workload: Workload) -> str | None:
         k = workload.shape["k"]

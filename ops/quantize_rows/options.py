@@ -6,7 +6,7 @@ from typing import Self
 from tuner.ops.core.dtypes import DTYPES, LOW_PRECISION
 from tuner.ops.core.operator import Operand, Option
 from tuner.ops.core.parsing import choice_parser, dtype_parser
-from tuner.ops.core.workload import Workload
+from tuner.ops.core.workload import Options, Workload
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
 
 SMALLEST_SCALE = 2.0**-126  # the least normal fp32; a row of zeros gets it
@@ -34,6 +34,14 @@ OPTIONS = {
     "scale": Option("computed", choice_parser(("computed", "tensor", "row")), "or given"),
     "lift": Option("none", _parse_lift, "the sparsity of the weight that the codes are for"),
 }
+
+
+def check_options(given: Options) -> Options:
+    if given.get("group_size") and given.get("scale", "computed") != "computed":
+        raise ValueError("group_size is for computed scales; give either it or scale")
+    if given.get("group_size") and given.get("lift", "none") != "none":
+        raise ValueError("lifted codes have a scale for each row; give either group_size or lift")
+    return given
 
 
 @dataclass(frozen=True)

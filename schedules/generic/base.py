@@ -37,6 +37,7 @@ class FusedTemplate(DeclaredTemplate[C], GeneratedTemplate[C]):
     """It lowers a graph's own loops, in one of the `FORMS`."""
 
     pipeline = "tirx"
+    takes_groups = False  # within rows that it reduces too
 
     def __init__(
         self,
@@ -65,7 +66,8 @@ class FusedTemplate(DeclaredTemplate[C], GeneratedTemplate[C]):
         return _works(self, workload, getattr(config, "splits", 1))
 
     def applies(self, workload: Workload, device: Device) -> bool:
-        return super().applies(workload, device) and bool(self.works(workload))
+        is_lowered = self.takes_groups or self.operator.is_by_rows(workload)
+        return super().applies(workload, device) and is_lowered and bool(self.works(workload))
 
     def waste(self, config: C, workload: Workload, device: Device) -> str | None:
         is_moot = self.works(workload, config) == self.works(workload)

@@ -53,9 +53,38 @@ def test_x_is_quantised_once_and_by_the_kernel_that_makes_it(quantize, target):
     assert sum("residual" in own for own in options_of("gemm")) == 2
 
 
-def test_a_lifted_x_is_shared_but_made_apart():
-    check(converted(quantize="int8", sparsity="6:8", prune=True), 21, error=0.08)
-    assert calls()["quantize_rows"] == 4
+def test_a_lifted_x_is_made_so_too(target):
+    check(converted(device=target, quantize="int8", sparsity="6:8", prune=True), 21, error=0.08)
+    lifted = {"lift": "6:8", "out_dtype": "int8"}
+    assert options_of("rms_norm_quantize") + options_of("swiglu_quantize") == [lifted] * 3
+
+
+@pytest.mark.parametrize("given", [{"scale": torch.tensor([0.02])}, {"group_size": 128}])
+def test_a_given_scale_and_groups_are_fused(given, target):
+    def function(x, gain):
+        wide = x.float()
+        y = (wide * (wide.square().mean(-1, keepdim=True) + 1e-5).rsqrt()).bfloat16() * gain
+        both = y, torch.nn.functional.silu(x) * x.flip(0)
+        return [tuner.quantize_rows(own, "int8", **given) for own in both]
+
+    given = {name: own.to(target) if name == "scale" else own for name, own in given.items()}
+    x, gain = (torch.randn(*shape, 256, device=target).bfloat16() for shape in ([4], []))
+    for got, expected in zip(fused(function)(x, gain), function(x, gain), strict=True):
+        assert (got[0].int() - expected[0].int()).abs().max() <= 2
+        torch.testing.assert_close(got[1], expected[1], rtol=0.02, atol=0)
+    assert calls()["swiglu_quantize"] == 1
+    assert ("rms_norm_quantize" in calls()) == ("scale" in given or target == "cuda")
+
+
+@pytest.mark.usefixtures("every_join")
+def test_ggmls_formats_are_joined_too():
+    def function(x):
+        return torch.nn.functional.silu(tuner.gemm(x, gate)) * tuner.gemm(x, up)
+
+    gate, up = (tuner.quantize(torch.randn(128, 256) / 16, "q4_k") for _ in range(2))
+    x = torch.randn(3, 7, 256)
+    torch.testing.assert_close(fused(function)(x), function(x))
+    assert options_of("fused_gemm") == [{"w_dtype": "q4_k"}]
 
 
 def test_a_norm_that_something_else_reads_is_still_stored():

@@ -83,6 +83,28 @@ def test_a_norm_with_quantised_results(draw):
     assert_codes(codes, scales, normed, 200, torch.float8_e4m3fn)
 
 
+@pytest.mark.parametrize("given", [{"lift": "6:8"}, {"scale": 0.01}, {"lift": "4:6", "scale": 0.5}])
+def test_quantised_results_are_lifted_and_scaled_as_rows_are(draw, given):
+    x, up = draw(2, 5, 200), draw(2, 5, 200)
+    pairs = (
+        (tuner.swiglu_quantize(x, up, "int8", **given), functional.silu(x) * up),
+        (
+            tuner.rms_norm_quantize(x, None, 0.5, "int8", **given),
+            functional.rms_norm(x, [200], eps=0.5),
+        ),
+    )
+    for (codes, scales), values in pairs:
+        expected = tuner.quantize_rows(values, "int8", **given)
+        torch.testing.assert_close(codes.float(), expected[0].float(), rtol=0, atol=1)
+        torch.testing.assert_close(scales, expected[1])
+
+
+def test_a_norms_groups_have_their_own_scales(target):
+    x = torch.randn(3, 328, device=target)
+    codes, scales = tuner.rms_norm_quantize(x, None, 0.5, "int8", 128)
+    assert_codes(codes, scales, functional.rms_norm(x, [328], eps=0.5), 128, torch.int8)
+
+
 Q, ANGLES, X = torch.zeros(3, 2, 8), torch.zeros(3, 4), torch.zeros(2, 8)
 
 
@@ -112,6 +134,8 @@ def test_empty_tensors_and_gradients_run_on_torch():
         (lambda: tuner.gated_gemm(X, X.T, X.T), ValueError, r"it must be \[N, 8\] to match x"),
         (lambda: tuner.gated_gemm(X, X, X, "tanh"), ValueError, "activation"),
         (lambda: tuner.swiglu_quantize(X, X, "fp4"), ValueError, "fp8, int8"),
+        (lambda: tuner.swiglu_quantize(X, X, scale=X[:, 0]), ValueError, "must have one value"),
+        (lambda: tuner.swiglu_quantize(X, X, "fp8", 16, lift="6:8"), ValueError, "give either"),
         (lambda: tuner.rms_norm_quantize(X, X), ValueError, r"weight has shape \(2, 8\)"),
     ],
 )

@@ -3,6 +3,7 @@ import torch
 import tuner
 from tests.ggml import model_tensors, vector, write_gguf
 from tests.workloads.listed import of_model, sizes
+from tuner.ops import stored_workload
 
 
 def test_each_matrix_has_its_own_shape_and_format(tmp_path):
@@ -31,3 +32,16 @@ def test_what_can_be_tuned_is_and_the_rest_is_named(run, run_json, tmp_path, mon
 
     path.write_bytes(path.read_bytes()[:1000])
     assert "model.gguf is truncated" in run(*flags, status=2).err
+
+
+def test_a_gpus_prefill_is_a_gemm_with_the_layers_bias(tmp_path, run_json):
+    tensors = {"q.weight": (vector("bytes", "q4_0"), "q4_0"), "q.bias": (torch.zeros(16), "f32")}
+    flags = ("search", "--model", write_gguf(tmp_path / "model.gguf", tensors), "--dry-run")
+
+    def listed(*others):
+        found = map(stored_workload, run_json(*flags, *others))
+        return {own.shape["m"]: (own.op, own.dtype, "bias" in own.options) for own in found}
+
+    on_gpu = listed("--target", "cuda")
+    assert (on_gpu[16], on_gpu[64]) == (("quant_gemv", "bf16", False), ("gemm", "bf16", True))
+    assert listed("--target", "cpu")[64] == ("quant_gemv", "fp32", False)

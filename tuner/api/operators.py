@@ -90,21 +90,20 @@ def quantize_rows(
 
     With `lift`, the codes are laid out for a weight of that sparsity, and `gemm(lifted=True)`.
     """
-    if isinstance(scale, int | float) and not 0 < scale < torch.inf:
-        raise ValueError(f"scale is {scale}; it must be above zero and finite")
-    given = _as_tensor(scale, x)
-    options = (("out_dtype", dtype), ("group_size", group_size), ("lift", lift))
-    if given is None:
-        return _call_for_pair(OPERATORS["quantize_rows"], (x, None), None, options)
-    return _call(OPERATORS["quantize_rows"], (x, given), None, options), given
+    return _quantized("quantize_rows", (x,), dtype, group_size, scale, lift)
 
 
 def swiglu_quantize(
-    gate: Tensor, up: Tensor, dtype: torch.dtype | str = "fp8", group_size: int | None = None
-) -> tuple[Tensor, Tensor]:
-    """`quantize_rows(silu(gate) * up, dtype, group_size)` in one kernel, for fp8 or int8."""
-    options = ("out_dtype", dtype), ("group_size", group_size)
-    return _call_for_pair(OPERATORS["swiglu_quantize"], (gate, up), None, options)
+    gate: Tensor,
+    up: Tensor,
+    dtype: torch.dtype | str = "fp8",
+    group_size: int | None = None,
+    *,
+    scale: Tensor | float | None = None,
+    lift: str | None = None,
+) -> tuple[Tensor, ...]:
+    """`quantize_rows(silu(gate) * up, dtype, ...)` in one kernel, for fp8 or int8."""
+    return _quantized("swiglu_quantize", (gate, up), dtype, group_size, scale, lift)
 
 
 def rms_norm_quantize(
@@ -112,18 +111,36 @@ def rms_norm_quantize(
     weight: Tensor | None,
     eps: float = 1e-6,
     dtype: torch.dtype | str = "fp8",
+    group_size: int | None = None,
     *,
     residual: Tensor | None = None,
     weight_offset: float = 0.0,
+    scale: Tensor | float | None = None,
+    lift: str | None = None,
 ) -> tuple[Tensor, ...]:
-    """`quantize_rows(rms_norm(x, weight, eps), dtype)` in one kernel, for fp8 or int8.
+    """`quantize_rows(rms_norm(x, weight, eps), dtype, ...)` in one kernel, for fp8 or int8.
 
     With a `residual`, it normalises `x + residual`, and that sum follows the codes and the scales.
     """
     if eps.__class__ is not float or weight_offset.__class__ is not float:
         eps, weight_offset = as_number("eps", eps), as_number("weight_offset", weight_offset)
-    arguments, options = (x, weight, eps, residual, weight_offset), (("out_dtype", dtype),)
-    return _call_for_pair(OPERATORS["rms_norm_quantize"], arguments, None, options)
+    arguments = x, weight, eps, residual, weight_offset
+    return _quantized("rms_norm_quantize", arguments, dtype, group_size, scale, lift)
+
+
+def _quantized(
+    name: str, arguments: tuple[Any, ...], dtype: Any, group_size: Any, scale: Any, lift: Any
+) -> tuple[Any, ...]:
+    """A scale that is given takes the place of computed ones among the results."""
+    if isinstance(scale, int | float) and not 0 < scale < torch.inf:
+        raise ValueError(f"scale is {scale}; it must be above zero and finite")
+    given = _as_tensor(scale, arguments[0])
+    options = ("out_dtype", dtype), ("group_size", group_size), ("lift", lift)
+    results: Any = _call(OPERATORS[name], (*arguments, given), None, options)
+    if given is None:
+        return tuple(results)
+    codes, *others = [results] if isinstance(results, Tensor) else results
+    return codes, given, *others
 
 
 def _as_tensor(scale: Any, beside: object) -> Any:

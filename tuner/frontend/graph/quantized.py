@@ -51,11 +51,16 @@ def fuse_quantization(context: Context) -> None:
                 editor.graph.erase_node(node)
     for node in firsts.values():
         call = Invocation.traced(node, "quantize_rows")
-        if call and not call.tensors["scale"] and len(call.tensors["x"].users) == 1:
+        if call and _has_one_scale(call) and len(call.tensors["x"].users) == 1:
             with suppress(ValueError):  # it is more than a formula can say
                 if made := _with_norm(context, call) or _with_swiglu(context, call):
                     users: Any = [*node.users]
                     editor.replace(users, [made[user.args[1]] for user in users])
+
+
+def _has_one_scale(call: Invocation) -> bool:
+    """Or none that is given."""
+    return not (scale := call.tensors["scale"]) or {*shape_of(scale)} <= {1}
 
 
 def _with_norm(context: Context, call: Invocation) -> list[Node] | None:
@@ -67,20 +72,20 @@ def _with_norm(context: Context, call: Invocation) -> list[Node] | None:
         return None
     x, numbers = norm.tensors["e0"], {"weight_offset": float(options["plus_one"])}
     tensors = {"x": x, "weight": norm.tensors["c0"], "eps": options["eps"], **numbers}
-    joined = Invocation("rms_norm_quantize", tensors, call.options)
-    fits = shape_of(x)[-1] == shape_of(call.tensors["x"])[-1] and call.options.keys() <= {
-        "out_dtype"
-    }
-    return (
-        context.editor.call(joined, [source])
-        if fits and context.prefers(joined, [norm, call])
-        else None
-    )
+    joined = _joined("rms_norm_quantize", tensors, call)
+    fits = shape_of(x)[-1] == shape_of(call.tensors["x"])[-1]
+    if fits and context.prefers(joined, [norm, call]):
+        return context.editor.call(joined, [source])
+    return None
+
+
+def _joined(name: str, tensors: dict[str, Any], call: Invocation) -> Invocation:
+    return Invocation(name, {**tensors, "scale": call.tensors["scale"]}, call.options)
 
 
 def _with_swiglu(context: Context, call: Invocation) -> list[Node] | None:
     root, editor = call.tensors["x"], context.editor
-    if not Matrix.may_end_at(root) or "lift" in call.options:
+    if not Matrix.may_end_at(root):
         return None
     matrix = Matrix(editor, root, context.dtypes)
     if not matrix.fits(root) or not (
@@ -90,10 +95,7 @@ def _with_swiglu(context: Context, call: Invocation) -> list[Node] | None:
     tensors = dict(zip(("gate", "up"), map(matrix.operands.get, names), strict=True))
     if {value_of(own).dtype for own in tensors.values()} != {value_of(root).dtype}:
         return None
-    joined, plain = (
-        Invocation("swiglu_quantize", tensors, call.options),
-        Invocation("swiglu", tensors),
-    )
+    joined, plain = _joined("swiglu_quantize", tensors, call), Invocation("swiglu", tensors)
     if (reason := context.reason_against(joined, [plain, call])) is None:
         return editor.call(joined, [root])
     if reason:  # the very calls that were timed, so that none of them is a miss

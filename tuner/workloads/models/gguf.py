@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tuner.ops import get_operator
 from tuner.ops.core.dtypes import FLOATS
 from tuner.ops.weights.ggml.formats import FORMATS
-from tuner.workloads.entries import DECODING_M, Entry, Request
+from tuner.workloads.entries import DECODING_M, STANDARD_M, Entry, Request
+from tuner.workloads.models.products import ggml_products
 
 _GEMM, _QUANT_GEMV, _DEQUANTIZE = map(get_operator, ("gemm", "quant_gemv", "dequantize"))
 
@@ -17,7 +19,8 @@ def entries(request: Request, name: str) -> Iterator[Entry]:
 
     if request.layers or request.tp > 1 or request.sparsities:
         raise ValueError("--layers, --tp and --sparsity are not for a GGUF file")
-    matrices = [entry for entry in gguf_files.entries(name).values() if len(entry.shape) > 1]
+    tensors = gguf_files.entries(name)
+    matrices = [entry for entry in tensors.values() if len(entry.shape) > 1]
     if not matrices:
         raise ValueError(f"{name} has no matrices")
     unsupported = defaultdict(list)
@@ -30,15 +33,23 @@ def entries(request: Request, name: str) -> Iterator[Entry]:
             f" not supported; these are: {', '.join(map(str.upper, FORMATS))}, F32, F16, BF16"
         )
 
-    for kind, (n, k) in dict.fromkeys((entry.kind, entry.shape[-2:]) for entry in matrices):
-        shapes = [(m, n, k) for m in request.rows or DECODING_M] if n * k else []
+    rows = request.rows or DECODING_M + STANDARD_M[request.target]
+    layers = (
+        (own.kind, own.shape[-2:], f"{own.name.removesuffix('weight')}bias" in tensors)
+        for own in matrices
+    )
+    for kind, (n, k), has_bias in dict.fromkeys(layers):
+        shapes = [(m, n, k) for m in rows] if n * k else []
         if kind in FLOATS and request.wants(_GEMM):
             yield from (Entry(_GEMM, shape, kind, origin=name) for shape in shapes)
         for dtype in (request.dtypes or [kind]) if kind in FORMATS else ():
             options = {"w_dtype": kind}
             if _QUANT_GEMV.shorthand(dtype) not in ({}, options):
                 continue  # another format was asked for
-            if request.wants(_QUANT_GEMV):
-                yield from (Entry(_QUANT_GEMV, s, dtype, options, origin=name) for s in shapes)
+            is_short = bool(_QUANT_GEMV.shorthand(dtype))
+            floats = _QUANT_GEMV.defaults[request.target].dtype if is_short else dtype
+            for shape in shapes:
+                found = ggml_products(request, shape, floats, kind, has_bias)
+                yield from (replace(own, origin=name) for own in found if request.wants(own.op))
             if shapes and _DEQUANTIZE in request.ops:
                 yield Entry(_DEQUANTIZE, (n, k), dtype, options, origin=name)

@@ -120,11 +120,11 @@ class Model:
         request = self._request
         ops = [op.name for op in request.ops] or _PRODUCTS * bool(request.layers)
         for call, workload, times in self._recording.at(step, reach):
-            for entry, count in self._typed(call, workload, step):
+            for entry, count in self._typed(call, workload):
                 if not ops or entry.op.name in ops:
                     yield replace(entry, origin=self._name, layer=call.label, calls=count * times)
 
-    def _typed(self, call: Call, workload: Workload, step: Step) -> Iterator[tuple[Entry, int]]:
+    def _typed(self, call: Call, workload: Workload) -> Iterator[tuple[Entry, int]]:
         if not _is_product(call):
             op = get_operator(workload.op)
             for dtype in self._floats if workload.dtype == self._floats[0] else [workload.dtype]:
@@ -134,7 +134,7 @@ class Model:
             workload = workload.resized({"n": -(-workload.shape["n"] // self._request.tp)})
         place = f"{self._name}: in its layer {call.name}"
         for scheme, count in self._schemes[call].items():
-            for entry in products(workload, scheme, self._request, step.tokens, place):
+            for entry in products(workload, scheme, self._request, place):
                 yield entry, count
 
     def _chosen(self, recording: Recording) -> Recording:

@@ -10,9 +10,10 @@ from tuner.checkpoints.schemes import Quantization, Scheme
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import LOW_PRECISION, find_dtype
 from tuner.ops.gemm.options import BLOCK, mnk
+from tuner.ops.quant_gemv.op import prefers_gemm
 from tuner.ops.weights.ggml.formats import FORMATS, find_format
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
-from tuner.workloads.entries import DECODING_M, Entry, Request
+from tuner.workloads.entries import Entry, Request
 from tuner.workloads.models.calls import Call
 
 
@@ -39,17 +40,15 @@ def _checkpoint_paths(call: Call) -> Iterator[str]:
         yield re.sub(r"\.([a-z]+)(_up)?_proj$", r".0.\1_proj", path) if call.experts else path
 
 
-def products(
-    workload: Workload, scheme: Scheme, request: Request, tokens: int, place: str
-) -> Iterator[Entry]:
+def products(workload: Workload, scheme: Scheme, request: Request, place: str) -> Iterator[Entry]:
     """Yield a layer's product in a scheme, and the workload that quantises its x."""
     (m, _, k), shape, floats = mnk(workload), mnk(workload), workload.dtype
     if format := find_format(scheme.dtype):
         if flaw := FORMATS[format].flaw(k):
             request.refusals.append(f"{place}, {flaw}")
-        elif request.rows or tokens in DECODING_M:
-            options = {"w_dtype": format}
-            yield Entry(get_operator("quant_gemv"), shape, floats, options, scheme.sparsity)
+            return
+        wanted = ggml_products(request, shape, floats, format, "bias" in workload.options)
+        yield from (replace(entry, sparsity=scheme.sparsity) for entry in wanted)
         return
     dtype = find_dtype(scheme.dtype) or scheme.dtype or floats
     given: dict[str, Any] = {**workload.options, **scheme.options}
@@ -66,3 +65,15 @@ def products(
         elif scheme.sparsity != DENSE and PATTERNS[scheme.sparsity].slides:
             making["lift"] = scheme.sparsity
         yield Entry(get_operator("quantize_rows"), (m, k), floats, {"out_dtype": dtype, **making})
+
+
+def ggml_products(
+    request: Request, shape: tuple[int, int, int], floats: str, format: str, has_bias: bool
+) -> Iterator[Entry]:
+    """Yield what a layer calls, and the GEMV too for any rows that are asked for."""
+    options = {"w_dtype": format}
+    is_gemm = prefers_gemm(shape[0], request.target, find_dtype(floats) != "fp32")
+    if request.rows or not is_gemm:
+        yield Entry(get_operator("quant_gemv"), shape, floats, options)
+    if is_gemm:
+        yield Entry(get_operator("gemm"), shape, floats, {**options, "bias": has_bias})

@@ -1,6 +1,7 @@
 """The declaration's ratios, rounded and packed in registers, and lifted through shared memory."""
 
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
@@ -10,10 +11,14 @@ from tvm.tirx import PrimFunc
 
 from tuner.ops import Workload
 from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.core.low_precision import LARGEST
 from tuner.ops.declared.base import read_own
-from tuner.ops.quantize_rows.declaration import declare
-from tuner.ops.quantize_rows.options import QuantizeSpec
+from tuner.ops.fused_quantize import declaration as fused_quantize
+from tuner.ops.fused_quantize.op import FusedQuantize
+from tuner.ops.quantize_rows import declaration as quantize_rows
+from tuner.ops.quantize_rows.options import SMALLEST_SCALE
 from tuner.ops.weights.sparse.patterns import PATTERNS
+from tuner.schedules.cuda.ptx import shuffles
 from tuner.schedules.cuda.ptx.memory import address
 from tuner.schedules.cuda.sm90.gemm.mainloop import lifting
 from tuner.schedules.device import Device
@@ -24,19 +29,59 @@ from tuner.schedules.generic.fusion import by_rows, by_stages
 from tuner.schedules.generic.kernels import Pass
 from tuner.schedules.generic.lowering.machine import only_if
 
+_RESULTS = ("codes", "scales")
+
 
 def trace(config: GroupsConfig, workload: Workload, device: Device, template: Any) -> PrimFunc:
-    spec = QuantizeSpec.of(workload)
-    graph = read_own(declare(template.operator, workload, coded=False), workload.dtype)
+    op, layout = template.operator, template.layout(config, workload)
+    is_fused, spec = isinstance(op, FusedQuantize), op.spec(workload)
+    declare = (fused_quantize if is_fused else quantize_rows).declare
+    graph = read_own(declare(op, workload, coded=False), workload.dtype)
     codes, *scales = graph.results
     graph = replace(graph, results=(replace(codes, dtype=spec.out_dtype), *scales))
+    fusion = by_rows(graph) or by_stages(graph, 1)
 
     class Lifted(_Lifted):
         windows = PATTERNS[spec.lift].windows if spec.lifts else 0
 
-    fusion, layout = by_rows(graph) or by_stages(graph, 1), template.layout(config, workload)
-    rows = Lifted if spec.lifts else Rows
+    class Grouped(_Grouped):
+        size = spec.group_size
+
+    rows: type[Rows] = Lifted if spec.lifts else Rows
+    if not op.is_by_rows(workload):
+        graph, rows = replace(graph, results=op.graph(workload).results), Grouped
     return lowered(graph, fusion, layout, device, template.alignment(workload), rows)
+
+
+class _Grouped(Rows):
+    """It is given values and not ratios. Neighbouring threads find each group's scale."""
+
+    size: int
+
+    def store(self, each: Pass) -> None:
+        if not each.axes:
+            super().store(each)
+            return
+        machine, (tile,), ((_, value),) = self.machine, self.tiles(each), each.stores
+        (dtype, codes, _), (_, scales, _) = map(machine.operands.tensors.__getitem__, _RESULTS)
+        values, largest = tile.value(value), T.alloc_local((tile.count,), "float32")
+        larger = partial(machine.apply, "max")
+        with T.unroll(tile.count) as vector:
+            own = reduce(larger, (T.abs(values(vector, lane)) for lane in range(tile.lanes)))
+            T.buffer_store(largest, T.Select(tile.is_inside(vector), own, T.float32(0)), [vector])
+        shuffles.warp_reduce(largest, self.size // tile.lanes, larger)
+        with T.unroll(tile.count) as vector, only_if(T.And(self.has_row, tile.is_inside(vector))):
+            column, least = tile.starts(vector), T.float32(SMALLEST_SCALE)
+            scale = machine.kept(larger(largest[vector] / T.float32(LARGEST[dtype]), least))
+            inverse = machine.kept(T.float32(1) / scale)
+            offset = T.cast(self.number, "int64") * codes.shape[1] + column
+            machine.store_vector(
+                "codes", offset, lambda at: values(vector, at) * inverse, tile.lanes
+            )
+            with only_if(column % self.size == 0):
+                T.evaluate(
+                    T.ptx["st.global.f32"](address(scales, self.number, column // self.size), scale)
+                )
 
 
 class _Lifted(Rows):
