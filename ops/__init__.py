@@ -16,6 +16,7 @@ from tuner.ops.fused_quantize.op import RmsNormQuantize, SwigluQuantize
 from tuner.ops.gated_gemm.op import GatedGemm
 from tuner.ops.gating.op import TopkGating
 from tuner.ops.gemm.op import Gemm
+from tuner.ops.moe.op import GroupedGemm, Moe
 from tuner.ops.norm.op import LayerNorm, RmsNorm, Softmax
 from tuner.ops.quant_gemv.op import Dequantize, QuantGemv
 from tuner.ops.quantize_rows.op import QuantizeRows
@@ -32,7 +33,7 @@ OPERATORS: dict[str, Operator] = {
     for op in (
         Gemm(), QuantizeRows(), QuantGemv(), Dequantize(), Attention(), TopkGating(), RmsNorm(),
         LayerNorm(), Softmax(), Silu(), Gelu(), Swiglu(), Add(), Axpy(), Dot(), CosineTopk(),
-        Rope(), GatedGemm(), SwigluQuantize(), RmsNormQuantize(),
+        Rope(), GatedGemm(), SwigluQuantize(), RmsNormQuantize(), GroupedGemm(), Moe(),
         FusedRows(), FusedGemm(), QkvGemm(), FusedHeads(), CachedHeads(),
     )
 }  # fmt: skip

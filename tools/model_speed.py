@@ -137,7 +137,7 @@ def main(
     terminal.log_to_stderr()
     os.environ["TUNER_ON_MISS"] = "error"
     rows: list[Row] = []
-    with torch.no_grad(), _without_needless_masks():
+    with torch.no_grad(), without_needless_masks():
         expected = {name: case.expected(exact) for name, case in cases.items()}
         del exact
         for name, case in cases.items():
@@ -207,7 +207,7 @@ def _peak_mib(step: Step) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def _without_needless_masks() -> AbstractContextManager[object]:
+def without_needless_masks() -> AbstractContextManager[object]:
     """Under capture, older transformers mask even a plain prefill, which would slow the peers."""
     original = masking_utils.is_tracing
     return mock.patch.object(

@@ -1,5 +1,6 @@
 """Sizes and options as people type them."""
 
+import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -84,6 +85,21 @@ def choice_parser(
         if word not in choices:
             raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
         return word
+
+    return parse
+
+
+def number_parser(default: float) -> Callable[[str, object], float]:
+    """Make a parser of the numbers from 0 up that fp32 holds. Python's None is the default."""
+
+    def parse(name: str, value: Any) -> float:
+        try:
+            number = default if value is None else float(value)
+        except (TypeError, ValueError):
+            number = math.nan
+        if not 0 <= number < 2.0**127:
+            raise ValueError(f"{name} must be a number from 0 up, not {value!r}")
+        return number
 
     return parse
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.ops.core.epilogue import InputNorm, Per
 from tuner.ops.core.operator import Defaults, Option
-from tuner.ops.core.parsing import parse_bool
+from tuner.ops.core.parsing import number_parser, parse_bool
 from tuner.ops.core.workload import Workload
 from tuner.ops.declared.graph import Graph, Parameter, Stage
 from tuner.ops.declared.nodes import Node, axes_of, axis, call, const
@@ -27,19 +26,9 @@ _M, _K = size("m"), size("k")
 _PER = {"e": Per.ELEMENT, "c": Per.COLUMN, "r": Per.ROW}
 
 
-def _parse_eps(name: str, value: Any) -> float:
-    try:
-        eps = float(value)
-    except (TypeError, ValueError):
-        eps = math.nan
-    if not 0 <= eps < 2.0**127:
-        raise ValueError(f"{name} must be a number from 0 up, not {value!r}")
-    return eps
-
-
 _NORM_OPTIONS = {
     "gain": Option(False, parse_bool, "x first goes through an RMS norm with this weight"),
-    "eps": Option(0.0, _parse_eps, "of that norm"),
+    "eps": Option(0.0, number_parser(0.0), "of that norm"),
     "plus_one": Option(False, parse_bool, "that norm adds one to its weight, as Gemma's does"),
 }
 

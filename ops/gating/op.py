@@ -1,4 +1,4 @@
-"""A mixture of experts' router: the softmax of each token's logits, and its k largest."""
+"""A mixture of experts' router: the scores of each token's logits, and the k best."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tuner.ops.core.arguments import check_alike
+from tuner.ops.core.arguments import check_alike, check_float
 from tuner.ops.core.dtypes import FLOATS
-from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Option, Tolerance
-from tuner.ops.core.parsing import parse_bool
-from tuner.ops.core.workload import Workload
-from tuner.ops.gating.reference import MOST_CHOSEN, MOST_EXPERTS, gated
+from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tensors, Tolerance
+from tuner.ops.core.workload import Options, Workload
+from tuner.ops.gating.options import MOST_CHOSEN, MOST_EXPERTS, OPTIONS, GatingSpec
+from tuner.ops.gating.reference import gated, preferences, weights_of
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
+
+_CLOSE = 2e-6  # biased scores that fp32 may put in either order
 
 
 class TopkGating(Operator):
@@ -25,12 +27,18 @@ class TopkGating(Operator):
     size_names = ("tokens", "experts", "k")
     request_sizes = ("tokens",)
     dtypes = FLOATS
-    options: ClassVar = {"renormalize": Option(False, parse_bool, "the k weights sum to one")}
+    options: ClassVar = OPTIONS
     defaults = {
         "cuda": Defaults("fp16", [(tokens, 128, 8) for tokens in (1, 4, 64, 512, 4096)]),
         "cpu": Defaults("fp32", [(tokens, 128, 8) for tokens in (1, 32, 512)]),
     }
-    arguments = ("logits",)
+    arguments, optional = ("logits", "bias"), ("bias",)
+
+    def reconcile(self, dtype: str, sparsity: str, given: Options) -> Options:
+        groups, kept = (int(given.get(name, 1)) for name in ("groups", "top_groups"))
+        if kept > groups:
+            raise ValueError(f"top_groups is {kept}; it must be at most groups, {groups}")
+        return {**given, "groups": 1, "top_groups": 1} if kept == groups else given
 
     def flaw(self, workload: Workload) -> str | None:
         _, experts, k = workload.shape.values()
@@ -38,6 +46,12 @@ class TopkGating(Operator):
             return f"gating takes 1 to {MOST_EXPERTS} experts, not {experts}"
         if not 1 <= k <= (most := min(experts, MOST_CHOSEN)):
             return f"k is {k}; with {experts} experts it must be from 1 to {most}"
+        spec = GatingSpec.of(workload)
+        if spec.groups > 1 and (experts % spec.groups or experts < spec.groups * (1 + spec.bias)):
+            least = " of two or more" * spec.bias
+            return f"{experts} experts make no {spec.groups} equal groups{least}"
+        if k > (most := experts // spec.groups * spec.top_groups):
+            return f"k is {k}, but the top groups have only {most} experts"
         return None
 
     def call_options(self, workload: Workload) -> dict[str, object]:
@@ -45,18 +59,36 @@ class TopkGating(Operator):
 
     def inputs(self, workload: Workload) -> tuple[Operand, ...]:
         tokens, experts, _ = workload.shape.values()
-        return (Operand("logits", (tokens, experts), workload.dtype),)
+        bias = [Operand("bias", (experts,), "fp32")] * ("bias" in workload.options)
+        return Operand("logits", (tokens, experts), workload.dtype), *bias
 
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
         tokens, _, k = workload.shape.values()
         return Operand("weights", (tokens, k), "fp32"), Operand("ids", (tokens, k), "int32")
 
     def reference(self, workload: Workload, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        weights, ids = gated(inputs[0].double(), workload.shape["k"], bool(workload.options))
+        bias = self.named(workload, inputs).get("bias")
+        weights, ids = gated(inputs[0].double(), bias, GatingSpec.of(workload))
         return weights, ids.double()
 
+    def excusing_ties(
+        self, workload: Workload, inputs: Tensors, outputs: Tensors, expected: Tensors
+    ) -> Tensors:
+        """Where biased scores nearly tie, a kernel's ids stand, and must have their own weights."""
+        if not (spec := GatingSpec.of(workload)).bias:
+            return expected
+        logits, counts = inputs[0].double(), (spec.k, spec.top_groups)
+        is_close = logits.new_zeros((len(logits), 1)).bool()
+        for keys, count in zip(preferences(logits, inputs[1], spec), counts, strict=True):
+            gaps = -keys.topk(min(count + 1, keys.shape[1])).values.diff()
+            is_close |= (gaps < _CLOSE).any(1, keepdim=True)
+        ids = outputs[1].long().clamp(0, logits.shape[1] - 1).where(is_close, expected[1].long())
+        return weights_of(logits, ids, spec), ids.double()
+
     def fill(self, workload: Workload, inputs: Sequence[Tensor], generator: Generator) -> None:
-        (logits,) = inputs
+        logits, *bias = inputs
+        for own in bias:
+            own.normal_(std=0.2, generator=generator)
         logits.normal_(std=2, generator=generator)
         logits[1::8].round_()  # ties, with both zeros among them
         logits[2::32] = float("nan")
@@ -75,7 +107,12 @@ class TopkGating(Operator):
         dtype, shape = check_alike({"logits": arguments[0]})
         if not shape:
             raise ValueError("logits has shape (); it must be [..., experts]")
-        rest = dict(options)
+        check_float("bias", bias := arguments[1])
+        if bias is not None and bias.shape != shape[-1:]:
+            raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be {shape[-1:]}")
+        if (options.get("groups") is None) != (options.get("top_groups") is None):
+            raise ValueError("give both groups and top_groups, or neither")
+        rest = {**options, "bias": bias is not None}
         k = rest.pop("k")
         assert isinstance(k, int)
         sizes = {"tokens": math.prod(shape[:-1]), "experts": shape[-1], "k": k}

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import tuner
 
@@ -19,3 +20,12 @@ def backend(request, shared_db, monkeypatch):
         monkeypatch.setenv(f"TUNER_{name}", value)
     with tuner.autotune(trials=1, backends=["tvm"]):
         yield
+
+
+@pytest.fixture(params=["tvm", "torch"])
+def draw(request, target, monkeypatch):
+    """Makes tensors; a call then runs on that backend, or raises."""
+    monkeypatch.setenv("TUNER_ON_MISS", "error")
+    monkeypatch.setenv("TUNER_BACKENDS", request.param)
+    with tuner.autotune(1, [request.param]):
+        yield lambda *shape: torch.randn(*shape, device=target)

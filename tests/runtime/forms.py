@@ -36,6 +36,13 @@ def calls(device):
         "attention": lambda x: attention(x, causal=True),
         "attention masked": lambda x: attention(x, causal=True, kv_lens=lens, window=4),
         "topk_gating": lambda x: tuner.topk_gating(x, 4, renormalize=True),
+        "topk_gating groups": lambda x: tuner.topk_gating(
+            x, 4, scoring="sigmoid", bias=row, groups=8, top_groups=2, scale=2.5
+        ),
+        "grouped_gemm": lambda x: tuner.grouped_gemm(x.flatten(0, 1), w.view(2, 16, 256), lens),
+        "moe": lambda x: tuner.moe(
+            x, w.view(2, 16, 256), w[:16].view(2, 256, 8), x[..., :2], (x[..., 2:4] > 0).int()
+        ),
         "rms_norm": lambda x: tuner.rms_norm(x, row, 1e-5, weight_offset=1),
         "rms_norm residual": lambda x: tuner.rms_norm(x, None, residual=x),
         "layer_norm": lambda x: tuner.layer_norm(x, row, row),
@@ -59,7 +66,7 @@ def calls(device):
 FORMS = [
     *(name for name, op in OPERATORS.items() if op.has_function),
     "gemm fp8", "gemm fused", "gemm sparse", "gemm prepacked",
-    "quantize_rows groups", "attention masked", "rms_norm residual",
+    "quantize_rows groups", "attention masked", "rms_norm residual", "topk_gating groups",
 ]  # fmt: skip
 
 

@@ -9,15 +9,6 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb as rot
 import tuner
 
 
-@pytest.fixture(params=["tvm", "torch"])
-def draw(request, target, monkeypatch):
-    """Makes tensors; a call then runs on that backend, or raises."""
-    monkeypatch.setenv("TUNER_ON_MISS", "error")
-    monkeypatch.setenv("TUNER_BACKENDS", request.param)
-    with tuner.autotune(1, [request.param]):
-        yield lambda *shape: torch.randn(*shape, device=target)
-
-
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_rope_is_that_of_transformers(draw, interleaved):
     q, k, _ = draw(2, 5, 7, 64).split((4, 2, 1), 2)

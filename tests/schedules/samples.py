@@ -14,6 +14,8 @@ from tuner.schedules.device import cpu_device
 T, F = True, False
 PAIRS, ADDED = "activation=swiglu", "residual=1"
 BLOCKS, BOUNDS = "x_scale=block", "kv_starts=1 kv_lens=1"
+DEEPSEEK = "scoring=sigmoid bias=1 groups=8 top_groups=4 renormalize=1 scale=2.5"
+GPT_OSS = "activation=swiglu_oai limit=1.5 bias=1 interleaved=1 transposed=1"
 ZEROS = "w_dtype=int4 group_size=32 zero_points=1"
 MAP, EPILOGUE = "formula=max(e0,0)*c0-r0/(1+abs(e1))", "formula=tanh(p0+c0)*r0+e0"
 ADD_NORM = "formula=(s:=e0+e1,c0*(s*rsqrt(mean(s*s)+1e-6)))"
@@ -341,11 +343,25 @@ _SAMPLES = [
     ),
     ("cpu.topk_gating", "fp32", "", (T,)),
     ("cpu.topk_gating", "bf16", "renormalize=1", (F,)),
+    ("cpu.topk_gating", "fp32", DEEPSEEK, (T,)),
+    ("cpu.topk_gating", "fp16", "bias=1", (F,)),
+    ("cpu.topk_gating", "bf16", "groups=4 top_groups=1 renormalize=1", (F,)),
+    ("cpu.topk_gating", "bf16", "scoring=sigmoid", (F,)),
+    ("cuda.topk_gating", "bf16", DEEPSEEK, (32,)),
     ("cuda.topk_gating", "fp16", "", (32,)),
     ("hopper.topk_gating", "fp16", "", (32, 4, "rounds", T)),
     ("hopper.topk_gating", "fp32", "renormalize=1", (8, 16, "rounds", F)),
     ("hopper.topk_gating", "bf16", "renormalize=1", (512, 2, "counting", T)),
     ("hopper.topk_gating", "fp32", "", (64, 3, "counting", T)),
+    ("cpu.grouped_gemm", "bf16", "bias=1", (4, 3, 48, T)),
+    ("cpu.grouped_gemm", "fp32", "transposed=1", (2, 2, 24, F)),
+    ("cpu.moe", "bf16", "", (4, 3, 96, T)),
+    ("cpu.moe", "fp32", GPT_OSS, (2, 3, 48, T)),
+    ("cpu.moe", "fp16", "gated=0 activation=relu2 bias=1", (1, 4, 24, F)),
+    ("cuda.grouped_gemm", "bf16", "bias=1", (128, 8)),
+    ("cuda.grouped_gemm", "fp32", "transposed=1", (64, 4)),
+    ("cuda.moe", "fp16", "", (256, 16)),
+    ("cuda.moe", "bf16", GPT_OSS, (64, 8)),
     ("cpu.cosine_streaming", "fp32", "", (2, 2, 48, 64, 4)),
     ("cpu.cosine_gemm", "bf16", "", (3, 1, 192, 16, 2)),
     ("cuda.cosine_streaming", "fp16", "", (32, 4)),
@@ -379,6 +395,8 @@ def sizes_for(op, sizes=(512, 512, 512)):
     own = {"topk_gating": (sizes[0], 128, 8), "cosine_topk": (*sizes, 10)}
     own["attention"] = (2, 8, 2, *sizes[:2], min(sizes[2], 128))
     own["quant_gemv"] = (*sizes[:2], -(-sizes[2] // 256) * 256)
+    own["grouped_gemm"] = (sizes[0], 5, *sizes[1:])
+    own["moe"] = (sizes[0], 6, 2, *sizes[1:])
     own["rope"] = (sizes[0], 8, 2, 128, 48)
     own["qkv_gemm"] = (sizes[0], 256, 64, sizes[2])
     own["fused_heads"] = (2, sizes[0], 8, 2, 64)

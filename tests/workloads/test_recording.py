@@ -118,10 +118,10 @@ def weights(folder, config):
     return {size[1:] for size in sizes(of_model(saved(folder, config), "gemm"))}
 
 
-def test_experts_beside_a_dense_mlp_get_their_share(tmp_path):
+def test_experts_beside_a_dense_mlp_are_listed_with_it(tmp_path):
     text = SIZES | WINDOWS | EXPERTS | {"enable_moe_block": True, "top_k_experts": 2}
     listed = of_model(saved(tmp_path, {"model_type": "gemma4", "text_config": text}), rows=[64])
-    assert {(16, 48, 64), (16, 64, 24), (64, 128, 64)} <= set(sizes(listed))
+    assert {(64, 8, 2, 64, 24), (64, 128, 64)} <= set(sizes(listed))
 
 
 def test_experts_that_are_stored_transposed_keep_their_sizes_and_biases(tmp_path):

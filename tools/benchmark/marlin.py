@@ -1,4 +1,4 @@
-"""A product with int4 weights against Marlin and Machete, with a scale for each 128 weights.
+"""A product with 4-bit weights against Marlin and Machete, which have a scale for each 128 weights.
 
 VLLM_KERNELS names `_C_stable_libtorch.abi3.so` from the wheel of vLLM 0.26. The peers' weights are
 random bits in their own layouts, which take as long as any others.

@@ -23,7 +23,7 @@ _MID_ROWS = [
     for n, k in ((6144, 4096), (19456, 2560), (4096, 14336), (2560, 4096))
 ]
 _LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
-_LOW_BIT = [
+_QUANTIZED = [
     (m, n, k)
     for m in (1, 16, 32, 64, 128, 256, 1024, 4096)
     for n, k in (*_LLAMA_8B, *LAYERS["qwen2.5-7b"])
@@ -52,6 +52,7 @@ _RAGGED_VECTORS = [(4**power - 1,) for power in (6, 9, 11, 13)]
 _CPU_MATRICES = [(m, 4096) for m in (1, 16, 256, 4096)]
 _GEMVS = [(m, n, 4096) for m in (1, 4, 16) for n in (4096, 14336)]
 _CPU_GEMMS = [(1, 4096, 4096), (128, 4096, 4096), (1024, 1024, 1024), (2048, 2048, 2048)]
+_EXPERTS = [(tokens, 128, 8, 2048, 768) for tokens in (1, 16, 256)]  # Qwen3-30B-A3B's
 _OF_MATRICES = ("rms_norm", "layer_norm", "softmax", "swiglu")
 _OF_VECTORS = ("silu", "gelu", "add", "axpy", "dot")
 _ACTIVATIONS = [(m, k) for m in _ROWS for k in sorted({k for _, k in _ALL_LAYERS})]
@@ -87,7 +88,7 @@ _CACHED = """The vendor is the faster of eager torch and `torch.compile`. The ro
 operands come from memory, and those that stay in L2 can pass it."""
 _INT4 = """The vendor is torch's int4 kernel on five bits a weight, whatever our format. For the
 wider formats, the roofline says more than the speed-up."""
-_MARLIN = "The vendor is the faster of Marlin and Machete. Groups have 128 weights."
+_MARLIN = "The vendor is the faster of Marlin and Machete. Their groups have 128 weights."
 _UNSCALED = {"x_scale": "none", "w_scale": "none"}  # cuSPARSELt fuses no fp8 scales on Hopper
 
 
@@ -104,7 +105,9 @@ SUITES = {
     "gemm-fp8-block": Suite("gemm", "fp8", _GEMMS, {"x_scale": "block"}, _BLOCK, "cublaslt"),
     "gemm-int8": Suite("gemm", "int8", _GEMMS, {"out_dtype": "int32"}),
     "gemm-fp4": Suite("gemm", "fp4", _GEMMS, note=_FP4),
-    "gemm-int4": Suite("gemm", "int4", _LOW_BIT, note=_MARLIN, race="marlin"),
+    "gemm-int4": Suite("gemm", "int4", _QUANTIZED, note=_MARLIN, race="marlin"),
+    "gemm-q4-k": Suite("gemm", "bf16", _QUANTIZED, {"w_dtype": "q4_k"}, _MARLIN, race="marlin"),
+    "gemm-fp8-deepgemm": Suite("gemm", "fp8", _QUANTIZED, {"x_scale": "block"}, race="deepgemm"),
     "sparse-bf16": _sparse("bf16", {}),
     "sparse-fp8": _sparse("fp8", _UNSCALED, _ACCURATE),
     "sparse-fp8-fast": _sparse("fp8", {**_UNSCALED, "fast_accum": True}),
@@ -160,6 +163,10 @@ SUITES = {
         )
         for dtype, options in (("fp32", {}), ("bf16", {}), ("int8", {"out_dtype": "int32"}))
         for prepacked in (False, True)
+    },
+    **{
+        f"cpu-moe-{dtype}": Suite("moe", dtype, _EXPERTS, race="experts")
+        for dtype in ("bf16", "fp32")
     },
     "quantize-rows": Suite("quantize_rows", "bf16", _ACTIVATIONS, note=_QUANTIZE),
     **{

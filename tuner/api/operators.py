@@ -272,13 +272,74 @@ def dot(x: Tensor, y: Tensor, *, out: Tensor | None = None) -> Tensor:
     return _call(OPERATORS["dot"], (x, y), out)
 
 
-def topk_gating(logits: Tensor, k: int, renormalize: bool = False) -> tuple[Tensor, Tensor]:
-    """For logits [..., experts]: the k largest of their softmax in fp32, and int32 indices.
+def topk_gating(
+    logits: Tensor,
+    k: int,
+    renormalize: bool = False,
+    *,
+    scoring: str = "softmax",
+    bias: Tensor | None = None,
+    groups: int | None = None,
+    top_groups: int | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """For logits [..., experts]: the k largest of their scores in fp32, and int32 indices.
 
-    Both are [..., k], largest first. With `renormalize`, each token's weights sum to one.
+    Both are [..., k], the best first. `scoring` is "softmax" or "sigmoid". `bias` is added to the
+    scores only to choose, and only the best `top_groups` of the `groups` may be chosen from.
+    With `renormalize`, each token's weights sum to one, before `scale` multiplies them.
     """
-    options = (("k", k if k.__class__ is int else _as_k(k)), ("renormalize", renormalize))
-    return _call_for_pair(OPERATORS["topk_gating"], (logits,), None, options)
+    options: Options = (("k", k if k.__class__ is int else _as_k(k)), ("renormalize", renormalize))
+    if scoring != "softmax" or groups is not None or top_groups is not None or scale is not None:
+        options += ("scoring", scoring), ("groups", groups), ("top_groups", top_groups)
+        options += (("scale", scale if scale is None else as_number("scale", scale)),)
+    return _call_for_pair(OPERATORS["topk_gating"], (logits, bias), None, options)
+
+
+def grouped_gemm(
+    x: Tensor,
+    w: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    transposed: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`x[start:end] @ w[e].T + bias[e]` for each group e, whose end is `offsets[e]`.
+
+    x is [rows, K], and w is [E, N, K], or [E, K, N] if it is `transposed`. The rows that follow
+    the last group are zero.
+    """
+    options = (("transposed", transposed),)
+    return _call(OPERATORS["grouped_gemm"], (x, w, offsets, bias), out, options)
+
+
+def moe(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    activation: str = "silu",
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    limit: float | None = None,
+    interleaved: bool = False,
+    transposed: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """For each token of x [..., H], the sum of its experts' MLPs, each times its weight.
+
+    gate_up is [E, 2I, H] with the gate first, or [E, I, H] for experts with no gate, and down is
+    [E, H, I]. `weights` and `ids` are [..., k]. An id outside 0..E-1 adds nothing.
+    """
+    options = (
+        ("activation", activation), ("interleaved", interleaved), ("transposed", transposed),
+        ("limit", limit if limit is None else as_number("limit", limit)),
+    )  # fmt: skip
+    arguments = x, gate_up, down, weights, ids, gate_up_bias, down_bias
+    return _call(OPERATORS["moe"], arguments, out, options)
 
 
 def cosine_topk(queries: Tensor, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:

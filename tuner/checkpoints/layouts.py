@@ -255,7 +255,7 @@ class Scaled(Layout):
         def as_codes(stored: Tensor) -> Tensor:
             if stored.dtype == torch.int32:
                 return _unpacked(stored, bits).bitwise_xor_(0x80 * (bits == 8))
-            return stored.view(torch.uint8) + 8 * (bits == 4) & 2**bits - 1
+            return stored.view(torch.uint8) + 8 * (bits == 4) & (1 << bits) - 1
 
         scales, zeros = parts[self._scale].float(), parts.get("weight_zero_point")
         rows = BLOCK if self.scheme.w_scale == "block" else n // len(scales)

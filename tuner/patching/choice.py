@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
-KINDS = ("linear", "norm", "mlp", "attention")
+KINDS = ("linear", "norm", "mlp", "experts", "attention")
 Patterns = str | Iterable[str] | None
 
 

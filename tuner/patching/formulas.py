@@ -11,12 +11,12 @@ Formula = Any  # a constant, or a tuple of a function's name and its operands
 
 X = ("input",)
 _SYNONYMS = {"multiply": "mul", "truediv": "div", "true_divide": "div"}
-_DEFAULTS = (("inplace", False), ("approximate", "none"))
+_DEFAULTS = (("inplace", False), ("approximate", "none"), ("min", None))
 _KEYWORDS = {"mean": ("dim", "keepdim"), "chunk": ("chunks", "dim")}  # that may come by position
 _CASTS = ("to", "type", "float", "type_as")
 FUNCTIONS = frozenset((
-    *_SYNONYMS, "add", "chunk", "div", "gelu", "layer_norm", "linear", "mean", "mul", "pow",
-    "rms_norm", "rsqrt", "silu", "sqrt", "square",
+    *_SYNONYMS, "add", "chunk", "clamp", "div", "gelu", "layer_norm", "linear", "mean", "mul",
+    "pow", "relu", "rms_norm", "rsqrt", "sigmoid", "silu", "sqrt", "square",
 ))  # fmt: skip
 
 
@@ -68,7 +68,11 @@ class Tape:
         self.has_casts = False
 
     def apply(self, function: str, *operands: Any, **keywords: Any) -> Any:
-        if "out" in keywords or keywords.get("inplace") or (function == "silu" and operands[1:]):
+        if (
+            "out" in keywords
+            or keywords.get("inplace")
+            or (function in ("silu", "relu") and operands[1:])
+        ):
             raise Untraceable
         symbols = [each for each in (*operands, *keywords.values()) if isinstance(each, Symbol)]
         formula = term(
@@ -114,6 +118,13 @@ class Symbol(Opaque):
             raise Untraceable
         self.tape.has_casts = True
         return Symbol(self.tape, self.formula, dtype is torch.float32)
+
+    def __getitem__(self, key: Any) -> Any:
+        """Only every other column can be said."""
+        for first, start in ((0, None), (0, 0), (1, 1)):
+            if key == (..., slice(start, None, 2)):
+                return self.tape.apply("alternate", self, first)
+        raise Untraceable
 
     def __add__(self, other: Any) -> Any:
         return self.tape.apply("add", self, other)

@@ -37,6 +37,10 @@ class TunedForward(Live):
         raise NotImplementedError
 
     @staticmethod
+    def traced(module: nn.Module) -> Trace:
+        return Trace(module)
+
+    @staticmethod
     def facts_of(trace: Trace) -> Facts | None:
         """What `run` must know, or None if the formula is not the kernel's."""
         raise NotImplementedError
@@ -46,10 +50,15 @@ class TunedForward(Live):
         """The module's result, or None if its own code must handle these tensors."""
         raise NotImplementedError
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def module(self) -> nn.Module:
         module = self._module()
         if module is None:
             raise ReferenceError("this forward is of a patched module that has been deleted")
+        return module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._module()
+        module = self.module() if module is None else module
         if len(args) == 1 and not kwargs:
             facts = self.now
             if facts is not None:
@@ -59,14 +68,20 @@ class TunedForward(Live):
         return type(module).forward(module, *args, **kwargs)
 
     def __next__(self) -> Facts | None:
-        module, proof = self._module(), self._proof
+        module = self._module()
         if module is None or module.__dict__.get(_MARK) is not self:
             return None
-        return proof[1] if proof is not None and proof[0].holds(module) else self.prove(module)
+        return self.now_for(module)
 
-    def prove(self, module: nn.Module) -> Facts | None:
-        """Trace the module as it is now."""
-        trace = Trace(module)
+    def suits(self, module: nn.Module) -> bool:
+        """Whether the module, as it is now, would reach its kernel."""
+        return takes_one_tensor(module) and bool(self.now_for(module))
+
+    def now_for(self, module: nn.Module) -> Facts | None:
+        """Trace the module, unless all that its last trace read is still the same."""
+        if (proof := self._proof) is not None and proof[0].holds(module):
+            return proof[1]
+        trace = self.traced(module)
         facts = None if trace.formula is None else self.facts_of(trace)
         self._proof = trace, facts
         return facts
@@ -113,6 +128,10 @@ class TunedForward(Live):
         """TorchScript compiles the source of `forward`, so it must find the module's own."""
         self.remove()
         return self._module()
+
+
+def takes_one_tensor(module: nn.Module) -> bool:
+    return len(inspect.signature(type(module).forward).parameters) == 2  # with `self`
 
 
 def tuned_forward_of(module: nn.Module) -> TunedForward | None:

@@ -3,7 +3,6 @@
 No weight is copied or fused, so none can come apart from the model's own.
 """
 
-import inspect
 import itertools
 import sys
 from contextlib import suppress
@@ -14,8 +13,9 @@ from torch import nn
 
 from tuner.api.operators import gelu, gemm, layer_norm, rms_norm, swiglu
 from tuner.patching.conditions import PLAIN, is_observed, suits_kernels
+from tuner.patching.experts import TunedExperts, TunedLlama4Moe
 from tuner.patching.formulas import Formula, X, is_call, parts_of, term
-from tuner.patching.forwards import Facts, TunedForward
+from tuner.patching.forwards import Facts, TunedForward, takes_one_tensor
 from tuner.patching.tracing import Trace, attribute
 
 _WEIGHT, _BIAS = term("own", "weight"), term("own", "bias")
@@ -174,11 +174,9 @@ class TunedMlp(TunedForward):
         return attribute(module, down)(mixed)
 
 
-LAYERS: tuple[type[TunedForward], ...] = (TunedLinear, TunedLayerNorm, TunedRmsNorm, TunedMlp)
-
-
-def takes_one_tensor(module: nn.Module) -> bool:
-    return len(inspect.signature(type(module).forward).parameters) == 2  # with `self`
+LAYERS: tuple[type[TunedForward], ...] = (
+    TunedLinear, TunedLayerNorm, TunedRmsNorm, TunedExperts, TunedLlama4Moe, TunedMlp,
+)  # fmt: skip
 
 
 def _blank(layer: type[TunedForward], original: type[nn.Module]) -> nn.Module:

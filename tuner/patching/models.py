@@ -15,8 +15,9 @@ from tuner.nn import Linear
 from tuner.patching.choice import Choice, Patterns
 from tuner.patching.conditions import ATTENTION_MARK, FLOATS, PLAIN
 from tuner.patching.conversion import Conversion, obstacles, pattern_in
+from tuner.patching.experts import TunedLlama4Moe
 from tuner.patching.forwards import TunedForward, free_slot, tuned_forward_of
-from tuner.patching.layers import LAYERS, takes_one_tensor
+from tuner.patching.layers import LAYERS
 from tuner.patching.uses import bypassed_children
 
 # A model's head and its routers, which checkpoints too leave as dense floats.
@@ -57,10 +58,10 @@ def patch(
     prune: bool = False,
     prepack: bool = False,
 ) -> PatchReport:
-    """Make a model's linear layers, norms, gated MLPs and attention call tuned kernels, in place.
+    """Make a model's linear layers, norms, gated MLPs, experts and attention call tuned kernels.
 
-    `include` and `exclude` take those kinds ("linear", "norm", "mlp", "attention"), and names of
-    modules, which stand for all that is inside them: "lm_head", "layers.0", "*_proj".
+    `include` and `exclude` take those kinds ("linear", "norm", "mlp", "experts", "attention"), and
+    names of modules, which stand for all that is inside them: "lm_head", "layers.0", "*_proj".
 
     `quantize`, `sparsity` and `prepack` also convert the linear layers' weights, for good. A weight
     that lacks the pattern is refused, unless `prune` lets it lose its smallest values.
@@ -135,7 +136,10 @@ def _undone_on_error(modules: Iterable[nn.Module]) -> Iterator[None]:
 def _layers(modules: dict[str, nn.Module]) -> Iterator[_Candidate]:
     """Each module that looks like a tuned layer, or has weights."""
     bypassed = {id(child) for parent in modules.values() for child in bypassed_children(parent)}
+    inner = {id(own.experts) for own in modules.values() if TunedLlama4Moe.resembles(own)}
     for name, module in modules.items():
+        if id(module) in inner:  # its parent stands for it
+            continue
         layer = next((layer for layer in LAYERS if layer.resembles(module)), None)
         if id(module) in bypassed:
             yield name, module, "linear", "its parent reads its weights, and never calls it"
@@ -180,7 +184,7 @@ def _refusal(module: nn.Module, forward: TunedForward) -> str | None:
             return f"its {name} is {tensor.layout}"
         if forward.kind == "norm" and (tensor.ndim != 1 or len(tensor) < 2):
             return f"its {name} is no vector"
-    return None if takes_one_tensor(module) and forward.prove(module) else forward.refusal
+    return None if forward.suits(module) else forward.refusal
 
 
 def _attention(model: nn.Module) -> Iterator[_Candidate]:

@@ -56,13 +56,15 @@ def attribute(module: nn.Module, name: str) -> Any:
 class Trace:
     """A module's formula, or None. It holds no tensor or module, so it keeps none alive."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, part: Callable[[Any, Any], Any] | None = None) -> None:
+        """A `part` is traced in place of `forward`, on stand-ins for the module and a tensor."""
         self.tape = Tape()
         self.formula: Formula | None = None
         reads: list[_Read] = []
         sandbox = _Sandbox(module, reads, self.tape)
         try:
-            result = sandbox.forward(0, Symbol(self.tape, X))
+            x = Symbol(self.tape, X)
+            result = part(_Object(sandbox, 0, ""), x) if part else sandbox.forward(0, x)
             if isinstance(result, Symbol) and not result.is_fp32:
                 used, steps = parts_of(result.formula), self.tape.steps
                 if all(step in used for step in steps if is_call(step, "layer")):
@@ -126,7 +128,7 @@ class _Sandbox:
         if not isinstance(child, nn.Module):
             raise Untraceable
         is_layer = child._parameters or child._buffers or child._modules
-        if not is_layer and self.values[self._read(at, _runs_only_forward)]:
+        if not is_layer and self.values[self._read(at, runs_only_forward)]:
             return self.forward(at, *operands)
         if not path:
             raise Untraceable
@@ -246,7 +248,7 @@ def _is_torchs_own(value: Any) -> bool:
     )
 
 
-def _runs_only_forward(module: nn.Module, _: None) -> bool:
+def runs_only_forward(module: nn.Module, _: None = None) -> bool:
     """Whether calling a module does no more than run the `forward` of its class."""
     own = module.__dict__
     return type(module).__call__ is _CALL and not (

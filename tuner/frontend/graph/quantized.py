@@ -106,6 +106,6 @@ def _with_swiglu(context: Context, call: Invocation) -> list[Node] | None:
 def mark_others(context: Context) -> None:
     """The packed layers' calls that are left as they were are reported, like the backend's own."""
     for node in context.editor.graph.nodes:
-        call = Invocation.traced(node, "gemm", "quant_gemv", "quantize_rows")
+        call = Invocation.traced(node, "gemm", "quant_gemv", "quantize_rows", "moe")
         if call and (is_float(node) or is_float(call.tensors["x"])):
             mark(node, call, [node])

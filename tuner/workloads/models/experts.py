@@ -1,4 +1,4 @@
-"""The calls of a mixture of experts, whose weights are in no layer that `patch` takes."""
+"""A mixture of experts as an engine may call it: its router, and a product for each expert."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import parse_dtype
+from tuner.ops.moe.options import ExpertsSpec
 from tuner.workloads.models.calls import Call
 
 
@@ -51,7 +52,8 @@ class Routing:
         elif name in ("div", "div_") and self._gating and self._gating.paths == (path,):
             op, workload = get_operator("topk_gating"), self._gating.workload
             self._gating = Call((path,), op.with_options(workload, {"renormalize": True}))
-        elif name in ("mm", "addmm") and self.is_router(module):
+        elif name in ("mm", "addmm") and (self.is_router(module) or hasattr(module, "router")):
+            path = path if self.is_router(module) else f"{path}.router"
             shape = given[-2].shape[0], *given[-1].shape[::-1]
             product = _workload("gemm", shape, _weight(module), bias=name == "addmm")
             yield Call((path,), product, on_request=True)
@@ -65,11 +67,36 @@ class Routing:
             yield Call((path,), activation, self._down.experts, on_request=True)
             self._down = None
 
-    def products(self, path: str, module: nn.Module, given: Sequence[Any]) -> Iterator[Call]:
-        """Yield the products of one expert, each as if it took every token."""
+    def _choice(self) -> Iterator[Call]:
         if self._gating:
             yield Call(self._gating.paths, self._gating.workload, on_request=True)
-        self._gating, stacks = None, dict(_stacks(module))
+        self._gating = None
+
+    def parts(self, path: str, module: nn.Module, moe: Workload) -> Iterator[Call]:
+        """Yield the same for experts that call `moe`, and their activation. All are on request."""
+        yield from self._choice()
+        (tokens, count, chosen, hidden, inner), spec = moe.shape.values(), ExpertsSpec.of(moe)
+        if not is_experts(module):  # Llama 4's block, where each row has one expert
+            path, tokens, chosen = f"{path}.experts", self._tokens, self._chosen
+        first, kind = "gate_up_proj" if spec.gated else "up_proj", moe.dtype
+        for name, shape in {
+            first: (spec.parts * inner, hidden),
+            "down_proj": (hidden, inner),
+        }.items():
+            product = get_operator("gemm").workload((tokens, *shape), kind, {"bias": spec.bias})
+            yield Call((f"{path}.{name}",), product, (chosen, count), on_request=True)
+        if spec.activation == "silu":
+            activation = get_operator("swiglu").workload((tokens, inner), kind)
+            yield Call((path,), activation, (chosen, count), on_request=True)
+        elif spec.activation.startswith("gelu"):
+            form = {"approximate": spec.activation.partition("_")[2] or "none"}
+            activation = get_operator("gelu").workload((tokens * inner,), kind, form)
+            yield Call((path,), activation, (chosen, count), on_request=True)
+
+    def products(self, path: str, module: nn.Module, given: Sequence[Any]) -> Iterator[Call]:
+        """Yield the products of one expert, each as if it took every token."""
+        yield from self._choice()
+        stacks = dict(_stacks(module))
         first = next(iter(stacks.values()))
         is_transposed = getattr(module, "is_transposed", first.shape[2] != given[0].shape[-1])
         for name, weight in stacks.items():

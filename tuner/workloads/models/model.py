@@ -18,7 +18,7 @@ from tuner.workloads.entries import DECODING_M, STANDARD_M, WAYS, Entry, Request
 from tuner.workloads.models.calls import Call, Recording
 from tuner.workloads.models.engines import with_engine_forms
 from tuner.workloads.models.presets import PRESETS, find_preset, preset_recording
-from tuner.workloads.models.products import products, schemes_of
+from tuner.workloads.models.products import products, schemes_of, with_stored_experts
 from tuner.workloads.models.steps import Step, tuned_steps
 
 _LAYER_ALIASES = {"gate+up": "gate_up", "gateup": "gate_up", "w13": "gate_up", "w2": "down"}
@@ -104,7 +104,7 @@ class Model:
         self._floats = [d for d in map(find_dtype, request.dtypes) if d in FLOATS] or [own]
         try:
             whole = _recording(json.dumps(fields), bool(preset), self._floats[0], request.tp)
-            self._recording = self._chosen(whole)
+            self._recording = self._chosen(with_stored_experts(whole, request, stored))
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         if not request.layers:

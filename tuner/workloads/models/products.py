@@ -2,19 +2,19 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tuner.checkpoints.schemes import Quantization, Scheme
 from tuner.ops import Workload, get_operator
-from tuner.ops.core.dtypes import LOW_PRECISION, find_dtype
+from tuner.ops.core.dtypes import FLOATS, LOW_PRECISION, find_dtype
 from tuner.ops.gemm.options import BLOCK, mnk
 from tuner.ops.quant_gemv.op import prefers_gemm
 from tuner.ops.weights.ggml.formats import FORMATS, find_format
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
 from tuner.workloads.entries import Entry, Request
-from tuner.workloads.models.calls import Call
+from tuner.workloads.models.calls import Call, Recording
 
 
 def schemes_of(call: Call, request: Request, stored: Quantization) -> Counter[Scheme]:
@@ -32,6 +32,26 @@ def schemes_of(call: Call, request: Request, stored: Quantization) -> Counter[Sc
         for scheme, count in counts.items()
         for name in patterns or [scheme.sparsity]
     })  # fmt: skip
+
+
+def with_stored_experts(recording: Recording, request: Request, stored: Quantization) -> Recording:
+    """`moe` takes only dense floats. Other experts are listed as a product for each."""
+    every = (call for calls in recording.calls.values() for call in calls)
+    parts = {call for call in every if call.experts and call.workload.op == "gemm"}
+    are_floats = {
+        find_dtype(own.dtype or "bf16") in FLOATS and not own.codes and own.sparsity == DENSE
+        for call in parts
+        for own in schemes_of(call, request, stored)
+    }
+    ops = {op.name for op in request.ops}
+    lists_parts = False in are_floats or (ops and "moe" not in ops)
+
+    def listed(calls: Sequence[Call]) -> Iterator[Call]:
+        for call in calls:
+            if call.workload.op != "moe" or True in are_floats:
+                yield replace(call, on_request=False) if lists_parts and call in parts else call
+
+    return replace(recording, calls={at: (*listed(own),) for at, own in recording.calls.items()})
 
 
 def _checkpoint_paths(call: Call) -> Iterator[str]:

@@ -13,6 +13,7 @@ from torch import nn
 import tuner.api.torch_ops  # noqa: F401 (it defines the custom ops)
 from tuner.checkpoints.classes import UnbuiltError, cause_of
 from tuner.ops import get_operator
+from tuner.patching.experts import TunedLlama4Moe
 from tuner.patching.forwards import tuned_forward_of
 from tuner.patching.models import PatchReport, patch
 from tuner.workloads.models.building import fake_model, offline
@@ -70,9 +71,13 @@ class _Recorder(FakeRun):
         self._running: list[tuple[str, nn.Module]] = [("", model)]
 
     def __enter__(self) -> "_Recorder":
+        # A hook on one of these, or on an activation, would keep its parent from being patched.
+        blocks = [own for own in self._model.modules() if TunedLlama4Moe.resembles(own)]
+        inner = [
+            part for own in filter(tuned_forward_of, blocks) for part in (own.experts, own.router)
+        ]
         for path, module in self._model.named_modules():
-            # An activation with a hook would keep its MLP from being patched.
-            if tuned_forward_of(module) or [*module.parameters()]:
+            if (tuned_forward_of(module) or [*module.parameters()]) and module not in inner:
                 self._hooks.enter_context(module.register_forward_pre_hook(partial(self._in, path)))
                 self._hooks.enter_context(module.register_forward_hook(self._out))
         super().__enter__()
@@ -85,7 +90,7 @@ class _Recorder(FakeRun):
     def _in(self, path: str, module: nn.Module, given: tuple[Any, ...]) -> None:
         self._running.append((path, module))
         self.ran.add(path)
-        if is_experts(module):
+        if is_experts(module) and not tuned_forward_of(module):
             self.calls += self._routing.products(path, module, given)
 
     def _out(self, *_: Any) -> None:
@@ -99,6 +104,8 @@ class _Recorder(FakeRun):
             workload = ours.describe([*given, *left_out], keywords or {}).workload
             if 0 not in workload.shape.values():
                 self.calls.append(Call((path,), workload))
+            if ours.name == "moe":
+                self.calls += self._routing.parts(path, module, workload)
         else:
             self.calls += self._routing.seen(path, module, op, given, keywords or {})
         return super().__torch_dispatch__(op, kinds, given, keywords)

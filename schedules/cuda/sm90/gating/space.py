@@ -1,6 +1,7 @@
 """The space of gating on Hopper, where a group of threads keeps a token's logits in registers."""
 
 from tuner.ops import Workload
+from tuner.ops.gating.options import GatingSpec
 from tuner.schedules.common.tiling import ceil_div, slowest
 from tuner.schedules.cuda.sm90 import base
 from tuner.schedules.cuda.sm90.gating.config import GatingConfig
@@ -14,7 +15,8 @@ class HopperGating(base.HopperTemplate[GatingConfig]):
     needs_alignment = False
 
     def applies(self, workload: Workload, device: Device) -> bool:
-        return super().applies(workload, device) and workload.shape["tokens"] <= base.MAX_SIZE
+        fits = GatingSpec.of(workload).is_plain and workload.shape["tokens"] <= base.MAX_SIZE
+        return super().applies(workload, device) and fits
 
     def flaw(self, config: GatingConfig, workload: Workload, device: Device) -> str | None:
         if not workload.shape["experts"] <= config.span <= 1024:

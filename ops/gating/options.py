@@ -1,0 +1,53 @@
+"""How a router scores and chooses experts, and its limits."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from tuner.ops.core.operator import Option
+from tuner.ops.core.parsing import choice_parser, number_parser, parse_bool
+from tuner.ops.core.workload import Workload
+
+MOST_EXPERTS, MOST_CHOSEN, MOST_GROUPS = 1024, 32, 64
+LEAST_TOTAL = 1e-20  # added to a sum of chosen scores that may all be zero, as models do
+
+
+def _parse_count(name: str, value: object) -> int:
+    text = "1" if value is None else str(value).strip()
+    if not text.isdecimal() or not 1 <= int(text) <= MOST_GROUPS:
+        raise ValueError(f"{name} must be a whole number from 1 to {MOST_GROUPS}, not {value!r}")
+    return int(text)
+
+
+OPTIONS = {
+    "renormalize": Option(False, parse_bool, "the k weights sum to one"),
+    "scoring": Option(
+        "softmax", choice_parser(("softmax", "sigmoid"), {"none": "softmax"}), "of the logits"
+    ),
+    "bias": Option(False, parse_bool, "a vector is added to the scores, only to choose"),
+    "groups": Option(1, _parse_count, "the experts come in so many equal groups"),
+    "top_groups": Option(1, _parse_count, "only so many of those may be chosen from"),
+    "scale": Option(1.0, number_parser(1.0), "multiplies the weights, last of all"),
+}
+
+
+@dataclass(frozen=True)
+class GatingSpec:
+    """A group's score is that of its best expert or, with a bias, the sum of its best two."""
+
+    k: int
+    renormalize: bool
+    scoring: str
+    bias: bool
+    groups: int
+    top_groups: int
+    scale: float
+
+    @classmethod
+    def of(cls, workload: Workload) -> Self:
+        options = {name: option.default for name, option in OPTIONS.items()} | workload.options
+        return cls(workload.shape["k"], **options)  # type: ignore[arg-type]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the weights are only the largest of a softmax, renormalised or not."""
+        return (self.scoring, self.bias, self.groups, self.scale) == ("softmax", False, 1, 1)

@@ -1,0 +1,86 @@
+"""Grouped products and experts in torch. They are computed in x's type, which may be float64."""
+
+import math
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tuner.ops.core import torch_internals
+from tuner.ops.core.activations import activated
+from tuner.ops.moe.options import OAI_SLOPE, ExpertsSpec
+
+
+def grouped(x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    """No group ends before the last one, or after x. The rows that follow them all are zero."""
+    w, ends = w if transposed else w.mT, offsets.clamp(0, len(x)).cummax(0).values
+    rows = torch.arange(len(x), device=x.device)
+    groups = torch.searchsorted(ends.long(), rows, right=True)
+    if _is_native(x, w):
+        y = functional.grouped_mm(x, w, offs=ends.int())
+    elif _can_read(ends):
+        spans = zip(pairwise([0, *ends.tolist()]), w.unbind(), strict=True)
+        pieces = [x[start:end] @ own.to(x.dtype) for (start, end), own in spans if end > start]
+        y = torch.cat([*pieces, x.new_zeros((len(x) - sum(map(len, pieces)), w.shape[2]))])
+    else:
+        y = x.new_zeros((len(x), w.shape[2]))
+        for group, own in enumerate(w.unbind()):
+            y = torch.where(groups[:, None] == group, x @ own, y)
+    if bias is not None and len(bias):
+        y = y + bias[groups.clamp(max=len(bias) - 1)]
+    return y.where(groups[:, None] < len(w), 0)
+
+
+def _is_native(x: Tensor, w: Tensor) -> bool:
+    """Whether torch has one kernel for it, which reads the groups' ends on the GPU."""
+    if type(x) is not Tensor or not x.is_cuda or torch_internals.may_differentiate(x, w):
+        return False
+    return (
+        x.dtype == torch.bfloat16
+        and hasattr(functional, "grouped_mm")
+        and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+        and 0 < len(w) < 1024
+        and all(size > 0 and size % 8 == 0 for size in w.shape[1:])
+        and all(t.numel() and t.data_ptr() % 16 == 0 for t in (x, w))
+        and x.is_contiguous()
+        and (w.is_contiguous() or w.mT.is_contiguous())
+    )
+
+
+def _can_read(ends: Tensor) -> bool:
+    """Whether they have values now, which no trace or graph would keep for other calls."""
+    is_traced = torch_internals.dispatch_modes() or torch_internals.is_jit_tracing()
+    if type(ends) is not Tensor or ends.is_meta or is_traced or torch_internals.is_transformed():
+        return False
+    return not (ends.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _mixed(sums: Tensor, spec: ExpertsSpec) -> Tensor:
+    """The inner values, from the first product."""
+    gate, up = sums, None
+    if spec.gated:
+        half = sums.shape[1] // 2
+        apart = sums[:, :half], sums[:, half:]
+        gate, up = (sums[:, ::2], sums[:, 1::2]) if spec.interleaved else apart
+    if spec.limit and up is not None:
+        gate, up = gate.clamp(max=spec.limit), up.clamp(-spec.limit, spec.limit)
+    if spec.activation == "swiglu_oai" and up is not None:
+        return gate * (gate * OAI_SLOPE).sigmoid() * (up + 1)
+    gate = gate.relu().square() if spec.activation == "relu2" else activated(gate, spec.activation)
+    return gate if up is None else gate * up
+
+
+def mixture(
+    spec: ExpertsSpec, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor,
+    gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    tokens, hidden, k = math.prod(x.shape[:-1]), x.shape[-1], ids.shape[-1]
+    is_valid = (ids >= 0) & (ids < len(down))
+    experts, order = ids.long().where(is_valid, len(down)).flatten().sort(stable=True)
+    ends = torch.searchsorted(experts, torch.arange(len(down), device=x.device), right=True)
+    rows = x.reshape(tokens, hidden)[order // max(k, 1)]
+    inner = _mixed(grouped(rows, gate_up, ends, gate_up_bias, spec.transposed), spec)
+    results = grouped(inner, down, ends, down_bias, spec.transposed)[order.argsort()]
+    factors = weights.where(is_valid, 0).reshape(tokens, k, 1).float()
+    return (results.view(tokens, k, hidden) * factors).sum(1).to(x.dtype).view(x.shape)

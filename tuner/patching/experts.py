@@ -1,0 +1,164 @@
+"""Tuned experts: the modules that take transformers' experts interface, and Llama 4's block."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tuner.api.operators import moe
+from tuner.ops.moe.options import OAI_SLOPE
+from tuner.patching.conditions import PLAIN, suits_kernels
+from tuner.patching.formulas import Formula, X, parts_of, term
+from tuner.patching.forwards import Facts, TunedForward
+from tuner.patching.tracing import Trace, attribute, runs_only_forward
+
+_INTERFACE, _LLAMA4 = "transformers.integrations.moe", "transformers.models.llama4.modeling_llama4"
+_EXACT = (None, "eager", "auto", "batched_mm", "grouped_mm")  # which differ only in their speed
+_ACTIVATIONS: dict[str, Callable[[Formula], Formula]] = {
+    "silu": lambda x: term("silu", x),
+    "gelu": lambda x: term("gelu", x),
+    "gelu_tanh": lambda x: term("gelu", x, approximate="tanh"),
+    "relu": lambda x: term("relu", x),
+    "relu2": lambda x: term("square", term("relu", x)),
+}
+
+
+def _written_in(kind: type) -> str | None:
+    """The Python module that has the code of a class's `forward`, whatever name that bears."""
+    return getattr(getattr(kind, "forward", None), "__globals__", {}).get("__name__")
+
+
+def _gates(limit: float) -> dict[Formula, Facts]:
+    """Each way to mix a gate and an up, with its activation, limit and whether they alternate."""
+    halves = [term("piece", term("chunk", X, 2, -1), half) for half in (0, 1)]
+    found: dict[Formula, Facts] = {}
+    for is_interleaved in (False, True):
+        gate, up = [term("alternate", X, at) for at in (0, 1)] if is_interleaved else halves
+        if limit:
+            gate, up = term("clamp", gate, max=limit), term("clamp", up, min=-limit, max=limit)
+        mixes = {name: term("mul", each(gate), up) for name, each in _ACTIVATIONS.items()}
+        swish = term("mul", gate, term("sigmoid", term("mul", gate, OAI_SLOPE)))
+        mixes["swiglu_oai"] = term("mul", term("add", up, 1), swish)
+        found |= {mix: (name, float(limit), is_interleaved) for name, mix in mixes.items()}
+    return found
+
+
+def _activation_of(trace: Trace) -> Facts | None:
+    return next(((n, 0.0, False) for n, f in _ACTIVATIONS.items() if f(X) == trace.formula), None)
+
+
+def _fit(x: Any, gate_up: Any, down: Any, is_transposed: bool, parts: int) -> bool:
+    if not (suits_kernels(x, gate_up, down) and x.ndim == 2 and gate_up.ndim == down.ndim == 3):
+        return False
+    first, second = (w.mT.shape if is_transposed else w.shape for w in (gate_up, down))
+    return bool(first == (second[0], parts * second[2], x.shape[1]) and second[1] == x.shape[1])
+
+
+class TunedExperts(TunedForward):
+    """The interface says all that such a module computes, but for its activation."""
+
+    kind = "experts"
+    refusal = "it has an activation, a norm or an implementation of its own"
+
+    @staticmethod
+    def resembles(module: nn.Module) -> bool:
+        return _written_in(type(module)) == _INTERFACE
+
+    def suits(self, module: nn.Module) -> bool:
+        return self.now_for(module) is not None
+
+    def now_for(self, module: Any) -> Facts | None:
+        is_plain = (
+            self.resembles(module)
+            and module.config._experts_implementation in _EXACT
+            and not getattr(module, "has_post_expert_norm", False)
+        )
+        return super().now_for(module) if is_plain else None
+
+    @staticmethod
+    def traced(module: nn.Module) -> Trace:
+        return Trace(module, lambda m, x: m._apply_gate(x) if m.has_gate else m.act_fn(x))
+
+    @staticmethod
+    def facts_of(trace: Trace) -> Facts | None:
+        """The activation, the limit, whether gates and ups alternate, and whether there are ups."""
+        limits = [part for part in parts_of(trace.formula) if type(part) in (int, float)]
+        for limit in dict.fromkeys((0, *(own for own in limits if 0 < own < 2.0**127))):
+            if facts := _gates(limit).get(trace.formula):
+                return *facts, True
+        return (facts := _activation_of(trace)) and (*facts, False)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        if len(args) == 3 and not kwargs and (facts := self.now) is not None:
+            result = self.run_experts(module, *args, facts)
+            if result is not None:
+                return result
+        return type(module).forward(module, *args, **kwargs)
+
+    @staticmethod
+    def run_experts(module: Any, x: Any, ids: Any, weights: Any, facts: Facts) -> Any:
+        activation, limit, is_interleaved, has_gate = facts
+        names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+        gate_up, down = (attribute(module, name) for name in names)
+        biases = [attribute(module, f"{name}_bias") if module.has_bias else None for name in names]
+        if not (
+            has_gate == module.has_gate
+            and _fit(x, gate_up, down, module.is_transposed, 1 + has_gate)
+            and suits_kernels(x, *biases)
+            and suits_kernels(weights)
+            and type(ids) in PLAIN
+            and ids.dtype in (torch.int32, torch.int64)
+            and ids.ndim == 2
+            and ids.shape == weights.shape
+            and len(ids) == len(x)
+        ):
+            return None
+        return moe(
+            x, gate_up, down, weights, ids, activation, gate_up_bias=biases[0], down_bias=biases[1],
+            limit=limit or None, interleaved=is_interleaved, transposed=module.is_transposed,
+        )  # fmt: skip
+
+
+class TunedLlama4Moe(TunedForward):
+    """Its own code runs every expert on every token, times a score that is zero for most."""
+
+    kind = "experts"
+    refusal = "its router or its experts have a hook, or other code than transformers'"
+
+    @staticmethod
+    def resembles(module: nn.Module) -> bool:
+        return type(module).__name__ == "Llama4TextMoe"
+
+    def now_for(self, module: Any) -> Facts | None:
+        parts = module, module.experts, module.router
+        is_plain = all(_written_in(type(own)) == _LLAMA4 for own in parts)
+        is_plain = is_plain and all(runs_only_forward(own) for own in parts[1:])
+        return super().now_for(module) if is_plain else None
+
+    @staticmethod
+    def traced(module: nn.Module) -> Trace:
+        return Trace(module, lambda m, x: m.experts.act_fn(x))
+
+    facts_of = staticmethod(_activation_of)
+
+    @staticmethod
+    def run(module: Any, x: Any, facts: Facts) -> Any:
+        gate_up, down, k = (
+            module.experts.gate_up_proj,
+            module.experts.down_proj,
+            module.router.top_k,
+        )
+        if type(x) not in PLAIN or not _fit(
+            x := x.reshape(-1, module.hidden_dim), gate_up, down, True, 2
+        ):
+            return None
+        if torch.is_grad_enabled() and module.router.weight.requires_grad:
+            return None
+        scores, logits = module.router(x)
+        chosen, ids = scores.topk(k)
+        rows: Tensor = x[:, None] * chosen[..., None]  # each is a token with one expert
+        ones = torch.ones_like(ids[..., None], dtype=torch.float32)
+        routed = moe(rows, gate_up, down, ones, ids[..., None], facts[0], transposed=True)
+        return module.shared_expert(x) + routed.sum(1), logits
