@@ -69,6 +69,7 @@ def main(
     checkpoints: Annotated[list[str], typer.Argument(help="Folders, hub ids or GGUF files.")],
     tokenizer: Annotated[str, typer.Option(help="A folder or a hub id.")],
     windows: Annotated[int, typer.Option(min=1, help=f"Of {_WINDOW} tokens.")] = 8,
+    dtype: Annotated[str | None, typer.Option(help="Default: the checkpoint's.")] = None,
     decode: Annotated[bool, typer.Option(help="Also time the compiled model.")] = False,
     trials: Annotated[int | None, typer.Option(min=1, help="As in tuner search.")] = None,
     target: flags.Target = None,
@@ -88,10 +89,14 @@ def main(
     for name in checkpoints:
         torch.compiler.reset()
         with torch.no_grad():
-            model = tuner.from_pretrained(name, device=device)
+            model = tuner.from_pretrained(name, device=device, dtype=dtype)
             with tuner.autotune(trials):
                 ours = perplexity(model, ids)
-            makers = perplexity(_by_makers(name, model.dtype).to(device), ids)
+            try:
+                makers = perplexity(_by_makers(name, model.dtype).to(device), ids)
+            except RuntimeError as error:
+                terminal.note(f"{name}: its makers' code fails: {error}")
+                makers = math.nan
             speed = _tokens_per_s(model, ids[:1, :1], trials) if decode else None
         row = {"checkpoint": Path(name).name, "our": ours, "makers": makers}
         rows.append(row | {"difference": ours / makers - 1, "tokens_per_s": speed})

@@ -3,10 +3,11 @@
     python -m tools.make_checkpoints MODEL OUT W4A16 NVFP4A16 --group-size 64
 
 Each of its preset schemes gets a folder in OUT. Beside the checkpoint, `decoded.safetensors` has
-the weights as that package decodes them. Scales come from the extremes, with no calibration.
+the weights as that package decodes them. Scales come from the extremes.
 """
 
 import copy
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,11 +17,24 @@ import typer
 from compressed_tensors import ModelCompressor, quantization
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from tools.running import run
 
-_LARGEST_INPUT = 16.0  # which stands for a calibration of static scales
+
+def _largest_inputs(model: Any) -> dict[nn.Module, Tensor]:
+    """Of each linear layer, over some random tokens."""
+    found: dict[nn.Module, Tensor] = {}
+
+    def note(layer: nn.Module, given: tuple[Tensor, ...]) -> None:
+        found[layer] = given[0].abs().max()
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                hooks.enter_context(layer.register_forward_pre_hook(note))
+        model(torch.randint(model.config.vocab_size, (4, 32), generator=torch.Generator()))
+    return found
 
 
 def _groups(w: Any, args: Any) -> Any:
@@ -49,12 +63,12 @@ def _write(model: Any, preset: str, group_size: int, folder: Path) -> None:
     if scheme.weights.group_size == 128:
         scheme.weights = scheme.weights.model_copy(update={"group_size": group_size})
     config = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
-    names = [name for name, _ in model.named_parameters()]
+    names, largest = [name for name, _ in model.named_parameters()], _largest_inputs(model)
     quantization.apply_quantization_config(model, config)
     for layer in model.modules():
         if hasattr(layer, "quantization_scheme"):
             _set_scales(layer, "weight", layer.weight, scheme.weights)
-            _set_scales(layer, "input", torch.tensor([_LARGEST_INPUT]), scheme.input_activations)
+            _set_scales(layer, "input", largest[layer][None], scheme.input_activations)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
