@@ -75,7 +75,11 @@ def test_defaults_stay_out_of_the_key():
 @pytest.mark.parametrize(
     ("dtype", "options", "message"),
     [
-        ("float64", {}, "gemm takes dtype bf16, fp16, fp32, fp8, int8, fp4, not 'float64'"),
+        (
+            "float64",
+            {},
+            "gemm takes dtype bf16, fp16, fp32, fp8, int8, fp4, int4, .* not 'float64'",
+        ),
         ("bf16", {"bais": True}, "no option 'bais'; its options: bias"),
         ("bf16", {"bias": "maybe"}, "bias must be true or false"),
         ("bf16", {"x_scale": "row"}, "are for fp8, int8, fp4, not bf16"),

@@ -8,6 +8,7 @@ from tests.schedules.test_kernels import resized
 from tuner.measure.operands import Operands
 from tuner.ops import get_operator
 from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.gating.options import GatingSpec
 from tuner.schedules.device import find_device
 
 
@@ -72,7 +73,7 @@ def test_nan_stays_in_its_row_and_masks_give_zero(kernel, target, candidate, wor
     assert_matches(got, expected, sized)
 
 
-@of("topk_gating")
+@for_samples(lambda _, w: w.op == "topk_gating" and GatingSpec.of(w).is_plain)
 def test_gating_of_logits_that_are_not_finite_or_are_equal(kernel, target, candidate, workload):
     nan, inf = torch.nan, torch.inf
     rows = [

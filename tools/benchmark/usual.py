@@ -35,6 +35,7 @@ def _race(session: Session, workload: Workload) -> Result:
     usual: Callable[..., object] = plain_template(op.name).function(workload)
     if op.name in _SELECTIONS:
         usual = partial(_SELECTIONS[op.name], k=workload.shape["k"])
+        arguments = [*inputs.values()]
     torch.compiler.reset()  # or it gives up after a few shapes
     forms = {"torch": usual, "torch.compile": torch.compile(usual, dynamic=False)}
     peers = {name: partial(_call, form, arguments) for name, form in forms.items()}

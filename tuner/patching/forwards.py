@@ -28,7 +28,8 @@ class TunedForward(Live):
     refusal: ClassVar[str]  # why a module of this kind may have no facts
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = weakref.ref(module)  # a cycle would keep a deleted model's weights
+        # A cycle would keep a deleted model's weights.
+        self._module: Callable[[], nn.Module | None] = weakref.ref(module)
         self._proof: tuple[Trace, Facts | None] | None = None
 
     @staticmethod
