@@ -78,7 +78,7 @@ def test_defaults_stay_out_of_the_key():
         (
             "float64",
             {},
-            "gemm takes dtype bf16, fp16, fp32, fp8, int8, fp4, int4, .* not 'float64'",
+            "gemm takes dtype bf16, fp16, fp32, fp8, int8, fp4, .* not 'float64'",
         ),
         ("bf16", {"bais": True}, "no option 'bais'; its options: bias"),
         ("bf16", {"bias": "maybe"}, "bias must be true or false"),

@@ -28,8 +28,7 @@ class TunedForward(Live):
     refusal: ClassVar[str]  # why a module of this kind may have no facts
 
     def __init__(self, module: nn.Module) -> None:
-        # A cycle would keep a deleted model's weights.
-        self._module: Callable[[], nn.Module | None] = weakref.ref(module)
+        self._module = weakref.ref(module)  # a cycle would keep a deleted model's weights
         self._proof: tuple[Trace, Facts | None] | None = None
 
     @staticmethod
@@ -72,7 +71,8 @@ class TunedForward(Live):
         module = self._module()
         if module is None or module.__dict__.get(_MARK) is not self:
             return None
-        return self.now_for(module)
+        facts: Facts | None = self.now_for(module)
+        return facts
 
     def suits(self, module: nn.Module) -> bool:
         """Whether the module, as it is now, would reach its kernel."""

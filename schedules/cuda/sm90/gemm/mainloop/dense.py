@@ -1,7 +1,5 @@
 """The dense main loop: stages of two K-major operands, and the loops that multiply them."""
 
-from collections.abc import Iterator
-
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.ir import Expr
 from tvm.script import tirx as T
@@ -9,12 +7,13 @@ from tvm.tirx import Buffer
 
 from tuner.schedules.cuda.collective.ordered_barrier import OrderedBarrier
 from tuner.schedules.cuda.layouts import ROW_BYTES
-from tuner.schedules.cuda.ptx import barriers, memory, tma, wgmma
+from tuner.schedules.cuda.ptx import barriers, memory, wgmma
 from tuner.schedules.cuda.ptx.tma import Multicast
 from tuner.schedules.cuda.sm90.gemm.base import MainloopConfig
 from tuner.schedules.cuda.sm90.gemm.mainloop import fp4, halves
-from tuner.schedules.cuda.sm90.gemm.mainloop.base import Callback, Mainloop, Source, promote
+from tuner.schedules.cuda.sm90.gemm.mainloop.base import Callback, Source, promote
 from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import Factors
+from tuner.schedules.cuda.sm90.gemm.mainloop.boxed import BoxedMainloop, Boxes
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
 PARTS = ROW_BYTES // wgmma.STEP_BYTES  # instructions that cover a stage
@@ -22,7 +21,7 @@ _RUN = 4  # stages that overlap: ptxas serialises a batch that outlives a loop's
 
 
 @T.meta_class
-class DenseMainloop(Mainloop):
+class DenseMainloop(BoxedMainloop):
     """Operand `a` spans the accumulators' rows, and `b` their columns. `a` is x unless swapped."""
 
     def __init__(self, pool: SMEMPool, config: MainloopConfig, io: Operands, threads: int) -> None:
@@ -46,27 +45,11 @@ class DenseMainloop(Mainloop):
     def x_box(self, stage: Expr, row: Expr = 0) -> Expr:
         return self.loaded.ptr_to([stage, self.x_first + row, 0])
 
-    def _w_boxes(
-        self, w: Source, column: Expr, step: Expr, multicast: Multicast
-    ) -> Iterator[tuple[Expr, Expr, tuple[Expr, ...]]]:
-        """The block's share of each part of w: its descriptor, its row in a stage, its place."""
+    def w_boxes(self, w: Source, column: Expr, step: Expr, multicast: Multicast) -> Boxes:
         for descriptor, own, row in self.io.w_boxes(w, column, self.w_rows, multicast):
+            box = self.loaded.ptr_to([self.pipeline.stage, self.w_first + own, 0])
             at = row, step * self.stride
-            yield descriptor, own, halves.coordinates(*at) if self.io.spec.w_parts == 2 else at
-
-    def prefetch_w(
-        self, w: Source, column: Expr, first: Expr, steps: Expr, multicast: Multicast
-    ) -> None:
-        with T.serial(steps, unroll=False) as step:
-            for descriptor, _, at in self._w_boxes(w, column, first + step, multicast):
-                tma.prefetch(descriptor, at)
-
-    def load_w(
-        self, w: Source, column: Expr, step: Expr, multicast: Multicast, policy: Expr | None
-    ) -> None:
-        for descriptor, row, at in self._w_boxes(w, column, step, multicast):
-            box = self.loaded.ptr_to([self.pipeline.stage, self.w_first + row, 0])
-            tma.load(box, descriptor, at, self.pipeline.barrier(), multicast.mask, policy)
+            yield descriptor, box, halves.coordinates(*at) if self.io.spec.w_parts == 2 else at
 
     @T.inline
     def start(self, first_row: Expr) -> None:

@@ -1,6 +1,5 @@
 """The main loop for ggml's formats. Each warp of an MMA tile expands one panel of w."""
 
-from collections.abc import Iterator
 from functools import cache, partial
 
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
@@ -15,6 +14,7 @@ from tuner.schedules.cuda.ptx.memory import View, shared_address
 from tuner.schedules.cuda.ptx.tma import Multicast
 from tuner.schedules.cuda.sm90.gemm.base import BATCH_COLUMNS, MainloopConfig
 from tuner.schedules.cuda.sm90.gemm.mainloop.base import Source
+from tuner.schedules.cuda.sm90.gemm.mainloop.boxed import BoxedMainloop, Boxes
 from tuner.schedules.cuda.sm90.gemm.mainloop.expanding import ExpandingMainloop, Expansion
 from tuner.schedules.cuda.sm90.gemm.mainloop.ggml_expansion import Row
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
@@ -44,7 +44,7 @@ def encode(descriptor: Expr, part: Buffer, format: Format, rows: int, columns: i
 
 
 @T.meta_class
-class GgmlMainloop(ExpandingMainloop):
+class GgmlMainloop(BoxedMainloop, ExpandingMainloop):
     """A stage has whole steps of each panel, as they lie in memory."""
 
     def __init__(self, pool: SMEMPool, config: MainloopConfig, io: Operands, threads: int) -> None:
@@ -56,26 +56,11 @@ class GgmlMainloop(ExpandingMainloop):
         shape = config.stages, self.w_rows // PANEL, self.steps, self.format.words, PANEL * 4
         self.w = pool.alloc(shape, "uint8", align=128)
 
-    def _w_boxes(
-        self, w: Source, column: Expr, step: Expr, multicast: Multicast
-    ) -> Iterator[tuple[Expr, Expr, tuple[Expr, ...]]]:
+    def w_boxes(self, w: Source, column: Expr, step: Expr, multicast: Multicast) -> Boxes:
         run = step * (self.steps * _runs(self.format)[0])
         for descriptor, own, row in self.io.w_boxes(w, column, self.w_rows, multicast):
-            yield descriptor, own // PANEL, (row // PANEL, run, 0)
-
-    def prefetch_w(
-        self, w: Source, column: Expr, first: Expr, steps: Expr, multicast: Multicast
-    ) -> None:
-        with T.serial(steps, unroll=False) as step:
-            for descriptor, _, at in self._w_boxes(w, column, first + step, multicast):
-                tma.prefetch(descriptor, at)
-
-    def load_w(
-        self, w: Source, column: Expr, step: Expr, multicast: Multicast, policy: Expr | None
-    ) -> None:
-        for descriptor, panel, at in self._w_boxes(w, column, step, multicast):
-            box = self.w.ptr_to([self.pipeline.stage, panel, 0, 0, 0])
-            tma.load(box, descriptor, at, self.pipeline.barrier(), multicast.mask, policy)
+            box = self.w.ptr_to([self.pipeline.stage, own // PANEL, 0, 0, 0])
+            yield descriptor, box, (row // PANEL, run, 0)
 
     def expansion(self, mma_tile: Expr, thread: Expr) -> Expansion:
         format, place = self.format, thread % 4
