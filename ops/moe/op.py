@@ -25,8 +25,8 @@ def experts_hit(rows: int, experts: int) -> float:
 
 
 def _check_indices(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
-    if str(getattr(tensor, "dtype", None)) not in ("torch.int32", "torch.int64"):
-        raise TypeError(f"{name} has dtype {getattr(tensor, 'dtype', None)}; it must be int32")
+    if (dtype := str(getattr(tensor, "dtype", None))) not in ("torch.int32", "torch.int64"):
+        raise TypeError(f"{name} has dtype {dtype}; it must be int32 or int64")
     if tensor.shape != tuple(shape):
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {tuple(shape)}")
 
@@ -200,14 +200,15 @@ class Moe(Experts):
         transposed = bool(given.get("transposed"))
         experts, hidden, inner = _sizes_of("down", down, transposed)
         count, n, depth = _sizes_of("gate_up", gate_up, transposed)
-        if (count, depth) != (experts, hidden) or n not in (2 * inner, inner):
+        for name, own in (("gate_up", depth), ("down", hidden)):
+            if shape[-1:] != (own,):
+                raise ValueError(f"{name} is for a hidden size of {own}, but x has shape {shape}")
+        if count != experts or n not in (2 * inner, inner):
             wanted = (experts, hidden, 2 * inner) if transposed else (experts, 2 * inner, hidden)
             raise ValueError(
                 f"gate_up has shape {tuple(gate_up.shape)}; it must be {wanted} to match down,"
                 f" or have {inner} in place of {2 * inner} if there is no gate"
             )
-        if shape[-1:] != (hidden,):
-            raise ValueError(f"x has shape {shape}; it must be [..., {hidden}] to match down")
         for name, w in (("gate_up", gate_up), ("down", down)):
             check_like(name, w, "x", x, tuple(w.shape))
         check_alike({"weights": weights})

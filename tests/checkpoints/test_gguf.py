@@ -133,3 +133,15 @@ def test_a_table_is_looked_up_as_torch_does():
     for wrong in (21, -1):
         with pytest.raises(IndexError):
             table(torch.tensor([wrong]))
+
+
+def test_a_search_of_the_file_lists_all_that_its_model_calls(tmp_path, run_json):
+    write(path := tmp_path / "model.gguf", stock_model())
+    listed = run_json("search", "--model", path, "--target", "cpu", "--dry-run")
+    assert {own["op"] for own in listed} == {
+        "quant_gemv",
+        "gemm",
+        "rms_norm",
+        "swiglu",
+        "attention",
+    }

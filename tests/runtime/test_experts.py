@@ -93,6 +93,7 @@ def test_no_tokens_and_gradients_run_on_torch():
     ("call", "error", "message"),
     [
         (lambda: tuner.moe(X, W[:, :6], W, X[:, :2], IDS), ValueError, r"must be \(3, 16, 8\)"),
+        (lambda: tuner.moe(X, W, W[:, :4], X[:, :2], IDS), ValueError, "down is for a hidden size"),
         (lambda: tuner.moe(X, W[0], W, X[:, :2], IDS), ValueError, "a matrix for each expert"),
         (lambda: tuner.moe(X, W, W, IDS, X[:, :2]), TypeError, "weights has dtype torch.int64"),
         (lambda: tuner.moe(X, W, W, X[:, :2], X[:, :2]), TypeError, "ids has dtype"),

@@ -37,6 +37,8 @@ def from_pretrained(
     """
     if lacking := [name for name in ("transformers", "accelerate") if not find_spec(name)]:
         raise ImportError(f"from_pretrained needs {' and '.join(lacking)}; {INSTALL}")
+    if device == "auto":
+        raise ValueError("device is 'auto'; it must be one device, such as 'cuda' or 'cpu'")
     name, place = os.fspath(model), torch.empty(0, device=device).device
     asked = None if dtype in (None, "auto") else find_dtype(dtype) or str(dtype)
     if asked not in (None, *FLOATS):

@@ -1,13 +1,16 @@
-"""The matrices of a GGUF file, each in its own shape and format."""
+"""The workloads of a GGUF file. Each matrix has its own shape and format."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 
 from tuner.ops import get_operator
-from tuner.ops.core.dtypes import FLOATS
+from tuner.ops.core.dtypes import FLOATS, find_dtype
 from tuner.ops.weights.ggml.formats import FORMATS
 from tuner.workloads.entries import DECODING_M, STANDARD_M, Entry, Request
+from tuner.workloads.models.model import Model, patched
 from tuner.workloads.models.products import ggml_products
 
 _GEMM, _QUANT_GEMV, _DEQUANTIZE = map(get_operator, ("gemm", "quant_gemv", "dequantize"))
@@ -53,3 +56,20 @@ def entries(request: Request, name: str) -> Iterator[Entry]:
                 yield from (replace(own, origin=name) for own in found if request.wants(own.op))
             if shapes and _DEQUANTIZE in request.ops:
                 yield Entry(_DEQUANTIZE, (n, k), dtype, options, origin=name)
+    if not request.ops or {*request.ops} - {_GEMM, _QUANT_GEMV, _DEQUANTIZE}:
+        yield from _between_matrices(request, name, rows)
+
+
+def _between_matrices(request: Request, name: str, rows: Sequence[int]) -> Iterator[Entry]:
+    """The norms, the activations and the attention of the model that `from_pretrained` makes."""
+    if not find_spec("transformers"):
+        return
+    from tuner.checkpoints.ggufs import read_gguf
+
+    try:
+        config = read_gguf(Path(name).expanduser()).config
+    except ValueError:  # it makes none of this file
+        return
+    floats = [own for own in request.dtypes if find_dtype(own) in FLOATS]
+    found = patched(Model(replace(request, dtypes=floats), name, config), rows, request.target)
+    yield from (entry for entry in found if entry.op is not _GEMM)

@@ -29,7 +29,7 @@ def entries(request: Request, name: str) -> Iterator[Entry]:
     """Yield each workload of each step once, with a layer's products together and first."""
     rows = request.rows or DECODING_M + STANDARD_M[request.target]
     if "patch" in (request.via or WAYS):
-        yield from _patched(request, name, rows)
+        yield from patched(Model(request, name), rows, request.target)
     if "compile" in (request.via or WAYS):
         try:
             yield from _compiled(request, name, rows)
@@ -40,9 +40,9 @@ def entries(request: Request, name: str) -> Iterator[Entry]:
                 request.notes.append(f"{name}: it is not listed for torch.compile: {error}")
 
 
-def _patched(request: Request, name: str, rows: Sequence[int]) -> Iterator[Entry]:
-    model, found = Model(request, name), {}
-    for step in tuned_steps(rows, request.target):
+def patched(model: "Model", rows: Sequence[int], target: str) -> Iterator[Entry]:
+    found = {}
+    for step in tuned_steps(rows, target):
         if model.decodes and step.queries == 1 and not step.decodes:
             continue  # a prompt of one token is a decoding step
         for entry in model.entries(step, REACH):
@@ -87,8 +87,9 @@ def _own_dtype(fields: dict[str, Any], target: str) -> str:
 class Model:
     """Holds a model's calls, as far as the flags choose them and in the types that they give."""
 
-    def __init__(self, request: Request, name: str) -> None:
-        preset, (fields, suffix) = _preset(name), _fields(name)
+    def __init__(self, request: Request, name: str, config: dict[str, Any] | None = None) -> None:
+        """A `config` is that of a file which has none in JSON."""
+        preset, (fields, suffix) = _preset(name), (config, None) if config else _fields(name)
         request = replace(request, dtypes=request.dtypes or ([suffix] if suffix else []))
         self._request, self._name = request, name
         try:
