@@ -102,6 +102,12 @@ def test_transformers_reads_the_same_from_it(tmp_path):
     assert error_of(tuner.from_pretrained(tmp_path, gguf_file="a.gguf"), theirs) < 0.02
 
 
+def test_a_folder_in_place_of_its_file(tmp_path):
+    write(tmp_path / "a.gguf", stock_model())
+    with pytest.raises(ValueError, match=r"no config\.json; .* such as .*a\.gguf$"):
+        tuner.from_pretrained(tmp_path)
+
+
 def test_a_split_file(tmp_path):
     write(tmp_path / "a.gguf", stock := stock_model(), split_max_tensors=5)
     assert error_of(tuner.from_pretrained(tmp_path / "a-00002-of-00003.gguf"), stock) < 0.02

@@ -151,8 +151,9 @@ def test_a_models_own_code_is_never_run(tmp_path, refused):
     refused("own code is never run")
 
 
-def test_what_a_converted_model_saved_is_not_taken_for_floats(tmp_path, refused):
-    tuner.patch(model := small_model(), quantize="int4")
+@pytest.mark.parametrize("quantize", ["int4", "int8", "fp8"])
+def test_what_a_converted_model_saved_is_not_taken_for_floats(tmp_path, refused, quantize):
+    tuner.patch(model := small_model(), quantize=quantize)
     model.save_pretrained(tmp_path)
     refused("as a converted model saves it")
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tuner.checkpoints.source import Source
+from tuner.checkpoints.source import MissingFileError, Source
 
 _MOST_LAYERS = 10_000
 _DEPTH = re.compile(r"(.*_)?(layers?|depth)")
@@ -15,7 +15,12 @@ _NOT_BUILT = re.compile(r"auto_map|_?(attn|experts)_implementation.*|output_atte
 
 def read_config(source: Source) -> dict[str, Any]:
     """Read a config.json, with any quantisation that is stated only in a file beside it."""
-    config = source.json(source.config)
+    try:
+        config = source.json(source.config)
+    except MissingFileError as error:
+        if source.folder and (gguf := min(source.folder.glob("*.gguf"), default=None)):
+            raise ValueError(f"{error}; for a GGUF file, give its path, such as {gguf}") from None
+        raise
     if not quantization_of(config) and (beside := source.any_json("hf_quant_config.json")):
         config["quantization_config"] = beside.get("quantization", beside)  # ModelOpt's
     return config

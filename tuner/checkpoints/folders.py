@@ -34,7 +34,8 @@ def read_folder(source: Source) -> Checkpoint:
         modules[path + dot][last] = tensor
     for prefix, given in modules.items():
         scheme, weight = stored.scheme_of(prefix[:-1]), given.get("weight")
-        if "weight_header" in given:
+        has_flat_codes = "weight_scale" in given and weight is not None and weight.dim() == 1
+        if "weight_header" in given or (has_flat_codes and not scheme.layout):
             raise ValueError(
                 f"{prefix}weight is packed as a converted model saves it; build the model as it"
                 " was built then, and call load_state_dict"
