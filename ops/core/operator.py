@@ -66,6 +66,14 @@ class Option:
     in_packing: bool = False  # whether a packed weight says it, so that no call does
 
 
+def defaults_of(options: Mapping[str, Option]) -> dict[str, Any]:
+    return {name: option.default for name, option in options.items()}
+
+
+def with_defaults(options: Mapping[str, Option], workload: Workload) -> dict[str, Any]:
+    return defaults_of(options) | workload.options
+
+
 @dataclass(frozen=True)
 class Tolerance:
     """An element passes if `|got - expected| <= absolute + relative * |expected|`."""
@@ -188,7 +196,7 @@ class Operator(ABC):
         return self.scalars
 
     def option_defaults(self, dtype: str) -> dict[str, OptionValue]:
-        return {name: option.default for name, option in self.options.items()}
+        return defaults_of(self.options)
 
     def shorthand(self, dtype: object) -> Options:
         """The options that a word given as a dtype stands for, if it is no type of its own."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from tuner.ops.core.operator import Option
+from tuner.ops.core.operator import Option, with_defaults
 from tuner.ops.core.parsing import choice_parser, number_parser, parse_bool
 from tuner.ops.core.workload import Workload
 
@@ -44,8 +44,7 @@ class GatingSpec:
 
     @classmethod
     def of(cls, workload: Workload) -> Self:
-        options = {name: option.default for name, option in OPTIONS.items()} | workload.options
-        return cls(workload.shape["k"], **options)  # type: ignore[arg-type]
+        return cls(workload.shape["k"], **with_defaults(OPTIONS, workload))
 
     @property
     def is_plain(self) -> bool:

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 from tuner.ops.core.dtypes import FLOATS, LOW_PRECISION
 from tuner.ops.core.epilogue import Epilogue, InputNorm
-from tuner.ops.core.operator import Option
+from tuner.ops.core.operator import Option, defaults_of
 from tuner.ops.core.parsing import choice_parser, dtype_parser, parse_bool
 from tuner.ops.core.workload import Options, OptionValue, Workload
 from tuner.ops.weights.expanded import Expanded
@@ -161,7 +160,7 @@ def spec_of(workload: Workload) -> GemmSpec:
 def spec_for(
     dtype: str, sparsity: str = DENSE, settings: tuple[tuple[str, OptionValue], ...] = ()
 ) -> GemmSpec:
-    values: dict[str, Any] = {name: option.default for name, option in OPTIONS.items()}
+    values = defaults_of(OPTIONS)
     values |= type_defaults(dtype) | dict(settings)
     codes, *grouping = map(values.pop, LOW_BIT_OPTIONS)
     low_bit = LowBitFormat(codes, dtype, *grouping) if codes in CODE_BITS else None

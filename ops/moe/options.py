@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from tuner.ops.core.operator import Option
+from tuner.ops.core.operator import Option, with_defaults
 from tuner.ops.core.parsing import choice_parser, number_parser, parse_bool
 from tuner.ops.core.workload import Workload
 
@@ -39,8 +39,7 @@ class ExpertsSpec:
 
     @classmethod
     def of(cls, workload: Workload) -> Self:
-        options = {name: option.default for name, option in MOE_OPTIONS.items()} | workload.options
-        return cls(workload.dtype, **options)  # type: ignore[arg-type]
+        return cls(workload.dtype, **with_defaults(MOE_OPTIONS, workload))
 
     @property
     def parts(self) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from tuner.ops.core.dtypes import DTYPES, LOW_PRECISION
-from tuner.ops.core.operator import Operand, Option
+from tuner.ops.core.operator import Operand, Option, with_defaults
 from tuner.ops.core.parsing import choice_parser, dtype_parser
 from tuner.ops.core.workload import Options, Workload
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
@@ -56,8 +56,7 @@ class QuantizeSpec:
 
     @classmethod
     def of(cls, workload: Workload) -> Self:
-        options = {name: option.default for name, option in OPTIONS.items()} | workload.options
-        return cls(workload.dtype, **options)  # type: ignore[arg-type]
+        return cls(workload.dtype, **with_defaults(OPTIONS, workload))
 
     @property
     def computes_scale(self) -> bool:

@@ -4,6 +4,7 @@ import typer
 
 from tuner.cli import flags
 from tuner.ops import OPERATORS
+from tuner.ops.core.operator import defaults_of
 from tuner.reports.tables import formats
 from tuner.reports.tables.formats import Column, Listing
 from tuner.schedules import baselines_of, templates_of
@@ -18,7 +19,7 @@ def ops(format: flags.Format = "table") -> None:
             "op": op.name,
             "sizes": list(op.size_names),
             "dtypes": list(op.dtype_names()),
-            "options": {name: option.default for name, option in op.options.items()},
+            "options": defaults_of(op.options),
             "summary": op.summary,
             "templates": [t.name for t in (*templates_of(op.name), *baselines_of(op.name))],
             "needs": {t.name: "+".join(t.needs) for t in templates_of(op.name) if t.needs},
