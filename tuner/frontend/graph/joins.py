@@ -1,6 +1,5 @@
 """Calls that are joined into fewer: q, k and v as one product, and a norm with its product."""
 
-import operator
 from collections import defaultdict
 from contextlib import suppress
 from typing import Any
@@ -11,12 +10,10 @@ from torch.fx import Node
 from tuner.frontend.graph.context import Context
 from tuner.frontend.graph.editor import Invocation, can_replace
 from tuner.frontend.graph.lowbit import shared_format
-from tuner.frontend.graph.patterns import rms_norm_of
+from tuner.frontend.graph.patterns import norm_before
 from tuner.frontend.graph.values import (
-    RESHAPES,
     aten,
     before_reshapes,
-    is_call,
     is_returned,
     shape_of,
 )
@@ -61,12 +58,9 @@ def fold_norms(context: Context) -> None:
     for node in [*context.editor.graph.nodes]:
         if not ((call := Invocation.of(node)) and (product := _taking_norms(call))):
             continue
-        source, shape = call.tensors["x"], shape_of(call.tensors["x"])
-        while is_call(source, operator.getitem, *RESHAPES) and len(source.users) == 1:
-            source = source.all_input_nodes[0]
-        norm = Invocation.of(source)
-        if not (norm and len(source.users) == 1 and (options := rms_norm_of(norm))):
+        if not (found := norm_before(call.tensors["x"])):
             continue
+        (_, norm, options), shape = found, shape_of(call.tensors["x"])
         given = {"x": norm.tensors["e0"], "gain": norm.tensors["c0"]}
         joined = Invocation(
             product.name, {**product.tensors, **given}, {**product.options, **options}

@@ -1,15 +1,29 @@
 """Formulas that other operators have an option or a kernel for."""
 
+import operator
 from typing import Any
 
+from torch.fx import Node
+
 from tuner.frontend.graph.editor import Invocation
+from tuner.frontend.graph.values import RESHAPES, is_call
 from tuner.ops.declared.nodes import Node as Term, const, walk
 from tuner.ops.formulas.language import read, term
 
 _X, _GAIN = term("operand", tag="e0"), term("operand", tag="c0")
 
 
-def rms_norm_of(call: Invocation) -> dict[str, Any] | None:
+def norm_before(x: Node) -> tuple[Node, Invocation, dict[str, Any]] | None:
+    """The RMS norm that makes x, if nothing else reads it: its node, its call and its options."""
+    while is_call(x, operator.getitem, *RESHAPES) and len(x.users) == 1:
+        x = x.all_input_nodes[0]
+    norm = Invocation.of(x)
+    if norm and len(x.users) == 1 and (options := _rms_norm_of(norm)):
+        return x, norm, options
+    return None
+
+
+def _rms_norm_of(call: Invocation) -> dict[str, Any] | None:
     """If a call is only an RMS norm, its `eps`, and whether it adds one to its weight."""
     if call.name != "fused_rows" or "types" in call.options:
         return None

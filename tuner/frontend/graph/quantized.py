@@ -1,6 +1,5 @@
 """Layers that quantise their x: that is done once for each x, and by the kernel that makes it."""
 
-import operator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -10,10 +9,9 @@ from torch.fx import Node
 from tuner.frontend.graph.context import Context
 from tuner.frontend.graph.editor import Invocation, mark
 from tuner.frontend.graph.matrices import Matrix
-from tuner.frontend.graph.patterns import rms_norm_of, swiglu_of
+from tuner.frontend.graph.patterns import norm_before, swiglu_of
 from tuner.frontend.graph.regions import cone
 from tuner.frontend.graph.values import (
-    RESHAPES,
     aten,
     is_call,
     is_contiguous,
@@ -64,12 +62,9 @@ def _has_one_scale(call: Invocation) -> bool:
 
 
 def _with_norm(context: Context, call: Invocation) -> list[Node] | None:
-    source = call.tensors["x"]
-    while is_call(source, operator.getitem, *RESHAPES) and len(source.users) == 1:
-        source = source.all_input_nodes[0]
-    norm = Invocation.of(source)
-    if not (norm and len(source.users) == 1 and (options := rms_norm_of(norm))):
+    if not (found := norm_before(call.tensors["x"])):
         return None
+    source, norm, options = found
     x, numbers = norm.tensors["e0"], {"weight_offset": float(options["plus_one"])}
     tensors = {"x": x, "weight": norm.tensors["c0"], "eps": options["eps"], **numbers}
     joined = _joined("rms_norm_quantize", tensors, call)
