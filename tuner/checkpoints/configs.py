@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tuner.checkpoints.source import MissingFileError, Source
+from tuner.ops import get_operator
+from tuner.ops.core.dtypes import FLOATS, find_dtype
 
 _MOST_LAYERS = 10_000
 _DEPTH = re.compile(r"(.*_)?(layers?|depth)")
@@ -31,6 +33,12 @@ def either(fields: Mapping[str, Any], *names: str) -> Any:
     parts = (part for part in (fields.get("text_config"), fields) if isinstance(part, dict))
     values = (part.get(name) for part in parts for name in names)
     return next((value for value in values if value is not None), None)
+
+
+def own_dtype(fields: Mapping[str, Any], target: str) -> str:
+    """A config's type of floats, or else the target's usual one."""
+    own = find_dtype(either(fields, "dtype", "torch_dtype"))
+    return own if own in FLOATS else get_operator("gemm").defaults[target].dtype
 
 
 def quantization_of(fields: Mapping[str, Any]) -> Any:

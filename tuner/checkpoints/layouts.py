@@ -68,7 +68,7 @@ class Layout(ABC):
         """Convert the tensors, which have the shapes of `parts()`, for a model in `dtype`."""
 
     def _groups(self) -> int:
-        return 1 if self.scheme.span == -1 else math.ceil(self.shape()[1] / self.scheme.span)
+        return self.scheme.groups(self.shape()[1])
 
     def _low_bit(self, fields: Fields, dtype: str, groups: Tensor | None = None) -> Packed:
         scheme, scales = self.scheme, fields.scales
@@ -217,8 +217,7 @@ class Scaled(Layout):
             yield Part("bitmask", (n, math.ceil(k / 8)), (torch.uint8,))
         if not kind:
             return
-        scales = {"tensor": (1, 1), "row": (n, self._groups())}.get(scheme.w_scale)
-        scales = scales or (math.ceil(n / BLOCK), math.ceil(k / BLOCK))
+        scales = scheme.scale_shape(n, k)
         yield Part(self._scale, scales, (*_FLOATS, torch.float8_e8m0fnu))
         if scheme.zero_points:
             if (zeros := self.given.get("weight_zero_point")) is not None and zeros.itemsize == 4:

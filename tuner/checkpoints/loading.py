@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from tuner.checkpoints.checkpoint import Checkpoint
-from tuner.checkpoints.configs import either, for_building
+from tuner.checkpoints.configs import for_building, own_dtype
 from tuner.checkpoints.ggufs import read_gguf
 from tuner.checkpoints.layouts import Packed
 from tuner.checkpoints.source import INSTALL, Source, is_gguf
 from tuner.nn import Embedding, Linear
-from tuner.ops import OPERATORS
 from tuner.ops.core.dtypes import DTYPES, FLOATS, find_dtype
 from tuner.ops.weights.ggml.files import part_names
 from tuner.ops.weights.ggml.weight import QuantWeight
@@ -48,8 +47,7 @@ def from_pretrained(
         raise ValueError(
             f"{name}: its weights take an x in {' or '.join(found.floats)}, not {asked}"
         )
-    own = find_dtype(either(found.config, "dtype", "torch_dtype"))
-    own = own if own in FLOATS else OPERATORS["gemm"].defaults[place.type].dtype
+    own = own_dtype(found.config, place.type)
     try:
         with torch.inference_mode(False), torch.no_grad():
             loaded = _loaded(found, place, asked or (own if own in found.floats else "bf16"))

@@ -1,5 +1,6 @@
 """What a checkpoint's `quantization_config` makes of each linear layer."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -50,6 +51,14 @@ class Scheme:
             return {"w_dtype": self.codes, **grouping}
         x_scale = "block" if self.w_scale == "block" else "tensor" if self.static else "row"
         return {"x_scale": x_scale, "w_scale": self.w_scale} if self.w_scale else {}
+
+    def groups(self, k: int) -> int:
+        """In each row."""
+        return 1 if self.span == -1 else math.ceil(k / self.span)
+
+    def scale_shape(self, n: int, k: int) -> tuple[int, int]:
+        blocks = math.ceil(n / BLOCK), math.ceil(k / BLOCK)
+        return {"tensor": (1, 1), "row": (n, self.groups(k))}.get(self.w_scale, blocks)
 
     def sparse(self) -> "Scheme":
         """Low-bit weights have no sparse kernels, so their zeros are multiplied."""

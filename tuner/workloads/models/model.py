@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tuner.checkpoints.configs import either, read_config
+from tuner.checkpoints.configs import own_dtype, read_config
 from tuner.checkpoints.schemes import Quantization, UnsupportedError, quantization
 from tuner.checkpoints.source import INSTALL, Source
 from tuner.ops import Workload, get_operator
@@ -54,7 +54,7 @@ def patched(model: "Model", rows: Sequence[int], target: str) -> Iterator[Entry]
 
 def _compiled(request: Request, name: str, rows: Sequence[int]) -> Iterator[Entry]:
     fields, suffix = _fields(name)
-    own = suffix or _own_dtype(fields, request.target)
+    own = suffix or own_dtype(fields, request.target)
     if not (request.dtypes or suffix):
         own = own if own in quantization(name, fields).floats else "bf16"
     dtypes = [*map(find_dtype, request.dtypes or [own])]
@@ -79,11 +79,6 @@ def _fields(name: str) -> tuple[dict[str, Any], str | None]:
     return _preset(name) or (read_config(Source.of(name, others=others)), None)
 
 
-def _own_dtype(fields: dict[str, Any], target: str) -> str:
-    own = find_dtype(either(fields, "dtype", "torch_dtype"))
-    return own if own in FLOATS else get_operator("gemm").defaults[target].dtype
-
-
 class Model:
     """Holds a model's calls, as far as the flags choose them and in the types that they give."""
 
@@ -98,7 +93,7 @@ class Model:
             if not request.dtypes:
                 raise ValueError(f"{error}; give --dtype to tune it in another type") from None
             stored = Quantization()
-        own = _own_dtype(fields, request.target)
+        own = own_dtype(fields, request.target)
         if own not in stored.floats and not request.dtypes:
             request.notes.append(f"{name}: its weights take no x in {own}, so it is listed in bf16")
             own = "bf16"

@@ -1,6 +1,5 @@
 """Give a fake model the packed layers that `from_pretrained` would load from its checkpoint."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ from torch import nn
 from tuner.checkpoints.schemes import Quantization, Scheme
 from tuner.nn import Linear, Weight
 from tuner.ops.core.dtypes import DTYPES
-from tuner.ops.gemm.options import BLOCK
 from tuner.ops.weights.lowbit.format import LowBitFormat, stored_group
 from tuner.ops.weights.lowbit.weight import LowBitWeight
 from tuner.ops.weights.sparse import format as sparse_format
@@ -34,8 +32,6 @@ def _layer(floats: Any, scheme: Scheme, dtype: str) -> Linear:
     if scheme.sparsity != DENSE:
         shape = sparse_format.packed_shape(n, k, kind, PATTERNS[scheme.sparsity])
         weight = SparseWeight(fake(shape, torch.int8), n, k, kind, scheme.sparsity)
-    blocks = math.ceil(n / BLOCK), math.ceil(k / BLOCK)
-    scales = {"tensor": (1, 1), "row": (n, 1)}.get(scheme.w_scale, blocks)
-    scale = fake(scales, torch.float32) if scheme.dtype else None
+    scale = fake(scheme.scale_shape(n, k), torch.float32) if scheme.dtype else None
     input_scale = fake((1,), torch.float32) if scheme.static else None
     return Linear(weight, floats.bias, scale=scale, input_scale=input_scale)
