@@ -23,8 +23,7 @@ def _race(session: Session, workload: Workload) -> Result:
         deep_gemm.fp8_gemm_nt((x, x_scale), (w, w_scale), y)
 
     peer(data.arguments)  # compiles
-    launches = [partial(lambda kernel, own: kernel(*own), kernel) for kernel in kernels]
-    return winners.race(session, data, launches, {"DeepGEMM": peer})
+    return winners.race(session, data, winners.launches(kernels), {"DeepGEMM": peer})
 
 
 tune = partial(winners.tune, _race, "cuda")

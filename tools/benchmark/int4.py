@@ -26,9 +26,8 @@ def _race(session: Session, workload: Workload) -> Result:
         copies = {id(own[1]): (packed.clone(), _GROUP, scales.clone()) for own in data.rotation}
         return lambda own: torch._weight_int4pack_mm(x, *copies[id(own[1])])
 
-    launches = [partial(lambda kernel, own: kernel(*own), kernel) for kernel in kernels]
     peers = {f"torch int4 ({tiles} tiles)": peer(tiles) for tiles in _INNER_K_TILES}
-    return winners.race(session, data, launches, peers)
+    return winners.race(session, data, winners.launches(kernels), peers)
 
 
 tune = partial(winners.tune, _race, "cuda")

@@ -49,8 +49,7 @@ def _race(session: Session, workload: Workload) -> Result:
         "Marlin": rotated(marlin, words.view(k // 16, 2 * n)),
         "Machete": rotated(machete, ops.machete_prepack_B(words.T, x.dtype, _UINT4B8, x.dtype)),
     }
-    launches = [partial(lambda kernel, own: kernel(*own), kernel) for kernel in kernels]
-    return winners.race(session, data, launches, peers)
+    return winners.race(session, data, winners.launches(kernels), peers)
 
 
 tune = partial(winners.tune, _race, "cuda")

@@ -65,6 +65,10 @@ def checked(
     return kernels
 
 
+def launches(kernels: Sequence[Callable[..., object]]) -> list[timing.Launch]:
+    return [partial(lambda kernel, own: kernel(*own), kernel) for kernel in kernels]
+
+
 def race(
     session: Session,
     data: Operands,
