@@ -1,6 +1,6 @@
 """A block of rows times some columns of one expert's weight, which is read where it lies."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import add
@@ -64,9 +64,9 @@ class Product:
             with T.If(self.rows % tile_m == rest), T.Then():
                 at(self.rows - rest, rest)
 
-    def _lines(self, elements: int) -> Iterator[int]:
+    def _lines(self, elements: int) -> range:
         step = _LINE_BYTES // DTYPES[self.spec.dtype].itemsize
-        return iter(range(0, elements * self.config.prefetch, step))
+        return range(0, elements * self.config.prefetch, step)
 
     def _along(self) -> None:
         """Vectors run along K. A tile's columns past the last repeat it, and are never read."""
@@ -85,20 +85,18 @@ class Product:
             with _lanes(lanes) as lane:
                 T.buffer_store(acc, T.float32(0), [row, column, lane])
 
-        def add_products(r: Any, count: int) -> None:
-            for column, row in enumerate(w_rows):
-                with _lanes(count) as lane:
-                    T.buffer_store(own, as_float(w[self.expert, row, r + lane]), [column, lane])
-            for row, column in places:
-                with _lanes(count) as lane:
-                    term = self.x[x_rows[row], r + lane] * own[column, lane]
-                    T.buffer_store(acc, acc[row, column, lane] + term, [row, column, lane])
-
         with T.serial(k // lanes) as step:
             for line in self._lines(width * lanes):  # the next tile's rows lie in one piece
                 ahead = w[self.expert, w_rows[-1] + 1, step * (width * lanes) + line]
                 T.evaluate(prefetch.hint(ahead, 1))
-            add_products(step * lanes, lanes)
+            r = step * lanes
+            for column, row in enumerate(w_rows):
+                with _lanes(lanes) as lane:
+                    T.buffer_store(own, as_float(w[self.expert, row, r + lane]), [column, lane])
+            for row, column in places:
+                with _lanes(lanes) as lane:
+                    term = self.x[x_rows[row], r + lane] * own[column, lane]
+                    T.buffer_store(acc, acc[row, column, lane] + term, [row, column, lane])
         four = block_buffer("float32", 4)
         for row, column in places:
             with _lanes(4) as lane:
