@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.weights.ggml.formats import FORMATS
+from tuner.ops.quant_gemv.op import QuantOperator
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS
 from tuner.schedules.arch import ARCHS, PeakRates
 from tuner.schedules.cpu.gemm.panel.space import native_dtypes
@@ -58,7 +58,7 @@ class Roofline:
         op, rates = get_operator(workload.op), peaks.operations
         options, on_gpu = op.all_options(workload), "tf32" in rates
         dtype = "tf32" if options.get("allow_tf32") and on_gpu else workload.dtype
-        if workload.op != "gemm" and options.get("w_dtype") in FORMATS:  # it multiplies integers
+        if isinstance(op, QuantOperator):  # it multiplies integers
             dtype = "int8"
         rate = rates.get(dtype, rates[peaks.widened])
         if on_gpu and (workload.op, dtype) == ("cosine_topk", "fp32"):  # three products of halves

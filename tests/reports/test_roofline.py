@@ -1,0 +1,17 @@
+"""The rate that bounds a workload."""
+
+import pytest
+
+from tests.helpers import H100
+from tuner.ops import get_operator
+from tuner.reports.roofline import Roofline, peaks_of
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("quant_gemv", "int8"), ("gemm", "bf16"), ("fused_gemm", "bf16"), ("qkv_gemm", "bf16")],
+)
+def test_only_the_gemv_multiplies_ggmls_formats_as_integers(name, kind):
+    op, peaks = get_operator(name), peaks_of(H100)
+    workload = op.workload([256] * len(op.size_names), "bf16", {"w_dtype": "q4_k"})
+    assert Roofline.of(workload, peaks).compute_us == op.flops(workload) / peaks.operations[kind]
