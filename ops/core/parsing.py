@@ -89,12 +89,12 @@ def choice_parser(
     return parse
 
 
-def number_parser(default: float) -> Callable[[str, object], float]:
-    """Make a parser of the numbers from 0 up that fp32 holds. Python's None is the default."""
+def number_parser(default: float | None = None) -> Callable[[str, object], float]:
+    """Make a parser of the numbers from 0 up that fp32 holds. Python's None is any default."""
 
     def parse(name: str, value: Any) -> float:
         try:
-            number = default if value is None else float(value)
+            number = default if value is None and default is not None else float(value)
         except (TypeError, ValueError):
             number = math.nan
         if not 0 <= number < 2.0**127:

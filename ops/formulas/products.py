@@ -28,7 +28,7 @@ _PER = {"e": Per.ELEMENT, "c": Per.COLUMN, "r": Per.ROW}
 
 _NORM_OPTIONS = {
     "gain": Option(False, parse_bool, "x first goes through an RMS norm with this weight"),
-    "eps": Option(0.0, number_parser(0.0), "of that norm"),
+    "eps": Option(0.0, number_parser(), "of that norm"),
     "plus_one": Option(False, parse_bool, "that norm adds one to its weight, as Gemma's does"),
 }
 

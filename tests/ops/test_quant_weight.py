@@ -94,7 +94,11 @@ def spoiled(value):
     ("w", "format", "message"),
     [
         (torch.zeros(2, 2752), "q4_k", "K is 2752, which is no multiple of q4_k's blocks of 256"),
-        (W, "iq4_xs", "w_dtype must be one of int4, .* q4_0, .* not 'iq4_xs'"),
+        (
+            W,
+            "iq4_xs",
+            "w_dtype must be one of int4, int8, fp8, mxfp4, nvfp4, q4_0, .* not 'iq4_xs'",
+        ),
         (W, "Q4_K_M", "a file's mix of formats"),
         (W[0], "q4_k", r"shape \(512,\); it must be \[N, K\]"),
         (W.int(), "q4_k", "torch.int32"),

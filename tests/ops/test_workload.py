@@ -78,7 +78,7 @@ def test_defaults_stay_out_of_the_key():
         (
             "float64",
             {},
-            "gemm takes dtype bf16, fp16, fp32, fp8, int8, fp4, .* not 'float64'",
+            "gemm takes dtype bf16, fp16, fp32, fp8, int8, fp4, int4, mxfp4, nvfp4, not 'float64'",
         ),
         ("bf16", {"bais": True}, "no option 'bais'; its options: bias"),
         ("bf16", {"bias": "maybe"}, "bias must be true or false"),
@@ -133,3 +133,8 @@ def test_probes_keep_an_alignment_and_reach_the_smallest_size(m, n, k):
     assert (m // 2 + 1, n * 8, k * 8) in shapes
     assert any(rows == m + 6 and width % 16 == depth % 16 == 0 for rows, width, depth in shapes)
     assert min(map(min, shapes)) >= 1
+
+
+def test_an_epsilon_must_be_a_number():
+    with pytest.raises(ValueError, match="eps must be a number from 0 up, not None"):
+        get_operator("fused_gemm").workload("1x64x64", "bf16", {"gain": True, "eps": None})

@@ -111,7 +111,7 @@ def test_bad_arguments():
         (lambda: tuner.quant_gemv(w, w), "x must be a torch.Tensor"),
         (lambda: tuner.quant_gemv(x, w, out=torch.empty(15)), "out"),
         (lambda: tuner.dequantize(w, torch.int8), "it must be bf16, fp16, fp32"),
-        (lambda: tuner.gemm(x[:256], w), "512"),
+        (lambda: tuner.gemm(x[:256], w), r"it must be \[\.\.\., 512\] to match w"),
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             call()

@@ -322,10 +322,7 @@ def test_of_a_hub_id_only_the_config_is_fetched(tmp_path):
         env |= {"HF_HUB_OFFLINE": 0, "HF_HUB_DISABLE_TELEMETRY": 1, "no_proxy": "127.0.0.1"}
         flags = ("search", "--layers", "o", "--m", 8, "--target", "cpu", "--dry-run", "--model")
         (row,) = cli_json(*flags, "owner/small", env=env)
-        assert {path.rpartition("/")[2] for path in asked} == {
-            "config.json",
-            "hf_quant_config.json",
-        }
+        assert files | {"/owner/small/resolve/main/hf_quant_config.json"} == asked
         assert "the hub says" in cli(*flags, "owner/missing", env=env, status=2).stderr
         server.shutdown()
     assert row["shape"] == {"m": 8, "n": 96, "k": 96}
