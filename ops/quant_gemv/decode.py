@@ -1,6 +1,6 @@
 """TIR that decodes a step of a quantised row, derived from its format. Indices may be TIR too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tvm.script import tirx as T
@@ -33,18 +33,32 @@ def zero_of(format: Format) -> int:
     return 0 if format.codes.flip else format.codes.zero
 
 
-def code_word(format: Format, words: Words, at: Any) -> Any:
-    """Codes `4 * at` to `4 * at + 3`, as signed bytes."""
-    block, index = at * 4 // format.size, at * 4 % format.size
+def _four(
+    format: Format, words: Words, block: Any, parts: Iterable[Bits], index: Any, count: int
+) -> Any:
+    """Four neighbours in a list of `count` numbers, as bytes."""
     word = T.int32(0)
-    for part in format.codes.parts:
-        bits = _part(format, words, block, part, index, format.size)
+    for part in parts:
+        bits = _part(format, words, block, part, index, count)
         if part.width == 8:
             return bits
         if part.run == 1:  # four neighbouring bits, which go to a byte each
             bits = (bits & 15) * 0x204081
         word |= (bits & (2**part.width - 1) * _EACH_BYTE) << part.to
     return word
+
+
+def code_word(format: Format, words: Words, at: Any) -> Any:
+    """Codes `4 * at` to `4 * at + 3`, as signed bytes."""
+    block, index = at * 4 // format.size, at * 4 % format.size
+    return _four(format, words, block, format.codes.parts, index, format.size)
+
+
+def number_word(format: Format, words: Words, numbers: Numbers, column: int) -> tuple[Any, int]:
+    """The bits of four groups' numbers, and which byte has those of a column's group."""
+    block, index = column // format.size, column % format.size // format.group
+    parts = (part for part in numbers.parts if part.half in (None, 2 * index // format.groups))
+    return _four(format, words, block, parts, index // 4 * 4, format.groups), index % 4
 
 
 def _number(format: Format, words: Words, block: Any, numbers: Numbers, index: Any) -> Any:
@@ -62,13 +76,17 @@ def _number(format: Format, words: Words, block: Any, numbers: Numbers, index: A
     return of_half(0) & ~second | of_half(1) & second
 
 
+def block_factor(format: Format, words: Words, column: Any, at: int) -> Any:
+    """The float at a byte of a column's block."""
+    bits = _bits_at(words, format.moved(column // format.size, at))
+    if format.d_bytes == 4:
+        return T.reinterpret("float32", bits)
+    return as_float(T.reinterpret("float16", T.cast(bits, "uint16")))
+
+
 def _factor(format: Format, words: Words, column: Any, at: int, numbers: Numbers | None) -> Any:
     block, index = column // format.size, column % format.size // format.group
-    bits = _bits_at(words, format.moved(block, at))
-    if format.d_bytes == 4:
-        factor = T.reinterpret("float32", bits)
-    else:
-        factor = as_float(T.reinterpret("float16", T.cast(bits, "uint16")))
+    factor = block_factor(format, words, column, at)
     return factor * as_float(_number(format, words, block, numbers, index)) if numbers else factor
 
 

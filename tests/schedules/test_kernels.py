@@ -75,16 +75,12 @@ SHAPES = {
     1: [(1,), (8,), (523,), (4104,), (1_000_008,), (1_000_007,)],
 }  # fmt: skip
 SHAPES["gemm"] += [(1, 2, 256), (19, 70, 768), (3, 34, 96)]  # whole blocks of ggml's
-SHAPES["gemm"] += [(1, 16, 256), (261, 560, 1280)]  # that TMA can store too
-SHAPES["qkv_gemm"] += [(19, 320, 64, 768)]
+SHAPES["gemm"] += [(1, 16, 256), (261, 560, 1280), (2100, 1136, 768)]  # that TMA can store too
+SHAPES["qkv_gemm"] += [(19, 320, 64, 768), (1, 64, 64, 256), (257, 512, 128, 1280)]
 SHAPES["gated_gemm"] = SHAPES["gemm"]
 SHAPES["fused_gemm"] = [shape for shape in SHAPES["gemm"] if shape[0] < 1000]  # the same loops
-SHAPES["fused_gemm"] += [
-    (1, 64, 8),
-    (19, 192, 1056),
-    (261, 576, 424),
-    (19, 192, 768),
-]  # whole blocks
+SHAPES["fused_gemm"] += [(1, 64, 8), (19, 192, 1056), (261, 576, 424)]  # whole blocks
+SHAPES["fused_gemm"] += [(19, 192, 768), (261, 576, 1280)]
 
 
 def resized(workload, *sizes):
@@ -132,6 +128,7 @@ def test_awkward_sizes(kernel, target, candidate, workload):
         ("bf16", "", "2:4"),
         ("int8", "", "6:8"),
         pytest.param("bf16", "w_dtype=int4", "dense", marks=pytest.mark.gpu),
+        pytest.param("bf16", "w_dtype=q4_k", "dense", marks=pytest.mark.gpu),
         pytest.param("fp8", "", "2:4", marks=pytest.mark.gpu),
         pytest.param("fp4", "", "4:6", marks=pytest.mark.gpu),
     ],
@@ -139,8 +136,9 @@ def test_awkward_sizes(kernel, target, candidate, workload):
 def test_configs_drawn_from_the_space(pool, target, dtype, options, sparsity):
     device, draw = find_device(target), random.Random(f"{dtype} {options}")
     given = parse_pairs([f"bias=1 {options}"], "")
-    workload = GEMM.workload((300, 520, 544), dtype, given, sparsity)
-    few_rows = resized(workload, 9, 520, 544)
+    k = 768 if "q4_k" in options else 544
+    workload = GEMM.workload((300, 520, k), dtype, given, sparsity)
+    few_rows = resized(workload, 9, 520, k)
     built = [
         (candidate, pool.build(candidate, workload, device))
         for template in templates_of("gemm", ["tvm"])
@@ -153,7 +151,7 @@ def test_configs_drawn_from_the_space(pool, target, dtype, options, sparsity):
     assert built
     for candidate, library in built:
         kernel = Kernel(candidate, workload, device, library.result())
-        for sized in (workload, resized(workload, 2500, 2696, 544))[: 1 + (target == "cuda")]:
+        for sized in (workload, resized(workload, 2500, 2696, k))[: 1 + (target == "cuda")]:
             check(kernel, sized, target)
 
 

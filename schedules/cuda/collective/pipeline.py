@@ -43,10 +43,8 @@ class Pipeline:
                 barriers.init(self.full.ptr_to([s]), self.fills)
                 barriers.init(self.empty.ptr_to([s]), self.releases)
             barriers.publish_inits()
-        if self.cluster > 1:
-            T.cuda.cluster_sync()
-        else:
-            T.cuda.cta_sync()
+        T.cuda.warp_sync()
+        barriers.sync_blocks(self.cluster)
         self.stage = 0
         self.phase = 0
 

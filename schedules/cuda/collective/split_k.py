@@ -9,7 +9,7 @@ from tvm.ir import Expr
 from tvm.script import tirx as T
 from tvm.tirx import Buffer
 
-from tuner.schedules.cuda.ptx import arithmetic, barriers, memory
+from tuner.schedules.cuda.ptx import arithmetic, memory
 
 
 def sum_across_warps(parts: Buffer, at: Sequence[Expr]) -> Expr:
@@ -20,19 +20,10 @@ def sum_across_warps(parts: Buffer, at: Sequence[Expr]) -> Expr:
     return total
 
 
-def sync(blocks: int) -> None:
-    """Wait for every thread of the blocks that share a sum."""
-    if blocks > 1:
-        barriers.cluster_arrive()
-        barriers.cluster_wait()
-    else:
-        T.evaluate(T.cuda.cta_sync())
-
-
 def sum_across_cluster(part: Buffer, at: Sequence[Expr], blocks: int) -> list[Expr]:
     """Sum four neighbouring values from `part[*at]` on over the blocks of the cluster.
 
-    A block's shared memory is freed when it exits, so all must `sync` before any exits.
+    A block's shared memory is freed when it exits, so all must meet again before any exits.
     """
     parts, place = T.alloc_local((blocks, 4), part.dtype), part.ptr_to(list(at))
     with T.unroll(blocks) as rank:

@@ -1,7 +1,9 @@
 """Barriers: named ones between some warps, mbarriers in shared memory, and the cluster's."""
 
+from dataclasses import replace
 from enum import IntEnum
 
+from tvm.backend.cuda.ptx import TABLE, PTXNamespace, register_table
 from tvm.ir import Expr
 from tvm.script import tirx as T
 
@@ -14,6 +16,19 @@ class BarrierId(IntEnum):
     ORDERED = 3  # one for each of up to three warpgroups
     EPILOGUE = 6  # one for each of up to three warpgroups
     PADDING_CLEARED = 9  # one for each of up to three warpgroups
+
+
+def _shared_memory_fence() -> PTXNamespace:
+    """Extend TVM's table, which has no fence for shared memory alone."""
+    known = TABLE["fence"]
+    order, scope = known.slots
+    only = replace(scope, name="restrict", choices=("sync_restrict::shared::cta",))
+    entry = replace(known, name="fence_shared", mnemonic="fence", slots=(order, only, scope))
+    register_table({entry.name: entry})
+    return PTXNamespace({entry.name: entry})
+
+
+_RELEASE_SHARED = _shared_memory_fence()["fence.release.sync_restrict::shared::cta.cluster"]
 
 
 def sync(first: BarrierId, threads: int, offset: Expr = 0) -> None:
@@ -54,3 +69,16 @@ def cluster_arrive() -> None:
 
 def cluster_wait() -> None:
     T.evaluate(T.ptx.barrier.cluster.wait.aligned())
+
+
+def sync_blocks(blocks: int) -> None:
+    """Wait for every thread of a cluster, which then sees what each block has in shared memory.
+
+    It orders no global or remote store, since that would take a fence across the whole GPU.
+    """
+    if blocks == 1:
+        T.evaluate(T.cuda.cta_sync())
+        return
+    T.evaluate(_RELEASE_SHARED())
+    T.evaluate(T.ptx.barrier.cluster.arrive.relaxed.aligned())
+    cluster_wait()

@@ -34,7 +34,7 @@ class MainloopTraits:
     promotes: bool  # fp8: partial sums are promoted from 14 bits to fp32 every 128 products
     dequantizes: bool  # dense fp4: each stage is rewritten as int8
     in_registers: bool  # sparse fp4: w is dequantised in registers, and x while it is lifted
-    blocked: bool  # each stage brings its block scales
+    blocked: bool  # each stage has block scales of its own
     sparse: bool
     expands: bool  # a low-bit w becomes 16-bit floats in registers
     ggml: bool  # it does so by way of fp32, under scales that are packed too
@@ -46,23 +46,43 @@ class MainloopTraits:
         return 32 * self.expands + 16 * self.ggml
 
     def stage_bytes(self, tile_m: int, tile_n: int) -> int:
+        """Those of a k-tile, which is one stage unless it is cut into `parts`."""
         return tile_m * self.loaded_bytes + tile_n * self.w_bytes
 
+    def parts(self, tile_m: int) -> int:
+        """Stages for a k-tile. Under a block of 256 columns, too few high tiles of x would fit."""
+        batches = self.loaded_bytes // ROW_BYTES
+        return batches if batches > 2 and tile_m > 64 else 1
+
+    def w_slots(self, stages: int, tile_m: int) -> int:
+        """k-tiles of w that are held. Each comes with its first part, and stays until its last."""
+        parts = self.parts(tile_m)
+        return ceil_div(stages + parts - 1, parts)
+
+    def operand_bytes(self, stages: int, tile_m: int, tile_n: int) -> int:
+        x_bytes = stages * self.stage_bytes(tile_m, 0) // self.parts(tile_m)
+        return x_bytes + self.w_slots(stages, tile_m) * self.stage_bytes(0, tile_n)
+
     def shared_bytes(self, stages: int, tile_m: int, tile_n: int) -> int:
-        """The shared memory of the stages, with two barriers and any scales for each."""
-        scales = (tile_m + 4) * 4 * self.blocked
+        """The shared memory of the stages, with two barriers for each."""
         dequantized = 2 * (tile_m + tile_n) * ROW_BYTES * self.dequantizes
-        return stages * (self.stage_bytes(tile_m, tile_n) + 16 + scales) + dequantized
+        return self.operand_bytes(stages, tile_m, tile_n) + stages * 16 + dequantized
+
+    def in_flight(self, stages: int, tile_m: int) -> float:
+        """k-tiles that are being loaded while a stage is multiplied."""
+        return (stages - 1) / self.parts(tile_m)
 
     def stage_cycles(self, a_rows: int, b_rows: int, warpgroups: int) -> tuple[float, ...]:
-        """Cycles that one stage takes in the tensor cores, in shared memory and in a warpgroup."""
+        """Cycles that a k-tile takes in the tensor cores, in shared memory and in a warpgroup."""
         mma_tiles = a_rows // 64
         if self.sparse:
             own = b_rows * 0.7 + 220 if self.promotes else 170 + 100 * self.in_registers
             return mma_tiles * b_rows, mma_tiles * (32 + b_rows), mma_tiles / warpgroups * own
         if self.expands:
-            batches, own = mma_tiles * self.loaded_bytes // ROW_BYTES, 385 if self.ggml else 165
-            return batches * b_rows * 2, batches * 75, batches / warpgroups * own
+            batches = mma_tiles * self.loaded_bytes // ROW_BYTES
+            issued, own = (180, 200) if self.ggml else (135, 165)
+            own += b_rows * 3 // 2  # a warp is held until its batch's last wgmma has begun
+            return batches * b_rows * 2, batches * issued, batches / warpgroups * own
         multiply, read = mma_tiles * b_rows * 2, mma_tiles * (64 + b_rows) * 1.25
         if self.dequantizes:
             return multiply, read, (a_rows + b_rows) * 2.5 + 150
@@ -115,7 +135,7 @@ def traits_for(spec: GemmSpec) -> MainloopTraits:
 
 @lru_cache(64)
 def steps_of(workload: Workload) -> int:
-    """Count the k-tiles, each of which fills one stage."""
+    """Count the k-tiles."""
     spec, k = spec_of(workload), mnk(workload)[2]
     columns = spec.pattern.lifted_k(k, spec.x_dtype) if spec.sparse else k
     step = traits_for(spec).loaded_bytes // 2 if spec.expanded else step_k(spec.x_dtype)

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.ir import Expr
@@ -14,15 +15,24 @@ from tuner.schedules.cuda.ptx import tma
 from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES
 from tuner.schedules.cuda.ptx.tma import Multicast
 from tuner.schedules.cuda.sm90.gemm.base import MainloopConfig
-from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import Factors
+from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import BlockScales
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
 Callback = Callable[[], None]
 Source: TypeAlias = list[Expr]  # for each part of w: its TMA descriptor, or itself if it is packed
 
 
+@dataclass(frozen=True)
+class Share:
+    """What a block loads of the tile that starts at row `first` of x or of w."""
+
+    source: Any  # x's descriptor, or w's `Source`
+    first: Expr
+    multicast: Multicast = field(default_factory=Multicast)
+
+
 @T.inline
-def promote(acc: Buffer, mma_tile: Expr, partial: Buffer, scales: Factors | None) -> None:
+def promote(acc: Buffer, mma_tile: Expr, partial: Buffer, scales: BlockScales | None) -> None:
     """Add partial accumulators to `acc`. PTX keeps this between the wait and the next batch."""
     for s in T.unroll(partial.shape[1]):
         total = T.meta_var(acc[mma_tile, s])
@@ -40,36 +50,44 @@ class Mainloop(ABC):
 
     def __init__(self, config: MainloopConfig, io: Operands) -> None:
         self.traits, self.ptx_type = io.traits, PTX_TYPES[io.spec.x_dtype]
-        self.stages, self.stride = config.stages, io.stride
+        self.stages, self.stride, self.x_rows = config.stages, io.stride, config.tile_m
+        self.w_slots = self.traits.w_slots(config.stages, config.tile_m)
         self.stage_bytes = self.traits.stage_bytes(config.tile_m, config.tile_n)
 
-    def make_pipeline(self, pool: SMEMPool, warps: int, cluster: int = 1) -> Pipeline:
-        """Guard the stages for so many consumer warps. Another warp copies any block scales."""
-        lanes_read = self.traits.blocked or self.traits.dequantizes
-        scale_threads = 32 * self.traits.blocked
-        self.pipeline = Pipeline(pool, self.stages, warps, cluster, lanes_read, scale_threads)
+    def make_pipeline(
+        self, pool: SMEMPool, warps: int, cluster: int = 1, has_scales: bool = False
+    ) -> Pipeline:
+        """Guard the stages for so many consumer warps. Another warp copies any scales to them."""
+        lanes_read = has_scales or self.traits.dequantizes
+        self.pipeline = Pipeline(pool, self.stages, warps, cluster, lanes_read, 32 * has_scales)
         return self.pipeline
 
     @abstractmethod
     def x_box(self, stage: Expr, row: Expr = 0) -> Expr:
         """The address of a row of x's tile in a stage."""
 
-    def load_x(self, x_map: Expr, first: Expr, row: Expr, step: Expr, mask: Expr | None) -> None:
-        """Producer: load a k-tile of x's tile at `first`, from its `row` on, into this stage."""
-        box, at = self.x_box(self.pipeline.stage, row), (first + row, step * self.stride)
-        tma.load(box, x_map, at, self.pipeline.barrier(), mask)
+    def load(self, x: Share, w: Share, step: Expr, policy: Expr | None) -> None:
+        """Producer: wait for a free stage, and start loading a k-tile into it."""
+        self.pipeline.acquire(self.stage_bytes)
+        self.load_w(w, step, policy)
+        self.load_x(x, step)
+        self.pipeline.advance()
+
+    def load_x(self, x: Share, step: Expr) -> None:
+        row = x.multicast.own * (self.x_rows // x.multicast.count)
+        box, at = self.x_box(self.pipeline.stage, row), (x.first + row, step * self.stride)
+        tma.load(box, x.source, at, self.pipeline.barrier(), x.multicast.mask)
 
     @abstractmethod
-    def prefetch_w(
-        self, w: Source, column: Expr, first: Expr, steps: Expr, multicast: Multicast
-    ) -> None:
-        """Producer: start fetching this block's share of some k-tiles of w into L2."""
+    def load_w(self, w: Share, step: Expr, policy: Expr | None) -> None: ...
 
     @abstractmethod
-    def load_w(
-        self, w: Source, column: Expr, step: Expr, multicast: Multicast, policy: Expr | None
-    ) -> None:
-        """Producer: load this block's share of a k-tile of w into the current stage."""
+    def prefetch_w(self, w: Share, first: Expr, steps: Expr) -> None:
+        """Producer: start fetching some k-tiles into L2."""
+
+    def skip(self, steps: Expr) -> None:
+        """Consumer: pass over k-tiles that another consumer has used."""
+        self.pipeline.skip(steps)
 
     @abstractmethod
     def start(self, first_row: Expr) -> None:
@@ -78,7 +96,9 @@ class Mainloop(ABC):
     @abstractmethod
     def _accumulating(self, acc: Buffer, steps: Expr, thread: Expr, issued: Callback) -> None: ...
 
-    def _promoting(self, acc: Buffer, steps: Expr, thread: Expr, scales: Factors | None) -> None:
+    def _promoting(
+        self, acc: Buffer, steps: Expr, thread: Expr, scales: BlockScales | None
+    ) -> None:
         """Only a main loop that takes fp8 operands has one."""
         raise NotImplementedError
 
@@ -88,10 +108,10 @@ class Mainloop(ABC):
         acc: Buffer,
         steps: Expr,
         thread: Expr,
-        scales: Factors | None = None,
+        scales: BlockScales | None = None,
         issued: Callback = lambda: None,
     ) -> None:
-        """Set `acc` to the product of the next `steps` stages, at least one.
+        """Set `acc` to the product of the next `steps` k-tiles, at least one.
 
         `thread` is the index among all consumers. `issued` runs once the last wgmma has started.
         """

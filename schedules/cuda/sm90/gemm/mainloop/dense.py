@@ -1,5 +1,7 @@
 """The dense main loop: stages of two K-major operands, and the loops that multiply them."""
 
+from collections.abc import Sequence
+
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.ir import Expr
 from tvm.script import tirx as T
@@ -8,16 +10,22 @@ from tvm.tirx import Buffer
 from tuner.schedules.cuda.collective.ordered_barrier import OrderedBarrier
 from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import barriers, memory, wgmma
-from tuner.schedules.cuda.ptx.tma import Multicast
+from tuner.schedules.cuda.ptx.arithmetic import in_registers
 from tuner.schedules.cuda.sm90.gemm.base import MainloopConfig
 from tuner.schedules.cuda.sm90.gemm.mainloop import fp4, halves
-from tuner.schedules.cuda.sm90.gemm.mainloop.base import Callback, Source, promote
-from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import Factors
+from tuner.schedules.cuda.sm90.gemm.mainloop.base import Callback, Share, promote
+from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import RUN, BlockScales
 from tuner.schedules.cuda.sm90.gemm.mainloop.boxed import BoxedMainloop, Boxes
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
 PARTS = ROW_BYTES // wgmma.STEP_BYTES  # instructions that cover a stage
-_RUN = 4  # stages that overlap: ptxas serialises a batch that outlives a loop's iteration
+
+
+def _read(scales: BlockScales, stage: Expr, place: Expr, mma_tile: int) -> None:
+    """An unrolled run starts its scales only once its first batch is in flight."""
+    if isinstance(place, int) and place == mma_tile == 0:
+        scales.start_run()
+    scales.read(stage, place, mma_tile)
 
 
 @T.meta_class
@@ -45,8 +53,8 @@ class DenseMainloop(BoxedMainloop):
     def x_box(self, stage: Expr, row: Expr = 0) -> Expr:
         return self.loaded.ptr_to([stage, self.x_first + row, 0])
 
-    def w_boxes(self, w: Source, column: Expr, step: Expr, multicast: Multicast) -> Boxes:
-        for descriptor, own, row in self.io.w_boxes(w, column, self.w_rows, multicast):
+    def w_boxes(self, w: Share, step: Expr) -> Boxes:
+        for descriptor, own, row in self.io.w_boxes(w.source, w.first, self.w_rows, w.multicast):
             box = self.loaded.ptr_to([self.pipeline.stage, self.w_first + own, 0])
             at = row, step * self.stride
             yield descriptor, box, halves.coordinates(*at) if self.io.spec.w_parts == 2 else at
@@ -93,25 +101,41 @@ class DenseMainloop(BoxedMainloop):
         wgmma.wait(0)
         self.pipeline.release(previous, thread)
 
-    @T.inline
-    def _promoting(self, acc: Buffer, steps: Expr, thread: Expr, scales: Factors | None) -> None:
-        """Each stage starts partial accumulators from zero, which are then added to `acc`."""
-        mma_tiles, pipeline = T.meta_var((int(acc.shape[0]), self.pipeline))
-        if self.overlaps:
-            for _ in T.serial(steps // _RUN, unroll=False):
-                self._overlapped_run(acc, thread, scales)
-        partial = T.alloc_local((1, int(acc.shape[1])), "float32")
-        for _ in T.serial(steps % _RUN if self.overlaps else steps, unroll=False):
-            pipeline.wait_full()
-            for mma_tile in T.unroll(mma_tiles):
-                self.issue(partial, pipeline.stage, False, mma_tile)
-                if scales is not None:
-                    scales.read(pipeline.stage, mma_tile)
+    def _promoting(
+        self, acc: Buffer, steps: Expr, thread: Expr, scales: BlockScales | None
+    ) -> None:
+        """Each stage starts partial accumulators from zero, which are then added to `acc`.
+
+        Stages go in unrolled runs, since ptxas serialises a batch that outlives an iteration.
+        """
+        with T.serial(steps // RUN, unroll=False):
+            (self._overlapped_run if self.overlaps else self._run)(acc, range(RUN), thread, scales)
+        if scales:
+            scales.start_run()
+        with T.serial(steps % RUN, unroll=False) as place:
+            self._run(acc, [place], thread, scales)
+
+    def _run(
+        self, acc: Buffer, places: Sequence[Expr], thread: Expr, scales: BlockScales | None
+    ) -> None:
+        """A warpgroup has only the other's batch in which to promote, so it does all else first."""
+        partial, pipeline = T.alloc_local((1, int(acc.shape[1])), "float32"), self.pipeline
+        last = int(acc.shape[0]) - 1
+        pipeline.wait_full()
+        for at, place in enumerate(places):
+            (stage,) = in_registers([pipeline.stage], "int32")
+            for mma_tile in range(last + 1):
+                self.issue(partial, stage, False, mma_tile)
+                if scales:
+                    _read(scales, stage, place, mma_tile)
+                if mma_tile == last:
+                    pipeline.advance()
+                    if at + 1 < len(places):
+                        pipeline.wait_full()
                 wgmma.wait(0)
-                if mma_tile == mma_tiles - 1:
-                    pipeline.release(pipeline.stage, thread)
+                if mma_tile == last:
+                    pipeline.release(stage, thread)
                 promote(acc, mma_tile, partial, scales)
-            pipeline.advance()
 
     @T.inline
     def _issue_ordered(self, partial: Buffer, stage: Expr, thread: Expr) -> None:
@@ -119,28 +143,25 @@ class DenseMainloop(BoxedMainloop):
         self.issue(partial, stage, False)
         self.order.arrive(thread)
 
-    def _overlapped_run(self, acc: Buffer, thread: Expr, scales: Factors | None) -> None:
+    def _overlapped_run(
+        self, acc: Buffer, places: Sequence[Expr], thread: Expr, scales: BlockScales | None
+    ) -> None:
         """Promote one stage while the tensor cores multiply the next into other registers."""
         pipeline = self.pipeline
         partials = [T.alloc_local((1, int(acc.shape[1])), "float32") for _ in range(2)]
-
-        @T.inline
-        def accumulate(own: Buffer, following: Buffer | None) -> None:
-            stage: T.int32 = pipeline.stage
-            pipeline.advance()
-            if following is not None:
-                pipeline.wait_full()
-                self._issue_ordered(following, pipeline.stage, thread)
-            if scales is not None:
-                scales.read(stage, 0)
-            wgmma.wait(int(following is not None))
-            pipeline.release(stage, thread)
-            promote(acc, 0, own, scales)
-
         pipeline.wait_full()
         self._issue_ordered(partials[0], pipeline.stage, thread)
-        for at in range(1, _RUN + 1):
-            accumulate(partials[1 - at % 2], partials[at % 2] if at < _RUN else None)
+        for at, place in enumerate(places):
+            (stage,), has_next = in_registers([pipeline.stage], "int32"), at + 1 < len(places)
+            pipeline.advance()
+            if has_next:
+                pipeline.wait_full()
+                self._issue_ordered(partials[1 - at % 2], pipeline.stage, thread)
+            if scales:
+                _read(scales, stage, place, 0)
+            wgmma.wait(int(has_next))
+            pipeline.release(stage, thread)
+            promote(acc, 0, partials[at % 2], scales)
 
     @T.inline
     def _dequantizing(self, acc: Buffer, steps: Expr, thread: Expr, issued: Callback) -> None:

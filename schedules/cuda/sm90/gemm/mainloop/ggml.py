@@ -9,11 +9,10 @@ from tvm.tirx import Buffer
 
 from tuner.ops.weights.ggml.formats import PANEL, Format
 from tuner.schedules.cuda.ptx import tma
-from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES, instruction, opaque
+from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES, in_registers, instruction, opaque
 from tuner.schedules.cuda.ptx.memory import View, shared_address
-from tuner.schedules.cuda.ptx.tma import Multicast
 from tuner.schedules.cuda.sm90.gemm.base import BATCH_COLUMNS, MainloopConfig
-from tuner.schedules.cuda.sm90.gemm.mainloop.base import Source
+from tuner.schedules.cuda.sm90.gemm.mainloop.base import Share
 from tuner.schedules.cuda.sm90.gemm.mainloop.boxed import BoxedMainloop, Boxes
 from tuner.schedules.cuda.sm90.gemm.mainloop.expanding import ExpandingMainloop, Expansion
 from tuner.schedules.cuda.sm90.gemm.mainloop.ggml_expansion import Row
@@ -25,6 +24,10 @@ _A_AND_B_XOR_C = 0x6A
 
 def _merged(bits: Expr, mask: int, others: Expr) -> Expr:
     return instruction("lop3.b32", bits, mask, others, _A_AND_B_XOR_C, dtype="int32")
+
+
+def _permuted(low: int, high: Expr, selectors: int) -> Expr:
+    return instruction("prmt.b32", T.int32(low), high, T.int32(selectors), dtype="int32")
 
 
 def _runs(format: Format) -> tuple[int, int]:
@@ -45,7 +48,7 @@ def encode(descriptor: Expr, part: Buffer, format: Format, rows: int, columns: i
 
 @T.meta_class
 class GgmlMainloop(BoxedMainloop, ExpandingMainloop):
-    """A stage has whole steps of each panel, as they lie in memory."""
+    """A k-tile has whole steps of each panel, as they lie in memory, in a slot of w."""
 
     def __init__(self, pool: SMEMPool, config: MainloopConfig, io: Operands, threads: int) -> None:
         assert io.spec.ggml
@@ -53,20 +56,49 @@ class GgmlMainloop(BoxedMainloop, ExpandingMainloop):
         self.io, self.format, self.w_rows = io, io.spec.ggml, config.tile_n
         self.allocate_x(pool, config, io)
         self.steps = io.stride // self.format.step
-        shape = config.stages, self.w_rows // PANEL, self.steps, self.format.words, PANEL * 4
+        shape = self.w_slots, self.w_rows // PANEL, self.steps, self.format.words, PANEL * 4
         self.w = pool.alloc(shape, "uint8", align=128)
+        (self._slot,) = in_registers([0], "int32")
 
-    def w_boxes(self, w: Source, column: Expr, step: Expr, multicast: Multicast) -> Boxes:
+    @property
+    def slot(self) -> Expr:
+        return self._slot if self.parts > 1 else self.pipeline.stage
+
+    def _move_slot(self, slot: Expr) -> None:
+        T.buffer_store(self._slot.source, slot, [0])
+
+    def _next_slot(self) -> None:
+        self._move_slot(T.Select(self._slot == self.w_slots - 1, 0, self._slot + 1))
+
+    def w_boxes(self, w: Share, step: Expr) -> Boxes:
         run = step * (self.steps * _runs(self.format)[0])
-        for descriptor, own, row in self.io.w_boxes(w, column, self.w_rows, multicast):
-            box = self.w.ptr_to([self.pipeline.stage, own // PANEL, 0, 0, 0])
+        for descriptor, own, row in self.io.w_boxes(w.source, w.first, self.w_rows, w.multicast):
+            box = self.w.ptr_to([self.slot, own // PANEL, 0, 0, 0])
             yield descriptor, box, (row // PANEL, run, 0)
+
+    def load(self, x: Share, w: Share, step: Expr, policy: Expr | None) -> None:
+        x_bytes = self.traits.stage_bytes(self.x_rows, 0) // self.parts
+        for part in range(self.parts):
+            self.pipeline.acquire(x_bytes + self.traits.stage_bytes(0, self.w_rows) * (part == 0))
+            if part == 0:
+                self.load_w(w, step, policy)
+            self.load_x(x, step, part)
+            self.pipeline.advance()
+        self._next_slot()
+
+    def skip(self, steps: Expr) -> None:
+        super().skip(steps * self.parts)
+        self._move_slot(T.truncmod(self._slot + steps, self.w_slots))
+
+    def multiply_tile(self, acc: Buffer, step: Expr, previous: Expr, thread: Expr) -> None:
+        super().multiply_tile(acc, step, previous, thread)
+        self._next_slot()
 
     def expansion(self, mma_tile: Expr, thread: Expr) -> Expansion:
         format, place = self.format, thread % 4
         rounding = f"cvt.rn.{PTX_TYPES[self.io.spec.x_dtype]}x2.f32"
         panel, byte = mma_tile * 4 + thread // 32, thread % 32 // 4 * 4
-        own_row = shared_address(self.w.ptr_to([self.pipeline.stage, panel, 0, 0, byte]))
+        own_row = shared_address(self.w.ptr_to([self.slot, panel, 0, 0, byte]))
         own_pair = opaque(own_row + T.cast(place // 2 * PANEL * 4 + place % 2 * 2, "uint32"))
 
         @cache
@@ -78,7 +110,9 @@ class GgmlMainloop(BoxedMainloop, ExpandingMainloop):
                 return instruction(f"ld.shared.{kind}", at, dtype="int32")
 
             words, pairs = partial(load, "b32", own_row), partial(load, "u16", own_pair)
-            return Row(format, cache(words), cache(pairs), place, _merged)
+            return Row(
+                format, cache(words), cache(pairs), place, _merged, _permuted, self.io.w_scale
+            )
 
         def expand(batch: int) -> list[Expr]:
             (step, start), count = divmod(batch * BATCH_COLUMNS, format.step), min(format.group, 32)

@@ -1,18 +1,33 @@
 """ggml's codes to fp32, as a thread of wgmma needs them: two columns of each eight.
 
-It has no PTX, so that a CPU can check it. Its values are ggml's to the last bit.
+It has no PTX, so that a CPU can check it. Its values are ggml's to the last bit, though they may be
+shrunk by a power of two.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 
 from tvm.ir import Expr
 from tvm.script import tirx as T
 
 from tuner.ops.quant_gemv import decode
-from tuner.ops.weights.ggml.formats import Bits, Format
+from tuner.ops.tir.expressions import as_float
+from tuner.ops.weights.ggml.formats import Bits, Format, Numbers
 
 _INTEGER_BASE = 0x4B000000  # 2^23, whose last place is worth 1
+_BYTE_BASE = 0x43000000  # 128, whose third byte counts in ones
+_LEAST_POWER = -149  # what the last place of a subnormal is worth
+SHRUNK = 2.0**-48
+
+
+def can_shrink(format: Format, x_dtype: str) -> bool:
+    """Whether codes may be read as subnormals, which saves an instruction for each.
+
+    Their scale must then grow so much that it would overflow, unless the values are `SHRUNK`.
+    Only bf16 has the range for such values, and only a scale of 16 bits is sure to fit.
+    """
+    return x_dtype == "bf16" and format.d_bytes == 2
 
 
 @dataclass(frozen=True)
@@ -24,19 +39,42 @@ class Row:
     pairs: Callable[[int], Expr]  # the thread's two of the eight bytes from a word on, as an int32
     place: Expr  # of the thread's pair among the four
     merged: Callable[[Expr, int, Expr], Expr]  # `a & b ^ c`, which a GPU does in one instruction
+    permuted: Callable[[int, Expr, int], Expr]  # likewise PTX's `prmt`
+    shrunk_by: float  # 1 or `SHRUNK`
 
     def group(self, first: int, count: int) -> list[Expr]:
         """The thread's values among some columns that share a scale."""
-        format = self.format
-        scale = decode.scale_at(format, self.words, first)
+        format, zero = self.format, self.format.codes.zero
         codes = [code for at in range(first, first + count, 8) for code in self._codes(at)]
-        if format.dmin_at is None:
-            return [code * scale for code in codes]
-        offset = decode.offset_at(format, self.words, first)
-        return [code * scale + offset for code in codes]
+        scale = cache(partial(self._factor, first, format.d_at, format.scales))
+        offset = None
+        if format.dmin_at is not None:
+            sign = -1 if format.mins else 1
+            offset = self._factor(first, format.dmin_at, format.mins, sign * self.shrunk_by)
+        if self.shrunk_by == 1:  # one exact FMA takes away both the base and the code's place
+            numbers = (
+                code * T.float32(2.0**-bit) - (2.0 ** (23 - bit) + zero) for code, bit in codes
+            )
+            values = [number * scale(1) for number in numbers]
+        else:
+            values = [
+                code * scale(self.shrunk_by / 2.0 ** (_LEAST_POWER + bit)) for code, bit in codes
+            ]
+            offset = scale(-zero * self.shrunk_by) if zero else offset
+        return values if offset is None else [value + offset for value in values]
 
-    def _codes(self, column: int) -> list[Expr]:
-        """A code stays at its bit of 2^23's fraction, and one exact FMA takes both away."""
+    def _factor(self, column: int, at: int, numbers: Numbers | None, times: float) -> Expr:
+        factor = decode.block_factor(self.format, self.words, column, at) * T.float32(times)
+        if numbers is None:
+            return factor
+        word, byte = decode.number_word(self.format, self.words, numbers, column)
+        if numbers.flip:
+            return factor * as_float(decode.signed_byte(word, byte))
+        above = T.reinterpret("float32", self.permuted(_BYTE_BASE, word, 0x3400 | byte << 8))
+        return above * factor + factor * T.float32(-128 - numbers.zero)
+
+    def _codes(self, column: int) -> list[tuple[Expr, int]]:
+        """Two floats, each with a code at some bit of its fraction, and that bit."""
         codes, (first, *others) = self.format.codes, self.format.codes.parts
         pair, at = self._part(first, column)
         if others:
@@ -45,11 +83,12 @@ class Row:
             bits, bit = self._part(part, column)
             moved = bits >> bit - part.to if bit >= part.to else bits << part.to - bit
             pair = self.merged(moved, _in_both(part.width) << part.to, pair)
-        mask, base = 2**codes.bits - 1, _INTEGER_BASE
+        mask, base = 2**codes.bits - 1, _INTEGER_BASE * (self.shrunk_by == 1)
         return [
-            T.reinterpret("float32", self.merged(pair, mask << bit, base | codes.flip << bit))
-            * T.float32(2.0**-bit)
-            - T.float32(2.0 ** (23 - bit) + codes.zero)
+            (
+                T.reinterpret("float32", self.merged(pair, mask << bit, base | codes.flip << bit)),
+                bit,
+            )
             for bit in (at, at + 8)
         ]
 

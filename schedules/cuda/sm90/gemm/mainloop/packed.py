@@ -5,9 +5,8 @@ from tvm.ir import Expr
 from tvm.script import tirx as T
 
 from tuner.schedules.cuda.ptx import tma, wgmma
-from tuner.schedules.cuda.ptx.tma import Multicast
 from tuner.schedules.cuda.sm90.gemm.base import MainloopConfig
-from tuner.schedules.cuda.sm90.gemm.mainloop.base import Mainloop, Source
+from tuner.schedules.cuda.sm90.gemm.mainloop.base import Mainloop, Share
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
 
@@ -18,32 +17,28 @@ class PackedMainloop(Mainloop):
         self.io, self.nbytes, self.mma_tiles = io, nbytes, config.tile_n // wgmma.ROWS
         self.w = pool.alloc((config.stages, self.mma_tiles, nbytes), "uint8", align=128)
 
-    def _address(self, w: Source, column: Expr, mma_tile: int, step: Expr, byte: Expr = 0) -> Expr:
+    def _address(self, w: Share, mma_tile: int, step: Expr, byte: Expr) -> Expr:
         """An MMA tile past w's end repeats the last one; its results are never stored."""
 
         def in_part(at: int, row: Expr) -> Expr:
-            blocks = T.cast(T.min(row // wgmma.ROWS, w[at].shape[0] - 1), "int64")
-            offset = (blocks * w[at].shape[1] + step) * self.nbytes + byte
-            return T.reinterpret("handle", T.reinterpret("int64", w[at].data) + offset)
+            part = w.source[at]
+            blocks = T.cast(T.min(row // wgmma.ROWS, part.shape[0] - 1), "int64")
+            offset = (blocks * part.shape[1] + step) * self.nbytes + byte
+            return T.reinterpret("handle", T.reinterpret("int64", part.data) + offset)
 
         if self.io.spec.w_parts == 2:  # the tile has an MMA tile of each
-            return in_part(mma_tile, column // 2)
-        row = column + mma_tile * wgmma.ROWS
+            return in_part(mma_tile, w.first // 2)
+        row = w.first + mma_tile * wgmma.ROWS
         return self.io.stack.address(row, in_part) if self.io.spec.stack else in_part(0, row)
 
-    def prefetch_w(
-        self, w: Source, column: Expr, first: Expr, steps: Expr, multicast: Multicast
-    ) -> None:
-        nbytes = steps * (self.nbytes // multicast.count)
+    def prefetch_w(self, w: Share, first: Expr, steps: Expr) -> None:
+        nbytes = steps * (self.nbytes // w.multicast.count)
         for mma_tile in range(self.mma_tiles):
-            source = self._address(w, column, mma_tile, first, multicast.own * nbytes)
-            tma.prefetch_bytes(source, nbytes)
+            tma.prefetch_bytes(self._address(w, mma_tile, first, w.multicast.own * nbytes), nbytes)
 
-    def load_w(
-        self, w: Source, column: Expr, step: Expr, multicast: Multicast, policy: Expr | None
-    ) -> None:
-        nbytes, pipeline = self.nbytes // multicast.count, self.pipeline
+    def load_w(self, w: Share, step: Expr, policy: Expr | None) -> None:
+        nbytes, pipeline = self.nbytes // w.multicast.count, self.pipeline
         for mma_tile in range(self.mma_tiles):
-            to = self.w.ptr_to([pipeline.stage, mma_tile, multicast.own * nbytes])
-            source = self._address(w, column, mma_tile, step, multicast.own * nbytes)
-            tma.load_bytes(to, source, nbytes, pipeline.barrier(), multicast.mask, policy)
+            to = self.w.ptr_to([pipeline.stage, mma_tile, w.multicast.own * nbytes])
+            source = self._address(w, mma_tile, step, w.multicast.own * nbytes)
+            tma.load_bytes(to, source, nbytes, pipeline.barrier(), w.multicast.mask, policy)

@@ -12,7 +12,7 @@ from tuner.schedules.cuda.ptx import sparse_wgmma, wgmma
 from tuner.schedules.cuda.sm90.gemm.base import MainloopConfig
 from tuner.schedules.cuda.sm90.gemm.mainloop import fp4
 from tuner.schedules.cuda.sm90.gemm.mainloop.base import Callback, promote
-from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import Factors
+from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import BlockScales
 from tuner.schedules.cuda.sm90.gemm.mainloop.packed import PackedMainloop
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
@@ -26,8 +26,8 @@ class SparseMainloop(PackedMainloop):
     """
 
     def __init__(self, pool: SMEMPool, config: MainloopConfig, io: Operands, threads: int) -> None:
-        self.x_rows, self.block = config.tile_m, block_of(io.spec.x_dtype)
-        self.x = pool.alloc((config.stages, self.x_rows, ROW_BYTES), "uint8", align=1024)
+        self.block = block_of(io.spec.x_dtype)
+        self.x = pool.alloc((config.stages, config.tile_m, ROW_BYTES), "uint8", align=1024)
         super().__init__(pool, config, io, self.block.nbytes)
         self.in_registers = self.traits.in_registers
         self.order = OrderedBarrier(2, self.traits.promotes and threads == 256)
@@ -124,7 +124,9 @@ class SparseMainloop(PackedMainloop):
         pipeline.advance()
 
     @T.inline
-    def _promoting(self, acc: Buffer, steps: Expr, thread: Expr, scales: Factors | None) -> None:
+    def _promoting(
+        self, acc: Buffer, steps: Expr, thread: Expr, scales: BlockScales | None
+    ) -> None:
         """Promote after two stages, which is 128 products, or whenever the scales change."""
         run = T.meta_var(2 if scales is None else 1)
         for _ in T.serial(steps // run, unroll=False):
@@ -132,7 +134,7 @@ class SparseMainloop(PackedMainloop):
         if steps % run == 1:
             self._run(acc, 1, thread, scales)
 
-    def _run(self, acc: Buffer, run: int, thread: Expr, scales: Factors | None) -> None:
+    def _run(self, acc: Buffer, run: int, thread: Expr, scales: BlockScales | None) -> None:
         partial, pipeline = T.alloc_local((1, int(acc.shape[1])), "float32"), self.pipeline
         stages, mma_tiles = T.alloc_local((run,), "int32"), int(acc.shape[0])
         for at in range(run):
@@ -149,7 +151,7 @@ class SparseMainloop(PackedMainloop):
             wgmma.commit()
             self.order.arrive(thread)
             if scales is not None:
-                scales.read(stages[0], mma_tile)
+                scales.read(stages[0], 0, mma_tile)
             wgmma.wait(0)
             for at in range(run if mma_tile == mma_tiles - 1 else 0):
                 pipeline.release(stages[at], thread)

@@ -36,7 +36,8 @@ class NarrowGemmConfig(MainloopConfig):
 
     def shared_bytes(self, traits: MainloopTraits) -> int:
         """The split-K partial sums reuse the stages' memory, and so add nothing."""
-        return traits.shared_bytes(self.stages, self.tile_m, self.tile_n)
+        scales = self.stages * (self.tile_m + 4) * 4 * traits.blocked
+        return traits.shared_bytes(self.stages, self.tile_m, self.tile_n) + scales
 
     def resident(self, traits: MainloopTraits, device: Device) -> int:
         """Blocks that an SM holds; each costs it 1 KB of shared memory more than it asks for."""

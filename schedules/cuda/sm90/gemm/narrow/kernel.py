@@ -18,7 +18,8 @@ from tuner.schedules.cuda.ptx import barriers, memory, mma, pdl, tma, wgmma
 from tuner.schedules.cuda.ptx.memory import address, evict_first
 from tuner.schedules.cuda.signature import entry
 from tuner.schedules.cuda.sm90.gemm.mainloop import halves
-from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import BlockScales, ColumnFactors
+from tuner.schedules.cuda.sm90.gemm.mainloop.base import Share
+from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import StagedScales
 from tuner.schedules.cuda.sm90.gemm.mainloop.kinds import mainloop_for
 from tuner.schedules.cuda.sm90.gemm.mainloop.sources import sources
 from tuner.schedules.cuda.sm90.gemm.narrow.config import ROW_PADDING, NarrowGemmConfig
@@ -96,8 +97,8 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
         partial = pool.alloc((tile_m, tile_n + ROW_PADDING), io.acc_type, align=16)
         pool.move_base_to(0)
         mainloop = mainloop_for(spec)(pool, config, io, threads)
-        scales = T.meta_var(BlockScales(pool, config, io, 1) if spec.blocked else None)
-        pipeline = mainloop.make_pipeline(pool, warps)
+        scales = T.meta_var(StagedScales(pool, config, io, lane) if spec.blocked else None)
+        pipeline = mainloop.make_pipeline(pool, warps, has_scales=spec.blocked)
         pool.commit()
 
         rank: T.let = block % split
@@ -112,8 +113,7 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
         if warp == warps and lane == 0:
             tma.prefetch_descriptors(x_map, *(() if spec.in_blocks else w_source))
             if config.early_start:
-                ahead = T.meta_var(T.min(steps, config.stages))
-                mainloop.prefetch_w(w_source, column, first, ahead, tma.Multicast())
+                mainloop.prefetch_w(Share(w_source, column), first, T.min(steps, mainloop.w_slots))
         pipeline.initialise(warp == 0 and lane == 0)
         if config.early_start:
             pdl.wait()
@@ -123,34 +123,28 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
 
         if warp < warps:
             acc = T.alloc_local((1, tile_m // 2), io.acc_type)
-            factors = T.meta_var(ColumnFactors(scales, lane) if spec.blocked else None)
             fetch_vectors(of_rows, of_columns, row + warp * 32 + lane, column + j)
             mainloop.start(warp // 4 * wgmma.ROWS)
-            mainloop.multiply(acc, steps, warp * 32 + lane, factors)
+            mainloop.multiply(acc, steps, warp * 32 + lane, scales)
             publish(partial, acc, of_rows, warp, lane)
         elif warp == warps:
             if T.cuda.elect_sync():
                 policy = T.meta_var(evict_first() if config.evict_w else None)
                 for step in T.serial(steps, unroll=False):
-                    pipeline.acquire(mainloop.stage_bytes)
-                    mainloop.load_w(w_source, column, first + step, tma.Multicast(), policy)
-                    mainloop.load_x(x_map, row, 0, first + step, None)
-                    pipeline.advance()
+                    mainloop.load(Share(x_map, row), Share(w_source, column), first + step, policy)
                 if config.early_start:
                     pdl.launch_dependents()
         elif spec.blocked:
-            scales.start(0)
-            scales.produce(pipeline, row, column, first, steps, lane)
-            scales.drain()
+            scales.produce(pipeline, row, column, first, steps)
 
         T.cuda.warp_sync()
-        split_k.sync(split)
+        barriers.sync_blocks(split)
         if warp < warps:
             for iteration in T.unroll(iterations):
                 i: T.let = (((iteration * warps + warp) * split + rank) * 32 + lane) // per_row
                 if i < tile_m and row + i < io.m and column + j < io.n:
                     reduce_and_store(partial, of_columns, elements, [i, j], row + i, column + j)
         if split > 1:
-            split_k.sync(split)
+            barriers.sync_blocks(split)
 
     return entry(main, workload, config.early_start, io.extras)

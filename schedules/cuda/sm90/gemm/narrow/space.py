@@ -35,7 +35,7 @@ class NarrowGemm(HopperGemmTemplate[NarrowGemmConfig]):
             return "scales, conversions and sparse tiles need a power of two of rows"
         if config.shared_bytes(traits) > device.shared_bytes:
             return "the stages do not fit in shared memory"
-        if config.partial_bytes > config.stages * traits.stage_bytes(config.tile_m, config.tile_n):
+        if config.partial_bytes > traits.operand_bytes(config.stages, config.tile_m, config.tile_n):
             return "the partial sums do not fit in the stages' place"
         if config.split_k > min(steps_of(workload), device.units):
             return "each block of a cluster needs an SM, and a k-tile"
@@ -49,12 +49,13 @@ class NarrowGemm(HopperGemmTemplate[NarrowGemmConfig]):
         lower = (rows for rows in _tile_rows(traits) if rows < config.tile_m)
         if any(ceil_div(m, rows) == ceil_div(m, config.tile_m) for rows in lower):
             return "as many lower tiles are enough"
-        alone = traits.sparse and traits.blocked  # no other template takes these
+        is_paired = traits.expands and spec_of(workload).w_parts == 2
+        alone = is_paired or (traits.sparse and traits.blocked)  # no other template takes these
         if m > config.tile_m and (config.tile_m < 64 or (m > 4 * config.tile_m and not alone)):
             return "each row of tiles reads all of w again, with no multicast"
         if config.split_k > 1 and tiles * (config.split_k - 1) >= 4 * device.units:
             return "a smaller split already gives each SM four blocks"
-        if config.stages > 3 and config.stages > 2 * steps:
+        if config.stages > 3 and config.stages > 2 * steps * traits.parts(config.tile_m):
             return "half of the stages would never be filled"
         if config.evict_w and m > config.tile_m:
             return "another row of tiles still needs w"
@@ -67,7 +68,7 @@ class NarrowGemm(HopperGemmTemplate[NarrowGemmConfig]):
         features = tile_features(workload, config.tile_m, config.tile_n, slots)
         blocks = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n) * config.split_k
         per_sm = ceil_div(blocks, base.usable_sms(device.units, config.split_k))
-        in_flight = (config.stages - 1) * min(resident, per_sm)
+        in_flight = traits.in_flight(config.stages, config.tile_m) * min(resident, per_sm)
         step = slowest(
             *traits.stage_cycles(config.tile_n, config.tile_m, config.tile_n // 64),
             traits.stage_bytes(config.tile_m, config.tile_n) / base.L2_BYTES_PER_CYCLE,

@@ -97,11 +97,6 @@ class SparseGemmConfig(SwappedGemmConfig):
     tile_n: int = knob(64, 128, 256)
 
 
-@dataclass(frozen=True)
-class LowBitGemmConfig(SwappedGemmConfig):
-    stages: int = knob(2, *STAGES)  # ggml's blocks of 256 columns make a stage four times as long
-
-
 @cache
 def _budget(config: GemmConfig, traits: MainloopTraits) -> tuple[int, int]:
     boxes = config.boxes(traits)

@@ -15,8 +15,8 @@ from tuner.schedules.cuda.ptx import pdl, tma, wgmma
 from tuner.schedules.cuda.ptx.memory import evict_first
 from tuner.schedules.cuda.signature import entry
 from tuner.schedules.cuda.sm90.gemm.mainloop import halves
-from tuner.schedules.cuda.sm90.gemm.mainloop.base import Mainloop, Source
-from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import BlockScales, RowFactors
+from tuner.schedules.cuda.sm90.gemm.mainloop.base import Mainloop, Share, Source
+from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import FetchedScales
 from tuner.schedules.cuda.sm90.gemm.mainloop.kinds import mainloop_for
 from tuner.schedules.cuda.sm90.gemm.mainloop.sources import sources
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
@@ -48,37 +48,22 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
     def prefetch(mainloop: Mainloop, w_source: Source, block: Expr) -> None:
         work = WorkTile(grid, block % cluster)
         work.seek(block // cluster)
-        steps = T.meta_var(T.min(io.steps, config.stages))
-        mainloop.prefetch_w(w_source, work.column, 0, steps, grid.column_multicast(block % cluster))
+        w = T.meta_var(Share(w_source, work.column, grid.column_multicast(block % cluster)))
+        mainloop.prefetch_w(w, 0, T.min(io.steps, mainloop.w_slots))
 
     @T.inline
     def produce(mainloop: Mainloop, x_map: Expr, w_source: Source, block: Expr) -> None:
-        x_multicast = T.meta_var(grid.row_multicast(block % cluster))
-        w_multicast = T.meta_var(grid.column_multicast(block % cluster))
-        x_row, pipeline = T.meta_var((x_multicast.own * x_rows, mainloop.pipeline))
         policy = T.meta_var(evict_first() if config.evict_w else None)
         work = WorkTile(grid, block % cluster)
+        x = T.meta_var(Share(x_map, work.row, grid.row_multicast(block % cluster)))
+        w = T.meta_var(Share(w_source, work.column, grid.column_multicast(block % cluster)))
         for tile in T.serial(block // cluster, grid.tiles, step=grid.workers):
             work.seek(tile)
             for step in T.serial(io.steps, unroll=False):
-                pipeline.acquire(mainloop.stage_bytes)
-                mainloop.load_x(x_map, work.row, x_row, step, x_multicast.mask)
-                mainloop.load_w(w_source, work.column, step, w_multicast, policy)
-                pipeline.advance()
+                mainloop.load(x, w, step, policy)
         if config.early_start:
             pdl.launch_dependents()
-        pipeline.drain()
-
-    @T.inline
-    def produce_scales(
-        mainloop: Mainloop, scales: BlockScales, block: Expr, warp: Expr, lane: Expr
-    ) -> None:
-        scales.start(warp)
-        work = WorkTile(grid, block % cluster)
-        for tile in T.serial(block // cluster, grid.tiles, step=grid.workers):
-            work.seek(tile)
-            scales.produce(mainloop.pipeline, work.row, work.column, 0, io.steps, lane)
-        scales.drain()
+        mainloop.pipeline.drain()
 
     @T.inline
     def ping_pong(mainloop: Mainloop, acc: Buffer, tile: Expr, thread: Expr) -> None:
@@ -92,13 +77,11 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
         # A barrier's phase is one bit, so a consumer must not wait on a stage two phases ahead.
         if tile >= grid.workers:
             order.wait(thread)
-            mainloop.pipeline.skip(io.steps)
+            mainloop.skip(io.steps)
         mainloop.multiply(acc, io.steps, thread, issued=hand_over)
 
     @T.inline
-    def consume(
-        mainloop: Mainloop, scales: BlockScales, store: Store, block: Expr, warp: Expr, lane: Expr
-    ) -> None:
+    def consume(mainloop: Mainloop, store: Store, block: Expr, warp: Expr, lane: Expr) -> None:
         acc = T.alloc_local((config.mma_tiles, config.columns // 2), io.acc_type)
         swapped = T.meta_var(config.swapped)
         operands = T.meta_var(BroadcastOperands(io.epilogue, acc, swapped, lane, register_of))
@@ -114,9 +97,9 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
             if config.ping_pong:
                 ping_pong(mainloop, acc, tile, warp * 32 + lane)
             elif spec.blocked:
-                own_row = T.meta_var(down + warp % 4 * 16 + lane // 4)
-                factors = T.meta_var(RowFactors(scales, config.tile_n, own_row, work.column))
-                mainloop.multiply(acc, io.steps, warp * 32 + lane, factors)
+                own_row = T.meta_var(work.row + down + warp % 4 * 16 + lane // 4)
+                scales = T.meta_var(FetchedScales(io, acc, own_row, work.column, lane))
+                mainloop.multiply(acc, io.steps, warp * 32 + lane, scales)
             else:
                 mainloop.multiply(acc, io.steps, warp * 32 + lane)
             store.write(operands, work.row + down, work.column + across)
@@ -147,7 +130,6 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
         pool = T.SMEMPool()
         store = store_type(pool, warps, store_slots, boxes, y_maps, warp - 4, lane)
         mainloop = mainloop_for(spec)(pool, config, io, warps * 32)
-        scales = T.meta_var(BlockScales(pool, config, io, 3) if spec.blocked else None)
         pipeline = mainloop.make_pipeline(pool, warps // tiles_in_flight, cluster)
         pool.commit()
 
@@ -165,11 +147,9 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
             if warp == 0:
                 if T.cuda.elect_sync():
                     produce(mainloop, x_map, w_source, block)
-            elif spec.blocked:
-                produce_scales(mainloop, scales, block, warp - 1, lane)
         else:
             if config.consumers > 1:
                 T.ptx.setmaxnreg.inc.sync.aligned.u32(config.registers[1])
-            consume(mainloop, scales, store, block, warp - 4, lane)
+            consume(mainloop, store, block, warp - 4, lane)
 
     return entry(main, workload, config.early_start, io.extras)

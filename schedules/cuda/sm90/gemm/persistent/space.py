@@ -19,7 +19,6 @@ from tuner.schedules.cuda.sm90.gemm.base import (
 from tuner.schedules.cuda.sm90.gemm.persistent.config import (
     STAGES,
     GemmConfig,
-    LowBitGemmConfig,
     SparseGemmConfig,
     SwappedGemmConfig,
 )
@@ -63,8 +62,6 @@ def _waste(config: GemmConfig, traits: MainloopTraits) -> str | None:
         return "a wave that is far from square reads more from memory"
     pipeline = traits.shared_bytes(config.stages, config.tile_m, config.tile_n)
     share, deepest = pipeline / base.SHARED_BYTES, config.stages >= STAGES[-2]
-    if config.stages == 2 and share * 1.5 < 0.96:
-        return "a third stage would fit"
     if config.consumers > 1 and share * (1 + 2 / config.stages) < 1 and not deepest:
         return "two more stages would fit, and hide more latency than the slots in their place"
     leaves_half = 0.3 < share < 0.5 and config.shared_bytes(traits) < base.SHARED_BYTES / 2
@@ -90,8 +87,10 @@ def _step_cycles(config: GemmConfig, traits: MainloopTraits) -> tuple[float, int
     # L2's time under multicast is fitted to measured trials. Byte for byte, x costs a third of what
     # w does: w comes cold from memory, and x does not.
     loading = (x_bytes / config.cluster_n / 3 + w_bytes / config.cluster_m**0.75) / 33
-    busy = traits.stage_cycles(config.rows, config.columns, config.consumers)
-    return slowest(*busy, loading, base.LOAD_CYCLES / (config.stages - 1)), x_bytes, w_bytes
+    at_once = 1 if config.ping_pong and traits.expands else config.consumers
+    busy = traits.stage_cycles(config.rows, config.columns, at_once)
+    latency = base.LOAD_CYCLES / traits.in_flight(config.stages, config.tile_m)
+    return slowest(*busy, loading, latency), x_bytes, w_bytes
 
 
 class HopperGemm(HopperGemmTemplate[GemmConfig]):
@@ -203,12 +202,17 @@ class SparseGemm(SparseWeights, HopperGemm):
 class LowBitGemm(HopperGemm):
     name = "hopper.lowbit_gemm"
     summary = "low-bit w: persistent, warp-specialised, and expanded in registers"
-    config_type = LowBitGemmConfig
+    config_type = SwappedGemmConfig
     low_bit = True
 
     def applies(self, workload: Workload, device: Device) -> bool:
         """Two weights' blocks would be in different warpgroups, which do not meet."""
         return super().applies(workload, device) and spec_of(workload).w_parts == 1
+
+    def waste(self, config: GemmConfig, workload: Workload, device: Device) -> str | None:
+        if mnk(workload)[0] < _SWAPPED_ROWS.start:
+            return "hopper.lowbit_narrow_gemm has more warpgroups on each SM to expand w"
+        return super().waste(config, workload, device)
 
 
 TEMPLATES = [HopperGemm(), SwappedGemm(), SparseGemm(), LowBitGemm()]
