@@ -22,7 +22,7 @@ _LAYERS = ((4096, 4096), (14336, 4096), (4096, 14336))
 
 def prefers_gemm(rows: int, target: str, has_16_bits: bool) -> bool:
     """Whether a layer calls `gemm` in place of the GEMV. On a CPU, integer sums always win."""
-    return target == "cuda" and has_16_bits and rows > 16
+    return target == "cuda" and has_16_bits and rows > 4
 
 
 class QuantOperator(Operator):

@@ -82,7 +82,7 @@ class MainloopTraits:
             batches = mma_tiles * self.loaded_bytes // ROW_BYTES
             issued, own = (180, 200) if self.ggml else (135, 165)
             own += b_rows * 3 // 2  # a warp is held until its batch's last wgmma has begun
-            return batches * b_rows * 2, batches * issued, batches / warpgroups * own
+            return batches * (b_rows * 2 + 45), batches * issued, batches / warpgroups * own
         multiply, read = mma_tiles * b_rows * 2, mma_tiles * (64 + b_rows) * 1.25
         if self.dequantizes:
             return multiply, read, (a_rows + b_rows) * 2.5 + 150

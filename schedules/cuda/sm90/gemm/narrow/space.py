@@ -69,8 +69,9 @@ class NarrowGemm(HopperGemmTemplate[NarrowGemmConfig]):
         blocks = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n) * config.split_k
         per_sm = ceil_div(blocks, base.usable_sms(device.units, config.split_k))
         in_flight = traits.in_flight(config.stages, config.tile_m) * min(resident, per_sm)
+        warpgroups = config.tile_n // 64 * (min(resident, per_sm) if traits.expands else 1)
         step = slowest(
-            *traits.stage_cycles(config.tile_n, config.tile_m, config.tile_n // 64),
+            *traits.stage_cycles(config.tile_n, config.tile_m, warpgroups),
             traits.stage_bytes(config.tile_m, config.tile_n) / base.L2_BYTES_PER_CYCLE,
             base.LOAD_CYCLES / in_flight,
         )
