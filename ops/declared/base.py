@@ -125,6 +125,10 @@ class BuiltIn(GraphOperator):
         *rows, width = workload.shape.values()
         return rows[0] if rows else 1, width, self.reductions
 
+    def widest_pass(self, workload: Workload) -> int:
+        """The most elements that its declaration reads or writes along one of those rows."""
+        return self.rows(workload)[1]
+
 
 def read_own(function: PrimFunc, dtype: str) -> Graph:
     """Read one of our own declarations, whose sizes are the variables in its shapes."""

@@ -55,6 +55,9 @@ class FusedQuantize(BuiltIn):
         m, k = spec.groups(m, k) if self.is_by_rows(workload) else (m, k)
         return m, k, self.before.reductions + spec.computes_scale
 
+    def widest_pass(self, workload: Workload) -> int:
+        return self.spec(workload).columns(self.rows(workload)[1])
+
     def inputs(self, workload: Workload) -> tuple[Operand, ...]:
         scale = [Operand("scale", (1,), "fp32")] * (not self.spec(workload).computes_scale)
         return *self.before.inputs(workload), *scale

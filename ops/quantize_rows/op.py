@@ -49,6 +49,9 @@ class QuantizeRows(BuiltIn):
         spec = QuantizeSpec.of(workload)
         return *spec.groups(*workload.shape.values()), spec.computes_scale
 
+    def widest_pass(self, workload: Workload) -> int:
+        return QuantizeSpec.of(workload).columns(self.rows(workload)[1])
+
     def compatible_workloads(self, workload: Workload) -> list[Workload]:
         other = {"tensor": "row", "row": "tensor"}.get(QuantizeSpec.of(workload).scale)
         return [self.with_options(workload, {"scale": other})] if other else []

@@ -38,6 +38,7 @@ class FusedTemplate(DeclaredTemplate[C], GeneratedTemplate[C]):
 
     pipeline = "tirx"
     takes_groups = False  # within rows that it reduces too
+    lifts_in_place = False  # whether lifted codes are made from x's own pass, and need no wider one
 
     def __init__(
         self,
@@ -99,6 +100,7 @@ def _works(template: FusedTemplate[Any], workload: Workload, splits: int) -> tup
     if isinstance(op := template.operator, BuiltIn):
         rows, width, reductions = op.rows(workload)
         instructions = op.flops(workload) / max(rows, 1) + 3 * width
+        width = width if template.lifts_in_place else op.widest_pass(workload)
         return (Work(rows, width, False, reductions, instructions, op.reductions == 2),)
     fusion = template.fusion(workload, splits)
     if not fusion or any(size_of(extent, workload.shape) < 1 for extent in extents(fusion)):

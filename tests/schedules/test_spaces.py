@@ -11,6 +11,7 @@ from tuner.ops.core.dtypes import LOW_PRECISION
 from tuner.schedules import TEMPLATES, parse_backends, templates_of
 from tuner.schedules.cpu.gemm.blocked.config import GemmConfig
 from tuner.schedules.device import Device
+from tuner.schedules.generic.costs import work_of
 from tuner.schedules.toolchain import build
 from tuner.search.space import candidates_of
 
@@ -173,3 +174,15 @@ def test_backends_as_typed():
     assert parse_backends("all", "--backend") is parse_backends("", "--backend") is None
     with pytest.raises(ValueError, match="--backend names the unknown backend 'triton'"):
         parse_backends("triton", "--backend")
+
+
+@pytest.mark.parametrize("name", ["cuda.rows.rms_norm_quantize", "cuda.rows.swiglu_quantize"])
+@pytest.mark.parametrize("lift", ["none", "4:6", "6:8"])
+def test_a_row_in_registers_covers_its_widest_pass(name, lift):
+    """A built-in states its widths itself, so they are checked against its declaration's."""
+    template = TEMPLATES[name]
+    workload = template.operator.workload((1, 3584), "bf16", {"lift": lift})
+    (kernel,) = template.fusion(workload).kernels
+    layouts = [template.layout(config, workload) for config in template.configs(workload, H100)]
+    least = min(layout.span for layout in layouts if layout.reads == "resident")
+    assert least >= work_of(kernel, workload.shape).width >= 3584

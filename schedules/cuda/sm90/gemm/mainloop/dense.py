@@ -67,18 +67,22 @@ class DenseMainloop(BoxedMainloop):
             self.phase = 0
         self.order.start(first_row > 0)
 
+    def operands(self, stage: Expr) -> list[Expr]:
+        """Work out the descriptors of a stage's two tiles now."""
+        starts = self.a_descriptor, self.b_descriptor
+        offset = stage * (self.rows * ROW_BYTES)
+        return in_registers([wgmma.advanced(start, offset) for start in starts], "uint64")
+
     @T.inline
-    def issue(self, acc: Buffer, stage: Expr, add: Expr, first_mma_tile: Expr = 0) -> None:
+    def issue(self, acc: Buffer, tiles: list[Expr], add: Expr, first_mma_tile: Expr = 0) -> None:
         """Issue one wgmma batch: a stage's products, for as many MMA tiles as `acc` has."""
-        a_tile: T.uint64 = wgmma.advanced(self.a_descriptor, stage * (self.rows * ROW_BYTES))
-        b_tile: T.uint64 = wgmma.advanced(self.b_descriptor, stage * (self.rows * ROW_BYTES))
         wgmma.begin()
         for part in T.unroll(PARTS):
             for mma_tile in T.unroll(acc.shape[0]):
                 along = T.meta_var(part * wgmma.STEP_BYTES)
                 down = T.meta_var((first_mma_tile + mma_tile) * wgmma.ROWS * ROW_BYTES)
-                a = T.meta_var(wgmma.advanced(a_tile, down + along))
-                b = T.meta_var(wgmma.advanced(b_tile, along))
+                a = T.meta_var(wgmma.advanced(tiles[0], down + along))
+                b = T.meta_var(wgmma.advanced(tiles[1], along))
                 wgmma.multiply(acc, mma_tile, a, b, self.ptx_type, T.Or(add, part > 0))
         wgmma.commit()
 
@@ -91,7 +95,7 @@ class DenseMainloop(BoxedMainloop):
         previous: T.int32 = 0
         for step in T.serial(steps, unroll=False):
             self.pipeline.wait_full()
-            self.issue(acc, self.pipeline.stage, step > 0)
+            self.issue(acc, self.operands(self.pipeline.stage), step > 0)
             wgmma.wait(1)  # this stage's batch stays in flight while the last one's is released
             if step > 0:
                 self.pipeline.release(previous, thread)
@@ -120,27 +124,29 @@ class DenseMainloop(BoxedMainloop):
     ) -> None:
         """A warpgroup has only the other's batch in which to promote, so it does all else first."""
         partial, pipeline = T.alloc_local((1, int(acc.shape[1])), "float32"), self.pipeline
-        last = int(acc.shape[0]) - 1
+        last, tiles = int(acc.shape[0]) - 1, self.operands(pipeline.stage)
         pipeline.wait_full()
         for at, place in enumerate(places):
             (stage,) = in_registers([pipeline.stage], "int32")
             for mma_tile in range(last + 1):
-                self.issue(partial, stage, False, mma_tile)
+                self.issue(partial, tiles, False, mma_tile)
                 if scales:
                     _read(scales, stage, place, mma_tile)
                 if mma_tile == last:
                     pipeline.advance()
                     if at + 1 < len(places):
+                        tiles = self.operands(pipeline.stage)
                         pipeline.wait_full()
                 wgmma.wait(0)
                 if mma_tile == last:
                     pipeline.release(stage, thread)
                 promote(acc, mma_tile, partial, scales)
 
-    @T.inline
-    def _issue_ordered(self, partial: Buffer, stage: Expr, thread: Expr) -> None:
+    def _issue_ordered(self, partial: Buffer, thread: Expr) -> None:
+        tiles = self.operands(self.pipeline.stage)
+        self.pipeline.wait_full()
         self.order.wait(thread)
-        self.issue(partial, stage, False)
+        self.issue(partial, tiles, False)
         self.order.arrive(thread)
 
     def _overlapped_run(
@@ -149,14 +155,12 @@ class DenseMainloop(BoxedMainloop):
         """Promote one stage while the tensor cores multiply the next into other registers."""
         pipeline = self.pipeline
         partials = [T.alloc_local((1, int(acc.shape[1])), "float32") for _ in range(2)]
-        pipeline.wait_full()
-        self._issue_ordered(partials[0], pipeline.stage, thread)
+        self._issue_ordered(partials[0], thread)
         for at, place in enumerate(places):
             (stage,), has_next = in_registers([pipeline.stage], "int32"), at + 1 < len(places)
             pipeline.advance()
             if has_next:
-                pipeline.wait_full()
-                self._issue_ordered(partials[1 - at % 2], pipeline.stage, thread)
+                self._issue_ordered(partials[1 - at % 2], thread)
             if scales:
                 _read(scales, stage, place, 0)
             wgmma.wait(int(has_next))
@@ -174,7 +178,7 @@ class DenseMainloop(BoxedMainloop):
             pipeline.release(pipeline.stage, thread)
             wgmma.wait(0)  # so that past the barrier, no warpgroup is reading the other buffer
             barriers.sync(barriers.BarrierId.DEQUANTIZED, threads)
-            self.issue(acc, self.phase, step > 0)
+            self.issue(acc, self.operands(self.phase), step > 0)
             self.phase = self.phase ^ 1
             pipeline.advance()
         wgmma.wait(0)
