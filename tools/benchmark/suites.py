@@ -28,6 +28,8 @@ _QUANTIZED = [
     for m in (1, 16, 32, 64, 128, 256, 1024, 4096)
     for n, k in (*_LLAMA_8B, *LAYERS["qwen2.5-7b"])
 ]
+_LLAMA_MLP = [shape for shape in _QUANTIZED if shape[1:] in _LLAMA_8B[2:]]
+_BLOCKED = [*_QUANTIZED, (384, 4096, 14336), (3072, 4096, 14336)]
 _SPARSE = [(m, n, k) for m in _SIZES for n, k in _ALL_LAYERS]
 _GATING = [(tokens, 128, 8) for tokens in (1, 4, 64, 512, 4096, 32768)]
 _MATRICES = [*((m, 4096) for m in (1, 64, 1024, 16384)), (16384, 128), (64, 50257), (64, 262144)]
@@ -106,8 +108,9 @@ SUITES = {
     "gemm-int8": Suite("gemm", "int8", _GEMMS, {"out_dtype": "int32"}),
     "gemm-fp4": Suite("gemm", "fp4", _GEMMS, note=_FP4),
     "gemm-int4": Suite("gemm", "int4", _QUANTIZED, note=_MARLIN, race="marlin"),
+    "gemm-int4-humming": Suite("gemm", "int4", _LLAMA_MLP, race="humming"),
     "gemm-q4-k": Suite("gemm", "bf16", _QUANTIZED, {"w_dtype": "q4_k"}, _MARLIN, race="marlin"),
-    "gemm-fp8-deepgemm": Suite("gemm", "fp8", _QUANTIZED, {"x_scale": "block"}, race="deepgemm"),
+    "gemm-fp8-deepgemm": Suite("gemm", "fp8", _BLOCKED, {"x_scale": "block"}, race="deepgemm"),
     "sparse-bf16": _sparse("bf16", {}),
     "sparse-fp8": _sparse("fp8", _UNSCALED, _ACCURATE),
     "sparse-fp8-fast": _sparse("fp8", {**_UNSCALED, "fast_accum": True}),
