@@ -81,6 +81,8 @@ SAMPLES = [
     ("hopper.sparse_gemm", "bf16 2:4", "bias=1", (192, 256, 4, 1, 2, 4, F, F, T)),
     ("hopper.sparse_gemm", "fp16 6:8", "activation=silu", (176, 128, 7, 2, 1, 4, T, F, T)),
     ("hopper.sparse_gemm", "bf16 2_inf", "out_dtype=fp32", (48, 64, 5, 4, 2, 1, F, T, F)),
+    ("hopper.sparse_gemm", "fp8 2:4", f"bias=1 {ADDED}", (128, 192, 6, 2, 1, 8, F, F, T)),
+    ("hopper.sparse_gemm", "int8 2:4", ADDED, (192, 192, 5, 1, 2, 4, F, F, T)),
     ("hopper.sparse_gemm", "fp8 4:6", "bias=1", (192, 128, 6, 2, 1, 4, F, F, T)),
     ("hopper.sparse_gemm", "fp8 2:4", "out_dtype=fp32", (80, 256, 3, 1, 1, 8, F, F, T)),
     ("hopper.sparse_gemm", "int8 14:16", "out_dtype=int32", (256, 128, 5, 1, 2, 4, F, F, T)),

@@ -5,10 +5,12 @@ import torch
 import tvm
 from tvm.script import tirx as T
 
+from tuner.ops.gemm.options import spec_for
 from tuner.ops.tir.parameters import parameter
 from tuner.ops.weights.ggml import blocks
 from tuner.ops.weights.ggml.formats import FORMATS, PANEL
-from tuner.schedules.cuda.sm90.gemm.mainloop.ggml_expansion import SHRUNK, Row, can_shrink
+from tuner.schedules.cuda.sm90.gemm.base import w_factor
+from tuner.schedules.cuda.sm90.gemm.mainloop.ggml_expansion import Row
 
 
 def merged(bits, mask, others):
@@ -46,7 +48,7 @@ def expanding(format, by):
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 @pytest.mark.parametrize("x_dtype", ["bf16", "fp16"])
 def test_each_threads_values_are_ggmls_to_the_last_bit(format, x_dtype):
-    by = SHRUNK if can_shrink(format, x_dtype) else 1
+    by = w_factor(spec_for(x_dtype, settings=(("w_dtype", format.name),)))
     w = torch.empty(format.packed_shape(PANEL, format.step), dtype=torch.int32)
     blocks.draw(format, w, PANEL, format.step, torch.Generator().manual_seed(0))
     values = torch.empty(PANEL, 4, format.step // 4)

@@ -233,6 +233,21 @@ def test_every_low_bit_code_has_its_value(kernel, target, candidate, workload):
     compare("y", y, expected, Tolerance(0, 0) if is_exact else Tolerance(2**-7, 2**-16))
 
 
+def expands_to_bf16(candidate, workload):
+    is_plain = workload.op == "gemm" and {*workload.options} <= {"w_dtype", "group_size"}
+    return is_plain and workload.dtype == "bf16" and spec_of(workload).expanded
+
+
+@for_samples(expands_to_bf16)
+def test_an_expanded_weight_takes_tiny_and_huge_x(kernel, target, candidate, workload):
+    """A kernel that shrinks w, to read its codes as subnormals, must keep the sums' range."""
+    (x, w, y), kernel = check(kernel, workload, target).arguments, kernel.at(workload)
+    for power in (-40, 100):
+        scaled = torch.empty_like(y)
+        kernel(x * 2.0**power, w, scaled)
+        assert torch.equal(scaled, y * 2.0**power)
+
+
 @for_samples(lambda _, workload: workload.op == "quantize_rows" and workload.shape["k"] % 8 == 0)
 def test_every_half_is_quantised_as_torch_does(kernel, target, candidate, workload):
     """Neighbours share a row, so scales run from the least to the largest."""

@@ -91,6 +91,9 @@ class BroadcastOperands:
         }
         if not self._elements:
             return
+        if self.loads_pairs:
+            self._fetch_pairs(mma_tile, first, groups)
+            return
         with T.unroll(groups) as g, T.unroll(2) as i:
             row, column = self._row(mma_tile, i), self._left + (first + g) * 8 + self.lane % 4 * 2
             if self.transposed:
@@ -101,6 +104,24 @@ class BroadcastOperands:
                 for name, values in thread.fetch_elements(row, column, 2).items():
                     for j in range(0, 2, span):
                         _keep(self._elements[name], [g, i, j], values[j : j + span])
+
+    @property
+    def loads_pairs(self) -> bool:
+        """Whether a transposed tile's matrices can be loaded along their rows, and then turned."""
+        sizes = {DTYPES[step.dtype].itemsize for step in self.epilogue.operands(Per.ELEMENT)}
+        return self.transposed and self.epilogue.span == 1 and sizes == {2}
+
+    def _fetch_pairs(self, mma_tile: int, first: int, groups: int) -> None:
+        across = self.lane % 4 * 2 - self.lane // 4  # from the lane's own row of accumulators
+        for step in self.epilogue.operands(Per.ELEMENT):
+            pairs = T.alloc_local((groups, 2), "uint32")
+            with T.unroll(groups) as g, T.unroll(2) as i:
+                at = self._left + (first + g) * 8 + self.lane // 4, self._row(mma_tile, i) + across
+                T.evaluate(T.ptx["ld.global.b32"](pairs[g, i], self.thread.element(step, *at, 2)))
+            with T.unroll(groups) as g, T.unroll(2) as i:
+                shuffles.transpose(pairs[g, i], pairs[g, i])
+                for j in range(2):
+                    _keep(self._elements[step.name], [g, i, j], [pairs[g, i] >> T.uint32(16 * j)])
 
     def finish(self, mma_tile: int, g: Expr) -> Buffer:
         """The results in the places of the lane's four accumulators of a group of columns."""

@@ -67,8 +67,9 @@ class _Store:
     def _stage(self, mma_tile: int, box: Box, slot: int) -> None:
         """Write a box's results to a slot: by `stmatrix` if they are whole tiles of 16 bits."""
         by_matrix = self.itemsize == 2 and self.epilogue.results == self.epilogue.span
-        for done in range(0, box.columns // 8, self.fetched):
-            groups, first = min(box.columns // 8 - done, self.fetched), box.first // 8 + done
+        fetched = self.fetched * (1 + self.operands.loads_pairs)
+        for done in range(0, box.columns // 8, fetched):
+            groups, first = min(box.columns // 8 - done, fetched), box.first // 8 + done
             self.operands.fetch_elements(mma_tile, first, groups)
             with T.unroll(groups // (1 + by_matrix)) as q:
                 if by_matrix:

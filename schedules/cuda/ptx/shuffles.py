@@ -29,6 +29,11 @@ def butterfly(into: Expr, value: Expr, distance: Expr) -> None:
     _shuffle("bfly", into, value, distance, 31)
 
 
+def transpose(into: Expr, pair: Expr) -> None:
+    """Transpose 8 x 8 halves, of which lane l has row l // 4 and two columns from l % 4 * 2."""
+    T.evaluate(T.ptx["movmatrix.sync.aligned.m8n8.trans.b16"](into, pair))
+
+
 def ballot(into: Expr, condition: Expr) -> None:
     """Set a bit for each lane whose condition holds."""
     T.evaluate(T.ptx.vote_sync.ballot.b32(into, condition, T.uint32(ALL_LANES)))

@@ -19,8 +19,7 @@ from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
 from tuner.schedules.cuda.ptx.memory import View, address
 from tuner.schedules.cuda.ptx.tma import Multicast
 from tuner.schedules.cuda.signature import argument, scratch_argument, size
-from tuner.schedules.cuda.sm90.gemm.base import STACK_ROWS, traits_for
-from tuner.schedules.cuda.sm90.gemm.mainloop import ggml_expansion
+from tuner.schedules.cuda.sm90.gemm.base import STACK_ROWS, traits_for, w_factor
 from tuner.schedules.cuda.sm90.gemm.stacks import Stack, StackedVector
 
 
@@ -32,9 +31,6 @@ class Operands:
         self.m, self.n, self.stored_k = size("m"), rows_of_w(spec, "int32"), size("k")
         self.stride = self.traits.loaded_bytes // DTYPES[spec.x_dtype].itemsize
         self.steps = T.truncdiv(self.stored_k + self.stride - 1, self.stride)
-        # What w's values are multiplied by in the main loop, which the epilogue undoes.
-        shrinks = spec.ggml and ggml_expansion.can_shrink(spec.ggml, spec.x_dtype)
-        self.w_scale = ggml_expansion.SHRUNK if shrinks else 1.0
         self.extras: tuple[str, ...] = ()  # the kernel's parameters beyond the operator's
         if spec.sparse:
             self.steps, self.extras = size("steps"), ("scratch", "windows")
@@ -74,7 +70,7 @@ class Operands:
             else later_parameters(spec, m, n, "int32", TMA_ALIGNMENT)
         )
         self.y, doubled = self.given["y"], [spec.x_dtype, spec.w_dtype].count("fp4")
-        self.epilogue = ThreadEpilogue(epilogue_of(spec), self.given, 0.5**doubled / self.w_scale)
+        self.epilogue = ThreadEpilogue(epilogue_of(spec), self.given, 0.5**doubled / w_factor(spec))
 
     def _stacked_operands(self) -> dict[str, Any]:
         """The epilogue of a stacked w has only vectors of columns, which are stacked likewise."""

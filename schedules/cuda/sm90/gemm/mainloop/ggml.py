@@ -11,7 +11,7 @@ from tuner.ops.weights.ggml.formats import PANEL, Format
 from tuner.schedules.cuda.ptx import tma
 from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES, in_registers, instruction, opaque
 from tuner.schedules.cuda.ptx.memory import View, shared_address
-from tuner.schedules.cuda.sm90.gemm.base import BATCH_COLUMNS, MainloopConfig
+from tuner.schedules.cuda.sm90.gemm.base import BATCH_COLUMNS, MainloopConfig, w_factor
 from tuner.schedules.cuda.sm90.gemm.mainloop.base import Share
 from tuner.schedules.cuda.sm90.gemm.mainloop.boxed import BoxedMainloop, Boxes
 from tuner.schedules.cuda.sm90.gemm.mainloop.expanding import ExpandingMainloop, Expansion
@@ -111,7 +111,13 @@ class GgmlMainloop(BoxedMainloop, ExpandingMainloop):
 
             words, pairs = partial(load, "b32", own_row), partial(load, "u16", own_pair)
             return Row(
-                format, cache(words), cache(pairs), place, _merged, _permuted, self.io.w_scale
+                format,
+                cache(words),
+                cache(pairs),
+                place,
+                _merged,
+                _permuted,
+                w_factor(self.io.spec),
             )
 
         def expand(batch: int) -> list[Expr]:

@@ -18,16 +18,6 @@ from tuner.ops.weights.ggml.formats import Bits, Format, Numbers
 _INTEGER_BASE = 0x4B000000  # 2^23, whose last place is worth 1
 _BYTE_BASE = 0x43000000  # 128, whose third byte counts in ones
 _LEAST_POWER = -149  # what the last place of a subnormal is worth
-SHRUNK = 2.0**-48
-
-
-def can_shrink(format: Format, x_dtype: str) -> bool:
-    """Whether codes may be read as subnormals, which saves an instruction for each.
-
-    Their scale must then grow so much that it would overflow, unless the values are `SHRUNK`.
-    Only bf16 has the range for such values, and only a scale of 16 bits is sure to fit.
-    """
-    return x_dtype == "bf16" and format.d_bytes == 2
 
 
 @dataclass(frozen=True)
@@ -40,7 +30,7 @@ class Row:
     place: Expr  # of the thread's pair among the four
     merged: Callable[[Expr, int, Expr], Expr]  # `a & b ^ c`, which a GPU does in one instruction
     permuted: Callable[[int, Expr, int], Expr]  # likewise PTX's `prmt`
-    shrunk_by: float  # 1 or `SHRUNK`
+    shrunk_by: float  # `w_factor`; unless it is 1, codes are read as subnormals
 
     def group(self, first: int, count: int) -> list[Expr]:
         """The thread's values among some columns that share a scale."""

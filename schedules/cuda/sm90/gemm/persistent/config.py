@@ -92,11 +92,6 @@ class SwappedGemmConfig(GemmConfig):
         return [Box(row, rows, rows, 64 * traits.out_bytes) for row in range(0, self.tile_m, rows)]
 
 
-@dataclass(frozen=True)
-class SparseGemmConfig(SwappedGemmConfig):
-    tile_n: int = knob(64, 128, 256)
-
-
 @cache
 def _budget(config: GemmConfig, traits: MainloopTraits) -> tuple[int, int]:
     boxes = config.boxes(traits)

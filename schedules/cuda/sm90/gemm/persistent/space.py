@@ -19,7 +19,6 @@ from tuner.schedules.cuda.sm90.gemm.base import (
 from tuner.schedules.cuda.sm90.gemm.persistent.config import (
     STAGES,
     GemmConfig,
-    SparseGemmConfig,
     SwappedGemmConfig,
 )
 from tuner.schedules.cuda.sm90.gemm.sparse import SparseWeights
@@ -35,9 +34,10 @@ _PRUNED: dict[Hashable, list[GemmConfig]] = {}
 def _flaw(config: GemmConfig, traits: MainloopTraits, sms: int, shared_bytes: int) -> str | None:
     accumulators = (config.mma_tiles + traits.promotes) * config.columns // 2
     weights = 24 * traits.in_registers + config.mma_tiles * traits.weight_registers
-    if accumulators + weights > (96 if config.consumers == 3 else 192):
+    of_three = 128 if traits.sparse and traits.promotes else 96
+    if accumulators + weights > (of_three if config.consumers == 3 else 192):
         return "the accumulators do not fit in registers"
-    if config.consumers == 3 and (traits.promotes or traits.dequantizes or traits.blocked):
+    if config.consumers == 3 and not traits.sparse and (traits.promotes or traits.dequantizes):
         return "three consumers have no registers to spare for scales or conversions"
     if config.ping_pong and (traits.promotes or traits.dequantizes):
         return "both consumers must work on each stage to keep the tensor cores busy"
@@ -193,7 +193,7 @@ class SwappedGemm(HopperGemm):
 class SparseGemm(SparseWeights, HopperGemm):
     name = "hopper.sparse_gemm"
     summary = "sparse w: persistent, warp-specialised, on the sparse tensor cores"
-    config_type = SparseGemmConfig
+    config_type = SwappedGemmConfig
 
     def applies(self, workload: Workload, device: Device) -> bool:
         return super().applies(workload, device) and not spec_of(workload).blocked
