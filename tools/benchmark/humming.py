@@ -1,4 +1,4 @@
-"""A product with int4 weights against Humming, whose package `humming-kernels` must be installed."""
+"""A product with int4 weights against Humming, from the package `humming-kernels`."""
 
 from collections.abc import Sequence
 from functools import partial

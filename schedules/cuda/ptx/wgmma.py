@@ -7,8 +7,11 @@ from tvm.ir import Expr
 from tvm.script import tirx as T
 from tvm.tirx import Buffer
 
+from tuner.schedules.cuda.layouts import ROW_BYTES
+
 ROWS = 64  # in one instruction's result: the height of an MMA tile
 STEP_BYTES = 32  # of each operand's row that one instruction reads
+STEPS = ROW_BYTES // STEP_BYTES  # instructions that cover a swizzled row
 
 
 def _int8_up_to_256_columns() -> PTXNamespace:

@@ -18,8 +18,6 @@ from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import RUN, BlockScale
 from tuner.schedules.cuda.sm90.gemm.mainloop.boxed import BoxedMainloop, Boxes
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
-PARTS = ROW_BYTES // wgmma.STEP_BYTES  # instructions that cover a stage
-
 
 def _read(scales: BlockScales, stage: Expr, place: Expr, mma_tile: int) -> None:
     """An unrolled run starts its scales only once its first batch is in flight."""
@@ -77,7 +75,7 @@ class DenseMainloop(BoxedMainloop):
     def issue(self, acc: Buffer, tiles: list[Expr], add: Expr, first_mma_tile: Expr = 0) -> None:
         """Issue one wgmma batch: a stage's products, for as many MMA tiles as `acc` has."""
         wgmma.begin()
-        for part in T.unroll(PARTS):
+        for part in T.unroll(wgmma.STEPS):
             for mma_tile in T.unroll(acc.shape[0]):
                 along = T.meta_var(part * wgmma.STEP_BYTES)
                 down = T.meta_var((first_mma_tile + mma_tile) * wgmma.ROWS * ROW_BYTES)

@@ -15,10 +15,9 @@ from tuner.schedules.cuda.sm90.gemm.base import BATCH_COLUMNS, MainloopConfig
 from tuner.schedules.cuda.sm90.gemm.mainloop.base import Callback, Mainloop, Share
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
-_STEPS = ROW_BYTES // wgmma.STEP_BYTES
 # A thread's registers of w in a batch. Register r has the thread's row `r % 2`, and two of the
 # eight columns from `r // 2 * 8`.
-REGISTERS = 4 * _STEPS
+REGISTERS = 4 * wgmma.STEPS
 
 Expansion = Callable[[int], list[Expr]]  # a batch's number -> its registers
 
@@ -68,16 +67,15 @@ class ExpandingMainloop(Mainloop):
             box = wgmma.advanced(stage, within * self.x_rows * ROW_BYTES)
             self._issue(acc, [expand(batch) for expand in expansions], box, batch > 0 or step > 0)
             if within == 0:  # with a branch on the step, ptxas would serialise four batches
-                pipeline.release(
-                    previous, thread, 0 if batch else opaque(T.cast(step == 0, "int32"))
-                )
+                has_none = 0 if batch else opaque(T.cast(step == 0, "int32"))
+                pipeline.release(previous, thread, has_none)
             if within == self.batches - 1:
                 T.buffer_store(previous.source, pipeline.stage, [0])
                 pipeline.advance()
 
     def _issue(self, acc: Buffer, expanded: list[list[Expr]], box: Expr, add: Expr) -> None:
         wgmma.begin()
-        for at in range(_STEPS):
+        for at in range(wgmma.STEPS):
             x = wgmma.advanced(box, at * wgmma.STEP_BYTES)
             for mma_tile, values in enumerate(expanded):
                 w = values[4 * at : 4 * at + 4]

@@ -17,7 +17,7 @@ from tuner.ops.weights.ggml.formats import Bits, Format, Numbers
 
 _INTEGER_BASE = 0x4B000000  # 2^23, whose last place is worth 1
 _BYTE_BASE = 0x43000000  # 128, whose third byte counts in ones
-_LEAST_POWER = -149  # what the last place of a subnormal is worth
+_LEAST = 2.0**-149  # what the last place of a subnormal is worth
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,11 @@ class Row:
             sign = -1 if format.mins else 1
             offset = self._factor(first, format.dmin_at, format.mins, sign * self.shrunk_by)
         if self.shrunk_by == 1:  # one exact FMA takes away both the base and the code's place
-            numbers = (
-                code * T.float32(2.0**-bit) - (2.0 ** (23 - bit) + zero) for code, bit in codes
-            )
-            values = [number * scale(1) for number in numbers]
-        else:
             values = [
-                code * scale(self.shrunk_by / 2.0 ** (_LEAST_POWER + bit)) for code, bit in codes
+                (code * (1 / unit) - (2.0**23 / unit + zero)) * scale(1) for code, unit in codes
             ]
+        else:
+            values = [code * scale(self.shrunk_by / _LEAST / unit) for code, unit in codes]
             offset = scale(-zero * self.shrunk_by) if zero else offset
         return values if offset is None else [value + offset for value in values]
 
@@ -64,7 +61,7 @@ class Row:
         return above * factor + factor * T.float32(-128 - numbers.zero)
 
     def _codes(self, column: int) -> list[tuple[Expr, int]]:
-        """Two floats, each with a code at some bit of its fraction, and that bit."""
+        """Two floats, each with a code in its fraction, and how many last places a 1 there is."""
         codes, (first, *others) = self.format.codes, self.format.codes.parts
         pair, at = self._part(first, column)
         if others:
@@ -74,13 +71,10 @@ class Row:
             moved = bits >> bit - part.to if bit >= part.to else bits << part.to - bit
             pair = self.merged(moved, _in_both(part.width) << part.to, pair)
         mask, base = 2**codes.bits - 1, _INTEGER_BASE * (self.shrunk_by == 1)
-        return [
-            (
-                T.reinterpret("float32", self.merged(pair, mask << bit, base | codes.flip << bit)),
-                bit,
-            )
-            for bit in (at, at + 8)
-        ]
+        bits = {
+            2**bit: self.merged(pair, mask << bit, base | codes.flip << bit) for bit in (at, at + 8)
+        }
+        return [(T.reinterpret("float32", own), unit) for unit, own in bits.items()]
 
     def _part(self, part: Bits, column: int) -> tuple[Expr, int]:
         """Two bytes with a part of the thread's two codes, and the bit where it starts in each."""
