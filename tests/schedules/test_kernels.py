@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+import tuner
 from tests.helpers import GEMM, assert_linear, operands, same_bits, values_of
 from tests.schedules.kernel import Kernel
 from tests.schedules.late_copy import written_late
@@ -246,6 +247,17 @@ def test_an_expanded_weight_takes_tiny_and_huge_x(kernel, target, candidate, wor
         scaled = torch.empty_like(y)
         kernel(x * 2.0**power, w, scaled)
         assert torch.equal(scaled, y * 2.0**power)
+
+
+@for_samples(lambda *sample: expands_to_bf16(*sample) and spec_of(sample[1]).low_bit)
+@pytest.mark.parametrize("power", [-100, 100])
+def test_a_low_bit_weight_takes_any_scale(kernel, target, candidate, workload, power):
+    sized, format = resized(workload, 256, 256, 256), spec_of(workload).low_bit
+    floats = torch.randn(256, 256, dtype=torch.bfloat16, device=target) * 2.0**power
+    w = tuner.quantize(floats, format.codes, group_size=format.group_size)
+    y = torch.empty_like(floats)
+    kernel.at(sized)(torch.eye(256, dtype=y.dtype, device=target), w.data, y)
+    assert y.any() and torch.equal(y, w.to_dense().T)
 
 
 @for_samples(lambda _, workload: workload.op == "quantize_rows" and workload.shape["k"] % 8 == 0)

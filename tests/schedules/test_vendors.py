@@ -13,9 +13,11 @@ from tuner.measure.operands import Operands
 from tuner.measure.results import Built
 from tuner.ops import get_operator
 from tuner.ops.core.parsing import parse_pairs
+from tuner.ops.gemm.options import spec_of
 from tuner.schedules import TEMPLATES, plain_template
 from tuner.schedules.device import find_device
 from tuner.schedules.knobs import Config
+from tuner.schedules.vendor.pytorch import gemm as torch_gemm
 
 CUBLASLT, CUSPARSELT = TEMPLATES["vendor.cublaslt"], TEMPLATES["vendor.cusparselt"]
 ONEDNN, CPU = Candidate(TEMPLATES["vendor.onednn_gemm"], Config()), find_device("cpu")
@@ -220,3 +222,14 @@ def test_a_miss_decodes_without_cudnn_where_that_errs(monkeypatch):
     wide = k.float().repeat_interleave(2, 1)
     expected = (q.float() @ wide.mT / 8).softmax(-1) @ wide
     torch.testing.assert_close(tuner.attention(q, k, k).float(), expected, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("has_grad", [False, True])
+def test_torch_fuses_a_layers_scales_unless_a_gradient_is_recorded(monkeypatch, has_grad):
+    """A layer's bias always requires one. Unfused, torch is far slower than was timed."""
+    monkeypatch.setattr(torch_gemm, "_suits_tensor_cores", lambda *_: True)
+    workload = GEMM.workload((16, 32, 64), "fp8", {"bias": True})
+    x, w, bias, *scales, _ = Operands(workload, CPU, seed=0).arguments
+    given = x, w, torch.nn.Parameter(bias), *scales
+    with torch.set_grad_enabled(has_grad):
+        assert torch_gemm._fuses_scales(spec_of(workload), *given) != has_grad

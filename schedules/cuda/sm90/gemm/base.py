@@ -81,7 +81,7 @@ class MainloopTraits:
             return mma_tiles * b_rows, mma_tiles * (32 + b_rows), mma_tiles / warpgroups * own
         if self.expands:
             batches = mma_tiles * self.loaded_bytes // ROW_BYTES
-            issued, own = (190, 200) if self.ggml else (125, 160)
+            issued, own = (190, 200) if self.ggml else (135, 165)
             own += b_rows * 3 // 2  # a warp is held until its batch's last wgmma has begun
             return batches * (b_rows * 2 + 45), batches * issued, batches / warpgroups * own
         multiply, read = mma_tiles * b_rows * 2, mma_tiles * (64 + b_rows) * 1.25
@@ -138,11 +138,11 @@ def w_factor(spec: GemmSpec) -> float:
     """What the main loop multiplies an expanded w by, and the epilogue divides by.
 
     A code that is read as a subnormal needs only one FMA. Its scale must then grow so much that it
-    would overflow, unless the values are `SHRUNK`, for which only bf16 has the range.
+    would overflow, unless the values are `SHRUNK`, for which only bf16 has the range. Every scale
+    in fp16 then fits. One in bf16 or fp32 may not, so other formats cannot do this.
     """
-    is_plain_int4 = spec.low_bit and spec.low_bit.codes == "int4" and not spec.low_bit.zero_points
     has_small_scales = spec.ggml and spec.ggml.d_bytes == 2
-    return SHRUNK if spec.x_dtype == "bf16" and (is_plain_int4 or has_small_scales) else 1.0
+    return SHRUNK if spec.x_dtype == "bf16" and has_small_scales else 1.0
 
 
 @lru_cache(64)

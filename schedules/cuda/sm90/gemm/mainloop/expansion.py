@@ -9,7 +9,6 @@ from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES, instruction
 _FRACTIONS = {"bf16": 7, "fp16": 10, "fp8": 3, "fp4": 1}
 _BIASES = {"bf16": 127, "fp16": 15, "fp8": 7, "fp4": 1}
 _A_AND_B_OR_C = 0xEA
-_SIGN = 0x8000
 
 
 def _both(bits: int) -> Expr:
@@ -66,26 +65,7 @@ def expand(to: Expr, word: Expr, at: int, scale: Expr, zero: Expr, format: LowBi
     else:  # in the low bits of the exponent, a code's size is off by the biases' difference
         places = _FRACTIONS[dtype] - _FRACTIONS[codes]
         size = _merged(word, places - at, (1 << format.bits - 1) - 1 << places, T.uint32(0))
-        signed = _merged(word, 16 - format.bits - at, _SIGN, size)
+        signed = _merged(word, 16 - format.bits - at, 0x8000, size)
         factor = _both(_power_of_two(_BIASES[dtype] - _BIASES[codes], dtype))
         values = _word(f"mul.{pairs}", signed, factor)
     T.evaluate(T.ptx[f"mul.{pairs}"](to, values, scale))
-
-
-def shrinking(scale: Expr, row: int, power: int) -> tuple[Expr, Expr]:
-    """For `expand_shrunk`: a row's multiplier and addend, which make its values 2^power as large.
-
-    The first row's codes are the low nibbles of bytes, and the second's the high ones.
-    """
-    subnormal = _BIASES["bf16"] + _FRACTIONS["bf16"] - 1  # the last place is worth 2^-subnormal
-    multiplier = _power_of_two(power + subnormal - 4 * row, "bf16")
-    minus_eight = _SIGN | _power_of_two(power + 3, "bf16")
-    return _word("mul.bf16x2", scale, _both(multiplier)), _word(
-        "mul.bf16x2", scale, _both(minus_eight)
-    )
-
-
-def expand_shrunk(to: Expr, word: Expr, at: int, multiplier: Expr, addend: Expr) -> None:
-    """`expand` for symmetric int4 and bf16. A bf16's low byte counts in the least subnormals."""
-    codes = word >> T.uint32(at // 8 * 8) & _both(0xF << at % 8)
-    T.evaluate(T.ptx["fma.rn.bf16x2"](to, codes, multiplier, addend))
