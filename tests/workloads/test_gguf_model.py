@@ -8,8 +8,8 @@ from tuner.ops import stored_workload
 
 def test_each_matrix_has_its_own_shape_and_format(tmp_path):
     path = write_gguf(tmp_path / "sha256-blob", model_tensors())
-    workloads = of_model(path)
-    assert sizes(workloads) == [(8, 16, 512), (8, 8, 512), (8, 5, 96), (8, 2, 512), (8, 3, 512)]
+    workloads = of_model(path, rows=[4])
+    assert sizes(workloads) == [(4, 16, 512), (4, 8, 512), (4, 5, 96), (4, 2, 512), (4, 3, 512)]
     assert [w.options.get("w_dtype", w.dtype) for w in workloads] == [
         "q4_k", "q6_k", "q8_0", "fp16", "bf16",
     ]  # fmt: skip
@@ -43,5 +43,5 @@ def test_a_gpus_prefill_is_a_gemm_with_the_layers_bias(tmp_path, run_json):
         return {own.shape["m"]: (own.op, own.dtype, "bias" in own.options) for own in found}
 
     on_gpu = listed("--target", "cuda")
-    assert (on_gpu[16], on_gpu[64]) == (("quant_gemv", "bf16", False), ("gemm", "bf16", True))
+    assert (on_gpu[4], on_gpu[16]) == (("quant_gemv", "bf16", False), ("gemm", "bf16", True))
     assert listed("--target", "cpu")[64] == ("quant_gemv", "fp32", False)
