@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tuner.checkpoints.loading import from_pretrained as from_pretrained
     from tuner.frontend.decorator import operator as operator
     from tuner.frontend.graph.report import FusionReport as FusionReport, fusions as fusions
+    from tuner.ops.weights.experts import ExpertsWeight as ExpertsWeight
     from tuner.ops.weights.ggml.files import load_gguf as load_gguf
     from tuner.ops.weights.ggml.weight import QuantWeight as QuantWeight
     from tuner.ops.weights.lowbit.weight import LowBitWeight as LowBitWeight
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
         PrepackedWeight as PrepackedWeight,
         prepack as prepack,
     )
-    from tuner.ops.weights.quantizing import quantize as quantize
-    from tuner.ops.weights.sparse.weight import SparseWeight as SparseWeight, sparsify as sparsify
+    from tuner.ops.weights.quantizing import quantize as quantize, sparsify as sparsify
+    from tuner.ops.weights.sparse.weight import SparseWeight as SparseWeight
     from tuner.patching.models import (
         PatchReport as PatchReport,
         patch as patch,
@@ -44,12 +45,13 @@ _EXPORTS = {
     "checkpoints.loading": ("from_pretrained",),
     "frontend.decorator": ("operator",),
     "frontend.graph.report": ("FusionReport", "fusions"),
+    "ops.weights.experts": ("ExpertsWeight",),
     "ops.weights.ggml.files": ("load_gguf",),
     "ops.weights.ggml.weight": ("QuantWeight",),
     "ops.weights.lowbit.weight": ("LowBitWeight",),
-    "ops.weights.quantizing": ("quantize",),
+    "ops.weights.quantizing": ("quantize", "sparsify"),
     "ops.weights.prepacked.weight": ("PrepackedWeight", "prepack"),
-    "ops.weights.sparse.weight": ("SparseWeight", "sparsify"),
+    "ops.weights.sparse.weight": ("SparseWeight",),
     "patching.models": ("PatchReport", "patch", "register_attention", "unpatch"),
     "plugins": ("register_template",),
     "runtime.misses": ("MissError", "MissWarning"),

@@ -11,7 +11,10 @@ from tuner.ops.core.arguments import check_alike, check_like
 from tuner.ops.core.dtypes import DTYPES, FLOATS
 from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tensors, Tolerance
 from tuner.ops.core.workload import Options, Workload
-from tuner.ops.moe.options import GROUPED_OPTIONS, MOE_OPTIONS, ExpertsSpec
+from tuner.ops.moe import options as moe_options
+from tuner.ops.moe.arguments import check_indices, sizes_of, storage_of
+from tuner.ops.moe.options import ExpertsSpec
+from tuner.ops.weights.lowbit.format import BLOCK_ROWS, ONLY_WEIGHTS, find_codes
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
@@ -24,26 +27,18 @@ def experts_hit(rows: int, experts: int) -> float:
     return experts * (1 - (1 - 1 / experts) ** rows)
 
 
-def _check_indices(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
-    if (dtype := str(getattr(tensor, "dtype", None))) not in ("torch.int32", "torch.int64"):
-        raise TypeError(f"{name} has dtype {dtype}; it must be int32 or int64")
-    if tensor.shape != tuple(shape):
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {tuple(shape)}")
-
-
-def _sizes_of(name: str, w: Tensor, transposed: bool) -> tuple[int, int, int]:
-    """A weight's E, N and K."""
-    if len(shape := check_alike({name: w})[1]) != 3:
-        raise ValueError(f"{name} has shape {shape}; it must have a matrix for each expert")
-    return (shape[0], shape[2], shape[1]) if transposed else (shape[0], shape[1], shape[2])
-
-
 class Experts(Operator):
-    dtypes = FLOATS
+    """A kernel may round what an fp8 or int8 weight with a scale multiplies to that type too."""
+
+    dtypes = sparse_dtypes = FLOATS  # type: ignore[misc]
 
     @abstractmethod
     def rows(self, workload: Workload) -> int:
         """Those that are each multiplied by one expert."""
+
+    @abstractmethod
+    def matrices(self, workload: Workload) -> dict[str, tuple[int, int]]:
+        """The N and the K of each weight."""
 
     @abstractmethod
     def in_torch(self, workload: Workload, *arguments: Any) -> tuple[Tensor, ...]: ...
@@ -51,6 +46,35 @@ class Experts(Operator):
     def count(self, workload: Workload) -> int:
         """The number of its groups or experts."""
         return workload.sizes[1][1]
+
+    def shorthand(self, dtype: object) -> Options:
+        return {"w_dtype": codes} if (codes := find_codes(dtype)) in ONLY_WEIGHTS else {}
+
+    def implied_dtype(self, target: str) -> str:
+        return "bf16"
+
+    def dtype_names(self) -> Sequence[str]:
+        return (*self.dtypes, *ONLY_WEIGHTS)
+
+    def reconcile(self, dtype: str, sparsity: str, given: Options) -> Options:
+        return moe_options.reconcile(dtype, sparsity, given)
+
+    def _weights(self, workload: Workload) -> tuple[list[Operand], list[Operand]]:
+        """The weights, and any scales."""
+        spec, count = ExpertsSpec.of(workload), self.count(workload)
+        sized = [(name, count, *shape) for name, shape in self.matrices(workload).items()]
+        scales = [spec.scale(*own) for own in sized if spec.scaled]
+        return [spec.weight(*own) for own in sized], scales
+
+    def _fill_factors(
+        self, workload: Workload, given: Mapping[str, Tensor], generator: Generator
+    ) -> None:
+        from tuner.ops.moe import drawing
+
+        spec = ExpertsSpec.of(workload)
+        drawing.draw_x(given["x"], spec, generator)
+        for name, shape in self.matrices(workload).items():
+            drawing.draw_weights(given[name], given.get(f"{name}_scale"), shape, spec, generator)
 
     def reference(self, workload: Workload, inputs: Tensors) -> tuple[Tensor, ...]:
         given = self.named(workload, inputs) | {"x": inputs[0].double()}
@@ -62,8 +86,7 @@ class Experts(Operator):
         return None
 
     def flops(self, workload: Workload) -> int:
-        weights = (t for t in self.inputs(workload) if t.weight)
-        return 2 * self.rows(workload) * sum(math.prod(t.shape[1:]) for t in weights)
+        return 2 * self.rows(workload) * sum(map(math.prod, self.matrices(workload).values()))
 
     def traffic(self, workload: Workload) -> int:
         """An expert that gets no row is not read."""
@@ -75,59 +98,66 @@ class Experts(Operator):
 class GroupedGemm(Experts):
     name, summary = "grouped_gemm", "x[m, k] @ w[groups, n, k].T, for rows that come in groups"
     size_names, request_sizes = ("m", "groups", "n", "k"), ("m",)
-    options: ClassVar = GROUPED_OPTIONS
+    options: ClassVar = moe_options.GROUPED_OPTIONS
     defaults = {
         "cuda": Defaults("bf16", [(m, 128, 1536, 2048) for m in (8, 128, 2048, 32768)]),
         "cpu": Defaults("fp32", [(m, 16, 768, 1024) for m in (4, 512)]),
     }
-    arguments, optional = ("x", "w", "offsets", "bias"), ("bias",)
+    arguments = ("x", "w", "offsets", "bias", "w_scale")
+    optional, packable = arguments[3:], ("w",)
 
     def rows(self, workload: Workload) -> int:
         return workload.shape["m"]
 
+    def matrices(self, workload: Workload) -> dict[str, tuple[int, int]]:
+        return {"w": (workload.shape["n"], workload.shape["k"])}
+
     def inputs(self, workload: Workload) -> tuple[Operand, ...]:
         (m, groups, n, k), spec = workload.shape.values(), ExpertsSpec.of(workload)
+        weights, scales = self._weights(workload)
         return (
             Operand("x", (m, k), spec.dtype),
-            Operand("w", spec.weight_shape(groups, n, k), spec.dtype, weight=True),
+            *weights,
             Operand("offsets", (groups,), "int32"),
             *[Operand("bias", (groups, n), spec.dtype)] * spec.bias,
+            *scales,
         )
 
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
         return (Operand("y", (workload.shape["m"], workload.shape["n"]), workload.dtype),)
 
     def in_torch(self, workload: Workload, *arguments: Any) -> tuple[Tensor, ...]:
-        from tuner.ops.moe.reference import grouped
+        from tuner.ops.moe.reference import Matrices, grouped
 
-        x, w, offsets, bias = arguments
-        return (grouped(x, w, offsets, bias, ExpertsSpec.of(workload).transposed),)
+        x, w, offsets, bias, scale = arguments
+        own = Matrices(ExpertsSpec.of(workload), w, scale, self.matrices(workload)["w"])
+        return (grouped(x, own, offsets, bias),)
 
     def fill(self, workload: Workload, inputs: Tensors, generator: Generator) -> None:
         from tuner.ops.moe import drawing
 
-        x, w, offsets, *bias = inputs
-        for tensor in (x, *bias):
-            tensor.normal_(generator=generator)
-        drawing.draw_weights(w, x.shape[1], generator)
-        drawing.draw_offsets(offsets, len(x), generator)
+        given = self.named(workload, inputs)
+        self._fill_factors(workload, given, generator)
+        if "bias" in given:
+            given["bias"].normal_(generator=generator)
+        drawing.draw_offsets(given["offsets"], self.rows(workload), generator)
 
     def tolerance(self, workload: Workload) -> Tolerance:
         epsilon, k = DTYPES[workload.dtype].epsilon, workload.shape["k"]
         return Tolerance(epsilon, epsilon + 8 * DTYPES["fp32"].epsilon * math.sqrt(k))
 
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
-        (x, w, offsets, bias), given = arguments, self.parse_options(options)
+        (x, w, offsets, bias, scale), given = arguments, self.parse_options(options)
         dtype, shape = check_alike({"x": x})
-        groups, n, k = _sizes_of("w", w, bool(given.get("transposed")))
+        groups, n, k = sizes_of("w", w, bool(given.get("transposed")))
         if len(shape) != 2 or shape[1] != k:
             raise ValueError(f"x has shape {shape}; it must be [rows, {k}] to match w")
-        check_like("w", w, "x", x, tuple(w.shape))
-        _check_indices("offsets", offsets, [groups])
+        stored, sparsity = storage_of(x, {"w": w}, [scale])
+        check_indices("offsets", offsets, [groups])
         if bias is not None:
-            check_like("bias", bias, "w", w, (groups, n))
+            check_like("bias", bias, "x", x, (groups, n))
         sizes = {"m": shape[0], "groups": groups, "n": n, "k": k}
-        workload = self.checked(sizes, dtype, given | {"bias": bias is not None})
+        workload = self.checked(sizes, dtype, given | stored | {"bias": bias is not None}, sparsity)
         return Call(workload, ((shape[0], n),))
 
 
@@ -136,34 +166,46 @@ class Moe(Experts):
 
     name, summary = "moe", "the weighted sum of the MLPs of each token's k experts"
     size_names, request_sizes = ("tokens", "experts", "k", "hidden", "inner"), ("tokens",)
-    options: ClassVar = MOE_OPTIONS
+    options: ClassVar = moe_options.MOE_OPTIONS
     defaults = {
         "cuda": Defaults("bf16", [(tokens, 128, 8, 2048, 768) for tokens in (1, 16, 256, 4096)]),
         "cpu": Defaults("fp32", [(tokens, 16, 4, 1024, 384) for tokens in (1, 128)]),
     }
-    arguments = ("x", "gate_up", "down", "weights", "ids", "gate_up_bias", "down_bias")
-    optional = arguments[-2:]
+    packable = ("gate_up", "down")
+    optional = ("gate_up_bias", "down_bias", "gate_up_scale", "down_scale")
+    arguments = ("x", *packable, "weights", "ids", *optional)
 
     def rows(self, workload: Workload) -> int:
         return workload.shape["tokens"] * workload.shape["k"]
 
-    def reconcile(self, dtype: str, sparsity: str, given: Options) -> Options:
-        needs_gate = given.get("interleaved") or given.get("limit")
-        if given.get("gated") is False and (needs_gate or given.get("activation") == "swiglu_oai"):
-            raise ValueError("interleaved, limit and swiglu_oai are for experts with a gate")
-        return given
+    def matrices(self, workload: Workload) -> dict[str, tuple[int, int]]:
+        (*_, hidden, inner), parts = workload.shape.values(), ExpertsSpec.of(workload).parts
+        return {"gate_up": (parts * inner, hidden), "down": (hidden, inner)}
+
+    def flaw(self, workload: Workload) -> str | None:
+        if ExpertsSpec.of(workload).packed and (inner := workload.shape["inner"]) % BLOCK_ROWS:
+            return f"packed experts need an inner size that is a multiple of 64, not {inner}"
+        return super().flaw(workload)
+
+    def test_shapes(self, workload: Workload) -> list[Workload]:
+        """Packed and scaled weights are ragged too, but for whole blocks of the inner size."""
+        tokens, experts, _, hidden, inner = workload.shape.values()
+        ragged = {"tokens": tokens + 5, "experts": min(experts + 1, 7), "inner": inner + BLOCK_ROWS}
+        ragged["hidden"] = hidden - 16 * (hidden > 32)
+        own = [] if ExpertsSpec.of(workload).plain else [workload.resized(ragged)]
+        return own + super().test_shapes(workload)
 
     def inputs(self, workload: Workload) -> tuple[Operand, ...]:
-        (tokens, count, k, hidden, inner), spec = workload.shape.values(), ExpertsSpec.of(workload)
-        dtype, n = spec.dtype, spec.parts * inner
-        biases = {"gate_up_bias": n, "down_bias": hidden} if spec.bias else {}
+        (tokens, count, k, hidden, _), spec = workload.shape.values(), ExpertsSpec.of(workload)
+        (weights, scales), matrices = self._weights(workload), self.matrices(workload).items()
+        biases = [Operand(f"{name}_bias", (count, n), spec.dtype) for name, (n, _) in matrices]
         return (
-            Operand("x", (tokens, hidden), dtype),
-            Operand("gate_up", spec.weight_shape(count, n, hidden), dtype, weight=True),
-            Operand("down", spec.weight_shape(count, hidden, inner), dtype, weight=True),
+            Operand("x", (tokens, hidden), spec.dtype),
+            *weights,
             Operand("weights", (tokens, k), "fp32"),
             Operand("ids", (tokens, k), "int32"),
-            *(Operand(name, (count, width), dtype) for name, width in biases.items()),
+            *biases * spec.bias,
+            *scales,
         )
 
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
@@ -171,22 +213,24 @@ class Moe(Experts):
         return (Operand("y", shape, workload.dtype),)
 
     def in_torch(self, workload: Workload, *arguments: Any) -> tuple[Tensor, ...]:
-        from tuner.ops.moe.reference import mixture
+        from tuner.ops.moe.reference import Matrices, mixture
 
-        return (mixture(ExpertsSpec.of(workload), *arguments),)
+        spec, given = ExpertsSpec.of(workload), dict(zip(self.arguments, arguments, strict=True))
+        gate_up, down = (
+            Matrices(spec, given[name], given[f"{name}_scale"], shape)
+            for name, shape in self.matrices(workload).items()
+        )
+        return (mixture(given["x"], gate_up, down, *arguments[3:7]),)
 
     def fill(self, workload: Workload, inputs: Tensors, generator: Generator) -> None:
         from tuner.ops.moe import drawing
 
-        x, gate_up, down, weights, ids, *biases = inputs
-        _, experts, k, hidden, inner = workload.shape.values()
-        x.normal_(generator=generator)
-        for bias in biases:
-            bias.normal_(std=0.5, generator=generator)
-        drawing.draw_weights(gate_up, hidden, generator)
-        drawing.draw_weights(down, inner, generator)
-        weights.uniform_(0.5 / k**0.5, 1 / k**0.5, generator=generator)
-        drawing.draw_ids(ids, experts, generator)
+        given, k = self.named(workload, inputs), workload.shape["k"]
+        self._fill_factors(workload, given, generator)
+        for name in (name for name in given if name.endswith("_bias")):
+            given[name].normal_(std=0.5, generator=generator)
+        given["weights"].uniform_(0.5 / k**0.5, 1 / k**0.5, generator=generator)
+        drawing.draw_ids(given["ids"], self.count(workload), generator)
 
     def tolerance(self, workload: Workload) -> Tolerance:
         """With few inner values, the error of one large one is not averaged out."""
@@ -195,11 +239,11 @@ class Moe(Experts):
         return Tolerance(epsilon, (2 * epsilon + sums) * (1 + 8 / math.sqrt(inner)))
 
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
-        (x, gate_up, down, weights, ids, *biases), given = arguments, self.parse_options(options)
+        (x, gate_up, down, weights, ids, *rest), given = arguments, self.parse_options(options)
         dtype, shape = check_alike({"x": x})
-        transposed = bool(given.get("transposed"))
-        experts, hidden, inner = _sizes_of("down", down, transposed)
-        count, n, depth = _sizes_of("gate_up", gate_up, transposed)
+        biases, transposed = rest[:2], bool(given.get("transposed"))
+        experts, hidden, inner = sizes_of("down", down, transposed)
+        count, n, depth = sizes_of("gate_up", gate_up, transposed)
         for name, own in (("gate_up", depth), ("down", hidden)):
             if shape[-1:] != (own,):
                 raise ValueError(f"{name} is for a hidden size of {own}, but x has shape {shape}")
@@ -209,21 +253,20 @@ class Moe(Experts):
                 f"gate_up has shape {tuple(gate_up.shape)}; it must be {wanted} to match down,"
                 f" or have {inner} in place of {2 * inner} if there is no gate"
             )
-        for name, w in (("gate_up", gate_up), ("down", down)):
-            check_like(name, w, "x", x, tuple(w.shape))
+        stored, sparsity = storage_of(x, {"gate_up": gate_up, "down": down}, rest[2:])
         check_alike({"weights": weights})
         if not weights.dim() or weights.shape[:-1] != shape[:-1]:
             raise ValueError(
                 f"weights has shape {tuple(weights.shape)}; it must have k values for each token"
                 f" of x, which is {shape}"
             )
-        _check_indices("ids", ids, weights.shape)
+        check_indices("ids", ids, weights.shape)
         if (biases[0] is None) != (biases[1] is None):
             raise ValueError("give both gate_up_bias and down_bias, or neither")
-        for name, bias, width in zip(self.optional, biases, (n, hidden), strict=True):
+        for name, bias, width in zip(self.optional, biases, (n, hidden), strict=False):
             if bias is not None:
                 check_like(name, bias, "x", x, (experts, width))
         sizes = math.prod(shape[:-1]), experts, weights.shape[-1], hidden, inner
-        given |= {"bias": biases[0] is not None, "gated": bool(n == 2 * inner)}
-        workload = self.checked(dict(zip(self.size_names, sizes, strict=True)), dtype, given)
-        return Call(workload, (shape,))
+        given |= stored | {"bias": biases[0] is not None, "gated": bool(n == 2 * inner)}
+        named = dict(zip(self.size_names, sizes, strict=True))
+        return Call(self.checked(named, dtype, given, sparsity), (shape,))

@@ -1,7 +1,9 @@
 """Grouped products and experts in torch. They are computed in x's type, which may be float64."""
 
 import math
+from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,24 +11,55 @@ from torch.nn import functional
 
 from tuner.ops.core import torch_internals
 from tuner.ops.core.activations import activated
+from tuner.ops.gemm.options import BLOCK
+from tuner.ops.gemm.reference import block_scaled
 from tuner.ops.moe.options import OAI_SLOPE, ExpertsSpec
+from tuner.ops.weights.lowbit import packing
+from tuner.ops.weights.sparse import format as sparse_format
+from tuner.ops.weights.sparse.patterns import PATTERNS
 
 
-def grouped(x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+@dataclass(frozen=True)
+class Matrices:
+    """A weight of each expert, as a call or a kernel is given it."""
+
+    spec: ExpertsSpec
+    w: Any
+    scale: Tensor | None
+    shape: tuple[int, int]  # N and K
+
+    def __len__(self) -> int:
+        return len(self.w)
+
+    def values(self, expert: int, dtype: torch.dtype) -> Tensor:
+        """One expert's, as [N, K]."""
+        spec = self.spec
+        own: Tensor = (self.w.data if spec.packed else self.w)[expert]
+        if spec.low_bit:
+            own = packing.decoded(own, *self.shape, spec.low_bit)
+        elif spec.sparse:
+            own = sparse_format.unpack(own, *self.shape, spec.w_dtype, PATTERNS["2:4"])
+        if self.scale is not None:
+            own, scale = own.to(torch.promote_types(dtype, torch.float32)), self.scale[expert]
+            is_blocked = spec.w_scale == "block"
+            own = block_scaled(own, scale, BLOCK) if is_blocked else own * scale.reshape(-1, 1)
+        return (own.T if spec.transposed else own).to(dtype)
+
+
+def grouped(x: Tensor, w: Matrices, offsets: Tensor, bias: Tensor | None) -> Tensor:
     """No group ends before the last one, or after x. The rows that follow them all are zero."""
-    w, ends = w if transposed else w.mT, offsets.clamp(0, len(x)).cummax(0).values
-    rows = torch.arange(len(x), device=x.device)
+    ends, rows = offsets.clamp(0, len(x)).cummax(0).values, torch.arange(len(x), device=x.device)
     groups = torch.searchsorted(ends.long(), rows, right=True)
-    if _is_native(x, w):
-        y = functional.grouped_mm(x, w, offs=ends.int())
+    if w.spec.plain and _is_native(x, whole := w.w if w.spec.transposed else w.w.mT):
+        y = functional.grouped_mm(x, whole, offs=ends.int())
     elif _can_read(ends):
-        spans = zip(pairwise([0, *ends.tolist()]), w.unbind(), strict=True)
-        pieces = [x[start:end] @ own.to(x.dtype) for (start, end), own in spans if end > start]
-        y = torch.cat([*pieces, x.new_zeros((len(x) - sum(map(len, pieces)), w.shape[2]))])
+        spans = enumerate(pairwise([0, *ends.tolist()]))
+        pieces = [x[a:b] @ w.values(group, x.dtype).T for group, (a, b) in spans if b > a]
+        y = torch.cat([*pieces, x.new_zeros((len(x) - sum(map(len, pieces)), w.shape[0]))])
     else:
-        y = x.new_zeros((len(x), w.shape[2]))
-        for group, own in enumerate(w.unbind()):
-            y = torch.where(groups[:, None] == group, x @ own, y)
+        y = x.new_zeros((len(x), w.shape[0]))
+        for group in range(len(w)):
+            y = torch.where(groups[:, None] == group, x @ w.values(group, x.dtype).T, y)
     if bias is not None and len(bias):
         y = y + bias[groups.clamp(max=len(bias) - 1)]
     return y.where(groups[:, None] < len(w), 0)
@@ -72,15 +105,17 @@ def _mixed(sums: Tensor, spec: ExpertsSpec) -> Tensor:
 
 
 def mixture(
-    spec: ExpertsSpec, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor,
-    gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
+    x: Tensor, gate_up: Matrices, down: Matrices, weights: Tensor, ids: Tensor,
+    gate_up_bias: Tensor | None, down_bias: Tensor | None,
 ) -> Tensor:  # fmt: skip
     tokens, hidden, k = math.prod(x.shape[:-1]), x.shape[-1], ids.shape[-1]
     is_valid = (ids >= 0) & (ids < len(down))
     experts, order = ids.long().where(is_valid, len(down)).flatten().sort(stable=True)
-    ends = torch.searchsorted(experts, torch.arange(len(down), device=x.device), right=True)
+    ends = torch.searchsorted(
+        experts.contiguous(), torch.arange(len(down), device=x.device), right=True
+    )
     rows = x.reshape(tokens, hidden)[order // max(k, 1)]
-    inner = _mixed(grouped(rows, gate_up, ends, gate_up_bias, spec.transposed), spec)
-    results = grouped(inner, down, ends, down_bias, spec.transposed)[order.argsort()]
+    inner = _mixed(grouped(rows, gate_up, ends, gate_up_bias), gate_up.spec)
+    results = grouped(inner, down, ends, down_bias)[order.argsort()]
     factors = weights.where(is_valid, 0).reshape(tokens, k, 1).float()
     return (results.view(tokens, k, hidden) * factors).sum(1).to(x.dtype).view(x.shape)

@@ -78,7 +78,7 @@ class SavedWeight(PackedWeight, ABC):
         """The weight that `state_dict` gave these for; other names are ignored."""
         header, data = (cls._entry(tensors, prefix + name) for name in ("header", "data"))
         whole = header.dtype == torch.int64 and header.dim() == 1
-        numbers = header[:8].tolist() if whole else []
+        numbers = header[:16].tolist() if whole else []
         if numbers and numbers[0] > cls.version:
             raise ValueError(
                 f"this {cls.kind} weight has format version {numbers[0]}, and this tir-tuner reads"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tuner.ops import OPERATORS
+from tuner.ops.weights.experts import ExpertsWeight
 from tuner.ops.weights.ggml.weight import QuantWeight
 from tuner.ops.weights.lowbit.weight import LowBitWeight
 from tuner.ops.weights.prepacked.weight import PrepackedWeight
@@ -298,32 +299,35 @@ def topk_gating(
 
 def grouped_gemm(
     x: Tensor,
-    w: Tensor,
+    w: Tensor | ExpertsWeight,
     offsets: Tensor,
     bias: Tensor | None = None,
     *,
+    w_scale: Tensor | None = None,
     transposed: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """`x[start:end] @ w[e].T + bias[e]` for each group e, whose end is `offsets[e]`.
 
     x is [rows, K], and w is [E, N, K], or [E, K, N] if it is `transposed`. The rows that follow
-    the last group are zero.
+    the last group are zero. w may be quantised or 2:4, as in `moe`.
     """
     options = (("transposed", transposed),)
-    return _call(OPERATORS["grouped_gemm"], (x, w, offsets, bias), out, options)
+    return _call(OPERATORS["grouped_gemm"], (x, w, offsets, bias, w_scale), out, options)
 
 
 def moe(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | ExpertsWeight,
+    down: Tensor | ExpertsWeight,
     weights: Tensor,
     ids: Tensor,
     activation: str = "silu",
     *,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    gate_up_scale: Tensor | None = None,
+    down_scale: Tensor | None = None,
     limit: float | None = None,
     interleaved: bool = False,
     transposed: bool = False,
@@ -333,12 +337,15 @@ def moe(
 
     gate_up is [E, 2I, H] with the gate first, or [E, I, H] for experts with no gate, and down is
     [E, H, I]. `weights` and `ids` are [..., k]. An id outside 0..E-1 adds nothing.
+
+    Both weights have x's type, or come from `quantize` or `sparsify`, or are fp8 or int8 with their
+    scales: [E], [E, N] or, for fp8, [E, N/128, K/128].
     """
     options = (
         ("activation", activation), ("interleaved", interleaved), ("transposed", transposed),
         ("limit", limit if limit is None else as_number("limit", limit)),
     )  # fmt: skip
-    arguments = x, gate_up, down, weights, ids, gate_up_bias, down_bias
+    arguments = x, gate_up, down, weights, ids, gate_up_bias, down_bias, gate_up_scale, down_scale
     return _call(OPERATORS["moe"], arguments, out, options)
 
 

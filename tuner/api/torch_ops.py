@@ -16,6 +16,7 @@ from torch import Tensor
 from tuner.ops import OPERATORS, Operator
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.operator import Call
+from tuner.ops.weights.experts import ExpertsWeight
 from tuner.ops.weights.ggml.weight import QuantWeight
 from tuner.ops.weights.lowbit.weight import LowBitWeight
 from tuner.ops.weights.prepacked.weight import PrepackedWeight
@@ -23,7 +24,8 @@ from tuner.ops.weights.saved import SavedWeight
 from tuner.ops.weights.sparse.weight import SparseWeight
 
 _WEIGHTS: dict[str, type[SavedWeight]] = {
-    weight.kind: weight for weight in (LowBitWeight, PrepackedWeight, QuantWeight, SparseWeight)
+    weight.kind: weight
+    for weight in (ExpertsWeight, LowBitWeight, PrepackedWeight, QuantWeight, SparseWeight)
 }
 _DEFINED: dict[str, tuple[Operator, torch.library.Library]] = {}  # an op lasts as its library does
 
@@ -65,10 +67,11 @@ def packed_weight(data: Tensor, packing: str) -> SavedWeight:
 
 
 def with_packed(op: Operator, arguments: list[Any], packing: str | None) -> list[Any]:
-    """Put the packed weight, if there is one, in the place of its bytes."""
-    if packing:
-        at = op.arguments.index(op.packable[0])
-        arguments[at] = packed_weight(arguments[at], packing)
+    """Put any packed weights in the place of their bytes. `;` stands between their packings."""
+    for name, own in zip(op.packable, (packing or "").split(";"), strict=False):
+        if own:
+            at = op.arguments.index(name)
+            arguments[at] = packed_weight(arguments[at], own)
     return arguments
 
 

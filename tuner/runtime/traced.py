@@ -17,11 +17,14 @@ def traced(op: Operator, arguments: Arguments, out: Tensor | None, options: Opti
         for name, value in options
         if name in op.keywords and value is not None and value != "none"
     }
-    plain = []
-    for argument in arguments:
-        if isinstance(argument, PackedWeight):
-            keywords["packing"] = argument.packing
-        plain.append(argument.data if isinstance(argument, PackedWeight) else argument)
+    plain, packings = [], []
+    for name, argument in zip(op.arguments, arguments, strict=True):
+        is_packed = isinstance(argument, PackedWeight)
+        plain.append(argument.data if is_packed else argument)
+        if name in op.packable:
+            packings.append(argument.packing if is_packed else "")
+    if any(packings):
+        keywords["packing"] = ";".join(packings)
     results = getattr(torch.ops.tuner, op.name).default(*plain, **keywords)
     if not isinstance(results, Tensor):
         results = results[0] if len(results) == 1 else tuple(results)

@@ -56,10 +56,6 @@ class SparseWeight(SavedWeight):
 
 
 def sparsify(w: Tensor, pattern: str, prune: bool = False) -> SparseWeight:
-    """Pack w [N, K], which must have two zeros in every L weights along K: "2:4", "6:8", "2_8".
-
-    With `prune`, a group that lacks them loses its smallest weights instead. w is not changed.
-    """
     check_matrix(w)
     dtype, name = find_dtype(w.dtype), parse_sparsity(pattern)
     if dtype is None or dtype not in SPARSE_DTYPES:

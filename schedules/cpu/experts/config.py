@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tuner.schedules.knobs import Config, knob
 
 BLOCK_ROWS = 48  # of one expert, which share a task's columns of its weight while those are cached
+PANEL_ROWS = 16  # of a quantised or a sparse weight, that are decoded at a time
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,14 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.moe.declaration import Given, biased, gate_up_row, is_expert, mixed
+from tuner.ops.moe.declaration import Given, biased, gate_up_row, is_expert, mixed, parameters
 from tuner.ops.moe.options import ExpertsSpec
 from tuner.ops.tir.blocks import block_buffer, opaque_block
 from tuner.ops.tir.expressions import as_float
-from tuner.ops.tir.parameters import operand_parameters, prim_func, scratch_parameter, size_vars
+from tuner.ops.tir.parameters import prim_func, scratch_parameter
 from tuner.schedules.common import polynomials
 from tuner.schedules.cpu.experts.config import BLOCK_ROWS, ExpertsConfig
+from tuner.schedules.cpu.experts.panels import run_decoded
 from tuner.schedules.cpu.experts.product import Product, kept
 from tuner.schedules.cpu.experts.scratch import arrays
 from tuner.schedules.device import Device, vector_lanes
@@ -28,11 +29,11 @@ from tuner.schedules.device import Device, vector_lanes
 
 def trace(config: ExpertsConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     op = get_operator(workload.op)
-    sizes = dict(zip(op.size_names, size_vars(*op.size_names), strict=True))
 
     @prim_func
     def main() -> None:
-        given = operand_parameters(op, workload, [*sizes.values()])
+        given, values = parameters(op, workload)
+        sizes = dict(zip(op.size_names, values, strict=True))
         scratch, start, held = scratch_parameter(), T.int64(0), {}
         with opaque_block("root"):
             for name, (dtype, shape) in arrays(op.name, sizes).items():
@@ -48,9 +49,8 @@ class _Kernel:
     def __init__(
         self, config: ExpertsConfig, spec: ExpertsSpec, lanes: int, given: Given, held: Given
     ) -> None:
-        self.width, self.spec, self.lanes = config.columns, spec, lanes
+        self.config, self.width, self.spec, self.lanes = config, config.columns, spec, lanes
         self.given, self.held = given, held
-        self.product: Callable[..., Product] = partial(Product, config, spec, lanes)
 
     def grouped_gemm(self, m: Any, groups: Any, n: Any, k: Any) -> None:
         given, y = self.given, self.given["y"]
@@ -127,9 +127,17 @@ class _Kernel:
         with T.parallel(T.ceildiv(n, self.width) * blocks) as index, opaque_block("task"):
             yield [*self._columns(index // blocks, n), *self._block(index % blocks)]
 
+    def _multiply(self, x: Any, row_of: Any, rows: Any, w: str, *rest: Any) -> None:
+        product = Product(self.config, self.spec, self.lanes, x, row_of, rows, self.given[w], *rest)
+        if self.spec.plain:
+            product.run()
+        else:
+            with opaque_block("decoded"):
+                run_decoded(product, self.given.get(f"{w}_scale"))
+
     def _sums(self, x: Any, row_of: Any, rows: Any, w: str, *where: Any) -> Any:
         sums = block_buffer("float32", BLOCK_ROWS, self.width)
-        self.product(x, row_of, rows, self.given[w], *where, sums=lambda *at: (sums, [*at])).run()
+        self._multiply(x, row_of, rows, w, *where, lambda *at: (sums, [*at]))
         return sums
 
     def _each(self, rows: Any, columns: Any, element: Callable[[Any, Any], None]) -> None:
@@ -147,11 +155,11 @@ class _Kernel:
         spec, given, held, width = self.spec, self.given, self.held, self.width
         sums, step = block_buffer("float32", BLOCK_ROWS, spec.parts * width), 1 + spec.interleaved
         with T.serial(T.int64(spec.parts // step)) as part, opaque_block("part"):
-            self.product(
-                held["x"], lambda i: held["pairs"][start + i] // k, rows, given["gate_up"], expert,
+            self._multiply(
+                held["x"], lambda i: held["pairs"][start + i] // k, rows, "gate_up", expert,
                 gate_up_row(part, first, inner, spec), columns * step,
                 lambda i, j: (sums, [i, part * width + j]),
-            ).run()  # fmt: skip
+            )  # fmt: skip
         both = block_buffer("float32", spec.parts, width)
 
         def add_bias(i: Any, _: Any, j: Any) -> None:

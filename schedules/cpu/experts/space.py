@@ -4,9 +4,10 @@ import math
 
 from tuner.ops import Workload, operators_of
 from tuner.ops.moe.op import Experts, experts_hit
+from tuner.ops.moe.options import ExpertsSpec
 from tuner.schedules.common.tiling import ceil_div, oversized, slowest
 from tuner.schedules.cpu.base import CpuTemplate
-from tuner.schedules.cpu.experts.config import ExpertsConfig
+from tuner.schedules.cpu.experts.config import PANEL_ROWS, ExpertsConfig
 from tuner.schedules.cpu.experts.scratch import arrays
 from tuner.schedules.cpu.gemm.base import memory_us
 from tuner.schedules.device import Device, vector_lanes, vector_registers
@@ -28,13 +29,16 @@ class CpuExperts(CpuTemplate[ExpertsConfig]):
     def flaw(self, config: ExpertsConfig, workload: Workload, device: Device) -> str | None:
         if (config.tile_m + 1) * config.tile_n + 1 > vector_registers(device):
             return "the accumulators, the weights and a value of x do not fit in registers"
+        is_decoded = not ExpertsSpec.of(workload).plain
+        if is_decoded and (PANEL_ROWS % config.tile_n or config.columns % PANEL_ROWS):
+            return "the tiles and the tasks do not fit the panels that are decoded"
         return None
 
     def waste(self, config: ExpertsConfig, workload: Workload, device: Device) -> str | None:
         rows = workload.shape[self.operator.request_sizes[0]]
         if oversized(config.tile_m, config.tile_m // 2, rows):
             return "no expert has so many rows"
-        if config.columns > 24 and config.columns >= 2 * max(_widths(workload)):
+        if config.columns > 48 and config.columns >= 2 * max(_widths(workload)):
             return "a narrower task has all the columns too"
         return None
 
@@ -49,6 +53,8 @@ class CpuExperts(CpuTemplate[ExpertsConfig]):
         if "transposed" in workload.options:  # its rows are read in pieces, and its edges slowly
             traffic_us *= 1 + 100 / config.columns
             step *= 1 + (config.columns % (tile_n * lanes) > 0) * 60 / config.columns
+        if not ExpertsSpec.of(workload).plain:
+            step += 4 / each
         cycles = op.flops(workload) / 2 / lanes * step * (1 + 10 / config.columns) / busy
         traffic_us *= (device.units / busy) ** 0.7
         return {"rows": each, "estimate_us": 5 + slowest(cycles / 3500, traffic_us)}

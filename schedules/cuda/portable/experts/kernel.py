@@ -12,10 +12,18 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.moe.declaration import Given, biased, gate_up_row, is_expert, mixed, weight
+from tuner.ops.moe.declaration import (
+    Given,
+    biased,
+    gate_up_row,
+    is_expert,
+    mixed,
+    parameters,
+    weight,
+)
 from tuner.ops.moe.options import ExpertsSpec
 from tuner.ops.tir.expressions import as_float
-from tuner.ops.tir.parameters import operand_parameters, scratch_parameter, size_vars
+from tuner.ops.tir.parameters import scratch_parameter
 from tuner.schedules.cuda.portable.experts.config import ExpertsConfig
 from tuner.schedules.cuda.ptx.arithmetic import in_registers
 from tuner.schedules.cuda.ptx.shuffles import warp_reduce
@@ -27,8 +35,8 @@ def trace(config: ExpertsConfig, workload: Workload, device: Device) -> tirx.Pri
     op = get_operator(workload.op)
 
     def launch() -> None:
-        sizes = size_vars(*op.size_names)
-        kernel = _Kernel(config, ExpertsSpec.of(workload), operand_parameters(op, workload, sizes))
+        given, sizes = parameters(op, workload)
+        kernel = _Kernel(config, ExpertsSpec.of(workload), given)
         getattr(kernel, op.name)(*sizes)
 
     @T.prim_func
@@ -98,7 +106,7 @@ class _Kernel:
         total, span = T.alloc_local((1,), "float32"), self.config.loads * self.members
 
         def add_term(r: Any) -> None:
-            term = as_float(x(r)) * as_float(weight(self.given[w], expert, row, r, self.spec))
+            term = as_float(x(r)) * weight(self.given, w, expert, row, r, self.spec)
             T.buffer_store(total, total[0] + term, [0])
 
         T.buffer_store(total, T.float32(0), [0])
