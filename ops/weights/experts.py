@@ -64,6 +64,12 @@ class ExpertsWeight(SavedWeight):
             raise ValueError(f"{experts} is no run of the {len(self)} experts")
         return type(self)(self.data[experts], self[0])
 
+    def joined(self, count: int) -> Self:
+        """With each so many matrices as one, whose rows follow each other in whole blocks."""
+        kind, n, rest = self._packing.split(" ", 2)
+        data = self.data.unflatten(0, (-1, count)).flatten(1, 2)
+        return self.around(data, f"{self.kind} {len(data)} {kind} {int(n) * count} {rest}")
+
     def to_dense(self) -> Tensor:
         """The values that a product multiplies x by."""
         return torch.stack([self[expert].to_dense() for expert in range(len(self))])

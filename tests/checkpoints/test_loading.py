@@ -94,12 +94,6 @@ def test_a_config_as_it_is_typed(tmp_path, refused):
     refused("it does not know 'SILU'")
 
 
-def test_quantised_experts_are_refused(tmp_path, refused):
-    expert = "model.layers.0.mlp.experts.1.down_proj"
-    write(tmp_path, small_model("qwen3_moe", **EXPERTS), SCHEMES["awq"], parts("awq", expert))
-    refused(f"{expert}.qweight cannot stay packed: .*experts")
-
-
 def test_a_type_that_the_weights_do_not_take(tmp_path, refused):
     write(tmp_path, small_model(), SCHEMES["awq"], parts("awq"))
     refused("take an x in bf16 or fp16, not fp32", dtype=torch.float32)

@@ -1,12 +1,13 @@
-"""The saved forms of quantised and prepacked weights. Sparse ones have a file of their own."""
+"""The saved forms of quantised and prepacked weights, and of experts. Sparse ones have a file."""
 
 import copy
 import io
+import lzma
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 
 import tuner
 from tests.ggml import vector
@@ -49,7 +50,26 @@ def test_every_prepacked_version_opens_whole(version):
         assert same_bits(w.to_dense(), matrix(dtype))
 
 
-@pytest.mark.parametrize("w", weights(), ids=repr)
+def experts():
+    """Each row reaches the largest code and has a power of two for its scale, so nothing rounds."""
+    values = (counting(2, 3, 16).remainder(4) * 2 * (torch.arange(16) % 2)).bfloat16()
+    values[..., 1] = -6
+    return values, {"low": tuner.quantize(values, "mxfp4"), "sparse": tuner.sparsify(values, "2:4")}
+
+
+@pytest.mark.parametrize("version", range(1, tuner.ExpertsWeight.version + 1))
+def test_every_version_of_experts_opens_whole(version):
+    saved = load(lzma.decompress((FIXTURES / f"experts_v{version}.safetensors.xz").read_bytes()))
+    values, made = experts()
+    for name, own in made.items():
+        w = tuner.ExpertsWeight.from_state_dict(saved, f"{name}.")
+        assert w.format == own.format
+        assert torch.equal(w.to_dense(), values)
+        with pytest.raises(ValueError, match="blocks for each expert"):
+            w.from_state_dict(w.state_dict() | {"data": w.data[0]})
+
+
+@pytest.mark.parametrize("w", [*weights(), *experts()[1].values()], ids=repr)
 def test_torch_saves_and_copies_them(w, target):
     file = io.BytesIO()
     torch.save({"w": w.to(target)}, file)

@@ -26,8 +26,8 @@ MODELS = {
 IDS = torch.arange(1, 23).view(2, 11)
 
 
-def build(kind, device="cpu"):
-    config = transformers.AutoConfig.for_model(kind, **SMALL | MODELS[kind])
+def build(kind, device="cpu", **sizes):
+    config = transformers.AutoConfig.for_model(kind, **SMALL | MODELS[kind] | sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     for name, weight in model.named_parameters():
         if "norm" not in name:
@@ -100,3 +100,53 @@ def test_a_users_implementation_is_left_alone(monkeypatch):
     report = tuner.patch(model := copy.deepcopy(stock))
     assert "implementation of its own" in report.skipped["model.layers.0.mlp.experts"]
     assert_same(model, stock)
+
+
+def _floats(projection):
+    w, scale = projection.weight, projection.weight_scale
+    w = w if isinstance(w, torch.Tensor) else w.to_dense()
+    return w if scale is None else w.float() * scale
+
+
+@pytest.mark.parametrize(
+    ("kind", "conversion", "name"),
+    [
+        ("qwen3_moe", {"quantize": "int4"}, "int4"),
+        ("mixtral", {"quantize": "fp8"}, "fp8"),
+        ("deepseek_v3", {"sparsity": "2:4", "prune": True}, "2:4"),
+        ("gpt_oss", {"quantize": "mxfp4"}, "mxfp4"),
+        ("llama4_text", {"quantize": "int8", "sparsity": "2:4", "prune": True}, "int8 2:4"),
+    ],
+)
+def test_converted_experts_are_the_stock_ones_with_their_values(kind, conversion, name, target):
+    sizes = {"intermediate_size": 64, "moe_intermediate_size": 64}
+    model = copy.deepcopy(stock := build(kind, target, **sizes).bfloat16())
+    assert f"{name} experts" in tuner.patch(model, "experts", **conversion).changed.values()
+    ours, theirs = (_block(own).experts for own in (model, stock))
+    for own, projection in ours.named_children():
+        w = _floats(projection)
+        getattr(theirs, own).copy_(w.mT if kind in ("gpt_oss", "llama4_text") else w)
+    x = torch.randn(2, 5, 64, device=target).bfloat16()
+
+    def assert_like_stock(model, x):
+        got, expected = (_block(own)(x)[0] for own in (model, stock.to(x.dtype)))
+        assert (got - expected).norm() < 0.02 * expected.norm()
+
+    assert_like_stock(model, x)
+    assert_like_stock(twin := copy.deepcopy(model).cpu().to(target), x)
+    tuner.unpatch(twin)
+    _block(twin).experts.down_proj.weight.data.view(torch.uint8).zero_()
+    twin.load_state_dict(model.state_dict())
+    assert_like_stock(twin, x)
+    for dtype in (torch.float16, torch.float32):
+        assert_like_stock(model.to(dtype), x.to(dtype))
+
+
+def test_experts_that_cannot_be_converted_say_why():
+    model = build("qwen3_moe").bfloat16()
+    with pytest.raises(ValueError, match=r"experts cannot be converted: expert 0: w is not 2:4"):
+        tuner.patch(build("mixtral", intermediate_size=64).half(), "experts", sparsity="2:4")
+    for name, reason in (("int4", "inner size, 40, is no multiple of 64"), ("q8_0", "takes q8_0")):
+        with pytest.raises(ValueError, match=f"no layer can be converted; .*{reason}"):
+            tuner.patch(model, "experts", quantize=name)
+    assert not isinstance(_block(model).experts, tuner.nn.Experts)

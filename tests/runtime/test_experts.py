@@ -30,6 +30,59 @@ def test_every_routing(draw):
     assert torch.equal(tuner.moe(*given), tuner.moe(*given))
 
 
+def _scaled(w, dtype, rows, columns):
+    """Codes with a scale for each so many rows and columns, and the values that they stand for."""
+    count, n, k = w.shape
+    scale = (1 + torch.rand(count, -(-n // rows), -(-k // columns), device=w.device)) / 300
+    spread = scale.repeat_interleave(rows, 1)[:, :n].repeat_interleave(columns, 2)[..., :k]
+    codes = (w / spread).clamp(-127, 127).to(dtype)
+    return codes, scale, codes.float() * spread
+
+
+def _packed(pack):
+    return lambda w: (packed := pack(w), None, packed.to_dense())
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        _packed(lambda w: tuner.quantize(w, "int4", group_size=32, symmetric=False)),
+        _packed(lambda w: tuner.sparsify(w, "2:4", prune=True)),
+        lambda w: _scaled(w, torch.float8_e4m3fn, 128, 128),
+        lambda w: _scaled(w, torch.int8, 1, 999),
+        lambda w: _scaled(w, torch.float8_e4m3fn, 999, 999),
+    ],
+    ids=["int4", "2:4", "fp8 blocks", "int8 rows", "fp8 tensors"],
+)
+def test_quantised_and_sparse_experts(draw, store):
+    x, weights = draw(9, 136).bfloat16(), draw(9, 2)
+    ids = torch.tensor([[0, 2], [1, 1], [-1, 2]] * 3, device=x.device)
+    both = [store(draw(3, *shape).bfloat16() / 12) for shape in ((384, 136), (136, 192))]
+    (gate_up, down), scales, values = zip(*both, strict=True)
+    expected = looped(x.float(), *(own.float() for own in values), weights, ids)
+
+    def layer(x):
+        return tuner.moe(
+            x, gate_up, down, weights, ids, gate_up_scale=scales[0], down_scale=scales[1]
+        )
+
+    for call in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
+        assert (call(x) - expected).norm() < 0.06 * expected.norm()
+    y = tuner.grouped_gemm(x, gate_up, ids.new_tensor([0, 4, 9]), w_scale=scales[0])
+    expected = torch.cat(
+        [x[:4].float() @ values[0][1].float().T, x[4:].float() @ values[0][2].float().T]
+    )
+    assert (y - expected).norm() < 0.04 * expected.norm()
+
+
+def test_a_rank_holds_a_slice_of_packed_experts():
+    x, weights, ids = torch.randn(5, 64).half(), torch.rand(5, 2), torch.randint(4, (5, 2))
+    both = [tuner.quantize(torch.randn(4, n, 64).half() / 8, "int8") for n in (128, 64)]
+    ranks = (tuner.moe(x, *(w[at : at + 2] for w in both), weights, ids - at) for at in (0, 2))
+    close(sum(ranks), tuner.moe(x, *both, weights, ids), rtol=0.01, atol=0.01)
+    assert both[0][2:].data.data_ptr() == both[0][2].data.data_ptr()
+
+
 def test_what_is_not_finite_stays_with_its_token(draw):
     x, gate_up, down, weights = draw(3, 16), draw(3, 16, 16), draw(3, 16, 8), draw(3, 2)
     ids = torch.tensor([[0, 1], [0, -1], [1, 0]], device=x.device)
@@ -76,6 +129,7 @@ def test_a_routers_ties_and_rows_that_are_not_finite(draw):
 
 
 X, W, IDS = torch.randn(4, 8), torch.randn(3, 8, 8), torch.zeros(4, 2).long()
+CODES, INT4, ENDS = W.char(), tuner.quantize(W.half(), "int4"), IDS[:3, 0]
 
 
 def test_no_tokens_and_gradients_run_on_torch():
@@ -101,6 +155,20 @@ def test_no_tokens_and_gradients_run_on_torch():
         (lambda: tuner.moe(X, W, W.half(), X[:, :2], IDS), TypeError, "must match x"),
         (lambda: tuner.moe(X, W, W, X[:, :2], IDS, limit=7), ValueError, "experts with a gate"),
         (lambda: tuner.moe(X, W, W, X[:, :2], IDS, down_bias=W[:, 0]), ValueError, "or neither"),
+        (lambda: tuner.moe(X, CODES, CODES, X[:, :2], IDS), TypeError, "needs gate_up_scale"),
+        (lambda: tuner.moe(X, CODES, W, X[:, :2], IDS), TypeError, "must have one format"),
+        (
+            lambda: tuner.moe(X.half(), INT4, INT4, X[:, :2], IDS),
+            ValueError,
+            "multiple of 64, not 8",
+        ),
+        (lambda: tuner.grouped_gemm(X, W, ENDS, w_scale=W[:, 0]), TypeError, "takes no w_scale"),
+        (lambda: tuner.grouped_gemm(X, CODES, ENDS, w_scale=X), ValueError, r"\(3,\), \(3, 8\) or"),
+        (lambda: tuner.grouped_gemm(X, INT4, ENDS), TypeError, "must match x"),
+        (lambda: tuner.grouped_gemm(X.half(), INT4, ENDS, transposed=True), ValueError, "only w"),
+        (lambda: tuner.gemm(X.half(), INT4), ValueError, r"must be \[N, K\]"),
+        (lambda: tuner.sparsify(W.half(), "6:8", True), ValueError, "may be 2:4, but not 6:8"),
+        (lambda: tuner.nn.Experts(W, W[:2]), ValueError, "to match down"),
         (lambda: tuner.grouped_gemm(X, W, IDS[:, 0]), ValueError, r"offsets .* must be \(3,\)"),
         (lambda: tuner.grouped_gemm(X.T, W, IDS[:3, 0]), ValueError, r"must be \[rows, 8\]"),
         (lambda: tuner.topk_gating(X, 2, groups=2), ValueError, "both groups and top_groups"),

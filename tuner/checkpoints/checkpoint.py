@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tuner.checkpoints.layouts import Packed
+from tuner.checkpoints.schemes import Scheme
 from tuner.ops.core.dtypes import FLOATS
 
 
@@ -16,11 +17,12 @@ class PackedLayer:
     """A weight that never becomes floats. None of it has been read yet."""
 
     tensor: str  # the one with its codes, for messages
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # [N, K], or that of a weight of experts
     flaw: str | None  # of its other tensors, given that shape
     read: Callable[[torch.device, str], Packed]  # onto a device, for a model of a type
     is_optional: bool = False  # whether it is plain floats, which any module may take as they are
     embeds: bool = False  # whether an embedding may hold it
+    scheme: Scheme = field(default_factory=Scheme)
 
 
 @dataclass

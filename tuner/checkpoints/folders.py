@@ -3,16 +3,18 @@
 import re
 from collections import defaultdict
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tuner.checkpoints.checkpoint import Checkpoint, PackedLayer
 from tuner.checkpoints.configs import read_config
-from tuner.checkpoints.layouts import Layout, Packed, Part, layout_of
-from tuner.checkpoints.schemes import quantization
+from tuner.checkpoints.layouts import Fp4, Layout, Packed, Part, layout_of
+from tuner.checkpoints.schemes import Scheme, quantization
 from tuner.checkpoints.source import Source
 from tuner.checkpoints.tensors import Tensors
+from tuner.ops.weights.experts import ExpertsWeight
 from tuner.ops.weights.sparse.patterns import DENSE
 
 _PACKED = re.compile(r"q(weight|zeros)|weight_(packed|scale.*)|compressed|bitmask")
@@ -40,8 +42,14 @@ def read_folder(source: Source) -> Checkpoint:
                 f"{prefix}weight is packed as a converted model saves it; build the model as it"
                 " was built then, and call load_state_dict"
             )
-        if stack := next((name for name in given if name.endswith("proj_blocks")), None):
-            raise ValueError(f"{prefix}{stack} holds quantised experts, which have no kernels")
+        for stack in [name.removesuffix("_blocks") for name in given if _is_mxfp4(name, scheme)]:
+            found.packed[prefix + stack] = _mxfp4_experts(tensors, prefix + stack, scheme)
+            given.pop(f"{stack}_blocks"), given.pop(f"{stack}_scales", None)
+        if stack := next((n for n, t in given.items() if t.dim() > 2 and t.itemsize == 1), None):
+            raise ValueError(
+                f"{prefix}{stack} has quantised experts in one tensor; only gpt-oss's MXFP4 is read"
+                " in that form"
+            )
         has_codes = weight is not None and (weight.itemsize == 1 or not weight.is_floating_point())
         marks = [*filter(_PACKED.fullmatch, given), *["weight"] * has_codes]
         if marks and not (scheme.layout or {*marks} <= {"compressed", "bitmask"}):
@@ -72,7 +80,33 @@ def _layer(tensors: Tensors, prefix: str, layout: Layout, is_optional: bool) -> 
     flaws = (_flaw(prefix, part, layout.given.get(part.name)) for part in layout.parts())
     read = partial(_read, tensors, prefix, layout)
     flaw = next(filter(None, flaws), None)
-    return PackedLayer(prefix + layout.main, layout.shape(), flaw, read, is_optional)
+    return PackedLayer(
+        prefix + layout.main, layout.shape(), flaw, read, is_optional, scheme=layout.scheme
+    )
+
+
+def _is_mxfp4(name: str, scheme: Scheme) -> bool:
+    return name.endswith("proj_blocks") and scheme.codes == "mxfp4"
+
+
+def _mxfp4_experts(tensors: Tensors, name: str, scheme: Scheme) -> PackedLayer:
+    """gpt-oss has all of its experts' codes in one tensor, with 16 bytes for each scale."""
+    main = tensors.mapped[f"{name}_blocks"]
+    if main.dim() != 4:
+        raise ValueError(f"the tensor {name}_blocks is {list(main.shape)}; it must have four sizes")
+    count, n, groups = sizes = main.shape[:3]
+    parts = Part("_blocks", (*sizes, 16), (torch.uint8,)), Part("_scales", sizes, (torch.uint8,))
+
+    def read(device: torch.device, dtype: str) -> Packed:
+        blocks, scales = (tensors.read(name + p.name, device).reshape(p.shape) for p in parts)
+        pairs = zip(blocks.flatten(2), scales, strict=True)
+        each = ({"weight_packed": codes, "weight_scale": own} for codes, own in pairs)
+        matrices: Any = (Fp4(scheme, given).packed(given, dtype).weight for given in each)
+        return Packed(ExpertsWeight.stack(matrices, count))
+
+    flaws = (_flaw(name, part, tensors.mapped.get(name + part.name)) for part in parts)
+    flaw, shape = next(filter(None, flaws), None), (count, n, groups * scheme.span)
+    return PackedLayer(f"{name}_blocks", shape, flaw, read, scheme=scheme)
 
 
 def _flaw(prefix: str, part: Part, tensor: Tensor | None) -> str | None:

@@ -15,6 +15,7 @@ from tuner.nn import Weight
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.low_precision import split_nibbles
 from tuner.ops.gemm.options import BLOCK
+from tuner.ops.weights.experts import ExpertsWeight
 from tuner.ops.weights.lowbit.format import LowBitFormat, stored_group
 from tuner.ops.weights.lowbit.packing import Fields
 from tuner.ops.weights.lowbit.weight import LowBitWeight
@@ -37,9 +38,9 @@ class Part(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """What a `tuner.nn.Linear` is made of."""
+    """What a `tuner.nn.Linear` is made of, or one weight of experts."""
 
-    weight: Weight
+    weight: Weight | ExpertsWeight
     scale: Tensor | None = None
     input_scale: Tensor | None = None
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tuner.checkpoints.checkpoint import Checkpoint
 from tuner.checkpoints.configs import for_building, own_dtype
+from tuner.checkpoints.experts import install_experts
 from tuner.checkpoints.ggufs import read_gguf
 from tuner.checkpoints.layouts import Packed
 from tuner.checkpoints.source import INSTALL, Source, is_gguf
@@ -19,6 +20,7 @@ from tuner.ops.weights.ggml.files import part_names
 from tuner.ops.weights.ggml.weight import QuantWeight
 from tuner.patching.conversion import become
 from tuner.patching.models import patch
+from tuner.patching.stock_experts import stock_experts
 
 
 def from_pretrained(
@@ -77,7 +79,7 @@ def _loaded(found: Checkpoint, device: torch.device, dtype: str) -> Any:
     from transformers import GenerationConfig
 
     from tuner.checkpoints.classes import configured, refusing
-    from tuner.checkpoints.placing import places, stock_model
+    from tuner.checkpoints.placing import adapt_experts, places, stock_model
 
     (kind, config), floats = configured(for_building(found.config)), DTYPES[dtype].torch
     if any(
@@ -87,6 +89,7 @@ def _loaded(found: Checkpoint, device: torch.device, dtype: str) -> Any:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     with refusing():
         generation = found.generation and GenerationConfig.from_dict(found.generation)
+    adapt_experts(kind, config, found)
     placed = places(kind, config, found, floats)
     stand_ins = {
         name: torch.zeros((), dtype=floats).expand(found.packed[name].shape) for name in placed
@@ -94,12 +97,19 @@ def _loaded(found: Checkpoint, device: torch.device, dtype: str) -> Any:
     # On a GPU, transformers would reserve memory for all of the weights as floats.
     device_map = None if placed else device
     model = stock_model(kind, config, found.plain | stand_ins, dtype=floats, device_map=device_map)
-    for name, paths in placed.items():
+    experts: dict[str, Any] = dict(stock_experts(dict(model.named_modules())))
+    firsts = dict[str, Packed]()  # the first weight of experts whose second is yet to be read
+    for name, paths in sorted(placed.items(), key=lambda item: item[0].endswith("down_proj")):
         try:
             packed = found.packed[name].read(device, dtype)
+            if paths[0] not in experts:
+                _install([*map(model.get_submodule, paths)], packed, floats)
+            elif paths[0] in firsts:
+                install_experts(experts[paths[0]], firsts.pop(paths[0]), packed)
+            else:
+                firsts[paths[0]] = packed
         except ValueError as error:
             raise ValueError(f"{found.packed[name].tensor}: {error}") from None
-        _install([*map(model.get_submodule, paths)], packed, floats)
     for name, values in found.buffers.items():
         model.get_buffer(name).copy_(values)
     if generation and model.can_generate():
@@ -108,6 +118,7 @@ def _loaded(found: Checkpoint, device: torch.device, dtype: str) -> Any:
 
 
 def _install(modules: list[nn.Module], packed: Packed, dtype: torch.dtype) -> None:
+    weight: Any
     weight, scale, input_scale = packed
     if isinstance(weight, Tensor) and scale is None:
         shared = nn.Parameter(weight)

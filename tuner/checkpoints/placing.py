@@ -1,21 +1,26 @@
 """Load a checkpoint on the meta device first: that shows what is amiss, and where layers go."""
 
+import copy
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.utils import logging as transformers_logging
 
 from tuner.checkpoints.checkpoint import Checkpoint
 from tuner.checkpoints.classes import refusing
+from tuner.checkpoints.experts import has_experts, join_experts
 from tuner.patching.conversion import obstacles
+from tuner.patching.stock_experts import StockExperts, stock_experts
 
 _MOST_NAMED = 3
-_JOINED = "transformers joins or splits it, as it does with experts"
+_JOINED = "transformers joins or splits it"
 
 
 def stock_model(kind: Any, config: Any, tensors: Mapping[str, Tensor], **options: Any) -> Any:
@@ -44,6 +49,25 @@ def _quiet() -> Iterator[None]:
             transformers_logging.enable_progress_bar()
 
 
+def adapt_experts(kind: Any, config: Any, found: Checkpoint) -> None:
+    """Give packed experts the names and the shapes of the model's own, if it has them joined."""
+    if not has_experts(found):
+        return
+    with refusing(), _quiet(), torch.device("meta"):
+        modules = dict(kind(copy.deepcopy(config)).named_modules())
+    for path, own in stock_experts(modules):
+        if isinstance(own, str):
+            if all(layer.is_optional for layer in found.packed.values()):
+                return
+            raise ValueError(f"{path} cannot take packed experts: {own}")
+        join_experts(found)
+        for name, layer in found.packed.items():
+            if own.transposed and layer.shape[2:]:
+                count, n, k = layer.shape
+                found.packed[name] = replace(layer, shape=(count, k, n))
+        return
+
+
 def places(kind: Any, config: Any, found: Checkpoint, dtype: torch.dtype) -> dict[str, list[str]]:
     """Return the modules that are to hold each packed weight. Raise if the tensors do not fit."""
     stand_ins = {
@@ -56,7 +80,11 @@ def places(kind: Any, config: Any, found: Checkpoint, dtype: torch.dtype) -> dic
         model, info = stock_model(kind, config, tensors, dtype=dtype, device_map="meta", **options)
     _check_report(model, info, found)
     modules = dict(model.named_modules())
-    reasons, holders = dict(obstacles(modules)), _holders(modules, stand_ins)
+    experts = {path: own for path, own in stock_experts(modules) if isinstance(own, StockExperts)}
+    reasons = dict(obstacles(modules)) | dict.fromkeys(experts)
+    weights = [(path, own._parameters.get("weight")) for path, own in modules.items()]
+    weights += [(path, w) for path, own in experts.items() for w in own.parameters]
+    holders = _holders(weights, stand_ins)
     unused, placed = model._keys_to_ignore_on_load_unexpected or (), {}
     for name, layer in found.packed.items():
         if name in info["unexpected_keys"] or any(re.search(own, name) for own in unused):
@@ -70,16 +98,18 @@ def places(kind: Any, config: Any, found: Checkpoint, dtype: torch.dtype) -> dic
                 raise ValueError(f"{layer.tensor} cannot stay packed: {flaw}")
         else:
             placed[name] = paths
+    counts = Counter(path for paths in placed.values() for path in paths)
+    if path := next((path for path in experts if counts[path] == 1), None):
+        raise ValueError(f"only one of the two weights of {path} is packed")
     return placed
 
 
-def _holders(modules: dict[str, nn.Module], tensors: dict[str, Tensor]) -> dict[str, list[str]]:
+def _holders(weights: list[tuple[str, Any]], tensors: dict[str, Tensor]) -> dict[str, list[str]]:
     """Each tensor that has become a weight as it is, with the modules that have it."""
     storages = {name: tensor.untyped_storage() for name, tensor in tensors.items()}
     names = {id(storage): name for name, storage in storages.items()}
     holders: dict[str, list[str]] = {}
-    for path, module in modules.items():
-        w = module._parameters.get("weight")
+    for path, w in weights:
         name = None if w is None else names.get(id(w.untyped_storage()))
         if w is not None and name and (w.shape, w.is_contiguous()) == (tensors[name].shape, True):
             holders.setdefault(name, []).append(path)

@@ -1,4 +1,4 @@
-"""Turn a model's linear layers into ones with quantised or packed weights."""
+"""Turn a model's linear layers and experts into ones with quantised or packed weights."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -11,16 +11,17 @@ from torch import Tensor, nn
 from tuner.nn import Linear
 from tuner.ops import OPERATORS
 from tuner.ops.core.dtypes import LOW_PRECISION, find_dtype
+from tuner.ops.moe.options import SCALED_DTYPES
 from tuner.ops.quantize_rows.options import QuantizeSpec
 from tuner.ops.quantize_rows.reference import quantized_rows
 from tuner.ops.weights.ggml.formats import FORMATS, find_format
-from tuner.ops.weights.lowbit.format import ONLY_WEIGHTS, find_codes
+from tuner.ops.weights.lowbit.format import BLOCK_ROWS, ONLY_WEIGHTS, find_codes
 from tuner.ops.weights.prepacked.weight import prepack
-from tuner.ops.weights.quantizing import quantize
+from tuner.ops.weights.quantizing import quantize, sparsify
 from tuner.ops.weights.saved import check_matrix
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
-from tuner.ops.weights.sparse.weight import sparsify
 from tuner.patching.forwards import tuned_forward_of
+from tuner.patching.stock_experts import StockExperts
 from tuner.patching.uses import read_children
 
 _WEIGHT_ONLY = (*ONLY_WEIGHTS, *FORMATS)
@@ -52,29 +53,38 @@ class Conversion:
 
     def __str__(self) -> str:
         words = self.dtype, self.pattern != DENSE and self.pattern, self.prepack and "prepacked"
-        return " ".join(word for word in (*words, "linear") if word)
+        return " ".join(word for word in words if word)
 
-    def prepared(self, name: str, module: Any) -> Callable[[], None]:
-        """Pack a layer's weight now, and return what makes the layer hold that."""
+    def prepared(self, name: str, layer: Any) -> Callable[[], None]:
+        """Pack the weights of a linear layer or of experts now. Return what makes it hold them."""
         try:
             with torch.inference_mode(False):  # so that weights can be loaded into it later
-                weight, scale = self._packed(module.weight.detach())
+                if isinstance(layer, StockExperts):
+                    return layer.prepared(*map(self._packed, layer.weights))
+                weight, scale = self._packed(layer.weight.detach())
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name or 'the model'} cannot be converted: {error}") from None
-        new = Linear(weight, module.bias, scale=scale)
-        return lambda: become(module, new)
+        new = Linear(weight, layer.bias, scale=scale)
+        return lambda: become(layer, new)
+
+    def obstacle_to(self, experts: StockExperts) -> str | None:
+        is_known = self.dtype in (None, *SCALED_DTYPES, *ONLY_WEIGHTS)
+        if self.prepack or not is_known or self.pattern not in (DENSE, "2:4"):
+            return f"no kernel for experts takes {self} weights"
+        is_packed, inner = self.dtype in ONLY_WEIGHTS or self.pattern != DENSE, experts.weights[1]
+        if is_packed and inner.shape[2] % BLOCK_ROWS:
+            return f"its inner size, {inner.shape[2]}, is no multiple of {BLOCK_ROWS}"
+        return None
 
     def _packed(self, w: Tensor) -> tuple[Any, Tensor | None]:
-        check_matrix(w)
+        check_matrix(w[0] if w.dim() == 3 else w)
         if self.dtype in _WEIGHT_ONLY:
             return quantize(w, self.dtype), None
         scale = None
-        if self.dtype:  # on torch, since this one call is not worth tuning or counting as a miss
-            if not w.isfinite().all():
-                raise ValueError("its weight has a value that is not finite")
-            op = OPERATORS["quantize_rows"]
-            workload = op.describe([w, None], {"out_dtype": self.dtype}).workload
-            w, scale = quantized_rows(w, QuantizeSpec.of(workload), None)
+        if self.dtype and w.dim() == 3:  # one at a time, since each is worked on in fp32
+            w, scale = map(torch.stack, zip(*map(self._codes, w), strict=True))
+        elif self.dtype:
+            w, scale = self._codes(w)
         if self.pattern != DENSE:
             if w.dtype == torch.float32:
                 raise TypeError(
@@ -82,6 +92,15 @@ class Conversion:
                 )
             return sparsify(w, self.pattern, self.prune), scale
         return prepack(w) if self.prepack else w, scale
+
+    def _codes(self, w: Tensor) -> tuple[Tensor, ...]:
+        """On torch, since this one call is not worth tuning or counting as a miss."""
+        if not w.isfinite().all():
+            raise ValueError("its weight has a value that is not finite")
+        workload = (
+            OPERATORS["quantize_rows"].describe([w, None], {"out_dtype": self.dtype}).workload
+        )
+        return quantized_rows(w, QuantizeSpec.of(workload), None)
 
 
 def become(module: nn.Module, new: nn.Module) -> None:

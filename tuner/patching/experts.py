@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tuner.api.operators import moe
+from tuner.nn import Experts
 from tuner.ops.moe.options import OAI_SLOPE
 from tuner.patching.conditions import PLAIN, suits_kernels
 from tuner.patching.formulas import Formula, X, parts_of, term
@@ -55,6 +56,21 @@ def _fit(x: Any, gate_up: Any, down: Any, is_transposed: bool, parts: int) -> bo
     return bool(first == (second[0], parts * second[2], x.shape[1]) and second[1] == x.shape[1])
 
 
+def weight_names(experts: nn.Module) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj"
+
+
+class Llama4Experts(Experts):
+    """Llama 4's own block gives each expert as many rows, and no routing."""
+
+    def forward(self, hidden_states: Tensor, *routing: Tensor) -> Tensor:  # type: ignore[override]
+        if not routing:
+            count, rows = self.down_proj.weight.shape[0], len(hidden_states)
+            ids = torch.arange(rows, device=hidden_states.device)[:, None] // max(rows // count, 1)
+            routing = ids, torch.ones_like(ids, dtype=torch.float32)
+        return super().forward(hidden_states, *routing)
+
+
 class TunedExperts(TunedForward):
     """The interface says all that such a module computes, but for its activation."""
 
@@ -100,7 +116,7 @@ class TunedExperts(TunedForward):
     @staticmethod
     def run_experts(module: Any, x: Any, ids: Any, weights: Any, facts: Facts) -> Any:
         activation, limit, is_interleaved, has_gate = facts
-        names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+        names = weight_names(module)
         gate_up, down = (attribute(module, name) for name in names)
         biases = [attribute(module, f"{name}_bias") if module.has_bias else None for name in names]
         if not (
@@ -132,10 +148,14 @@ class TunedLlama4Moe(TunedForward):
         return type(module).__name__ == "Llama4TextMoe"
 
     def now_for(self, module: Any) -> Facts | None:
-        parts = module, module.experts, module.router
-        is_plain = all(_written_in(type(own)) == _LLAMA4 for own in parts)
-        is_plain = is_plain and all(runs_only_forward(own) for own in parts[1:])
-        return super().now_for(module) if is_plain else None
+        """The activation, which is None if the experts have been converted and so know it."""
+        is_converted = type(module.experts) is Llama4Experts
+        stock = (module, module.router) if is_converted else (module, module.router, module.experts)
+        if not all(_written_in(type(own)) == _LLAMA4 for own in stock):
+            return None
+        if not (runs_only_forward(module.router) and runs_only_forward(module.experts)):
+            return None
+        return (None,) if is_converted else super().now_for(module)
 
     @staticmethod
     def traced(module: nn.Module) -> Trace:
@@ -145,20 +165,18 @@ class TunedLlama4Moe(TunedForward):
 
     @staticmethod
     def run(module: Any, x: Any, facts: Facts) -> Any:
-        gate_up, down, k = (
-            module.experts.gate_up_proj,
-            module.experts.down_proj,
-            module.router.top_k,
-        )
-        if type(x) not in PLAIN or not _fit(
-            x := x.reshape(-1, module.hidden_dim), gate_up, down, True, 2
-        ):
+        experts, k, activation = module.experts, module.router.top_k, facts[0]
+        if type(x) not in PLAIN or (torch.is_grad_enabled() and module.router.weight.requires_grad):
             return None
-        if torch.is_grad_enabled() and module.router.weight.requires_grad:
+        x, gate_up, down = x.reshape(-1, module.hidden_dim), experts.gate_up_proj, experts.down_proj
+        if activation and not _fit(x, gate_up, down, True, 2):
             return None
         scores, logits = module.router(x)
         chosen, ids = scores.topk(k)
         rows: Tensor = x[:, None] * chosen[..., None]  # each is a token with one expert
         ones = torch.ones_like(ids[..., None], dtype=torch.float32)
-        routed = moe(rows, gate_up, down, ones, ids[..., None], facts[0], transposed=True)
+        if activation:
+            routed = moe(rows, gate_up, down, ones, ids[..., None], activation, transposed=True)
+        else:
+            routed = experts(rows, ids[..., None], ones)
         return module.shared_expert(x) + routed.sum(1), logits

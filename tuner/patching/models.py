@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from tuner.nn import Linear
+from tuner.nn import Experts, Linear
 from tuner.patching.choice import Choice, Patterns
 from tuner.patching.conditions import ATTENTION_MARK, FLOATS, PLAIN
 from tuner.patching.conversion import Conversion, obstacles, pattern_in
 from tuner.patching.experts import TunedLlama4Moe
 from tuner.patching.forwards import TunedForward, free_slot, tuned_forward_of
 from tuner.patching.layers import LAYERS
+from tuner.patching.stock_experts import stock_experts
 from tuner.patching.uses import bypassed_children
 
 # A model's head and its routers, which checkpoints too leave as dense floats.
@@ -33,7 +34,7 @@ class PatchReport:
 
     changed: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
-    notes: dict[str, str] = field(default_factory=dict)  # on linear layers that keep their weights
+    notes: dict[str, str] = field(default_factory=dict)  # on layers that keep their weights
 
     def __str__(self) -> str:
         lines = []
@@ -63,8 +64,8 @@ def patch(
     `include` and `exclude` take those kinds ("linear", "norm", "mlp", "experts", "attention"), and
     names of modules, which stand for all that is inside them: "lm_head", "layers.0", "*_proj".
 
-    `quantize`, `sparsity` and `prepack` also convert the linear layers' weights, for good. A weight
-    that lacks the pattern is refused, unless `prune` lets it lose its smallest values.
+    `quantize`, `sparsity` and `prepack` also convert the weights of linear layers and experts, for
+    good. One that lacks the pattern is refused, unless `prune` lets it lose its smallest values.
     """
     modules, conversion = _modules(model), Conversion.of(quantize, sparsity, prune, prepack)
     choice, report = Choice(include, exclude, list(modules)), PatchReport()
@@ -76,13 +77,13 @@ def patch(
             notes = (f"{name}: {note}" for name, note in report.notes.items())
             reason = next(notes, "no module that is chosen is an nn.Linear with floats")
             raise ValueError(f"no layer can be converted; {reason}")
-        candidates = [converted.get(own[0], own) for own in candidates]
+        candidates = [*({own[0]: own for own in candidates} | converted).values()]
     for name, module, kind, outcome in candidates:
         if isinstance(outcome, str):
             report.skipped[name] = outcome
         elif choice.takes(name, kind):
             changes.append((module, outcome))
-            report.changed[name] = str(conversion) if name in converted else kind
+            report.changed[name] = f"{conversion} {kind}" if name in converted else kind
         else:
             report.skipped[name] = "it is left out by include or exclude"
     for name in report.changed:  # attention may have weights of its own, which no layer takes
@@ -137,14 +138,15 @@ def _layers(modules: dict[str, nn.Module]) -> Iterator[_Candidate]:
     """Each module that looks like a tuned layer, or has weights."""
     bypassed = {id(child) for parent in modules.values() for child in bypassed_children(parent)}
     inner = {id(own.experts) for own in modules.values() if TunedLlama4Moe.resembles(own)}
+    inner |= {id(c) for own in modules.values() if isinstance(own, Experts) for c in own.children()}
     for name, module in modules.items():
         if id(module) in inner:  # its parent stands for it
             continue
         layer = next((layer for layer in LAYERS if layer.resembles(module)), None)
         if id(module) in bypassed:
             yield name, module, "linear", "its parent reads its weights, and never calls it"
-        elif isinstance(module, Linear):
-            yield name, module, "linear", "it calls tuned kernels already"
+        elif isinstance(module, Linear | Experts):
+            yield name, module, "", "it calls tuned kernels already"
         elif layer is not None:
             forward = layer(module)
             yield name, module, layer.kind, _refusal(module, forward) or forward.install
@@ -155,7 +157,7 @@ def _layers(modules: dict[str, nn.Module]) -> Iterator[_Candidate]:
 def _converted(
     modules: dict[str, nn.Module], conversion: Conversion, choice: Choice, notes: dict[str, str]
 ) -> Iterator[_Candidate]:
-    """Each chosen linear layer, with its weight packed. Why any other is not goes into `notes`."""
+    """Each chosen linear layer or module of experts, packed. `notes` gets why others are not."""
     for name, obstacle in obstacles(modules):
         if not choice.takes(name, "linear"):
             continue
@@ -165,6 +167,13 @@ def _converted(
             notes[name] = "it is not converted unless include names it"
         else:
             yield name, modules[name], "linear", conversion.prepared(name, modules[name])
+    for name, own in stock_experts(modules):
+        if not choice.takes(name, "experts"):
+            continue
+        if obstacle := own if isinstance(own, str) else conversion.obstacle_to(own):
+            notes[name] = f"it is not converted: {obstacle}"
+        else:
+            yield name, modules[name], "experts", conversion.prepared(name, own)
 
 
 def _refusal(module: nn.Module, forward: TunedForward) -> str | None:

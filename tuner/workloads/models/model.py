@@ -18,7 +18,7 @@ from tuner.workloads.entries import DECODING_M, STANDARD_M, WAYS, Entry, Request
 from tuner.workloads.models.calls import Call, Recording
 from tuner.workloads.models.engines import with_engine_forms
 from tuner.workloads.models.presets import PRESETS, find_preset, preset_recording
-from tuner.workloads.models.products import products, schemes_of, with_stored_experts
+from tuner.workloads.models.products import experts_in, products, schemes_of, with_stored_experts
 from tuner.workloads.models.steps import Step, tuned_steps
 
 _LAYER_ALIASES = {"gate+up": "gate_up", "gateup": "gate_up", "w13": "gate_up", "w2": "down"}
@@ -106,9 +106,10 @@ class Model:
         if not request.layers:
             request.notes.extend(f"{name}: {note}" for note in whole.notes)
         calls = dict.fromkeys(call for own in self._recording.calls.values() for call in own)
-        self._schemes = {c: schemes_of(c, request, stored) for c in calls if _is_product(c)}
+        weighted = (call for call in calls if call.workload.op in ("gemm", "moe"))
+        self._schemes = {call: schemes_of(call, request, stored) for call in weighted}
         self.positions, self.decodes = whole.positions, any(step.decodes for step in whole.calls)
-        ordered = sorted(self._schemes, key=lambda call: _place(call, request.layers))
+        ordered = sorted(filter(_is_product, calls), key=lambda call: _place(call, request.layers))
         self.layers = list(dict.fromkeys(call.label for call in ordered))  # the linear ones
 
     def entries(self, step: Step, reach: int = 1) -> Iterator[Entry]:
@@ -121,6 +122,10 @@ class Model:
                     yield replace(entry, origin=self._name, layer=call.label, calls=count * times)
 
     def _typed(self, call: Call, workload: Workload) -> Iterator[tuple[Entry, int]]:
+        if workload.op == "moe":
+            for scheme, count in self._schemes[call].items():
+                yield from ((entry, count) for entry in experts_in(workload, scheme))
+            return
         if not _is_product(call):
             op = get_operator(workload.op)
             for dtype in self._floats if workload.dtype == self._floats[0] else [workload.dtype]:

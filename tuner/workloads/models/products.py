@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from tuner.checkpoints.schemes import Quantization, Scheme
 from tuner.ops import Workload, get_operator
-from tuner.ops.core.dtypes import FLOATS, LOW_PRECISION, find_dtype
+from tuner.ops.core.dtypes import LOW_PRECISION, find_dtype
 from tuner.ops.gemm.options import BLOCK, mnk
 from tuner.ops.quant_gemv.op import prefers_gemm
 from tuner.ops.weights.ggml.formats import FORMATS, find_format
@@ -35,29 +36,50 @@ def schemes_of(call: Call, request: Request, stored: Quantization) -> Counter[Sc
 
 
 def with_stored_experts(recording: Recording, request: Request, stored: Quantization) -> Recording:
-    """`moe` takes only dense floats. Other experts are listed as a product for each."""
-    every = (call for calls in recording.calls.values() for call in calls)
+    """Experts in a scheme that `moe` does not take are listed as a product for each."""
+    every = {call for calls in recording.calls.values() for call in calls}
     parts = {call for call in every if call.experts and call.workload.op == "gemm"}
-    are_floats = {
-        find_dtype(own.dtype or "bf16") in FLOATS and not own.codes and own.sparsity == DENSE
-        for call in parts
+    are_taken = {
+        bool([*experts_in(call.workload, own)])
+        for call in every
+        if call.workload.op == "moe"
         for own in schemes_of(call, request, stored)
     }
     ops = {op.name for op in request.ops}
-    lists_parts = False in are_floats or (ops and "moe" not in ops)
+    lists_parts = False in are_taken or (ops and "moe" not in ops)
 
     def listed(calls: Sequence[Call]) -> Iterator[Call]:
         for call in calls:
-            if call.workload.op != "moe" or True in are_floats:
-                yield replace(call, on_request=False) if lists_parts and call in parts else call
+            yield replace(call, on_request=False) if lists_parts and call in parts else call
 
     return replace(recording, calls={at: (*listed(own),) for at, own in recording.calls.items()})
 
 
 def _checkpoint_paths(call: Call) -> Iterator[str]:
     """A checkpoint has a module for each expert, with its gate and its up apart."""
+    if call.workload.op == "moe":  # Llama 4's is called by the block around its experts
+        yield from (f"{path.removesuffix('.experts')}.experts.0.down_proj" for path in call.paths)
+        return
     for path in call.stored or call.paths:
         yield re.sub(r"\.([a-z]+)(_up)?_proj$", r".0.\1_proj", path) if call.experts else path
+
+
+def experts_in(workload: Workload, scheme: Scheme) -> Iterator[Entry]:
+    """Yield what experts call once they are loaded or converted, if `moe` takes that scheme."""
+    op, given = get_operator("moe"), dict[str, Any](workload.options)
+    dtype = find_dtype(scheme.dtype) or scheme.dtype or workload.dtype
+    if scheme.codes or dtype in LOW_PRECISION:
+        w_scale = "block" if scheme.w_scale == "block" else "row"
+        given |= scheme.options if scheme.codes else {"w_dtype": dtype, "w_scale": w_scale}
+        dtype = workload.dtype
+    elif implied := op.shorthand(dtype):
+        dtype, given = "bf16" if workload.dtype == "fp32" else workload.dtype, given | {**implied}
+    if "w_dtype" in given or scheme.sparsity != DENSE:
+        given.pop("transposed", None)
+    entry = Entry(op, workload.shape, dtype, given, scheme.sparsity)
+    with suppress(ValueError):
+        entry.workload("cpu")
+        yield entry
 
 
 def products(workload: Workload, scheme: Scheme, request: Request, place: str) -> Iterator[Entry]:
