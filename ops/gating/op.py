@@ -10,7 +10,7 @@ from tuner.ops.core.arguments import check_alike, check_float
 from tuner.ops.core.dtypes import FLOATS
 from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tensors, Tolerance
 from tuner.ops.core.workload import Options, Workload
-from tuner.ops.gating.options import MOST_CHOSEN, MOST_EXPERTS, OPTIONS, GatingSpec
+from tuner.ops.gating.options import OPTIONS, GatingSpec
 from tuner.ops.gating.reference import gated, preferences, weights_of
 
 if TYPE_CHECKING:
@@ -41,18 +41,7 @@ class TopkGating(Operator):
         return {**given, "groups": 1, "top_groups": 1} if kept == groups else given
 
     def flaw(self, workload: Workload) -> str | None:
-        _, experts, k = workload.shape.values()
-        if not 1 <= experts <= MOST_EXPERTS:
-            return f"gating takes 1 to {MOST_EXPERTS} experts, not {experts}"
-        if not 1 <= k <= (most := min(experts, MOST_CHOSEN)):
-            return f"k is {k}; with {experts} experts it must be from 1 to {most}"
-        spec = GatingSpec.of(workload)
-        if spec.groups > 1 and (experts % spec.groups or experts < spec.groups * (1 + spec.bias)):
-            least = " of two or more" * spec.bias
-            return f"{experts} experts make no {spec.groups} equal groups{least}"
-        if k > (most := experts // spec.groups * spec.top_groups):
-            return f"k is {k}, but the top groups have only {most} experts"
-        return None
+        return GatingSpec.of(workload).flaw(workload.shape["experts"])
 
     def call_options(self, workload: Workload) -> dict[str, object]:
         return {**super().call_options(workload), "k": workload.shape["k"]}

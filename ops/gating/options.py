@@ -46,6 +46,20 @@ class GatingSpec:
     def of(cls, workload: Workload) -> Self:
         return cls(workload.shape["k"], **with_defaults(OPTIONS, workload))
 
+    def flaw(self, experts: int) -> str | None:
+        """Why it cannot choose among so many experts."""
+        k, groups = self.k, self.groups
+        if not 1 <= experts <= MOST_EXPERTS:
+            return f"gating takes 1 to {MOST_EXPERTS} experts, not {experts}"
+        if (most := min(experts, MOST_CHOSEN)) < k or k < 1:
+            return f"k is {k}; with {experts} experts it must be from 1 to {most}"
+        if groups > 1 and (experts % groups or experts < groups * (2 if self.bias else 1)):
+            least = " of two or more" if self.bias else ""
+            return f"{experts} experts make no {groups} equal groups{least}"
+        if k > (most := experts // groups * self.top_groups):
+            return f"k is {k}, but the top groups have only {most} experts"
+        return None
+
     @property
     def is_plain(self) -> bool:
         """Whether the weights are only the largest of a softmax, renormalised or not."""

@@ -68,7 +68,8 @@ def test_it_lists_what_the_model_calls_and_an_engines_forms_on_request(tmp_path)
     by_op = {w.op: sizes(other for other in workloads if other.op == w.op) for w in workloads}
     assert {w.dtype for w in workloads} == {"fp16"}
     assert by_op == {
-        "gemm": [(64, 192, 96), (64, 64, 96), (64, 96, 192), (64, 1000, 96)],
+        "gemm": [(64, 192, 96), (64, 64, 96), (64, 96, 192), (64, 4, 96), (64, 1000, 96)],
+        "topk_gating": [(64, 4, 2)],
         "moe": [(64, 4, 2, 96, 40)],
         "rms_norm": [(64, 96), (64 * 6, 32), (64 * 2, 32)],
         "attention": [(b, 6, 2, 64 // b, 64 // b, 32) for b in (1, 4, 16)] * 2,
@@ -76,9 +77,9 @@ def test_it_lists_what_the_model_calls_and_an_engines_forms_on_request(tmp_path)
     assert list(map(str, of_model(folder, "add", "topk_gating", "swiglu", rows=[64]))) == [
         "add 6144 fp16", "topk_gating 64x4x2 fp16 renormalize=true", "swiglu 32x40 fp16",
     ]  # fmt: skip
-    for asked in (of_model(folder, "gemm", rows=[64]), of_model(folder, rows=[64], dtypes=["fp8"])):
-        assert {(32, 80, 96), (32, 96, 40)} < {*sizes(asked)}  # an expert sees half of the tokens
-        assert "moe" not in {w.op for w in asked}
+    for flags in ({}, {"dtypes": ["fp8"]}):  # an expert sees half of the tokens
+        asked = of_model(folder, "gemm", rows=[64], **flags)
+        assert {(32, 80, 96), (32, 96, 40)} < {*sizes(asked)}
     named = of_model(folder, layers=["qkv", "router", "up"], rows=[64])
     assert sizes(named) == [(64, 320, 96), (64, 4, 96), (32, 40, 96)]
 
@@ -90,6 +91,15 @@ def test_llama_4s_experts_are_listed_as_its_patched_block_calls_them(tmp_path):
     assert (*moe.shape.values(), moe.options) == (128, 4, 1, 96, 40, {"transposed": True})
     assert (64, 4, 96) in sizes(of_model(folder, layers=["router"], rows=[64]))
     assert (32, 96, 40) in sizes(of_model(folder, layers=["down"], rows=[64]))
+    assert "topk_gating 64x4x2 bf16 scoring=sigmoid" in map(str, of_model(folder, rows=[64]))
+
+
+def test_a_router_that_patch_skips_is_listed_on_request(tmp_path):
+    config = {**SMALL, "model_type": "ernie4_5_moe", "moe_num_experts": 4, "moe_k": 2}
+    folder = saved(tmp_path, config)
+    assert "topk_gating" not in {workload.op for workload in of_model(folder, rows=[64])}
+    assert sizes(of_model(folder, "topk_gating", rows=[64])) == [(64, 4, 2)]
+    assert sizes(of_model(folder, layers=["router"], rows=[64])) == [(64, 4, 96)]
 
 
 def test_a_rank_of_a_model_with_fused_layers(tmp_path):

@@ -20,6 +20,7 @@ from tuner.workloads.models.recording import record
 from tuner.workloads.models.steps import Step
 
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+GROUPED = {"first_k_dense_replace": 1, "n_routed_experts": 32, "moe_intermediate_size": 24}
 MAMBA = {"num_heads": 8, "n_groups": 2, "state_size": 8, "chunk_size": 16}
 T5 = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 1, "num_heads": 4}
 MINILM = {
@@ -66,7 +67,7 @@ def really(name, fields):
         ("Gemma3ForCausalLM", WINDOWS),
         ("MistralForCausalLM", {"sliding_window": 32}),
         ("Qwen3MoeForCausalLM", EXPERTS),
-        ("DeepseekV3ForCausalLM", LATENT),
+        ("DeepseekV3ForCausalLM", LATENT | GROUPED),
         ("GPT2LMHeadModel", {}),
         ("OPTForCausalLM", {"ffn_dim": 96, "word_embed_proj_dim": 32}),
         ("Mamba2ForCausalLM", MAMBA),
@@ -135,7 +136,7 @@ def test_a_model_that_also_sees_has_its_head_and_not_its_vision_tower(tmp_path):
     text = SIZES | EXPERTS | {"head_dim": 128, "vocab_size": 1000}
     config = {"model_type": "qwen3_vl_moe", "text_config": text, "vision_config": {"depth": 1}}
     assert weights(tmp_path, config) == {
-        (512, 64), (256, 64), (64, 512), (48, 64), (64, 24), (1000, 64),
+        (512, 64), (256, 64), (64, 512), (48, 64), (64, 24), (8, 64), (1000, 64),
     }  # fmt: skip
     assert any(w.shape["queries"] == 1 for w in of_model(tmp_path, "attention"))
 

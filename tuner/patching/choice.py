@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
-KINDS = ("linear", "norm", "mlp", "experts", "attention")
+KINDS = ("linear", "norm", "mlp", "router", "experts", "attention")
 Patterns = str | Iterable[str] | None
 
 

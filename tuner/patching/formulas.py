@@ -3,20 +3,32 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 Formula = Any  # a constant, or a tuple of a function's name and its operands
 
 X = ("input",)
-_SYNONYMS = {"multiply": "mul", "truediv": "div", "true_divide": "div"}
-_DEFAULTS = (("inplace", False), ("approximate", "none"), ("min", None))
-_KEYWORDS = {"mean": ("dim", "keepdim"), "chunk": ("chunks", "dim")}  # that may come by position
+_SYNONYMS = {"multiply": "mul", "truediv": "div", "true_divide": "div", "view": "reshape"}
+_DEFAULTS = (
+    ("inplace", False), ("approximate", "none"), ("min", None), ("largest", True),
+    ("sorted", True), ("sorted", False),  # a sorted result is one that either allows
+)  # fmt: skip
+# The arguments that may come by position.
+_KEYWORDS = {
+    "chunk": ("chunks", "dim"), "gather": ("dim", "index"), "softmax": ("dim",),
+    "topk": ("k", "dim", "largest", "sorted"),
+    **dict.fromkeys(("max", "mean", "sum"), ("dim", "keepdim")),
+}  # fmt: skip
 _CASTS = ("to", "type", "float", "type_as")
+_EXACT = ("indices", "bool", "invert")  # whose results are no floats
+_VIEWS = ("alternate", "chunk", "expand", "transpose", "unsqueeze", "reshape", "view", "bool")
+_WRITABLE = ("values", "gather", "zeros_like", "full_like")  # whose results are new tensors
 FUNCTIONS = frozenset((
-    *_SYNONYMS, "add", "chunk", "clamp", "div", "gelu", "layer_norm", "linear", "mean", "mul",
-    "pow", "relu", "rms_norm", "rsqrt", "sigmoid", "silu", "sqrt", "square",
+    *_SYNONYMS, *_KEYWORDS, "add", "bmm", "bool", "clamp", "div", "expand", "full_like", "gelu",
+    "layer_norm", "linear", "masked_fill", "mul", "pow", "relu", "repeat", "reshape", "rms_norm",
+    "rsqrt", "scatter", "sigmoid", "silu", "sqrt", "square", "transpose", "unsqueeze", "zeros_like",
 ))  # fmt: skip
 
 
@@ -43,15 +55,19 @@ def term(function: str, *operands: Formula, **keywords: Formula) -> Formula:
         return term("mul", operands[0], term("rsqrt", operands[1][1]))
     if function in ("add", "mul") and not keywords:
         operands = tuple(sorted(operands, key=repr))
-    if function in _KEYWORDS:
-        keywords |= dict(zip(_KEYWORDS[function], operands[1:], strict=False))
-        operands = operands[:1]
+    if function == "reshape" and is_call(operands[0], "reshape"):
+        operands = operands[0][1], *operands[1:]
+    if names := _KEYWORDS.get(function):
+        keywords |= dict(zip(names, operands[1:], strict=False))
+        operands = operands[:1] + operands[1 + len(names) :]
+    if function == "topk":
+        keywords.setdefault("dim", -1)
     given = sorted(pair for pair in keywords.items() if pair not in _DEFAULTS)
     return (function, *operands, *given)
 
 
-def is_call(formula: Formula, function: str) -> bool:
-    return isinstance(formula, tuple) and formula[:1] == (function,)
+def is_call(formula: Formula, *functions: str) -> bool:
+    return isinstance(formula, tuple) and any(formula[:1] == (own,) for own in functions)
 
 
 def parts_of(formula: Formula) -> list[Formula]:
@@ -60,11 +76,19 @@ def parts_of(formula: Formula) -> list[Formula]:
     return [formula, *(part for each in inner for part in parts_of(each))]
 
 
+class _Ranked(NamedTuple):
+    """What `topk` and `max` return."""
+
+    values: Symbol
+    indices: Symbol
+
+
 class Tape:
     """The steps that traced code took, in order, and whether it cast anything."""
 
     def __init__(self) -> None:
         self.steps: list[Formula] = []
+        self.in_fp32: list[Formula] = []  # the steps whose results are fp32, whatever the input is
         self.has_casts = False
 
     def apply(self, function: str, *operands: Any, **keywords: Any) -> Any:
@@ -74,23 +98,31 @@ class Tape:
             or (function in ("silu", "relu") and operands[1:])
         ):
             raise Untraceable
+        if function == "softmax" and (dtype := keywords.pop("dtype", None)) is not None:
+            operands = operands[0].to(dtype), *operands[1:]
         symbols = [each for each in (*operands, *keywords.values()) if isinstance(each, Symbol)]
         formula = term(
             function, *map(_plain, operands), **{k: _plain(v) for k, v in keywords.items()}
         )
-        wide = any(each.is_fp32 for each in symbols)
+        wide = any(each.is_fp32 for each in symbols) and function not in _EXACT
+        if function in _VIEWS:
+            vars(symbols[0]).update(is_writable=False)
+        if function in ("topk", "max"):
+            both = Symbol(self, formula, wide)
+            return _Ranked(self.apply("values", both), self.apply("indices", both))
         if function == "chunk":
             count = dict(formula[2:])["chunks"]
             return tuple(self.apply("piece", Symbol(self, formula, wide), i) for i in range(count))
         self.steps.append(formula)
-        return Symbol(self, formula, wide)
+        self.in_fp32 += [formula] * wide
+        return Symbol(self, formula, wide, function in _WRITABLE)
 
 
 class _OwnType(Opaque):
     """The dtype of the input and the weights, whichever that is."""
 
 
-_OWN_TYPE = _OwnType()
+OWN_TYPE = _OwnType()
 
 
 class Symbol(Opaque):
@@ -99,13 +131,20 @@ class Symbol(Opaque):
     tape: Tape
     formula: Formula
     is_fp32: bool
+    is_writable: bool  # whether no other tensor can share its memory
 
-    def __init__(self, tape: Tape, formula: Formula, is_fp32: bool = False) -> None:
-        vars(self).update(tape=tape, formula=formula, is_fp32=is_fp32)
+    def __init__(
+        self, tape: Tape, formula: Formula, is_fp32: bool = False, is_writable: bool = False
+    ) -> None:
+        vars(self).update(tape=tape, formula=formula, is_fp32=is_fp32, is_writable=is_writable)
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("dtype", *_CASTS) and is_call(self.formula, *_EXACT):
+            raise Untraceable
+        if name == "scatter_":
+            return partial(self._write, "scatter")
         if name == "dtype":
-            return torch.float32 if self.is_fp32 else _OWN_TYPE
+            return torch.float32 if self.is_fp32 else OWN_TYPE
         if name in _CASTS:
             return self._cast
         if name in FUNCTIONS:
@@ -114,10 +153,17 @@ class Symbol(Opaque):
 
     def _cast(self, dtype: Any = torch.float32) -> Symbol:
         dtype = dtype.dtype if isinstance(dtype, Symbol) else dtype
-        if dtype is not torch.float32 and dtype is not _OWN_TYPE:
+        if dtype is not torch.float32 and dtype is not OWN_TYPE:
             raise Untraceable
         self.tape.has_casts = True
+        vars(self).update(is_writable=False)  # a cast may return the tensor itself
         return Symbol(self.tape, self.formula, dtype is torch.float32)
+
+    def _write(self, function: str, *operands: Any) -> Symbol:
+        if not self.is_writable:
+            raise Untraceable
+        vars(self).update(formula=self.tape.apply(function, self, *operands).formula)
+        return self
 
     def __getitem__(self, key: Any) -> Any:
         """Only every other column can be said."""
@@ -138,8 +184,14 @@ class Symbol(Opaque):
     def __pow__(self, other: Any) -> Any:
         return self.tape.apply("pow", self, other)
 
+    def __invert__(self) -> Any:
+        return self.tape.apply("invert", self)
+
+    def __itruediv__(self, other: Any) -> Any:
+        return self._write("div", other)
+
     __radd__, __rmul__ = __add__, __mul__
-    __iadd__ = __imul__ = __itruediv__ = __ipow__ = Opaque._refuse
+    __iadd__ = __imul__ = __ipow__ = Opaque._refuse
 
 
 def is_constant(value: Any) -> bool:

@@ -13,12 +13,11 @@ from typing import Any, ClassVar
 from torch import nn
 
 from tuner.patching.conditions import Live
-from tuner.patching.tracing import Trace, is_class_forward
+from tuner.patching.tracing import MARK, Trace, is_class_forward
 
 Facts = tuple[Any, ...]
 
-_MARK = "_tuned_forward"
-_ADDED = (_MARK, "__reduce_ex__", "_replicate_for_data_parallel", "__prepare_scriptable__")
+_ADDED = (MARK, "__reduce_ex__", "_replicate_for_data_parallel", "__prepare_scriptable__")
 
 
 class TunedForward(Live):
@@ -69,7 +68,7 @@ class TunedForward(Live):
 
     def __next__(self) -> Facts | None:
         module = self._module()
-        if module is None or module.__dict__.get(_MARK) is not self:
+        if module is None or module.__dict__.get(MARK) is not self:
             return None
         facts: Facts | None = self.now_for(module)
         return facts
@@ -136,7 +135,7 @@ def takes_one_tensor(module: nn.Module) -> bool:
 
 
 def tuned_forward_of(module: nn.Module) -> TunedForward | None:
-    return vars(module).get(_MARK)
+    return vars(module).get(MARK)
 
 
 def free_slot(module: nn.Module) -> str | None:

@@ -16,6 +16,7 @@ from tuner.patching.conditions import PLAIN, is_observed, suits_kernels
 from tuner.patching.experts import TunedExperts, TunedLlama4Moe
 from tuner.patching.formulas import Formula, X, is_call, parts_of, term
 from tuner.patching.forwards import Facts, TunedForward, takes_one_tensor
+from tuner.patching.routers import TunedRouter
 from tuner.patching.tracing import Trace, attribute
 
 _WEIGHT, _BIAS = term("own", "weight"), term("own", "bias")
@@ -175,7 +176,7 @@ class TunedMlp(TunedForward):
 
 
 LAYERS: tuple[type[TunedForward], ...] = (
-    TunedLinear, TunedLayerNorm, TunedRmsNorm, TunedExperts, TunedLlama4Moe, TunedMlp,
+    TunedRouter, TunedLinear, TunedLayerNorm, TunedRmsNorm, TunedExperts, TunedLlama4Moe, TunedMlp,
 )  # fmt: skip
 
 

@@ -35,6 +35,8 @@ _Reader = Callable[[Any, Any], Any]
 # Which earlier value was read from, how, by what key, the answer or else its type, and which.
 _Read = tuple[int, _Reader, Any, Any, bool]
 
+MARK = "_tuned_forward"  # the attribute in which a patched module has its tuned forward
+
 _CALL = nn.Module._wrapped_call_impl
 _BUILTINS = {"float": float, "int": int}
 _TORCH_BUILTINS = (torch_internals.builtins, torch_internals.functional)
@@ -56,24 +58,38 @@ def attribute(module: nn.Module, name: str) -> Any:
 class Trace:
     """A module's formula, or None. It holds no tensor or module, so it keeps none alive."""
 
-    def __init__(self, module: nn.Module, part: Callable[[Any, Any], Any] | None = None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        part: Callable[[Any, Any], Any] | None = None,
+        follows_super: bool = False,
+    ) -> None:
         """A `part` is traced in place of `forward`, on stand-ins for the module and a tensor."""
         self.tape = Tape()
         self.formula: Formula | None = None
         reads: list[_Read] = []
-        sandbox = _Sandbox(module, reads, self.tape)
+        sandbox = _Sandbox(module, reads, self.tape, follows_super)
         try:
             x = Symbol(self.tape, X)
             result = part(_Object(sandbox, 0, ""), x) if part else sandbox.forward(0, x)
-            if isinstance(result, Symbol) and not result.is_fp32:
-                used, steps = parts_of(result.formula), self.tape.steps
-                if all(step in used for step in steps if is_call(step, "layer")):
-                    self.formula = result.formula  # no layer is called for its effect alone
+            formula = _formula_of(result)
+            used = parts_of(formula)
+            if all(step in used for step in self.tape.steps if is_call(step, "layer")):
+                self.formula = formula  # no layer is called for its effect alone
         except (Untraceable, Exception):  # anyone's code has run on symbols, and may raise anything
             self.formula = None
         finally:
             sandbox.values.clear()
         self.holds = _checker(reads)
+
+
+def _formula_of(result: Any) -> Formula:
+    """One tensor must have the input's dtype. Each of a tuple's comes with whether it is fp32."""
+    if isinstance(result, Symbol) and not result.is_fp32:
+        return result.formula
+    if type(result) is tuple and all(isinstance(each, Symbol) for each in result):
+        return term("tuple", *((each.formula, each.is_fp32) for each in result))
+    raise Untraceable
 
 
 def _checker(reads: Sequence[_Read]) -> Callable[[nn.Module], bool]:
@@ -101,10 +117,12 @@ def _compiled(text: str) -> CodeType:
 class _Sandbox:
     """Runs code on stand-ins. A real value is known by its index in `values`; the module's is 0."""
 
-    def __init__(self, module: nn.Module, reads: list[_Read], tape: Tape) -> None:
+    def __init__(
+        self, module: nn.Module, reads: list[_Read], tape: Tape, follows_super: bool
+    ) -> None:
         self.values: list[Any] = [module]
         self.known: dict[tuple[int, _Reader, Any], int] = {}
-        self._reads, self._tape = reads, tape
+        self._reads, self._tape, self._follows_super = reads, tape, follows_super
 
     def forward(self, at: int, *operands: Any) -> Any:
         """Run the `forward` of a module's class."""
@@ -153,7 +171,7 @@ class _Sandbox:
             if not path:
                 raise Untraceable
             return Symbol(self._tape, term("own", path))
-        if _is_torchs_own(value):
+        if is_torchs_own(value):
             return _Function(self._tape.apply, value.__name__)
         if isinstance(value, FunctionType):
             return _Function(self._function(at))
@@ -184,10 +202,25 @@ class _Sandbox:
                 CellType(self._stand_in(self._read(at, _cell, index)))
                 for index in range(len(code.co_freevars))
             )
-            twin = FunctionType(code, {**found, "__builtins__": _BUILTINS}, None, defaults, cells)
+            builtins: dict[str, Any] = {**_BUILTINS}
+            if self._follows_super and "__class__" in code.co_freevars:
+                owner = self._read(at, _cell, code.co_freevars.index("__class__"))
+                builtins["super"] = partial(self._super, self.values[owner], operands[0])
+            twin = FunctionType(code, {**found, "__builtins__": builtins}, None, defaults, cells)
             return twin(*operands, **keywords)
 
         return run
+
+    def _super(self, owner: type, module: Any) -> Any:
+        """Stand in for `super()` in a method of the class `owner`. It has only `forward`."""
+        _, at, _ = object.__getattribute__(module, "_place")
+        function = self._stand_in(self._read(self._read(at, _class), _inherited_forward, owner))
+        return _Parent(_Function(function, module))
+
+
+class _Parent(Opaque):
+    def __init__(self, forward: "_Function") -> None:
+        object.__setattr__(self, "forward", forward)
 
 
 class _Function(Opaque):
@@ -237,7 +270,7 @@ def _globals_of(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def _is_torchs_own(value: Any) -> bool:
+def is_torchs_own(value: Any) -> bool:
     """Whether it is a function that formulas know, and not a replacement under its name."""
     if isinstance(value, FunctionType):
         return value.__name__ in FUNCTIONS and value.__globals__ is vars(nn.functional)
@@ -249,10 +282,11 @@ def _is_torchs_own(value: Any) -> bool:
 
 
 def runs_only_forward(module: nn.Module, _: None = None) -> bool:
-    """Whether calling a module does no more than run the `forward` of its class."""
+    """Whether calling a module does no more than run the `forward` of its class, tuned or not."""
     own = module.__dict__
+    is_replaced = "forward" in own and own["forward"] is not own.get(MARK)
     return type(module).__call__ is _CALL and not (
-        ("forward" in own and not is_class_forward(module, own["forward"]))
+        (is_replaced and not is_class_forward(module, own["forward"]))
         or own["_forward_hooks"]
         or own["_forward_pre_hooks"]
         or own["_backward_hooks"]
@@ -275,6 +309,10 @@ def is_class_forward(module: nn.Module, forward: Any) -> bool:
 
 def _class(value: Any, _: None) -> type:
     return type(value)
+
+
+def _inherited_forward(kind: type, owner: Any) -> Any:
+    return super(owner, kind).forward if issubclass(kind, owner) else None
 
 
 def _global(function: FunctionType, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""A mixture of experts as an engine may call it: its router, and a product for each expert."""
+"""What only an engine calls: a product for each expert, and the routers that `patch` skips."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +16,10 @@ def is_experts(module: nn.Module) -> bool:
     return "Expert" in type(module).__name__ and any(_stacks(module))
 
 
+def _is_router(module: nn.Module) -> bool:
+    return type(module).__name__.endswith(("Router", "Gate"))
+
+
 def _stacks(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     return ((name, w) for name, w in module.named_parameters(recurse=False) if w.ndim == 3)
 
@@ -25,7 +29,7 @@ def _workload(op: str, shape: Sequence[int], like: Tensor, **options: object) ->
 
 
 class Routing:
-    """Follows torch's operators through a step, to see how its tokens go to the experts."""
+    """Follows the operators through a step, to see how its tokens go to the experts."""
 
     def __init__(self) -> None:
         self._tokens, self._chosen = 0, 0
@@ -33,14 +37,17 @@ class Routing:
         self._gating: Call | None = None  # until it shows whether it renormalises
         self._scorer: str | None = None  # the module that last took a softmax
 
-    @staticmethod
-    def is_router(module: nn.Module) -> bool:
-        return type(module).__name__.endswith(("Router", "Gate"))
+    def called(self, path: str, module: nn.Module, workload: Workload) -> Iterator[Call]:
+        """Take note of one of our operators, and yield what an engine would call for it."""
+        if workload.op == "topk_gating":
+            self._tokens, _, self._chosen = workload.shape.values()
+        elif workload.op == "moe":
+            yield from self._parts(path, module, workload)
 
     def seen(
         self, path: str, module: nn.Module, op: Any, given: Any, keywords: Mapping[str, Any]
     ) -> Iterator[Call]:
-        """Take note of one of torch's operators, and yield what an engine would call for it."""
+        """The same for one of torch's."""
         name = op.overloadpacket.__name__
         if name == "topk":
             self._tokens, self._chosen = given[0].shape[:-1].numel(), given[1]
@@ -52,8 +59,7 @@ class Routing:
         elif name in ("div", "div_") and self._gating and self._gating.paths == (path,):
             op, workload = get_operator("topk_gating"), self._gating.workload
             self._gating = Call((path,), op.with_options(workload, {"renormalize": True}))
-        elif name in ("mm", "addmm") and (self.is_router(module) or hasattr(module, "router")):
-            path = path if self.is_router(module) else f"{path}.router"
+        elif name in ("mm", "addmm") and _is_router(module):
             shape = given[-2].shape[0], *given[-1].shape[::-1]
             product = _workload("gemm", shape, _weight(module), bias=name == "addmm")
             yield Call((path,), product, on_request=True)
@@ -72,8 +78,8 @@ class Routing:
             yield Call(self._gating.paths, self._gating.workload, on_request=True)
         self._gating = None
 
-    def parts(self, path: str, module: nn.Module, moe: Workload) -> Iterator[Call]:
-        """Yield the same for experts that call `moe`, and their activation. All are on request."""
+    def _parts(self, path: str, module: nn.Module, moe: Workload) -> Iterator[Call]:
+        """Yield the products and the activation of one of `moe`'s experts, all on request."""
         yield from self._choice()
         (tokens, count, chosen, hidden, inner), spec = moe.shape.values(), ExpertsSpec.of(moe)
         if not is_experts(module):  # Llama 4's block, where each row has one expert

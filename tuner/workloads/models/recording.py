@@ -102,10 +102,11 @@ class _Recorder(FakeRun):
             ours = get_operator(op.name().removeprefix("tuner::"))
             left_out = [ours.scalars.get(name) for name in ours.arguments[len(given) :]]
             workload = ours.describe([*given, *left_out], keywords or {}).workload
+            if TunedLlama4Moe.resembles(module) and ours.name != "moe":
+                path += ".router"  # which has no hook
             if 0 not in workload.shape.values():
                 self.calls.append(Call((path,), workload))
-            if ours.name == "moe":
-                self.calls += self._routing.parts(path, module, workload)
+            self.calls += self._routing.called(path, module, workload)
         else:
             self.calls += self._routing.seen(path, module, op, given, keywords or {})
         return super().__torch_dispatch__(op, kinds, given, keywords)
@@ -123,8 +124,7 @@ def _skips(model: nn.Module, report: PatchReport, ran: set[str]) -> Iterator[str
     paths = defaultdict(list)
     for path, reason in report.skipped.items():
         module = model.get_submodule(path)
-        is_listed = is_experts(module) or Routing.is_router(module)
-        if path in ran and not (is_listed or isinstance(module, nn.Embedding)):
+        if path in ran and not (is_experts(module) or isinstance(module, nn.Embedding)):
             paths[reason].append(path or "the model")
     for reason, (first, *others) in paths.items():
         yield f"`patch` skips {first}{f' and {len(others)} more' * bool(others)}: {reason}"
