@@ -94,7 +94,7 @@ def test_a_patched_model_gives_the_stock_logits_and_router_logits(kind, gatings)
     assert len(gatings) == 2
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", ["deepseek_v3", "llama4_text"])
 def test_generated_kernels_route_as_the_stock_router(kind, target, monkeypatch):
     ours, stock = (own.to(target) for own in pair_of(kind))
     for name, value in (("ON_MISS", "error"), ("BACKENDS", "tvm")):

@@ -10,13 +10,16 @@ from tuner.frontend.graph import caching
 from tuner.frontend.graph.attention import fuse_attention
 from tuner.frontend.graph.context import Context
 from tuner.frontend.graph.counters import join_counters
+from tuner.frontend.graph.experts import mark_experts
 from tuner.frontend.graph.heads import fuse_heads
 from tuner.frontend.graph.inlining import inline_operators
 from tuner.frontend.graph.joins import fold_norms, stack_products
+from tuner.frontend.graph.llama4 import mark_llama4_experts
 from tuner.frontend.graph.numbers import fix_epsilons
 from tuner.frontend.graph.products import fuse_products
 from tuner.frontend.graph.quantized import add_residuals, fuse_quantization, mark_others
 from tuner.frontend.graph.report import FusionReport, remember
+from tuner.frontend.graph.routers import join_routers, mark_routers
 from tuner.frontend.graph.rows import fuse_rows
 from tuner.frontend.graph.sdpa import mark_attention
 from tuner.frontend.graph.slices import hoist_slices
@@ -25,13 +28,15 @@ from tuner.ops.core import inductor_internals
 # Heads come before rows, which would take their norms. The joins work on the others' calls.
 _PASSES = (
     fuse_attention, fuse_heads, hoist_slices, fuse_products, add_residuals, fuse_rows,
-    stack_products, fold_norms, fuse_quantization, join_counters, mark_others,
+    stack_products, fold_norms, fuse_quantization, join_counters, join_routers, mark_others,
 )  # fmt: skip
 
 
 def prepare(module: GraphModule) -> None:
     """Rewrite the graph that Dynamo gives."""
     fix_epsilons(module)
+    for mark in (mark_experts, mark_routers, mark_llama4_experts):
+        mark(module.graph)
     inline_operators(module)
     mark_attention(module)
 
