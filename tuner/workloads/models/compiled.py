@@ -48,7 +48,8 @@ def entries(
                 seen.add(own.workload)
                 workload, layer = own.workload, Call((probed.module,), own.workload).label
                 layer *= bool(probed.module)
-                yield Entry(op, workload.shape, workload.dtype, workload.options, layer=layer)
+                given = workload.shape, workload.dtype, workload.options, workload.sparsity
+                yield Entry(op, *given, layer=layer)
 
 
 def _at(workload: Workload, step: Step) -> Workload:
