@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tuner.ops import Workload
 from tuner.schedules.knobs import Config, knob
 
 
@@ -20,3 +21,11 @@ class GatingConfig(Config):
     @property
     def span(self) -> int:
         return self.threads_per_token * self.values
+
+    def group_threads(self, groups: int) -> int:
+        """A token's threads are shared evenly between its groups, rounded up to a power of two."""
+        return self.threads_per_token >> (groups - 1).bit_length()
+
+    def has_unique_keys(self, workload: Workload) -> bool:
+        """Whether a key is a 16-bit logit's, which leaves ten bits to break ties with."""
+        return workload.dtype != "fp32" and "bias" not in workload.options and self.span <= 1024
