@@ -57,9 +57,7 @@ def _form(name: str, w: Any, x: Tensor) -> tuple[dict[str, Any], str]:
     if dtype in SCALED_DTYPES:
         return {"w_dtype": dtype}, sparsity
     if w.dtype != x.dtype:
-        raise TypeError(
-            f"{name} has dtype {w.dtype}; it must match x, {x.dtype}, or be codes"
-        )
+        raise TypeError(f"{name} has dtype {w.dtype}; it must match x, {x.dtype}, or be codes")
     return low_bit.options if (low_bit := getattr(w, "low_bit", None)) else {}, sparsity
 
 

@@ -27,6 +27,11 @@ def experts_hit(rows: int, experts: int) -> float:
     return experts * (1 - (1 - 1 / experts) ** rows)
 
 
+def _fp8_sums(workload: Workload) -> float:
+    """The error of a product in fp8, whose partial sums Hopper's tensor cores cut to 14 bits."""
+    return 2**-8 * (ExpertsSpec.of(workload).w_dtype == "fp8")
+
+
 class Experts(Operator):
     """A kernel may round what an fp8 or int8 weight with a scale multiplies to that type too."""
 
@@ -144,7 +149,8 @@ class GroupedGemm(Experts):
 
     def tolerance(self, workload: Workload) -> Tolerance:
         epsilon, k = DTYPES[workload.dtype].epsilon, workload.shape["k"]
-        return Tolerance(epsilon, epsilon + 8 * DTYPES["fp32"].epsilon * math.sqrt(k))
+        sums = 8 * DTYPES["fp32"].epsilon * math.sqrt(k) + _fp8_sums(workload)
+        return Tolerance(epsilon, epsilon + sums)
 
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
         (x, w, offsets, bias, scale), given = arguments, self.parse_options(options)
@@ -212,7 +218,9 @@ class Moe(Experts):
         shape = workload.shape["tokens"], workload.shape["hidden"]
         return (Operand("y", shape, workload.dtype),)
 
-    def in_torch(self, workload: Workload, *arguments: Any) -> tuple[Tensor, ...]:
+    def in_torch(
+        self, workload: Workload, *arguments: Any, quantizes: bool = False
+    ) -> tuple[Tensor, ...]:
         from tuner.ops.moe.reference import Matrices, mixture
 
         spec, given = ExpertsSpec.of(workload), dict(zip(self.arguments, arguments, strict=True))
@@ -220,7 +228,27 @@ class Moe(Experts):
             Matrices(spec, given[name], given[f"{name}_scale"], shape)
             for name, shape in self.matrices(workload).items()
         )
-        return (mixture(given["x"], gate_up, down, *arguments[3:7]),)
+        return (mixture(given["x"], gate_up, down, *arguments[3:7], quantizes),)
+
+    def excusing_ties(
+        self, workload: Workload, inputs: Tensors, outputs: Tensors, expected: Tensors
+    ) -> Tensors:
+        """A kernel that quantises the inner values may have the noise that the reference gets so.
+
+        Which way a value goes is a near tie, so only the size of each row's noise can be compared.
+        """
+        if not ExpertsSpec.of(workload).scaled:
+            return expected
+        exact, absolute = expected[0], self.tolerance(workload).absolute
+        if (error := outputs[0] - exact).abs().max() <= absolute:
+            return expected
+        given = self.named(workload, inputs) | {"x": inputs[0].double()}
+        noise = self.in_torch(workload, *map(given.get, self.arguments), quantizes=True)[0] - exact
+        if not (error - noise).norm() < error.norm():  # so it is not that noise
+            return expected
+        size, allowed = (own.square().mean(1, keepdim=True).sqrt() for own in (error, noise))
+        allowed = allowed.where(size <= 1.25 * allowed + absolute / 2, 0)
+        return [exact + error.clamp(-7 * allowed, 7 * allowed)]
 
     def fill(self, workload: Workload, inputs: Tensors, generator: Generator) -> None:
         from tuner.ops.moe import drawing
@@ -236,6 +264,7 @@ class Moe(Experts):
         """With few inner values, the error of one large one is not averaged out."""
         epsilon, (*_, hidden, inner) = DTYPES[workload.dtype].epsilon, workload.shape.values()
         sums = 8 * DTYPES["fp32"].epsilon * (math.sqrt(hidden) + math.sqrt(inner))
+        sums += 2 * _fp8_sums(workload)
         return Tolerance(epsilon, (2 * epsilon + sums) * (1 + 8 / math.sqrt(inner)))
 
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:

@@ -11,9 +11,12 @@ from torch.nn import functional
 
 from tuner.ops.core import torch_internals
 from tuner.ops.core.activations import activated
+from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.gemm.options import BLOCK
 from tuner.ops.gemm.reference import block_scaled
 from tuner.ops.moe.options import OAI_SLOPE, ExpertsSpec
+from tuner.ops.quantize_rows.options import QuantizeSpec
+from tuner.ops.quantize_rows.reference import quantized
 from tuner.ops.weights.lowbit import packing
 from tuner.ops.weights.sparse import format as sparse_format
 from tuner.ops.weights.sparse.patterns import PATTERNS
@@ -104,9 +107,19 @@ def _mixed(sums: Tensor, spec: ExpertsSpec) -> Tensor:
     return gate if up is None else gate * up
 
 
+def _as_quantized(values: Tensor, spec: ExpertsSpec) -> Tensor:
+    """The values after they are rounded to x's type, and then to the weights'."""
+    size = BLOCK if spec.w_scale == "block" else values.shape[1]
+    rounded = values.to(DTYPES[spec.dtype].torch).float()
+    codes, scales = quantized(
+        rounded, QuantizeSpec(spec.dtype, spec.w_dtype, size, "computed", "none"), None
+    )
+    return (codes.float() * scales.repeat_interleave(size, 1)[:, : codes.shape[1]]).to(values.dtype)
+
+
 def mixture(
     x: Tensor, gate_up: Matrices, down: Matrices, weights: Tensor, ids: Tensor,
-    gate_up_bias: Tensor | None, down_bias: Tensor | None,
+    gate_up_bias: Tensor | None, down_bias: Tensor | None, quantizes: bool,
 ) -> Tensor:  # fmt: skip
     tokens, hidden, k = math.prod(x.shape[:-1]), x.shape[-1], ids.shape[-1]
     is_valid = (ids >= 0) & (ids < len(down))
@@ -116,6 +129,7 @@ def mixture(
     )
     rows = x.reshape(tokens, hidden)[order // max(k, 1)]
     inner = _mixed(grouped(rows, gate_up, ends, gate_up_bias), gate_up.spec)
+    inner = _as_quantized(inner, down.spec) if quantizes else inner
     results = grouped(inner, down, ends, down_bias)[order.argsort()]
     factors = weights.where(is_valid, 0).reshape(tokens, k, 1).float()
     return (results.view(tokens, k, hidden) * factors).sum(1).to(x.dtype).view(x.shape)

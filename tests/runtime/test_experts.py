@@ -7,6 +7,11 @@ from torch.nn import functional
 from transformers.models.deepseek_v3 import modeling_deepseek_v3
 
 import tuner
+from tuner.measure.operands import Operands
+from tuner.measure.results import WrongResultError
+from tuner.ops import get_operator
+from tuner.ops.core.parsing import parse_pairs
+from tuner.schedules.device import find_device
 
 close = torch.testing.assert_close
 
@@ -181,3 +186,22 @@ def test_no_tokens_and_gradients_run_on_torch():
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("options", ["w_dtype=fp8 w_scale=block", "w_dtype=int8 w_scale=row"])
+def test_verification_allows_the_noise_of_quantised_inner_values_and_no_more(options):
+    op = get_operator("moe")
+    workload = op.workload((64, 3, 2, 256, 768), "fp16", parse_pairs([options], ""))
+    data, tolerance = Operands(workload, find_device("cpu"), 0), op.tolerance(workload)
+    given, y = op.named(workload, data.arguments[:-1]), data.arguments[-1]
+
+    def check(quantizes=True, **changes):
+        own = given | {"x": given["x"].float()} | changes
+        y.copy_(*op.in_torch(workload, *map(own.get, op.arguments), quantizes=quantizes))
+        data.check(tolerance)
+
+    check(False)
+    check(x=given["x"] * (1 + torch.randn(64, 256) * 2**-12))  # which decides some ties otherwise
+    for quantizes, factor in ((True, 1.1), (False, 1.03)):
+        with pytest.raises(WrongResultError):
+            check(quantizes, down_scale=given["down_scale"] * factor)

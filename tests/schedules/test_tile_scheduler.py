@@ -23,11 +23,14 @@ def counter(cluster, swizzle, target):
     @T.inline
     def walk(ends, y, block):
         work = GroupedWorkTile(grid, block % blocks, groups, lambda group: ends[group])
-        for tile in T.serial(block // blocks, work.tiles, step=SLOTS):
-            work.seek(tile)
+        tile: T.int32 = block // blocks
+        work.seek(tile)
+        while work.found():
             for i, j in T.grid(*TILE):
                 if work.row + i < work.end and work.column + j < n:
                     y[work.row + i, work.column + j] += work.group + 1
+            tile = tile + SLOTS
+            work.seek(tile)
 
     @T.prim_func
     def main() -> None:

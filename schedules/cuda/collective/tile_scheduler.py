@@ -79,17 +79,20 @@ class WorkTile:
 class GroupedWorkTile(WorkTile):
     """A work tile for rows in `groups`, each tiled apart. `end_of(group)` is read on the device.
 
-    The host cannot count the `tiles`, so it launches `slots` clusters. A tile's rows from `end` on
-    belong to later groups, and must not be stored.
+    The host cannot count the tiles, so it launches `slots` clusters, and each goes on for as long
+    as it has `found` one. A tile's rows from `end` on belong to later groups, and are not stored.
     """
 
     def __init__(
         self, grid: TileScheduler, rank: Expr, groups: Expr, end_of: Callable[[Expr], Expr]
     ) -> None:
         self.groups, self.end_of = groups, end_of
-        self.tiles, self.tiles_before, self.group = (T.local_scalar("int32") for _ in range(3))
+        self.tiles_before, self.group = (T.local_scalar("int32") for _ in range(2))
         self.start, self.end = (T.local_scalar("int32") for _ in range(2))
         super().__init__(grid, rank)
+
+    def found(self) -> Expr:
+        return self.group < self.groups
 
     def _rows(self) -> Expr:
         """Count the rows of clusters in the current group, which may be empty."""
@@ -101,22 +104,18 @@ class GroupedWorkTile(WorkTile):
         self.band = 0
         self.group = group
         self.start = start
-        self.end = self.end_of(self.group)
+        self.end = self.end_of(T.min(self.group, self.groups - 1))
 
     @T.inline
     def _start(self) -> None:
-        self.tiles = 0
-        self.end = 0
-        for group in T.serial(self.groups, unroll=False):
-            self._enter(group, self.end)
-            self.tiles = self.tiles + self._rows() * self.grid.columns
         self.tiles_before = 0
         self._enter(0, 0)
 
     @T.inline
     def seek(self, tile: Expr) -> None:
-        while tile - self.tiles_before >= self._rows() * self.grid.columns:
+        while T.And(self.found(), tile - self.tiles_before >= self._rows() * self.grid.columns):
             self.tiles_before = self.tiles_before + self._rows() * self.grid.columns
             self._enter(self.group + 1, self.end)
-        self._place(tile - self.tiles_before, self._rows())
-        self.row = self.row + self.start
+        if self.found():
+            self._place(tile - self.tiles_before, self._rows())
+            self.row = self.row + self.start

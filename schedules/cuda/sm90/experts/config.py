@@ -3,13 +3,23 @@
 import math
 from dataclasses import dataclass
 
+from tuner.ops.gemm.options import GemmSpec, spec_for
+from tuner.ops.moe.options import ExpertsSpec
 from tuner.schedules.cuda.layouts import ROW_BYTES, Box
-from tuner.schedules.cuda.sm90.gemm.base import MainloopConfig
+from tuner.schedules.cuda.sm90.gemm.base import MainloopConfig, MainloopTraits
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import knob
 
 MOST_GROUPS = 1024  # whose ends a block keeps in shared memory, and the threads that sort
 STORE_SLOTS = 2  # for each consumer
+
+
+def as_gemm(spec: ExpertsSpec) -> GemmSpec:
+    """The GEMM whose main loop multiplies by one expert."""
+    options = spec.low_bit.options if spec.low_bit else {}
+    if spec.w_scale == "block":
+        options = {"x_scale": "block", "w_scale": "block"}
+    return spec_for(spec.w_dtype, "2:4" if spec.sparse else "dense", (*options.items(),))
 
 
 @dataclass(frozen=True)
@@ -39,16 +49,20 @@ class ExpertsConfig(MainloopConfig):
         rows = math.gcd(self.tile_m, 32)
         return [Box(row, rows, rows, ROW_BYTES) for row in range(0, self.tile_m, rows)]
 
-    @property
-    def stage_bytes(self) -> int:
-        return (self.tile_m + self.tile_n) * ROW_BYTES
+    def registers(self, traits: MainloopTraits) -> int:
+        """About as many as a consumer's thread needs."""
+        partial = self.tile_m // 2 * traits.promotes + self.tile_m // 4 * traits.blocked
+        return self.tile_m + partial + 2 * traits.weight_registers + 40
 
-    @property
-    def shared_bytes(self) -> int:
+    def shared_bytes(self, traits: MainloopTraits) -> int:
         slots = self.consumers * STORE_SLOTS * self.boxes[0].nbytes
-        return self.stages * (self.stage_bytes + 16) + slots + 4 * MOST_GROUPS
+        scales = self.stages * (self.tile_m + 4) * 4 * traits.blocked
+        stages = traits.shared_bytes(self.stages, self.tile_m, self.tile_n)
+        return stages + scales + slots + 4 * MOST_GROUPS
 
-    def slots(self, device: Device) -> int:
-        """The blocks that run at once. An SM has the registers for two with a consumer each."""
-        has_two = self.consumers == 1 and 2 * self.shared_bytes + 1024 <= device.shared_bytes
-        return device.units * (1 + has_two)
+    def slots(self, traits: MainloopTraits, device: Device) -> int:
+        """The blocks that run at once. An SM may hold two that have a consumer each."""
+        has_room = 2 * self.shared_bytes(traits) + 1024 <= device.shared_bytes
+        return device.units * (
+            1 + (self.consumers == 1 and has_room and self.registers(traits) <= 168)
+        )

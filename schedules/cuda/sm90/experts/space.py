@@ -3,43 +3,51 @@
 import math
 
 from tuner.ops import Workload, operators_of
+from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.gemm.options import MOST_INT8_K
 from tuner.ops.moe.op import Experts, experts_hit
 from tuner.ops.moe.options import ExpertsSpec
 from tuner.schedules.common.tiling import ceil_div, half_padding, slowest
-from tuner.schedules.cuda.layouts import ROW_BYTES
+from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
 from tuner.schedules.cuda.sm90 import base
-from tuner.schedules.cuda.sm90.experts.config import MOST_GROUPS, ExpertsConfig
+from tuner.schedules.cuda.sm90.experts.config import MOST_GROUPS, ExpertsConfig, as_gemm
+from tuner.schedules.cuda.sm90.experts.scratch import matrices
+from tuner.schedules.cuda.sm90.gemm.base import MainloopTraits, traits_for
 from tuner.schedules.device import Device
 from tuner.schedules.template import Features
 
 
+def _traits(workload: Workload) -> MainloopTraits:
+    return traits_for(as_gemm(ExpertsSpec.of(workload)))
+
+
 class HopperExperts(base.HopperTemplate[ExpertsConfig]):
-    summary = "rows sorted by expert, on the GEMM's main loop under a scheduler of groups"
+    summary = "rows sorted by expert, on the GEMM's main loops under a scheduler of groups"
     needs = ("pdl", "tma", "wgmma")
 
     def __init__(self, operator: Experts) -> None:
         self.operator, self.op, self.name = operator, operator.name, f"hopper.{operator.name}"
 
-    def _products(self, workload: Workload) -> list[tuple[int, int]]:
-        """The N and the K of each."""
-        weights = (own for own in self.operator.inputs(workload) if own.weight)
-        return [(own.shape[1], own.shape[2]) for own in weights]
-
     def applies(self, workload: Workload, device: Device) -> bool:
         spec, rows = ExpertsSpec.of(workload), self.operator.rows(workload)
         widths = [size for _, size in workload.sizes[-2:]]
+        # An MMA tile of an up must lie in one block of scales.
+        is_split = spec.w_scale == "block" and self.op == "moe" and widths[1] % 64
         return (
             super().applies(workload, device)
             and spec.dtype != "fp32"
-            and not spec.transposed
             and self.operator.count(workload) <= MOST_GROUPS
-            and not any(width % 8 for width in widths)
-            and (rows + MOST_GROUPS) * ceil_div(max(widths), 8) <= base.MAX_SIZE
+            and not any(width * DTYPES[spec.w_dtype].itemsize % TMA_ALIGNMENT for width in widths)
+            and not is_split
+            and (spec.w_dtype != "int8" or max(widths) <= MOST_INT8_K)
+            and (rows + 8 * MOST_GROUPS) * ceil_div(max(widths), 8) <= base.MAX_SIZE
         )
 
     def flaw(self, config: ExpertsConfig, workload: Workload, device: Device) -> str | None:
-        if config.shared_bytes > device.shared_bytes:
+        if config.shared_bytes(traits := _traits(workload)) > device.shared_bytes:
             return "the stages do not fit in shared memory"
+        if config.registers(traits) > 232:
+            return "the accumulators do not fit in registers"
         return None
 
     def waste(self, config: ExpertsConfig, workload: Workload, device: Device) -> str | None:
@@ -48,22 +56,23 @@ class HopperExperts(base.HopperTemplate[ExpertsConfig]):
         return None
 
     def features(self, config: ExpertsConfig, workload: Workload, device: Device) -> Features:
-        rows, slots = self.operator.rows(workload), config.slots(device)
-        groups = experts_hit(rows, self.operator.count(workload))
+        op, traits, spec = self.operator, _traits(workload), ExpertsSpec.of(workload)
+        rows, slots = op.rows(workload), config.slots(traits, device)
+        groups, sharing = experts_hit(rows, op.count(workload)), slots / device.units
         bands = max(rows / config.tile_m + groups / 2, groups)  # a group's last is half empty
-        step = slowest(
-            config.tile_m * config.tile_n / 32 * slots / device.units,
-            config.stage_bytes / base.L2_BYTES_PER_CYCLE * slots / device.units,
-            base.LOAD_CYCLES / (config.stages - 1),
-        )
-        store, products = config.tile_m * 12 + 300, self._products(workload)
+        *shared, own = traits.stage_cycles(config.tile_n, config.tile_m, config.consumers)
+        loading = traits.stage_bytes(config.tile_m, config.tile_n) / base.L2_BYTES_PER_CYCLE
+        waiting = base.LOAD_CYCLES / (config.stages - 1)
+        step = slowest(*(cycles * sharing for cycles in (*shared, loading)), own, waiting)
+        store, products = config.tile_m * 12 + 300, [*op.matrices(workload).values()]
         waves = [math.ceil(bands * ceil_div(n, config.tile_n) / slots) for n, _ in products]
+        columns = traits.loaded_bytes // DTYPES[spec.w_dtype].itemsize
         cycles = sum(
-            own * (ceil_div(2 * k, ROW_BYTES) * step + store)
-            for own, (_, k) in zip(waves, products, strict=True)
+            count * (ceil_div(k, columns) * step + store)
+            for count, (_, k) in zip(waves, products, strict=True)
         )
-        memory_us = self.operator.traffic(workload) / base.MEMORY_BYTES_PER_US
-        launches_us = base.launch_us(config.early_start) * len(products) ** 2
+        memory_us = op.traffic(workload) / base.MEMORY_BYTES_PER_US
+        launches_us = base.launch_us(config.early_start) * (len(products) ** 2 + spec.scaled)
         return {
             "waves": sum(waves),
             "tile_waste": 1 - rows / (bands * config.tile_m),
@@ -76,11 +85,8 @@ class HopperExperts(base.HopperTemplate[ExpertsConfig]):
     def scratch_bytes(
         self, config: ExpertsConfig, workload: Workload, device: Device
     ) -> int | None:
-        """For each slot: its token's x and then its result, its inner values, and its place."""
-        if self.op != "moe":
-            return None
-        _, experts, _, hidden, inner = workload.shape.values()
-        return self.operator.rows(workload) * (2 * hidden + 2 * inner + 4) + 4 * experts
+        held = matrices(self.op, ExpertsSpec.of(workload), [*workload.shape.values()]).values()
+        return sum(DTYPES[dtype].itemsize * m * n for dtype, m, n in held) or None
 
 
 TEMPLATES = [HopperExperts(op) for op in operators_of(Experts)]

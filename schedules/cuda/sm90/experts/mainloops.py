@@ -1,0 +1,116 @@
+"""The GEMM's main loops on one expert's weight.
+
+A share of w starts at a group, and at a row for each of the block's MMA tiles.
+"""
+
+from collections.abc import Sequence
+
+from tvm.backend.cuda.lang.alloc_pool import SMEMPool
+from tvm.ir import Expr
+from tvm.script import tirx as T
+from tvm.tirx import Buffer
+
+from tuner.ops.gemm.options import BLOCK
+from tuner.ops.moe.options import ExpertsSpec
+from tuner.schedules.cuda.collective.pipeline import Pipeline
+from tuner.schedules.cuda.layouts import ROW_BYTES
+from tuner.schedules.cuda.ptx import wgmma
+from tuner.schedules.cuda.ptx.memory import address
+from tuner.schedules.cuda.sm90.experts.config import ExpertsConfig
+from tuner.schedules.cuda.sm90.experts.operands import Product
+from tuner.schedules.cuda.sm90.gemm.mainloop.base import Share
+from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import StagedScales
+from tuner.schedules.cuda.sm90.gemm.mainloop.boxed import Boxes
+from tuner.schedules.cuda.sm90.gemm.mainloop.dense import DenseMainloop
+from tuner.schedules.cuda.sm90.gemm.mainloop.lowbit import LowBitMainloop
+from tuner.schedules.cuda.sm90.gemm.mainloop.packed import PackedMainloop
+from tuner.schedules.cuda.sm90.gemm.mainloop.sparse import SparseMainloop
+from tuner.schedules.cuda.sm90.gemm.operands import Operands
+
+
+class _Dense(DenseMainloop):
+    def w_boxes(self, w: Share, step: Expr) -> Boxes:
+        group, rows = w.first
+        for mma_tile, row in enumerate(rows):
+            box = self.loaded.ptr_to([self.pipeline.stage, mma_tile * wgmma.ROWS, 0])
+            yield w.source, box, (group, row, step * self.stride)
+
+
+class _Transposed(_Dense):
+    """An MMA tile has a row of 128 bytes for each of its columns of K, and wgmma turns it."""
+
+    def w_boxes(self, w: Share, step: Expr) -> Boxes:
+        for descriptor, box, (group, row, column) in super().w_boxes(w, step):
+            yield descriptor, box, (group, column, row)
+
+    def issue(self, acc: Buffer, tiles: list[Expr], add: Expr, first_mma_tile: Expr = 0) -> None:
+        count, kind = int(acc.shape[1]), self.ptx_type
+        name = f"wgmma.mma_async.sync.aligned.m{wgmma.ROWS}n{2 * count}k16.f32.{kind}.{kind}"
+        wgmma.begin()
+        for part in range(wgmma.STEPS):
+            for mma_tile in range(int(acc.shape[0])):
+                a = wgmma.advanced(tiles[0], (mma_tile * wgmma.ROWS + part * 16) * ROW_BYTES)
+                b = wgmma.advanced(tiles[1], part * wgmma.STEP_BYTES)
+                sums = [acc[mma_tile, at] for at in range(count)]
+                T.evaluate(T.ptx[name](*sums, a, b, part > 0 or add, 1, 1, 1, 0))
+        wgmma.commit()
+
+
+class _Packed(PackedMainloop):
+    def _address(self, w: Share, mma_tile: int, step: Expr, byte: Expr) -> Expr:
+        (group, rows), (count, blocks, steps, _) = w.first, w.source.shape
+        block = T.min(group, count - 1) * blocks + T.min(rows[mma_tile] // wgmma.ROWS, blocks - 1)
+        offset = (T.cast(block, "int64") * steps + step) * self.nbytes + byte
+        return T.reinterpret("handle", T.reinterpret("int64", w.source.data) + offset)
+
+
+class _LowBit(LowBitMainloop, _Packed):
+    pass
+
+
+class _Sparse(SparseMainloop, _Packed):
+    pass
+
+
+def mainloop_for(spec: ExpertsSpec) -> type[_Dense | _LowBit | _Sparse]:
+    if spec.packed:
+        return _LowBit if spec.low_bit else _Sparse
+    return _Transposed if spec.transposed else _Dense
+
+
+class ExpertScales(StagedScales):
+    """A gate and its up are in different blocks, so each MMA tile has a scale of its own."""
+
+    def __init__(
+        self, pool: SMEMPool, config: ExpertsConfig, io: Operands, warp: Expr, lane: Expr
+    ) -> None:
+        super().__init__(pool, config, io, lane)
+        self._first_mma_tile = warp // 4 * 2
+
+    def copy(
+        self, pipeline: Pipeline, product: Product, row: Expr, w: tuple[Expr, Sequence[Expr]]
+    ) -> None:
+        """Copy, as a whole warp, the scales of a tile's k-tiles."""
+        x_scale, (group, w_rows), lane = product.x_scale, w, self.lane
+        assert x_scale
+        w_row = w_rows[0]
+        for mma_tile, own in [*enumerate(w_rows)][1:]:
+            w_row = T.Select(lane == mma_tile, own, w_row)
+        with T.serial(x_scale.shape[1], unroll=False) as step:
+            pipeline.wait_empty()
+            for first in range(0, self.tile_m, 32):
+                source = address(x_scale, T.min(row + first + lane, x_scale.shape[0] - 1), step)
+                with T.If(first + lane < self.tile_m), T.Then():
+                    self._copy(pipeline.stage, first + lane, source)
+            with T.If(lane < len(w_rows)), T.Then():
+                source = product.w_scale_at(group, w_row, step * BLOCK)
+                self._copy(pipeline.stage, self.tile_m + lane, source)
+            T.evaluate(T.ptx.cp.async_.mbarrier.arrive.noinc.shared.b64(pipeline.barrier()))
+            pipeline.advance()
+
+    def read(self, stage: Expr, place: Expr, mma_tile: int) -> None:
+        """The second MMA tile has the same rows of x."""
+        if not mma_tile:
+            super().read(stage, place, mma_tile)
+        own = self.staged.ptr_to([stage, self.tile_m + self._first_mma_tile + mma_tile])
+        T.evaluate(T.ptx.ld.shared.f32(self.w, own))
