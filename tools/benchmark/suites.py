@@ -55,6 +55,12 @@ _CPU_MATRICES = [(m, 4096) for m in (1, 16, 256, 4096)]
 _GEMVS = [(m, n, 4096) for m in (1, 4, 16) for n in (4096, 14336)]
 _CPU_GEMMS = [(1, 4096, 4096), (128, 4096, 4096), (1024, 1024, 1024), (2048, 2048, 2048)]
 _EXPERTS = [(tokens, 128, 8, 2048, 768) for tokens in (1, 16, 256)]  # Qwen3-30B-A3B's
+_TOKENS = (1, 4, 16, 64, 256, 2048, 4096, 8192)
+# Qwen3-30B-A3B's layer, Mixtral-8x7B's, and one of eight tensor-parallel ranks of DeepSeek-V3's.
+_EXPERT_LAYERS = ((128, 8, 2048, 768), (8, 2, 4096, 14336), (256, 8, 7168, 256))
+_GPU_EXPERTS = [(tokens, *layer) for layer in _EXPERT_LAYERS for tokens in _TOKENS]
+_GPT_OSS = [(tokens, 32, 4, 2880, 2880) for tokens in _TOKENS]
+_CLAMPED = {"activation": "swiglu_oai", "limit": 7, "bias": True, "interleaved": True}
 _OF_MATRICES = ("rms_norm", "layer_norm", "softmax", "swiglu")
 _OF_VECTORS = ("silu", "gelu", "add", "axpy", "dot")
 _ACTIVATIONS = [(m, k) for m in _ROWS for k in sorted({k for _, k in _ALL_LAYERS})]
@@ -170,6 +176,16 @@ SUITES = {
     **{
         f"cpu-moe-{dtype}": Suite("moe", dtype, _EXPERTS, race="experts")
         for dtype in ("bf16", "fp32")
+    },
+    **{
+        f"moe-{name}": Suite("moe", dtype, shapes, options, race="vllm_experts")
+        for name, dtype, shapes, options in (
+            ("bf16", "bf16", _GPU_EXPERTS, {}),
+            ("fp8-block", "bf16", _GPU_EXPERTS, {"w_dtype": "fp8", "w_scale": "block"}),
+            ("int4", "int4", _GPU_EXPERTS, {}),
+            ("gpt-oss-bf16", "bf16", _GPT_OSS, _CLAMPED),
+            ("gpt-oss-mxfp4", "mxfp4", _GPT_OSS, _CLAMPED),
+        )
     },
     "quantize-rows": Suite("quantize_rows", "bf16", _ACTIVATIONS, note=_QUANTIZE),
     **{
