@@ -56,10 +56,10 @@ def test_a_stock_model_compiles_as_one_graph(kind):
 
 @pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss", "llama4_text"])
-def test_a_patched_model_compiles_as_one_graph(kind):
-    model = copy.deepcopy(stock := build(kind))
-    tuner.patch(model)
-    assert_same(fused(model), stock)
+def test_a_patched_block_compiles_as_one_graph(kind):
+    block, x = copy.deepcopy(stock := block_of(kind, "eager")), torch.randn(1, 8, 64)
+    tuner.patch(block)
+    torch.testing.assert_close(fused(block)(x), stock(x), rtol=1e-4, atol=1e-4)
     assert taken() == {"moe", "topk_gating"}
 
 

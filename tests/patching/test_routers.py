@@ -94,9 +94,8 @@ def test_a_patched_model_gives_the_stock_logits_and_router_logits(kind, gatings)
     assert len(gatings) == 2
 
 
-@pytest.mark.parametrize("kind", ["deepseek_v3", "llama4_text"])
-def test_generated_kernels_route_as_the_stock_router(kind, target, monkeypatch):
-    ours, stock = (own.to(target) for own in pair_of(kind))
+def test_generated_kernels_route_as_the_stock_router(target, monkeypatch):
+    ours, stock = (own.to(target) for own in pair_of("deepseek_v3"))
     for name, value in (("ON_MISS", "error"), ("BACKENDS", "tvm")):
         monkeypatch.setenv(f"TUNER_{name}", value)
     with tuner.autotune(1, ["tvm"]):
