@@ -16,7 +16,7 @@ FOLDERS = ("ops", "schedules", "search_db")
 LAYERS = [
     *("search_db", "ops", "schedules", "imports", "plugins", "candidates", "stored", "speedups"),
     *("workers", "freshness", "measure", "runtime", "search", "cluster", "api", "nn"),
-    *("frontend", "patching", "files", "checkpoints", "workloads", "reports", "database", "cli"),
+    *("patching", "frontend", "files", "checkpoints", "workloads", "reports", "database", "cli"),
     "__main__",
 ]
 CUDA_LAYERS = ["layouts", "ptx", "collective", "signature", "portable", "sm90"]

@@ -122,9 +122,12 @@ class Gemm(Operator):
         if spec.expanded:
             shape = spec.expanded.packed_shape(n, k)
         shape = shape[0] // spec.w_parts, *shape[1:]
+        heights = [-(-rows * shape[0] // n) for rows in spec.stack] or shape[
+            :1
+        ] * 2  # may be blocks
         ws = [
             Operand(name, (rows, *shape[1:]), spec.stored_dtype, weight=True)
-            for name, rows in zip(spec.w_names, spec.stack or shape[:1] * 2, strict=False)
+            for name, rows in zip(spec.w_names, heights, strict=False)
         ]
         ws += [Operand("gain", (k,), spec.x_dtype)] * bool(spec.norm)
         others, epilogue, groups = [], epilogue_of(spec), -(-k // BLOCK)

@@ -35,7 +35,7 @@ def _fp8_sums(workload: Workload) -> float:
 class Experts(Operator):
     """A kernel may round what an fp8 or int8 weight with a scale multiplies to that type too."""
 
-    dtypes = sparse_dtypes = FLOATS  # type: ignore[misc]
+    dtypes = sparse_dtypes = FLOATS
 
     @abstractmethod
     def rows(self, workload: Workload) -> int:
@@ -228,7 +228,8 @@ class Moe(Experts):
             Matrices(spec, given[name], given[f"{name}_scale"], shape)
             for name, shape in self.matrices(workload).items()
         )
-        return (mixture(given["x"], gate_up, down, *arguments[3:7], quantizes),)
+        routing = (given[name] for name in ("weights", "ids", *self.optional[:2]))
+        return (mixture(given["x"], gate_up, down, *routing, quantizes=quantizes),)
 
     def excusing_ties(
         self, workload: Workload, inputs: Tensors, outputs: Tensors, expected: Tensors

@@ -57,7 +57,7 @@ class ExpertsSpec:
 
     @classmethod
     def given(cls, dtype: str, sparsity: str, options: Options) -> Self:
-        values = defaults_of(MOE_OPTIONS) | dict(options)
+        values: dict[str, Any] = defaults_of(MOE_OPTIONS) | dict(options)
         codes, *grouping = map(values.pop, gemm.LOW_BIT_OPTIONS)
         is_scaled = values["w_scale"] != "none"
         low_bit = None if is_scaled or codes == "none" else LowBitFormat(codes, dtype, *grouping)

@@ -119,7 +119,7 @@ def _as_quantized(values: Tensor, spec: ExpertsSpec) -> Tensor:
 
 def mixture(
     x: Tensor, gate_up: Matrices, down: Matrices, weights: Tensor, ids: Tensor,
-    gate_up_bias: Tensor | None, down_bias: Tensor | None, quantizes: bool,
+    gate_up_bias: Tensor | None, down_bias: Tensor | None, *, quantizes: bool,
 ) -> Tensor:  # fmt: skip
     tokens, hidden, k = math.prod(x.shape[:-1]), x.shape[-1], ids.shape[-1]
     is_valid = (ids >= 0) & (ids < len(down))

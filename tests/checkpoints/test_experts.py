@@ -36,14 +36,16 @@ def with_values(folder, model, values):
     return type(model).from_pretrained(folder / "floats", dtype=model.dtype)
 
 
-def assert_listed(folder, model, monkeypatch):
+def assert_listed(folder, model, monkeypatch, compiles=False):
     made, x = [], torch.zeros(8, model.config.hidden_size, dtype=model.dtype, device=model.device)
     monkeypatch.setattr("tuner.api.operators._call", lambda *call: made.append(call) or x)
     model.get_submodule(EXPERTS)(x, x[:, :2].int(), x[:, :2])
     monkeypatch.setattr("tuner.api.operators._call", DISPATCHER.call)
     ((_, arguments, _, options),) = made
     given = {name: value for name, value in options if value is not None}
-    assert of_model(folder, "moe") == [get_operator("moe").describe(arguments, given).workload]
+    called = get_operator("moe").describe(arguments, given).workload
+    for via in ("patch", "compile")[: 1 + compiles]:
+        assert of_model(folder, "moe", via=[via]) == [called]
 
 
 @pytest.mark.parametrize(("kind", "by"), [("qwen3_moe", "block"), ("mixtral", "tensor")])
@@ -105,7 +107,7 @@ def test_gpt_oss_in_mxfp4(tmp_path, target, monkeypatch):
     for name, own in model.get_submodule(EXPERTS).named_children():
         assert torch.equal(own.weight.to_dense().mT.cpu(), stock.get_parameter(f"{EXPERTS}.{name}"))
     assert error_of(model, stock) < 0.02
-    assert_listed(tmp_path, model, monkeypatch)
+    assert_listed(tmp_path, model, monkeypatch, compiles=True)
     write(tmp_path, stock, scheme, given | {f"{EXPERTS}.down_proj_scales": None})
     with pytest.raises(ValueError, match="down_proj_scales is missing"):
         tuner.from_pretrained(tmp_path)

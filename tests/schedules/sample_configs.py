@@ -4,7 +4,9 @@ T, F = True, False
 PAIRS, ADDED = "activation=swiglu", "residual=1"
 BLOCKS, BOUNDS = "x_scale=block", "kv_starts=1 kv_lens=1"
 DEEPSEEK = "scoring=sigmoid bias=1 groups=8 top_groups=4 renormalize=1 scale=2.5"
-GPT_OSS = "activation=swiglu_oai limit=1.5 bias=1 interleaved=1 transposed=1"
+CLAMPED = "activation=swiglu_oai limit=1.5 bias=1 interleaved=1"
+GPT_OSS, NO_GATE = f"{CLAMPED} transposed=1", "gated=0 activation=relu2 bias=1"
+FP8_BLOCKS, INT8_ROWS = "w_dtype=fp8 w_scale=block", "w_dtype=int8 w_scale=row"
 ZEROS = "w_dtype=int4 group_size=32 zero_points=1"
 MAP, EPILOGUE = "formula=max(e0,0)*c0-r0/(1+abs(e1))", "formula=tanh(p0+c0)*r0+e0"
 BIASED = "formula=(s:=p0+c0)*sigmoid(s)*(p1+c1)"
@@ -367,16 +369,31 @@ SAMPLES = [
     ("cpu.grouped_gemm", "fp32", "transposed=1", (2, 2, 24, F)),
     ("cpu.moe", "bf16", "", (4, 3, 96, T)),
     ("cpu.moe", "fp32", GPT_OSS, (2, 3, 48, T)),
-    ("cpu.moe", "fp16", "gated=0 activation=relu2 bias=1", (1, 4, 24, F)),
+    ("cpu.moe", "fp16", NO_GATE, (1, 4, 24, F)),
+    ("cpu.moe", "bf16", f"{CLAMPED} w_dtype=mxfp4", (2, 4, 48, T)),
+    ("cpu.moe", "fp32", FP8_BLOCKS, (1, 4, 96, T)),
+    ("cpu.grouped_gemm", "fp16", ZEROS, (2, 2, 48, F)),
+    ("cpu.grouped_gemm", "bf16 2:4", INT8_ROWS, (2, 2, 48, F)),
     ("cuda.grouped_gemm", "bf16", "bias=1", (128, 8)),
     ("cuda.grouped_gemm", "fp32", "transposed=1", (64, 4)),
-    ("hopper.grouped_gemm", "bf16", "bias=1", (128, 256, 4, T)),
-    ("hopper.grouped_gemm", "fp16", "", (16, 128, 5, F)),
-    ("hopper.moe", "bf16", "", (128, 256, 4, T)),
-    ("hopper.moe", "bf16", "activation=swiglu_oai bias=1 interleaved=1 limit=7", (32, 128, 4, T)),
-    ("hopper.moe", "fp16", "gated=0 activation=relu2 bias=1", (96, 256, 3, F)),
+    ("cuda.grouped_gemm", "bf16 2:4", FP8_BLOCKS, (64, 4)),
     ("cuda.moe", "fp16", "", (256, 16)),
     ("cuda.moe", "bf16", GPT_OSS, (64, 8)),
+    ("cuda.moe", "fp16", ZEROS, (64, 4)),
+    ("hopper.grouped_gemm", "bf16", "bias=1", (128, 256, 4, T)),
+    ("hopper.grouped_gemm", "fp16", "w_dtype=fp8 w_scale=tensor", (64, 128, 5, F)),
+    ("hopper.grouped_gemm", "bf16", FP8_BLOCKS, (96, 256, 4, T)),
+    ("hopper.grouped_gemm", "fp16", ZEROS, (128, 256, 3, T)),
+    ("hopper.grouped_gemm", "bf16 2:4", "", (64, 256, 4, T)),
+    ("hopper.moe", "bf16", "", (128, 256, 4, T)),
+    ("hopper.moe", "bf16", GPT_OSS, (32, 128, 4, T)),
+    ("hopper.moe", "bf16", f"{CLAMPED} w_dtype=mxfp4", (16, 256, 6, T)),
+    ("hopper.moe", "fp16", f"{NO_GATE} {INT8_ROWS}", (16, 128, 3, F)),
+    ("hopper.moe", "bf16 2:4", FP8_BLOCKS, (16, 256, 4, T)),
+    ("hopper.moe_gemv", "bf16", "", (8, 16, 8, T)),
+    ("hopper.moe_gemv", "bf16", f"{CLAMPED} w_dtype=nvfp4", (4, 8, 2, T)),
+    ("hopper.moe_gemv", "bf16", FP8_BLOCKS, (8, 16, 4, T)),
+    ("hopper.moe_gemv", "fp16", f"{NO_GATE} {ZEROS}", (2, 4, 2, F)),
     ("cpu.cosine_streaming", "fp32", "", (2, 2, 48, 64, 4)),
     ("cpu.cosine_gemm", "bf16", "", (3, 1, 192, 16, 2)),
     ("cuda.cosine_streaming", "fp16", "", (32, 4)),

@@ -8,7 +8,6 @@ from tests.helpers import H100
 from tests.schedules.sample_configs import HALF_VECTORS, RAGGED, SAMPLES
 from tuner.candidates import Candidate
 from tuner.ops import OPERATORS
-from tuner.ops.core.dtypes import LOW_PRECISION
 from tuner.ops.core.parsing import parse_pairs
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import cpu_device
@@ -65,20 +64,13 @@ def samples(target, op=None):
     ]
 
 
-def _joins_codes(workload):
-    return workload.op != "gemm" and workload.dtype in LOW_PRECISION
-
-
-def for_samples(wanted=None):
-    """Run a test on all samples or on those that it wants, each on its own target.
-
-    A test that chooses may take any workload of codes to be a plain GEMM's.
-    """
+def for_samples(wanted=lambda candidate, workload: True):
+    """Run a test on the samples that it wants, each on its own target."""
     cases = [
         pytest.param(target, candidate, workload, marks=marks, id=name.replace(" ", ","))
         for target, marks in (("cpu", ()), ("cuda", pytest.mark.gpu))
         for candidate, workload in samples(target)
-        if not wanted or (wanted(candidate, workload) and not _joins_codes(workload))
+        if wanted(candidate, workload)
         for name in [f"{workload.dtype} {workload.sparsity} {candidate}"]
     ]
     return pytest.mark.parametrize(("target", "candidate", "workload"), cases)

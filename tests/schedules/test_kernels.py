@@ -201,7 +201,9 @@ def test_sums_may_pass_the_largest_half(kernel, target, candidate, workload):
 
 @for_samples(
     lambda _, workload: (
-        workload.dtype in LOW_PRECISION and not {"prepacked", "residual"} & {*workload.options}
+        workload.op == "gemm"
+        and workload.dtype in LOW_PRECISION
+        and not {"prepacked", "residual"} & {*workload.options}
     )
 )
 def test_every_code_has_its_value(kernel, target, candidate, workload):
@@ -277,7 +279,7 @@ def test_every_half_is_quantised_as_torch_does(kernel, target, candidate, worklo
         assert torch.equal(values_of(got), expected)
 
 
-@for_samples(lambda _, workload: workload.op in ("gemm", "quant_gemv", "attention"))
+@for_samples(lambda _, workload: workload.op in ("gemm", "quant_gemv", "attention", "moe"))
 def test_repeats_give_the_same_bits(kernel, target, candidate, workload):
     sized = resized(workload, *sizes_for(get_operator(workload.op), (40, 272, 2048)))
     (*inputs, first), kernel = check(kernel, sized, target).arguments, kernel.at(sized)

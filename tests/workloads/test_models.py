@@ -84,6 +84,14 @@ def test_it_lists_what_the_model_calls_and_an_engines_forms_on_request(tmp_path)
     assert sizes(named) == [(64, 320, 96), (64, 4, 96), (32, 40, 96)]
 
 
+def test_a_converted_models_head_and_routers_stay_floats(tmp_path):
+    folder = saved(tmp_path, {**SMALL, **EXPERTS, "model_type": "qwen3_moe"})
+    listed = of_model(folder, dtypes=["fp8"], sparsities=["dense"])
+    assert [w.shape["n"] for w in listed if (w.op, w.dtype) == ("gemm", "bf16")] == [4, 1000]
+    assert [w.options for w in listed if w.op == "moe"] == [{"w_dtype": "fp8", "w_scale": "row"}]
+    assert of_model(folder, dtypes=["fp8"], layers=["lm_head"])[0].dtype == "fp8"
+
+
 def test_llama_4s_experts_are_listed_as_its_patched_block_calls_them(tmp_path):
     config = {**SMALL, "model_type": "llama4_text", "num_local_experts": 4, "head_dim": 32}
     folder = saved(tmp_path, config | {"intermediate_size": 40, "num_experts_per_tok": 2})

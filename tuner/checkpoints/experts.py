@@ -82,7 +82,7 @@ def _read(layers: Sequence[PackedLayer], parts: int, device: torch.device, dtype
     each, (n, _) = [own.read(device, dtype) for own in layers], layers[0].shape
     matrices: list[Any] = [own.weight for own in each]
 
-    def joined(tensors: list[Tensor]) -> Tensor:
+    def joined(tensors: list[Tensor]) -> Any:
         return torch.stack(tensors).unflatten(0, (-1, parts)).flatten(1, 2)
 
     if any(isinstance(own, Tensor) for own in matrices):  # so one of them may lack its 2:4 pattern

@@ -45,9 +45,9 @@ def read_folder(source: Source) -> Checkpoint:
         for stack in [name.removesuffix("_blocks") for name in given if _is_mxfp4(name, scheme)]:
             found.packed[prefix + stack] = _mxfp4_experts(tensors, prefix + stack, scheme)
             given.pop(f"{stack}_blocks"), given.pop(f"{stack}_scales", None)
-        if stack := next((n for n, t in given.items() if t.dim() > 2 and t.itemsize == 1), None):
+        if whole := next((n for n, t in given.items() if t.dim() > 2 and t.itemsize == 1), None):
             raise ValueError(
-                f"{prefix}{stack} has quantised experts in one tensor; only gpt-oss's MXFP4 is read"
+                f"{prefix}{whole} has quantised experts in one tensor; only gpt-oss's MXFP4 is read"
                 " in that form"
             )
         has_codes = weight is not None and (weight.itemsize == 1 or not weight.is_floating_point())

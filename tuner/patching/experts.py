@@ -11,7 +11,8 @@ from tuner.nn import Experts
 from tuner.ops.moe.options import OAI_SLOPE
 from tuner.patching.conditions import PLAIN, suits_kernels
 from tuner.patching.formulas import Formula, X, parts_of, term
-from tuner.patching.forwards import Facts, TunedForward
+from tuner.patching.forwards import Facts, TunedForward, tuned_forward_of
+from tuner.patching.routers import TunedRouter
 from tuner.patching.tracing import Trace, attribute, runs_only_forward
 
 _INTERFACE, _LLAMA4 = "transformers.integrations.moe", "transformers.models.llama4.modeling_llama4"
@@ -63,7 +64,7 @@ def weight_names(experts: nn.Module) -> tuple[str, str]:
 class Llama4Experts(Experts):
     """Llama 4's own block gives each expert as many rows, and no routing."""
 
-    def forward(self, hidden_states: Tensor, *routing: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, hidden_states: Tensor, *routing: Tensor) -> Tensor:
         if not routing:
             count, rows = self.down_proj.weight.shape[0], len(hidden_states)
             ids = torch.arange(rows, device=hidden_states.device)[:, None] // max(rows // count, 1)
@@ -137,6 +138,15 @@ class TunedExperts(TunedForward):
         )  # fmt: skip
 
 
+def _llama4_routing(router: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The logits, and the chosen scores and ids. A tuned router need not spread its scores."""
+    tuned = tuned_forward_of(router)
+    if tuned and (facts := tuned.now) and (routed := TunedRouter.route(router, x, facts)):
+        return routed[0], routed[1].to(x.dtype), routed[2]
+    scores, logits = router(x)
+    return logits, *scores.topk(router.top_k)
+
+
 class TunedLlama4Moe(TunedForward):
     """Its own code runs every expert on every token, times a score that is zero for most."""
 
@@ -165,14 +175,13 @@ class TunedLlama4Moe(TunedForward):
 
     @staticmethod
     def run(module: Any, x: Any, facts: Facts) -> Any:
-        experts, k, activation = module.experts, module.router.top_k, facts[0]
+        experts, activation = module.experts, facts[0]
         if type(x) not in PLAIN or (torch.is_grad_enabled() and module.router.weight.requires_grad):
             return None
         x, gate_up, down = x.reshape(-1, module.hidden_dim), experts.gate_up_proj, experts.down_proj
         if activation and not _fit(x, gate_up, down, True, 2):
             return None
-        scores, logits = module.router(x)
-        chosen, ids = scores.topk(k)
+        logits, chosen, ids = _llama4_routing(module.router, x)
         rows: Tensor = x[:, None] * chosen[..., None]  # each is a token with one expert
         ones = torch.ones_like(ids[..., None], dtype=torch.float32)
         if activation:

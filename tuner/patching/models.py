@@ -59,10 +59,10 @@ def patch(
     prune: bool = False,
     prepack: bool = False,
 ) -> PatchReport:
-    """Make a model's linear layers, norms, gated MLPs, experts and attention call tuned kernels.
+    """Make a model's layers call tuned kernels.
 
-    `include` and `exclude` take those kinds ("linear", "norm", "mlp", "experts", "attention"), and
-    names of modules, which stand for all that is inside them: "lm_head", "layers.0", "*_proj".
+    `include` and `exclude` take kinds ("linear", "norm", "mlp", "router", "experts", "attention"),
+    and names of modules, which stand for all that is inside them: "lm_head", "layers.0", "*_proj".
 
     `quantize`, `sparsity` and `prepack` also convert the weights of linear layers and experts, for
     good. One that lacks the pattern is refused, unless `prune` lets it lose its smallest values.

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from tuner.nn import Experts
+from tuner.patching.conditions import PLAIN
 from tuner.patching.experts import Llama4Experts, TunedExperts, TunedLlama4Moe, weight_names
 from tuner.patching.forwards import Facts, tuned_forward_of
 
@@ -70,5 +71,5 @@ def stock_experts(modules: Mapping[str, Any]) -> Iterator[tuple[str, StockExpert
 def _checked(own: StockExperts) -> StockExperts | str:
     if vars(own.module).get("forward") is not tuned_forward_of(own.module):
         return "its forward is overridden"
-    is_plain = all(type(w) is nn.Parameter and w.dim() == 3 for w in own.parameters)
+    is_plain = all(type(w) in PLAIN and w.dim() == 3 for w in own.parameters)
     return own if is_plain else "its weights are no plain parameters"

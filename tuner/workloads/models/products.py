@@ -9,7 +9,7 @@ from typing import Any
 
 from tuner.checkpoints.schemes import Quantization, Scheme
 from tuner.ops import Workload, get_operator
-from tuner.ops.core.dtypes import LOW_PRECISION, find_dtype
+from tuner.ops.core.dtypes import FLOATS, LOW_PRECISION, find_dtype
 from tuner.ops.gemm.options import BLOCK, mnk
 from tuner.ops.quant_gemv.op import prefers_gemm
 from tuner.ops.weights.ggml.formats import FORMATS, find_format
@@ -17,17 +17,21 @@ from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
 from tuner.workloads.entries import Entry, Request
 from tuner.workloads.models.calls import Call, Recording
 
+_KEPT = ("lm_head", "embed_out", "router")  # as floats, when `patch` converts a model
+
 
 def schemes_of(call: Call, request: Request, stored: Quantization) -> Counter[Scheme]:
     """Count a call's modules by their scheme. Flags overrule the checkpoint, but for its scales."""
-    dtypes = request.dtypes
+    dtypes, sparsities = request.dtypes, request.sparsities
+    if call.name in _KEPT and not (request.layers or request.ops):
+        dtypes, sparsities = [own for own in dtypes if find_dtype(own) in FLOATS], []
     if not dtypes and [op.name for op in request.ops] == ["quant_gemv"]:
         dtypes = [request.options.get("w_dtype", "q4_k")]
     counts = Counter(dict.fromkeys(map(stored.scheme_for, dtypes), len(call.paths)))
     if not counts and call.name == "router":
         counts[Scheme()] = len(call.paths)
     counts = counts or Counter(map(stored.scheme_of, _checkpoint_paths(call)))
-    patterns = list(map(parse_sparsity, request.sparsities))
+    patterns = list(map(parse_sparsity, sparsities))
     return Counter({
         replace(scheme, sparsity=name): count
         for scheme, count in counts.items()

@@ -59,14 +59,16 @@ class Results(BroadcastOperands):
             row = product.w_row(column, tile) + thread // 32 % 4 * 16 + self.lane // 4 + 8 * lower
             if product.bias is not None:
                 source = address(product.bias, *product.nearest(work.group, row))
-                self.biases[tile, lower] = to_float(*load_values(source, 1, spec.dtype), spec.dtype)
+                self.biases[tile, lower] = to_float(
+                    load_values(source, 1, spec.dtype)[0], spec.dtype
+                )
             if spec.w_scale in ("tensor", "row"):
                 source = product.w_scale_at(work.group, row, 0)
                 self.w_scales[tile, lower] = instruction("ld.global.f32", source)
         if self.w_scales and (scales := product.x_scale):
             self.x_scales = T.alloc_local((-(-int(sums.shape[1]) // 16),), "float32")
             for at in range(int(self.x_scales.shape[0])):
-                row = T.min(work.row + at * 32 + self.lane, scales.shape[0] - 1)
+                row = T.min(work.row + at * 32 + self.lane, product.rows - 1)
                 T.evaluate(T.ptx["ld.global.f32"](self.x_scales[at], address(scales, row, 0)))
 
     def finish(self, mma_tile: int, g: Expr) -> Buffer:

@@ -64,7 +64,9 @@ def _moe(given: Given, spec: ExpertsSpec, config: ExpertsConfig, device: Device)
         routing.spread(given["x"], k, places, rows, early_start)
     multiply("x", rows, "gate_up", inner, spec.parts)
     if spec.scaled:
-        quantize(inner, given["inner_codes"], given["inner_scales"], spec, early_start, ends=ends)
+        codes, scales = given["inner_codes"], given["inner_scales"]
+        last_end = partial(routing.load_word, ends, ends.shape[0] - 1, 0)
+        quantize(inner, codes, scales, spec, early_start, last_end=last_end)
     multiply("inner", inner, "down", rows, 1)
     routing.combine(rows, places, given["weights"], given["y"], spec.dtype, early_start)
 

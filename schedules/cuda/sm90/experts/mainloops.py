@@ -99,7 +99,7 @@ class ExpertScales(StagedScales):
         with T.serial(x_scale.shape[1], unroll=False) as step:
             pipeline.wait_empty()
             for first in range(0, self.tile_m, 32):
-                source = address(x_scale, T.min(row + first + lane, x_scale.shape[0] - 1), step)
+                source = address(x_scale, T.min(row + first + lane, product.rows - 1), step)
                 with T.If(first + lane < self.tile_m), T.Then():
                     self._copy(pipeline.stage, first + lane, source)
             with T.If(lane < len(w_rows)), T.Then():

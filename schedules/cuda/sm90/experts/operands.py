@@ -31,6 +31,10 @@ class Product:
     is_sorted: bool = True
 
     @property
+    def rows(self) -> Expr:
+        return self.x.shape[0]
+
+    @property
     def groups(self) -> Expr:
         return self.ends.shape[0]
 

@@ -33,7 +33,7 @@ class _Tile(GroupedWorkTile):
     """The ends need not rise, nor lie within x. A group past the last has x's remaining rows."""
 
     def __init__(self, grid: TileScheduler, product: Product, ends: Buffer) -> None:
-        rows, count = product.x.shape[0], product.groups
+        rows, count = product.rows, product.groups
 
         def end_of(group: Expr) -> Expr:
             own = T.min(ends[T.min(group, count - 1)], rows)
@@ -64,7 +64,7 @@ def launch(product: Product, config: ExpertsConfig, device: Device) -> None:
     w_source = _w_source(product, io.stride)
     y_map, one_row = (_described(product.y, n, ROW_BYTES // 2) for n in (config.boxes[0].rows, 1))
     tile, warps = (config.tile_m, config.tile_n // product.parts), 4 * config.consumers
-    grid = TileScheduler((product.x.shape[0], product.columns), tile, (1, 1), 8, slots)
+    grid = TileScheduler((product.rows, product.columns), tile, (1, 1), 8, slots)
     steps, moves_registers = T.ceildiv(product.x.shape[1], io.stride), config.consumers > 1
     threads = 32 * (warps + (4 if moves_registers else 1 + is_blocked))
 

@@ -17,7 +17,7 @@ from tuner.ops.tir.expressions import size_bits
 from tuner.schedules.cuda.ptx import pdl, shuffles, vectors
 from tuner.schedules.cuda.ptx.arithmetic import in_registers, instruction
 from tuner.schedules.cuda.ptx.memory import View, address
-from tuner.schedules.cuda.sm90.experts.routing import LANES, THREADS, load_word
+from tuner.schedules.cuda.sm90.experts.routing import LANES, THREADS
 from tuner.schedules.generic.lowering.machine import only_if
 
 _SPAN = 32 * LANES  # columns that a warp loads at once
@@ -31,13 +31,14 @@ def quantize(
     spec: ExpertsSpec,
     early_start: bool,
     places: Callable[[Expr], Iterable[Expr]] = lambda row: [row],
-    ends: View | None = None,
+    last_end: Callable[[], Expr] | None = None,
 ) -> None:
-    """Write each row's codes and scales at its `places`. Rows after the last of `ends` are left.
+    """Write each row's codes and scales at its `places`. Those from `last_end()` on are left.
 
     A warp has a row, which it reads twice, or two blocks of one. NaN makes its scale NaN.
     """
-    (rows, k), is_blocked = source.shape, spec.w_scale == "block"
+    shape: Expr = source.shape
+    (rows, k), is_blocked = shape, spec.w_scale == "block"
     pieces, loads = (T.ceildiv(k, _SPAN), 1) if is_blocked else (1, _ROW_LOADS)
 
     @contextmanager
@@ -59,7 +60,7 @@ def quantize(
         index, lane = block * (THREADS // 32) + T.warp_id([THREADS // 32]), T.lane_id([32])
         row, piece = in_registers([T.truncdiv(index, pieces), T.truncmod(index, pieces)], "int32")
         pdl.wait_and_launch_dependents(early_start)
-        with only_if(row < (load_word(ends, ends.shape[0] - 1, 0) if ends else rows)):
+        with only_if(row < (last_end() if last_end else rows)):
             (largest,) = in_registers([0], "int32")
             with loaded() as held:
                 sizes = (size_bits(value) for _, values in held for value in values)

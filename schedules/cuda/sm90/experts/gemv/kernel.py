@@ -152,7 +152,7 @@ class _Kernel:
         if not self.spec.bias:
             return T.float32(0)
         source = address(self.given[f"{name}_bias"], expert, row)
-        return to_float(*memory.load_values(source, 1, self.spec.dtype), self.spec.dtype)
+        return to_float(memory.load_values(source, 1, self.spec.dtype)[0], self.spec.dtype)
 
     def _launch_dependents(self, is_last_chunk: Expr) -> None:
         if self.config.early_start:
