@@ -36,6 +36,16 @@ def test_low_bit_layers_are_joined_as_dense_ones_are(target):
 
 
 @pytest.mark.usefixtures("every_join")
+def test_only_the_last_token_goes_through_low_bit_layers_with_biases():
+    def function(x):
+        return (x + layer(layer(x).tanh()))[:, -1:]
+
+    w, x = torch.randn(256, 256).bfloat16(), torch.randn(2, 128, 256).bfloat16()
+    layer = tuner.nn.Linear(tuner.quantize(w / 16, "int4"), w[0])
+    torch.testing.assert_close(fused(function)(x), function(x), rtol=0.03, atol=0.03)
+    assert {own.shape["m"] for _, own in tuner.fusions()[-1].calls} == {2}
+
+
 def test_other_formats_and_parts_of_blocks_are_not_joined():
     model = converted(fields={"intermediate_size": 200}, quantize="nvfp4")
     attention = model.model.layers[0].self_attn

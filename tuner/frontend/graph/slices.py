@@ -77,7 +77,7 @@ class _Slice:
         args: list[Any] = [*node.args]
         if is_call(node, *RESHAPES):
             return self._shaped_like(node, self._kept(args[0]))
-        places = [len(args) - 2] if Linear.of(node) else range(len(args))
+        places = [args.index(linear.x)] if (linear := Linear.of(node)) else range(len(args))
         for at in places:
             if isinstance(args[at], Node) and self._has_rows(args[at]):
                 args[at] = self._kept(args[at])
