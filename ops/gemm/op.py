@@ -11,7 +11,7 @@ from tuner.ops.core import low_precision
 from tuner.ops.core.arguments import check_float
 from tuner.ops.core.dtypes import DTYPES, FLOATS, LOW_PRECISION
 from tuner.ops.core.epilogue import Per
-from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tolerance
+from tuner.ops.core.operator import Call, Defaults, Operand, Tolerance
 from tuner.ops.core.workload import Options, OptionValue, Workload
 from tuner.ops.gemm import arguments as gemm_arguments, options as gemm_options
 from tuner.ops.gemm.epilogue import OPERANDS, epilogue_of, operand_names
@@ -25,8 +25,8 @@ from tuner.ops.gemm.options import (
     x_columns,
 )
 from tuner.ops.gemm.reference import block_scaled, unpacked
+from tuner.ops.gemm.shorthand import TakesLowBit
 from tuner.ops.weights import expanded
-from tuner.ops.weights.lowbit.format import ONLY_WEIGHTS, find_codes
 from tuner.ops.weights.packed import PackedWeight
 from tuner.ops.weights.prepacked import format as prepacked_format
 from tuner.ops.weights.sparse import format as sparse_format
@@ -45,7 +45,7 @@ _TYPED = [name for name in OPERANDS if not name.endswith("_scale")]  # in a type
 _CODE_SPREAD = {"fp8": 100.0, "int8": 32.0, "fp4": 2.0}  # about what quantising a row leaves
 
 
-class Gemm(Operator):
+class Gemm(TakesLowBit):
     """Products are summed in fp32 or int32, and rounded once: after scales, bias and activation."""
 
     name, aliases = "gemm", ("matmul", "linear")
@@ -61,15 +61,6 @@ class Gemm(Operator):
 
     def option_defaults(self, dtype: str) -> dict[str, OptionValue]:
         return super().option_defaults(dtype) | gemm_options.type_defaults(dtype)
-
-    def shorthand(self, dtype: object) -> Options:
-        return {"w_dtype": codes} if (codes := find_codes(dtype)) in ONLY_WEIGHTS else {}
-
-    def implied_dtype(self, target: str) -> str:
-        return "bf16"
-
-    def dtype_names(self) -> Sequence[str]:
-        return (*self.dtypes, *ONLY_WEIGHTS)
 
     def reconcile(self, dtype: str, sparsity: str, given: Options) -> Options:
         options = gemm_options.reconcile(dtype, sparsity, given)

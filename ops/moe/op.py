@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tuner.ops.core.arguments import check_alike, check_like
 from tuner.ops.core.dtypes import DTYPES, FLOATS
-from tuner.ops.core.operator import Call, Defaults, Operand, Operator, Tensors, Tolerance
+from tuner.ops.core.operator import Call, Defaults, Operand, Tensors, Tolerance
 from tuner.ops.core.workload import Options, Workload
+from tuner.ops.gemm.shorthand import TakesLowBit
 from tuner.ops.moe import options as moe_options
 from tuner.ops.moe.arguments import check_indices, sizes_of, storage_of
 from tuner.ops.moe.options import ExpertsSpec
-from tuner.ops.weights.lowbit.format import BLOCK_ROWS, ONLY_WEIGHTS, find_codes
+from tuner.ops.weights.lowbit.format import BLOCK_ROWS
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
@@ -32,7 +33,7 @@ def _fp8_sums(workload: Workload) -> float:
     return 2**-8 * (ExpertsSpec.of(workload).w_dtype == "fp8")
 
 
-class Experts(Operator):
+class Experts(TakesLowBit):
     """A kernel may round what an fp8 or int8 weight with a scale multiplies to that type too."""
 
     dtypes = sparse_dtypes = FLOATS
@@ -51,15 +52,6 @@ class Experts(Operator):
     def count(self, workload: Workload) -> int:
         """The number of its groups or experts."""
         return workload.sizes[1][1]
-
-    def shorthand(self, dtype: object) -> Options:
-        return {"w_dtype": codes} if (codes := find_codes(dtype)) in ONLY_WEIGHTS else {}
-
-    def implied_dtype(self, target: str) -> str:
-        return "bf16"
-
-    def dtype_names(self) -> Sequence[str]:
-        return (*self.dtypes, *ONLY_WEIGHTS)
 
     def reconcile(self, dtype: str, sparsity: str, given: Options) -> Options:
         return moe_options.reconcile(dtype, sparsity, given)
