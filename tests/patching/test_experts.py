@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import tuner
+from tools.decode_rate import active_bytes
 from tuner.patching import experts
 
 SMALL = {
@@ -150,3 +151,9 @@ def test_experts_that_cannot_be_converted_say_why():
         with pytest.raises(ValueError, match=f"no layer can be converted; .*{reason}"):
             tuner.patch(model, "experts", quantize=name)
     assert not isinstance(_block(model).experts, tuner.nn.Experts)
+
+
+def test_a_models_active_bytes_have_only_the_chosen_experts():
+    model = build("mixtral")
+    idle = 100 * 64 + (4 - 2) * 3 * 64 * 48  # the embedding, and two of the four experts
+    assert active_bytes(model) == 4 * (model.num_parameters() - idle)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from tuner.ops import Workload, get_operator
+from tuner.ops.moe.op import Experts
+from tuner.ops.moe.options import ExpertsSpec
 from tuner.ops.quant_gemv.op import QuantOperator
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS
 from tuner.schedules.arch import ARCHS, PeakRates
@@ -60,11 +62,13 @@ class Roofline:
         dtype = "tf32" if options.get("allow_tf32") and on_gpu else workload.dtype
         if isinstance(op, QuantOperator):  # it multiplies integers
             dtype = "int8"
+        if on_gpu and isinstance(op, Experts):  # a kernel may quantise x to the weights' type
+            dtype = ExpertsSpec.of(workload).w_dtype
         rate = rates.get(dtype, rates[peaks.widened])
         if on_gpu and (workload.op, dtype) == ("cosine_topk", "fp32"):  # three products of halves
             rate = rates["bf16"] / 3
         if on_gpu and workload.sparsity != DENSE:  # twice the rate, over the lifted K
-            k = workload.shape["k"]
+            k = workload.sizes[-1][1]
             rate *= 2 * k / PATTERNS[workload.sparsity].lifted_k(k, workload.dtype)
         return cls(op.traffic(workload) / peaks.bytes, op.flops(workload) / rate)
 
