@@ -78,7 +78,8 @@ def test_logits_match_and_a_search_of_the_model_lists_every_call(family, fallbac
     assert {"linear", "norm", "attention"} <= set(report.changed.values())
     assert ("mlp" in report.changed.values()) == (family != "qwen3_moe")
     left = {name.rpartition(".")[2] for name in report.skipped}
-    assert left == {"embed_tokens", *["gate"] * (family == "qwen3_moe")}
+    assert left == {"embed_tokens"}
+    assert ("router" in report.changed.values()) == (family == "qwen3_moe")
     for inputs in (prompts(1, 1), prompts(1, 5), prompts(3, 9), prompts(3, 11, (0, 4, 10))):
         seen = inputs["attention_mask"].bool()
         assert_near(model(**inputs).logits[seen], stock(**inputs).logits[seen])
