@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tuner.ops.append_kv.op import AppendKv, RopeAppendKv
 from tuner.ops.attention.op import Attention
+from tuner.ops.attention.paged import PagedAttention
 from tuner.ops.core.operator import Operand, Operator
 from tuner.ops.core.workload import Workload
 from tuner.ops.cosine_topk.op import CosineTopk
@@ -34,7 +36,8 @@ OPERATORS: dict[str, Operator] = {
         Gemm(), QuantizeRows(), QuantGemv(), Dequantize(), Attention(), TopkGating(), RmsNorm(),
         LayerNorm(), Softmax(), Silu(), Gelu(), Swiglu(), Add(), Axpy(), Dot(), CosineTopk(),
         Rope(), GatedGemm(), SwigluQuantize(), RmsNormQuantize(), GroupedGemm(), Moe(),
-        FusedRows(), FusedGemm(), QkvGemm(), FusedHeads(), CachedHeads(),
+        PagedAttention(), AppendKv(),
+        FusedRows(), FusedGemm(), QkvGemm(), FusedHeads(), CachedHeads(), RopeAppendKv(),
     )
 }  # fmt: skip
 

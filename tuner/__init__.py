@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tuner.checkpoints.loading import from_pretrained as from_pretrained
     from tuner.frontend.decorator import operator as operator
     from tuner.frontend.graph.report import FusionReport as FusionReport, fusions as fusions
+    from tuner.frontend.score_mod import score_mod as score_mod
     from tuner.ops.weights.experts import ExpertsWeight as ExpertsWeight
     from tuner.ops.weights.ggml.files import load_gguf as load_gguf
     from tuner.ops.weights.ggml.weight import QuantWeight as QuantWeight
@@ -45,6 +46,7 @@ _EXPORTS = {
     "checkpoints.loading": ("from_pretrained",),
     "frontend.decorator": ("operator",),
     "frontend.graph.report": ("FusionReport", "fusions"),
+    "frontend.score_mod": ("score_mod",),
     "ops.weights.experts": ("ExpertsWeight",),
     "ops.weights.ggml.files": ("load_gguf",),
     "ops.weights.ggml.weight": ("QuantWeight",),

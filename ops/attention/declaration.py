@@ -14,13 +14,15 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tuner.ops.attention.mask import Mask
+from tuner.ops.attention.modifiers import modified
+from tuner.ops.attention.sequences import Contiguous, Paged
 from tuner.ops.attention.tiling import Tiling
+from tuner.ops.attention.variant import Variant
 from tuner.ops.core.operator import Operator
 from tuner.ops.core.workload import Workload
 from tuner.ops.tir.blocks import block_buffer, grid_block, opaque_block
-from tuner.ops.tir.expressions import as_float
-from tuner.ops.tir.parameters import parameter, prim_func, scratch_parameter, size_vars
+from tuner.ops.tir.expressions import as_float, fp8_value
+from tuner.ops.tir.parameters import parameter, prim_func, scratch_parameter
 
 _PLAIN = Tiling()
 
@@ -62,22 +64,11 @@ def _fold(
 class _Task:
     """A tile of rows, and the keys from `first` to `end` that any of them sees."""
 
-    def __init__(self, tiling: Tiling, mask: Mask, given: dict[str, Any], task: Any) -> None:
-        self.tiling, self.mask, self.given = tiling, mask, given
-        _, heads, self.queries, dim = given["q"].shape
-        _, kv_heads, keys, _ = given["k"].shape
-        self.dim, self.group = int(dim), heads // kv_heads
-        self.padded = math.ceil(self.dim / tiling.tile_dim) * tiling.tile_dim
-        tiles = tiling.row_tiles(heads, kv_heads, self.queries)
-        group = T.truncdiv(task, tiles)
-        self.batch = T.truncdiv(group, kv_heads)
-        self.kv_head = group - self.batch * kv_heads
-        self.top = (task - group * tiles) * tiling.tile_rows
-        bounds = (
-            T.cast(given[name][self.batch], "int64") if name in given else None
-            for name in ("kv_starts", "kv_lens")
-        )
-        self.valid = mask.valid(keys, *bounds)
+    def __init__(self, io: Contiguous, variant: Variant, task: Any) -> None:
+        io.seek(task)
+        self.io, self.variant, self.given, self.dim = io, variant, io.given, io.cache.dim
+        tiling = self.tiling = io.tiling
+        self.padded = math.ceil(io.cache.v_dim / tiling.tile_dim) * tiling.tile_dim
         self.first = self._seen(0, 0)[0]
         self.end = self._seen(tiling.panels - 1, tiling.width - 1)[1]
         self.steps = tiling.key_tiles(T.max(self.end - self.first, 0))
@@ -86,16 +77,21 @@ class _Task:
         return block_buffer(dtype, *shape, scope=self.tiling.scope)
 
     def _row(self, panel: Any, i: Any) -> Any:
-        return self.top + panel * self.tiling.width + i
+        return self.io.top + panel * self.tiling.width + i
 
-    def _place(self, panel: Any, i: Any) -> tuple[Any, Any, Any]:
-        """A row's batch, head and query. Rows past the last query repeat it."""
-        row = self._row(panel, i)
-        query, head = T.truncdiv(row, self.group), T.truncmod(row, self.group)
-        return self.batch, self.kv_head * self.group + head, T.min(query, self.queries - 1)
+    def _place(self, panel: Any, i: Any) -> tuple[Any, Any]:
+        """A row's head and query. Rows past the last query repeat it."""
+        io, row = self.io, self._row(panel, i)
+        query, head = T.truncdiv(row, io.group), T.truncmod(row, io.group)
+        return io.kv_head * io.group + head, T.min(query, io.queries - 1)
 
     def _seen(self, panel: Any, i: Any) -> tuple[Any, Any]:
-        return self.mask.seen(self._place(panel, i)[2], self.queries, self.valid)
+        return self.io.mask.seen(self._place(panel, i)[1], self.io.queries, self.io.valid)
+
+    def _scaled(self, value: Any, name: str) -> Any:
+        """Times any scale of the keys or the values."""
+        each = dict(self.io.cache.scales).get(name)
+        return value if each is None else value * self.given[name][self.io.kv_head if each else 0]
 
     def start(self, scale: Any) -> None:
         panels, width, q = self.tiling.panels, self.tiling.width, self.given["q"]
@@ -104,28 +100,39 @@ class _Task:
         self.largest, self.total = self._tile(panels, width), self._tile(panels, width)
         self.bounds = self._tile(panels, 2, width, dtype="int32")
         with _nest("queries", (panels, width, self.dim)) as (p, i, r):
-            T.buffer_store(self.scaled, as_float(q[(*self._place(p, i), r)]) * scale, [p, r, i])
+            value = as_float(q[(*self.io.row(*self._place(p, i)), r)])
+            T.buffer_store(self.scaled, value * self._scaled(scale, "k_scale"), [p, r, i])
 
         def bound(p: Any, side: Any, i: Any) -> Any:
             return T.cast(T.Select(side == 0, *self._seen(p, i)) - self.first, "int32")
 
+        def position(p: Any, which: Any, i: Any) -> Any:
+            head, query = self._place(p, i)
+            at = self.io.valid[1] - self.io.queries + query
+            return T.cast(T.Select(which == 0, head, at), "int32")
+
         _write("bounds", self.bounds, bound)
+        if self.variant.score_mod:
+            self.positions = self._tile(panels, 2, width, dtype="int32")
+            _write("positions", self.positions, position)
         _write("clear_acc", self.acc, lambda *_: T.float32(0))
         _write("clear_total", self.total, lambda *_: T.float32(0))
         _write("clear_largest", self.largest, lambda *_: T.min_value("float32"))
 
     def _loaded(self, name: str, step: Any, width: int) -> Any:
         """Load a tile of k or v. It repeats the last key past the end, so padding is never read."""
-        tile, source = self._tile(self.tiling.tile_keys, width), self.given[name]
+        tile, cache = self._tile(self.tiling.tile_keys, width), self.io.cache
+        dim = cache.dim if name == "k" else cache.v_dim
+        decoded = fp8_value if cache.dtype == "fp8" else as_float
 
         def value(j: Any, r: Any) -> Any:
             key = T.min(self.first + step * self.tiling.tile_keys + j, self.end - 1)
-            return as_float(source[self.batch, self.kv_head, key, r])
+            return decoded(self.io.stored(name, key, r))
 
-        _write(f"load_{name}", tile, value, (self.tiling.tile_keys, self.dim))
-        if width > self.dim:
-            with _nest("pad", (self.tiling.tile_keys, width - self.dim)) as (j, r):
-                T.buffer_store(tile, T.float32(0), [j, self.dim + r])
+        _write(f"load_{name}", tile, value, (self.tiling.tile_keys, dim))
+        if width > dim:
+            with _nest("pad", (self.tiling.tile_keys, width - dim)) as (j, r):
+                T.buffer_store(tile, T.float32(0), [j, dim + r])
         return tile
 
     def _masked(self, step: Any, scores: Any, within: Sequence[Any], p: Any, j: Any, i: Any) -> Any:
@@ -133,8 +140,17 @@ class _Task:
         seen = T.And(self.bounds[p, 0, i] <= key, key < self.bounds[p, 1, i])
         if "key_mask" in self.given:
             own = T.min(self.first + step * self.tiling.tile_keys + j, self.end - 1)
-            seen = T.And(seen, T.cast(self.given["key_mask"][self.batch, own], "int32") != 0)
+            seen = T.And(seen, T.cast(self.given["key_mask"][self.io.batch, own], "int32") != 0)
         return T.Select(seen, scores[(*within, p, j, i)], T.float32(-math.inf))
+
+    def _modified(self, step: Any, scores: Any, p: Any, j: Any, i: Any) -> Any:
+        key = T.cast(self.first + step * self.tiling.tile_keys + j, "int32")
+        rows = [self.positions[p, at, i] for at in range(2)] if self.variant.score_mod else []
+
+        def entry(*indices: Any) -> Any:
+            return self.given["score_table"][indices]
+
+        return modified(self.variant, entry, self.io.heads, scores[p, j, i], *rows, key)
 
     def multiply_qk(self, step: Any, scores: Any, within: Sequence[Any]) -> None:
         """Fill `scores[*within]` with a tile's QK product, and update the maxima in `largest`."""
@@ -146,7 +162,13 @@ class _Task:
         def score(p: Any, i: Any, j: Any) -> Any:
             return self._masked(step, scores, within, p, j, i)
 
-        _fold("multiply", scores, self.dim, product, None, within=within)
+        if self.variant.changes_scores:
+            plain = self._tile(self.tiling.panels, self.tiling.tile_keys, self.tiling.width)
+            _fold("multiply", plain, self.dim, product, None)
+            with _nest("modify", plain.shape) as at:
+                T.buffer_store(scores, self._modified(step, plain, *at), [*within, *at])
+        else:
+            _fold("multiply", scores, self.dim, product, None, within=within)
         _fold("largest", self.largest, self.tiling.tile_keys, score, lambda old, *_: old, T.max)
 
     def multiply_pv(
@@ -194,26 +216,24 @@ class _Task:
 
     def finish(self) -> None:
         """A row that has seen no key is zero."""
-        out = self.given["out"]
-        with _nest("out", (self.tiling.panels, self.tiling.width, self.dim)) as (p, i, r):
-            total = self.total[p, i]
-            value = T.Select(total == 0, T.float32(0), self.acc[p, r, i] * (1 / total))
-            with T.If(self._row(p, i) < self.group * self.queries), T.Then():
-                T.buffer_store(out, T.cast(value, out.dtype), [*self._place(p, i), r])
+        io, out = self.io, self.given["out"]
+        with _nest("out", (self.tiling.panels, self.tiling.width, io.cache.v_dim)) as (p, i, r):
+            (head, query), total = self._place(p, i), self.total[p, i]
+            if self.variant.sinks:
+                total += T.exp(as_float(self.given["sinks"][head]) - self.largest[p, i])
+            value = self.acc[p, r, i] * self._scaled(1 / total, "v_scale")
+            value = T.Select(self.total[p, i] == 0, T.float32(0), value)
+            with T.If(self._row(p, i) < io.group * io.queries), T.Then():
+                T.buffer_store(out, T.cast(value, out.dtype), [*io.row(head, query), r])
 
 
 def declare(op: Operator, workload: Workload, tiling: Tiling = _PLAIN) -> tirx.PrimFunc:
-    """The head size is fixed, and the other sizes are run-time values."""
-    batch, heads, kv_heads, queries, keys = size_vars(*op.size_names[:-1])
-    mask, dim = Mask.of(workload, T.min, T.max), T.int64(workload.shape["dim"])
-    tasks = batch * kv_heads * tiling.row_tiles(heads, kv_heads, queries)
+    """The head sizes are fixed, and the other sizes are run-time values."""
+    io = (Paged if "pages" in workload.shape else Contiguous)(workload, tiling)
+    variant, tasks, keys = Variant.of(workload), io.tasks, io.keys
     workers = T.min(tasks, tiling.workers)
 
-    def strided(name: str, *sizes: Any) -> Any:
-        strides = [*(tirx.Var(f"{name}_stride{axis}", "int64") for axis in range(3)), T.int64(1)]
-        return parameter(name, (batch, *sizes, dim), workload.dtype, strides)
-
-    def body(given: dict[str, Any], scale: Any, memory: Any) -> None:
+    def body(scale: Any, memory: Any) -> None:
         if tiling.full_row:
             shape = workers, tiling.key_tiles(keys), tiling.panels, tiling.tile_keys, tiling.width
             scores = T.decl_buffer([T.cast(n, "int64") for n in shape], "float32", memory.data)
@@ -221,7 +241,7 @@ def declare(op: Operator, workload: Workload, tiling: Tiling = _PLAIN) -> tirx.P
             worker = T.axis.spatial(workers, loop, "int64")
             with T.serial(T.ceildiv(tasks - worker, workers)) as iteration, opaque_block("task"):
                 own = T.axis.opaque(tasks, iteration * workers + worker, "int64")
-                task = _Task(tiling, mask, given, own)
+                task = _Task(io, variant, own)
                 task.start(scale)
                 if tiling.full_row:
                     task.full_row(scores, worker)
@@ -231,14 +251,11 @@ def declare(op: Operator, workload: Workload, tiling: Tiling = _PLAIN) -> tirx.P
 
     @prim_func
     def main() -> None:
-        given = {name: strided(name, heads, queries) for name in ("q", "out")}
-        given |= {name: strided(name, kv_heads, keys) for name in "kv"}
-        bounds = (name for name in ("kv_starts", "kv_lens") if name in workload.options)
-        given |= {name: parameter(name, (batch,), "int32") for name in bounds}
-        if "key_mask" in workload.options:
-            given["key_mask"] = parameter("key_mask", (batch, keys), "uint8")
+        io.declare()
+        for own in variant.operands(io.heads, io.kv_heads):
+            io.given[own.name] = parameter(own.name, own.shape, own.dtype)
         scale, memory = T.arg("scale", T.float32()), scratch_parameter()
         with opaque_block("root"):
-            body(given, scale, memory)
+            body(scale, memory)
 
     return op.signed(main, workload, ["scratch"] * tiling.full_row)

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import SymInt
+from torch import SymInt, Tensor
 from torch._functorch import config as aot_config
+from torch._higher_order_ops.auto_functionalize import read_view_information_from_args
 from torch._inductor import compile_fx, inductor_prims, list_mode_options, lowering
 from torch._inductor.runtime.cache_dir_utils import cache_dir as cache_dir
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -13,6 +14,8 @@ from torch.fx import GraphModule
 
 # It calls an op that changes its arguments as if on copies. Inductor then leaves out the copies.
 auto_functionalized = torch.ops.higher_order.auto_functionalized
+# The same for a call that the model makes, whose arguments may be views of other tensors.
+functionalized_views = torch.ops.higher_order.auto_functionalized_v2
 # Inductor computes its tensor once, where it would otherwise do so for each call that reads it.
 stored_once = inductor_prims.force_stride_order
 
@@ -67,9 +70,20 @@ def compiled_after(
 def _declare_calls(module: GraphModule) -> None:
     """Inductor would describe an op's first call for its log, in time exponential in its depth."""
     for node in module.graph.nodes:
-        op = node.args[0] if node.target is auto_functionalized else node.target
+        op = (
+            node.args[0]
+            if node.target in (auto_functionalized, functionalized_views)
+            else node.target
+        )
         if getattr(op, "namespace", None) == "tuner" and op not in lowering.lowerings:
             lowering.make_fallback(op, lowering.constrain_to_fake_tensors, warn=False)
+
+
+def written_views(names: Sequence[str], given: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The tensors that a call of `functionalized_views`, with these keywords, writes to."""
+    bases, kinds = given["_all_bases"], list[Any]([torch.TensorType.get()] * len(names))
+    views = read_view_information_from_args([*names], kinds, dict(given), bases)
+    return {name: views[name].regenerate_view(bases) for name in names}
 
 
 def forget_cuda_graphs() -> None:

@@ -63,7 +63,7 @@ class Option:
     parse: Callable[[str, object], OptionValue]
     help: str
     kind: type | None = None  # of its values, if its default is of another
-    in_packing: bool = False  # whether a packed weight says it, so that no call does
+    in_packing: bool = False  # whether a packed weight or a tensor says it, so that no call does
 
 
 def defaults_of(options: Mapping[str, Option]) -> dict[str, Any]:
@@ -106,6 +106,8 @@ class Operator(ABC):
     summary: str
     size_names: tuple[str, ...]
     request_sizes: tuple[str, ...]  # those that change from call to call
+    # For some of them: how many times larger or smaller than its own a record serves.
+    reaches: ClassVar[Mapping[str, float]] = {}
     dtypes: tuple[str, ...]
     sparse_dtypes: ClassVar[tuple[str, ...]] = ()  # those in which it takes a sparse weight
     options: ClassVar[Mapping[str, Option]] = {}

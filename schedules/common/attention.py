@@ -3,8 +3,12 @@
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import cast
 
 from tuner.ops import Operand, Workload, get_operator
+from tuner.ops.attention.base import AttentionOperator
+from tuner.ops.attention.cache import Cache
 from tuner.ops.attention.mask import Mask
 from tuner.ops.attention.tiling import Tiling
 from tuner.ops.core.dtypes import DTYPES
@@ -12,6 +16,8 @@ from tuner.schedules.device import Device
 from tuner.schedules.template import C, Counts, GeneratedTemplate, is_contiguous
 
 MOST_SCRATCH_BYTES = 1 << 29
+OPS = ("attention", "paged_attention")
+ALGORITHMS = ("online", "full_row")
 
 
 @dataclass(frozen=True)
@@ -24,10 +30,7 @@ class Work:
     keys: int  # in a tile
 
 
-def mean_steps(workload: Workload, tile_queries: float, tile_keys: int) -> float:
-    """The mean number of key tiles that a tile of queries attends to."""
-    _, _, _, queries, keys, _ = workload.shape.values()
-    mask = Mask.of(workload)
+def _mean_steps(mask: Mask, queries: int, keys: int, tile_queries: float, tile_keys: int) -> float:
     seen = mask.pairs(queries, keys) / queries
     if not mask.causal or queries == 1:
         return math.ceil(seen / tile_keys)
@@ -36,13 +39,36 @@ def mean_steps(workload: Workload, tile_queries: float, tile_keys: int) -> float
     return min(seen / tile_keys + 0.5, math.ceil(keys / tile_keys))
 
 
+@lru_cache(4096)
+def tiled(workload: Workload, tile_queries: float, tile_keys: int) -> tuple[int, float]:
+    """Count the tiles of queries in all sequences, and the key tiles that each sees on average."""
+    op, mask = cast(AttentionOperator, get_operator(workload.op)), Mask.of(workload)
+    found = [
+        (tiles, _mean_steps(mask, queries, keys, max(tile_queries, 1), tile_keys))
+        for count, queries, keys in op.sequences(workload)
+        if (tiles := count * math.ceil(queries / tile_queries))
+    ]
+    total = sum(tiles for tiles, _ in found)
+    return total, sum(tiles / total * steps for tiles, steps in found)
+
+
+def most_queries(workload: Workload) -> int:
+    """Of one sequence."""
+    shape = workload.shape
+    return shape.get("queries") or (shape["tokens"] if "q_starts" in workload.options else 1)
+
+
+def most_rows(workload: Workload) -> int:
+    """Of one sequence, that share a head of k and v."""
+    return workload.shape["heads"] // workload.shape["kv_heads"] * most_queries(workload)
+
+
 class AttentionTemplate(GeneratedTemplate[C]):
     """Online softmax rescales its accumulators at each key tile. Full-row stores the scores."""
 
-    op = "attention"
-
-    def __init__(self, algorithm: str) -> None:
-        self.name, self.full_row = f"{self.family}.attention_{algorithm}", algorithm == "full_row"
+    def __init__(self, op: str, algorithm: str) -> None:
+        self.op, self.name = op, f"{self.family}.{op}_{algorithm}"
+        self.full_row = algorithm == "full_row"
 
     @abstractmethod
     def work(self, config: C, workload: Workload, device: Device) -> Work: ...
@@ -55,7 +81,8 @@ class AttentionTemplate(GeneratedTemplate[C]):
     def counts(self, config: C, workload: Workload, device: Device) -> Counts:
         """Every task reads its keys and values. Stored scores are written, and read again."""
         work, (out,) = self.work(config, workload, device), get_operator(self.op).outputs(workload)
-        step = 2 * work.keys * workload.shape["dim"] * DTYPES[workload.dtype].itemsize
+        cache = Cache.of(workload)
+        step = work.keys * (cache.dim + cache.v_dim) * DTYPES[cache.dtype].itemsize
         step += self.full_row * 8 * work.rows * work.keys
         traffic = 2 * out.nbytes + work.tasks * work.steps * step
         return Counts(round(traffic), 2 if self.full_row else max(round(work.steps), 1))
@@ -65,7 +92,7 @@ class AttentionTemplate(GeneratedTemplate[C]):
         return {**super().variant(workload, device), **sizes}
 
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
-        if operand.name == "key_mask":
+        if operand.name in ("key_mask", "score_table"):
             return is_contiguous(operand.shape, strides)
         return is_contiguous(operand.shape[-1:], strides[-1:])
 
@@ -77,18 +104,22 @@ class ScheduledAttention(AttentionTemplate[C]):
     def tiling(self, config: C, device: Device) -> Tiling: ...
 
     def work(self, config: C, workload: Workload, device: Device) -> Work:
-        batch, heads, kv_heads, queries, _, _ = workload.shape.values()
-        tiling = self.tiling(config, device)
-        steps = mean_steps(workload, max(tiling.tile_rows * kv_heads / heads, 1), tiling.tile_keys)
-        tasks = batch * kv_heads * tiling.row_tiles(heads, kv_heads, queries)
-        return Work(tasks, steps, tiling.tile_rows, tiling.tile_keys)
+        shape, tiling = workload.shape, self.tiling(config, device)
+        group = shape["heads"] // shape["kv_heads"]
+        tiles, steps = tiled(workload, tiling.tile_rows / group, tiling.tile_keys)
+        return Work(tiles * shape["kv_heads"], steps, tiling.tile_rows, tiling.tile_keys)
 
     def scratch_bytes(self, config: C, workload: Workload, device: Device) -> int | None:
         if not self.full_row:
             return None
-        tiling, work = self.tiling(config, device), self.work(config, workload, device)
-        tiles = min(work.tasks, tiling.workers) * tiling.key_tiles(workload.shape["keys"])
-        return int(4 * tiles * work.rows * work.keys)
+        tiling, shape = self.tiling(config, device), workload.shape
+        workers, keys = tiling.workers, shape["keys"]
+        if "pages" in shape:
+            keys += -keys % Cache.of(workload).page
+        else:
+            tiles = tiling.row_tiles(shape["heads"], shape["kv_heads"], shape["queries"])
+            workers = min(shape["batch"] * shape["kv_heads"] * tiles, workers)
+        return int(4 * workers * tiling.key_tiles(keys) * tiling.tile_rows * tiling.tile_keys)
 
     def trace_arguments(self, config: C, workload: Workload, device: Device) -> tuple[object, ...]:
         return (self.tiling(config, device),)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tuner.patching import layers
-from tuner.patching.attention import sdpa as attention
+from tuner.patching.attention import calls as attention_calls, interface as attention, ragged
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,8 @@ def calls(monkeypatch):
 
     for name in ("gemm", "rms_norm", "layer_norm", "swiglu", "gelu"):
         count(layers, name)
-    count(attention, "attention")
+    count(attention_calls, "attention")
+    count(ragged, "paged_attention")
     return counts
 
 

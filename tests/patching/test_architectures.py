@@ -1,6 +1,7 @@
 """Models that branch on their attention's name, or pass it more than the kernel takes."""
 
 import copy
+import json
 
 import pytest
 import transformers
@@ -15,6 +16,7 @@ from tests.patching.test_transformers import (
     patched,
     prompts,
 )
+from tools import batch_rate
 
 LATENT = {
     "num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8,
@@ -57,7 +59,8 @@ def test_sparse_attention_keeps_its_selection(how):
 @pytest.mark.parametrize(
     ("family", "fields", "reason"),
     [
-        ("deepseek_v3", LATENT | {"v_head_dim": 8}, "another head size"),
+        ("deepseek_v3", LATENT | {"v_head_dim": 8}, None),
+        ("gpt_oss", {}, None),
         ("deepseek_v3", LATENT, None),
         ("deepseek_v32", SPARSE, "takes indices"),
         ("doge", {}, "mask of its own"),
@@ -117,18 +120,40 @@ def test_a_patched_model_follows_a_switch_of_implementation(calls):
     assert calls["attention"] == 2
 
 
-@pytest.mark.parametrize("how", ["patch", "name"])
-def test_continuous_batching_gives_the_stock_tokens(how):
-    stock, requests = build("llama"), [[5, 6, 7, 8], [9, 10]]
-    settings = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1)
+def batched(model):
+    """More tokens than a step takes, so that steps mix parts of prompts with decoding."""
+    settings = transformers.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1)
+    limits = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16)
+    done = model.generate_batch(
+        [[5, 6, 7, 8], [9, 10], [*range(20, 45)]], settings, continuous_batching_config=limits,
+        progress_bar=False,
+    )  # fmt: skip
+    return sorted((each.prompt_ids, each.generated_tokens) for each in done.values())
 
-    def tokens(model):
-        limits = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16)
-        done = model.generate_batch(
-            requests, settings, continuous_batching_config=limits, progress_bar=False
-        )
-        return sorted((each.prompt_ids, each.generated_tokens) for each in done.values())
 
-    expected = tokens(stock)
-    assert [len(new) for _, new in expected] == [3, 3]
-    assert tokens(tuned(stock, how)) == expected
+@pytest.mark.parametrize(
+    ("family", "how"), [("llama", "patch"), ("gemma3_text", "name"), ("gpt_oss", "name")]
+)
+def test_continuous_batching_gives_the_stock_tokens(family, how, calls, fallbacks):
+    expected = batched(stock := build(family))
+    assert [len(new) for _, new in expected] == [4, 4, 4]
+    assert batched(tuned(stock, how)) == expected
+    assert calls["paged_attention"] >= 8 and not fallbacks
+
+
+def test_continuous_batching_obeys_a_mask_that_a_hook_has_edited(fallbacks):
+    def show_all(module, args, given):
+        if given["attention_mask"] is not None:
+            given["attention_mask"].zero_()
+
+    plain = batched(stock := build("llama"))
+    stock.model.layers[1].register_forward_pre_hook(show_all, with_kwargs=True)
+    assert batched(model := tuned(stock, "patch")) == batched(stock) != plain
+    assert {*fallbacks} == {model.model.layers[1].self_attn}
+
+
+def test_the_batch_benchmark_times_both_sides(db, capsys):
+    build("llama").config.save_pretrained(db.parent)
+    batch_rate.main(str(db.parent), 2, 5, 2, rounds=1, target="cpu", format="json")
+    (row,) = json.loads(capsys.readouterr().out)
+    assert row["speed_up"] == pytest.approx(row["patched"] / row["stock"])

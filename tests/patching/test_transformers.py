@@ -30,6 +30,8 @@ FAMILIES = {
     "gemma3_text": WINDOWS,
     "mistral": {"sliding_window": 6},
     "phi3": {},
+    "gemma2": WINDOWS | {"attn_logit_softcapping": 1.0},
+    "gpt_oss": WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
 }
 
@@ -40,7 +42,7 @@ def build(family, device="cpu", implementation=None, **fields):
         config, attn_implementation=implementation
     )
     for name, weight in model.named_parameters():
-        if "norm" in name or "bias" in name:
+        if "norm" in name or "bias" in name or "sinks" in name:
             weight.data += 0.3 * torch.randn_like(weight)
     return model.to(device).eval()
 
@@ -76,10 +78,10 @@ def test_logits_match_and_a_search_of_the_model_lists_every_call(family, fallbac
     stock = build(family)
     model, report = patched(stock)
     assert {"linear", "norm", "attention"} <= set(report.changed.values())
-    assert ("mlp" in report.changed.values()) == (family != "qwen3_moe")
+    is_mixture = family in ("qwen3_moe", "gpt_oss")
+    assert {"router" if is_mixture else "mlp"} == {"router", "mlp"} & {*report.changed.values()}
     left = {name.rpartition(".")[2] for name in report.skipped}
-    assert left == {"embed_tokens"}
-    assert ("router" in report.changed.values()) == (family == "qwen3_moe")
+    assert left == {"embed_tokens", *["mlp"] * (family == "gpt_oss")}  # which only holds others
     for inputs in (prompts(1, 1), prompts(1, 5), prompts(3, 9), prompts(3, 11, (0, 4, 10))):
         seen = inputs["attention_mask"].bool()
         assert_near(model(**inputs).logits[seen], stock(**inputs).logits[seen])
@@ -126,18 +128,27 @@ def test_keys_and_ties_are_kept_and_it_can_be_undone():
     assert torch.equal(model(**inputs).logits, stock(**inputs).logits)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_oss"])
+def test_right_padded_and_packed_batches(family, calls):
+    stock, ids = build(family), prompts(2, 9)["input_ids"]
+    model, _ = patched(stock)
+    for first in ([1] * 5 + [0] * 4, [0, 1, 0] + [1] * 6):
+        given = {"input_ids": ids, "attention_mask": torch.tensor([first, [1] * 9])}
+        assert_near(model(**given).logits, stock(**given).logits)
+        assert_near(generated(model, given, steps=2), generated(stock, given, steps=2))
+    assert (calls["attention"], calls["paged_attention"]) == (12, 0)
+    places = torch.tensor([[0, *range(8)], [0, 1, 2, 3, 0, 1, 2, 3, 4]])
+    given = {"input_ids": ids, "position_ids": places, "use_cache": False}
+    assert_near(model(**given).logits, stock(**given).logits)
+    assert calls["attention"] + calls["paged_attention"] == 14
+    assert calls["paged_attention"] == 2 or family == "gpt_oss"  # whose masks ignore packing
+
+
 def test_other_masks_go_to_sdpa(fallbacks):
     stock, ids = build("llama"), prompts(2, 8)["input_ids"]
-    model, _ = patched(stock)
-    others = [
-        {"attention_mask": torch.tensor([[1] * 5 + [0] * 3, [1] * 8])},
-        {"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1, 1, 1], [1] * 8])},
-        {"attention_mask": torch.ones(2, 1, 8, 8, dtype=torch.bool)},
-        {"position_ids": torch.arange(4).repeat(2, 2), "use_cache": False},  # packed sequences
-    ]
-    for count, given in enumerate(others, 1):
-        assert_near(model(ids, **given).logits, stock(ids, **given).logits)
-        assert len(fallbacks) == 2 * count
+    given = {"attention_mask": torch.ones(2, 1, 8, 8, dtype=torch.bool)}
+    assert_near(patched(stock)[0](ids, **given).logits, stock(ids, **given).logits)
+    assert len(fallbacks) == 2
 
 
 def test_a_cache_is_continued_with_several_tokens(fallbacks):
@@ -151,13 +162,15 @@ def test_a_cache_is_continued_with_several_tokens(fallbacks):
     assert fallbacks == []
 
 
-def test_capped_scores_are_left_alone_even_when_our_attention_is_asked_for():
-    stock = build("gemma2", implementation="eager", attn_logit_softcapping=1.0)
-    model, report = patched(stock)
-    assert "caps the scores" in report.skipped["model.layers.0.self_attn"]
-    model.set_attn_implementation(tuner.register_attention())
-    for inputs in (prompts(2, 6), prompts(2, 6, (3,))):
-        assert_near(generated(model, inputs), generated(stock, inputs))
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+def test_eager_attention_still_gives_its_weights_to_whoever_asks(family, calls):
+    stock, inputs, seen = build(family), prompts(2, 6), []
+    model, _ = patched(stock)
+    assert_near(*(each(**inputs, output_attentions=True).attentions for each in (model, stock)))
+    assert not calls["attention"]
+    model.model.layers[0].self_attn.register_forward_hook(lambda *given: seen.append(given[2][1]))
+    model(**inputs)
+    assert (seen[0].shape, calls["attention"]) == ((2, 4, 6, 6), 1)
 
 
 def test_one_layers_attention_can_be_left_out(calls):

@@ -14,6 +14,7 @@ def calls(device):
     row, (codes, scales) = row.bfloat16(), tuner.quantize_rows(w, FP8)
     sparse, packed = tuner.sparsify(w, "6:8", prune=True), tuner.prepack(w)
     quantised, lens = tuner.quantize(w, "q4_k"), torch.tensor([3, 5], device=device)
+    cache = w.view(2, 8, 4, 2, 64) * 16
 
     def narrow(x):
         xq, x_scale = tuner.quantize_rows(x, FP8)
@@ -23,7 +24,21 @@ def calls(device):
         q = x.unflatten(-1, (4, 64)).transpose(1, 2)
         return tuner.attention(q, q[:, :2], q[:, 2:], **masks)
 
+    def paged(x):
+        q, table = x.view(-1, 4, 64), torch.tensor([[2, 0], [1, 2]], device=device)
+        return tuner.paged_attention(
+            q, *cache[:, :3], table, lens, torch.tensor([0, 1, 9], device=device), softcap=2.0
+        )
+
+    def appended(x):
+        k, v = x.view(-1, 2, 2, 64).unbind(1)
+        caches = [x.new_zeros(8, 4, 2, 64) for _ in "kv"]
+        tuner.append_kv(k, v, *caches, torch.arange(len(k), device=device) - 1)
+        return caches
+
     return {
+        "paged_attention": paged,
+        "append_kv": appended,
         "gemm": lambda x: tuner.gemm(x, w, row[:32], activation="relu"),
         "gemm fp8": narrow,
         "gemm fused": lambda x: tuner.gemm(x, w, activation="swiglu", residual=x[..., :16]),

@@ -3,6 +3,11 @@
 T, F = True, False
 PAIRS, ADDED = "activation=swiglu", "residual=1"
 BLOCKS, BOUNDS = "x_scale=block", "kv_starts=1 kv_lens=1"
+MIXED, FP8_CACHE = "causal=1 q_starts=1", "kv_dtype=fp8 k_scale=head v_scale=tensor"
+VARIED = (
+    "v_dim=72 softcap=5 sinks=1 fp32_sinks=1 score_table=9"
+    " score_mod=select((key%5==1)&~(head<1),-1e999,score+table(head,query-key))"
+)
 DEEPSEEK = "scoring=sigmoid bias=1 groups=8 top_groups=4 renormalize=1 scale=2.5"
 CLAMPED = "activation=swiglu_oai limit=1.5 bias=1 interleaved=1"
 GPT_OSS, NO_GATE = f"{CLAMPED} transposed=1", "gated=0 activation=relu2 bias=1"
@@ -338,6 +343,29 @@ SAMPLES = [
         f"causal=1 window=50 {BOUNDS}",
         (2, 96, 4, 1, 4, T, F, T),
     ),
+    ("cpu.attention_online", "bf16", f"causal=1 {BOUNDS} {VARIED} {FP8_CACHE}", (1, 8, 1, 48)),
+    ("cuda.attention_online", "fp16", f"causal=1 {BOUNDS} {VARIED} {FP8_CACHE}", (16, 16, 4)),
+    ("hopper.attention_online", "bf16", f"causal=1 {VARIED}", (2, 96, 4, 1, 1, T, F, T)),
+    ("hopper.attention_split_kv", "fp16", f"sinks=1 v_dim=64 {BOUNDS}", (1, 64, 6, 4, 1, F, T, T)),
+    ("cpu.paged_attention_online", "fp32", f"{MIXED} {VARIED}", (2, 6, 2, 24)),
+    ("cpu.paged_attention_full_row", "bf16", f"page=1 window=50 {FP8_CACHE}", (1, 8, 1, 48)),
+    ("cuda.paged_attention_online", "bf16", f"{MIXED} {VARIED} {FP8_CACHE}", (16, 16, 4)),
+    ("cuda.paged_attention_full_row", "fp32", "page=256", (4, 32, 1)),
+    ("hopper.paged_attention_online", "bf16", MIXED, (2, 128, 4, 1, 1, T, F, T)),
+    ("hopper.paged_attention_split_kv", "bf16", "sinks=1", (1, 64, 6, 16, 1, F, T, T)),
+    ("hopper.paged_attention_split_kv", "fp16", f"{MIXED} {VARIED}", (2, 64, 4, 2, 1, T, F, T)),
+    ("hopper.paged_attention_online", "fp16", "page=1 window=50", (1, 64, 4, 1, 1, F, F, F)),
+    (
+        "hopper.paged_attention_full_row",
+        "bf16",
+        f"{MIXED} page=256 window=50",
+        (3, 64, 4, 1, 1, T, F, T),
+    ),
+    ("cpu.append_kv", "bf16", f"v_dim=72 {FP8_CACHE}", (T,)),
+    ("cpu.rope_append_kv", "fp16", "page=1 fp32_angles=1", (F,)),
+    ("cuda.append_kv", "bf16", "v_dim=72", (32, 4)),
+    ("cuda.append_kv", "fp32", FP8_CACHE, (128, 1)),
+    ("cuda.rope_append_kv", "bf16", f"interleaved=1 {FP8_CACHE}", (64, 2)),
     ("cpu.topk_gating", "fp32", "", (T,)),
     ("cpu.topk_gating", "bf16", "renormalize=1", (F,)),
     ("cpu.topk_gating", "fp32", DEEPSEEK, (T,)),

@@ -17,10 +17,13 @@ def sizes_for(op, sizes=(512, 512, 512)):
     """The last few of these, where the operator takes them."""
     own = {"topk_gating": (sizes[0], 128, 8), "cosine_topk": (*sizes, 10)}
     own["attention"] = (2, 8, 2, *sizes[:2], min(sizes[2], 128))
+    own["paged_attention"] = (sizes[0], sizes[0], 8, 2, 300, *own["attention"][4:])
     own["quant_gemv"] = (*sizes[:2], -(-sizes[2] // 256) * 256)
     own["grouped_gemm"] = (sizes[0], 5, *sizes[1:])
     own["moe"] = (sizes[0], 6, 2, *sizes[1:])
     own["rope"] = (sizes[0], 8, 2, 128, 48)
+    own["append_kv"] = (sizes[0], 2, 40, 128)
+    own["rope_append_kv"] = (*own["append_kv"], 8, 48)
     own["qkv_gemm"] = (sizes[0], 256, 64, sizes[2])
     own["fused_heads"] = (2, sizes[0], 8, 2, 64)
     own["cached_heads"] = (*own["fused_heads"], sizes[0] + 9)

@@ -13,6 +13,7 @@ from tuner.measure import tasks
 from tuner.measure.operands import Operands, compare
 from tuner.measure.results import Built
 from tuner.ops import get_operator
+from tuner.ops.attention.variant import is_plain
 from tuner.schedules import GENERATED, TEMPLATES, templates_of
 from tuner.schedules.device import Device, find_device
 from tuner.search.space import candidates_of
@@ -20,6 +21,7 @@ from tuner.search.space import candidates_of
 ATTENTION = get_operator("attention")
 AVX512 = Device("cpu", "server", "x86_64+avx+avx2+fma+avx512f", 64)
 each_sample = for_samples(lambda _, workload: workload.op == "attention")
+each_plain_sample = for_samples(lambda _, own: own.op == "attention" and is_plain(own))
 
 
 def run(kernel, workload, target, change):
@@ -39,7 +41,7 @@ def test_padding_never_reaches_the_result(kernel, target, candidate, workload):
 
     def change(given):
         for name in "kv":
-            given[name].normal_()
+            given[name].copy_(torch.randn(given[name].shape))
         for b, (start, length) in enumerate(ranges):
             for name, bound, padding in (
                 ("kv_starts", start, slice(max(start, 0))),
@@ -54,7 +56,7 @@ def test_padding_never_reaches_the_result(kernel, target, candidate, workload):
         assert not out[5].any()
 
 
-@each_sample
+@each_plain_sample
 def test_large_scores_match_float64(kernel, target, candidate, workload):
     """Scores are exact here, so that only softmax can go wrong."""
 
@@ -68,7 +70,7 @@ def test_large_scores_match_float64(kernel, target, candidate, workload):
     run(kernel, resized(workload, 1, 4, 1, 3, 400, 128), target, change)
 
 
-@each_sample
+@each_plain_sample
 def test_views_of_a_fused_projection_need_no_copy(kernel, target, candidate, workload):
     sized = resized(workload, 2, 8, 2, 70, 70, 128)
 
@@ -146,3 +148,31 @@ def test_vendors_take_the_masks_that_they_have(target, queries, options, fused):
     tasks.prepare(workload, device, seed=0)
     for candidate in candidates_of(vendors, workload, device):
         tasks.verify(Built(candidate, None))
+
+
+@for_samples(lambda _, own: own.op == "paged_attention" and "q_starts" in own.options)
+def test_padding_tokens_are_zero_and_wild_indices_stay_inside(kernel, target, candidate, workload):
+    op, sized = get_operator(workload.op), resized(workload, 5, 90, 8, 2, 40, 300, 128)
+    *inputs, out = Operands(sized, find_device(target), seed=0).arguments
+    given, kernel = op.named(sized, inputs), kernel.at(sized)
+    given["q_starts"].copy_(torch.tensor([0, 0, 40, 41, 41, 60]))
+    given["kv_lens"][2] = 0
+    kernel(*inputs, out)
+    compare("out", out, *op.reference(sized, inputs), op.tolerance(sized))
+    assert out[:40].any() and not out[40].any() and not out[60:].any()
+    data = Operands(sized, find_device(target), seed=0)
+    for name in ("q_starts", "kv_lens", "block_table"):
+        op.named(sized, data.arguments[:-1])[name].random_(-200, 400)
+    kernel(*data.arguments)
+    for guarded in (*data._outputs, *kernel.scratch):
+        guarded.check_bands()
+
+
+def test_absorbed_mla_reads_its_values_from_its_keys(pool, target):
+    op, device = get_operator("paged_attention"), find_device(target)
+    workload = op.workload((2, 2, 16, 1, 8, 100, 576), "bf16", {"v_dim": 512})
+    candidate = candidates_of(templates_of(op.name, [GENERATED]), workload, device)[0]
+    q, latent, _, *others, out = Operands(workload, device, seed=0).arguments
+    library, inputs = pool.build(candidate, workload, device), (q, latent, latent[..., :512])
+    Kernel(candidate, workload, device, library.result())(*inputs, *others, out)
+    compare("out", out, *op.reference(workload, (*inputs, *others)), op.tolerance(workload))

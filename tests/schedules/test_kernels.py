@@ -40,6 +40,12 @@ SHAPES = {
         (1, 4, 1, 1, 1, 128), (2, 4, 1, 4, 2, 128), (3, 8, 2, 1, 1500, 128),
         (1, 4, 1, 150, 401, 128), (70, 8, 2, 70, 50, 128),
     ],
+    "paged_attention": [
+        (1, 1, 4, 1, 1, 1, 128), (3, 3, 8, 2, 200, 1500, 128), (300, 300, 4, 1, 9, 50, 128),
+        (1, 150, 4, 1, 30, 401, 128), (9, 170, 8, 2, 70, 300, 128), (5, 2, 4, 1, 3, 40, 128),
+    ],
+    "append_kv": [(1, 1, 1, 128), (37, 3, 1, 128), (700, 2, 99, 128)],
+    "rope_append_kv": [(1, 1, 1, 128, 1, 1), (37, 3, 1, 128, 5, 33), (700, 2, 99, 128, 8, 64)],
     "topk_gating": [
         (1, 2, 1), (70, 7, 7), (37, 100, 32), (70_000, 8, 2), (9, 1024, 32),
         (70, 64, 4), (33, 256, 8),
@@ -279,7 +285,11 @@ def test_every_half_is_quantised_as_torch_does(kernel, target, candidate, worklo
         assert torch.equal(values_of(got), expected)
 
 
-@for_samples(lambda _, workload: workload.op in ("gemm", "quant_gemv", "attention", "moe"))
+@for_samples(
+    lambda _, workload: (
+        workload.op.endswith(("attention", "moe")) or workload.op in ("gemm", "quant_gemv")
+    )
+)
 def test_repeats_give_the_same_bits(kernel, target, candidate, workload):
     sized = resized(workload, *sizes_for(get_operator(workload.op), (40, 272, 2048)))
     (*inputs, first), kernel = check(kernel, sized, target).arguments, kernel.at(sized)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.helpers import cli, cli_json, script
 from tests.workloads.listed import of_model, request, saved, sizes
+from tuner.ops import get_operator
 from tuner.runtime.lookup import nearest
 from tuner.workloads.entries import Request
 from tuner.workloads.listing import list_workloads
@@ -100,6 +101,22 @@ def test_llama_4s_experts_are_listed_as_its_patched_block_calls_them(tmp_path):
     assert (64, 4, 96) in sizes(of_model(folder, layers=["router"], rows=[64]))
     assert (32, 96, 40) in sizes(of_model(folder, layers=["down"], rows=[64]))
     assert "topk_gating 64x4x2 bf16 scoring=sigmoid" in map(str, of_model(folder, rows=[64]))
+
+
+def test_experts_that_patch_leaves_as_floats_are_listed_so(tmp_path):
+    folder = saved(tmp_path, {**SMALL, "model_type": "mixtral", "num_local_experts": 4})
+    (floats,) = of_model(folder, "moe", rows=[64])
+    assert floats in of_model(folder, rows=[64], dtypes=["q8_0"])
+
+
+def test_a_few_paged_workloads_serve_every_batch():
+    op = get_operator("paged_attention")
+    listed = list_workloads(Request("cuda", [op]), model_names=["llama3.2-1b"])
+    mixed = [own.shape for own in listed if own.options]
+    assert len(listed) <= 9 and len(mixed) == len(listed) - 2
+    for batch, tokens in ((1, 1), (3, 700), (17, 17), (200, 8192), (256, 256)):
+        options = {"causal": True, "q_starts": True}
+        assert nearest(op.workload((batch, tokens, 32, 8, 9, 2**20, 64), "bf16", options), mixed)
 
 
 def test_a_router_that_patch_skips_is_listed_on_request(tmp_path):

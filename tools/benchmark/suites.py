@@ -46,6 +46,15 @@ _PREFILLS = [
 _DECODES = [
     (batch, 32, 8, 1, keys, 128) for batch in (1, 4, 8, 32) for keys in (1024, 4096, 8192, 32768)
 ]
+# The heads of Llama-3-8B, Qwen2.5-7B and gpt-oss, and the sequences, tokens and pages of batches.
+_PAGED_HEADS = {"llama": (32, 8, 128), "qwen": (28, 4, 128), "gpt-oss": (64, 8, 64)}
+_PAGED_DECODES = [(1, 1, 2048), (8, 8, 4096), (64, 64, 16384), (256, 256, 32768)]
+_MIXED = {"causal": True, "q_starts": True}
+_PAGED: dict[str, tuple[Sequence[tuple[int, int, int]], Mapping[str, object]]] = {
+    "decode": (_PAGED_DECODES, {}),
+    "decode-fp8": (_PAGED_DECODES, {"kv_dtype": "fp8", "k_scale": "tensor", "v_scale": "tensor"}),
+    "mixed": ([(8, 512, 2048), (64, 2048, 16384), (256, 8192, 32768)], _MIXED),
+}
 _ONE_HEAD = [(1, 1, 1, tokens, tokens, 128) for tokens in (1024, 8192)]
 _VECTORS = [(4**power,) for power in range(6, 14)]
 # Widths that are no multiple of a vector.
@@ -132,6 +141,17 @@ SUITES = {
     "prefill-causal": Suite("attention", "bf16", _PREFILLS, {"causal": True}),
     "one-head": Suite("attention", "bf16", _ONE_HEAD),
     "decode": Suite("attention", "bf16", _DECODES),
+    **{
+        f"paged-{kind}-{model}": Suite(
+            "paged_attention",
+            "bf16",
+            [(batch, tokens, heads, kv_heads, pages, 32768, dim) for batch, tokens, pages in sizes],
+            {**options, "sinks": model == "gpt-oss"},
+            race="vllm_attention",
+        )
+        for kind, (sizes, options) in _PAGED.items()
+        for model, (heads, kv_heads, dim) in _PAGED_HEADS.items()
+    },
     "cpu-attention": Suite("attention", "fp32", [*_ONE_HEAD, (1, 32, 8, 1, 2048, 128)]),
     "gating": Suite("topk_gating", "fp16", _GATING, race="usual"),
     "cosine-topk": Suite("cosine_topk", "fp32", _COSINES, race="usual"),

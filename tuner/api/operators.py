@@ -179,6 +179,12 @@ def attention(
     kv_lens: Tensor | None = None,
     window: int | None = None,
     key_mask: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    score_mod: str | None = None,
+    score_table: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """`softmax(scale * q @ k.T) @ v`, for tensors of [batch, heads, seq, dim].
@@ -187,11 +193,87 @@ def attention(
     With `causal`, the last query sees up to the last of those, and each before it one fewer. A
     query sees only the last `window` of its keys, and one that sees none gives zeros.
     `key_mask` [batch, keys] also hides the keys where it is false.
+
+    Scaled scores are capped by `softcap * tanh(s / softcap)`, and then changed by `score_mod`,
+    which may read `score_table`. `sinks` [heads] join the softmax, but have no value. v may have
+    another dim than k. Both may be fp8, with a scale for the tensor or for each of their heads.
     """
-    if scale is None:  # a q that is no tensor is refused below
+    variant = sinks, *_cache_scales(q, k_scale, v_scale), score_table
+    arguments = q, k, v, _softmax_scale(q, scale), kv_starts, kv_lens, key_mask, *variant
+    options = _attention_options(causal, window, softcap, score_mod)
+    return _call(OPERATORS["attention"], arguments, out, options)
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    q_starts: Tensor | None = None,
+    causal: bool = True,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    score_mod: str | None = None,
+    score_table: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`attention` for q [tokens, heads, dim], over caches of [pages, page, kv_heads, dim].
+
+    Sequence b has `kv_lens[b]` keys, in the pages that `block_table[b]` lists. Its queries are the
+    tokens from `q_starts[b]` to `q_starts[b + 1]` or, without `q_starts`, token b alone.
+    """
+    variant = sinks, *_cache_scales(q, k_scale, v_scale), score_table
+    arguments = q, k_cache, v_cache, block_table, kv_lens, _softmax_scale(q, scale), q_starts
+    options = _attention_options(causal, window, softcap, score_mod)
+    return _call(OPERATORS["paged_attention"], (*arguments, *variant), out, options)
+
+
+def append_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+) -> None:
+    """Write k and v [tokens, kv_heads, dim] to caches of [pages, page, kv_heads, dim].
+
+    A token's slot is `page number * page + place in the page`, and a negative one is skipped. An
+    fp8 cache gets each value divided by its scale.
+    """
+    scales = _cache_scales(k, k_scale, v_scale)
+    _call(OPERATORS["append_kv"], (k, v, k_cache, v_cache, slots, *scales), None)
+
+
+def _cache_scales(beside: Tensor, k_scale: Any, v_scale: Any) -> tuple[Any, Any]:
+    if k_scale is None and v_scale is None:
+        return None, None
+    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
+        if isinstance(scale, int | float):
+            as_number(name, scale, positive=True)
+    return _as_tensor(k_scale, beside), _as_tensor(v_scale, beside)
+
+
+def _softmax_scale(q: Tensor, scale: float | None) -> float:
+    if scale is None:  # a q that is no tensor is refused later
         scale = max([1, *map(int, getattr(q, "shape", ())[-1:])]) ** -0.5
-    arguments = q, k, v, as_number("scale", scale, positive=True), kv_starts, kv_lens, key_mask
-    return _call(OPERATORS["attention"], arguments, out, (("causal", causal), ("window", window)))
+    return as_number("scale", scale, positive=True)
+
+
+def _attention_options(causal: bool, window: Any, softcap: Any, score_mod: Any) -> Options:
+    options: Options = ("causal", causal), ("window", window)
+    if softcap is not None or score_mod is not None:
+        softcap = softcap if softcap is None else as_number("softcap", softcap)
+        options += ("softcap", softcap), ("score_mod", score_mod)
+    return options
 
 
 def rope(
@@ -343,7 +425,7 @@ def moe(
     """
     options = (
         ("activation", activation), ("interleaved", interleaved), ("transposed", transposed),
-        ("limit", limit if limit is None else as_number("limit", limit)),
+        ("limit", limit if limit is None else as_number("limit", limit, positive=True)),
     )  # fmt: skip
     arguments = x, gate_up, down, weights, ids, gate_up_bias, down_bias, gate_up_scale, down_scale
     return _call(OPERATORS["moe"], arguments, out, options)

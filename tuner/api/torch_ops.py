@@ -129,7 +129,7 @@ class _CustomOp:
 
     def _returned(self, results: Any) -> Any:
         if not self._op.results_vary:
-            return results
+            return None if isinstance(results, tuple) and not results else results
         return [results] if isinstance(results, Tensor) else list(results)
 
 

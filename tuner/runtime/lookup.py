@@ -1,6 +1,7 @@
 """Find the records that may serve a workload: a database's winners, and the shipped ones."""
 
 import math
+import operator
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -143,7 +144,10 @@ class Lookup:
             {name: 1 << size.bit_length() >> 1 for name, size in workload.sizes}
         )
         if (octave, device) not in self._shapes:
-            bounds = {name: (low / REACH, 2.0 * low * REACH) for name, low in octave.sizes}
+            bounds = {
+                name: (low / reach, 2.0 * low * reach)
+                for (name, low), reach in zip(octave.sizes, _reaches(workload), strict=True)
+            }
             match = workload.to_json() | device.to_json()
             del match["shape"]
             self._shapes[octave, device] = self._read(lambda db: db.tuned_shapes(bounds, **match))
@@ -163,12 +167,17 @@ class Lookup:
         return self._shipped[kind, device]
 
 
+def _reaches(workload: Workload) -> list[float]:
+    own = get_operator(workload.op).reaches
+    return [own.get(name, REACH) for name in workload.shape]
+
+
 def nearest(workload: Workload, shapes: list[dict[str, int]]) -> list[Workload]:
     """Those that are near enough to serve it, by log distance."""
-    near = {}
+    near, reaches = {}, _reaches(workload)
     for shape in shapes:
         ratios = [max(size / shape[name], shape[name] / size) for name, size in workload.sizes]
-        if max(ratios) <= REACH and len(shape) == len(ratios):
+        if all(map(operator.le, ratios, reaches)) and len(shape) == len(ratios):
             # On a tie the larger wins: its tiles cover the smaller problem.
             near[workload.resized(shape)] = math.prod(ratios), -math.prod(shape.values())
     return sorted(near, key=near.__getitem__)

@@ -145,10 +145,11 @@ def kernel_plan(
     made = list(zip(outputs, call.result_shapes, strict=True))
     function = bound([None if t.shape == shape else (t.shape, t.strides()) for t, shape in made])
     allocators = [_allocator(operand, shape, device.type) for operand, shape in made]
-    plan = _allocating(function, gather, allocators)
     if written:
         check = partial(op.check_values, call.workload) if device.type == "cpu" else None
-        plan = _in_place(function, gather, allocators[0], picker([*written]), check)
+        plan = _in_place(function, gather, allocators, picker([*written]), check)
+    else:
+        plan = _allocating(function, gather, allocators)
     if out is not None:
         plan = _copied(plan)
         if takes(template, outputs[0], out):
@@ -224,19 +225,19 @@ def _allocating(
 def _in_place(
     function: KernelFunction,
     gather: Gather,
-    allocate: Callable[[], Tensor],
+    allocators: Sequence[Callable[[], Tensor]],
     written: Gather,
     check: Callable[[Arguments], None] | None,
 ) -> Plan:
-    """For a kernel that has one new result, and then some of the arguments as its others."""
+    """For a kernel that has one new result or none, and then some arguments as its others."""
 
-    def run(arguments: Arguments, out: Tensor | None) -> Tensor:
+    def run(arguments: Arguments, out: Tensor | None) -> Any:
         if check:
             check(arguments)
-        result, changed = allocate(), written(arguments)
+        results, changed = tuple(map(operator.call, allocators)), written(arguments)
         _mark_written([tensor for tensor in changed if not tensor.is_inference()])
-        function(*gather(arguments), result, *changed)
-        return result
+        function(*gather(arguments), *results, *changed)
+        return results[0] if results else ()
 
     return run
 

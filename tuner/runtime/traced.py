@@ -26,7 +26,7 @@ def traced(op: Operator, arguments: Arguments, out: Tensor | None, options: Opti
     if any(packings):
         keywords["packing"] = ";".join(packings)
     results = getattr(torch.ops.tuner, op.name).default(*plain, **keywords)
-    if not isinstance(results, Tensor):
+    if isinstance(results, list | tuple):
         results = results[0] if len(results) == 1 else tuple(results)
     if out is None:
         return results

@@ -29,6 +29,11 @@ class Request:
     notes: list[str] = field(default_factory=list)  # for the user, from the sources
     refusals: list[str] = field(default_factory=list)  # parts of a source that cannot be tuned
 
+    @property
+    def converts(self) -> bool:
+        """Whether the flags, and not a checkpoint, say what a model's weights become."""
+        return bool(self.dtypes or self.sparsities)
+
     def wants(self, op: Operator) -> bool:
         return not self.ops or op in self.ops
 

@@ -8,6 +8,7 @@ from tvm.tirx import PrimFunc
 from tuner.ops import Workload, get_operator
 from tuner.ops.attention.declaration import declare
 from tuner.ops.attention.tiling import Tiling
+from tuner.ops.attention.variant import Variant
 from tuner.schedules.common import polynomials
 from tuner.schedules.cpu.attention.config import AttentionConfig
 from tuner.schedules.device import Device, vector_lanes
@@ -23,7 +24,8 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, tiling: T
         sch.unroll(register)
         sch.vectorize(lane)
 
-    for name in ("clear_acc", "weigh", *["factors"] * (not tiling.full_row)):
+    modifies = ["modify"] * Variant.of(workload).changes_scores
+    for name in ("clear_acc", "weigh", *modifies, *["factors"] * (not tiling.full_row)):
         in_registers(sch.get_loops(sch.get_sblock(name))[-1])
     for name in ("largest", "total", "multiply", "pv"):
         block, store = sch.get_sblock(name), sch.get_sblock(f"{name}_store")

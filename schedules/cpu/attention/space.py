@@ -2,7 +2,7 @@
 
 from tuner.ops import Workload
 from tuner.ops.attention.tiling import Tiling
-from tuner.schedules.common.attention import ScheduledAttention
+from tuner.schedules.common.attention import ALGORITHMS, OPS, ScheduledAttention, most_rows
 from tuner.schedules.common.tiling import ceil_div, half_padding
 from tuner.schedules.cpu.attention.config import AttentionConfig
 from tuner.schedules.cpu.base import CpuTemplate
@@ -19,15 +19,14 @@ class CpuAttention(CpuTemplate[AttentionConfig], ScheduledAttention[AttentionCon
         return Tiling(*tile, device.units, self.full_row)
 
     def waste(self, config: AttentionConfig, workload: Workload, device: Device) -> str | None:
-        _, heads, kv_heads, queries, keys, _ = workload.shape.values()
         rows = self.tiling(config, device).tile_rows
         acc_count = config.registers * config.broadcasts
         if acc_count + config.registers + 2 > vector_registers(device):
             return "LLVM spills a register tile that leaves it no register to spare"
         if acc_count < 8:
             return "too few accumulators to hide the latency of a multiply-add"
-        has_few_rows = half_padding(rows, heads // kv_heads * queries, vector_lanes(device))
-        if has_few_rows or half_padding(config.tile_keys, keys, 24):
+        has_few_rows = half_padding(rows, most_rows(workload), vector_lanes(device))
+        if has_few_rows or half_padding(config.tile_keys, workload.shape["keys"], 24):
             return "the tile is mostly padding"
         return None
 
@@ -53,4 +52,4 @@ class CpuAttention(CpuTemplate[AttentionConfig], ScheduledAttention[AttentionCon
         }
 
 
-TEMPLATES = [CpuAttention("online"), CpuAttention("full_row")]
+TEMPLATES = [CpuAttention(op, algorithm) for op in OPS for algorithm in ALGORITHMS]

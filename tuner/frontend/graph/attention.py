@@ -11,6 +11,7 @@ from tuner.frontend.graph.editor import Invocation, mark
 from tuner.frontend.graph.masks import Mask, Visible
 from tuner.frontend.graph.sdpa import ATTEND, SDPA
 from tuner.frontend.graph.values import RESHAPES, arguments_of, aten, is_call, shape_of
+from tuner.ops import OPERATORS
 
 _OTHER_MASK = "an attention whose mask the graph does not show to be causal, a window or padding"
 
@@ -38,20 +39,22 @@ def fuse_attention(context: Context) -> None:
                 )
             visible = masks[key]
         if visible:
-            _replace(context, node, given["scale"], visible, q, *_unrepeated(k, v))
+            _replace(
+                context, node, given | dict(zip("kv", _unrepeated(k, v), strict=True)), visible
+            )
         else:
             context.notes[_OTHER_MASK] += 1
 
 
-def _replace(context: Context, node: Node, scale: float, visible: Visible, *qkv: Node) -> None:
-    editor, tensors = context.editor, dict[str, Any](zip("qkv", qkv, strict=True))
-    tensors |= {"scale": scale, "kv_starts": visible.kv_starts, "kv_lens": visible.kv_lens}
-    tensors["key_mask"] = visible.key_mask
+def _replace(context: Context, node: Node, given: dict[str, Any], visible: Visible) -> None:
+    editor, op, given = context.editor, OPERATORS["attention"], given | vars(visible)
+    tensors, options = (
+        {name: given.get(name) for name in own} for own in (op.arguments, op.keywords)
+    )
     for name, dim in (("k", 2), ("v", 2), ("key_mask", 1)):
         if visible.used and tensors[name]:
             tensors[name] = editor.shared(aten.slice.Tensor, tensors[name], dim, 0, visible.used)
-    new = editor.add(ATTEND, *tensors.values(), visible.causal, visible.window)
-    options = {"causal": visible.causal, "window": visible.window}
+    new = editor.add(ATTEND, *tensors.values(), *options.values())
     mark(new, Invocation("attention", tensors, options), [node])
     editor.replace([node], [new])
 
@@ -78,4 +81,4 @@ def _unrepeated(k: Node, v: Node) -> tuple[Node, Node]:
         return found if is_repeat and shape_of(node) == (batch, heads * before[2], *rest) else node
 
     both = source(k), source(v)
-    return both if shape_of(both[0]) == shape_of(both[1]) else (k, v)
+    return both if shape_of(both[0])[:3] == shape_of(both[1])[:3] else (k, v)

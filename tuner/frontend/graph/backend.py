@@ -7,9 +7,11 @@ from torch.fx import GraphModule
 
 import tuner.api.torch_ops  # noqa: F401
 from tuner.frontend.graph import caching
+from tuner.frontend.graph.appends import fuse_appends
 from tuner.frontend.graph.attention import fuse_attention
 from tuner.frontend.graph.context import Context
 from tuner.frontend.graph.counters import join_counters
+from tuner.frontend.graph.eager import mark_eager_attention
 from tuner.frontend.graph.experts import mark_experts
 from tuner.frontend.graph.heads import fuse_heads
 from tuner.frontend.graph.inlining import inline_operators
@@ -29,13 +31,14 @@ from tuner.ops.core import inductor_internals
 _PASSES = (
     fuse_attention, fuse_heads, hoist_slices, fuse_products, add_residuals, fuse_rows,
     stack_products, fold_norms, fuse_quantization, join_counters, join_routers, mark_others,
+    fuse_appends,
 )  # fmt: skip
 
 
 def prepare(module: GraphModule) -> None:
     """Rewrite the graph that Dynamo gives."""
     fix_epsilons(module)
-    for mark in (mark_experts, mark_routers, mark_llama4_experts):
+    for mark in (mark_experts, mark_routers, mark_llama4_experts, mark_eager_attention):
         mark(module.graph)
     inline_operators(module)
     mark_attention(module)

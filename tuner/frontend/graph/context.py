@@ -80,7 +80,7 @@ class Context:
             return None
         if own is None:
             return f"{whole} is not tuned, and its parts are"
-        if {offer.tuned.shape["m"] for offer in offers} != {own.tuned.shape["m"]}:
+        if {offer.tuned.sizes[0] for offer in offers} != {own.tuned.sizes[0]}:  # their rows
             return None
         fused, apart = (sum(_cost(offer, device) for offer in way) for way in ([own], offers))
         is_slower = apart < fused * (1 - _LEAST_GAIN)

@@ -9,71 +9,88 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from tuner.frontend.graph.values import is_dense
 from tuner.ops import OPERATORS
-from tuner.ops.attention.op import MOST_DIM
+from tuner.ops.attention.base import MOST_DIM
 from tuner.ops.core.dtypes import FLOATS, find_dtype
 from tuner.ops.core.inductor_internals import expression, hint
 from tuner.runtime.dispatch import DISPATCHER
 
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
+_OP = OPERATORS["attention"]
 _LIBRARY = torch.library.Library("tuner", "FRAGMENT")
 
 
-def _by_tokens(q: Tensor, *others: Any) -> Tensor:
-    """A result of q's shape that lies as [batch, queries, heads, dim], as the next layer needs."""
-    batch, heads, queries, dim = q.shape
-    return q.new_empty(batch, queries, heads, dim).transpose(1, 2)
+def _by_tokens(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Tensor:
+    """A result that lies as [batch, queries, heads, dim], as the next layer needs."""
+    batch, heads, queries, _ = q.shape
+    return q.new_empty(batch, queries, heads, v.shape[3]).transpose(1, 2)
 
 
 def _sdpa(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, causal: bool
-) -> Tensor:
-    is_grouped = q.shape[1] != k.shape[1]
-    result = scaled_dot_product_attention(
-        q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=is_grouped
-    )
-    return result.transpose(1, 2).contiguous().transpose(1, 2)
+    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, causal: bool,
+    softcap: float | None, sinks: Tensor | None,
+) -> Tensor:  # fmt: skip
+    if softcap is None and sinks is None:
+        is_grouped = q.shape[1] != k.shape[1]
+        result = scaled_dot_product_attention(
+            q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=is_grouped
+        )
+        return result.transpose(1, 2).contiguous().transpose(1, 2)
+    scores = (q @ k.mT).float() * scale
+    scores = scores if softcap is None else (scores / softcap).tanh() * softcap
+    scores = scores if mask is None else scores.where(mask, torch.finfo(scores.dtype).min)
+    weights = scores.softmax(-1)
+    if sinks is not None:
+        weights *= (scores.logsumexp(-1, True) - sinks[:, None, None]).sigmoid()
+    return _by_tokens(q, k, v).copy_(weights.to(v.dtype) @ v)
 
 
-def _attend(q: Tensor, *others: Any) -> Tensor:
-    *tensors, causal, window = others
-    options = ("causal", causal), ("window", window)
-    out: Tensor = DISPATCHER.call(OPERATORS["attention"], (q, *tensors), _by_tokens(q), options)
+def _attend(*given: Any) -> Tensor:
+    arguments, options = given[: len(_OP.arguments)], given[len(_OP.arguments) :]
+    named = tuple(zip(_OP.keywords, options, strict=True))
+    out: Tensor = DISPATCHER.call(_OP, arguments, _by_tokens(*arguments), named)
     return out
 
 
-def _defined(name: str, function: Any, more: str) -> Any:
-    _LIBRARY.define(f"{name}(Tensor q, Tensor k, Tensor v, float scale, {more}) -> Tensor")
+def _defined(name: str, function: Any, *more: str) -> Any:
+    arguments = ", ".join(("Tensor q, Tensor k, Tensor v, float scale", *more))
+    _LIBRARY.define(f"{name}({arguments}) -> Tensor")
     _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tuner::{name}", _by_tokens, lib=_LIBRARY)
     return getattr(torch.ops.tuner, name).default
 
 
-SDPA = _defined("_sdpa", _sdpa, "Tensor? mask, bool causal")  # it runs on torch, if it stays
+# It runs on torch, if it stays.
+SDPA = _defined("_sdpa", _sdpa, "Tensor? mask, bool causal, float? softcap, Tensor? sinks")
 ATTEND = _defined(
-    "_attend", _attend,
-    "Tensor? kv_starts, Tensor? kv_lens, Tensor? key_mask, bool causal, int? window",
+    "_attend", _attend, *(f"Tensor? {name}" for name in _OP.optional),
+    *(f"{kind.__name__}? {name}" for name, kind in _OP.keywords.items()),
 )  # fmt: skip
 
 
 def mark_attention(module: GraphModule) -> None:
     """In the graph that Dynamo gives, replace each call that `tuner.attention` may stand for."""
-    graph = module.graph
-    for node in graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
-        given = dict(zip(_NAMES, node.args, strict=False)) | dict(node.kwargs)
-        if not _is_plain(node, given):
-            continue
-        q, result = given["query"], _example(node)
-        scale = given.get("scale") or int(_example(q).shape[3]) ** -0.5
-        mask, causal = given.get("attn_mask"), given.get("is_causal", False)
-        with graph.inserting_before(node):
-            new = graph.call_function(SDPA, (q, given["key"], given["value"], scale, mask, causal))
-            new.meta = dict(node.meta)
-            if not _lies_by_tokens(result):  # a view of it may rely on its strides
-                new = graph.call_method("contiguous", (new,))
-                new.meta = dict(node.meta)
-        node.replace_all_uses_with(new)
-        graph.erase_node(node)
+    for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
+        replace_attention(node, dict(zip(_NAMES, node.args, strict=False)) | dict(node.kwargs))
     module.recompile()
+
+
+def replace_attention(node: Node, given: dict[str, Any]) -> bool:
+    """`given` has torch's arguments for what the node computes, and any `softcap` and `sinks`."""
+    if not _is_plain(node, given):
+        return False
+    graph, tensors = node.graph, [given[name] for name in _NAMES[:3]]
+    scale = given.get("scale") or int(_example(tensors[0]).shape[3]) ** -0.5
+    mask, causal = given.get("attn_mask"), given.get("is_causal", False)
+    with graph.inserting_before(node):
+        variant = given.get("softcap"), given.get("sinks")
+        new = graph.call_function(SDPA, (*tensors, scale, mask, causal, *variant))
+        new.meta = dict(node.meta)
+        if not _lies_by_tokens(_example(node)):  # a view of it may rely on its strides
+            new = graph.call_method("contiguous", (new,))
+            new.meta = dict(node.meta)
+    node.replace_all_uses_with(new)
+    graph.erase_node(node)
+    return True
 
 
 def _example(node: Any) -> Any:
@@ -101,8 +118,8 @@ def _is_plain(node: Node, given: dict[str, Any]) -> bool:
     return bool(
         find_dtype(result.dtype) in FLOATS
         and result.device.type in ("cpu", "cuda")
-        and (k == v and (q[0], q[3]) == (k[0], k[3]))
-        and q[3] <= MOST_DIM
+        and (k[:3] == v[:3] and (q[0], q[3]) == (k[0], k[3]))
+        and max(q[3], v[3]) <= MOST_DIM
         and q[1] % k[1] == 0
         and not given.get("dropout_p")
         and isinstance(given.get("is_causal", False), bool)

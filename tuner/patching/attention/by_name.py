@@ -9,8 +9,8 @@ from typing import Any
 
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from tuner.patching.attention.interface import PAGED_EAGER, SDPA, tuned_attention, tuned_mask
 from tuner.patching.attention.modules import attention_modules
-from tuner.patching.attention.sdpa import SDPA, tuned_attention, tuned_mask
 from tuner.patching.conditions import ATTENTION_MARK
 
 NAME = "tuner"
@@ -42,7 +42,9 @@ def _post_init_and_mark(self: Any) -> None:
 
 @wraps(_set)
 def _unmark_and_set(self: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
-    if isinstance(attn_implementation, str):
+    # Continuous batching switches an eager model to its own name, and then back.
+    is_batching = PAGED_EAGER in (attn_implementation, self.config._attn_implementation)
+    if isinstance(attn_implementation, str) and not is_batching:
         for module in self.modules():
             if ATTENTION_MARK in vars(module) and vars(module)[ATTENTION_MARK].is_by_name:
                 del vars(module)[ATTENTION_MARK]

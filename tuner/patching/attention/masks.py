@@ -1,4 +1,4 @@
-"""The bounds on each sequence's keys that one of transformers' SDPA masks stands for.
+"""The bounds on each sequence's keys that one of transformers' masks stands for.
 
 The mask stays the model's own, so whatever is done with it still works. It carries its bounds as an
 attribute, which a new tensor lacks, and they only count until it is written to.
@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
 
 from tuner.ops.core import torch_internals
+from tuner.patching.attention.ragged import Ragged, packed_in, ragged_in
 from tuner.patching.attention.seals import Seal, is_untouched
 from tuner.patching.conditions import is_observed
 
@@ -22,12 +23,17 @@ _MOST_CALLERS = 10  # between `generate`'s preparation of inputs and the making 
 
 
 class Bounds(NamedTuple):
-    """The arguments of a causal `tuner.attention`, and how many of the keys it need be given."""
+    """The arguments of a causal `tuner.attention`, and how many of the keys it need be given.
+
+    A batch whose sequences lie end to end has only `ragged` and any window.
+    """
 
     starts: Tensor | None = None
     lens: Tensor | None = None
     window: int | None = None
     used: int | None = None
+    key_mask: Tensor | None = None
+    ragged: Ragged | None = None
 
 
 def with_bounds(mask: Tensor, given: dict[str, Any]) -> Tensor:
@@ -48,6 +54,23 @@ def bounds_of(mask: Tensor) -> Bounds | None:
     """What `with_bounds` found, if the mask is still the same."""
     held = getattr(mask, "tuner_bounds", None)
     return Bounds(*held[:-1]) if held is not None and is_untouched(mask, held[-1]) else None
+
+
+def batch_bounds(mask: Tensor, given: dict[str, Any]) -> Bounds | None:
+    """Continuous batching makes its own masks. The first layer to get one checks it."""
+    starts: Any = given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k")
+    if "write_index" not in given or not _can_read(mask) or mask.dtype == torch.bool:
+        return None
+    if not all(isinstance(own, Tensor) and own.dtype == torch.int32 for own in starts):
+        return None
+    is_seen, window = mask[:, 0] == 0, given.get("sliding_window")
+    if not (is_seen | (mask[:, 0] <= torch.finfo(mask.dtype).min)).all():
+        return None
+    if not (ragged := ragged_in(is_seen, starts[0], starts[1], window)):
+        return None
+    bounds = Bounds(window=window, ragged=ragged)
+    mask.tuner_bounds = *bounds, Seal(mask)  # type: ignore[attr-defined]
+    return bounds
 
 
 def bounds_of_all(key: Tensor, window: Any) -> Bounds:
@@ -76,7 +99,7 @@ def _shared_whole_rows(
 def _bounds_in(mask: Tensor, given: dict[str, Any]) -> Bounds | None:
     batch, heads, queries, keys = mask.shape
     window = given.get("local_size")
-    if heads != 1 or mask.dtype != torch.bool:
+    if heads != 1:
         return None
     is_plain = given.get("attention_mask") is None and _is_causal(
         given.get("mask_function", causal_mask_function), window
@@ -92,18 +115,27 @@ def _bounds_in(mask: Tensor, given: dict[str, Any]) -> Bounds | None:
         return None
     starts = torch.zeros(batch, dtype=torch.int32, device=mask.device)
     lens = (starts + end).int()
-    if not is_plain:
-        starts = mask[:, 0].any(1).to(torch.uint8).argmax(1).int()
-        positions = torch.arange(keys, device=mask.device)
-        last = torch.arange(end - queries, end, device=mask.device)[:, None]
-        implied = (positions >= starts[:, None, None]) & (positions <= last)
-        if window:
-            implied &= positions > last - window
-        if not torch.equal(mask[:, 0], implied):
-            return None
     # A prefill reads only the slots that are filled. Decoding keeps its shape, for graphs.
     used = end if queries > 1 and not isinstance(end, Tensor) else None
-    return Bounds(starts, lens, window or None, used)
+    if is_plain:
+        return Bounds(starts, lens, window or None, used)
+    is_seen = mask[:, 0] if mask.dtype == torch.bool else mask[:, 0] == 0
+    key_mask = is_seen.any(1)
+    starts = key_mask.to(torch.uint8).argmax(1).int()
+    positions = torch.arange(keys, device=mask.device)
+    last = torch.arange(end - queries, end, device=mask.device)[:, None]
+    implied = (positions >= starts[:, None, None]) & (positions <= last)
+    if window:
+        implied &= positions > last - window
+    if torch.equal(is_seen, implied):
+        is_unpadded = _stands_for_no_mask(queries, keys, given) and not starts.any()
+        return (
+            Bounds() if is_unpadded and end == keys else Bounds(starts, lens, window or None, used)
+        )
+    if torch.equal(is_seen, implied & key_mask[:, None]):  # right padding, or holes
+        return Bounds(starts, lens, window or None, used, key_mask[:, :used].to(torch.uint8))
+    ragged = packed_in(is_seen, window or None)
+    return Bounds(window=window or None, ragged=ragged) if ragged else None
 
 
 def _stands_for_no_mask(queries: int, keys: int, given: dict[str, Any]) -> bool:

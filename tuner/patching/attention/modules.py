@@ -16,8 +16,16 @@ from transformers import PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from tuner.ops.attention.op import MOST_DIM
-from tuner.patching.attention.sdpa import KNOWN_KEYWORDS, SDPA, Mark, tuned_attention
+from tuner.ops.attention.base import MOST_DIM
+from tuner.patching.attention.calls import KNOWN_KEYWORDS
+from tuner.patching.attention.interface import (
+    EAGER,
+    EAGER_FUNCTION,
+    EAGER_KEYWORDS,
+    SDPA,
+    Mark,
+    tuned_attention,
+)
 from tuner.patching.conditions import ATTENTION_MARK
 
 _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
@@ -29,9 +37,10 @@ class Found(NamedTuple):
     module: nn.Module
     config: Any  # of the innermost model around it, which makes its masks
     refusal: str | None
+    eager_home: str = ""
 
     def mark(self, is_by_name: bool = False) -> None:
-        vars(self.module)[ATTENTION_MARK] = Mark(self.config, is_by_name)
+        vars(self.module)[ATTENTION_MARK] = Mark(self.config, is_by_name, self.eager_home)
 
 
 def attention_modules(model: nn.Module) -> Iterator[Found]:
@@ -41,8 +50,9 @@ def attention_modules(model: nn.Module) -> Iterator[Found]:
         owner = owners[name] = module if isinstance(module, PreTrainedModel) else around
         config = getattr(module if owner is None else owner, "config", None)
         if _asks_registry(module) and config is not None:
-            refusal = _refusal(module, getattr(module, "config", config))
-            yield Found(name, module, config, refusal or _mask_refusal(module, owner))
+            home = _eager_home(module, owner)
+            refusal = _refusal(module, getattr(module, "config", config), bool(home))
+            yield Found(name, module, config, refusal or _mask_refusal(module, owner), home)
         elif around is not None and _has_attention_of_its_own(module):
             yield Found(name, module, config, "it does not call transformers' attention interface")
 
@@ -50,6 +60,21 @@ def attention_modules(model: nn.Module) -> Iterator[Found]:
 def _asks_registry(module: nn.Module) -> bool:
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     return code is not None and _REGISTRY in code.co_names
+
+
+def _eager_home(module: nn.Module, owner: nn.Module | None) -> str:
+    """The file whose eager attention the module must use, since SDPA cannot compute it.
+
+    A model that takes flash attention says all that its attention does in the call's keywords.
+    """
+    forward = inspect.unwrap(type(module).forward)
+    caps = getattr(module, "attn_logit_softcapping", None) is not None
+    needs_eager = caps or not getattr(owner, "_supports_sdpa", True)
+    is_described = getattr(owner, "_supports_flash_attn", False)
+    is_its_own = (
+        EAGER_FUNCTION in forward.__code__.co_names and EAGER_FUNCTION in forward.__globals__
+    )
+    return str(forward.__globals__["__name__"]) * (needs_eager and is_described and is_its_own)
 
 
 def _has_attention_of_its_own(module: nn.Module) -> bool:
@@ -60,22 +85,24 @@ def _has_attention_of_its_own(module: nn.Module) -> bool:
     return is_named(module) and not any(is_named(each) or _asks_registry(each) for each in inner)
 
 
-def _refusal(module: nn.Module, config: Any) -> str | None:
+def _refusal(module: nn.Module, config: Any, needs_eager: bool) -> str | None:
     if ATTENTION_MARK in vars(module):
         return "it is patched already"
-    if getattr(module, "attn_logit_softcapping", None) is not None:
-        return "its attention caps the scores"
-    if (name := getattr(config, "_attn_implementation", None)) not in (SDPA, "tuner"):
-        return f"its attention is {name!r}; only {SDPA!r} is replaced"
-    if ALL_ATTENTION_FUNCTIONS[SDPA] not in (sdpa_attention_forward, tuned_attention):
+    name = getattr(config, "_attn_implementation", None)
+    is_eager = needs_eager and name == EAGER
+    if name not in (SDPA, "tuner") and not is_eager:
+        return f"its attention is {name!r}; only {EAGER if needs_eager else SDPA!r} is replaced"
+    if not is_eager and ALL_ATTENTION_FUNCTIONS[SDPA] not in (
+        sdpa_attention_forward,
+        tuned_attention,
+    ):
         return f"another function is registered as {SDPA!r}"
     key_dim = getattr(module, "qk_head_dim", getattr(module, "head_dim", None))
-    if isinstance(key_dim, int) and getattr(module, "v_head_dim", key_dim) != key_dim:
-        return "its values have another head size than its keys"
     if isinstance(key_dim, int) and key_dim > MOST_DIM:
         return f"its head size is over {MOST_DIM}"
     forward = _parsed(inspect.unwrap(type(module).forward))
-    reasons = [_call_refusal(module, forward, call) for call in _interface_calls(forward)]
+    known = (*_TENSORS, *KNOWN_KEYWORDS, *EAGER_KEYWORDS * is_eager)
+    reasons = [_call_refusal(module, forward, call, known) for call in _interface_calls(forward)]
     return reasons[-1] if reasons and all(reasons) else None
 
 
@@ -126,11 +153,13 @@ def _interface_calls(forward: ast.AST) -> list[ast.Call]:
     ]
 
 
-def _call_refusal(module: nn.Module, forward: ast.AST, call: ast.Call) -> str | None:
+def _call_refusal(
+    module: nn.Module, forward: ast.AST, call: ast.Call, known: tuple[str, ...]
+) -> str | None:
     given = dict(zip(_TENSORS, call.args[1:], strict=False))
     given |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
     for name, value in given.items():
-        if name not in (*_TENSORS, *KNOWN_KEYWORDS) and not _is_none(module, value):
+        if name not in known and not _is_none(module, value):
             return f"its attention takes {name}"
     mask = given.get("attention_mask")
     if isinstance(mask, ast.Name) and _is_made_here(forward, mask.id):

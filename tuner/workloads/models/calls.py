@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tuner.ops import Workload, get_operator
+from tuner.ops.attention.variant import variant_options
 from tuner.workloads.models.steps import Step
 
 _ATTENTION = get_operator("attention")
@@ -112,4 +113,5 @@ def _attention_at(call: Call, step: Step, shortest: int) -> Workload:
         return workload
     # Without padding, transformers makes a mask only once a sequence fills the window.
     bounds = {"kv_starts": True, "kv_lens": True, "window": window} if shortest >= window else {}
-    return _ATTENTION.checked(workload.shape, workload.dtype, {"causal": True, **bounds})
+    options = {"causal": True, **bounds, **variant_options(workload)}
+    return _ATTENTION.checked(workload.shape, workload.dtype, options)

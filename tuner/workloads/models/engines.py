@@ -2,12 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import count
 
-from tuner.ops import get_operator
+from tuner.ops import Workload, get_operator
+from tuner.ops.attention.variant import variant_options
+from tuner.workloads.entries import Entry
 from tuner.workloads.models.calls import Call
 
 _FUSED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
 _OUTPUTS = ("o", "down")  # the layers whose results join the residual
+_BATCHES = (4, 64)  # whose records serve from 1 to 256 sequences
+_CACHES = {"cuda": (8192, 32768), "cpu": (256, 2048)}  # the pages and the keys that are timed
 
 
 def with_engine_forms(calls: Sequence[Call]) -> tuple[Call, ...]:
@@ -57,3 +62,23 @@ def _parents(call: Call) -> tuple[str, ...]:
 def _sibling(call: Call, name: str, n: int) -> Call:
     paths = tuple(f"{parent}.{name}_proj" for parent in _parents(call))
     return replace(call, paths=paths, workload=call.workload.resized({"n": n}), stored=call.paths)
+
+
+def paged_forms(attention: Workload, window: int | None, target: str) -> Iterator[Entry]:
+    """Yield what a step calls in place of a causal attention, if its cache is paged."""
+    batch, heads, kv_heads, queries, _, dim = attention.shape.values()
+    paged, append = map(get_operator, ("paged_attention", "append_kv"))
+    (pages, keys), tokens = _CACHES[target], batch * queries
+    options = {**variant_options(attention), "causal": True, "window": window}
+    rows = _serving(tokens, paged.reaches["tokens"])
+    for sequences in (own for own in _BATCHES if own <= rows):
+        shape: tuple[int, ...] = sequences, rows, heads, kv_heads, pages, keys, dim
+        for is_ragged in {sequences < rows, True}:
+            yield Entry(paged, shape, attention.dtype, {**options, "q_starts": is_ragged})
+    shape = _serving(tokens, append.reaches["tokens"]), kv_heads, pages, dim
+    yield Entry(append, shape, attention.dtype, {"v_dim": options.get("v_dim", 0)})
+
+
+def _serving(size: int, reach: float) -> int:
+    """Of the fewest sizes whose records serve every other, the one that serves this."""
+    return next(own for power in count(1, 2) if size <= (own := int(reach**power)) * reach)

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from tuner.checkpoints.configs import own_dtype, read_config
-from tuner.checkpoints.schemes import Quantization, UnsupportedError, quantization
+from tuner.checkpoints.schemes import Quantization, Scheme, UnsupportedError, quantization
 from tuner.checkpoints.source import INSTALL, Source
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import FLOATS, find_dtype
 from tuner.search_db.records import REACH
 from tuner.workloads.entries import DECODING_M, STANDARD_M, WAYS, Entry, Request
 from tuner.workloads.models.calls import Call, Recording
-from tuner.workloads.models.engines import with_engine_forms
+from tuner.workloads.models.engines import paged_forms, with_engine_forms
 from tuner.workloads.models.presets import PRESETS, find_preset, preset_recording
 from tuner.workloads.models.products import experts_in, products, schemes_of, with_stored_experts
 from tuner.workloads.models.steps import Step, tuned_steps
@@ -124,12 +124,18 @@ class Model:
     def _typed(self, call: Call, workload: Workload) -> Iterator[tuple[Entry, int]]:
         if workload.op == "moe":
             for scheme, count in self._schemes[call].items():
-                yield from ((entry, count) for entry in experts_in(workload, scheme))
+                found = [*experts_in(workload, scheme)]
+                if not found and self._request.converts:  # `patch` leaves them as floats
+                    found = [*experts_in(workload, Scheme())]
+                yield from ((entry, count) for entry in found)
             return
         if not _is_product(call):
             op = get_operator(workload.op)
             for dtype in self._floats if workload.dtype == self._floats[0] else [workload.dtype]:
                 yield Entry(op, workload.shape, dtype, workload.options), len(call.paths)
+                if op.name == "attention" and "causal" in workload.options and self._request.ops:
+                    own = replace(workload, dtype=dtype), call.window, self._request.target
+                    yield from ((entry, len(call.paths)) for entry in paged_forms(*own))
             return
         if call.name == "lm_head":
             workload = workload.resized({"n": -(-workload.shape["n"] // self._request.tp)})

@@ -6,6 +6,7 @@ from tvm import s_tir, tirx
 from tuner.ops import Workload, get_operator
 from tuner.ops.attention.declaration import declare
 from tuner.ops.attention.tiling import Tiling
+from tuner.ops.attention.variant import Variant
 from tuner.schedules.cuda.portable.attention.config import AttentionConfig
 from tuner.schedules.cuda.portable.threads import spread
 from tuner.schedules.device import Device
@@ -15,12 +16,13 @@ def trace(
     config: AttentionConfig, workload: Workload, device: Device, tiling: Tiling
 ) -> tirx.PrimFunc:
     sch = s_tir.Schedule(declare(get_operator(workload.op), workload, tiling))
-    threads = config.threads
+    threads, variant = config.threads, Variant.of(workload)
     sch.bind(sch.get_loops(sch.get_sblock("worker"))[0], "blockIdx.x")
     written = [
         "queries", "bounds", "clear_acc", "clear_total", "clear_largest", "load_k",
         "weigh", "load_v", "out", *(["keep"] if tiling.full_row else ["before", "factors"]),
-        *["pad"] * (workload.shape["dim"] % tiling.tile_dim > 0),
+        *["pad"] * (variant.cache.v_dim % tiling.tile_dim > 0),
+        *["modify"] * variant.changes_scores, *["positions"] * bool(variant.score_mod),
     ]  # fmt: skip
     for block in map(sch.get_sblock, written):
         spread(sch, sch.fuse(*sch.get_loops(block)), threads)

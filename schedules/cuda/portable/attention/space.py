@@ -2,7 +2,8 @@
 
 from tuner.ops import Workload
 from tuner.ops.attention.tiling import Tiling
-from tuner.schedules.common.attention import ScheduledAttention
+from tuner.ops.attention.variant import Variant
+from tuner.schedules.common.attention import ALGORITHMS, OPS, ScheduledAttention, most_rows
 from tuner.schedules.common.tiling import ceil_div, half_padding
 from tuner.schedules.cuda.portable.attention.config import THREAD_ACCUMULATORS, AttentionConfig
 from tuner.schedules.cuda.portable.base import PortableTemplate
@@ -20,13 +21,12 @@ class PortableAttention(PortableTemplate[AttentionConfig], ScheduledAttention[At
         return Tiling(1, *tile, workers, self.full_row, "shared.dyn")
 
     def flaw(self, config: AttentionConfig, workload: Workload, device: Device) -> str | None:
-        if config.shared_bytes(workload.shape["dim"]) > device.shared_bytes:
+        if config.shared_bytes(Variant.of(workload)) > device.shared_bytes:
             return "the tiles do not fit in shared memory"
         return super().flaw(config, workload, device)
 
     def waste(self, config: AttentionConfig, workload: Workload, device: Device) -> str | None:
-        _, heads, kv_heads, queries, _, _ = workload.shape.values()
-        if half_padding(config.tile_rows, heads // kv_heads * queries, 4):
+        if half_padding(config.tile_rows, most_rows(workload), 4):
             return "the tile is mostly padding"
         if config.blocks_per_sm > 1 and self.work(config, workload, device).tasks <= device.units:
             return "each task has an SM to itself already"
@@ -34,7 +34,8 @@ class PortableAttention(PortableTemplate[AttentionConfig], ScheduledAttention[At
 
     def features(self, config: AttentionConfig, workload: Workload, device: Device) -> Features:
         work, dim = self.work(config, workload, device), workload.shape["dim"]
-        resident = min(device.shared_bytes // config.shared_bytes(dim), config.blocks_per_sm)
+        shared = config.shared_bytes(Variant.of(workload))
+        resident = min(device.shared_bytes // shared, config.blocks_per_sm)
         per_sm = ceil_div(work.tasks, device.units)
         busy = 2 * dim * work.rows * work.keys / 24
         waits = 2000 + 2 * dim * work.keys / config.threads * 40
@@ -43,4 +44,4 @@ class PortableAttention(PortableTemplate[AttentionConfig], ScheduledAttention[At
         return counts.features() | {"resident_blocks": resident, "estimate_us": 4 + cycles / 1500}
 
 
-TEMPLATES = [PortableAttention("online"), PortableAttention("full_row")]
+TEMPLATES = [PortableAttention(op, algorithm) for op in OPS for algorithm in ALGORITHMS]

@@ -1,9 +1,11 @@
 """The knobs of attention on Hopper, and what follows from them."""
 
+import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from tuner.ops import Workload
+from tuner.ops.attention.variant import Variant
 from tuner.schedules.common.tiling import ceil_div
 from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.sm90.base import SHARED_BYTES
@@ -13,6 +15,10 @@ STRIP = ROW_BYTES // 2  # columns of a head in one swizzled box
 # For each count of consumers: the registers of a producer's thread, and of theirs.
 REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160)}
 _BARRIER_BYTES = 256
+_MODIFYING_REGISTERS = 16
+# In the plan of a paged batch: the most tiles of queries, the words of a record, and what starting
+# and ending a tile costs, in tiles of keys.
+MOST_TILES, RECORD_WORDS, TILE_STEPS = 8192, 8, 2
 
 
 @dataclass(frozen=True)
@@ -21,15 +27,22 @@ class Heads:
 
     dim: int
     group: int  # query heads for each KV head
+    v_dim: int  # at most `dim`
+    changes_scores: bool
 
     @classmethod
     def of(cls, workload: Workload) -> Self:
-        shape = workload.shape
-        return cls(shape["dim"], shape["heads"] // shape["kv_heads"])
+        shape, variant = workload.shape, Variant.of(workload)
+        group = shape["heads"] // shape["kv_heads"]
+        return cls(shape["dim"], group, variant.cache.v_dim, variant.changes_scores)
 
     @property
     def strips(self) -> int:
         return ceil_div(self.dim, STRIP)
+
+    @property
+    def v_strips(self) -> int:
+        return ceil_div(self.v_dim, STRIP)
 
     @property
     def packed(self) -> int:
@@ -66,7 +79,8 @@ class AttentionConfig(Config):
 
     def registers(self, heads: Heads) -> int:
         """Estimate a thread's registers: the output, a tile's scores, the last tile's P, and 30."""
-        return heads.strips * STRIP // 2 + self.tile_keys * 3 // 4 + 30
+        others = 30 + _MODIFYING_REGISTERS * heads.changes_scores
+        return heads.v_strips * STRIP // 2 + self.tile_keys * 3 // 4 + others
 
     def shared_bytes(self, heads: Heads, q_stages: int = 1) -> int:
         rows = q_stages * self.rows + self.stages * self.tile_keys
@@ -75,3 +89,18 @@ class AttentionConfig(Config):
     def q_stages(self, heads: Heads) -> int:
         """With two stages, the next task's queries load while this task runs."""
         return 1 + (self.shared_bytes(heads, 2) <= SHARED_BYTES)
+
+    def box_keys(self, page: int) -> int:
+        """The keys that one copy from a paged cache brings."""
+        return math.gcd(page, self.tile_keys)
+
+    def slots(self, heads: Heads, batch: Any, tokens: Any, is_ragged: bool) -> Any:
+        """The most tiles of queries that a paged batch may have."""
+        return tokens // self.tile_queries(heads) + batch + 1 if is_ragged else batch
+
+
+@dataclass(frozen=True)
+class PagedConfig(AttentionConfig):
+    # The device decides where keys are split. The parts of a tile are combined so many at a time.
+    splits: int = knob(1, 2, 4, 16)
+    section: int = knob(1)

@@ -1,5 +1,7 @@
 """Attention on Hopper: a producer thread streams k and v past warpgroups that hold the queries."""
 
+from typing import Any
+
 from tvm.ir import Expr
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, PrimFunc
@@ -10,34 +12,36 @@ from tuner.schedules.cuda.collective.pipeline import Pipeline
 from tuner.schedules.cuda.ptx import pdl, tma, wgmma
 from tuner.schedules.cuda.ptx.memory import View, address, evict_first
 from tuner.schedules.cuda.signature import entry
-from tuner.schedules.cuda.sm90.attention import epilogue
+from tuner.schedules.cuda.sm90.attention import epilogue, paging
 from tuner.schedules.cuda.sm90.attention.config import REGISTERS, STRIP, AttentionConfig
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 from tuner.schedules.cuda.sm90.attention.softmax import Softmax
-from tuner.schedules.cuda.sm90.attention.tiles import Tiles, describe
+from tuner.schedules.cuda.sm90.attention.tiles import PagedTiles, Tiles, describe
 from tuner.schedules.device import Device
 
 
 def trace(config: AttentionConfig, workload: Workload, device: Device, full_row: bool) -> PrimFunc:
-    io, consumers = Problem(config, workload, device.units), config.consumers
-    acc_count, quads = io.heads.strips * STRIP // 2, config.tile_keys // 8
+    is_paged, consumers = workload.op == "paged_attention", config.consumers
+    io: Any = (paging.PagedProblem if is_paged else Problem)(config, workload, device.units)
+    acc_count, quads = io.heads.v_strips * STRIP // 2, config.tile_keys // 8
+    combine = epilogue.combine_paged if is_paged else epilogue.combine
     order = OrderedBarrier(consumers, config.take_turns)
 
     @T.inline
     def produce(tiles: Tiles, maps: list[Expr], block: Expr) -> None:
-        q_map, k_map, v_map = T.meta_var(maps)
+        k, v = T.meta_var(((maps[1], io.heads.strips), (maps[2], io.heads.v_strips)))
         policy = T.meta_var(evict_first() if config.evict_kv else None)
-        task = Task(io)
+        task = io.new_task()
         for iteration in T.serial(io.rounds(block), unroll=False):
             task.seek(block, iteration)
-            tiles.load(k_map, task, 0, policy)
-            tiles.load_q(q_map, task)
+            tiles.load(k, task, 0, policy)
+            tiles.load_q(maps[0], task)
             for step in T.serial(1, task.steps, unroll=False):
-                tiles.load(k_map, task, step, policy)
+                tiles.load(k, task, step, policy)
                 if not full_row:
-                    tiles.load(v_map, task, step - 1, policy)
+                    tiles.load(v, task, step - 1, policy)
             for step in T.serial(0 if full_row else task.steps - 1, task.steps, unroll=False):
-                tiles.load(v_map, task, step, policy)
+                tiles.load(v, task, step, policy)
         if config.early_start:
             pdl.launch_dependents()
 
@@ -98,7 +102,7 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
     def stored(softmax: Softmax, block: Expr, step: Expr, quad: Expr) -> tuple[Expr, list[Expr]]:
         """Four of a thread's scores, and their place in scratch. No other thread reads them."""
         tile = block * (T.truncdiv(io.keys - 1, config.tile_keys) + 1) + step
-        view = View.of_words(io.scratch, 0, 4 * 128 * consumers)
+        view = View.of_words(io.scratch, io.plan_words, 4 * 128 * consumers)
         four = [softmax.scores[0, 4 * quad + i] for i in range(4)]
         return address(view, tile * quads + quad, 4 * softmax.thread), four
 
@@ -124,7 +128,7 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
 
     @T.inline
     def consume(tiles: Tiles, scale: Expr, block: Expr, thread: Expr) -> None:
-        task = Task(io)
+        task = io.new_task()
         softmax = Softmax(io, scale, thread)
         acc = T.alloc_local((1, acc_count), "float32")
         order.start(thread // 128 == consumers - 1)
@@ -148,7 +152,7 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
             warp = T.warp_id([4 + 4 * consumers])
             lane = T.lane_id([32])
             pool = T.SMEMPool()
-            tiles = Tiles(pool, io)
+            tiles = PagedTiles(pool, io, lane) if is_paged else Tiles(pool, io)
             pool.commit()
             if warp == 1 and lane == 0:
                 tma.prefetch_descriptors(*maps)
@@ -160,7 +164,7 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
                 if consumers > 1:
                     T.ptx.setmaxnreg.dec.sync.aligned.u32(REGISTERS[consumers][0])
                 if warp == 0:
-                    if T.cuda.elect_sync():
+                    if True if is_paged else T.cuda.elect_sync():
                         produce(tiles, maps, block)
             else:
                 if consumers > 1:
@@ -170,9 +174,11 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
     @T.prim_func
     def main(scale: T.float32) -> None:
         io.declare()
+        if is_paged:
+            paging.plan(io)
         attend(describe(io), scale)
         if config.splits > 1:
-            epilogue.combine(io, scale)
+            combine(io, scale)
 
-    extras = ["scratch"] * (full_row or config.splits > 1)
+    extras = ["scratch"] * (is_paged or full_row or config.splits > 1)
     return entry(main, workload, config.early_start, extras)

@@ -6,6 +6,10 @@ from tvm.tirx import Buffer
 
 from tuner.ops import Workload
 from tuner.ops.attention.mask import Mask
+from tuner.ops.attention.variant import Variant
+from tuner.ops.core.dtypes import DTYPES
+from tuner.schedules.cuda.ptx.arithmetic import in_registers
+from tuner.schedules.cuda.ptx.memory import View
 from tuner.schedules.cuda.signature import argument, scratch_argument, size
 from tuner.schedules.cuda.sm90.attention.config import AttentionConfig, Heads
 
@@ -13,10 +17,14 @@ from tuner.schedules.cuda.sm90.attention.config import AttentionConfig, Heads
 class Problem:
     """The head size and the group are fixed. Other sizes, and all strides, are run-time values."""
 
+    plan_words = 0  # at the start of scratch
+
     def __init__(self, config: AttentionConfig, workload: Workload, sms: int) -> None:
         self.config, self.dtype, self.options = config, workload.dtype, workload.options
         self.heads, self.mask = Heads.of(workload), Mask.of(workload, T.min, T.max)
         self.batch, self.head_count = size("batch"), size("heads")
+        self.variant, self.kv_heads = Variant.of(workload), size("kv_heads")
+        self.has_lengths = "kv_lens" in self.options
         self.queries, self.keys = size("queries"), size("keys")
         self.tile_queries = config.tile_queries(self.heads)
         self.tiles = T.truncdiv(self.queries - 1, self.tile_queries) + 1
@@ -26,17 +34,34 @@ class Problem:
 
     def declare(self) -> None:
         """Add the parameters to the function that is being traced."""
-        rows, cache = (self.head_count, self.queries), (size("kv_heads"), self.keys)
-        self.q, self.k = self._strided("q", rows), self._strided("k", cache)
-        self.v, self.out = self._strided("v", cache), self._strided("out", rows)
+        self.declare_operands()
+        self.given = {
+            own.name: argument(own.name, own.shape, own.dtype, align=DTYPES[own.dtype].itemsize)
+            for own in self.variant.operands(self.head_count, self.kv_heads)
+        }
+        self.scratch = scratch_argument()
+
+    def declare_operands(self) -> None:
+        rows = self.batch, self.head_count, self.queries
+        cache, dim, v_dim = (self.batch, self.kv_heads, self.keys), self.heads.dim, self.heads.v_dim
+        self.q, self.k = self.strided("q", *rows, dim), self.strided("k", *cache, dim)
+        self.v, self.out = self.strided("v", *cache, v_dim), self.strided("out", *rows, v_dim)
         names = "kv_starts", "kv_lens"
         self.bounds = {name: argument(name, (self.batch,), "int32", align=4) for name in names}
         self.key_mask = argument("key_mask", (self.batch, self.keys), "uint8", align=1)
-        self.scratch = scratch_argument()
 
-    def _strided(self, name: str, sizes: tuple[Expr, Expr]) -> Buffer:
-        strides = [*(size(f"{name}_stride{axis}") for axis in range(3)), 1]
-        return argument(name, (self.batch, *sizes, self.heads.dim), self.dtype, strides)
+    def strided(self, name: str, *shape: Expr) -> Buffer:
+        strides = [*(size(f"{name}_stride{axis}") for axis in range(len(shape) - 1)), 1]
+        return argument(name, shape, self.dtype, strides)
+
+    def parts(self) -> tuple[View, View]:
+        """View the scratch: each part's accumulators, and then its maximum and its total."""
+        count = self.batch * self.head_count * self.queries * self.config.splits
+        dim = self.heads.v_dim
+        return View.of_words(self.scratch, 0, dim), View.of_words(self.scratch, count * dim, 2)
+
+    def new_task(self) -> "Task":
+        return Task(self)
 
     def rounds(self, block: Expr) -> Expr:
         """Count the tasks that a block runs."""
@@ -57,7 +82,7 @@ class Task:
     """
 
     def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+        self.problem, self.queries, self.is_part = problem, problem.queries, True
         self.batch, self.head, self.query, self.split = (T.local_scalar("int32") for _ in range(4))
         self.start, self.length = (T.local_scalar("int32") for _ in range(2))  # the valid keys
         self.first, self.end, self.steps = (T.local_scalar("int32") for _ in range(3))
@@ -90,8 +115,17 @@ class Task:
 
     def seen(self, query: Expr) -> tuple[Expr, Expr]:
         """The range of keys that a query of the tile attends to."""
+        return self.problem.mask.seen(self.query + query, self.queries, (self.start, self.length))
+
+    def row(self, head: Expr, member: Expr) -> list[Expr]:
+        """The indices, in q and in the result, of a head and a query of the tile."""
+        return [self.batch, head, self.query + member]
+
+    def part(self, row: Expr, place: list[Expr]) -> Expr:
+        """Where split-KV keeps a row of the tile, whose indices are `place`."""
         io = self.problem
-        return io.mask.seen(self.query + query, io.queries, (self.start, self.length))
+        whole = (place[0] * io.head_count + place[1]) * io.queries + place[2]
+        return in_registers([whole], "int32")[0] * io.config.splits + self.split
 
     def key(self, step: Expr) -> Expr:
         return self.first + step * self.problem.config.tile_keys

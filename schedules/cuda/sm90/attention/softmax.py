@@ -5,8 +5,9 @@ import math
 from tvm.ir import Expr
 from tvm.script import tirx as T
 
+from tuner.ops.attention.modifiers import modified
 from tuner.schedules.cuda.ptx import arithmetic
-from tuner.schedules.cuda.ptx.memory import address
+from tuner.schedules.cuda.ptx.memory import address, load_values
 from tuner.schedules.cuda.ptx.shuffles import ALL_LANES, warp_reduce
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 
@@ -15,9 +16,26 @@ from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 _MOST_FUSED = 1024
 
 
-def rate_of(scale: Expr) -> Expr:
-    """The factor that turns a difference of scores into an exponent of two."""
-    return scale * T.float32(math.log2(math.e))
+def rate_of(io: Problem, scale: Expr) -> Expr:
+    """The factor that turns a difference of scores into an exponent of two.
+
+    Scores are scaled only here, unless a variant must see them scaled.
+    """
+    rate = T.float32(math.log2(math.e))
+    return rate if io.variant.changes_scores else scale * rate
+
+
+def sink_weight(io: Problem, head: Expr, largest: Expr, scale: Expr) -> Expr:
+    """What a head's sink adds to the total of a row with this maximum."""
+    dtype = str(io.variant.sinks)
+    sink = arithmetic.to_float(load_values(io.given["sinks"].ptr_to([head]), 1, dtype)[0], dtype)
+    unscaled = sink if io.variant.changes_scores else _quotient(sink, scale)
+    return arithmetic.exp2((unscaled - largest) * rate_of(io, scale))
+
+
+def _quotient(a: Expr, b: Expr) -> Expr:
+    """An exact division calls a routine, around which ptxas spills."""
+    return a * arithmetic.instruction("rcp.approx.ftz.f32", b)
 
 
 @T.meta_class
@@ -25,13 +43,16 @@ class Softmax:
     """`largest` starts finite, so that a row of masked scores gets weights of zero."""
 
     def __init__(self, problem: Problem, scale: Expr, thread: Expr) -> None:
-        self.io, self.rate, self.thread = problem, rate_of(scale), thread
+        self.io, self.scale, self.thread = problem, scale, thread
+        self.rate = rate_of(problem, scale)
         self.count = problem.config.tile_keys // 2
         self.scores = T.alloc_local((1, self.count), "float32")
         self.weights = T.alloc_local((self.count // 2,), "uint32")  # P, as wgmma takes it
         self.largest, self.totals, self.factors = (T.alloc_local((2,), "float32") for _ in range(3))
         self.lows, self.highs = (T.alloc_local((2,), "int32") for _ in range(2))
         self.flags = T.alloc_local((-(-self.count // 16),), "uint32")  # of the key mask
+        if problem.variant.score_mod:  # the tile's first head and position, and a zero
+            self.origin = T.alloc_local((3,), "int32")
 
     def row(self, half: Expr) -> Expr:
         """The row, within the tile, of one of this thread's two halves."""
@@ -45,6 +66,26 @@ class Softmax:
             self.highs[half] = T.min(high, task.end)
             self.largest[half] = T.min_value("float32")
             self.totals[half] = T.float32(0)
+        if self.io.variant.score_mod is not None:
+            self.origin[0] = task.head
+            self.origin[1] = task.length - task.queries + task.query
+            self.origin[2] = arithmetic.opaque(T.int32(0))
+
+    def _modified(self, key: Expr, s: Expr) -> Expr:
+        io, places = self.io, []
+        if io.variant.score_mod:
+            row, own = self.row(s // 2 % 2), key + self.thread % 4 * 2 + s // 4 * 8 + s % 2
+            packed = io.heads.packed
+            places = [self.origin[0] + row % packed, self.origin[1] + row // packed, own]
+
+        def entry(head: Expr, column: Expr) -> Expr:
+            """The zero keeps this load below the wait for the previous kernel."""
+            return io.given["score_table"][head, column + self.origin[2]]
+
+        score = self.scores[0, s] * self.scale
+        return modified(
+            io.variant, entry, io.head_count, score, *places, exp=arithmetic.exp, div=_quotient
+        )
 
     @T.inline
     def fetch(self, task: Task, key: Expr) -> None:
@@ -69,6 +110,9 @@ class Softmax:
     @T.inline
     def mask(self, key: Expr) -> None:
         """Mask the scores of the tile that starts at this key. Most tiles need no mask."""
+        if self.io.variant.changes_scores:
+            for s in T.unroll(self.count):
+                self.scores[0, s] = self._modified(key, s)
         if "key_mask" in self.io.options:
             self._mask_keys()
         before = T.meta_var(key < self.lows[1] if self.io.mask.window > 0 else False)

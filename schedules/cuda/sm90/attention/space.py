@@ -4,13 +4,24 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from tuner.ops import Operand, Workload, get_operator
+from tuner.ops.attention.cache import Cache
 from tuner.ops.attention.mask import Mask
-from tuner.schedules.common.attention import AttentionTemplate, Work, mean_steps
+from tuner.schedules.common.attention import AttentionTemplate, Work, most_queries, tiled
 from tuner.schedules.common.tiling import ceil_div, half_padding, oversized, slowest
 from tuner.schedules.cuda.sm90 import base
-from tuner.schedules.cuda.sm90.attention.config import REGISTERS, STRIP, AttentionConfig, Heads
+from tuner.schedules.cuda.sm90.attention.config import (
+    MOST_TILES,
+    RECORD_WORDS,
+    REGISTERS,
+    STRIP,
+    TILE_STEPS,
+    AttentionConfig,
+    Heads,
+    PagedConfig,
+)
 from tuner.schedules.device import Device
 from tuner.schedules.template import Counts, Features
 
@@ -28,13 +39,15 @@ def _flaw(config: AttentionConfig, heads: Heads) -> str | None:
 
 
 @cache
-def _shortlist(heads: Heads, splits: bool) -> dict[AttentionConfig, list[AttentionConfig]]:
+def _shortlist(
+    kind: Any, heads: Heads, splits: bool
+) -> dict[AttentionConfig, list[AttentionConfig]]:
     """Apply the pruning that holds at every size. An early start costs nothing here.
 
     Configs that divide the work alike suit the same sizes, so one of them stands for the others.
     """
     found = defaultdict(list)
-    for config in AttentionConfig.space():
+    for config in kind.space():
         if (config.splits > 1) == splits and config.early_start and not _flaw(config, heads):
             found[replace(config, stages=4, take_turns=False)].append(config)
     return found
@@ -50,37 +63,49 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
     summary = "16-bit heads up to 256 wide: persistent, warp-specialised, TMA and wgmma"
     needs = ("pdl", "tma", "wgmma")
 
-    def __init__(self, algorithm: str) -> None:
-        super().__init__(algorithm)
+    def __init__(self, op: str, algorithm: str) -> None:
+        super().__init__(op, algorithm)
         self.splits = algorithm == "split_kv"
 
     def applies(self, workload: Workload, device: Device) -> bool:
-        _, heads, kv_heads, queries, keys, dim = workload.shape.values()
-        suits_wgmma = workload.dtype != "fp32" and dim % 8 == 0 and dim <= 256
-        fits = max(heads * queries, kv_heads * keys) * dim < _MOST_STRIDE
-        return super().applies(workload, device) and suits_wgmma and fits
+        cache = Cache.of(workload)
+        is_whole = cache.dim % 8 == cache.v_dim % 8 == 0 and cache.v_dim <= cache.dim <= 256
+        suits_wgmma = cache.dtype in ("bf16", "fp16") and is_whole
+        strides = (t.strides()[0] for t in get_operator(self.op).inputs(workload)[:2])
+        return super().applies(workload, device) and suits_wgmma and max(strides) < _MOST_STRIDE
 
     def flaw(self, config: AttentionConfig, workload: Workload, device: Device) -> str | None:
-        packed_groups, tiles = _tiles(config, workload)
         if (config.splits > 1) != self.splits:
             return "split-KV, and no other algorithm, splits the keys"
-        if max(packed_groups * config.splits, config.section) * tiles > base.MAX_SIZE:
-            return "tasks are counted in int32"
+        if self.overflows(config, workload):
+            return "it has more tasks than it can count"
         return _flaw(config, Heads.of(workload)) or super().flaw(config, workload, device)
 
+    def overflows(self, config: AttentionConfig, workload: Workload) -> bool:
+        packed_groups, tiles = _tiles(config, workload)
+        return max(packed_groups * config.splits, config.section) * tiles > base.MAX_SIZE
+
     def shortlist(self, workload: Workload, device: Device) -> Sequence[AttentionConfig]:
-        groups = _shortlist(Heads.of(workload), self.splits).items()
+        kind: Any = self.config_type
+        groups = _shortlist(kind, Heads.of(workload), self.splits).items()
         return [
             own for like, each in groups if not self.waste(like, workload, device) for own in each
         ]
 
     def waste(self, config: AttentionConfig, workload: Workload, device: Device) -> str | None:
-        packed_groups, tiles = _tiles(config, workload)
-        heads, shape = Heads.of(workload), workload.shape
-        if oversized(config.rows, max(config.rows - 64, 64), heads.packed * shape["queries"]):
+        rows = Heads.of(workload).packed * most_queries(workload)
+        if oversized(config.rows, max(config.rows - 64, 64), rows):
             return "a consumer would have no rows"
-        if half_padding(config.tile_keys, shape["keys"], 32):
+        if half_padding(config.tile_keys, workload.shape["keys"], 32):
             return "half of the tile is padding"
+        if config.consumers > 1 and config.stages not in (4, 5, 6):
+            return "the products set the pace, and two tiles each of k and v keep them fed"
+        return self.wasteful_tasks(config, workload, device)
+
+    def wasteful_tasks(
+        self, config: AttentionConfig, workload: Workload, device: Device
+    ) -> str | None:
+        (packed_groups, tiles), heads = _tiles(config, workload), Heads.of(workload)
         is_uneven = tiles > 1 and Mask.of(workload).causal
         if config.section > 1 and (not is_uneven or config.section >= 4 * packed_groups):
             return "a smaller section balances the SMs as well"
@@ -88,17 +113,30 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
             return "another task still needs k and v"
         if config.splits > 1 and packed_groups * tiles * config.splits > 8 * device.units:
             return "a smaller split already evens out the waves"
-        if config.splits > max(ceil_div(shape["keys"], config.tile_keys), 2):
+        if config.splits > max(ceil_div(workload.shape["keys"], config.tile_keys), 2):
             return "some splits have no keys"
-        if config.consumers > 1 and config.stages not in (4, 5, 6):
-            return "the products set the pace, and two tiles each of k and v keep them fed"
         return None
 
     def work(self, config: AttentionConfig, workload: Workload, device: Device) -> Work:
-        packed_groups, tiles = _tiles(config, workload)
-        steps = mean_steps(workload, config.tile_queries(Heads.of(workload)), config.tile_keys)
-        each = max(steps / config.splits, 1)
-        return Work(packed_groups * tiles * config.splits, each, config.rows, config.tile_keys)
+        heads = Heads.of(workload)
+        tiles, steps = tiled(workload, config.tile_queries(heads), config.tile_keys)
+        tiles *= workload.shape["heads"] // heads.packed
+        tasks = self.tasks(config, tiles, device)
+        return Work(tasks, max(steps / (tasks / tiles), 1), config.rows, config.tile_keys)
+
+    def tasks(self, config: AttentionConfig, tiles: int, device: Device) -> int:
+        """How many tasks so many tiles of rows are cut into."""
+        return tiles * config.splits
+
+    def longest_block(self, config: AttentionConfig, workload: Workload, device: Device) -> float:
+        """The tiles of keys that the busiest block goes through."""
+        work = self.work(config, workload, device)
+        waves = ceil_div(work.tasks, device.units)
+        if not (Mask.of(workload).causal and most_queries(workload) > 1):
+            return waves * ceil_div(round(work.steps * config.splits), config.splits)
+        # Tasks differ in length, and the last ones are short only if the sections are wide.
+        uneven: float = 1 / config.section**0.5 if waves > 1 else 1
+        return (max(work.tasks / device.units, 1) + uneven) * work.steps
 
     def counts(self, config: AttentionConfig, workload: Workload, device: Device) -> Counts:
         """The splits' results are written, read again, and combined."""
@@ -111,8 +149,9 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
     def features(self, config: AttentionConfig, workload: Workload, device: Device) -> Features:
         work, heads = self.work(config, workload, device), Heads.of(workload)
         counts, waves = self.counts(config, workload, device), ceil_div(work.tasks, device.units)
-        multiply = work.keys * (heads.dim + heads.strips * STRIP) / 32
-        softmax = 4.4 * work.keys + heads.strips * STRIP / 2 + 150  # four exponentials a cycle
+        multiply = work.keys * (heads.dim + heads.v_strips * STRIP) / 32
+        exponentials = work.keys * (1 + 2 * heads.changes_scores)
+        softmax = 4.4 * exponentials + heads.v_strips * STRIP / 2 + 150  # four a cycle
         step = slowest(
             config.consumers * multiply * (1 + 0.04 * (config.consumers > 1 > config.take_turns)),
             config.consumers * softmax,
@@ -120,13 +159,7 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
             counts.traffic_bytes / work.tasks / work.steps / base.L2_BYTES_PER_CYCLE,
             2 * base.LOAD_CYCLES / (config.stages - 1),
         )
-        causal = Mask.of(workload).causal and workload.shape["queries"] > 1
-        steps: float
-        if not causal:
-            steps = waves * ceil_div(round(work.steps * config.splits), config.splits)
-        else:  # tasks differ in length, and the last ones are short only if the sections are wide
-            uneven = 1 / config.section**0.5 if waves > 1 else 1
-            steps = (max(work.tasks / device.units, 1) + uneven) * work.steps
+        steps = self.longest_block(config, workload, device)
         cycles = steps * step + waves * (900 + 300 * (config.q_stages(heads) == 1)) + 1500
         scratch = self.scratch_bytes(config, workload, device) or 0
         spilled = max(scratch - device.cache_bytes / 2, 0)
@@ -143,13 +176,15 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
         self, config: AttentionConfig, workload: Workload, device: Device
     ) -> int | None:
         """Scratch holds each block's scores, or each split's rows with their maxima and totals."""
-        batch, heads, _, queries, keys, dim = workload.shape.values()
+        (batch, heads, _, queries, keys, _), dim = workload.shape.values(), Cache.of(workload).v_dim
         if self.full_row:
             blocks = min(self.work(config, workload, device).tasks, device.units)
             return 4 * blocks * config.rows * ceil_div(keys, config.tile_keys) * config.tile_keys
         return 4 * config.splits * batch * heads * queries * (dim + 2) if self.splits else None
 
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        if operand.dtype in ("int32", "fp32"):  # no TMA reads it
+            return super().takes_layout(operand, strides, misalignment)
         steps = (step for step, size in zip(strides[:-1], operand.shape, strict=False) if size > 1)
         whole = all(step % 8 == 0 and 0 < step < _MOST_STRIDE for step in steps)
         aligned = len(strides) == 1 or (whole and not misalignment)
@@ -164,4 +199,43 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
         return (self.full_row,)
 
 
-TEMPLATES = [HopperAttention(name) for name in ("online", "full_row", "split_kv")]
+class HopperPagedAttention(HopperAttention):
+    summary = "the same on pages, with its work divided evenly on the device"
+    config_type = PagedConfig
+
+    def overflows(self, config: AttentionConfig, workload: Workload) -> bool:
+        (batch, tokens, count, _, _, keys, _), heads = workload.shape.values(), Heads.of(workload)
+        slots: int = config.slots(heads, batch, tokens, "q_starts" in workload.options)
+        steps = ceil_div(keys + Cache.of(workload).page, config.tile_keys) + TILE_STEPS
+        return slots >= MOST_TILES or count // heads.packed * slots * steps > base.MAX_SIZE // 2
+
+    def wasteful_tasks(
+        self, config: AttentionConfig, workload: Workload, device: Device
+    ) -> str | None:
+        if config.box_keys(page := Cache.of(workload).page) < min(page, 32):
+            return "a tile of whole pages needs fewer copies"
+        if config.evict_kv and "q_starts" in workload.options:
+            return "another task may still need k and v"
+        return None
+
+    def tasks(self, config: AttentionConfig, tiles: int, device: Device) -> int:
+        return tiles + (device.units - 1) * self.splits
+
+    def longest_block(self, config: AttentionConfig, workload: Workload, device: Device) -> float:
+        """Without split-KV, a block may start a long tile at the end of its span."""
+        work = self.work(config, workload, device)
+        return work.steps * (work.tasks / device.units + 3 * (not self.splits))
+
+    def scratch_bytes(self, config: AttentionConfig, workload: Workload, device: Device) -> int:
+        """The plan comes before each block's scores, or its two parts."""
+        cache, keys = Cache.of(workload), workload.shape["keys"]
+        scores = ceil_div(keys + -keys % cache.page, config.tile_keys) * config.tile_keys
+        row = scores * self.full_row + 2 * (cache.v_dim + 2) * self.splits
+        return 4 * ((device.units + MOST_TILES) * RECORD_WORDS + device.units * config.rows * row)
+
+
+_ALGORITHMS = ("online", "full_row", "split_kv")
+TEMPLATES = [
+    *(HopperAttention("attention", name) for name in _ALGORITHMS),
+    *(HopperPagedAttention("paged_attention", name) for name in _ALGORITHMS),
+]

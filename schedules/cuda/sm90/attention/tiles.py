@@ -16,15 +16,21 @@ from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import barriers, memory, tma, wgmma
 from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES
 from tuner.schedules.cuda.sm90.attention.config import STRIP
+from tuner.schedules.cuda.sm90.attention.paging import PagedProblem, PagedTask
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
+
+Source = tuple[Expr, int]  # the descriptor of k or of v, and its strips
 
 
 def describe(io: Problem) -> list[Expr]:
     """On the host: encode the descriptors of q, k and v. In a box, a token's heads lie together."""
-    descriptors, cache = [tma.new_descriptor() for _ in range(3)], (io.config.tile_keys, 1)
-    boxes = (io.tile_queries, io.heads.packed), cache, cache
+    descriptors, rows = [tma.new_descriptor() for _ in range(3)], (io.tile_queries, io.heads.packed)
+    if isinstance(io, PagedProblem):
+        boxes, axes = (rows, *[(1, io.box_keys, 1)] * 2), None
+    else:
+        boxes, axes = ((1, *rows), *[(1, io.config.tile_keys, 1)] * 2), (0, 2, 1, 3)
     for descriptor, tensor, box in zip(descriptors, (io.q, io.k, io.v), boxes, strict=True):
-        tma.encode(descriptor, tensor, (1, *box, STRIP), axes=(0, 2, 1, 3))
+        tma.encode(descriptor, tensor, (*box, STRIP), axes)
     return descriptors
 
 
@@ -43,23 +49,27 @@ class Tiles:
         self.pipeline = Pipeline(pool, config.stages, 4 * config.consumers)
 
     def _load(
-        self, pipeline: Pipeline, tiles: Buffer, rows: int, source: Sequence[Expr], policy: Expr
-    ) -> None:
-        """`source` is a descriptor, followed by the sequence, the token and the head."""
-        pipeline.acquire(self.heads.tile_bytes(rows))
-        for strip in range(self.strips):
+        self, pipeline: Pipeline, tiles: Buffer, shape: tuple[int, int], source: Sequence[Expr],
+        policy: Expr,
+    ) -> None:  # fmt: skip
+        """`shape` is the strips and the rows. `source` is a descriptor and a row's place."""
+        pipeline.acquire(shape[0] * shape[1] * ROW_BYTES)
+        for strip in range(shape[0]):
             box, at = tiles.ptr_to([pipeline.stage, strip, 0, 0]), (*source[1:], strip * STRIP)
             tma.load(box, source[0], at, pipeline.barrier(), policy=policy)
         pipeline.advance()
 
-    def load_q(self, q_map: Expr, task: Task) -> None:
-        rows = self.io.tile_queries * self.heads.packed
-        self._load(self.q_pipeline, self.q, rows, (q_map, task.batch, task.query, task.head), None)
+    def _load_q(self, q_map: Expr, *place: Expr) -> None:
+        shape = self.strips, self.io.tile_queries * self.heads.packed
+        self._load(self.q_pipeline, self.q, shape, (q_map, *place), None)
 
-    def load(self, tensor_map: Expr, task: Task, step: Expr, policy: Expr | None) -> None:
+    def load_q(self, q_map: Expr, task: Task) -> None:
+        self._load_q(q_map, task.batch, task.query, task.head)
+
+    def load(self, source: Source, task: Task, step: Expr, policy: Expr | None) -> None:
         """Load a tile of k or of v."""
-        source = tensor_map, task.batch, task.key(step), T.truncdiv(task.head, self.heads.group)
-        self._load(self.pipeline, self.kv, self.keys, source, policy)
+        at = task.batch, task.key(step), T.truncdiv(task.head, self.heads.group)
+        self._load(self.pipeline, self.kv, (source[1], self.keys), (source[0], *at), policy)
 
     def _current(self, strip: Expr = 0, row: Expr = 0, byte: Expr = 0) -> Expr:
         """An address in the current stage of k or v."""
@@ -85,11 +95,11 @@ class Tiles:
         v, tile = T.local_scalar("uint64"), T.meta_var(self._current())
         # In units of 16 bytes: from one strip to the next, and from eight keys to the next eight.
         T.cuda.wgmma.encode_matrix_descriptor(T.address_of(v), tile, self.keys * 8, 64, 3)
-        shape = T.meta_var(f"m{wgmma.ROWS}n{self.strips * STRIP}k16")
+        shape = T.meta_var(f"m{wgmma.ROWS}n{self.heads.v_strips * STRIP}k16")
         wgmma.begin()
         for part in T.unroll(self.keys // 16):
             T.ptx[f"wgmma.mma_async.sync.aligned.{shape}.f32.{self.kind}.{self.kind}"](
-                *[acc[0, j] for j in range(self.strips * STRIP // 2)],
+                *[acc[0, j] for j in range(self.heads.v_strips * STRIP // 2)],
                 *[weights[4 * part + j] for j in range(4)],
                 wgmma.advanced(v, part * 16 * ROW_BYTES), True, 1, 1, 1,
             )  # fmt: skip
@@ -101,12 +111,49 @@ class Tiles:
 
         Each consumer clears them all, and so waits for no other.
         """
-        if "kv_lens" in self.io.options:
+        if self.io.has_lengths:
             valid: T.int32 = T.max(task.length - task.key(step), 0)
             if valid < self.keys:
                 for row in T.serial(valid + thread % 128 // 8, self.keys, step=16, unroll=False):
-                    for strip in T.unroll(self.strips):
+                    for strip in T.unroll(self.heads.v_strips):
                         to = T.meta_var(self._current(strip, row, thread % 8 * 16))
                         T.ptx["st.shared.v4.b32"](to, *[T.uint32(0)] * 4)
                 memory.fence_async_proxy()
                 barriers.sync(barriers.BarrierId.PADDING_CLEARED, 128, thread // 128)
+
+
+@T.meta_class
+class PagedTiles(Tiles):
+    """A whole warp produces. Each lane looks up some of a tile's pages, and copies them."""
+
+    io: PagedProblem
+
+    def __init__(self, pool: SMEMPool, problem: PagedProblem, lane: Expr) -> None:
+        super().__init__(pool, problem)
+        self.lane, self.boxes = lane, self.keys // problem.box_keys
+
+    @T.inline
+    def load_q(self, q_map: Expr, task: PagedTask) -> None:
+        if self.lane == 0:
+            self._load_q(q_map, task.token + task.query, task.head)
+        T.cuda.warp_sync()
+
+    @T.inline
+    def load(self, source: Source, task: PagedTask, step: Expr, policy: Expr | None) -> None:
+        turns, size = T.meta_var((-(-self.boxes // 32), self.io.box_keys))
+        places = T.alloc_local((turns, 2), "int32")
+        for turn in T.unroll(turns):  # before the wait, which hides them
+            page, slot = T.meta_var(task.page_of(task.key(step) + (32 * turn + self.lane) * size))
+            places[turn, 0] = page
+            places[turn, 1] = slot
+        if self.lane == 0:
+            self.pipeline.acquire(source[1] * self.keys * ROW_BYTES)
+        T.cuda.warp_sync()
+        head = T.meta_var(T.truncdiv(task.head, self.heads.group))
+        for turn in T.unroll(turns):
+            if 32 * turn + self.lane < self.boxes:
+                for strip in T.unroll(source[1]):
+                    box = T.meta_var(self._current(strip, (32 * turn + self.lane) * size))
+                    at = T.meta_var((places[turn, 0], places[turn, 1], head, strip * STRIP))
+                    tma.load(box, source[0], at, self.pipeline.barrier(), policy=policy)
+        self.pipeline.advance()

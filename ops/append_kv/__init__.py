@@ -1,0 +1,1 @@
+"""Writing keys and values to a paged cache."""

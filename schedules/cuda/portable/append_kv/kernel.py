@@ -1,0 +1,42 @@
+"""Writing to a paged cache on any GPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tvm.script import tirx as T
+from tvm.tirx import PrimFunc
+
+from tuner.ops import Workload, get_operator
+from tuner.ops.append_kv.declaration import Loops, declare
+from tuner.schedules.cuda.portable.append_kv.config import AppendConfig
+from tuner.schedules.device import Device
+
+
+class _Threads(Loops):
+    def __init__(self, config: AppendConfig) -> None:
+        self._threads, self._rows = config.row_threads, config.block_rows
+
+    @contextmanager
+    def rows(self, count: Any) -> Iterator[Any]:
+        with (
+            T.thread_binding(T.ceildiv(count, self._rows), thread="blockIdx.x") as block,
+            T.thread_binding(T.int64(self._rows * self._threads), thread="threadIdx.x") as thread,
+        ):
+            row, self._lane = block * self._rows + thread // self._threads, thread % self._threads
+            with T.If(row < count), T.Then():
+                yield row
+
+    @contextmanager
+    def columns(self, count: int) -> Iterator[Any]:
+        with T.unroll(T.int64(-(-count // self._threads))) as step:
+            column = step * self._threads + self._lane
+            with T.If(column < count), T.Then():
+                yield column
+
+    def require(self, condition: Any) -> None:
+        T.evaluate(T.cuda.trap_when_assert_failed(condition))
+
+
+def trace(config: AppendConfig, workload: Workload, device: Device) -> PrimFunc:
+    return declare(get_operator(workload.op), workload, _Threads(config))

@@ -1,0 +1,62 @@
+"""Sequences that lie end to end, as in a packed batch and in transformers' continuous batching."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tuner.api.operators import paged_attention
+
+_PAGE = 16
+
+
+class Ragged(NamedTuple):
+    """Where each sequence's queries start among all tokens, and how to find its keys."""
+
+    q_starts: Tensor
+    block_table: Tensor
+    kv_lens: Tensor
+
+
+def ragged_in(
+    is_seen: Tensor, q_starts: Tensor, k_starts: Tensor, window: int | None
+) -> Ragged | None:
+    """The sequences, if a mask of [batch, queries, keys] is just their causal masks."""
+    batch, queries, keys = is_seen.shape
+    tokens = torch.arange(batch * queries, dtype=torch.int32, device=is_seen.device)
+    owners = torch.searchsorted(q_starts[1:], tokens, right=True)
+    own = owners.clamp(max=len(q_starts) - 2)
+    end = k_starts[own + 1] - q_starts[own + 1] + tokens + 1
+    first = k_starts[own] if window is None else torch.maximum(k_starts[own], end - window)
+    end = end.where(owners == own, 0)  # the last tokens may be padding
+    places = torch.arange(batch * keys, device=is_seen.device).view(batch, 1, keys)
+    implied = (places >= first.view(batch, -1, 1)) & (places < end.view(batch, -1, 1))
+    lens = k_starts.diff()
+    if int(k_starts[-1]) > batch * keys or not torch.equal(is_seen, implied):
+        return None
+    pages = torch.arange(0, int(lens.max()), _PAGE, dtype=torch.int32, device=is_seen.device)
+    return Ragged(q_starts, k_starts[:-1, None] + pages, lens)
+
+
+def packed_in(is_seen: Tensor, window: int | None) -> Ragged | None:
+    """A token starts a sequence if it does not see the one before it."""
+    if is_seen.shape[1] != is_seen.shape[2]:
+        return None
+    goes_on = torch.nn.functional.pad(is_seen.diagonal(-1, 1, 2), (1, 0)).flatten()
+    starts = torch.nn.functional.pad(~goes_on, (0, 1), value=True).nonzero()[:, 0].int()
+    return ragged_in(is_seen, starts, starts, window) if len(starts) < 2**16 else None
+
+
+def attend_ragged(
+    query: Tensor, key: Tensor, value: Tensor, ragged: Ragged, **given: Any
+) -> Tensor:
+    """Tensors are [batch, heads, seq, dim], but the result is [batch, seq, heads, dim]."""
+    q, k, v = (own.transpose(1, 2).flatten(0, 1) for own in (query, key, value))
+    out = paged_attention(q, _pages(k), _pages(v), *ragged[1:], ragged.q_starts, **given)
+    return out.view(query.shape[0], query.shape[2], *out.shape[1:])
+
+
+def _pages(tokens: Tensor) -> Tensor:
+    """A cache whose pages overlap, so that one starts at every token."""
+    padded = torch.cat([tokens, tokens.new_empty(_PAGE - 1, *tokens.shape[1:])])
+    return padded.unfold(0, _PAGE, 1).permute(0, 3, 1, 2)
