@@ -56,6 +56,8 @@ def _form(name: str, w: Any, x: Tensor) -> tuple[dict[str, Any], str]:
     dtype, sparsity = find_dtype(w.dtype), getattr(w, "pattern", DENSE)
     if dtype in SCALED_DTYPES:
         return {"w_dtype": dtype}, sparsity
+    if w.dtype != x.dtype and hasattr(w, "packing"):
+        raise TypeError(f"{name} is packed for an x in {w.dtype}, and x is {x.dtype}; cast x")
     if w.dtype != x.dtype:
         raise TypeError(f"{name} has dtype {w.dtype}; it must match x, {x.dtype}, or be codes")
     return low_bit.options if (low_bit := getattr(w, "low_bit", None)) else {}, sparsity

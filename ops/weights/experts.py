@@ -1,6 +1,7 @@
 """The packed weights of many experts, in one tensor."""
 
 from collections.abc import Iterable
+from numbers import Integral
 from typing import Any, Self
 
 import torch
@@ -59,6 +60,8 @@ class ExpertsWeight(SavedWeight):
     def __getitem__(self, experts: int | slice) -> Any:
         """One expert's matrix, or the weight of a run of experts. Nothing is copied."""
         if not isinstance(experts, slice):
+            if not isinstance(experts, int | Integral):
+                raise TypeError(f"experts take an int or a slice, not {type(experts).__name__}")
             return _KINDS[self._kind].around(self.data[experts], self._packing)
         if experts.step not in (None, 1) or not range(len(self))[experts]:
             raise ValueError(f"{experts} is no run of the {len(self)} experts")

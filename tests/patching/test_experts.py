@@ -153,6 +153,15 @@ def test_experts_that_cannot_be_converted_say_why():
     assert not isinstance(_block(model).experts, tuner.nn.Experts)
 
 
+def test_converted_experts_refuse_a_checkpoint_that_would_load_as_random_ones(tmp_path):
+    tuner.patch(model := build("mixtral").bfloat16(), "experts", quantize="int8")
+    with pytest.raises(ValueError, match="save_pretrained cannot save converted experts"):
+        model.save_pretrained(tmp_path)
+    assert not [*tmp_path.glob("*.safetensors")]
+    with pytest.raises(ValueError, match="has been converted already"):
+        tuner.patch(model, "experts", quantize="int8")
+
+
 def test_a_models_active_bytes_have_only_the_chosen_experts():
     model = build("mixtral")
     idle = 100 * 64 + (4 - 2) * 3 * 64 * 48  # the embedding, and two of the four experts

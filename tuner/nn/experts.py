@@ -1,5 +1,8 @@
 """A layer of experts whose weights may be quantised or 2:4."""
 
+from traceback import walk_stack
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -7,7 +10,7 @@ from tuner.api.operators import moe
 from tuner.nn.holder import Holder
 from tuner.ops import OPERATORS
 from tuner.ops.weights.experts import ExpertsWeight
-from tuner.runtime.arguments import check_tensors
+from tuner.runtime.arguments import as_number, check_tensors
 
 
 class Projection(Holder):
@@ -45,6 +48,13 @@ class Experts(nn.Module):
         self.activation, self.limit, self.interleaved = activation, limit, interleaved
         op, others = OPERATORS["moe"], (gate_up_bias, down_bias, gate_up_scale, down_scale)
         check_tensors(op, (None, gate_up, down, None, None, *others), None, meta=True)
+        if limit is not None:
+            as_number("limit", limit, positive=True)
+        if gate_up.shape[-1:] != down.shape[1:2]:
+            raise ValueError(
+                f"gate_up is {[*gate_up.shape]} and down {[*down.shape]};"
+                " they must be [E, 2I, H] and [E, H, I]"
+            )
         # A call with no tokens shows whether the tensors and the settings fit each other.
         floats = gate_up_bias if gate_up_scale is not None else gate_up
         dtype = getattr(floats, "dtype", torch.bfloat16)
@@ -67,6 +77,15 @@ class Experts(nn.Module):
             limit=self.limit, interleaved=self.interleaved,
         )  # fmt: skip
         return y.to(hidden_states.dtype)
+
+    def _save_to_state_dict(self, *given: Any, **named: Any) -> None:
+        """transformers would load these tensors as unexpected ones, and draw random experts."""
+        callers = ((f.f_globals.get("__name__"), f.f_code.co_name) for f, _ in walk_stack(None))
+        if ("transformers.modeling_utils", "save_pretrained") in callers:
+            raise ValueError(
+                "save_pretrained cannot save converted experts; use torch.save(model.state_dict())"
+            )
+        super()._save_to_state_dict(*given, **named)
 
     def extra_repr(self) -> str:
         experts, hidden, inner = self.down_proj.weight.shape

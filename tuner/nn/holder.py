@@ -114,7 +114,8 @@ def _taken(held: Any, tensors: dict[str, Tensor], name: str) -> Any:
             raise ValueError(f"it is {given.dtype}, and this layer holds {held}")
         loaded = held.from_state_dict({"header": header, "data": given})
         if loaded.format != held.format:
-            raise ValueError(f"it is {loaded}, and this layer holds {held}")
+            both = (loaded, held) if str(loaded) != str(held) else (loaded.packing, held.packing)
+            raise ValueError("it is {}, and this layer holds {}".format(*both))
         return loaded
     if header is not None:
         raise ValueError(f"it is packed, and this layer holds {held.dtype}")

@@ -76,6 +76,8 @@ def patch(
         if not converted:
             notes = (f"{name}: {note}" for name, note in report.notes.items())
             reason = next(notes, "no module that is chosen is an nn.Linear with floats")
+            if any(isinstance(own, Linear | Experts) for own in modules.values()):
+                reason = f"the model has been converted already, and {reason}"
             raise ValueError(f"no layer can be converted; {reason}")
         candidates = [*({own[0]: own for own in candidates} | converted).values()]
     for name, module, kind, outcome in candidates:

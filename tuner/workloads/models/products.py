@@ -40,7 +40,7 @@ def schemes_of(call: Call, request: Request, stored: Quantization) -> Counter[Sc
 
 
 def with_stored_experts(recording: Recording, request: Request, stored: Quantization) -> Recording:
-    """Experts in a scheme that `moe` does not take are listed as a product for each."""
+    """A checkpoint's experts that `moe` does not take are listed as a product for each."""
     every = {call for calls in recording.calls.values() for call in calls}
     parts = {call for call in every if call.experts and call.workload.op == "gemm"}
     are_taken = {
@@ -50,7 +50,7 @@ def with_stored_experts(recording: Recording, request: Request, stored: Quantiza
         for own in schemes_of(call, request, stored)
     }
     ops = {op.name for op in request.ops}
-    lists_parts = False in are_taken or (ops and "moe" not in ops)
+    lists_parts = (False in are_taken and not request.converts) or (ops and "moe" not in ops)
 
     def listed(calls: Sequence[Call]) -> Iterator[Call]:
         for call in calls:
