@@ -72,7 +72,7 @@ def test_a_window_that_is_shorter_than_the_prompt(step):
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "cohere", "olmo2", "gemma2"])
 def test_other_architectures_keep_their_results(kind):
     check(build(kind, num_hidden_layers=1), 21, None, True)
-    assert calls().get("attention", 0) == (kind != "gemma2")  # which caps its scores
+    assert calls()["attention"] == 1
 
 
 @pytest.mark.usefixtures("uncompiled", "every_join")
