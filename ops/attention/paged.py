@@ -54,9 +54,14 @@ class PagedAttention(AttentionOperator):
         return given if given.get("q_starts") else {**given, "causal": False}
 
     def flaw(self, workload: Workload) -> str | None:
-        batch, tokens, _, _, pages, keys, _ = workload.shape.values()
+        batch, tokens, heads, kv_heads, pages, keys, _ = workload.shape.values()
         if "q_starts" not in workload.options and tokens != batch:
             return f"there are {tokens} tokens for {batch} sequences, so q_starts must be given"
+        if kv_heads and heads % kv_heads:
+            return (
+                f"q has {heads} heads, which is no multiple of the {kv_heads} of the cache;"
+                " that must be [pages, page, kv_heads, dim]"
+            )
         if batch >= 2**BATCH_BITS:
             return f"paged_attention takes at most {2**BATCH_BITS - 1:,} sequences"
         if pages >= 2**31:

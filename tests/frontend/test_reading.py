@@ -234,6 +234,8 @@ def scatter(x, y, m, k):
             r"given the symbolic sizes \['m', 'k'\] and fp32",
         ),
         (of_x(lambda x, i, j: te.popcount(j)), "in y, the function popcount is not supported"),
+        (of_x(lambda x, i, j: x[i, j] if j % 2 == 0 else 0.0), "Python's if, and, or"),
+        (of_x(lambda x, i, j: te.if_then_else(i != j and j > 0, 1.0, 0.0)), "Python's if, and"),
         (scripted(all_but_the_last), "y is not wholly written"),
         (scripted(only_where_positive), "y is not wholly written"),
         (scripted(beyond), "y is written out of bounds"),

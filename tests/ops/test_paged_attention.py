@@ -70,6 +70,7 @@ def test_a_declared_modifier_is_its_formula():
     def blocks(score, head, query, key):
         return T.Select(T.Or(key // 4 == query // 4, key < 2), T.tanh(score) / 3, -math.inf)
 
+    assert tuner.score_mod(lambda score, head, query, key: key / 4.0) == "float(key)*0.25"
     assert alibi == "score+table(head,0)*float(key-query)"
     assert blocks == "select((key//4==query//4)|(key<2),tanh(score)/3.0,-1e309)"
     for text in (alibi, blocks, "max(score,-2.5)-float(head*-3%2)"):
@@ -83,6 +84,15 @@ def test_a_declared_modifier_is_its_formula():
         (lambda score, head, query, key: T.sin(score), r"has 'sin\(score\)'; it may have score,"),
         (lambda score, head, query, key: score + key // head, "take a constant divisor"),
         (lambda score, head, query, key, table: table[1, 2, 3], "a row and a column"),
+        (lambda score, head, query, key: score if key == query else 0, "Python's if, and, or"),
+        (lambda s, h, q, k: T.Select(k != 0 and q < k, s, 0), "Python's if, and, or"),
+        (lambda score, head, query, key: max(score, 0), "T.min and T.max"),
+        (lambda score, head, query, key: score + key / 4, "key / 4.0"),
+        (lambda score, head, query, key: score + abs(key - query), "use T.abs"),
+        (lambda score, head, query, key: key <= query, "it must return a score"),
+        (lambda score, head, query, key: None, "it must return a score"),
+        (lambda score, head, query, key, table: table[head][key], r"table\[head, column\]"),
+        (lambda score, batch, head, query, key: score + (key - query), "parameters must be"),
         (lambda score: score, "takes 1 positional argument"),
     ],
 )

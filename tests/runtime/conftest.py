@@ -2,6 +2,10 @@ import pytest
 import torch
 
 import tuner
+from tuner.schedules.device import find_device
+from tuner.search.outcomes import Result
+from tuner.search.settings import Settings
+from tuner.search.sweep import search
 
 
 @pytest.fixture(scope="module")
@@ -29,3 +33,19 @@ def draw(request, target, monkeypatch):
     monkeypatch.setenv("TUNER_BACKENDS", request.param)
     with tuner.autotune(1, [request.param]):
         yield lambda *shape: torch.randn(*shape, device=target)
+
+
+@pytest.fixture(scope="module")
+def databases(request, tmp_path_factory):
+    """Gives a target's database, in which the module's `workloads_on` it are searched once."""
+    paths = {}
+
+    def of(target):
+        if target not in paths:
+            paths[target] = tmp_path_factory.mktemp(target) / "tuner.db"
+            workloads = request.module.workloads_on(target)
+            outcomes = search(workloads, find_device(target), paths[target], Settings(trials=3))
+            assert {outcome.result for outcome in outcomes} == {Result.TUNED}, outcomes
+        return paths[target]
+
+    return of

@@ -9,30 +9,17 @@ from torch.nn.functional import scaled_dot_product_attention
 import tuner
 from tests.helpers import cli_json
 from tuner.ops import get_operator
-from tuner.schedules.device import find_device
-from tuner.search.outcomes import Result
-from tuner.search.settings import Settings
-from tuner.search.sweep import search
 
 SHAPE = 2, 4, 2, 24, 40, 64
 MASKED = {"causal": True, "window": 9, "kv_starts": True, "kv_lens": True}
 DTYPES = {"cpu": torch.float32, "cuda": torch.float16}
 
 
-@pytest.fixture(scope="module")
-def databases(tmp_path_factory):
-    paths = {}
-
-    def of(target):
-        if target not in paths:
-            paths[target] = tmp_path_factory.mktemp(target) / "tuner.db"
-            op = get_operator("attention")
-            workloads = [op.workload(SHAPE, DTYPES[target], options) for options in ({}, MASKED)]
-            outcomes = search(workloads, find_device(target), paths[target], Settings(trials=3))
-            assert {outcome.result for outcome in outcomes} == {Result.TUNED}, outcomes
-        return paths[target]
-
-    return of
+def workloads_on(target):
+    return [
+        get_operator("attention").workload(SHAPE, DTYPES[target], options)
+        for options in ({}, MASKED)
+    ]
 
 
 @pytest.fixture(params=["tvm", "torch"])

@@ -5,10 +5,6 @@ import torch
 
 import tuner
 from tuner.ops import get_operator
-from tuner.schedules.device import find_device
-from tuner.search.outcomes import Result
-from tuner.search.settings import Settings
-from tuner.search.sweep import search
 
 FP8 = torch.float8_e4m3fn
 SCALED = {"kv_dtype": "fp8", "k_scale": "head", "v_scale": "tensor"}
@@ -19,19 +15,8 @@ TUNED = [
 ]
 
 
-@pytest.fixture(scope="module")
-def databases(tmp_path_factory):
-    paths = {}
-
-    def of(target):
-        if target not in paths:
-            paths[target] = tmp_path_factory.mktemp(target) / "tuner.db"
-            workloads = [get_operator(op).workload(shape, "fp16", own) for op, shape, own in TUNED]
-            outcomes = search(workloads, find_device(target), paths[target], Settings(trials=2))
-            assert {outcome.result for outcome in outcomes} == {Result.TUNED}, outcomes
-        return paths[target]
-
-    return of
+def workloads_on(target):
+    return [get_operator(op).workload(shape, "fp16", own) for op, shape, own in TUNED]
 
 
 @pytest.fixture(params=["tvm", "torch"])

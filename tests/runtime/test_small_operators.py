@@ -6,10 +6,6 @@ from torch.nn import functional
 
 import tuner
 from tuner.ops import get_operator
-from tuner.schedules.device import find_device
-from tuner.search.outcomes import Result
-from tuner.search.settings import Settings
-from tuner.search.sweep import search
 
 M, K = 24, 136
 TUNED = [
@@ -23,19 +19,8 @@ TUNED = [
 ]
 
 
-@pytest.fixture(scope="module")
-def databases(tmp_path_factory):
-    paths = {}
-
-    def of(target):
-        if target not in paths:
-            paths[target] = tmp_path_factory.mktemp(target) / "tuner.db"
-            workloads = [get_operator(op).workload(shape, "fp32", o) for op, shape, o in TUNED]
-            outcomes = search(workloads, find_device(target), paths[target], Settings(trials=3))
-            assert {outcome.result for outcome in outcomes} == {Result.TUNED}, outcomes
-        return paths[target]
-
-    return of
+def workloads_on(target):
+    return [get_operator(op).workload(shape, "fp32", o) for op, shape, o in TUNED]
 
 
 @pytest.fixture(params=["tvm", "torch"])

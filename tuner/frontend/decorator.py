@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from tuner.api.torch_ops import define
+from tuner.frontend.equalities import strict_equalities
 from tuner.frontend.registry import register
 from tuner.ops import OPERATORS
 from tuner.ops.core.dtypes import DTYPES, FLOATS, parse_dtype
@@ -92,7 +93,8 @@ def _graphs(
     for dtype in dtypes:
         variables = {name: tirx.Var(name, "int64") for name in sizes}
         try:
-            function = declare(*variables.values(), DTYPES[dtype].long_name)
+            with strict_equalities():
+                function = declare(*variables.values(), DTYPES[dtype].long_name)
         except Exception as error:
             reason = " ".join(str(error).split())[:200]
             raise ValueError(

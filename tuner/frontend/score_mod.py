@@ -4,8 +4,18 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from tuner.frontend.equalities import CHOOSE, strict_equalities
 from tuner.ops.attention import scores
 from tuner.ops.declared.nodes import ZERO, Node
+
+# What to do about the mistakes that TVM or Python report in their own terms.
+_ADVICE = {
+    "and / or / not": f"{CHOOSE}, T.min and T.max",
+    "integer divisions": "/ takes a float, as in key / 4.0; for integers, use //",
+    "for abs()": "use T.abs",
+    "packed_realize": "read the table as table[head, column]",
+    "'Table'": "its parameters must be score, head, query, key, and any table to be indexed",
+}
 
 
 def score_mod(function: Callable[..., Any]) -> str:
@@ -32,8 +42,12 @@ def score_mod(function: Callable[..., Any]) -> str:
     reader.values = {tirx.Var(name, f"{own.kind}32"): own for name, own in scores.VARIABLES.items()}
     try:
         tables = [Table()] * (len(inspect.signature(function).parameters) > len(reader.values))
-        found = reader.read(tirx.Cast("float32", function(*reader.values, *tables)))
+        with strict_equalities():
+            result = function(*reader.values, *tables)
+        if result is None or (found := reader.read(tirx.convert(result))).kind == "bool":
+            raise ValueError("it must return a score; a mask is T.Select(seen, score, -math.inf)")
         return scores.parse_score_mod("score_mod", scores.written(found))
     except Exception as error:  # whatever the user's code raises
         reason = " ".join(str(error).split())[:300]
+        reason = next((own for sign, own in _ADVICE.items() if sign in str(error)), reason)
         raise ValueError(f"{getattr(function, '__name__', 'score_mod')}: {reason}") from error
