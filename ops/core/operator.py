@@ -285,7 +285,9 @@ class Operator(ABC):
         name = self.implied_dtype(target) if implied else find_dtype(dtype)
         if name not in self.dtypes:
             known = ", ".join(self.dtype_names())
-            raise ValueError(f"{self.name} takes dtype {known}, not {dtype!r}")
+            hint = "; for the weights' type alone, set the option w_dtype"
+            hint *= "w_dtype" in self.options
+            raise ValueError(f"{self.name} takes dtype {known}, not {dtype!r}{hint}")
         for option, value in implied.items():
             if given.setdefault(option, value) != value:
                 raise ValueError(f"dtype is {dtype!r}, but option {option} is {given[option]}")

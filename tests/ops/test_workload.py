@@ -95,6 +95,13 @@ def test_bad_dtypes_and_options(dtype, options, message):
         GEMM.workload((1, 1, 1), dtype, options)
 
 
+def test_a_weights_type_as_the_dtype_points_to_its_option():
+    with pytest.raises(ValueError, match="not 'fp8'; for the weights' type alone, set the option"):
+        get_operator("moe").workload("4x8x2x256x128", "fp8")
+    with pytest.raises(ValueError, match=r"not 'fp8'$"):
+        get_operator("softmax").workload("4x8", "fp8")
+
+
 @pytest.mark.parametrize(
     ("dtype", "given", "kept"),
     [
