@@ -163,14 +163,17 @@ class PagedAttention(AttentionOperator):
 def _typical_batch(workload: Workload) -> list[tuple[int, int]]:
     """Each sequence's queries and keys. The lengths differ up to 16 times, and fill the cache.
 
-    Every eighth sequence is a prompt, and the others decode.
+    Every eighth sequence is a prompt, and the others decode. Where the tokens alone fill the
+    cache, all are prompts.
     """
     batch, tokens, _, _, pages, keys, _ = workload.shape.values()
     shares = [1 / (1 + 15 * (at * _GOLDEN % 1)) for at in range(batch)]
-    prompts = [0, *accumulate(share * (at % 8 == 0) for at, share in enumerate(shares))]
+    slots = pages * Cache.of(workload).page
+    every = 1 if tokens >= slots else 8
+    prompts = [0, *accumulate(share * (at % every == 0) for at, share in enumerate(shares))]
     more = max(tokens - batch, 0)
     ends = [min(at, tokens) + round(more * part / prompts[-1]) for at, part in enumerate(prompts)]
-    longest = min(keys, pages * Cache.of(workload).page / sum(shares))
+    longest = min(keys, slots / sum(shares))
     return [
         (end - start, min(max(math.ceil(longest * share), end - start), keys))
         for share, start, end in zip(shares, ends, ends[1:], strict=False)

@@ -61,6 +61,13 @@ def test_the_batch_that_is_timed_is_unequal_and_fits_its_cache():
     assert PAGED.traffic(workload) == 2 * 2 * 64 * (500 * 8 + sum(keys) * 2)
 
 
+def test_tokens_that_fill_the_cache_are_timed_as_whole_prompts():
+    workload = PAGED.workload("16x16384x8x2x1024x32768x64", "bf16", {"q_starts": True})
+    _, queries, keys = zip(*PAGED.sequences(workload), strict=True)
+    assert sum(queries) == 16384 and max(queries) > 10 * min(queries)
+    assert keys == pytest.approx(queries, rel=0.01)
+
+
 def test_a_declared_modifier_is_its_formula():
     @tuner.score_mod
     def alibi(score, head, query, key, slopes):

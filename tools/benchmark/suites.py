@@ -54,6 +54,7 @@ _PAGED: dict[str, tuple[Sequence[tuple[int, int, int]], Mapping[str, object]]] =
     "decode": (_PAGED_DECODES, {}),
     "decode-fp8": (_PAGED_DECODES, {"kv_dtype": "fp8", "k_scale": "tensor", "v_scale": "tensor"}),
     "mixed": ([(8, 512, 2048), (64, 2048, 16384), (256, 8192, 32768)], _MIXED),
+    "prefill": ([(4, 4096, 256), (2, 32768, 2048), (16, 16384, 1024), (64, 16384, 1024)], _MIXED),
 }
 _ONE_HEAD = [(1, 1, 1, tokens, tokens, 128) for tokens in (1024, 8192)]
 _VECTORS = [(4**power,) for power in range(6, 14)]
