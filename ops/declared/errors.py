@@ -24,6 +24,8 @@ _TINY = 2.0**-120  # below this, kernels may flush to zero
 
 
 class BoundedEvaluation(Evaluation):
+    cut = 0.0  # the share of a typical sum that a matrix product may lose besides
+
     def exact(self, tensor: Tensor) -> Ball:
         if tensor.dtype == torch.float64:  # a number, which kernels hold in fp32
             return tensor, _gap(tensor.float().double(), tensor)
@@ -87,7 +89,10 @@ class BoundedEvaluation(Evaluation):
                 *(size + _radius(term) for size, term in zip(sizes, terms, strict=True))
             )
         ulps = 8 + (math.sqrt(count) if op == "add" else count)  # roundings add up at random
-        return result, (most - least).nan_to_num(math.inf) + ulps * _ULP * most + _TINY
+        radius = (most - least).nan_to_num(math.inf) + ulps * _ULP * most + _TINY
+        if self.cut and terms[1:]:
+            radius = radius + self.cut * function(*map(torch.square, sizes)).sqrt()
+        return result, radius
 
 
 def _radius(value: Ball) -> Tensor:

@@ -16,6 +16,7 @@ from tuner.ops.declared.graph import Graph, Parameter, kind_of
 from tuner.ops.declared.nodes import loads, size_of, walk
 
 _RADII = WeakTensorKeyDictionary()  # of each expected result, for as long as that is held
+_FP8_CUT = 2.0**-7  # Hopper's tensor cores keep only 14 bits of each partial sum of fp8
 
 
 def excusing(output: Tensor, expected: Tensor) -> Tensor:
@@ -48,7 +49,9 @@ class Verifier:
             self._draw(inputs, generator.set_state(state), False)
 
     def expected(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
-        bounded = BoundedEvaluation(self.graph, self.sizes, inputs, torch.float64).results()
+        evaluation = BoundedEvaluation(self.graph, self.sizes, inputs, torch.float64)
+        evaluation.cut = _FP8_CUT * any(own.dtype == "fp8" for own in self.weights)
+        bounded = evaluation.results()
         results = self._referred(inputs) if self.reference else [value for value, _ in bounded]
         expected = tuple(result.to(torch.float64, copy=True) for result in results)
         for result, (_, radius) in zip(expected, bounded, strict=True):

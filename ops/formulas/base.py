@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from tuner.ops.core.arguments import check_float
 from tuner.ops.core.dtypes import DTYPES, FLOATS, find_dtype
 from tuner.ops.core.operator import Call, Option
 from tuner.ops.core.workload import Workload
@@ -16,6 +15,7 @@ from tuner.ops.declared.graph import Graph, Parameter, Stage
 from tuner.ops.declared.nodes import ONE, Node
 from tuner.ops.declared.sizes import solved
 from tuner.ops.formulas.language import operands_of, parse_formula, read
+from tuner.ops.weights.sparse.patterns import DENSE
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -55,7 +55,8 @@ def formula_options(example: str) -> dict[str, Option]:
 class FormulaOperator(Derived):
     """Only compiled graphs call it, so its tensors must come in exactly their declared shapes."""
 
-    dtypes, has_function = FLOATS, False
+    dtypes: tuple[str, ...] = FLOATS
+    has_function = False
 
     @abstractmethod
     def build(self, workload: Workload) -> Graph:
@@ -68,6 +69,14 @@ class FormulaOperator(Derived):
     @abstractmethod
     def in_torch(self, workload: Workload, *arguments: Any) -> tuple[Tensor, ...]:
         """The results that a call returns, from eager torch."""
+
+    def sparsity_of(self, given: Mapping[str, Any]) -> str:
+        """The weights' pattern, from the call's tensors."""
+        return DENSE
+
+    def float_type(self, workload: Workload) -> str:
+        """The type of the results, and of the operands that `types` does not name."""
+        return workload.dtype
 
     def graph(self, workload: Workload) -> Graph:
         return _graph(self, self.form_of(workload))
@@ -89,7 +98,11 @@ class FormulaOperator(Derived):
 
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
         given = {n: t for n, t in zip(self.arguments, arguments, strict=True) if t is not None}
-        check_float(self.arguments[0], arguments[0])
+        if (dtype := find_dtype(arguments[0].dtype)) is None or dtype not in self.dtypes:
+            taken = ", ".join(self.dtypes)
+            raise TypeError(
+                f"{self.arguments[0]} has dtype {arguments[0].dtype}; it must be {taken}"
+            )
         try:
             sizes = dict(zip(self.size_names, self.sizes_of(given), strict=True))
         except (KeyError, IndexError, ValueError):
@@ -98,7 +111,7 @@ class FormulaOperator(Derived):
         sizes |= {name: int(sizes[name]) for name in self.fixed_sizes}
         settings = {name: value for name, value in options.items() if value is not None}
         settings |= {name: name in given for name in self.options.keys() & self.arguments}
-        workload = self.checked(sizes, str(find_dtype(arguments[0].dtype)), settings)
+        workload = self.checked(sizes, dtype, settings, self.sparsity_of(given))
         wanted = {t.name: t for t in self.operands(workload) if t.name in self.arguments}
         if wanted.keys() != given.keys():
             raise TypeError(f"{workload} takes {', '.join(wanted)}, not {', '.join(given)}")
@@ -119,7 +132,7 @@ class FormulaOperator(Derived):
         types = _types(workload) | {self.arguments[0]: workload.dtype}
         apart = (size(f"{name}.stride{at}") for at in range(len(shape) - 1))
         strides = (*apart, ONE) if name in self.strided else ()
-        return Parameter(name, types.get(name, workload.dtype), shape, strides=strides)
+        return Parameter(name, types.get(name, self.float_type(workload)), shape, strides=strides)
 
     def assembled(
         self, inputs: Sequence[Parameter], results: Sequence[Parameter], stages: Sequence[Stage]

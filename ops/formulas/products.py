@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.epilogue import InputNorm, Per
 from tuner.ops.core.operator import Defaults, Option
 from tuner.ops.core.parsing import number_parser, parse_bool
@@ -15,8 +16,9 @@ from tuner.ops.declared.graph import Graph, Parameter, Stage
 from tuner.ops.declared.nodes import Node, axes_of, axis, call, const
 from tuner.ops.declared.product import Product
 from tuner.ops.formulas.base import formula_options, load, numbered, size
-from tuner.ops.formulas.packed import OPTIONS as PACKING, PackedProducts, rows_of
+from tuner.ops.formulas.packed import OPTIONS as PACKING, rows_of
 from tuner.ops.formulas.rows import broadcastable, matrix_operand
+from tuner.ops.formulas.scaled import OPTIONS as SCALING, Reads, ScaledProducts, scaled
 from tuner.ops.formulas.stages import COLUMN, Rows
 
 if TYPE_CHECKING:
@@ -33,7 +35,7 @@ _NORM_OPTIONS = {
 }
 
 
-class _Products(PackedProducts):
+class _Products(ScaledProducts):
     """With a norm, x times its gain is rounded to x's type, and the sums are scaled afterwards."""
 
     request_sizes = ("m",)
@@ -52,7 +54,7 @@ class _Products(PackedProducts):
         return InputNorm(float(given["eps"]), bool(given["plus_one"])) if given["gain"] else None
 
     def flops(self, workload: Workload) -> int:
-        weights = (t.numel for t in self.as_floats(workload) if t.weight)
+        weights = (t.numel for t in self.unpacked(workload) if t.weight)
         return 2 * workload.shape["m"] * sum(weights)
 
     def factors(self, workload: Workload, widths: Mapping[str, Node]) -> list[Parameter]:
@@ -102,9 +104,9 @@ class FusedGemm(_Products):
     summary = "a formula of p0 = x[m, k] @ w0[n, k].T, p1 likewise, e[m, n], c[n] and r[m]"
     size_names = ("m", "n", "k")
     epilogue_operands = (*numbered("e", 2), *numbered("c", 3), "r0")
-    arguments = ("x", "w0", "w1", "gain", *epilogue_operands)
+    arguments = ("x", "w0", "w1", "gain", *epilogue_operands, "x_scale", "w0_scale", "w1_scale")
     optional = arguments[2:]
-    options: ClassVar = formula_options("p0*sigmoid(p0)*p1") | _NORM_OPTIONS | PACKING
+    options: ClassVar = formula_options("p0*sigmoid(p0)*p1") | _NORM_OPTIONS | PACKING | SCALING
     defaults = {
         "cuda": Defaults("bf16", [(m, 8192, 2048) for m in (1, 16, 2048)]),
         "cpu": Defaults("fp32", [(m, 1536, 576) for m in (1, 256)]),
@@ -116,14 +118,12 @@ class FusedGemm(_Products):
         weights = {f"w{name[1]}": n for name in sums}
         products = [self.linear(workload, name, n) for name in weights]
         operands = {name: matrix_operand(name) for name in self.epilogue_operands}
-        rows = Rows(
-            (_M,),
-            {name: own for name, (_, own) in operands.items()}
-            | {
-                name: (n, load(own[-1].name, *axes_of([_M]), COLUMN))
-                for name, own in zip(sums, products, strict=True)
-            },
-        )
+        scales, (i,) = self.scales(workload, weights), axes_of([_M])
+        elements = {name: own for name, (_, own) in operands.items()}
+        for name, weight, stages in zip(sums, weights, products, strict=True):
+            own, _ = scaled(load(stages[-1].name, i, COLUMN), scales, weight, i, COLUMN)
+            elements[name] = n, own
+        rows = Rows((_M,), elements)
         last = rows.result("y0", formula, n)
         if more or sums[:1] != ["p0"] or rows.stages[1:]:
             raise ValueError("the formula must be one result of p0, with no reduction")
@@ -132,15 +132,19 @@ class FusedGemm(_Products):
             self.parameter(workload, t, *operands[t][0]) for t in self.used(workload, operands)
         ]
         places = {"e": last.indices, "c": last.indices[1:], "r": last.indices[:1]}
+        read: Reads = {}
+        for weight, stages in zip(weights, products, strict=True):
+            read |= scaled(stages[-1].load(), scales, weight, *last.indices)[1]
+        read |= {load(own.name, *places[own.name[0]]): (own, _PER[own.name[0]]) for own in others}
         product = Product(
             factors[0],
             tuple(factors[1 : 1 + len(sums)]),
             tuple(own[-1].load() for own in products),
-            {load(own.name, *places[own.name[0]]): (own, _PER[own.name[0]]) for own in others},
+            read,
             last.body,
             result,
             norm=self.norm(workload),
-            parameters=(*factors, *others),
+            parameters=(*factors, *scales.values(), *others),
         )
         stages = [*(stage for own in products for stage in own), last]
         return self.assembled(product.parameters, [result], stages), product
@@ -149,20 +153,18 @@ class FusedGemm(_Products):
         return given["x"].shape[0], rows_of(given["w0"]), given["x"].shape[1]
 
     def test_shapes(self, workload: Workload) -> list[Workload]:
-        """A low-bit weight has whole blocks, but may be ragged otherwise."""
+        """A packed weight has whole blocks, but may be ragged otherwise."""
         m, n, _ = workload.shape.values()
         ragged = workload.resized({"m": m + 5, "n": n + 64, "k": self.ragged_k(workload)})
-        return [ragged] * bool(self.low_bit(workload)) + super().test_shapes(workload)
+        return [ragged] * self.spec(workload).in_blocks + super().test_shapes(workload)
 
     def in_torch(self, workload: Workload, *arguments: Any) -> tuple[Tensor, ...]:
-        from torch.nn.functional import linear
-
         from tuner.ops.formulas.in_torch import evaluated
 
         given = self.decoded(workload, dict(zip(self.arguments, arguments, strict=True)))
-        given = broadcastable(given)
-        x = self.normed(workload, given)
-        given |= {f"p{name[1]}": linear(x, given[name]) for name in ("w0", "w1") if name in given}
+        x, used = self.normed(workload, given), self.used(workload, ("p0", "p1"))
+        sums = {name: self.product_in_torch(x, given, f"w{name[1]}") for name in used}
+        given = sums | broadcastable({name: given[name] for name in self.epilogue_operands})
         return self.rounded(workload, evaluated(self.results_of(workload), given))
 
 
@@ -170,10 +172,11 @@ class QkvGemm(_Products):
     name = "qkv_gemm"
     summary = "x[m, k] times wq[q, k], wk[kv, k] and wv[kv, k], side by side in one result"
     size_names = ("m", "q", "kv", "k")
-    arguments = ("x", "wq", "wk", "wv", "gain", "bias", "k_bias", "v_bias")
+    weights, biases = ("wq", "wk", "wv"), ("bias", "k_bias", "v_bias")
+    arguments = ("x", *weights, "gain", *biases, "x_scale", "wq_scale", "wk_scale", "wv_scale")
     optional = arguments[4:]
     options: ClassVar = (
-        {"bias": Option(False, parse_bool, "each has a bias")} | _NORM_OPTIONS | PACKING
+        {"bias": Option(False, parse_bool, "each has a bias")} | _NORM_OPTIONS | PACKING | SCALING
     )
     defaults = {
         "cuda": Defaults("bf16", [(m, 4096, 1024, 4096) for m in (1, 16, 2048)]),
@@ -185,32 +188,44 @@ class QkvGemm(_Products):
         widths, starts = {"wq": q, "wk": kv, "wv": kv}, (const(0), q, call("add", q, kv))
         shape = _M, call("add", starts[-1], kv)
         factors, (i, j) = self.factors(workload, widths), axes_of(shape)
-        biases = [
-            Parameter(name, workload.dtype, (n,))
-            for name, n in zip(self.arguments[-3:], widths.values(), strict=True)
+        scales, dtype = self.scales(workload, widths), self.float_type(workload)
+        biases = {
+            weight: Parameter(name, dtype, (widths[weight],))
+            for weight, name in zip(widths, self.biases, strict=True)
             if "bias" in workload.options
-        ]
+        }
+
+        def finished(sums: Node, weight: str, column: Node) -> tuple[Node, Reads]:
+            """An element of one weight's result, and the operands that it reads."""
+            value, read = scaled(sums, scales, weight, i, column)
+            if not biases:
+                return value, read
+            bias = load(biases[weight].name, column)
+            return call("add", value, bias), read | {bias: (biases[weight], Per.COLUMN)}
+
         stages, whole = list[Stage](), None
         for at, (name, n) in enumerate(widths.items()):
             stages += self.linear(workload, name, n)
             column = call("clamp", call("sub", j, starts[at]), n)
-            own = load(stages[-1].name, i, column)
-            own = call("add", own, load(biases[at].name, column)) if biases else own
+            own, _ = finished(load(stages[-1].name, i, column), name, column)
             whole = call("select", call("lt", j, starts[at]), whole, own) if whole else own
         assert whole
-        result, total, bias = Parameter("y0", workload.dtype, shape), load("p0"), load("bias")
+        result, total = Parameter("y0", dtype, shape), load("p0")
+        epilogue, operands = finished(total, "wq", j)
+        # A stack's GEMM takes every operand once for each weight, even the scale of x.
+        of_x = [own for name, own in scales.items() if name == "x"] * (len(widths) - 1)
         product = Product(
             factors[0],
             tuple(factors[1:4]),
             (total,),
-            {bias: (biases[0], Per.COLUMN)} if biases else {},
-            call("add", total, bias) if biases else total,
+            operands,
+            epilogue,
             result,
             norm=self.norm(workload),
-            parameters=(*factors, *biases),
+            parameters=(*factors, *of_x, *scales.values(), *biases.values()),
         )
         stages.append(Stage("y0", shape, whole))
-        return self.assembled(product.parameters, [result], stages), product
+        return self.assembled([*dict.fromkeys(product.parameters)], [result], stages), product
 
     def sizes_of(self, given: Mapping[str, Any]) -> Sequence[Any]:
         return given["x"].shape[0], rows_of(given["wq"]), rows_of(given["wk"]), given["x"].shape[1]
@@ -228,5 +243,6 @@ class QkvGemm(_Products):
 
         given = self.decoded(workload, dict(zip(self.arguments, arguments, strict=True)))
         x = self.normed(workload, given)
-        pairs = zip([*given.values()][1:4], arguments[-3:], strict=True)
-        return (torch.cat([torch.nn.functional.linear(x, *pair) for pair in pairs], 1),)
+        pairs = zip(self.weights, self.biases, strict=True)
+        results = [self.product_in_torch(x, given, name, given[bias]) for name, bias in pairs]
+        return (torch.cat(results, 1).to(DTYPES[self.float_type(workload)].torch),)

@@ -24,7 +24,10 @@ _GEMMS = (
     "hopper.gemm", "hopper.narrow_gemm", "hopper.gemv", "cuda.gemm_wmma", "cuda.gemm_simt",
     "cpu.panel_gemm", "cpu.gemv", "cpu.gemm",
 )  # fmt: skip
-_LOW_BIT = ("hopper.lowbit_gemm", "hopper.lowbit_narrow_gemm", "cpu.lowbit_gemm")
+_PACKED = (
+    "hopper.lowbit_gemm", "hopper.lowbit_narrow_gemm", "cpu.lowbit_gemm", "hopper.sparse_gemm",
+    "hopper.sparse_narrow_gemm",
+)  # fmt: skip
 _KNOBS: dict[str, tuple[Any, Any]] = {
     "map": (cuda.MapConfig, cpu.MapConfig),
     "rows": (cuda.RowsConfig, cpu.RowsConfig),
@@ -65,7 +68,7 @@ def templates_for(op: DeclaredOperator, known: Mapping[str, Any]) -> list[Templa
 def formula_templates(op: FormulaOperator, known: Mapping[str, Any]) -> Sequence[Template[Any]]:
     """All that any of its formulas may need. Each tells whether it applies to one."""
     if product := op.as_product(op.example):
-        return _products(op, product[0], known, _LOW_BIT)
+        return _products(op, product[0], known, _PACKED)
     return [template for form in FORMS for template in _loops(op, form)]
 
 

@@ -4,9 +4,14 @@ import pytest
 import torch
 
 import tuner
+from tuner.measure.operands import Operands
+from tuner.measure.results import WrongResultError
 from tuner.ops import get_operator
 from tuner.ops.core.parsing import parse_pairs
 from tuner.ops.core.workload import format_pairs
+from tuner.schedules import plain_template
+from tuner.schedules.device import find_device
+from tuner.schedules.knobs import Config
 
 ROWS = get_operator("fused_rows")
 
@@ -59,6 +64,40 @@ def test_tensors_that_do_not_match_the_formula_are_refused():
         call(x, formula="e0+e1")
     with pytest.raises(ValueError, match="e1 has the dtype and shape"):
         call(x, x[:1], formula="e0+e1")
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options", "sparsity", "message"),
+    [
+        ("1x64x64", "bf16", {"per_tensor": "w"}, "dense", "per_tensor is for fp8, int8"),
+        ("1x64x64", "fp8", {"gain": True}, "dense", "applies a norm to codes"),
+        ("1x64x131072", "int8", {}, "dense", "K must be at most"),
+        ("1x64x64", "fp8", {}, "6:8", "give 2:4 and the lifted K"),
+        ("1x72x64", "fp8", {}, "2:4", "a multiple of 64 rows"),
+        ("1x64x64", "bf16", {}, "2:4", "sparsity only in fp8, int8"),
+    ],
+)
+def test_a_bad_product_of_codes_is_refused(shape, dtype, options, sparsity, message):
+    with pytest.raises(ValueError, match=message):
+        get_operator("fused_gemm").workload(shape, dtype, options, sparsity)
+
+
+@pytest.mark.parametrize(("dtype", "sparsity"), [("fp8", "dense"), ("int8", "2:4")])
+@pytest.mark.parametrize(
+    ("name", "shape"), [("fused_gemm", "5x64x512"), ("qkv_gemm", "5x128x64x512")]
+)
+def test_verification_tells_whose_scale_a_product_took(name, shape, dtype, sparsity, target):
+    op, device = get_operator(name), find_device(target)
+    workload = op.workload(shape, dtype, {}, sparsity)
+    data = Operands(workload, device, seed=0)
+    kernel = plain_template(name).bind(Config(), workload, device)
+    kernel(*data.arguments)
+    data.check(op.tolerance(workload))
+    *others, first, second, y = data.arguments
+    assert 0.3 < y.float().std() < 3
+    kernel(*others, second, first, y)
+    with pytest.raises(WrongResultError):
+        data.check(op.tolerance(workload))
 
 
 def test_exp_is_finite_as_far_as_fp32_is(target):

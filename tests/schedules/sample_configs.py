@@ -14,6 +14,7 @@ GPT_OSS, NO_GATE = f"{CLAMPED} transposed=1", "gated=0 activation=relu2 bias=1"
 FP8_BLOCKS, INT8_ROWS = "w_dtype=fp8 w_scale=block", "w_dtype=int8 w_scale=row"
 ZEROS = "w_dtype=int4 group_size=32 zero_points=1"
 MAP, EPILOGUE = "formula=max(e0,0)*c0-r0/(1+abs(e1))", "formula=tanh(p0+c0)*r0+e0"
+BIASED = "formula=(s:=p0+c0)*sigmoid(s)*(p1+c1)"
 ADD_NORM = "formula=(s:=e0+e1,c0*(s*rsqrt(mean(s*s)+1e-6)))"
 LAYER_NORM = "formula=(s:=e0-mean(e0))*rsqrt(mean(s*s)+1e-5)*c0+c1"
 ROPE = ",".join(f"cat({x}[0:32]*t0+cat(-{x}[16:32],{x}[0:16])*t1,{x}[32:64])" for x in "qk")
@@ -308,6 +309,20 @@ SAMPLES = [
     ("hopper.narrow_gemm.qkv_gemm", "bf16", "bias=1", (16, 128, 4, 3, T, T)),
     ("hopper.gemv.qkv_gemm", "bf16", "bias=1 gain=1 eps=1e-6", (16, 16, 8, 4, T, T)),
     ("hopper.gemv.qkv_gemm", "fp16", "", (8, 32, 4, 2, F, T)),
+    ("cpu.gemm.fused_gemm", "int8 2:4", f"{EPILOGUE} per_tensor=xw", ("n", 4, 1, 4, 1, 32)),
+    ("cpu.panel_gemm.fused_gemm", "int8", "per_tensor=w", ("n", 4, 2, 8, 2, 128, False)),
+    ("cpu.gemv.fused_gemm", "fp8", f"{BIASED} per_tensor=x out_dtype=fp32", (2, 2, 1, 0)),
+    ("hopper.gemm.fused_gemm", "fp8", "", (256, 128, 4, 1, 2, 4, F, F, T)),
+    ("hopper.gemm.fused_gemm", "int8", f"{BIASED} per_tensor=xw", (128, 256, 4, 1, 2, 4, F, F, T)),
+    ("hopper.narrow_gemm.fused_gemm", "fp8", f"{BIASED} out_dtype=fp16", (16, 128, 6, 2, T, T)),
+    ("hopper.gemv.fused_gemm", "fp8", "per_tensor=w", (8, 16, 8, 4, T, T)),
+    ("hopper.gemm.qkv_gemm", "fp8", "bias=1", (128, 128, 5, 2, 1, 8, F, F, T)),
+    ("hopper.narrow_gemm.qkv_gemm", "int8", "per_tensor=xw out_dtype=fp32", (16, 64, 6, 2, T, T)),
+    ("hopper.gemv.qkv_gemm", "fp8", "bias=1", (8, 16, 8, 4, T, T)),
+    ("hopper.sparse_gemm.fused_gemm", "int8 2:4", EPILOGUE, (64, 128, 5, 1, 1, 4, F, F, T)),
+    ("hopper.sparse_narrow_gemm.fused_gemm", "fp8 2:4", "", (8, 128, 8, 2, T, T)),
+    ("hopper.sparse_gemm.qkv_gemm", "fp8 2:4", "bias=1", (128, 192, 6, 2, 1, 8, F, F, T)),
+    ("hopper.sparse_narrow_gemm.qkv_gemm", "int8 2:4", "per_tensor=w", (16, 128, 6, 3, T, T)),
     ("cpu.gemm.gated_gemm", "bf16", "activation=relu", ("n", 4, 2, 4, 1, 32)),
     ("cpu.panel_gemm.gated_gemm", "fp32", "", ("n", 4, 2, 8, 2, 128, False)),
     ("cpu.gemv.gated_gemm", "fp16", "activation=gelu", (2, 2, 1, 0)),

@@ -6,11 +6,11 @@ from typing import Any
 
 import tvm_ffi
 from tvm import tirx
-from tvm.ir import Call, Expr
+from tvm.ir import Call, Expr, TensorLoad
 from tvm.script import tirx as T
 
 from tuner.ops import Workload
-from tuner.ops.declared.nodes import Node, walk
+from tuner.ops.declared.nodes import ONE, Node, walk
 from tuner.ops.weights.expanded import rows_in
 from tuner.schedules.common import polynomials
 from tuner.schedules.device import Device
@@ -54,8 +54,9 @@ def trace(config: Config, workload: Workload, device: Device, template: Any) -> 
         template.as_gemm(workload, epilogue_with(product.form(workload.shape), finish)),
         device,
     )
-    names = (own.name for own in (*product.parameters, product.result))
-    given = dict(zip(names, gemm.params, strict=True))
+    names = [own.name for own in (*product.parameters, product.result)]
+    given = dict(zip(names, gemm.params[: len(names)], strict=True))
+    extras = gemm.params[len(names) :]  # that a sparse GEMM has beyond its operands
     shapes = {name: list(buffer.shape) for name, buffer in given.items()}
     for name in (own.name for own in product.weights if len(shapes[own.name]) > 2):  # packed
         shapes[name] = [shapes[name][0] * rows_in(len(shapes[name])), shapes[product.x.name][1]]
@@ -69,9 +70,11 @@ def trace(config: Config, workload: Workload, device: Device, template: Any) -> 
     body = tvm_ffi.structural_map(body, (Call, partial(_put_in, [found[own] for own in known])))
     if any(node.op in SCALAR_CALLS for node in walk(product.epilogue)):
         body = tvm_ffi.structural_map(body, (tirx.For, _unvectorized))
+    for own in (own for own in graph.inputs if own.shape == (ONE,)):
+        body, given[own.name] = _with_one_value(body, given[own.name])
     given |= {name: var for name, (var, _, _) in numbers.items()}
     parameters = [given[own.name] for own in (*graph.inputs, product.result)]
-    function = tirx.PrimFunc(parameters, body, gemm.ret_type, gemm.attrs)
+    function = tirx.PrimFunc([*parameters, *extras], body, gemm.ret_type, gemm.attrs)
     return polynomials.expanded(function) if device.target == "cpu" else function
 
 
@@ -131,6 +134,16 @@ def _calls(call: Call, name: str) -> bool:
 
 def _put_in(values: Sequence[Expr], call: Call) -> Expr:
     return values[int(call.args[1])] if _calls(call, _OUTSIDE) else call
+
+
+def _with_one_value(body: tirx.Stmt, vector: tirx.Buffer) -> tuple[tirx.Stmt, tirx.Buffer]:
+    """Read a tensor of one value wherever this vector is read, and return that tensor too."""
+    one = tirx.decl_buffer((1,), vector.dtype, vector.name, data_alignment=vector.dtype.bits // 8)
+
+    def redirected(load: TensorLoad) -> Expr:
+        return one[0] if load.source.same_as(vector) else load
+
+    return tvm_ffi.structural_map(body, (TensorLoad, redirected)), one
 
 
 def _on_cpu(compute: Callable[..., Expr], part: tirx.For | tirx.BufferStore) -> tirx.Stmt:

@@ -5,13 +5,15 @@ from functools import cache
 from typing import Any
 
 from tuner.ops import Workload
+from tuner.ops.core.dtypes import FLOATS
 from tuner.ops.core.epilogue import Epilogue, Per, Step
 from tuner.ops.declared.base import GraphOperator
 from tuner.ops.declared.product import ProductForm
+from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.schedules.common.gemm import GemmTemplate
 from tuner.schedules.device import Device
 from tuner.schedules.generic.base import DeclaredTemplate
-from tuner.schedules.template import C, Features, GeneratedTemplate
+from tuner.schedules.template import C, Features, GeneratedTemplate, KernelFunction
 
 _MOST_ROW_OPERANDS = 4  # that the narrow GEMM has room for
 
@@ -41,7 +43,7 @@ class ProductTemplate(DeclaredTemplate[C], GeneratedTemplate[C]):
             **(form.low_bit.options if form.low_bit else {}),
         }
         sizes = ("m", m), ("n", n * form.weights), ("k", k)
-        return Workload("gemm", sizes, form.dtype, settings=tuple(options.items()))
+        return Workload("gemm", sizes, form.dtype, workload.sparsity, tuple(options.items()))
 
     def applies(self, workload: Workload, device: Device) -> bool:
         form, sizes = self.operator.as_product(workload) or (None, ())
@@ -51,8 +53,15 @@ class ProductTemplate(DeclaredTemplate[C], GeneratedTemplate[C]):
             and min(sizes) > 0
             and (not form.stack or self.gemm.takes_stacks)
             and (not form.norm or self.gemm.takes_norms)
+            and (form.dtype in FLOATS or self._takes_codes(workload, form))
             and self.gemm.applies(self.as_gemm(workload), device)
         )
+
+    def _takes_codes(self, workload: Workload, form: ProductForm) -> bool:
+        """Plain FMAs never beat a GPU's tensor cores, and a CPU reads one sparse weight at most."""
+        if "cpu" in self.targets:
+            return form.weights == 1 or workload.sparsity == DENSE
+        return not self.gemm.last_resort
 
     def flaw(self, config: C, workload: Workload, device: Device) -> str | None:
         return self.gemm.flaw(config, self.as_gemm(workload), device)
@@ -77,6 +86,10 @@ class ProductTemplate(DeclaredTemplate[C], GeneratedTemplate[C]):
 
     def trace_arguments(self, config: C, workload: Workload, device: Device) -> tuple[object, ...]:
         return (self,)
+
+    def adapted(self, kernel: KernelFunction, workload: Workload) -> KernelFunction:
+        """Only x and the weights can be codes, and those come first in both operators."""
+        return self.gemm.adapted(kernel, self.as_gemm(workload))
 
 
 def _gather(activate: object, value: Any, operand: Any) -> list[Any]:

@@ -68,23 +68,24 @@ class Context:
         device, catalog = device_of(place), open_catalog(database_path())
         if not has_kernel(whole, device):
             return ""
-        found = []
-        for workload in (whole, *parts):
+        found, fusion = [], [whole, *_left_after(whole, parts)]
+        for workload in (*fusion, *parts):
             if tune := TUNE.get():
                 tune(catalog, workload, device, place.index or 0)
             found.append(catalog.serving(workload, device))
             if not found[-1]:
                 count_miss(workload, device, catalog.path)
-        own, offers = found[0], [*filter(None, found[1:])]
+        own, offers = [*filter(None, found[: len(fusion)])], [*filter(None, found[len(fusion) :])]
         if len(offers) < len(parts):
             return None
-        if own is None:
-            return f"{whole} is not tuned, and its parts are"
-        if {offer.tuned.sizes[0] for offer in offers} != {own.tuned.sizes[0]}:  # their rows
+        named = " with ".join(map(str, fusion))
+        if len(own) < len(fusion):
+            return f"{named} is not tuned, and its parts are"
+        if len({offer.tuned.sizes[0] for offer in (*own, *offers)}) > 1:  # their rows
             return None
-        fused, apart = (sum(_cost(offer, device) for offer in way) for way in ([own], offers))
+        fused, apart = (sum(_cost(offer, device) for offer in way) for way in (own, offers))
         is_slower = apart < fused * (1 - _LEAST_GAIN)
-        return f"{whole} takes {fused:.1f} us, and its parts {apart:.1f}" if is_slower else None
+        return f"{named} takes {fused:.1f} us, and its parts {apart:.1f}" if is_slower else None
 
 
 def outweighs_call(workload: Workload, target: str) -> bool:
@@ -94,6 +95,14 @@ def outweighs_call(workload: Workload, target: str) -> bool:
 def has_kernel(workload: Workload, device: Device) -> bool:
     """The last templates have the smallest spaces, so they are asked first."""
     return any(t.configs(workload, device) for t in templates_of(workload.op, [GENERATED])[::-1])
+
+
+def _left_after(whole: Workload, parts: Sequence[Workload]) -> list[Workload]:
+    """The last part of a product may also quantise its result, which the product leaves to do."""
+    last = parts[-1]
+    if (whole.op, last.op) != ("fused_gemm", "swiglu_quantize"):
+        return []
+    return [OPERATORS["quantize_rows"].checked(last.shape, last.dtype, last.options)]
 
 
 def _cost(offer: Offer, device: Device) -> float:

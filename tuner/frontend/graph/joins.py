@@ -11,12 +11,14 @@ from tuner.frontend.graph.context import Context
 from tuner.frontend.graph.editor import Invocation, can_replace
 from tuner.frontend.graph.lowbit import shared_format
 from tuner.frontend.graph.patterns import norm_before
+from tuner.frontend.graph.scaled import shared_scales
 from tuner.frontend.graph.values import (
     aten,
     before_reshapes,
     is_returned,
     shape_of,
 )
+from tuner.ops.formulas.products import QkvGemm
 
 _MOST_ROWS = 1 << 15  # of a plain w; beside a vocabulary's, a norm is not worth tuning again for
 
@@ -38,9 +40,12 @@ def _stack(context: Context, nodes: list[Node]) -> None:
     nodes = sorted(nodes, key=lambda node: widths.count(shape_of(node)[1]))
     parts: Any = [*map(Invocation.of, nodes)]
     tensors = {"x": parts[0].tensors["x"]}
-    for names, name in ((("wq", "wk", "wv"), "w"), (("bias", "k_bias", "v_bias"), "bias")):
+    for names, name in ((QkvGemm.weights, "w"), (QkvGemm.biases, "bias")):
         tensors |= {own: part.tensors[name] for own, part in zip(names, parts, strict=True)}
-    call, editor = Invocation("qkv_gemm", tensors, shared_format(parts)), context.editor
+    editor = context.editor
+    scales, options = shared_scales(editor, dict(zip(QkvGemm.weights, parts, strict=True)))
+    tensors |= scales
+    call = Invocation("qkv_gemm", tensors, options | shared_format(parts))
     if can_replace(nodes, filter(None, tensors.values())) and context.prefers(call, parts):
         (whole,), start, slices = editor.call(call, nodes), 0, []
         for node in nodes:

@@ -3,24 +3,23 @@
 import operator
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
-import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from tuner.frontend.graph.context import Context
 from tuner.frontend.graph.editor import Editor, Invocation
-from tuner.frontend.graph.lowbit import is_low_bit, shared_format
+from tuner.frontend.graph.linears import Linear
+from tuner.frontend.graph.lowbit import shared_format
 from tuner.frontend.graph.matrices import VIEWS, Matrix
+from tuner.frontend.graph.quantized import share_codes, swiglus_for
 from tuner.frontend.graph.regions import cone, tensors_of, types_option
+from tuner.frontend.graph.scaled import shared_scales
 from tuner.frontend.graph.values import (
     RESHAPES,
     aten,
     before_reshapes,
-    has_dense_rows,
     is_call,
-    is_float,
     is_last,
     shape_of,
     value_of,
@@ -29,7 +28,6 @@ from tuner.ops import OPERATORS
 from tuner.ops.declared.nodes import Node as Term, substituted
 from tuner.ops.formulas.language import operands_of, term, written
 
-_PRODUCTS = (aten.mm.default, aten.addmm.default)
 _P, _C, _E = (term("operand", tag=name) for name in ("p0", "c0", "e0"))
 # The formulas that `gemm` has options for. The vendors' kernels then compete for them too.
 _PLAIN = {
@@ -39,46 +37,8 @@ _PLAIN = {
 }
 
 
-@dataclass(frozen=True)
-class Linear:
-    x: Node
-    w: Node  # [N, K]
-    bias: Node | None
-    packing: str | None = None  # if w is a low-bit weight's bytes
-
-    @classmethod
-    def of(cls, node: Node) -> Self | None:
-        """A product by a matrix whose rows run along K, as a linear layer's do."""
-        if (call := Invocation.traced(node, "gemm")) and is_float(node):
-            x, w, bias, *others = call.tensors.values()
-            packing = call.options.get("packing", "")
-            is_plain = len(call.options) == 1 and not any(others)
-            return cls(x, w, bias, packing) if is_plain and is_low_bit(packing) else None
-        if not (is_call(node, *_PRODUCTS) and is_float(node)) or node.kwargs:
-            return None
-        given: Any = node.args
-        *bias, x, transposed = given
-        if not (is_call(transposed, aten.permute.default) and transposed.args[1] == [1, 0]):
-            return None
-        w, value = transposed.args[0], value_of(node)
-        is_tf32 = value.is_cuda and value.dtype == torch.float32 and _allows_tf32()
-        fits = is_float(x) and has_dense_rows(w) and all(isinstance(n, int) for n in shape_of(w))
-        return cls(x, w, bias[0] if bias else None) if fits and not is_tf32 else None
-
-    def rows(self, editor: Editor) -> Node:
-        return editor.reshaped(self.x, -1, shape_of(self.x)[-1])
-
-    def call(self, x: Node, **others: Node | None) -> Invocation:
-        options = {"packing": self.packing} if self.packing else {}
-        return Invocation("gemm", {"x": x, "w": self.w, **others}, options)
-
-
-def _allows_tf32() -> bool:
-    """Inductor's kernels then beat exact ones, so those products are left to it."""
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
-
-
 def fuse_products(context: Context) -> None:
+    share_codes(context.editor)
     for node in [*context.editor.graph.nodes]:
         _split_in_halves(context.editor, node)
         _flatten(context.editor, node)
@@ -89,10 +49,12 @@ def fuse_products(context: Context) -> None:
 
 
 def _flatten(editor: Editor, node: Node) -> None:
-    """Give a low-bit product an x of two dimensions, as torch's own products have."""
+    """Give a call of `gemm` an x of two dimensions, as torch's own products have."""
     if (linear := Linear.of(node)) and len(shape_of(node)) != 2:
         target: Any = node.target
-        flat = editor.add(target, linear.rows(editor), *node.args[1:], **node.kwargs)
+        rows = {own: editor.reshaped(own, -1, shape_of(own)[-1]) for own in linear.by_rows}
+        args: Any = map_arg(node.args, lambda own: rows.get(own, own))
+        flat = editor.add(target, *args, **node.kwargs)
         flat.meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
         editor.replace([node], [flat])
 
@@ -108,8 +70,7 @@ def _split_in_halves(editor: Editor, node: Node) -> None:
     linear = Linear.of(product)
     if (
         not linear
-        or linear.bias
-        or linear.packing
+        or not is_call(product, aten.mm.default)
         or chain is not product
         or len(product.users) != 1
     ):
@@ -163,33 +124,64 @@ class _Region(Matrix):
         formula = self.read(root, inside)
         linears = [self._linears[node] for node in self._origins]
         x = linears[0].rows(self._editor)
-        products = [own.call(x) for own in linears]
-        if value_of(root).dtype != value_of(x).dtype:
+        if value_of(root).dtype != value_of(self._origins[0]).dtype:
             return  # the cast is left for what follows it
-        types = types_option(x, self.operands)
+        types = types_option(root, self.operands)
         if formula in _PLAIN and not types:
-            call = linears[0].call(
-                x, bias=self.operands.get("c0"), residual=self.operands.get("e0")
-            )
+            bias, residual = map(self.operands.get, ("c0", "e0"))
+            self._replace(linears[0].call(x, bias=bias, residual=residual))
         elif self.operands.keys() <= {*OPERATORS["fused_gemm"].arguments}:
-            tensors = {"x": x, **{f"w{at}": own.w for at, own in enumerate(linears)}}
-            options = {"formula": written([formula]), **types, **shared_format(products)}
-            call = Invocation("fused_gemm", tensors | self.operands, options)
-            parts = [*products, self._map(formula, self._origins)]
-            if (reason := self._context.reason_against(call, parts)) == "":
-                return
-            if reason:  # the very calls that were timed, so that none of them is a miss
-                pairs = zip(products, self._origins, strict=True)
-                call = self._map(formula, [self._editor.call(own, [of])[0] for own, of in pairs])
-        else:
+            products = {
+                f"w{at}": own.call(x, bias=own.bias if own.x_scale else None)
+                for at, own in enumerate(linears)
+            }
+            scales, options = shared_scales(self._editor, products)
+            tensors = {"x": x, **{name: own.tensors["w"] for name, own in products.items()}}
+            options |= {"formula": written([formula]), **types}
+            options |= shared_format([*products.values()])
+            call = Invocation("fused_gemm", tensors | scales | self.operands, options)
+            if scales:
+                self._choose_scaled(call, [*products.values()], inside)
+            else:
+                self._choose(call, [*products.values()], formula)
+
+    def _choose(self, call: Invocation, products: list[Invocation], formula: Term) -> None:
+        parts = [*products, self._map(formula, self._origins)]
+        if (reason := self._context.reason_against(call, parts)) is None:
+            self._replace(call)
+        elif reason:  # the very calls that were timed, so that none of them is a miss
+            pairs = zip(products, self._origins, strict=True)
+            self._replace(
+                self._map(formula, [self._editor.call(own, [of])[0] for own, of in pairs])
+            )
+
+    def _choose_scaled(
+        self, call: Invocation, products: list[Invocation], inside: set[Node]
+    ) -> None:
+        """The fused call must beat each way to finish the products. Apart, they keep their biases.
+
+        A SwiGLU that is quantised is left for `fuse_quantization`, which chooses among its ways.
+        """
+        context, editor, root = self._context, self._editor, self._root
+        swiglus = swiglus_for(context, root)
+        ways = swiglus or [self._maps_alone(inside - {*self._linears})]
+        reasons = (context.reason_against(call, [*products, way]) for way in ways)
+        if (reason := next((own for own in reasons if own is not None), None)) is None:
+            self._replace(call)
             return
-        self._editor.replace([root], self._editor.call(call, self._linears))
+        if reason and not swiglus:
+            self._replace(ways[0])
+        for own, node in zip(products, self._origins, strict=True):
+            editor.replace([node], editor.call(own, [node]))
+
+    def _replace(self, call: Invocation) -> None:
+        self._editor.replace([self._root], self._editor.call(call, self._linears))
 
     def _sources(self, node: Node) -> list[Node]:
-        """The region ends at a product's x and w."""
-        if node not in self._linears:
+        """The region ends at a product's x and w, and at the bias of one that has scales."""
+        if not (linear := self._linears.get(node)):
             return tensors_of(node)
-        return [bias] if (bias := self._linears[node].bias) else []
+        return [linear.bias] if linear.bias and not linear.x_scale else []
 
     def _map(self, formula: Term, products: list[Node]) -> Invocation:
         """The formula alone, on the results of its products."""
@@ -198,6 +190,14 @@ class _Region(Matrix):
         renamed = {term("operand", tag=a): term("operand", tag=b) for a, b in names.items()}
         given = {f"p{at}": node for at, node in enumerate(products)} | self.operands
         tensors = {names.get(name, name): node for name, node in given.items()}
-        options = {"formula": written([substituted(formula, renamed)])}
+        return self._rows_call(substituted(formula, renamed), tensors)
+
+    def _maps_alone(self, maps: set[Node]) -> Invocation:
+        """Likewise, but on results to which any biases have been added."""
+        matrix = Matrix(self._editor, self._root, self._context.dtypes)
+        return self._rows_call(matrix.read(self._root, maps), matrix.operands)
+
+    def _rows_call(self, formula: Term, tensors: dict[str, Node]) -> Invocation:
+        options = {"formula": written([formula])}
         options |= types_option(tensors["e0"], tensors | {"y0": self._root})
         return Invocation("fused_rows", tensors, options)

@@ -2,12 +2,13 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from operator import getitem
 from typing import Any
 
 from torch.fx import Node
 
 from tuner.frontend.graph.context import Context
-from tuner.frontend.graph.editor import Invocation, mark
+from tuner.frontend.graph.editor import Editor, Invocation, mark, readers_of
 from tuner.frontend.graph.matrices import Matrix
 from tuner.frontend.graph.patterns import norm_before, swiglu_of
 from tuner.frontend.graph.regions import cone
@@ -23,7 +24,7 @@ from tuner.frontend.graph.values import (
 
 
 def add_residuals(context: Context) -> None:
-    """A product that is no `Linear`, for its scales or its packing, still adds a residual."""
+    """A product that is no `Linear`, for its type or its packing, still adds a residual."""
     for node in context.backwards():
         if not is_call(node, aten.add.Tensor) or node.kwargs or not all(map(is_float, node.args)):
             continue
@@ -39,21 +40,46 @@ def add_residuals(context: Context) -> None:
                 break
 
 
-def fuse_quantization(context: Context) -> None:
-    editor, firsts = context.editor, dict[object, Node]()
+def share_codes(editor: Editor) -> None:
+    """Layers that quantise one x in the same way get the same codes and scales."""
+    firsts = dict[object, Node]()
     for node in [*editor.graph.nodes]:
-        if (call := Invocation.traced(node, "quantize_rows")) and is_float(call.tensors["x"]):
-            first = firsts.setdefault((*call.tensors.values(), *call.options.items()), node)
-            if first is not node and not any(map(is_returned, node.users)):
-                node.replace_all_uses_with(first)
-                editor.graph.erase_node(node)
-    for node in firsts.values():
-        call = Invocation.traced(node, "quantize_rows")
-        if call and _has_one_scale(call) and len(call.tensors["x"].users) == 1:
+        if call := _quantizing(node):
+            key = *call.tensors.values(), *call.options.items()
+        elif is_call(node, getitem) and _quantizing(node.args[0]):
+            key = node.args
+        else:
+            continue
+        if (first := firsts.setdefault(key, node)) is not node and not is_returned(node):
+            node.replace_all_uses_with(first)
+            editor.graph.erase_node(node)
+
+
+def fuse_quantization(context: Context) -> None:
+    editor = context.editor
+    for node in [*editor.graph.nodes]:
+        if call := _fusable(node):
             with suppress(ValueError):  # it is more than a formula can say
                 if made := _with_norm(context, call) or _with_swiglu(context, call):
                     users: Any = [*node.users]
                     editor.replace(users, [made[user.args[1]] for user in users])
+
+
+def swiglus_for(context: Context, root: Node) -> list[Invocation]:
+    """If a node is a SwiGLU that is only quantised, its calls with that and without it."""
+    readers = [*readers_of(root)]
+    return _swiglus(context, call) if len(readers) == 1 and (call := _fusable(readers[0])) else []
+
+
+def _quantizing(node: Any) -> Invocation | None:
+    call = Invocation.traced(node, "quantize_rows")
+    return call if call and is_float(call.tensors["x"]) else None
+
+
+def _fusable(node: Node) -> Invocation | None:
+    """A call of `quantize_rows` that the kernel which makes its x could take over."""
+    call = _quantizing(node)
+    return call if call and _has_one_scale(call) and len(call.tensors["x"].users) == 1 else None
 
 
 def _has_one_scale(call: Invocation) -> bool:
@@ -78,19 +104,25 @@ def _joined(name: str, tensors: dict[str, Any], call: Invocation) -> Invocation:
     return Invocation(name, {**tensors, "scale": call.tensors["scale"]}, call.options)
 
 
-def _with_swiglu(context: Context, call: Invocation) -> list[Node] | None:
-    root, editor = call.tensors["x"], context.editor
+def _swiglus(context: Context, call: Invocation) -> list[Invocation]:
+    root = call.tensors["x"]
     if not Matrix.may_end_at(root):
-        return None
-    matrix = Matrix(editor, root, context.dtypes)
+        return []
+    matrix = Matrix(context.editor, root, context.dtypes)
     if not matrix.fits(root) or not (
         names := swiglu_of(matrix.read(root, cone(root, matrix.fits)[0]))
     ):
-        return None
+        return []
     tensors = dict(zip(("gate", "up"), map(matrix.operands.get, names), strict=True))
     if {value_of(own).dtype for own in tensors.values()} != {value_of(root).dtype}:
+        return []
+    return [_joined("swiglu_quantize", tensors, call), Invocation("swiglu", tensors)]
+
+
+def _with_swiglu(context: Context, call: Invocation) -> list[Node] | None:
+    if not (ways := _swiglus(context, call)):
         return None
-    joined, plain = _joined("swiglu_quantize", tensors, call), Invocation("swiglu", tensors)
+    (joined, plain), root, editor = ways, call.tensors["x"], context.editor
     if (reason := context.reason_against(joined, [plain, call])) is None:
         return editor.call(joined, [root])
     if reason:  # the very calls that were timed, so that none of them is a miss

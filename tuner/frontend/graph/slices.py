@@ -8,9 +8,11 @@ import torch
 from torch.fx import Node
 
 from tuner.frontend.graph.context import Context
+from tuner.frontend.graph.editor import Invocation
+from tuner.frontend.graph.linears import Linear
 from tuner.frontend.graph.matrices import VIEWS
-from tuner.frontend.graph.products import Linear
 from tuner.frontend.graph.regions import cone, is_map, is_total, tensors_of
+from tuner.frontend.graph.scaled import is_codes
 from tuner.frontend.graph.values import (
     RESHAPES,
     arguments_of,
@@ -51,12 +53,13 @@ class _Slice:
         self._editor.replace([self._node], [self._fewer[self._source]])
 
     def _has_rows(self, node: Node) -> bool:
-        if is_call(node, aten.var_mean.correction, aten.split.Tensor):
+        if is_call(node, aten.var_mean.correction, aten.split.Tensor) or _quantizes(node):
             return self._has_rows(node.all_input_nodes[0])
-        return is_float(node) and shape_of(node)[:-1] in (self._lead, (math.prod(self._lead),))
+        is_taken = is_float(node) or is_codes(node)
+        return is_taken and shape_of(node)[:-1] in (self._lead, (math.prod(self._lead),))
 
     def _sources(self, node: Node) -> list[Node]:
-        return [linear.x] if (linear := Linear.of(node)) else tensors_of(node)
+        return linear.by_rows if (linear := Linear.of(node)) else tensors_of(node)
 
     def _fits(self, node: Node) -> bool:
         """Whether each row of its result comes from the same row of its inputs."""
@@ -64,6 +67,8 @@ class _Slice:
             return False
         if linear := Linear.of(node):
             return linear.bias is None or _is_row(linear.bias)
+        if _quantizes(node):
+            return all(math.prod(shape_of(scale)) == 1 for scale in node.all_input_nodes[1:])
         first = node.all_input_nodes[0]
         if is_map(node, self._context.dtypes):
             rows = shape_of(node)[:-1]
@@ -77,10 +82,10 @@ class _Slice:
         args: list[Any] = [*node.args]
         if is_call(node, *RESHAPES):
             return self._shaped_like(node, self._kept(args[0]))
-        places = [args.index(linear.x)] if (linear := Linear.of(node)) else range(len(args))
-        for at in places:
-            if isinstance(args[at], Node) and self._has_rows(args[at]):
-                args[at] = self._kept(args[at])
+        sources = [node.args[0]] if _quantizes(node) else self._sources(node)
+        for at, own in enumerate(args):
+            if own in sources and self._has_rows(own):
+                args[at] = self._kept(own)
         new = self._editor.add(node.target, *args, **node.kwargs)  # type: ignore[arg-type]
         new.meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
         return new
@@ -102,6 +107,10 @@ class _Slice:
             lead.insert(arguments_of(self._node)["dim"] % (len(self._lead) + 1), 1)
         is_flat = shape_of(node)[:-1] != self._lead
         return self._editor.reshaped(rows, *[-1] if is_flat else lead, value_of(node).shape[-1])
+
+
+def _quantizes(node: Node) -> bool:
+    return Invocation.traced(node, "quantize_rows") is not None
 
 
 def _size(node: Node) -> Any:

@@ -9,6 +9,7 @@ from tvm.script import tirx as T
 from tvm.sym import Analyzer
 
 from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.core.epilogue import Per
 from tuner.ops.gemm.declaration import later_parameters, rows_of_w
 from tuner.ops.gemm.epilogue import epilogue_of
 from tuner.ops.gemm.options import GemmSpec, stacked_names
@@ -42,18 +43,13 @@ class Operands:
         spec, m, n, k = self.spec, self.m, self.n, self.stored_k
         self.x = argument("x", (m, k), spec.x_dtype, (size("x_stride"), 1))
         if spec.sparse:
-            shape = (size("blocks"), self.steps, block_of(spec.w_dtype).nbytes)
-            self.w_parts = [argument("w", shape, "int8")]
+            blocks = [size("blocks"), *(size(f"{name}_blocks") for name in spec.w_names[1:])]
+            self._declare_packed(blocks, self.steps, block_of(spec.w_dtype).nbytes)
             self.windows = T.arg("windows", T.int32())
             self.lifted = View(scratch_argument().data, (m, self.steps * self.stride), self.x.dtype)
         elif spec.expanded:
-            rest = size("steps"), *spec.expanded.packed_shape(0, 0)[2:]
             blocks = [size(f"{name}_blocks") for name in spec.w_names]
-            self.w_parts = [
-                argument(name, (own, *rest), spec.stored_dtype)
-                for name, own in zip(spec.w_names, blocks, strict=True)
-            ]
-            self.stack = Stack([own * rows_in(1 + len(rest)) for own in blocks])
+            self._declare_packed(blocks, size("steps"), *spec.expanded.packed_shape(0, 0)[2:])
         else:
             rows = [Analyzer().simplify(n // spec.w_parts)] * spec.w_parts
             rows = [size(f"{name}_rows") for name in spec.w_names] if spec.stack else rows
@@ -72,13 +68,26 @@ class Operands:
         self.y, doubled = self.given["y"], [spec.x_dtype, spec.w_dtype].count("fp4")
         self.epilogue = ThreadEpilogue(epilogue_of(spec), self.given, 0.5**doubled / w_factor(spec))
 
+    def _declare_packed(self, blocks: Sequence[Expr], *rest: Expr) -> None:
+        """Each part of w has so many blocks of rows, and the rest of its shape in common."""
+        self.w_parts = [
+            argument(name, (own, *rest), self.spec.stored_dtype)
+            for name, own in zip(self.spec.w_names, blocks, strict=True)
+        ]
+        self.stack = Stack([own * rows_in(1 + len(rest)) for own in blocks])
+
     def _stacked_operands(self) -> dict[str, Any]:
-        """The epilogue of a stacked w has only vectors of columns, which are stacked likewise."""
+        """The epilogue of a stacked w has only vectors, and a tensor of each for each part of w.
+
+        Those of columns are stacked likewise. Those of rows are all the same, so the last is read.
+        """
         given: dict[str, Any] = {}
         for step in epilogue_of(self.spec).operands():
-            names = zip(stacked_names(step.name, self.spec.stack), self.stack.rows, strict=True)
-            parts = [argument(name, (rows,), step.dtype) for name, rows in names]
-            given[step.name] = StackedVector(self.stack, parts)
+            names = stacked_names(step.name, self.spec.stack)
+            sizes = [self.m] * len(names) if step.per == Per.ROW else self.stack.rows
+            parts = [argument(name, (n,), step.dtype) for name, n in zip(names, sizes, strict=True)]
+            is_stacked = step.per == Per.COLUMN
+            given[step.name] = StackedVector(self.stack, parts) if is_stacked else parts[-1]
         return given | {"y": argument("y", (self.m, self.n), self.spec.out_dtype)}
 
     def box_rows(self, rows: int) -> int:

@@ -40,7 +40,7 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
     by_row = epilogue_of(spec).operands(Per.ROW)
 
     def column_of(row: Expr) -> Expr:
-        if spec.w_parts == 2 and spec.expanded:
+        if spec.w_parts == 2 and spec.in_blocks:
             return row % wgmma.ROWS * 2 + row // wgmma.ROWS
         return row if spec.w_parts == 1 else halves.interleaved_row(row, tile_n)
 

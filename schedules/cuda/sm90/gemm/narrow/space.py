@@ -27,7 +27,9 @@ class NarrowGemm(HopperGemmTemplate[NarrowGemmConfig]):
     summary = "few rows: swapped operands and deterministic split-K"
 
     def flaw(self, config: NarrowGemmConfig, workload: Workload, device: Device) -> str | None:
-        traits = traits_of(workload)
+        spec, traits = spec_of(workload), traits_of(workload)
+        if spec.in_blocks and spec.w_parts == 2 and config.tile_n != 128:
+            return "a tile needs a block of each of the two weights"
         most = 128 if traits.promotes else 208 if traits.expands and config.tile_n > 64 else 256
         if config.tile_m > most:
             return "the accumulators do not fit in registers"
@@ -100,11 +102,6 @@ class LowBitNarrowGemm(NarrowGemm):
     name = "hopper.lowbit_narrow_gemm"
     summary = "low-bit w, few rows: expanded in registers, with deterministic split-K"
     low_bit = True
-
-    def flaw(self, config: NarrowGemmConfig, workload: Workload, device: Device) -> str | None:
-        if spec_of(workload).w_parts == 2 and config.tile_n != 128:
-            return "a tile needs a block of each of the two weights"
-        return super().flaw(config, workload, device)
 
 
 TEMPLATES = [NarrowGemm(), SparseNarrowGemm(), LowBitNarrowGemm()]

@@ -196,7 +196,9 @@ class SparseGemm(SparseWeights, HopperGemm):
     config_type = SwappedGemmConfig
 
     def applies(self, workload: Workload, device: Device) -> bool:
-        return super().applies(workload, device) and not spec_of(workload).blocked
+        """Two weights' blocks would be in different warpgroups, which do not meet."""
+        spec = spec_of(workload)
+        return super().applies(workload, device) and not spec.blocked and spec.w_parts == 1
 
 
 class LowBitGemm(HopperGemm):
