@@ -23,6 +23,7 @@ from tests.checkpoints.models import (
 )
 from tests.helpers import script
 from tests.workloads.listed import of_model
+from tuner.frontend.graph.backend import BACKEND
 from tuner.ops.gemm.reference import block_scaled
 from tuner.runtime.dispatch import DISPATCHER
 
@@ -96,7 +97,7 @@ def test_a_layer_by_its_makers(tmp_path, scheme, target):
     assert error_of(again, expected) < 0.003
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "tuner"])
+@pytest.mark.parametrize("backend", ["aot_eager", BACKEND], ids=["aot_eager", "tuner"])
 def test_reordered_groups_compile(tmp_path, backend, target):
     write(tmp_path, small_model(), SCHEMES["gptq_reordered"], parts("gptq_reordered"))
     mlp = tuner.from_pretrained(tmp_path, device=target).model.layers[0].mlp

@@ -32,7 +32,8 @@ def pruned(model):
     ],
 )
 def test_a_model_keeps_its_logits_and_its_hooks_and_frees_its_floats(asked, kind, most, target):
-    stock = pruned(build("qwen2", target, intermediate_size=96).bfloat16())
+    """Larger weights would amplify the rounding, by an amount that depends on the draw."""
+    stock = pruned(build("qwen2", target, intermediate_size=96, initializer_range=0.1).bfloat16())
     model, seen, ids = copy.deepcopy(stock), [], IDS.to(target)
     tuner.patch(model)
     model(ids)

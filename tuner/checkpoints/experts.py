@@ -101,6 +101,9 @@ def _dense(w: Any) -> Any:
 
 def install_experts(experts: StockExperts, first: Packed, second: Packed) -> None:
     """Give a model's experts these weights. They are 2:4 only if both are."""
+    for name, bias in experts.module.named_parameters(recurse=False):
+        if name.endswith("_bias"):  # the rest of the model moves later
+            bias.data = bias.data.to(first.weight.device)
     is_mixed = type(first.weight) is not type(second.weight)
     held = ((_dense(own.weight) if is_mixed else own.weight, own.scale) for own in (first, second))
     experts.prepared(*held)()
