@@ -22,6 +22,7 @@ class Layout:
     splits: int = 1  # parts of each long reduction
     evict: bool = False  # a row's last pass, and its results, leave L2 to the rows still to be read
     early_start: bool = False  # programmatic dependent launch
+    index: str = "int64"  # the type in which a lone row's vectors are counted
 
     @property
     def values(self) -> int:

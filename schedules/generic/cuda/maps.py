@@ -50,7 +50,9 @@ class _Map:
     def run(self, block: Expr, thread: Expr) -> None:
         layout, members, row = self._layout, self._members, Tile(self._machine)
         member = self._machine.kept(block * layout.threads + thread)
-        first, apart = block * layout.threads * layout.vectors + thread, layout.threads
+        before = T.cast(block, layout.index) * (layout.threads * layout.vectors)
+        first = T.cast(self._machine.kept(before + T.cast(thread, layout.index)), "int64")
+        apart = layout.threads
         if self._rows:
             number = self._machine.kept(T.truncdiv(member, members))
             row.in_row(self._rows, T.cast(number, "int32"))

@@ -1,5 +1,6 @@
 """An operator's loops on a GPU: some threads for each row, each with a few vectors."""
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -110,6 +111,10 @@ class HopperLoops(CudaLoops):
     """Each kernel is built either for rows that are whole vectors, or for those that are not."""
 
     family, needs = "hopper", ("pdl", "cluster")
+
+    def layout(self, config: ThreadsConfig, workload: Workload) -> Layout:
+        """After an early start's wait, 64-bit indices would delay the first load."""
+        return replace(super().layout(config, workload), index="int32")
 
     def lanes(self, workload: Workload) -> int:
         """Half vectors spare a short row its ragged ends, which cost as much as its middle."""

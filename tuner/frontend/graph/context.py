@@ -66,7 +66,9 @@ class Context:
         as a miss, so that a later search has both to compare.
         """
         device, catalog = device_of(place), open_catalog(database_path())
-        if not has_kernel(whole, device):
+        stored = catalog.serving(whole, device)  # it spares listing the configs, which is slow
+        is_built = stored and stored.standing.trial.backend == GENERATED
+        if not (is_built or has_kernel(whole, device)):
             return ""
         found, fusion = [], [whole, *_left_after(whole, parts)]
         for workload in (*fusion, *parts):
