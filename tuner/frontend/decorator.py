@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from tuner.api.torch_ops import define
+from tuner.frontend.advice import advice_on
 from tuner.frontend.equalities import strict_equalities
 from tuner.frontend.registry import register
 from tuner.ops import OPERATORS
@@ -85,6 +86,7 @@ def _checked_name(given: str) -> str:
 def _graphs(
     declare: Declare, sizes: Sequence[str], dtypes: Sequence[str], scalars: Mapping[str, float]
 ) -> dict[str, Graph]:
+    import tvm_ffi
     from tvm import tirx
 
     from tuner.ops.declared.reading import read
@@ -96,13 +98,16 @@ def _graphs(
             with strict_equalities():
                 function = declare(*variables.values(), DTYPES[dtype].long_name)
         except Exception as error:
-            reason = " ".join(str(error).split())[:200]
+            raised = f"it raised {type(error).__name__}: {' '.join(str(error).split())[:200]}"
             raise ValueError(
-                f"given the symbolic sizes {list(sizes)} and {dtype},"
-                f" it raised {type(error).__name__}: {reason}"
+                f"given the symbolic sizes {list(sizes)} and {dtype}, {advice_on(error) or raised}"
             ) from error
         if not isinstance(function, tirx.PrimFunc):
             raise ValueError(f"it must return a PrimFunc, not {type(function).__name__}")
+        stores = list[object]()
+        tvm_ffi.structural_walk(function.body, (tirx.BufferStore, stores.append))
+        if not stores:
+            raise ValueError("it writes no result; list the results for create_prim_func too")
         graphs[dtype] = read(function, variables, dtype)
         for own in (own for own in graphs[dtype].results if own.strides):
             raise ValueError(f"{own.name} is a result, so it must not declare strides")

@@ -4,15 +4,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from tuner.frontend.equalities import CHOOSE, strict_equalities
+from tuner.frontend.advice import advice_on
+from tuner.frontend.equalities import strict_equalities
 from tuner.ops.attention import scores
 from tuner.ops.declared.nodes import ZERO, Node
 
-# What to do about the mistakes that TVM or Python report in their own terms.
 _ADVICE = {
-    "and / or / not": f"{CHOOSE}, T.min and T.max",
-    "integer divisions": "/ takes a float, as in key / 4.0; for integers, use //",
-    "for abs()": "use T.abs",
     "packed_realize": "read the table as table[head, column]",
     "'Table'": "its parameters must be score, head, query, key, and any table to be indexed",
 }
@@ -48,6 +45,5 @@ def score_mod(function: Callable[..., Any]) -> str:
             raise ValueError("it must return a score; a mask is T.Select(seen, score, -math.inf)")
         return scores.parse_score_mod("score_mod", scores.written(found))
     except Exception as error:  # whatever the user's code raises
-        reason = " ".join(str(error).split())[:300]
-        reason = next((own for sign, own in _ADVICE.items() if sign in str(error)), reason)
+        reason = advice_on(error, _ADVICE) or " ".join(str(error).split())[:300]
         raise ValueError(f"{getattr(function, '__name__', 'score_mod')}: {reason}") from error

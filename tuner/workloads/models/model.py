@@ -61,7 +61,10 @@ def _compiled(request: Request, name: str, rows: Sequence[int]) -> Iterator[Entr
     if request.layers:
         raise ValueError("our backend fuses layers, so it takes no --layers")
     if request.sparsities or {*dtypes} - {*FLOATS}:
-        raise ValueError(f"that is done for a checkpoint as it is, or in {', '.join(FLOATS)}")
+        raise ValueError(
+            f"our backend is traced for a checkpoint as it is, or in {', '.join(FLOATS)};"
+            " to tune a model that patch converts, call it inside tuner.autotune()"
+        )
     if not find_spec("transformers"):
         raise ValueError(f"only transformers can trace it; {INSTALL}")
     from tuner.workloads.models import compiled
