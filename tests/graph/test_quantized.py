@@ -140,7 +140,7 @@ def test_a_gated_product_pays_for_quantising_its_result(monkeypatch):
     """It takes 10 us and `quantize_rows`. Apart, two products take 8 us and `swiglu_quantize`."""
 
     def serving(catalog, workload, device):
-        time = SimpleNamespace(latency_us=times[workload.op])
+        time = SimpleNamespace(latency_us=times[workload.op], trial=SimpleNamespace(backend="tvm"))
         return SimpleNamespace(tuned=workload, standing=time)
 
     def function(x):
