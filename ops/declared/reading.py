@@ -64,7 +64,8 @@ class _Reader:
 
     def read(self, function: tirx.PrimFunc) -> Graph:
         given = [self._parameter(var) for var in function.params]
-        self._statement(function.body, ())
+        if not isinstance(function.body, tirx.Evaluate):  # as `te` makes one with no result
+            self._statement(function.body, ())
         results = []
         for buffer in self._buffers.values():
             own = buffer.parameter
@@ -82,7 +83,7 @@ class _Reader:
             if own.strides[-1] is not ONE or ONE in own.strides[:-1]:
                 raise ValueError(f"the strides of {own.name} must be variables, and then 1")
         if not results:
-            raise ValueError("it writes to none of its parameters")
+            raise ValueError("it writes no result; list the results among its parameters")
         inputs = tuple(own for own in given if own and own not in results)
         if not any(own.shape for own in inputs):
             raise ValueError("it takes no tensor")

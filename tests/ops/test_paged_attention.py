@@ -94,7 +94,7 @@ def test_a_declared_modifier_is_its_formula():
         (lambda score, head, query, key: score if key == query else 0, "Python's if, and, or"),
         (lambda s, h, q, k: T.Select(k != 0 and q < k, s, 0), "Python's if, and, or"),
         (lambda score, head, query, key: max(score, 0), "T.min and T.max"),
-        (lambda score, head, query, key: score + key / 4, "i / 4.0"),
+        (lambda score, head, query, key: score + key / 4, "key / 4.0"),
         (lambda score, head, query, key: score + abs(key - query), "use T.abs"),
         (lambda score, head, query, key: key <= query, "it must return a score"),
         (lambda score, head, query, key: None, "it must return a score"),

@@ -7,7 +7,7 @@ from tuner.frontend.equalities import CHOOSE
 _POWER = 'multiply, or use T.pow on a value that is .astype("float32")'
 _ADVICE = {
     "and / or / not": f"{CHOOSE}, T.min and T.max",
-    "integer divisions": "/ takes a float, as in i / 4.0; for integers, use //",
+    "integer divisions": "/ takes a float, as in key / 4.0; for integers, use //",
     "for abs()": "use T.abs",
     "for ** or pow()": _POWER,
     "power only applies": _POWER,

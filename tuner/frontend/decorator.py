@@ -86,7 +86,6 @@ def _checked_name(given: str) -> str:
 def _graphs(
     declare: Declare, sizes: Sequence[str], dtypes: Sequence[str], scalars: Mapping[str, float]
 ) -> dict[str, Graph]:
-    import tvm_ffi
     from tvm import tirx
 
     from tuner.ops.declared.reading import read
@@ -104,10 +103,6 @@ def _graphs(
             ) from error
         if not isinstance(function, tirx.PrimFunc):
             raise ValueError(f"it must return a PrimFunc, not {type(function).__name__}")
-        stores = list[object]()
-        tvm_ffi.structural_walk(function.body, (tirx.BufferStore, stores.append))
-        if not stores:
-            raise ValueError("it writes no result; list the results for create_prim_func too")
         graphs[dtype] = read(function, variables, dtype)
         for own in (own for own in graphs[dtype].results if own.strides):
             raise ValueError(f"{own.name} is a result, so it must not declare strides")
