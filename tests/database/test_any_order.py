@@ -109,6 +109,6 @@ def test_a_later_race_of_a_worse_backend_changes_nothing(run, db, tmp_path):
     run(*SEARCH, "--backend", "brisk")
     command(*SEARCH, "--backend", "idle", "--db", tmp_path / "ahead.db", days=365)
     run("db", "import", tmp_path / "ahead.db")
-    assert served(db) == [0.0005, 0.0015, 0.0005]
+    assert served(db) == [50, 150, 50]
     assert "already tuned" in run(*SEARCH, "--backend", "brisk").err
     assert len(fresh(db)) == 4

@@ -1,12 +1,27 @@
-"""Vendors whose speed is known, since they sleep. Workers import them from here."""
+"""Vendors whose speed is known. Workers import them from here.
+
+They put the worker's clock forward by many seconds, so that no load on the machine reorders them.
+"""
 
 import time
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 
+from tuner.measure import timing
 from tuner.schedules.knobs import Config, knob
 from tuner.schedules.template import VendorTemplate
+
+
+class Clock(SimpleNamespace):
+    ahead = 0.0
+
+    def perf_counter(self):
+        return time.perf_counter() + self.ahead
+
+
+CLOCK = Clock(monotonic=time.monotonic, sleep=time.sleep)
 
 
 @dataclass(frozen=True)
@@ -15,17 +30,19 @@ class Pace(Config):
 
 
 class Brisk(VendorTemplate):
-    name, op, backend, summary = "tests.brisk", "gemm", "brisk", "sleeps"
+    name, op, backend, summary = "tests.brisk", "gemm", "brisk", "takes the time that it says"
     targets, config_type, sources, packages = ("cpu",), Pace, (__name__,), ()
-    seconds = (0.0005, 0.004)
+    seconds = (50.0, 400.0)
 
     def bind(self, config, workload, device):
+        timing.time = CLOCK
+
         def kernel(x, w, y):
-            time.sleep(self.seconds[config.step])
+            CLOCK.ahead += self.seconds[config.step]
             torch.matmul(x, w.T, out=y)
 
         return kernel
 
 
 class Idle(Brisk):
-    name, backend, seconds = "tests.idle", "idle", (0.0015, 0.009)
+    name, backend, seconds = "tests.idle", "idle", (150.0, 900.0)
