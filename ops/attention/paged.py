@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from torch import Generator, Tensor
 
 BATCH_BITS = 16  # kernels find a token's sequence in so many halvings
+WIDEST_HEAD = 256  # of models without latent attention
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples are spread evenly, modulo one
 
 
@@ -74,21 +76,25 @@ class PagedAttention(AttentionOperator):
         return [(1, queries, keys) for queries, keys in _typical_batch(workload)]
 
     def test_shapes(self, workload: Workload) -> list[Workload]:
-        batch, tokens, _, _, pages, keys, _ = workload.shape.values()
+        batch, tokens, heads, _, pages, keys, _ = workload.shape.values()
         is_ragged, few = "q_starts" in workload.options, min(batch + 1, 3)
         others = [
             {"batch": few, "tokens": tokens + 5 if is_ragged else few, "keys": max(keys - 3, 1)},
             {"pages": (pages + 7) // 8, "keys": (keys + 7) // 8},
             dict.fromkeys(self.request_sizes, 1),
         ]
+        if is_latent(workload):  # a caller may still give values of their own, as two heads have
+            others.append({**others[1], "heads": 2 * heads, "kv_heads": 2})
         return [w for w in dict.fromkeys(map(workload.resized, others)) if w != workload]
 
     def inputs(self, workload: Workload) -> tuple[Operand, ...]:
         batch, tokens, heads, kv_heads, pages, keys, dim = workload.shape.values()
         own = Variant.of(workload)
+        k_cache, v_cache = own.cache.paged_operands(pages, kv_heads)
         return (
             Operand("q", (tokens, heads, dim), workload.dtype),
-            *own.cache.paged_operands(pages, kv_heads),
+            k_cache,
+            replace(v_cache, within=k_cache.name) if is_latent(workload) else v_cache,
             Operand("block_table", (batch, -(-keys // own.cache.page)), "int32"),
             Operand("kv_lens", (batch,), "int32"),
             Operand.scalar("scale"),
@@ -134,7 +140,7 @@ class PagedAttention(AttentionOperator):
     def traffic(self, workload: Workload) -> int:
         """Only the keys that some query sees are read."""
         stored, (q, *_), (out,) = Cache.of(workload), self.inputs(workload), self.outputs(workload)
-        slot = workload.shape["kv_heads"] * (stored.dim + stored.v_dim)
+        slot = workload.shape["kv_heads"] * (stored.dim + stored.v_dim * (not is_latent(workload)))
         return q.nbytes + out.nbytes + _counts(workload)[1] * slot * DTYPES[stored.dtype].itemsize
 
     def describe(self, arguments: Sequence[Any], options: Mapping[str, object]) -> Call:
@@ -157,6 +163,12 @@ class PagedAttention(AttentionOperator):
         named = dict(zip(self.size_names, sizes, strict=True))
         workload = self.checked(named, dtype, {**options, **implied})
         return Call(workload, ((tokens, heads, given["v_cache"].shape[3]),))
+
+
+def is_latent(workload: Workload) -> bool:
+    """Whether it has the sizes of MLA's absorbed form, whose values are its keys' first columns."""
+    stored = Cache.of(workload)
+    return workload.shape["kv_heads"] == 1 and stored.dim > max(stored.v_dim, WIDEST_HEAD)
 
 
 @lru_cache(64)

@@ -33,6 +33,7 @@ class Operand:
     # Weights come cold from memory: timing rotates them, and dispatch avoids copying them.
     weight: bool = False
     column_major: bool = False  # a matrix that is made, and best given, with its columns contiguous
+    within: str | None = None  # an earlier input; in test data, this is a view of its first columns
 
     @classmethod
     def scalar(cls, name: str) -> Operand:

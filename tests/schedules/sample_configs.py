@@ -376,6 +376,8 @@ SAMPLES = [
         f"{MIXED} page=256 window=50",
         (3, 64, 4, 1, 1, T, F, T),
     ),
+    ("hopper.paged_mla_online", "fp16", "page=1 window=50", (2, 16, 3, 1, 1, F, F, F)),
+    ("hopper.paged_mla_split_kv", "bf16", f"{MIXED} softcap=5 sinks=1", (2, 64, 2, 2, 1, F, T, T)),
     ("cpu.append_kv", "bf16", f"v_dim=72 {FP8_CACHE}", (T,)),
     ("cpu.rope_append_kv", "fp16", "page=1 fp32_angles=1", (F,)),
     ("cuda.append_kv", "bf16", "v_dim=72", (32, 4)),

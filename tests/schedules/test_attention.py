@@ -1,6 +1,7 @@
 """Attention's kernels on masks, layouts, large values and every kind of head."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -168,11 +169,56 @@ def test_padding_tokens_are_zero_and_wild_indices_stay_inside(kernel, target, ca
         guarded.check_bands()
 
 
-def test_absorbed_mla_reads_its_values_from_its_keys(pool, target):
-    op, device = get_operator("paged_attention"), find_device(target)
-    workload = op.workload((2, 2, 16, 1, 8, 100, 576), "bf16", {"v_dim": 512})
-    candidate = candidates_of(templates_of(op.name, [GENERATED]), workload, device)[0]
-    q, latent, _, *others, out = Operands(workload, device, seed=0).arguments
-    library, inputs = pool.build(candidate, workload, device), (q, latent, latent[..., :512])
-    Kernel(candidate, workload, device, library.result())(*inputs, *others, out)
-    compare("out", out, *op.reference(workload, (*inputs, *others)), op.tolerance(workload))
+def mla(heads, **options):
+    sizes = 5, 40 if options else 5, heads, 1, 60, 700, 576
+    return get_operator("paged_attention").workload(sizes, "bf16", {"v_dim": 512, **options})
+
+
+def test_mla_is_timed_with_its_values_in_its_keys_and_tested_without_too():
+    op, workload = get_operator("paged_attention"), mla(16)
+    data = Operands(workload, replace(find_device("cpu"), cache_bytes=1 << 20), seed=0)
+    assert len({k.data_ptr() for _, k, *_ in data.rotation}) == len(data.rotation) == 3
+    for _, k, v, *_ in data.rotation:
+        assert (v.data_ptr(), v.stride(), v.shape[3]) == (k.data_ptr(), k.stride(), 512)
+    keys = int(data.arguments[4].sum())
+    assert op.traffic(workload) == 2 * (keys * 576 + 5 * 16 * (576 + 512))
+    assert [op.inputs(own)[2].within for own in op.test_shapes(workload)][-2:] == ["k_cache", None]
+
+
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [
+        (16, {}),
+        pytest.param(128, {"page": 64, "causal": True, "q_starts": True}, marks=pytest.mark.gpu),
+        pytest.param(20, {"causal": True, "q_starts": True, "window": 90}, marks=pytest.mark.gpu),
+    ],
+)
+def test_mla_at_every_test_shape(pool, target, heads, options):
+    workload, device = mla(heads, **options), find_device(target)
+    found = candidates_of(templates_of(workload.op, [GENERATED]), workload, device)
+    drawn = random.Random(heads).sample(found, 1 if target == "cpu" else 6)
+    for candidate, library in [(c, pool.build(c, workload, device)) for c in drawn]:
+        kernel = Kernel(candidate, workload, device, library.result())
+        for sized in (workload, *get_operator(workload.op).test_shapes(workload)):
+            assert candidate.serves(sized, workload, device)
+            check(kernel, sized, target)
+
+
+@pytest.mark.parametrize(
+    ("dim", "options", "family"),
+    [
+        (576, {"v_dim": 512}, "hopper.paged_mla"),
+        (512, {}, "hopper.paged_mla"),
+        (256, {}, "hopper.paged_attention"),
+        (576, {}, "cuda.paged_attention"),
+        (576, {"v_dim": 448}, "cuda.paged_attention"),
+    ],
+)
+def test_the_width_of_a_head_chooses_its_templates(dim, options, family):
+    workload = get_operator("paged_attention").workload(
+        (4, 4, 16, 1, 99, 999, dim), "bf16", options
+    )
+    found = candidates_of(templates_of(workload.op, [GENERATED]), workload, H100)
+    assert all(c.template.name.startswith(family) for c in found)
+    assert all(c.template.features(c.config, workload, H100)["estimate_us"] > 0 for c in found)
+    assert len({c.template for c in found}) > 1

@@ -7,6 +7,7 @@ import pytest
 from tests.helpers import A100, GEMM, H100, script
 from tests.schedules.samples import samples
 from tuner.candidates import Candidate
+from tuner.ops import get_operator
 from tuner.schedules import TEMPLATES, templates_of
 from tuner.schedules.arch import ARCHS
 from tuner.schedules.device import Device
@@ -71,6 +72,15 @@ def test_configs_drawn_from_the_space_compile(dtype):
         configs = template.configs(workload, H100)
         for config in draw.sample(configs, min(len(configs), 3)):
             compile_for(Candidate(template, config), workload, H100)
+
+
+def test_mlas_whole_width_fits_in_registers():
+    template, op = TEMPLATES["hopper.paged_mla_split_kv"], get_operator("paged_attention")
+    workload = op.workload((4, 4, 128, 1, 99, 999, 576), "bf16", {"v_dim": 512})
+    config = max(template.configs(workload, H100), key=lambda config: config.tile_keys)
+    cubin = compile_for(Candidate(template, config), workload, H100)
+    assert (config.tile_keys, cubin.spilled_bytes) == (64, 0)
+    assert "Performance Loss" not in cubin.log
 
 
 def test_an_error_names_its_line():

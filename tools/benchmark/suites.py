@@ -56,6 +56,12 @@ _PAGED: dict[str, tuple[Sequence[tuple[int, int, int]], Mapping[str, object]]] =
     "mixed": ([(8, 512, 2048), (64, 2048, 16384), (256, 8192, 32768)], _MIXED),
     "prefill": ([(4, 4096, 256), (2, 32768, 2048), (16, 16384, 1024), (64, 16384, 1024)], _MIXED),
 }
+# DeepSeek-V3's heads, whole and on one of eight ranks. FlashMLA takes only pages of 64.
+_MLA_DECODES = [
+    (batch, tokens, heads, 1, pages // 4, 32768, 576)
+    for heads in (16, 128)
+    for batch, tokens, pages in _PAGED_DECODES
+]
 _ONE_HEAD = [(1, 1, 1, tokens, tokens, 128) for tokens in (1024, 8192)]
 _VECTORS = [(4**power,) for power in range(6, 14)]
 # Widths that are no multiple of a vector.
@@ -153,6 +159,9 @@ SUITES = {
         for kind, (sizes, options) in _PAGED.items()
         for model, (heads, kv_heads, dim) in _PAGED_HEADS.items()
     },
+    "paged-mla": Suite(
+        "paged_attention", "bf16", _MLA_DECODES, {"v_dim": 512, "page": 64}, race="vllm_attention"
+    ),
     "cpu-attention": Suite("attention", "fp32", [*_ONE_HEAD, (1, 32, 8, 1, 2048, 128)]),
     "gating": Suite("topk_gating", "fp16", _GATING, race="usual"),
     "cosine-topk": Suite("cosine_topk", "fp32", _COSINES, race="usual"),

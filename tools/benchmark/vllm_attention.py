@@ -1,6 +1,6 @@
-"""Paged attention against the FlashAttention-3 of vLLM, which must be installed.
+"""Paged attention against the FlashAttention-3 or the FlashMLA of vLLM, which must be installed.
 
-Its scheduler's metadata is made beforehand, as an engine makes it once for all layers.
+Their schedulers' metadata is made beforehand, as an engine makes it once for all layers.
 """
 
 from functools import partial
@@ -14,6 +14,7 @@ from tools.benchmark.results import LATE, Result
 from tuner.measure.operands import Operands
 from tuner.measure.timing import Launch
 from tuner.ops import Workload, get_operator
+from tuner.ops.attention.paged import is_latent
 from tuner.search.session import Session
 
 
@@ -43,11 +44,21 @@ def _flash(workload: Workload, given: dict[str, Any]) -> Launch:
     return lambda own: attend(q, *own[1:3], out=own[-1])
 
 
+def _flash_mla(workload: Workload, given: dict[str, Any]) -> Launch:
+    """Its first call, which is not timed, makes the metadata."""
+    mla = import_module("vllm.third_party.flashmla.flash_mla_interface")
+    table = given["block_table"].clamp(max=workload.shape["pages"] - 1)
+    rest = table, given["kv_lens"], given["v_cache"].shape[3], *mla.get_mla_metadata()
+    q = given["q"][:, None]
+    return lambda own: mla.flash_mla_with_kvcache(q, own[1], *rest, out=own[-1][:, None])
+
+
 def _race(session: Session, workload: Workload) -> Result:
     data = Operands(workload, session.device, 0)
     kernels = winners.checked(session, data, {}, LATE)
-    peer = _flash(workload, get_operator(workload.op).named(workload, data.arguments[:-1]))
-    return winners.race(session, data, winners.launches(kernels), {"FlashAttention-3": peer})
+    name, make = ("FlashMLA", _flash_mla) if is_latent(workload) else ("FlashAttention-3", _flash)
+    peer = make(workload, get_operator(workload.op).named(workload, data.arguments[:-1]))
+    return winners.race(session, data, winners.launches(kernels), {name: peer})
 
 
 tune = partial(winners.tune, _race, "cuda")

@@ -27,7 +27,8 @@ def weight_copies(workload: Workload, device: Device) -> int:
     """
     if device.target == "cuda":
         return min(math.ceil(GRAPH_US / floor_us(workload)), _MAX_COPIES)
-    weights = sum(t.nbytes for t in get_operator(workload.op).inputs(workload) if t.weight)
+    inputs = get_operator(workload.op).inputs(workload)
+    weights = sum(t.nbytes for t in inputs if t.weight and not t.within)
     return min(-(-3 * device.cache_bytes // weights), _MAX_COPIES) if weights else 1
 
 

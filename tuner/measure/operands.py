@@ -1,6 +1,6 @@
 """A workload's test data between guard bands, and the check of a kernel's output."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -55,25 +55,32 @@ class Operands:
         self.workload, self.device = workload, device
         op = get_operator(workload.op)
         self._specs = op.inputs(workload)
-        self._inputs = [Guarded(operand, device.target) for operand in self._specs if operand.shape]
+        self._inputs = [Guarded(t, device.target) for t in self._specs if t.shape and not t.within]
         self._outputs = [Guarded(operand, device.target) for operand in op.outputs(workload)]
-        given: dict[str, Any] = {each.name: each.tensor for each in self._inputs}
-        given |= op.numbers(workload)
-        inputs = [given[operand.name] for operand in self._specs]
+        self._given: dict[str, Any] = {each.name: each.tensor for each in self._inputs}
+        self._given |= op.numbers(workload)
+        inputs = self._in_order(self._given)
         op.fill(workload, inputs, torch.Generator(device.target).manual_seed(seed))
         self._checksums = [guarded.checksum() for guarded in self._inputs]
         self._expected = op.reference(workload, inputs)
         self._derived: dict[Derivation, dict[int, Tensor]] = {}
         self.arguments = [*inputs, *(guarded.tensor for guarded in self._outputs)]
 
+    def _in_order(self, given: Mapping[str, Any]) -> list[Any]:
+        return [
+            given[t.within][..., : t.shape[-1]] if t.within else given[t.name] for t in self._specs
+        ]
+
     @cached_property
     def rotation(self) -> list[list[Tensor]]:
         """Argument lists that differ only in where their weights lie."""
-        weights = {index for index, operand in enumerate(self._specs) if operand.weight}
-        return [self.arguments] + [
-            [_clone(t) if index in weights else t for index, t in enumerate(self.arguments)]
+        weights = [t.name for t in self._specs if t.weight and not t.within]
+        copies = (
+            self._given | {name: _clone(self._given[name]) for name in weights}
             for _ in range(weight_copies(self.workload, self.device) - 1)
-        ]
+        )
+        outputs = self.arguments[len(self._specs) :]
+        return [self.arguments] + [self._in_order(given) + outputs for given in copies]
 
     def derived(self, derivation: Derivation, rotated: bool = True) -> dict[int, Tensor]:
         """The weights in another layout, by their `id`s; if `rotated`, each copy of them."""

@@ -1,0 +1,69 @@
+"""The space of latent attention (MLA) on Hopper."""
+
+from dataclasses import replace
+
+from tuner.ops import Workload, get_operator
+from tuner.ops.attention.cache import Cache
+from tuner.ops.attention.paged import WIDEST_HEAD, is_latent
+from tuner.schedules.common.tiling import half_padding, slowest
+from tuner.schedules.cuda.sm90 import base
+from tuner.schedules.cuda.sm90.attention.config import STRIP, AttentionConfig, Heads
+from tuner.schedules.cuda.sm90.attention.space import HopperPagedAttention
+from tuner.schedules.cuda.sm90.mla.config import MlaConfig
+from tuner.schedules.device import Device
+from tuner.schedules.template import Counts, Features
+
+_MOST_DIM, _MOST_V_DIM = 768, 512
+
+
+class HopperMla(HopperPagedAttention):
+    summary = "paged heads over 256 wide, as MLA has: two warpgroups divide the output's columns"
+    config_type = MlaConfig
+
+    def __init__(self, algorithm: str) -> None:
+        super().__init__("paged_attention", algorithm)
+        self.name = f"{self.family}.paged_mla_{algorithm}"
+
+    def applies(self, workload: Workload, device: Device) -> bool:
+        """Each consumer has whole strips of v."""
+        cache, (q, k, *_) = Cache.of(workload), get_operator(self.op).inputs(workload)
+        return (
+            base.HopperTemplate.applies(self, workload, device)
+            and cache.dtype in ("bf16", "fp16")
+            and cache.dim % 8 == cache.v_dim % (2 * STRIP) == 0
+            and cache.v_dim <= min(cache.dim, _MOST_V_DIM)
+            and cache.dim <= _MOST_DIM
+            and all(self.takes_layout(own, own.strides(), 0) for own in (q, k))
+        )
+
+    def waste(self, config: AttentionConfig, workload: Workload, device: Device) -> str | None:
+        heads = Heads.of(workload)
+        if heads.dim <= WIDEST_HEAD:
+            return "one consumer's registers hold the whole output"
+        if half_padding(config.tile_keys, workload.shape["keys"], 32):
+            return "half of the tile is padding"
+        return self.wasteful_tasks(config, workload, device)
+
+    def counts(self, config: AttentionConfig, workload: Workload, device: Device) -> Counts:
+        """Values that lie in the keys are not read again."""
+        counts, work = super().counts(config, workload, device), self.work(config, workload, device)
+        values = round(work.tasks * work.steps * work.keys * 2 * Cache.of(workload).v_dim)
+        return replace(counts, traffic_bytes=counts.traffic_bytes - values * is_latent(workload))
+
+    def features(self, config: AttentionConfig, workload: Workload, device: Device) -> Features:
+        """A step's products and its softmax follow one another. Under 64 keys, QK waits for q."""
+        heads, keys = Heads.of(workload), config.tile_keys
+        step = (max(keys, 32 + keys / 2) * heads.dim + keys * heads.v_dim) / 32 + 4.4 * keys + 300
+        cycles = self.longest_block(config, workload, device) * step + 2400
+        memory_us = get_operator(self.op).traffic(workload) / base.MEMORY_BYTES_PER_US
+        busy_us = slowest(cycles / base.CYCLES_PER_US, memory_us) + 3 * self.splits
+        estimate_us = base.launch_us(config.early_start) + busy_us
+        return {**super().features(config, workload, device), "estimate_us": estimate_us}
+
+    def trace_arguments(
+        self, config: AttentionConfig, workload: Workload, device: Device
+    ) -> tuple[object, ...]:
+        return ()
+
+
+TEMPLATES = [HopperMla("online"), HopperMla("split_kv")]
