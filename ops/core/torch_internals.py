@@ -23,9 +23,11 @@ from torch.utils._python_dispatch import (
     TorchDispatchMode as TorchDispatchMode,
     _get_current_dispatch_mode_stack,
 )
+from torch.utils._pytree import tree_map as tree_map
 
 _C: Any = torch._C
 _GUARDS = _C._dynamo.guards  # what torch.compile's own code calls
+frame_callback = _C._dynamo.eval_frame.get_eval_frame_callback  # None outside compiled functions
 _in_functorch = _C._are_functorch_transforms_active
 
 # It takes and gives bytes. `os.environ.get` costs a microsecond for a name that is not set.

@@ -4,6 +4,7 @@ import copy
 import json
 
 import pytest
+import torch
 import transformers
 
 import tuner
@@ -17,6 +18,7 @@ from tests.patching.test_transformers import (
     prompts,
 )
 from tools import batch_rate
+from tuner.patching.attention import batching
 
 LATENT = {
     "num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8,
@@ -120,10 +122,10 @@ def test_a_patched_model_follows_a_switch_of_implementation(calls):
     assert calls["attention"] == 2
 
 
-def batched(model):
+def batched(model, **limits):
     """More tokens than a step takes, so that steps mix parts of prompts with decoding."""
     settings = transformers.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1)
-    limits = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16)
+    limits = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16, **limits)
     done = model.generate_batch(
         [[5, 6, 7, 8], [9, 10], [*range(20, 45)]], settings, continuous_batching_config=limits,
         progress_bar=False,
@@ -138,6 +140,59 @@ def test_continuous_batching_gives_the_stock_tokens(family, how, calls, fallback
     expected = batched(stock := build(family))
     assert [len(new) for _, new in expected] == [4, 4, 4]
     assert batched(tuned(stock, how)) == expected
+    assert calls["paged_attention"] >= 8 and not fallbacks
+
+
+@pytest.mark.parametrize(("page_size", "in_place"), [(256, True), (16, True), (8, False)])
+def test_continuous_batching_gathers_only_pages_that_kernels_cannot_read(
+    page_size, in_place, monkeypatch
+):
+    stock, gathers, gather = build("llama"), [], batching.Gather.result.func
+    expected = batched(stock, page_size=page_size)
+    monkeypatch.setattr(batching.Gather.result, "func", lambda g: gathers.append(g) or gather(g))
+    assert batched(tuned(stock, "patch"), page_size=page_size) == expected
+    assert bool(gathers) != in_place
+
+
+def test_continuous_batching_serves_a_model_that_changes_its_cached_keys(monkeypatch):
+    def flipped(*given, **named):
+        keys, values = update(*given, **named)
+        keys.neg_()
+        return keys, values
+
+    stock = build("llama")
+    model, plain, update = (
+        tuned(stock, "patch"),
+        batched(stock),
+        batching.PagedAttentionCache.update,
+    )
+    monkeypatch.setattr(batching.PagedAttentionCache, "update", flipped)
+    assert batched(model) == batched(stock) != plain
+
+
+def test_continuous_batching_reads_the_slots_that_a_hook_has_chosen():
+    def shuffle(module, args, given):
+        for index in given.get("read_index", ()):
+            index.copy_(index.flip(0))
+
+    plain = batched(stock := build("llama"))
+    stock.model.layers[1].register_forward_pre_hook(shuffle, with_kwargs=True)
+    assert batched(tuned(stock, "patch")) == batched(stock) != plain
+
+
+def test_continuous_batching_takes_memory_that_cannot_be_sealed(calls, fallbacks):
+    """NumPy's stands for the pinned memory that transformers uses on a machine with a GPU."""
+
+    def move(module, args, given):
+        if given.get("read_index"):
+            given["attention_mask"] = torch.from_numpy(given["attention_mask"].numpy().copy())
+            given["read_index"] = [torch.from_numpy(t.numpy().copy()) for t in given["read_index"]]
+        return args, given
+
+    expected, model = batched(stock := build("llama")), tuned(stock, "patch")
+    for layer in model.model.layers:
+        layer.register_forward_pre_hook(move, with_kwargs=True)
+    assert batched(model) == expected
     assert calls["paged_attention"] >= 8 and not fallbacks
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from tuner.api.operators import attention
 from tuner.ops.attention.base import MOST_DIM
+from tuner.patching.attention.batching import gathered, outline
 from tuner.patching.attention.masks import Bounds, batch_bounds, bounds_of, bounds_of_all
 from tuner.patching.attention.ragged import attend_ragged
 from tuner.patching.conditions import suits_kernels
@@ -32,7 +33,7 @@ def attended(
     sinks: Tensor | None = None,
 ) -> Tensor | None:
     """Tensors are [batch, heads, seq, dim], but the result is [batch, seq, heads, dim]."""
-    query, key, value = tensors
+    query, key, value = tensors[0], outline(tensors[1]), outline(tensors[2])
     if not (_takes_keywords(given) and _takes_tensors(module, query, key, value, sinks)):
         return None
     form = _form(module, query, key, mask, given) if _is_positive(softcap) else None
@@ -41,7 +42,8 @@ def attended(
     causal, (starts, lens, window, used, key_mask, ragged) = form
     variant = {"scale": given.get("scaling"), "window": window, "softcap": softcap, "sinks": sinks}
     if ragged is not None:
-        return attend_ragged(query, key, value, ragged, **variant)
+        return attend_ragged(query, *tensors[1:], ragged, **variant)
+    key, value = map(gathered, tensors[1:])
     if used is not None and used != key.shape[2]:
         key, value = key[:, :, :used], value[:, :, :used]
     batch, heads, queries, _ = query.shape

@@ -16,6 +16,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from tuner.ops.core import torch_internals
+from tuner.patching.attention.batching import put_off_gathers
 from tuner.patching.attention.calls import attended
 from tuner.patching.attention.masks import with_bounds
 from tuner.patching.conditions import ATTENTION_MARK
@@ -43,6 +44,7 @@ class Mark:
         _MARKS.setdefault(id(config), set()).add(id(self))
         _register(AttentionInterface, SDPA, sdpa_attention_forward, tuned_attention)
         _register(AttentionMaskInterface, SDPA, sdpa_mask, tuned_mask)
+        put_off_gathers(_MARKS)
         if eager_home:
             _register(AttentionInterface, PAGED_EAGER, eager_paged_attention_forward, _paged_eager)
             _register(AttentionMaskInterface, EAGER, eager_mask, _tuned_eager_mask)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from tuner.api.operators import paged_attention
+from tuner.patching.attention.batching import pending_of
+from tuner.patching.attention.seals import Seal, is_untouched
 
 _PAGE = 16
 
@@ -51,12 +53,41 @@ def attend_ragged(
     query: Tensor, key: Tensor, value: Tensor, ragged: Ragged, **given: Any
 ) -> Tensor:
     """Tensors are [batch, heads, seq, dim], but the result is [batch, seq, heads, dim]."""
-    q, k, v = (own.transpose(1, 2).flatten(0, 1) for own in (query, key, value))
-    out = paged_attention(q, _pages(k), _pages(v), *ragged[1:], ragged.q_starts, **given)
+    cache = _in_place(key, value, ragged) or (_pages(key), _pages(value), ragged.block_table)
+    out = paged_attention(_tokens(query), *cache, ragged.kv_lens, ragged.q_starts, **given)
     return out.view(query.shape[0], query.shape[2], *out.shape[1:])
 
 
-def _pages(tokens: Tensor) -> Tensor:
+def _in_place(key: Tensor, value: Tensor, ragged: Ragged) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The caches that they are yet to be gathered from, and a table of their pages there."""
+    k, v = pending_of(key), pending_of(value)
+    if not (k and v and k.index is v.index and len(k.slots) % _PAGE == 0):
+        return None
+    known, seal, table = getattr(k.index, "tuner_table", (None, None, None))
+    if known is not ragged or not is_untouched(k.index, seal):  # once for all layers of a step
+        table = _table_of(k.index, ragged)
+        k.index.tuner_table = ragged, Seal(k.index), table  # type: ignore[attr-defined]
+    if table is None:
+        return None
+    return k.slots.unflatten(0, (-1, _PAGE)), v.slots.unflatten(0, (-1, _PAGE)), table
+
+
+def _table_of(index: Tensor, ragged: Ragged) -> Tensor | None:
+    """None unless each sequence's keys fill whole pages, in order. Key j is in slot `index[j]`."""
+    within = torch.arange(_PAGE, device=index.device)
+    keys = ragged.block_table[:, :, None] + within
+    slots = index[keys.clamp(max=len(index) - 1)]
+    table = slots[:, :, 0] // _PAGE
+    is_past = keys - keys[:, :1, :1] >= ragged.kv_lens[:, None, None]
+    return table.int() if (is_past | (slots == table[:, :, None] * _PAGE + within)).all() else None
+
+
+def _tokens(heads_first: Tensor) -> Tensor:
+    return heads_first.transpose(1, 2).flatten(0, 1)
+
+
+def _pages(heads_first: Tensor) -> Tensor:
     """A cache whose pages overlap, so that one starts at every token."""
+    tokens = _tokens(heads_first)
     padded = torch.cat([tokens, tokens.new_empty(_PAGE - 1, *tokens.shape[1:])])
     return padded.unfold(0, _PAGE, 1).permute(0, 3, 1, 2)

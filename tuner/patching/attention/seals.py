@@ -5,6 +5,7 @@ A version counter would miss writes through `.data` or NumPy, and inference mode
 
 import threading
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -22,11 +23,13 @@ class Seal(Live):
     """`now` is whether the tensor is as it was when it was sealed.
 
     Its storage is made copy-on-write, and torch ends that state at the first write by any route.
-    Nothing shares the storage, so nothing is copied then.
+    Nothing shares the storage, so nothing is copied then. Memory that torch cannot treat so, such
+    as pinned memory, always counts as written to.
     """
 
     def __init__(self, tensor: Tensor) -> None:
-        torch_internals.make_copy_on_write(tensor)
+        with suppress(RuntimeError):
+            torch_internals.make_copy_on_write(tensor)
         self._tensor, self._alias = weakref.ref(tensor), tensor.detach()
 
     def __next__(self) -> bool:
