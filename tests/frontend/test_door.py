@@ -141,13 +141,16 @@ def test_a_plugin_is_searched_bundled_and_not_needed_to_open_its_database(tmp_pa
 
 
 @pytest.mark.parametrize(("one", "status"), [(1, "ok"), (1.001, "wrong_result")])
-def test_a_reference_from_a_cell_judges_the_trials(db, one, status):
+def test_a_reference_from_a_cell_judges_the_trials(db, run, one, status):
     given = f'"bf16"), reference=lambda x, g: x * g / ({one} + x.abs()))'
     gate = cell(PLUGIN.replace('"bf16"))', given))
     with tuner.autotune(trials=1):
         gate(torch.randn(8, 64), torch.randn(64))
     trials = stored_trials(db, get_operator("softsign_gate").workload((8, 64), "fp32"))
     assert {trial.status for trial in trials} == {status}
+    flags = ("--target", "cpu", "--shape", "8x64", "--dtype", "fp32", "--trials", 1)
+    printed = run("search", "-op", "softsign_gate", *flags, status=int(status != "ok"))
+    assert ("the operator and its reference disagree" in printed.err) == (status != "ok")
 
 
 def test_numbers_and_several_results(target, monkeypatch):

@@ -27,6 +27,22 @@ def test_every_call_is_near_a_listed_workload(tmp_path, run_json):
     assert not [w for w in listed if w.op == "qkv_gemm" or "gain" in w.options]  # as on any CPU
 
 
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize(("dtype", "sparsity"), [("int4", "dense"), ("int8", "6:8")])
+def test_a_converted_models_calls_are_listed(tmp_path, run_json, dtype, sparsity):
+    model = build("qwen2", dtype=torch.bfloat16, num_hidden_layers=1)
+    model.config.dtype = "bfloat16"
+    model.config.save_pretrained(tmp_path)
+    flags = ("--target", "cpu", "--via", "compile", "--m", "4,64", "--dry-run")
+    flags += ("--dtype", dtype, "--sparsity", sparsity)
+    listed = [*map(stored_workload, run_json("search", "--model", tmp_path, *flags))]
+    tuner.patch(model, quantize=dtype, sparsity=sparsity, prune=sparsity != "dense")
+    stepped(model, fused(model), 1, "static", True)
+    for _, own in tuner.fusions()[-1].calls:
+        alike = [w.shape for w in listed if w.op == own.op and w.resized(own.shape) == own]
+        assert nearest(own, alike), own
+
+
 @pytest.mark.parametrize(
     ("rows", "dtype", "device", "expected"),
     [
@@ -45,7 +61,8 @@ def test_a_norm_is_folded_only_where_a_kernel_can_apply_it(rows, dtype, device, 
     ("flags", "message"),
     [
         (("-op", "gemm"), "--via is for a --model"),
-        (("--model", "qwen2.5-7b-int8"), "for a checkpoint as it is, or in"),
+        (("--model", "qwen2.5-7b", "--dtype", "q4_k"), "it is not traced in q4_k"),
+        (("--model", "qwen2.5-7b", "--dtype", "int4", "--sparsity", "2:4"), "choose one"),
         (("--model", "qwen2.5-7b", "--layers", "o"), "takes no --layers"),
         (("--model", "qwen2.5-7b", "--via", "vllm"), "--via takes patch or compile, not 'vllm'"),
     ],
@@ -56,4 +73,4 @@ def test_what_cannot_be_compiled_is_refused(run, flags, message):
 
 def test_by_default_it_is_listed_for_patch_alone(run):
     printed = run("search", "--model", "qwen2.5-7b-int8", "--m", 8, "--dry-run", "--format", "csv")
-    assert "not listed for torch.compile" in printed.err and "quantize_rows" in printed.out
+    assert "traced only with --via compile" in printed.err and "quantize_rows" in printed.out

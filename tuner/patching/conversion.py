@@ -20,6 +20,7 @@ from tuner.ops.weights.prepacked.weight import prepack
 from tuner.ops.weights.quantizing import quantize, sparsify
 from tuner.ops.weights.saved import check_matrix
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
+from tuner.patching.conditions import PLAIN
 from tuner.patching.forwards import tuned_forward_of
 from tuner.patching.stock_experts import StockExperts
 from tuner.patching.uses import read_children
@@ -124,7 +125,7 @@ def obstacles(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, str | Non
             continue
         weight, own = module._parameters.get("weight"), vars(module)
         is_wrapped = own.get("forward") is not tuned_forward_of(module)
-        if type(module) is not nn.Linear or is_wrapped or type(weight) is not nn.Parameter:
+        if type(module) is not nn.Linear or is_wrapped or type(weight) not in PLAIN:
             yield name, "it is no plain nn.Linear"
         elif holders[id(weight)] > 1:
             yield name, "another module shares its weight"

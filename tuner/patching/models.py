@@ -72,7 +72,7 @@ def patch(
     changes: list[tuple[nn.Module, Callable[[], None]]] = []
     candidates, converted = [*_layers(modules), *_attention(model)], {}
     if conversion:
-        converted = {own[0]: own for own in _converted(modules, conversion, choice, report.notes)}
+        converted = {own[0]: own for own in conversions(modules, conversion, choice, report.notes)}
         if not converted:
             notes = (f"{name}: {note}" for name, note in report.notes.items())
             reason = next(notes, "no module that is chosen is an nn.Linear with floats")
@@ -156,7 +156,7 @@ def _layers(modules: dict[str, nn.Module]) -> Iterator[_Candidate]:
             yield name, module, "", f"there is no tuned {module._get_name()}"
 
 
-def _converted(
+def conversions(
     modules: dict[str, nn.Module], conversion: Conversion, choice: Choice, notes: dict[str, str]
 ) -> Iterator[_Candidate]:
     """Each chosen linear layer or module of experts, packed. `notes` gets why others are not."""

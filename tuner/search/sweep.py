@@ -258,6 +258,8 @@ def _verdict(trials: Trials, device: Device, winner: Winner | None, success: Res
     ours, theirs = sides(winner.standings if winner else [])
     if winner is None or (trials.tried_generated and ours is None):
         kind = "generated kernel" if winner else "trial"
-        return Outcome(trials.workload, Result.FAILED, f"every {kind} failed; see `tuner db show`")
+        cause = ", on torch too, so the operator and its reference disagree" * trials.are_all_wrong
+        reason = f"every {kind} failed{cause}; see `tuner db show`"
+        return Outcome(trials.workload, Result.FAILED, reason)
     comparison = Comparison.of(trials.workload, device, ours, theirs)
     return Outcome(trials.workload, success, str(comparison), comparison)

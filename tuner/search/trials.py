@@ -8,12 +8,13 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 
 from tuner.candidates import Candidate
+from tuner.schedules import plain_template
 from tuner.search.budget import Budget
 from tuner.search.history import History
 from tuner.search.proposer import Proposer
 from tuner.search.session import Session
 from tuner.search.space import SearchSpace
-from tuner.search_db.records import Batch, Trial
+from tuner.search_db.records import Batch, Status, Trial
 
 _UNSAVED_S = 0.5  # a search that stops early batches its commits, each as slow as a trial
 
@@ -50,6 +51,13 @@ class Trials:
     @property
     def tried_generated(self) -> bool:
         return any(candidate.generated for candidate in self._tried)
+
+    @property
+    def are_all_wrong(self) -> bool:
+        """Whether torch too ran and gave a wrong result, which puts the reference in doubt."""
+        statuses = {trial.status for trial in self._tried.values()}
+        has_torch = any(c.template is plain_template(self.workload.op) for c in self._tried)
+        return has_torch and statuses == {Status.WRONG_RESULT}
 
     @property
     def compiling(self) -> int:

@@ -22,7 +22,7 @@ from tuner.ops.weights.lowbit.packing import Fields
 from tuner.ops.weights.saved import SavedWeight, check_matrix, in_place
 from tuner.ops.weights.sparse.patterns import DENSE
 
-_DEFAULT_GROUPS = {"int4": 128, **FP4_GROUPS}  # the others have a scale for each row
+DEFAULT_GROUPS = {"int4": 128, **FP4_GROUPS}  # the others have a scale for each row
 
 
 class LowBitWeight(SavedWeight):
@@ -141,7 +141,7 @@ def quantize(w: Tensor, codes: str, group_size: int | None, symmetric: bool) -> 
     check_matrix(w)
     if (dtype := find_dtype(w.dtype)) is None or dtype not in X_DTYPES:
         raise TypeError(f"w has dtype {w.dtype}; cast it to x's type, {' or '.join(X_DTYPES)}")
-    (n, k), span = w.shape, _DEFAULT_GROUPS.get(codes, -1) if group_size is None else group_size
+    (n, k), span = w.shape, DEFAULT_GROUPS.get(codes, -1) if group_size is None else group_size
     if type(span) is not int:
         raise TypeError(f"group_size must be a whole number, not {group_size!r}")
     format = LowBitFormat(codes, dtype, stored_group(span), not symmetric)

@@ -14,6 +14,9 @@ from tuner.checkpoints.classes import cause_of
 from tuner.checkpoints.schemes import quantization
 from tuner.frontend.graph.survey import Possibility, is_needed, surveying
 from tuner.ops import Workload, get_operator
+from tuner.ops.core.dtypes import FLOATS, find_dtype
+from tuner.ops.weights.lowbit.format import ONLY_WEIGHTS
+from tuner.patching.conversion import Conversion
 from tuner.schedules.arch import ARCHS
 from tuner.schedules.device import Device, cpu_device
 from tuner.search_db.records import REACH
@@ -22,18 +25,33 @@ from tuner.workloads.models.building import fake_model, offline
 from tuner.workloads.models.calls import Call, Recording
 from tuner.workloads.models.examples import CACHES, Inputs, prefill_inputs
 from tuner.workloads.models.fakes import FakeRun
-from tuner.workloads.models.packing import pack_layers
+from tuner.workloads.models.packing import convert_layers, pack_layers
 from tuner.workloads.models.recording import positions_of
 from tuner.workloads.models.steps import PROBES, Step
 
 _HOPPER = Device("cuda", "", "sm_90", 132, shared_bytes=ARCHS["sm_90"].shared_bytes)
+_CONVERTED = (None, "fp8", "int8", *ONLY_WEIGHTS)
+
+Form = tuple[str, Conversion | None]  # a model's floats, and what `patch` makes of its weights
+
+
+def form_of(dtype: str, sparsity: str, floats: str) -> Form:
+    """Read a --dtype and a --sparsity, for a model that is stored in `floats`."""
+    if (asked := find_dtype(dtype)) in FLOATS:
+        conversion, floats = Conversion.of(None, sparsity, False, False), str(asked)
+    else:
+        conversion = Conversion.of(dtype, sparsity, False, False)
+    if conversion and conversion.dtype not in _CONVERTED:
+        raise ValueError(f"it is not traced in {dtype}; call it inside tuner.autotune() instead")
+    needs_halves = conversion and conversion.dtype in (None, *ONLY_WEIGHTS)
+    return "bf16" if needs_halves and floats == "fp32" else floats, conversion
 
 
 def entries(
-    request: Request, fields: dict[str, Any], dtype: str, steps: Iterator[Step]
+    request: Request, fields: dict[str, Any], form: Form, steps: Iterator[Step]
 ) -> Iterator[Entry]:
     """Yield what each step calls, and what the backend compares that with."""
-    found, positions = _surveyed(json.dumps(fields), dtype, request.tp, not request.dtypes)
+    found, positions = _surveyed(json.dumps(fields), *form, request.tp, not request.dtypes)
     device, seen = _HOPPER if request.target == "cuda" else cpu_device(1), set()
     decodes = any(probe.decodes for probe in found)
     for step in steps:
@@ -60,13 +78,15 @@ def _at(workload: Workload, step: Step) -> Workload:
 
 @lru_cache(8)
 def _surveyed(
-    config: str, dtype: str, tp: int, is_stored: bool
+    config: str, dtype: str, conversion: Conversion | None, tp: int, is_stored: bool
 ) -> tuple[dict[Step, list[Possibility]], float]:
     found: dict[Step, list[Possibility]] = {}
     with offline(), torch.no_grad():
         model = fake_model(json.loads(config), dtype, tp)
         _drop_repeats(model)
-        if is_stored:
+        if conversion:
+            convert_layers(model, conversion)
+        elif is_stored:
             pack_layers(model, quantization("", json.loads(config)), dtype)
         try:
             for step, inputs in _steps(model):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from tuner.checkpoints.schemes import Quantization, Scheme, UnsupportedError, qu
 from tuner.checkpoints.source import INSTALL, Source
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import FLOATS, find_dtype
+from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.search_db.records import REACH
 from tuner.workloads.entries import DECODING_M, STANDARD_M, WAYS, Entry, Request
 from tuner.workloads.models.calls import Call, Recording
@@ -57,20 +59,22 @@ def _compiled(request: Request, name: str, rows: Sequence[int]) -> Iterator[Entr
     own = suffix or own_dtype(fields, request.target)
     if not (request.dtypes or suffix):
         own = own if own in quantization(name, fields).floats else "bf16"
-    dtypes = [*map(find_dtype, request.dtypes or [own])]
+    dtypes = request.dtypes or [own]
     if request.layers:
         raise ValueError("our backend fuses layers, so it takes no --layers")
-    if request.sparsities or {*dtypes} - {*FLOATS}:
-        raise ValueError(
-            f"our backend is traced for a checkpoint as it is, or in {', '.join(FLOATS)};"
-            " to tune a model that patch converts, call it inside tuner.autotune()"
-        )
+    if request.sparsities or {*map(find_dtype, dtypes)} - {*FLOATS}:
+        if quantization(name, fields).is_stated:
+            raise ValueError("it is quantised or sparse already, so patch cannot convert it")
+        if not request.via:  # a sweep of types and patterns would wait for a trace of each
+            raise ValueError("a model that patch converts is traced only with --via compile")
     if not find_spec("transformers"):
         raise ValueError(f"only transformers can trace it; {INSTALL}")
     from tuner.workloads.models import compiled
 
-    for dtype in map(str, dtypes):
-        yield from compiled.entries(request, fields, dtype, tuned_steps(rows, request.target))
+    floats = own_dtype(fields, request.target)
+    forms = [compiled.form_of(*f, floats) for f in product(dtypes, request.sparsities or [DENSE])]
+    for form in forms:
+        yield from compiled.entries(request, fields, form, tuned_steps(rows, request.target))
 
 
 def _preset(name: str) -> tuple[dict[str, Any], str | None] | None:

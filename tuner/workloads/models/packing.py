@@ -1,4 +1,4 @@
-"""Give a fake model the packed layers that `from_pretrained` would load from its checkpoint."""
+"""Give a fake model the packed layers that `from_pretrained` would load, or `patch` would make."""
 
 from typing import Any
 
@@ -7,14 +7,16 @@ from torch import Tensor, nn
 
 from tuner.checkpoints.schemes import Quantization, Scheme
 from tuner.nn import Linear
-from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.core.dtypes import DTYPES, parse_dtype
 from tuner.ops.weights.experts import ExpertsWeight
-from tuner.ops.weights.lowbit.format import LowBitFormat, stored_group
-from tuner.ops.weights.lowbit.weight import LowBitWeight
+from tuner.ops.weights.lowbit.format import ONLY_WEIGHTS, LowBitFormat, stored_group
+from tuner.ops.weights.lowbit.weight import DEFAULT_GROUPS, LowBitWeight
 from tuner.ops.weights.sparse import format as sparse_format
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS
 from tuner.ops.weights.sparse.weight import SparseWeight
-from tuner.patching.conversion import become
+from tuner.patching.choice import Choice
+from tuner.patching.conversion import Conversion, become
+from tuner.patching.models import conversions
 from tuner.patching.stock_experts import Held, StockExperts, stock_experts
 from tuner.workloads.models.fakes import fake
 
@@ -30,6 +32,22 @@ def pack_layers(model: nn.Module, stored: Quantization, dtype: str) -> None:
             become(module, _layer(module, scheme, dtype))
 
 
+class _FakeConversion(Conversion):
+    def _packed(self, w: Tensor) -> tuple[Any, Tensor | None]:
+        if self.dtype in ONLY_WEIGHTS:
+            scheme = Scheme(codes=self.dtype, span=DEFAULT_GROUPS[self.dtype])
+        else:
+            scheme = Scheme(self.dtype, w_scale="row", sparsity=self.pattern)
+        return (_of_layer if w.dim() == 2 else _of_experts)(w, scheme, parse_dtype(w.dtype))
+
+
+def convert_layers(model: nn.Module, conversion: Conversion) -> None:
+    modules, faking = dict(model.named_modules()), _FakeConversion(**vars(conversion))
+    for *_, change in [*conversions(modules, faking, Choice(None, None, [*modules]), {})]:
+        assert callable(change)
+        change()
+
+
 def _matrix(n: int, k: int, scheme: Scheme, dtype: str) -> Any:
     kind = scheme.dtype or dtype
     if scheme.codes:
@@ -42,10 +60,15 @@ def _matrix(n: int, k: int, scheme: Scheme, dtype: str) -> Any:
 
 
 def _layer(floats: Any, scheme: Scheme, dtype: str) -> Linear:
-    n, k = floats.weight.shape
-    scale = fake(scheme.scale_shape(n, k), torch.float32) if scheme.dtype else None
+    weight, scale = _of_layer(floats.weight, scheme, dtype)
     input_scale = fake((1,), torch.float32) if scheme.static else None
-    return Linear(_matrix(n, k, scheme, dtype), floats.bias, scale=scale, input_scale=input_scale)
+    return Linear(weight, floats.bias, scale=scale, input_scale=input_scale)
+
+
+def _of_layer(floats: Tensor, scheme: Scheme, dtype: str) -> Held:
+    n, k = floats.shape
+    scale = fake(scheme.scale_shape(n, k), torch.float32) if scheme.dtype else None
+    return _matrix(n, k, scheme, dtype), scale
 
 
 def _of_experts(floats: Tensor, scheme: Scheme, dtype: str) -> Held:
