@@ -144,6 +144,12 @@ def test_filters(run, tuned_cpu, flags, count):
     assert len(json.loads(run("db", "best", *flags, "--format", "json").out)) == count
 
 
+def test_a_device_is_found_by_the_name_that_is_printed(run_json, tuned_cpu):
+    rows = run_json("db", "best")
+    assert run_json("db", "best", "--device", rows[0]["device"]) == rows
+    assert not run_json("db", "best", "--device", rows[0]["device"].replace("(1 ", "(2 "))
+
+
 @pytest.mark.parametrize(
     ("flags", "calls"),
     [

@@ -18,7 +18,7 @@ from tests.patching.test_transformers import (
     prompts,
 )
 from tools import batch_rate
-from tuner.patching.attention import batching
+from tuner.patching.attention import batching, ragged
 
 LATENT = {
     "num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8,
@@ -152,6 +152,18 @@ def test_continuous_batching_gathers_only_pages_that_kernels_cannot_read(
     monkeypatch.setattr(batching.Gather.result, "func", lambda g: gathers.append(g) or gather(g))
     assert batched(tuned(stock, "patch"), page_size=page_size) == expected
     assert bool(gathers) != in_place
+
+
+def test_all_layers_of_a_step_have_one_workload(monkeypatch):
+    shapes, attend = [], ragged.paged_attention
+
+    def recorded(*given, **named):
+        shapes.append([own.shape for own in given])
+        return attend(*given, **named)
+
+    monkeypatch.setattr(ragged, "paged_attention", recorded)
+    batched(tuned(build("llama"), "patch"))
+    assert shapes and shapes[::2] == shapes[1::2]
 
 
 def test_continuous_batching_serves_a_model_that_changes_its_cached_keys(monkeypatch):

@@ -11,7 +11,7 @@ from tuner.ops.core.parsing import parse_pairs, parse_shape, parse_size, split_l
 from tuner.ops.core.workload import OptionValue
 from tuner.ops.weights.ggml.formats import find_format
 from tuner.ops.weights.sparse.patterns import parse_sparsity
-from tuner.schedules.device import parse_target
+from tuner.schedules.device import Device, parse_target
 from tuner.search_db.records import Json
 
 
@@ -22,7 +22,7 @@ class Filter:
     ops: frozenset[str] = frozenset()
     dtypes: frozenset[str] = frozenset()
     target: str | None = None
-    device: str = ""  # a part of its name, in any case
+    device: str = ""  # a part of its name, or all that listings print, in any case
     # By operator: the sizes (all or some) of which one set must match, and the options.
     shapes: dict[str, list[dict[str, int]]] = field(default_factory=dict)
     options: dict[str, dict[str, OptionValue]] = field(default_factory=dict)
@@ -69,7 +69,7 @@ class Filter:
             and (not self.dtypes or not self.dtypes.isdisjoint(_types(workload)))
             and (not self.sparsities or workload["sparsity"] in self.sparsities)
             and self.target in (None, device["target"])
-            and self.device in device["name"].lower()
+            and (self.device in device["name"].lower() or self.device == _printed(device))
             and (not shapes or any(sizes.items() <= shape.items() for sizes in shapes))
             and all(
                 (OPERATORS[op].option_defaults(workload["dtype"]) | options).get(name) == value
@@ -93,3 +93,7 @@ def _some_sizes(op: Operator, text: str) -> dict[str, int]:
     for name in pairs.keys() - set(op.size_names):
         raise ValueError(f"{op.name} has no size {name!r}; its sizes: {', '.join(op.size_names)}")
     return {name: parse_size(name, size, text) for name, size in pairs.items()}
+
+
+def _printed(device: Json) -> str:
+    return str(Device(**device)).lower()

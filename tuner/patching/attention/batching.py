@@ -85,7 +85,9 @@ def _putting_off(stock: Callable[..., Any], configs: Container[int]) -> Any:
         stock(*given, kwargs)
         kwargs["read_index"] = indices
         pages = allocator.get_cache_for_block_table(layer_idx)
-        return tuple(Ungathered.of(Gather(own.flatten(0, 1), index)) for own in pages)
+        # Each layer's view starts further on. With the last one's size, all have one workload.
+        count = len(allocator.get_cache_for_block_table(allocator.layer_indices[-1])[0])
+        return tuple(Ungathered.of(Gather(own[:count].flatten(0, 1), index)) for own in pages)
 
     return update
 

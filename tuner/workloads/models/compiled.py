@@ -15,7 +15,8 @@ from tuner.checkpoints.schemes import quantization
 from tuner.frontend.graph.survey import Possibility, is_needed, surveying
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import FLOATS, find_dtype
-from tuner.ops.weights.lowbit.format import ONLY_WEIGHTS
+from tuner.ops.weights.lowbit.format import ONLY_WEIGHTS, find_codes
+from tuner.ops.weights.sparse.patterns import DENSE, parse_sparsity
 from tuner.patching.conversion import Conversion
 from tuner.schedules.arch import ARCHS
 from tuner.schedules.device import Device, cpu_device
@@ -30,21 +31,25 @@ from tuner.workloads.models.recording import positions_of
 from tuner.workloads.models.steps import PROBES, Step
 
 _HOPPER = Device("cuda", "", "sm_90", 132, shared_bytes=ARCHS["sm_90"].shared_bytes)
-_CONVERTED = (None, "fp8", "int8", *ONLY_WEIGHTS)
+_TRACED = (*FLOATS, "fp8", "int8", *ONLY_WEIGHTS)
 
 Form = tuple[str, Conversion | None]  # a model's floats, and what `patch` makes of its weights
 
 
 def form_of(dtype: str, sparsity: str, floats: str) -> Form:
     """Read a --dtype and a --sparsity, for a model that is stored in `floats`."""
-    if (asked := find_dtype(dtype)) in FLOATS:
-        conversion, floats = Conversion.of(None, sparsity, False, False), str(asked)
-    else:
-        conversion = Conversion.of(dtype, sparsity, False, False)
-    if conversion and conversion.dtype not in _CONVERTED:
-        raise ValueError(f"it is not traced in {dtype}; call it inside tuner.autotune() instead")
-    needs_halves = conversion and conversion.dtype in (None, *ONLY_WEIGHTS)
-    return "bf16" if needs_halves and floats == "fp32" else floats, conversion
+    asked = find_codes(dtype) or find_dtype(dtype)
+    if asked not in _TRACED:
+        raise ValueError(
+            f"it is traced with a --dtype of {', '.join(_TRACED)}, and not {dtype!r};"
+            " for another format, call the model inside tuner.autotune()"
+        )
+    if asked in ("fp32", *ONLY_WEIGHTS) and parse_sparsity(sparsity) != DENSE:
+        raise ValueError(f"--dtype {asked} takes no --sparsity")
+    if asked in FLOATS:
+        return str(asked), Conversion.of(None, sparsity, False, False)
+    floats = "bf16" if asked in ONLY_WEIGHTS and floats == "fp32" else floats
+    return floats, Conversion.of(asked, sparsity, False, False)
 
 
 def entries(
