@@ -127,6 +127,7 @@ SPECIAL = torch.tensor(
             lambda v: te.if_then_else(te.isnan(v), 7.0, te.floor(v)),
             lambda x: x.floor().nan_to_num(7, math.inf, -math.inf),
         ),
+        (lambda v: te.min(te.max(v, -2.5), 1.5), lambda x: x.clamp(-2.5, 1.5)),
         (lambda v: v.astype("int8"), lambda x: x.nan_to_num(0).clamp(-128, 127).char()),
         (lambda v: v.astype("float16").astype("float32"), lambda x: x.half().float()),
         (lambda v: v.astype("float8_e4m3fn"), lambda x: x.clamp(-448, 448).to(torch.float8_e4m3fn)),

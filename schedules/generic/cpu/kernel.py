@@ -67,6 +67,12 @@ class _Cpu(Machine):
             "float32", T.max(*(T.reinterpret("int32", value) for value in both))
         )
 
+    def extreme(self, op: str, a: Expr, b: Expr) -> Expr:
+        """Beside a number other than zero, one comparison keeps a NaN, and is one instruction."""
+        if not isinstance(b, tirx.FloatImm) or not abs(b.value) > 0:
+            return super().extreme(op, a, b)
+        return T.Select(a < b if op == "max" else b < a, b, a)
+
     def each_lane(self, lanes: int) -> AbstractContextManager[Expr]:
         loop: AbstractContextManager[Expr] = T.vectorized(lanes)
         return loop
