@@ -111,6 +111,14 @@ def test_a_weight_that_something_else_uses_stays():
     }
 
 
+def test_a_weight_that_is_no_parameter_stays():
+    """`functional_call` puts such a tensor in a parameter's place."""
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    model[0]._parameters["weight"] = torch.ones(8, 8)
+    report = tuner.patch(model, quantize="int8")
+    assert report.notes == {"0": "it is not converted: it is no plain nn.Linear"}
+
+
 def test_the_head_is_converted_if_it_is_named():
     report = tuner.patch(build("qwen2"), include=["*", "lm_head"], quantize="int8")
     assert report.changed["lm_head"] == "int8 linear"

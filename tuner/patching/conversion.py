@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tuner.nn import Linear
 from tuner.ops import OPERATORS
 from tuner.ops.core.dtypes import LOW_PRECISION, find_dtype
+from tuner.ops.core.torch_internals import FakeTensor
 from tuner.ops.moe.options import SCALED_DTYPES
 from tuner.ops.quantize_rows.options import QuantizeSpec
 from tuner.ops.quantize_rows.reference import quantized_rows
@@ -20,7 +21,6 @@ from tuner.ops.weights.prepacked.weight import prepack
 from tuner.ops.weights.quantizing import quantize, sparsify
 from tuner.ops.weights.saved import check_matrix
 from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS, parse_sparsity
-from tuner.patching.conditions import PLAIN
 from tuner.patching.forwards import tuned_forward_of
 from tuner.patching.stock_experts import StockExperts
 from tuner.patching.uses import read_children
@@ -125,7 +125,8 @@ def obstacles(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, str | Non
             continue
         weight, own = module._parameters.get("weight"), vars(module)
         is_wrapped = own.get("forward") is not tuned_forward_of(module)
-        if type(module) is not nn.Linear or is_wrapped or type(weight) not in PLAIN:
+        is_plain = type(module) is nn.Linear and type(weight) in (nn.Parameter, FakeTensor)
+        if not is_plain or is_wrapped:
             yield name, "it is no plain nn.Linear"
         elif holders[id(weight)] > 1:
             yield name, "another module shares its weight"
