@@ -74,4 +74,5 @@ def test_what_cannot_be_compiled_is_refused(run, flags, message):
 
 def test_by_default_it_is_listed_for_patch_alone(run):
     printed = run("search", "--model", "qwen2.5-7b-int8", "--m", 8, "--dry-run", "--format", "csv")
-    assert "traced only with --via compile" in printed.err and "quantize_rows" in printed.out
+    assert "not listed for torch.compile" in printed.err and "quantize_rows" in printed.out
+    assert "traced only with --via compile" in printed.err

@@ -56,7 +56,8 @@ def patched(model: "Model", rows: Sequence[int], target: str) -> Iterator[Entry]
 
 def _compiled(request: Request, name: str, rows: Sequence[int]) -> Iterator[Entry]:
     fields, suffix = _fields(name)
-    own = suffix or own_dtype(fields, request.target)
+    floats = own_dtype(fields, request.target)
+    own = suffix or floats
     if not (request.dtypes or suffix):
         own = own if own in quantization(name, fields).floats else "bf16"
     dtypes = request.dtypes or [own]
@@ -71,7 +72,6 @@ def _compiled(request: Request, name: str, rows: Sequence[int]) -> Iterator[Entr
         raise ValueError(f"only transformers can trace it; {INSTALL}")
     from tuner.workloads.models import compiled
 
-    floats = own_dtype(fields, request.target)
     forms = [compiled.form_of(*f, floats) for f in product(dtypes, request.sparsities or [DENSE])]
     for form in forms:
         yield from compiled.entries(request, fields, form, tuned_steps(rows, request.target))
