@@ -59,6 +59,7 @@ class BroadcastOperands:
     def fetch(self, row: Expr, column: Expr, warp: Expr) -> None:
         """Start loading the tile's vectors, and bring its matrices into L2."""
         top, self._left = (column, row) if self.transposed else (row, column)
+        self._pairs: dict[tuple[int, int, str], Buffer] = {}
         self._top, thread = top + warp % 4 * 16 + self.lane // 4, self.thread
         for step, kept in self._rows.items():
             with T.unroll(kept.shape[0]) as i:
@@ -111,13 +112,21 @@ class BroadcastOperands:
         sizes = {DTYPES[step.dtype].itemsize for step in self.epilogue.operands(Per.ELEMENT)}
         return self.transposed and self.epilogue.span == 1 and sizes == {2}
 
-    def _fetch_pairs(self, mma_tile: int, first: int, groups: int) -> None:
+    def load_pairs(self, mma_tile: int, first: int, groups: int) -> None:
+        """Start the loads of a later `fetch_elements`, unless they have been started."""
         across = self.lane % 4 * 2 - self.lane // 4  # from the lane's own row of accumulators
         for step in self.epilogue.operands(Per.ELEMENT):
-            pairs = T.alloc_local((groups, 2), "uint32")
+            if (mma_tile, first, step.name) in self._pairs:
+                return
+            pairs = self._pairs[mma_tile, first, step.name] = T.alloc_local((groups, 2), "uint32")
             with T.unroll(groups) as g, T.unroll(2) as i:
                 at = self._left + (first + g) * 8 + self.lane // 4, self._row(mma_tile, i) + across
                 T.evaluate(T.ptx["ld.global.b32"](pairs[g, i], self.thread.element(step, *at, 2)))
+
+    def _fetch_pairs(self, mma_tile: int, first: int, groups: int) -> None:
+        self.load_pairs(mma_tile, first, groups)
+        for step in self.epilogue.operands(Per.ELEMENT):
+            pairs = self._pairs[mma_tile, first, step.name]
             with T.unroll(groups) as g, T.unroll(2) as i:
                 shuffles.transpose(pairs[g, i], pairs[g, i])
                 for j in range(2):
@@ -133,15 +142,17 @@ class BroadcastOperands:
                 loaded |= {
                     n: _kept(kept, g - self._first, i, j) for n, kept in self._elements.items()
                 }
-                first = 4 * g + 2 * i + j
-                acc = [self.acc[mma_tile, self._register_of(first + at)] for at in range(self._run)]
-                if self._run < self.epilogue.span:
+                acc = self._accumulators(mma_tile, 4 * g + 2 * i + j)
+                if len(acc) < self.epilogue.span:
                     results = [self.thread.finish_own(self._pair(*acc), loaded, self.lane // 4)]
                 else:
                     results = self.thread.finish(acc, loaded)
                 for at, word in enumerate(results):
                     T.buffer_store(words, word, [2 * i + j + at])
         return words
+
+    def _accumulators(self, mma_tile: int, first: Expr) -> list[Expr]:
+        return [self.acc[mma_tile, self._register_of(first + at)] for at in range(self._run)]
 
     def _row(self, mma_tile: Expr, i: Expr) -> Expr:
         return self._top + mma_tile * wgmma.ROWS + i * 8

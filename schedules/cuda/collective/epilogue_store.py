@@ -32,8 +32,10 @@ class _Store:
         shape = warps // self.sharing, count, boxes[0].nbytes
         self.slots = pool.alloc(shape, "uint8", align=1024)
 
-    def write(self, operands: BroadcastOperands, row: Expr, column: Expr) -> None:
+    def write(self, operands: BroadcastOperands, row: Expr, column: Expr, spare: int = 0) -> None:
         """Finish and store the tile of the warpgroup whose accumulators start there.
+
+        A thread has `spare` registers for the elementwise operands of later boxes.
 
         The fence before a store is slow, so one serves the whole tile if the slots hold it, and
         the next tile starts while the stores drain. Otherwise the slots' halves take turns.
@@ -49,9 +51,11 @@ class _Store:
         halves = min(self.count // size, 2)
         for iteration, start in enumerate(range(0, len(pieces), size)):
             batch = list(enumerate(pieces[start : start + size], iteration % halves * size))
+            self._load_ahead(pieces[start:], spare)
             tma.wait_stores_read(min(iteration, halves - 1))
             self._sync()
-            for slot, (mma_tile, box) in batch:
+            for at, (slot, (mma_tile, box)) in enumerate(batch, start):
+                self._load_ahead(pieces[at:], spare)
                 self._stage(mma_tile, box, slot)
             memory.fence_async_proxy()
             self._sync()
@@ -64,12 +68,25 @@ class _Store:
         """Shared memory must outlive the stores that read it."""
         tma.wait_stores_read(0)
 
+    def _fetches(self, box: Box) -> list[tuple[int, int]]:
+        """The first group of columns, and the count of groups, of each fetch for a box."""
+        most = self.fetched * (1 + self.operands.loads_pairs)
+        first, end = box.first // 8, (box.first + box.columns) // 8
+        return [(own, min(end - own, most)) for own in range(first, end, most)]
+
+    def _load_ahead(self, pieces: Sequence[tuple[int, Box]], spare: int) -> None:
+        """A box that waited for its own loads would wait for L2."""
+        if self.operands.loads_pairs:
+            fetches = [(tile, *own) for tile, box in pieces for own in self._fetches(box)]
+            each = 2 * fetches[0][2] * len(self.epilogue.operands(Per.ELEMENT))
+            for fetch in fetches[: spare // each]:
+                self.operands.load_pairs(*fetch)
+
     def _stage(self, mma_tile: int, box: Box, slot: int) -> None:
         """Write a box's results to a slot: by `stmatrix` if they are whole tiles of 16 bits."""
         by_matrix = self.itemsize == 2 and self.epilogue.results == self.epilogue.span
-        fetched = self.fetched * (1 + self.operands.loads_pairs)
-        for done in range(0, box.columns // 8, fetched):
-            groups, first = min(box.columns // 8 - done, fetched), box.first // 8 + done
+        for first, groups in self._fetches(box):
+            done = first - box.first // 8
             self.operands.fetch_elements(mma_tile, first, groups)
             with T.unroll(groups // (1 + by_matrix)) as q:
                 if by_matrix:

@@ -44,9 +44,9 @@ def share_codes(editor: Editor) -> None:
     """Layers that quantise one x in the same way get the same codes and scales."""
     firsts = dict[object, Node]()
     for node in [*editor.graph.nodes]:
-        if call := _quantizing(node):
+        if call := quantizing(node):
             key = *call.tensors.values(), *call.options.items()
-        elif is_call(node, getitem) and _quantizing(node.args[0]):
+        elif is_call(node, getitem) and quantizing(node.args[0]):
             key = node.args
         else:
             continue
@@ -71,14 +71,14 @@ def swiglus_for(context: Context, root: Node) -> list[Invocation]:
     return _swiglus(context, call) if len(readers) == 1 and (call := _fusable(readers[0])) else []
 
 
-def _quantizing(node: Any) -> Invocation | None:
+def quantizing(node: Any) -> Invocation | None:
     call = Invocation.traced(node, "quantize_rows")
     return call if call and is_float(call.tensors["x"]) else None
 
 
 def _fusable(node: Node) -> Invocation | None:
     """A call of `quantize_rows` that the kernel which makes its x could take over."""
-    call = _quantizing(node)
+    call = quantizing(node)
     return call if call and _has_one_scale(call) and len(call.tensors["x"].users) == 1 else None
 
 

@@ -8,9 +8,9 @@ import torch
 from torch.fx import Node
 
 from tuner.frontend.graph.context import Context
-from tuner.frontend.graph.editor import Invocation
 from tuner.frontend.graph.linears import Linear
 from tuner.frontend.graph.matrices import VIEWS
+from tuner.frontend.graph.quantized import quantizing
 from tuner.frontend.graph.regions import cone, is_map, is_total, tensors_of
 from tuner.frontend.graph.scaled import is_codes
 from tuner.frontend.graph.values import (
@@ -53,7 +53,7 @@ class _Slice:
         self._editor.replace([self._node], [self._fewer[self._source]])
 
     def _has_rows(self, node: Node) -> bool:
-        if is_call(node, aten.var_mean.correction, aten.split.Tensor) or _quantizes(node):
+        if is_call(node, aten.var_mean.correction, aten.split.Tensor) or quantizing(node):
             return self._has_rows(node.all_input_nodes[0])
         is_taken = is_float(node) or is_codes(node)
         return is_taken and shape_of(node)[:-1] in (self._lead, (math.prod(self._lead),))
@@ -67,7 +67,7 @@ class _Slice:
             return False
         if linear := Linear.of(node):
             return linear.bias is None or _is_row(linear.bias)
-        if _quantizes(node):
+        if quantizing(node):
             return all(math.prod(shape_of(scale)) == 1 for scale in node.all_input_nodes[1:])
         first = node.all_input_nodes[0]
         if is_map(node, self._context.dtypes):
@@ -82,7 +82,7 @@ class _Slice:
         args: list[Any] = [*node.args]
         if is_call(node, *RESHAPES):
             return self._shaped_like(node, self._kept(args[0]))
-        sources = [node.args[0]] if _quantizes(node) else self._sources(node)
+        sources = [node.args[0]] if quantizing(node) else self._sources(node)
         for at, own in enumerate(args):
             if own in sources and self._has_rows(own):
                 args[at] = self._kept(own)
@@ -107,10 +107,6 @@ class _Slice:
             lead.insert(arguments_of(self._node)["dim"] % (len(self._lead) + 1), 1)
         is_flat = shape_of(node)[:-1] != self._lead
         return self._editor.reshaped(rows, *[-1] if is_flat else lead, value_of(node).shape[-1])
-
-
-def _quantizes(node: Node) -> bool:
-    return Invocation.traced(node, "quantize_rows") is not None
 
 
 def _size(node: Node) -> Any:

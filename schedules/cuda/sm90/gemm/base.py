@@ -39,7 +39,7 @@ class MainloopTraits:
     sparse: bool
     expands: bool  # a low-bit w becomes 16-bit floats in registers
     ggml: bool  # it does so by way of fp32, under scales that are packed too
-    out_bytes: int  # of y, for each accumulator
+    out_bytes: int  # of y, for each accumulator; if `is_gated`, for each of one weight
 
     @property
     def weight_registers(self) -> int:
@@ -110,6 +110,11 @@ class MainloopConfig(Config):
         raise NotImplementedError
 
 
+def is_gated(spec: GemmSpec) -> bool:
+    """Whether w is two weights in blocks, whose rows cannot be interleaved as they are loaded."""
+    return spec.in_blocks and spec.w_parts == 2
+
+
 @cache
 def traits_for(spec: GemmSpec) -> MainloopTraits:
     dequantizes = spec.x_dtype == "fp4" and not spec.sparse
@@ -120,6 +125,7 @@ def traits_for(spec: GemmSpec) -> MainloopTraits:
     if spec.ggml:
         columns = max(spec.ggml.step, BLOCK_COLUMNS)
         loaded_bytes, w_bytes = 2 * columns, columns // spec.ggml.step * spec.ggml.words * 4
+    itemsize = DTYPES[spec.out_dtype].itemsize
     return MainloopTraits(
         loaded_bytes=loaded_bytes,
         w_bytes=w_bytes,
@@ -130,7 +136,7 @@ def traits_for(spec: GemmSpec) -> MainloopTraits:
         sparse=spec.sparse,
         expands=bool(spec.expanded),
         ggml=bool(spec.ggml),
-        out_bytes=epilogue_of(spec).narrowed(DTYPES[spec.out_dtype].itemsize),
+        out_bytes=itemsize if is_gated(spec) else epilogue_of(spec).narrowed(itemsize),
     )
 
 

@@ -26,8 +26,8 @@ class PackedMainloop(Mainloop):
             offset = (blocks * part.shape[1] + step) * self.nbytes + byte
             return T.reinterpret("handle", T.reinterpret("int64", part.data) + offset)
 
-        if self.io.spec.w_parts == 2:  # the tile has an MMA tile of each
-            return in_part(mma_tile, w.first // 2)
+        if self.io.spec.w_parts == 2:  # the tile's MMA tiles take turns between them
+            return in_part(mma_tile % 2, w.first // 2 + mma_tile // 2 * wgmma.ROWS)
         row = w.first + mma_tile * wgmma.ROWS
         return self.io.stack.address(row, in_part) if self.io.spec.stack else in_part(0, row)
 

@@ -49,6 +49,11 @@ class GemmConfig(MainloopConfig):
         return (40, 232) if self.consumers < 3 else (32, 160)
 
     @property
+    def spare(self) -> int:
+        """A consumer's registers that an epilogue needs for neither accumulators nor addresses."""
+        return max(self.registers[1] - self.mma_tiles * self.columns // 2 - 72, 0)
+
+    @property
     def mma_tiles(self) -> int:
         """The MMA tiles of 64 rows in one consumer's part of a tile."""
         return self.rows // 64 // (1 if self.ping_pong else self.consumers)

@@ -8,12 +8,14 @@ from tuner.ops import Workload
 from tuner.ops.gemm.options import spec_of
 from tuner.schedules.cuda.collective.broadcast import BroadcastOperands
 from tuner.schedules.cuda.collective.epilogue_store import EpilogueStore, TransposedStore
+from tuner.schedules.cuda.collective.gated import GatedOperands
 from tuner.schedules.cuda.collective.ordered_barrier import OrderedBarrier
 from tuner.schedules.cuda.collective.tile_scheduler import TileScheduler, WorkTile
 from tuner.schedules.cuda.layouts import ROW_BYTES, Box
 from tuner.schedules.cuda.ptx import pdl, tma, wgmma
 from tuner.schedules.cuda.ptx.memory import evict_first
 from tuner.schedules.cuda.signature import entry
+from tuner.schedules.cuda.sm90.gemm.base import is_gated
 from tuner.schedules.cuda.sm90.gemm.mainloop import halves
 from tuner.schedules.cuda.sm90.gemm.mainloop.base import Mainloop, Share, Source
 from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import FetchedScales
@@ -41,6 +43,15 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
 
     def register_of(index: Expr) -> Expr:
         return index if spec.w_parts == 1 else halves.register_of(index, config.columns // 2)
+
+    def operands_of(acc: Buffer, lane: Expr) -> BroadcastOperands:
+        if is_gated(spec):
+            return GatedOperands(io.epilogue, acc, lane)
+        return BroadcastOperands(io.epilogue, acc, config.swapped, lane, register_of)
+
+    def counted(column: Expr) -> Expr:
+        """A column of the product, as the operands count it."""
+        return column // 2 if is_gated(spec) else column
 
     store_type = TransposedStore if config.swapped else EpilogueStore
 
@@ -84,7 +95,7 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
     def consume(mainloop: Mainloop, store: Store, block: Expr, warp: Expr, lane: Expr) -> None:
         acc = T.alloc_local((config.mma_tiles, config.columns // 2), io.acc_type)
         swapped = T.meta_var(config.swapped)
-        operands = T.meta_var(BroadcastOperands(io.epilogue, acc, swapped, lane, register_of))
+        operands = T.meta_var(operands_of(acc, lane))
         me: T.let = warp // 4
         first = T.meta_var(0 if config.ping_pong else me * config.mma_tiles * wgmma.ROWS)
         down, across = T.meta_var((0, first) if swapped else (first, 0))
@@ -93,7 +104,7 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
         first_tile = T.meta_var(block // cluster + me % tiles_in_flight * grid.workers)
         for tile in T.serial(first_tile, grid.tiles, step=grid.workers * tiles_in_flight):
             work.seek(tile)
-            operands.fetch(work.row + down, work.column + across, warp)
+            operands.fetch(work.row + down, counted(work.column + across), warp)
             if config.ping_pong:
                 ping_pong(mainloop, acc, tile, warp * 32 + lane)
             elif spec.blocked:
@@ -102,7 +113,7 @@ def trace(config: GemmConfig, workload: Workload, device: Device) -> PrimFunc:
                 mainloop.multiply(acc, io.steps, warp * 32 + lane, scales)
             else:
                 mainloop.multiply(acc, io.steps, warp * 32 + lane)
-            store.write(operands, work.row + down, work.column + across)
+            store.write(operands, work.row + down, counted(work.column + across), config.spare)
         store.finish()
 
     def encode_y(box: Box) -> Expr:

@@ -5,7 +5,9 @@ from functools import cache
 from math import gcd
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.gemm.options import BLOCK, mnk, spec_of
+from tuner.ops.core.epilogue import Per
+from tuner.ops.gemm.epilogue import epilogue_of
+from tuner.ops.gemm.options import BLOCK, GemmSpec, mnk, spec_of
 from tuner.ops.weights.ggml.formats import PANEL
 from tuner.schedules.common.gemm import tile_features
 from tuner.schedules.common.tiling import ceil_div, oversized, slowest
@@ -13,6 +15,7 @@ from tuner.schedules.cuda.sm90 import base
 from tuner.schedules.cuda.sm90.gemm.base import (
     HopperGemmTemplate,
     MainloopTraits,
+    is_gated,
     steps_of,
     traits_of,
 )
@@ -93,12 +96,21 @@ def _step_cycles(config: GemmConfig, traits: MainloopTraits) -> tuple[float, int
     return slowest(*busy, loading, latency), x_bytes, w_bytes
 
 
+def _takes_parts(spec: GemmSpec) -> bool:
+    """Two weights in blocks must meet in one result, and read no matrix beside it."""
+    epilogue = epilogue_of(spec)
+    is_plain = epilogue.results == 1 and not epilogue.operands(Per.ELEMENT)
+    return spec.w_parts == 1 or (is_plain and is_gated(spec) and not spec.ggml)
+
+
 class HopperGemm(HopperGemmTemplate[GemmConfig]):
     name = "hopper.gemm"
     summary = "persistent, warp-specialised, TMA and wgmma"
     config_type = GemmConfig
 
     def flaw(self, config: GemmConfig, workload: Workload, device: Device) -> str | None:
+        if is_gated(spec_of(workload)) and config.mma_tiles != 2:
+            return "a consumer needs a block of each of the two weights"
         if spec_of(workload).w_parts > 1 and config.tile_n % (16 * config.cluster_m):
             return "a block loads whole groups of eight rows from each part of w"
         return _flaw(config, traits_of(workload), device.units, device.shared_bytes)
@@ -196,9 +208,8 @@ class SparseGemm(SparseWeights, HopperGemm):
     config_type = SwappedGemmConfig
 
     def applies(self, workload: Workload, device: Device) -> bool:
-        """Two weights' blocks would be in different warpgroups, which do not meet."""
         spec = spec_of(workload)
-        return super().applies(workload, device) and not spec.blocked and spec.w_parts == 1
+        return super().applies(workload, device) and not spec.blocked and _takes_parts(spec)
 
 
 class LowBitGemm(HopperGemm):
@@ -208,8 +219,7 @@ class LowBitGemm(HopperGemm):
     low_bit = True
 
     def applies(self, workload: Workload, device: Device) -> bool:
-        """Two weights' blocks would be in different warpgroups, which do not meet."""
-        return super().applies(workload, device) and spec_of(workload).w_parts == 1
+        return super().applies(workload, device) and _takes_parts(spec_of(workload))
 
     def waste(self, config: GemmConfig, workload: Workload, device: Device) -> str | None:
         if mnk(workload)[0] < _SWAPPED_ROWS.start:
