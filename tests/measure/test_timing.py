@@ -5,6 +5,7 @@ from tests.helpers import GEMM, H100
 from tuner.measure import timing
 from tuner.measure.memory import weight_copies
 from tuner.measure.operands import Operands
+from tuner.ops import get_operator
 from tuner.schedules.device import find_device
 
 
@@ -23,6 +24,8 @@ def test_weights_rotate_past_the_cache():
     copies = [weight_copies(GEMM.workload((1, n, 4096), "bf16"), H100) for n in (8, 4096, 40960)]
     assert copies == [150, 36, 4]
     assert weight_copies(GEMM.workload((4096, 40960, 4096), "bf16"), H100) == 1
+    experts = get_operator("moe").workload((1, 256, 8, 7168, 256), "bf16")  # of 2.8 GB
+    assert weight_copies(experts, H100) == 6
 
 
 def test_every_call_gets_other_weights_and_the_same_activations(target):

@@ -3,9 +3,12 @@
 Every side has the same uniform routing. Marlin's weights are random bits in its own layout.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,11 +25,12 @@ from tuner.schedules import plain_template
 from tuner.search.session import Session
 
 Given = Mapping[str, Tensor]
+_PACKAGE = "vllm.model_executor.layers.fused_moe"
 _MOE = get_operator("moe")
 
 
 def _vllm(module: str) -> Any:
-    return import_module(f"vllm.model_executor.layers.fused_moe.{module}")
+    return import_module(f"{_PACKAGE}.{module}")
 
 
 def _activation(spec: ExpertsSpec) -> Any:
@@ -42,6 +46,23 @@ def _triton(given: Given, spec: ExpertsSpec) -> Launch:
         config = _vllm("config").biased_moe_quant_config(*biases)
     layer = partial(_vllm("fused_moe").fused_experts, activation=_activation(spec))
     return lambda own: layer(*own[:5], quant_config=config)
+
+
+def _as_on_h200(layer: Launch, workload: Workload, spec: ExpertsSpec) -> Launch | None:
+    """vLLM ships no config of these layers for an H100, but those for an H200 may serve."""
+    (tokens, experts, _, _, inner), triton = workload.shape.values(), _vllm("fused_moe")
+    kind = ("fp8_w8a8", [BLOCK, BLOCK]) if spec.scaled else (None,)
+    name = re.sub("NVIDIA[^,.]*", "NVIDIA_H200", triton.get_config_file_name(experts, inner, *kind))
+    if not (path := Path(triton.__file__).with_name("configs") / name).exists():
+        return None
+    configs = json.loads(path.read_bytes())
+    nearest = min(filter(str.isdigit, configs), key=lambda own: abs(int(own) - tokens))
+
+    def launch(own: Sequence[Tensor]) -> object:
+        with import_module(_PACKAGE).override_config(dict(configs[nearest])):
+            return layer(own)
+
+    return launch
 
 
 def _marlin(data: Operands, given: Given, spec: ExpertsSpec) -> Launch:
@@ -97,7 +118,9 @@ def _peers(data: Operands, given: Given) -> Iterator[tuple[str, Launch]]:
     if (spec := ExpertsSpec.of(data.workload)).low_bit:
         yield "Marlin", _marlin(data, given, spec)
         return
-    yield "fused_experts", _triton(given, spec)
+    yield "fused_experts", (layer := _triton(given, spec))
+    if tuned := _as_on_h200(layer, data.workload, spec):
+        yield "fused_experts with an H200's config", tuned
     if spec.scaled:
         yield "DeepGEMM's products alone", _deepgemm(given)
     else:

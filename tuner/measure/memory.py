@@ -11,6 +11,7 @@ from tuner.schedules.device import Device
 
 GRAPH_US = 300  # a replay's own cost, a few microseconds, must vanish beside its kernels'
 _MAX_COPIES = 256
+_MOST_COPIED_BYTES = 1 << 34  # it matters to experts, of whose weights a call reads only a few
 
 
 def floor_us(workload: Workload) -> float:
@@ -25,10 +26,11 @@ def weight_copies(workload: Workload, device: Device) -> int:
     On a GPU each call of a graph has its own: L2 keeps a part of any cycle that is marked to be
     evicted first, however long the cycle is.
     """
-    if device.target == "cuda":
-        return min(math.ceil(GRAPH_US / floor_us(workload)), _MAX_COPIES)
     inputs = get_operator(workload.op).inputs(workload)
     weights = sum(t.nbytes for t in inputs if t.weight and not t.within)
+    if device.target == "cuda":
+        most = min(max(_MOST_COPIED_BYTES // max(weights, 1), 1), _MAX_COPIES)
+        return min(math.ceil(GRAPH_US / floor_us(workload)), most)
     return min(-(-3 * device.cache_bytes // weights), _MAX_COPIES) if weights else 1
 
 
