@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from tuner.ops.gemm.options import GemmSpec, spec_for
 from tuner.ops.moe.options import ExpertsSpec
 from tuner.schedules.cuda.layouts import ROW_BYTES, Box
+from tuner.schedules.cuda.sm90 import base
 from tuner.schedules.cuda.sm90.gemm.base import MainloopConfig, MainloopTraits
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import knob
 
 MOST_GROUPS = 1024  # whose ends a block keeps in shared memory, and the threads that sort
-STORE_SLOTS = 2  # for each consumer
+_HALF_BYTES = (base.SHARED_BYTES - 1024) // 2  # the driver keeps 1 KB for each block
 
 
 def as_gemm(spec: ExpertsSpec) -> GemmSpec:
@@ -26,9 +27,12 @@ def as_gemm(spec: ExpertsSpec) -> GemmSpec:
 class ExpertsConfig(MainloopConfig):
     """A group may have few rows, so they span the accumulators' columns."""
 
-    tile_m: int = knob(16, 32, 64, 96, 128)
+    tile_m: int = knob(16, 32, 48, 64, 96, 128, 144, 160, 192)
     tile_n: int = knob(128, 256)  # rows of w; a consumer has two MMA tiles, or a gate and its up
     stages: int = knob(3, 4, 5, 6, 8, 10)
+    cluster_m: int = knob(1, 2)  # blocks on one group's rows; they share a tile of w by multicast
+    gathers: bool = knob(False, True)  # the first product reads tokens in place, and not a copy
+    evict_w: bool = knob(False, True)  # w is the first to leave L2
     early_start: bool = knob(False, True)  # programmatic dependent launch
     swapped = True
 
@@ -54,15 +58,29 @@ class ExpertsConfig(MainloopConfig):
         partial = self.tile_m // 2 * traits.promotes + self.tile_m // 4 * traits.blocked
         return self.tile_m + partial + 2 * traits.weight_registers + 40
 
+    def blocks(self, traits: MainloopTraits) -> int:
+        """On each SM, which may hold two that have a consumer each."""
+        has_room = self._beside_slots(traits) + 2 * self._slot_bytes <= _HALF_BYTES
+        return 1 + (self.consumers == 1 and has_room and self.registers(traits) <= 168)
+
+    def store_slots(self, traits: MainloopTraits) -> int:
+        """For each consumer: its whole tile's boxes, if the stages leave room."""
+        budget = _HALF_BYTES if self.blocks(traits) == 2 else base.SHARED_BYTES
+        room = (budget - self._beside_slots(traits)) // self._slot_bytes
+        return max(min(room, 2 * len(self.boxes)), 1)
+
     def shared_bytes(self, traits: MainloopTraits) -> int:
-        slots = self.consumers * STORE_SLOTS * self.boxes[0].nbytes
-        scales = self.stages * (self.tile_m + 4) * 4 * traits.blocked
-        stages = traits.shared_bytes(self.stages, self.tile_m, self.tile_n)
-        return stages + scales + slots + 4 * MOST_GROUPS
+        return self._beside_slots(traits) + self.store_slots(traits) * self._slot_bytes
 
     def slots(self, traits: MainloopTraits, device: Device) -> int:
-        """The blocks that run at once. An SM may hold two that have a consumer each."""
-        has_room = 2 * self.shared_bytes(traits) + 1024 <= device.shared_bytes
-        return device.units * (
-            1 + (self.consumers == 1 and has_room and self.registers(traits) <= 168)
-        )
+        """The clusters that run at once."""
+        sms = base.usable_sms(device.units, self.cluster_m)
+        return max(sms // self.cluster_m, 1) * self.blocks(traits)
+
+    @property
+    def _slot_bytes(self) -> int:
+        return self.consumers * self.boxes[0].nbytes
+
+    def _beside_slots(self, traits: MainloopTraits) -> int:
+        scales = self.stages * (self.tile_m + 4) * 4 * traits.blocked
+        return traits.shared_bytes(self.stages, self.tile_m, self.tile_n) + scales + 4 * MOST_GROUPS

@@ -68,7 +68,7 @@ class Results(BroadcastOperands):
         if self.w_scales and (scales := product.x_scale):
             self.x_scales = T.alloc_local((-(-int(sums.shape[1]) // 16),), "float32")
             for at in range(int(self.x_scales.shape[0])):
-                row = T.min(work.row + at * 32 + self.lane, product.rows - 1)
+                row = product.x_row(work.row + at * 32 + self.lane)
                 T.evaluate(T.ptx["ld.global.f32"](self.x_scales[at], address(scales, row, 0)))
 
     def finish(self, mma_tile: int, g: Expr) -> Buffer:

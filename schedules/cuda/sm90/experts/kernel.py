@@ -1,6 +1,7 @@
-"""Grouped products and experts on Hopper. A layer sorts, spreads, multiplies twice and combines."""
+"""Grouped products and experts on Hopper. A layer sorts, multiplies twice and combines."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 import tvm_ffi
@@ -51,23 +52,25 @@ def _moe(given: Given, spec: ExpertsSpec, config: ExpertsConfig, device: Device)
     rows, inner, places, ends = (given[name] for name in ("rows", "inner", "places", "ends"))
     k, early_start = given["ids"].shape[1], config.early_start
 
-    def multiply(x: str, floats: View, w: str, y: View, parts: int) -> None:
-        factors = given.get(f"{x}_codes", floats), given.get(f"{x}_scales"), given[w]
-        others = given.get(f"{w}_scale"), given.get(f"{w}_bias"), y, ends
-        launch(Product(spec, *factors, *others, parts, activates=y is inner), config, device)
+    tokens = given["tokens"] if config.gathers else None
 
-    routing.sort(given["ids"], places, ends, early_start)
+    def product(x: str, floats: View, w: str, y: View) -> Product:
+        factors = given.get(f"{x}_codes", floats), given.get(f"{x}_scales"), given[w]
+        return Product(spec, *factors, given.get(f"{w}_scale"), given.get(f"{w}_bias"), y, ends)
+
+    routing.sort(given["ids"], places, tokens, ends, early_start)
     if spec.scaled:
-        each_place = partial(routing.each_place, places, k)
-        quantize(given["x"], given["x_codes"], given["x_scales"], spec, early_start, each_place)
-    else:
+        spreading = {} if tokens else {"places": partial(routing.each_place, places, k)}
+        quantize(given["x"], given["x_codes"], given["x_scales"], spec, early_start, **spreading)
+    elif not tokens:
         routing.spread(given["x"], k, places, rows, early_start)
-    multiply("x", rows, "gate_up", inner, spec.parts)
+    first = product("x", given["x"] if tokens else rows, "gate_up", inner)
+    launch(replace(first, parts=spec.parts, activates=True, tokens=tokens), config, device)
     if spec.scaled:
         codes, scales = given["inner_codes"], given["inner_scales"]
         last_end = partial(routing.load_word, ends, ends.shape[0] - 1, 0)
         quantize(inner, codes, scales, spec, early_start, last_end=last_end)
-    multiply("inner", inner, "down", rows, 1)
+    launch(product("inner", inner, "down", rows), config, device)
     routing.combine(rows, places, given["weights"], given["y"], spec.dtype, early_start)
 
 

@@ -12,7 +12,6 @@ from tvm.tirx import Buffer
 
 from tuner.ops.gemm.options import BLOCK
 from tuner.ops.moe.options import ExpertsSpec
-from tuner.schedules.cuda.collective.pipeline import Pipeline
 from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import wgmma
 from tuner.schedules.cuda.ptx.memory import address
@@ -29,19 +28,20 @@ from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
 
 class _Dense(DenseMainloop):
+    transposed = False
+
     def w_boxes(self, w: Share, step: Expr) -> Boxes:
-        group, rows = w.first
+        (group, rows), own = w.first, w.multicast.own * (wgmma.ROWS // w.multicast.count)
         for mma_tile, row in enumerate(rows):
-            box = self.loaded.ptr_to([self.pipeline.stage, mma_tile * wgmma.ROWS, 0])
-            yield w.source, box, (group, row, step * self.stride)
+            box = self.loaded.ptr_to([self.pipeline.stage, mma_tile * wgmma.ROWS + own, 0])
+            down, across = (row, step * self.stride)[:: -1 if self.transposed else 1]
+            yield w.source, box, (group, down + own, across)
 
 
 class _Transposed(_Dense):
     """An MMA tile has a row of 128 bytes for each of its columns of K, and wgmma turns it."""
 
-    def w_boxes(self, w: Share, step: Expr) -> Boxes:
-        for descriptor, box, (group, row, column) in super().w_boxes(w, step):
-            yield descriptor, box, (group, column, row)
+    transposed = True
 
     def issue(self, acc: Buffer, tiles: list[Expr], add: Expr, first_mma_tile: Expr = 0) -> None:
         count, kind = int(acc.shape[1]), self.ptx_type
@@ -87,26 +87,20 @@ class ExpertScales(StagedScales):
         super().__init__(pool, config, io, lane)
         self._first_mma_tile = warp // 4 * 2
 
-    def copy(
-        self, pipeline: Pipeline, product: Product, row: Expr, w: tuple[Expr, Sequence[Expr]]
+    def copy_x(self, stage: Expr, at: Expr, product: Product, row: Expr, step: Expr) -> None:
+        assert product.x_scale
+        self._copy(stage, at, address(product.x_scale, row, step))
+
+    def copy_w(
+        self, stage: Expr, product: Product, w: tuple[Expr, Sequence[Expr]], step: Expr
     ) -> None:
-        """Copy, as a whole warp, the scales of a tile's k-tiles."""
-        x_scale, (group, w_rows), lane = product.x_scale, w, self.lane
-        assert x_scale
-        w_row = w_rows[0]
-        for mma_tile, own in [*enumerate(w_rows)][1:]:
-            w_row = T.Select(lane == mma_tile, own, w_row)
-        with T.serial(x_scale.shape[1], unroll=False) as step:
-            pipeline.wait_empty()
-            for first in range(0, self.tile_m, 32):
-                source = address(x_scale, T.min(row + first + lane, product.rows - 1), step)
-                with T.If(first + lane < self.tile_m), T.Then():
-                    self._copy(pipeline.stage, first + lane, source)
-            with T.If(lane < len(w_rows)), T.Then():
-                source = product.w_scale_at(group, w_row, step * BLOCK)
-                self._copy(pipeline.stage, self.tile_m + lane, source)
-            T.evaluate(T.ptx.cp.async_.mbarrier.arrive.noinc.shared.b64(pipeline.barrier()))
-            pipeline.advance()
+        """A lane for each MMA tile copies its scale."""
+        (group, rows), lane = w, self.lane
+        row = rows[0]
+        for mma_tile, own in [*enumerate(rows)][1:]:
+            row = T.Select(lane == mma_tile, own, row)
+        with T.If(lane < len(rows)), T.Then():
+            self._copy(stage, self.tile_m + lane, product.w_scale_at(group, row, step * BLOCK))
 
     def read(self, stage: Expr, place: Expr, mma_tile: int) -> None:
         """The second MMA tile has the same rows of x."""

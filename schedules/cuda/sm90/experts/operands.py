@@ -10,6 +10,7 @@ from tuner.ops.moe.declaration import scale_place
 from tuner.ops.moe.options import ExpertsSpec
 from tuner.schedules.cuda.ptx import wgmma
 from tuner.schedules.cuda.ptx.memory import View
+from tuner.schedules.cuda.sm90.experts.routing import load_word
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,16 @@ class Product:
     # Whether an earlier launch of ours has made the ends. If not, they may be in any order, are
     # not ready before the previous kernel finishes, and the rows that follow them become zeros.
     is_sorted: bool = True
+    tokens: View | None = None  # each row's row of x, if those are gathered
 
     @property
     def rows(self) -> Expr:
-        return self.x.shape[0]
+        return self.y.shape[0]
+
+    @property
+    def has_early_ends(self) -> bool:
+        """Whether they were made before the previous kernel, which spreads or quantises x."""
+        return self.is_sorted and (not self.tokens or self.spec.scaled)
 
     @property
     def groups(self) -> Expr:
@@ -45,6 +52,13 @@ class Product:
     @property
     def interleaved(self) -> bool:
         return self.parts == 2 and self.spec.interleaved
+
+    def x_row(self, row: Expr) -> Expr:
+        """The row of x for a row of y. For one that no group has, it is any that exists."""
+        row = T.min(row, self.rows - 1)
+        if not self.tokens:
+            return row
+        return T.max(T.min(load_word(self.tokens, row, 0), self.x.shape[0] - 1), 0)
 
     def w_row(self, column: Expr, mma_tile: int) -> Expr:
         """The first row of an MMA tile, in a tile of y that starts at this column."""

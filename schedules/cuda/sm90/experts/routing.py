@@ -20,6 +20,7 @@ from tuner.schedules.cuda.sm90.experts.config import MOST_GROUPS
 from tuner.schedules.generic.lowering.machine import only_if
 
 THREADS, LANES = 256, 8
+_MOST_SORTERS = 64  # blocks
 _BATCH = 8  # loads that a thread starts before it waits for the first
 
 
@@ -41,43 +42,45 @@ def _store_word(vector: View, at: Expr, value: Expr) -> None:
     T.evaluate(T.ptx["st.global.b32"](address(vector, at, 0), value))
 
 
-def sort(ids: Buffer, places: View, ends: View, early_start: bool) -> None:
-    """One block finds each expert's end, and each slot's place, which is -1 if it has no expert."""
+def sort(ids: Buffer, places: View, tokens: View | None, ends: View, early_start: bool) -> None:
+    """Find each expert's end, each place's token, and each slot's place: -1 if it has no expert.
+
+    Every block counts all the slots, so that none waits for another, and then places its own.
+    """
     slots, experts = ids.shape[0] * ids.shape[1], ends.shape[0]
+    share = T.ceildiv(slots, MOST_GROUPS * _MOST_SORTERS) * MOST_GROUPS
     with T.attr({"tirx.device_entry": True}):
-        T.cta_id([1])
+        block = T.cta_id([T.ceildiv(slots, share)])
         thread = T.thread_id([MOST_GROUPS])
         pool = T.SMEMPool()
-        counts, totals = (pool.alloc((size,), "int32", align=16) for size in (MOST_GROUPS, 32))
+        counts, totals = (pool.alloc((size,), "int32", align=16) for size in (2 * MOST_GROUPS, 32))
         pool.commit()
-
-        def each_slot() -> Iterator[tuple[Expr, Expr]]:
-            with T.serial(thread, slots, step=_BATCH * MOST_GROUPS) as first:
-                for at, expert in enumerate(_load_batch(ids, first, MOST_GROUPS, slots)):
-                    yield first + at * MOST_GROUPS, expert
 
         def take(expert: Expr) -> Expr:
             return instruction("atom.shared.add.s32", counts.ptr_to([expert]), 1, dtype="int32")
 
-        T.buffer_store(counts, 0, [thread])
+        start, later = block * share, MOST_GROUPS + thread  # `later` counts from `start` on
+        for at in (thread, later):
+            T.buffer_store(counts, 0, [at])
         pdl.wait_and_launch_dependents(early_start)
         T.evaluate(T.cuda.cta_sync())
-        for _, expert in each_slot():
-            with only_if(is_expert(expert, experts)):
-                take(expert)
+        with T.serial(thread, slots, step=_BATCH * MOST_GROUPS) as first:
+            for at, expert in enumerate(_load_batch(ids, first, MOST_GROUPS, slots)):
+                with only_if(is_expert(expert, experts)):
+                    take(expert + T.Select(first + at * MOST_GROUPS < start, 0, MOST_GROUPS))
         T.evaluate(T.cuda.cta_sync())
-        (count,) = in_registers([counts[thread]], "int32")
-        end = _running_total(count, totals, thread)
-        T.buffer_store(counts, end - count, [thread])
-        with only_if(thread < experts):
+        end = _running_total(counts[thread] + counts[later], totals, thread)
+        T.buffer_store(counts, end - counts[later], [thread])
+        with only_if(T.And(block == 0, thread < experts)):
             _store_word(ends, thread, end)
         T.evaluate(T.cuda.cta_sync())
-        for slot, expert in each_slot():
-            (place,) = in_registers([-1], "int32")
+        with T.serial(start + thread, T.min(start + share, slots), step=MOST_GROUPS) as slot:
+            expert, (place,) = load_word(ids, 0, slot), in_registers([-1], "int32")
             with only_if(is_expert(expert, experts)):
                 T.buffer_store(place.source, take(expert), [0])
-            with only_if(slot < slots):
-                _store_word(places, slot, place)
+                if tokens:
+                    _store_word(tokens, place, T.truncdiv(slot, ids.shape[1]))
+            _store_word(places, slot, place)
 
 
 def _running_total(own: Expr, totals: Buffer, thread: Expr) -> Expr:

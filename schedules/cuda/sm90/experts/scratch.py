@@ -19,6 +19,7 @@ def matrices(op: str, spec: ExpertsSpec, sizes: Sequence[Any]) -> dict[str, Matr
         "inner": (spec.dtype, tokens * k, inner),
         **_quantized(spec, tokens * k, {"x": hidden, "inner": inner}),
         "places": ("int32", tokens * k, 1),
+        "tokens": ("int32", tokens * k, 1),  # of the places
         "ends": ("int32", experts, 1),
     }
 

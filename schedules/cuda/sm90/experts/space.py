@@ -48,20 +48,32 @@ class HopperExperts(base.HopperTemplate[ExpertsConfig]):
             return "the stages do not fit in shared memory"
         if config.registers(traits) > 232:
             return "the accumulators do not fit in registers"
+        if config.cluster_m > device.units:
+            return "each block of a cluster needs an SM"
         return None
 
     def waste(self, config: ExpertsConfig, workload: Workload, device: Device) -> str | None:
+        op = self.operator
         if half_padding(config.tile_m, workload.sizes[0][1], 16):
             return "half of the tile would hold any expert's rows"
+        if config.gathers and self.op != "moe":
+            return "its rows are already in groups"
+        is_tall = op.rows(workload) > op.count(workload) * config.tile_m
+        if config.cluster_m > 1 and not (is_tall and config.consumers > 1 and config.tile_m > 64):
+            return "a cluster is for groups that fill several large tiles"
+        if config.evict_w and op.rows(workload) > op.count(workload) * 512:
+            return "another row of tiles still needs w"
         return None
 
     def features(self, config: ExpertsConfig, workload: Workload, device: Device) -> Features:
         op, traits, spec = self.operator, _traits(workload), ExpertsSpec.of(workload)
         rows, slots = op.rows(workload), config.slots(traits, device)
-        groups, sharing = experts_hit(rows, op.count(workload)), slots / device.units
-        bands = max(rows / config.tile_m + groups / 2, groups)  # a group's last is half empty
+        groups, sharing = experts_hit(rows, op.count(workload)), config.blocks(traits)
+        height = config.tile_m * config.cluster_m
+        bands = max(rows / height + groups / 2, groups)  # a group's last is half empty
         *shared, own = traits.stage_cycles(config.tile_n, config.tile_m, config.consumers)
-        loading = traits.stage_bytes(config.tile_m, config.tile_n) / base.L2_BYTES_PER_CYCLE
+        own_bytes = traits.stage_bytes(config.tile_m, config.tile_n // config.cluster_m)
+        loading = own_bytes / base.L2_BYTES_PER_CYCLE
         waiting = base.LOAD_CYCLES / (config.stages - 1)
         step = slowest(*(cycles * sharing for cycles in (*shared, loading)), own, waiting)
         store, products = config.tile_m * 12 + 300, [*op.matrices(workload).values()]
@@ -75,7 +87,7 @@ class HopperExperts(base.HopperTemplate[ExpertsConfig]):
         launches_us = base.launch_us(config.early_start) * (len(products) ** 2 + spec.scaled)
         return {
             "waves": sum(waves),
-            "tile_waste": 1 - rows / (bands * config.tile_m),
+            "tile_waste": 1 - rows / (bands * height),
             "estimate_us": launches_us + slowest(cycles / base.CYCLES_PER_US, memory_us),
         }
 

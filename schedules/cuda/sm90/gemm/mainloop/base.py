@@ -55,11 +55,11 @@ class Mainloop(ABC):
         self.stage_bytes = self.traits.stage_bytes(config.tile_m, config.tile_n)
 
     def make_pipeline(
-        self, pool: SMEMPool, warps: int, cluster: int = 1, has_scales: bool = False
+        self, pool: SMEMPool, warps: int, cluster: int = 1, copiers: int = 0
     ) -> Pipeline:
-        """Guard the stages for so many consumer warps. Another warp copies any scales to them."""
-        lanes_read = has_scales or self.traits.dequantizes
-        self.pipeline = Pipeline(pool, self.stages, warps, cluster, lanes_read, 32 * has_scales)
+        """Guard the stages for so many consumer warps. `copiers` warps add any scales to them."""
+        lanes_read = bool(copiers and self.traits.blocked) or self.traits.dequantizes
+        self.pipeline = Pipeline(pool, self.stages, warps, cluster, lanes_read, 32 * copiers)
         return self.pipeline
 
     @abstractmethod

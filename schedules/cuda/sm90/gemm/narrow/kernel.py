@@ -98,7 +98,7 @@ def trace(config: NarrowGemmConfig, workload: Workload, device: Device) -> PrimF
         pool.move_base_to(0)
         mainloop = mainloop_for(spec)(pool, config, io, threads)
         scales = T.meta_var(StagedScales(pool, config, io, lane) if spec.blocked else None)
-        pipeline = mainloop.make_pipeline(pool, warps, has_scales=spec.blocked)
+        pipeline = mainloop.make_pipeline(pool, warps, copiers=int(spec.blocked))
         pool.commit()
 
         rank: T.let = block % split
