@@ -105,6 +105,11 @@ class Pipeline:
                 remote = T.meta_var(memory.in_block(peer, self.empty.ptr_to([stage])))
                 T.ptx.mbarrier.arrive.shared__cluster.b64(remote)
 
+    def pop(self, thread: Expr) -> None:
+        """Consumer warp: release the current stage, and go on to the next."""
+        self.release(self.stage, thread)
+        self.advance()
+
 
 @T.meta_class
 class WarpPipeline:

@@ -12,13 +12,23 @@ from tuner.schedules.cuda.sm90.base import SHARED_BYTES
 from tuner.schedules.knobs import Config, knob
 
 STRIP = ROW_BYTES // 2  # columns of a head in one swizzled box
-# For each count of consumers: the registers of a producer's thread, and of theirs.
-REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160)}
 _BARRIER_BYTES = 256
 _MODIFYING_REGISTERS = 16
 # In the plan of a paged batch: the most tiles of queries, the words of a record, and what starting
 # and ending a tile costs, in tiles of keys.
 MOST_TILES, RECORD_WORDS, TILE_STEPS = 8192, 8, 2
+
+
+@dataclass(frozen=True)
+class Roles:
+    """A block's warpgroups, and the registers of a thread in each role."""
+
+    warpgroups: int
+    producer: int
+    consumer: int
+
+
+_ROLES = {1: Roles(2, 255, 255), 2: Roles(3, 40, 232), 3: Roles(4, 32, 160)}  # by consumers
 
 
 @dataclass(frozen=True)
@@ -76,6 +86,9 @@ class AttentionConfig(Config):
 
     def tile_queries(self, heads: Heads) -> int:
         return self.rows // heads.packed
+
+    def roles(self, heads: Heads) -> Roles:
+        return _ROLES[self.consumers]
 
     def registers(self, heads: Heads) -> int:
         """Estimate a thread's registers: the output, a tile's scores, the last tile's P, and 30."""

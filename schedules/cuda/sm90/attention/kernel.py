@@ -8,12 +8,12 @@ from tvm.tirx import Buffer, PrimFunc
 
 from tuner.ops import Workload
 from tuner.schedules.cuda.collective.ordered_barrier import OrderedBarrier
-from tuner.schedules.cuda.collective.pipeline import Pipeline
-from tuner.schedules.cuda.ptx import pdl, tma, wgmma
+from tuner.schedules.cuda.ptx import pdl, wgmma
 from tuner.schedules.cuda.ptx.memory import View, address, evict_first
 from tuner.schedules.cuda.signature import entry
 from tuner.schedules.cuda.sm90.attention import epilogue, paging
-from tuner.schedules.cuda.sm90.attention.config import REGISTERS, STRIP, AttentionConfig
+from tuner.schedules.cuda.sm90.attention.block import Block, launch
+from tuner.schedules.cuda.sm90.attention.config import STRIP, AttentionConfig
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 from tuner.schedules.cuda.sm90.attention.softmax import Softmax
 from tuner.schedules.cuda.sm90.attention.tiles import PagedTiles, Tiles, describe
@@ -46,11 +46,6 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
             pdl.launch_dependents()
 
     @T.inline
-    def release(pipeline: Pipeline, thread: Expr) -> None:
-        pipeline.release(pipeline.stage, thread)
-        pipeline.advance()
-
-    @T.inline
     def compute_scores(tiles: Tiles, softmax: Softmax) -> None:
         """Compute a tile's QK product, with nothing else in flight."""
         tiles.pipeline.wait_full()
@@ -58,7 +53,7 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
         tiles.multiply_qk(softmax.scores, softmax.thread // 128)
         order.arrive(softmax.thread)
         wgmma.wait(0)
-        release(tiles.pipeline, softmax.thread)
+        tiles.pipeline.pop(softmax.thread)
 
     @T.inline
     def multiply_pv(tiles: Tiles, task: Task, step: Expr, softmax: Softmax, acc: Buffer) -> None:
@@ -67,7 +62,7 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
         tiles.clear_padding(task, step, softmax.thread)
         tiles.multiply_pv(acc, softmax.weights)
         wgmma.wait(0)
-        release(tiles.pipeline, softmax.thread)
+        tiles.pipeline.pop(softmax.thread)
 
     @T.inline
     def online(tiles: Tiles, task: Task, softmax: Softmax, acc: Buffer) -> None:
@@ -92,11 +87,11 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
             softmax.update(task.key(step))
             pipeline.wait_full()  # over at once, but it keeps ptxas from moving the next wait up
             wgmma.wait(0)
-            release(pipeline, thread)
+            pipeline.pop(thread)
             softmax.pack()
             for s in T.unroll(acc_count):
                 acc[0, s] *= softmax.factors[s // 2 % 2]
-        release(tiles.q_pipeline, thread)
+        tiles.q_pipeline.pop(thread)
         multiply_pv(tiles, task, task.steps - 1, softmax, acc)
 
     def stored(softmax: Softmax, block: Expr, step: Expr, quad: Expr) -> tuple[Expr, list[Expr]]:
@@ -116,7 +111,7 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
             for quad in T.unroll(quads):
                 place, four = T.meta_var(stored(softmax, block, step, quad))
                 T.ptx["st.global.v4.f32"](place, *four)
-        release(tiles.q_pipeline, softmax.thread)
+        tiles.q_pipeline.pop(softmax.thread)
         softmax.reduce_max()
         for step in T.serial(task.steps, unroll=False):
             for quad in T.unroll(quads):
@@ -145,38 +140,26 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
             epilogue.write(io, task, softmax, acc)
 
     @T.inline
-    def attend(maps: list[Expr], scale: Expr) -> None:
-        with T.attr({"tirx.device_entry": True}):
-            T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})  # setmaxnreg needs a register cap
-            block = T.cta_id([io.blocks])
-            warp = T.warp_id([4 + 4 * consumers])
-            lane = T.lane_id([32])
-            pool = T.SMEMPool()
-            tiles = PagedTiles(pool, io, lane) if is_paged else Tiles(pool, io)
-            pool.commit()
-            if warp == 1 and lane == 0:
-                tma.prefetch_descriptors(*maps)
-            tiles.q_pipeline.initialise(warp == 0 and lane == 0)
-            tiles.pipeline.initialise(warp == 0 and lane == 0)
-            if config.early_start:
-                pdl.wait()
-            if warp < 4:
-                if consumers > 1:
-                    T.ptx.setmaxnreg.dec.sync.aligned.u32(REGISTERS[consumers][0])
-                if warp == 0:
-                    if True if is_paged else T.cuda.elect_sync():
-                        produce(tiles, maps, block)
-            else:
-                if consumers > 1:
-                    T.ptx.setmaxnreg.inc.sync.aligned.u32(REGISTERS[consumers][1])
-                consume(tiles, scale, block, (warp - 4) * 32 + lane)
+    def attend(block: Block, maps: list[Expr], scale: Expr) -> None:
+        warp, lane = T.meta_var((block.warp, block.lane))
+        tiles = PagedTiles(block.pool, io, lane) if is_paged else Tiles(block.pool, io)
+        block.pool.commit()
+        block.start(maps, tiles.pipelines)
+        if warp < 4:
+            block.keep_registers(block.roles.producer)
+            if warp == 0:
+                if True if is_paged else T.cuda.elect_sync():
+                    produce(tiles, maps, block.index)
+        else:
+            block.keep_registers(block.roles.consumer)
+            consume(tiles, scale, block.index, (warp - 4) * 32 + lane)
 
     @T.prim_func
     def main(scale: T.float32) -> None:
         io.declare()
         if is_paged:
             paging.plan(io)
-        attend(describe(io), scale)
+        launch(io, attend, describe(io), scale)
         if config.splits > 1:
             combine(io, scale)
 

@@ -9,13 +9,13 @@ from typing import Any
 from tuner.ops import Operand, Workload, get_operator
 from tuner.ops.attention.cache import Cache
 from tuner.ops.attention.mask import Mask
+from tuner.ops.attention.paged import WIDEST_HEAD
 from tuner.schedules.common.attention import AttentionTemplate, Work, most_queries, tiled
 from tuner.schedules.common.tiling import ceil_div, half_padding, oversized, slowest
 from tuner.schedules.cuda.sm90 import base
 from tuner.schedules.cuda.sm90.attention.config import (
     MOST_TILES,
     RECORD_WORDS,
-    REGISTERS,
     STRIP,
     TILE_STEPS,
     AttentionConfig,
@@ -29,7 +29,7 @@ _MOST_STRIDE = 2**31
 
 
 def _flaw(config: AttentionConfig, heads: Heads) -> str | None:
-    if config.registers(heads) > REGISTERS[config.consumers][1]:
+    if config.registers(heads) > config.roles(heads).consumer:
         return "the accumulators do not fit in registers"
     if config.shared_bytes(heads) > base.SHARED_BYTES:
         return "the stages do not fit in shared memory"
@@ -69,10 +69,13 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
 
     def applies(self, workload: Workload, device: Device) -> bool:
         cache = Cache.of(workload)
-        is_whole = cache.dim % 8 == cache.v_dim % 8 == 0 and cache.v_dim <= cache.dim <= 256
-        suits_wgmma = cache.dtype in ("bf16", "fp16") and is_whole
+        is_whole = cache.dim % 8 == cache.v_dim % 8 == 0 and cache.v_dim <= cache.dim
+        suits_wgmma = cache.dtype in ("bf16", "fp16") and is_whole and self.takes_heads(cache)
         strides = (t.strides()[0] for t in get_operator(self.op).inputs(workload)[:2])
         return super().applies(workload, device) and suits_wgmma and max(strides) < _MOST_STRIDE
+
+    def takes_heads(self, cache: Cache) -> bool:
+        return cache.dim <= WIDEST_HEAD
 
     def flaw(self, config: AttentionConfig, workload: Workload, device: Device) -> str | None:
         if (config.splits > 1) != self.splits:
@@ -93,14 +96,19 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
         ]
 
     def waste(self, config: AttentionConfig, workload: Workload, device: Device) -> str | None:
+        if half_padding(config.tile_keys, workload.shape["keys"], 32):
+            return "half of the tile is padding"
+        return self.wasteful_block(config, workload) or self.wasteful_tasks(
+            config, workload, device
+        )
+
+    def wasteful_block(self, config: AttentionConfig, workload: Workload) -> str | None:
         rows = Heads.of(workload).packed * most_queries(workload)
         if oversized(config.rows, max(config.rows - 64, 64), rows):
             return "a consumer would have no rows"
-        if half_padding(config.tile_keys, workload.shape["keys"], 32):
-            return "half of the tile is padding"
         if config.consumers > 1 and config.stages not in (4, 5, 6):
             return "the products set the pace, and two tiles each of k and v keep them fed"
-        return self.wasteful_tasks(config, workload, device)
+        return None
 
     def wasteful_tasks(
         self, config: AttentionConfig, workload: Workload, device: Device

@@ -47,6 +47,7 @@ class Tiles:
         self.kv = pool.alloc(shape, "uint8", align=1024)
         self.q_pipeline = Pipeline(pool, q_stages, 4 * config.consumers)
         self.pipeline = Pipeline(pool, config.stages, 4 * config.consumers)
+        self.pipelines = [self.q_pipeline, self.pipeline]
 
     def _load(
         self, pipeline: Pipeline, tiles: Buffer, shape: tuple[int, int], source: Sequence[Expr],

@@ -12,12 +12,11 @@ from tvm.script import tirx as T
 from tvm.tirx import Buffer, PrimFunc
 
 from tuner.ops import Workload
-from tuner.schedules.cuda.collective.pipeline import Pipeline
-from tuner.schedules.cuda.ptx import pdl, tma, wgmma
+from tuner.schedules.cuda.ptx import pdl, wgmma
 from tuner.schedules.cuda.ptx.memory import evict_first
 from tuner.schedules.cuda.signature import entry
 from tuner.schedules.cuda.sm90.attention import epilogue, paging
-from tuner.schedules.cuda.sm90.attention.config import REGISTERS
+from tuner.schedules.cuda.sm90.attention.block import Block, launch
 from tuner.schedules.cuda.sm90.attention.softmax import Softmax
 from tuner.schedules.cuda.sm90.attention.tiles import describe
 from tuner.schedules.cuda.sm90.mla.config import MlaConfig
@@ -56,11 +55,6 @@ def trace(config: MlaConfig, workload: Workload, device: Device) -> PrimFunc:
             pdl.launch_dependents()
 
     @T.inline
-    def release(pipeline: Pipeline, thread: Expr) -> None:
-        pipeline.release(pipeline.stage, thread)
-        pipeline.advance()
-
-    @T.inline
     def consume(
         whole: HalvedTiles, handover: Handover, consumer: int, scale: Expr, apart: Expr,
         block: Expr, thread: Expr,
@@ -87,54 +81,43 @@ def trace(config: MlaConfig, workload: Workload, device: Device) -> PrimFunc:
                     softmax.pack()
                 exchange(_words(softmax.weights, softmax.factors), thread)
                 if step == task.steps - 1:
-                    release(tiles.q_pipeline, thread)
+                    tiles.q_pipeline.pop(thread)
                 for s in T.unroll(acc_count):
                     acc[0, s] *= softmax.factors[s // 2 % 2]
                 if apart != 0:
-                    release(pipeline, thread)
+                    pipeline.pop(thread)
                     pipeline.wait_full()
                 tiles.clear_padding(task, step, 128 * consumer + thread)
                 tiles.multiply_pv(acc, softmax.weights)
                 wgmma.wait(0)
-                release(pipeline, thread)
+                pipeline.pop(thread)
             exchange(_words(softmax.largest, softmax.totals), thread)
             epilogue.write(half, task, softmax, acc)
 
     @T.inline
-    def attend(maps: list[Expr], scale: Expr) -> None:
-        with T.attr({"tirx.device_entry": True}):
-            T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})  # setmaxnreg needs a register cap
-            block = T.cta_id([io.blocks])
-            warp = T.warp_id([12])
-            lane = T.lane_id([32])
-            pool = T.SMEMPool()
-            tiles = HalvedTiles(pool, io, lane)
-            handover = Handover(pool, config.handed_pairs)
-            pool.commit()
-            apart: T.int32 = _lies_apart(io.v, io.k)
-            if warp == 1 and lane == 0:
-                tma.prefetch_descriptors(*maps)
-            tiles.q_pipeline.initialise(warp == 0 and lane == 0)
-            tiles.pipeline.initialise(warp == 0 and lane == 0)
-            handover.pipeline.initialise(warp == 0 and lane == 0)
-            if config.early_start:
-                pdl.wait()
-            if warp < 4:
-                T.ptx.setmaxnreg.dec.sync.aligned.u32(REGISTERS[2][0])
-                if warp == 0:
-                    produce(tiles, maps, apart, block)
+    def attend(block: Block, maps: list[Expr], scale: Expr) -> None:
+        warp, lane = T.meta_var((block.warp, block.lane))
+        tiles = HalvedTiles(block.pool, io, lane)
+        handover = Handover(block.pool, config.handed_pairs)
+        block.pool.commit()
+        apart: T.int32 = _lies_apart(io.v, io.k)
+        block.start(maps, [*tiles.pipelines, handover.pipeline])
+        if warp < 4:
+            block.keep_registers(block.roles.producer)
+            if warp == 0:
+                produce(tiles, maps, apart, block.index)
+        else:
+            block.keep_registers(block.roles.consumer)
+            if warp < 8:
+                consume(tiles, handover, 0, scale, apart, block.index, warp % 4 * 32 + lane)
             else:
-                T.ptx.setmaxnreg.inc.sync.aligned.u32(REGISTERS[2][1])
-                if warp < 8:
-                    consume(tiles, handover, 0, scale, apart, block, warp % 4 * 32 + lane)
-                else:
-                    consume(tiles, handover, 1, scale, apart, block, warp % 4 * 32 + lane)
+                consume(tiles, handover, 1, scale, apart, block.index, warp % 4 * 32 + lane)
 
     @T.prim_func
     def main(scale: T.float32) -> None:
         io.declare()
         paging.plan(io)
-        attend(describe(io), scale)
+        launch(io, attend, describe(io), scale)
         if config.splits > 1:
             epilogue.combine_paged(io, scale)
 

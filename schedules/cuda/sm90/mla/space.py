@@ -5,7 +5,7 @@ from dataclasses import replace
 from tuner.ops import Workload, get_operator
 from tuner.ops.attention.cache import Cache
 from tuner.ops.attention.paged import WIDEST_HEAD, is_latent
-from tuner.schedules.common.tiling import half_padding, slowest
+from tuner.schedules.common.tiling import slowest
 from tuner.schedules.cuda.sm90 import base
 from tuner.schedules.cuda.sm90.attention.config import STRIP, AttentionConfig, Heads
 from tuner.schedules.cuda.sm90.attention.space import HopperPagedAttention
@@ -24,25 +24,15 @@ class HopperMla(HopperPagedAttention):
         super().__init__("paged_attention", algorithm)
         self.name = f"{self.family}.paged_mla_{algorithm}"
 
-    def applies(self, workload: Workload, device: Device) -> bool:
+    def takes_heads(self, cache: Cache) -> bool:
         """Each consumer has whole strips of v."""
-        cache, (q, k, *_) = Cache.of(workload), get_operator(self.op).inputs(workload)
-        return (
-            base.HopperTemplate.applies(self, workload, device)
-            and cache.dtype in ("bf16", "fp16")
-            and cache.dim % 8 == cache.v_dim % (2 * STRIP) == 0
-            and cache.v_dim <= min(cache.dim, _MOST_V_DIM)
-            and cache.dim <= _MOST_DIM
-            and all(self.takes_layout(own, own.strides(), 0) for own in (q, k))
-        )
+        is_whole = cache.v_dim % (2 * STRIP) == 0
+        return is_whole and cache.v_dim <= _MOST_V_DIM and cache.dim <= _MOST_DIM
 
-    def waste(self, config: AttentionConfig, workload: Workload, device: Device) -> str | None:
-        heads = Heads.of(workload)
-        if heads.dim <= WIDEST_HEAD:
+    def wasteful_block(self, config: AttentionConfig, workload: Workload) -> str | None:
+        if workload.shape["dim"] <= WIDEST_HEAD:
             return "one consumer's registers hold the whole output"
-        if half_padding(config.tile_keys, workload.shape["keys"], 32):
-            return "half of the tile is padding"
-        return self.wasteful_tasks(config, workload, device)
+        return None
 
     def counts(self, config: AttentionConfig, workload: Workload, device: Device) -> Counts:
         """Values that lie in the keys are not read again."""
