@@ -4,6 +4,7 @@ T, F = True, False
 PAIRS, ADDED = "activation=swiglu", "residual=1"
 BLOCKS, BOUNDS = "x_scale=block", "kv_starts=1 kv_lens=1"
 MIXED, FP8_CACHE = "causal=1 q_starts=1", "kv_dtype=fp8 k_scale=head v_scale=tensor"
+ODD_FP8 = "kv_dtype=fp8 k_scale=tensor page=1 v_dim=48 softcap=5"
 VARIED = (
     "v_dim=72 softcap=5 sinks=1 fp32_sinks=1 score_table=9"
     " score_mod=select((key%5==1)&~(head<1),-1e999,score+table(head,query-key))"
@@ -376,6 +377,14 @@ SAMPLES = [
         f"{MIXED} page=256 window=50",
         (3, 64, 4, 1, 1, T, F, T),
     ),
+    (
+        "hopper.attention_online",
+        "bf16",
+        f"causal=1 {BOUNDS} {FP8_CACHE}",
+        (2, 96, 4, 1, 1, T, F, T),
+    ),
+    ("hopper.paged_attention_split_kv", "bf16", f"sinks=1 {FP8_CACHE}", (1, 128, 3, 4, 1, F, T, T)),
+    ("hopper.paged_attention_online", "fp16", f"{MIXED} {ODD_FP8}", (1, 32, 4, 1, 1, F, F, F)),
     ("hopper.paged_mla_online", "fp16", "page=1 window=50", (2, 16, 3, 1, 1, F, F, F)),
     ("hopper.paged_mla_split_kv", "bf16", f"{MIXED} softcap=5 sinks=1", (2, 64, 2, 2, 1, F, T, T)),
     ("cpu.append_kv", "bf16", f"v_dim=72 {FP8_CACHE}", (T,)),

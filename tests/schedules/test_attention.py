@@ -169,6 +169,46 @@ def test_padding_tokens_are_zero_and_wild_indices_stay_inside(kernel, target, ca
         guarded.check_bands()
 
 
+FP8 = {"kv_dtype": "fp8", "k_scale": "head", "v_scale": "head"}
+PROMPTS = {"causal": True, "q_starts": True}
+
+
+@for_samples(lambda _, own: own.op == "paged_attention" and "k_scale" in own.options)
+def test_an_fp8_cache_takes_every_code_and_any_scale(kernel, target, candidate, workload):
+    op, sized = get_operator(workload.op), resized(workload, 3, 3, 16, 4, 200, 150, 128)
+    *inputs, out = Operands(sized, find_device(target), seed=0).arguments
+    given, kernel = op.named(sized, inputs), kernel.at(sized)
+    for name in ("k_cache", "v_cache")[: 1 + ("v_scale" in given)]:
+        codes = given[name].view(torch.uint8)
+        drawn = torch.randint_like(codes, 254)
+        codes.copy_(codes.where(codes & 0x7F == 0x7F, drawn + (drawn >= 0x7F)))
+    for name in given.keys() & {"q", "v_scale"}:  # scores and values keep their usual sizes
+        given[name] /= 256
+    given["k_scale"].copy_(torch.tensor([-1, 0, 2, 1e-3])[: len(given["k_scale"])])
+    kernel(*inputs, out)
+    compare("out", out, *op.reference(sized, inputs), op.tolerance(sized))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("op", "sizes", "options"),
+    [
+        ("paged_attention", (40, 40, 28, 4, 3000, 4000, 128), {}),
+        ("paged_attention", (40, 40, 64, 8, 3000, 4000, 64), {"sinks": True}),
+        ("paged_attention", (9, 9, 32, 2, 900, 700, 48), {"page": 1}),
+        ("paged_attention", (9, 400, 8, 2, 90, 700, 192), {"v_dim": 128, **PROMPTS}),
+        ("paged_attention", (9, 400, 4, 2, 20, 700, 256), {"page": 256, **PROMPTS}),
+        ("attention", (2, 8, 2, 150, 700, 80), {"causal": True, "kv_lens": True}),
+    ],
+)
+def test_fp8_configs_drawn_from_the_space(pool, op, sizes, options):
+    workload, device = get_operator(op).workload(sizes, "bf16", FP8 | options), find_device("cuda")
+    found = candidates_of(templates_of(op, [GENERATED]), workload, device)
+    drawn = random.Random(sizes[-1]).sample(found, min(len(found), 6))
+    for candidate, library in [(c, pool.build(c, workload, device)) for c in drawn]:
+        check(Kernel(candidate, workload, device, library.result()), workload, "cuda")
+
+
 def mla(heads, **options):
     sizes = 5, 40 if options else 5, heads, 1, 60, 700, 576
     return get_operator("paged_attention").workload(sizes, "bf16", {"v_dim": 512, **options})
@@ -210,6 +250,10 @@ def test_mla_at_every_test_shape(pool, target, heads, options):
         (576, {"v_dim": 512}, "hopper.paged_mla"),
         (512, {}, "hopper.paged_mla"),
         (256, {}, "hopper.paged_attention"),
+        (64, FP8, "hopper.paged_attention"),
+        (256, FP8, "hopper.paged_attention"),
+        (72, FP8, "cuda.paged_attention"),
+        (512, FP8, "cuda.paged_attention"),
         (576, {}, "cuda.paged_attention"),
         (576, {"v_dim": 448}, "cuda.paged_attention"),
     ],

@@ -1,4 +1,4 @@
-"""Conversions between 16 and 32 bits, and the hardware's approximate functions."""
+"""Conversions between 8, 16 and 32 bits, and the hardware's approximate functions."""
 
 import math
 from collections.abc import Sequence
@@ -39,6 +39,15 @@ def instruction(name: str, *operands: Expr, dtype: str = "float32") -> Expr:
     result = T.alloc_local((1,), dtype)
     T.evaluate(T.ptx[name](result[0], *operands))
     return result[0]
+
+
+def from_fp8_pair(codes: Expr, dtype: str) -> Expr:
+    """The two fp8 codes in a uint16, as two 16-bit floats in a uint32."""
+    pair = instruction("cvt.rn.f16x2.e4m3x2", codes, dtype="uint32")
+    if dtype == "fp16":
+        return pair
+    high, low = to_float(pair >> T.uint32(16), "fp16"), to_float(pair, "fp16")
+    return instruction("cvt.rn.bf16x2.f32", high, low, dtype="uint32")
 
 
 def opaque(bits: Expr) -> Expr:

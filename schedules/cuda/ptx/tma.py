@@ -14,7 +14,7 @@ from tvm.tirx import Buffer, Var
 from tuner.schedules.cuda.ptx.memory import View, strides_of
 
 SWIZZLES = {32: 1, 64: 2, 128: 3}  # bytes in a box's row -> CUtensorMapSwizzle
-_L2_PROMOTION_128B = 2  # with 256, a product that memory bounds is up to 15% slower
+_L2_PROMOTIONS = {64: 1, 128: 2}  # with 256 bytes, a product that memory bounds is up to 15% slower
 _ROUND_TO_TF32 = 11  # CU_TENSOR_MAP_DATA_TYPE_TFLOAT32; wgmma would only truncate
 
 
@@ -39,8 +39,12 @@ def encode(
     axes: Sequence[int] | None = None,
     tf32: bool = False,
     swizzled: bool = True,
+    fetched_bytes: int = 128,
 ) -> None:
-    """On the host: describe a tensor, with its `axes` in this order, to be moved in such boxes."""
+    """On the host: describe a tensor, with its `axes` in this order, to be moved in such boxes.
+
+    L2 fetches `fetched_bytes` around whatever a load misses.
+    """
     itemsize, axes = tensor.dtype.bits // 8, [*(axes or range(len(box)))][::-1]
     # The stride of a dimension of one is arbitrary in torch, but must still be legal here.
     strides = [
@@ -53,7 +57,8 @@ def encode(
             descriptor, tensor.data, *(tensor.shape[axis] for axis in axes), *strides,
             *box[::-1], *[1] * len(box), descriptor_dtype=tensor.dtype, rank=len(box),
             swizzle=SWIZZLES.get(box[-1] * itemsize, 0) if swizzled else 0,
-            l2_promotion=_L2_PROMOTION_128B, force_cu_dtype=_ROUND_TO_TF32 if tf32 else -1,
+            l2_promotion=_L2_PROMOTIONS[fetched_bytes],
+            force_cu_dtype=_ROUND_TO_TF32 if tf32 else -1,
         )
     )  # fmt: skip
 

@@ -12,7 +12,7 @@ from tuner.schedules.cuda.sm90.attention.scheduler import Problem
 
 @T.meta_class
 class Block:
-    """Its first warpgroup produces, and the consumers follow."""
+    """Its first warpgroup produces, and the consumers and any converters follow."""
 
     def __init__(self, io: Problem) -> None:
         self.config, self.roles = io.config, io.config.roles(io.heads)

@@ -1,5 +1,7 @@
 """Attention on Hopper: a producer thread streams k and v past warpgroups that hold the queries."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tvm.ir import Expr
@@ -19,6 +21,8 @@ from tuner.schedules.cuda.sm90.attention.softmax import Softmax
 from tuner.schedules.cuda.sm90.attention.tiles import PagedTiles, Tiles, describe
 from tuner.schedules.device import Device
 
+Action = Callable[..., None]
+
 
 def trace(config: AttentionConfig, workload: Workload, device: Device, full_row: bool) -> PrimFunc:
     is_paged, consumers = workload.op == "paged_attention", config.consumers
@@ -28,22 +32,34 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
     order = OrderedBarrier(consumers, config.take_turns)
 
     @T.inline
-    def produce(tiles: Tiles, maps: list[Expr], block: Expr) -> None:
-        k, v = T.meta_var(((maps[1], io.heads.strips), (maps[2], io.heads.v_strips)))
-        policy = T.meta_var(evict_first() if config.evict_kv else None)
+    def in_order(block: Expr, on_q: Action, on_k: Action, on_v: Action) -> None:
+        """Go through a block's tiles in the order in which the consumers use them."""
         task = io.new_task()
         for iteration in T.serial(io.rounds(block), unroll=False):
             task.seek(block, iteration)
-            tiles.load(k, task, 0, policy)
-            tiles.load_q(maps[0], task)
+            on_k(task, 0)
+            on_q(task)
             for step in T.serial(1, task.steps, unroll=False):
-                tiles.load(k, task, step, policy)
+                on_k(task, step)
                 if not full_row:
-                    tiles.load(v, task, step - 1, policy)
+                    on_v(task, step - 1)
             for step in T.serial(0 if full_row else task.steps - 1, task.steps, unroll=False):
-                tiles.load(v, task, step, policy)
+                on_v(task, step)
+
+    def produce(tiles: Tiles, maps: list[Expr], block: Expr) -> None:
+        load = partial(tiles.load, policy=evict_first() if config.evict_kv else None)
+        k, v = (maps[1], io.heads.strips), (maps[2], io.heads.v_strips)
+        in_order(block, partial(tiles.load_q, maps[0]), partial(load, k), partial(load, v))
         if config.early_start:
             pdl.launch_dependents()
+
+    def convert(tiles: Tiles, block: Expr, thread: Expr) -> None:
+        in_order(
+            block,
+            lambda _: None,
+            lambda *_: tiles.convert(io.heads.strips, io.dtype, thread),
+            lambda *_: tiles.convert(io.heads.v_strips, io.pv_dtype, thread),
+        )
 
     @T.inline
     def compute_scores(tiles: Tiles, softmax: Softmax) -> None:
@@ -137,19 +153,23 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
                 whole_row(tiles, task, softmax, acc, block)
             else:
                 online(tiles, task, softmax, acc)
+            softmax.finish(acc)
             epilogue.write(io, task, softmax, acc)
 
     @T.inline
     def attend(block: Block, maps: list[Expr], scale: Expr) -> None:
         warp, lane = T.meta_var((block.warp, block.lane))
-        tiles = PagedTiles(block.pool, io, lane) if is_paged else Tiles(block.pool, io)
+        tiles = PagedTiles(block.pool, io, warp, lane) if is_paged else Tiles(block.pool, io)
         block.pool.commit()
         block.start(maps, tiles.pipelines)
         if warp < 4:
             block.keep_registers(block.roles.producer)
-            if warp == 0:
+            if warp < tiles.producer_warps if tiles.producer_warps > 1 else warp == 0:
                 if True if is_paged else T.cuda.elect_sync():
                     produce(tiles, maps, block.index)
+        elif warp >= 4 + 4 * consumers if io.heads.is_fp8 else False:
+            block.keep_registers(block.roles.converter)
+            convert(tiles, block.index, (warp - 4 - 4 * consumers) * 32 + lane)
         else:
             block.keep_registers(block.roles.consumer)
             consume(tiles, scale, block.index, (warp - 4) * 32 + lane)

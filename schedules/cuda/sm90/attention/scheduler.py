@@ -24,6 +24,8 @@ class Problem:
         self.heads, self.mask = Heads.of(workload), Mask.of(workload, T.min, T.max)
         self.batch, self.head_count = size("batch"), size("heads")
         self.variant, self.kv_heads = Variant.of(workload), size("kv_heads")
+        # Of P and v. fp8 becomes fp16 in one instruction, and bf16 in four.
+        self.pv_dtype = "fp16" if self.heads.is_fp8 else self.dtype
         self.has_lengths = "kv_lens" in self.options
         self.queries, self.keys = size("queries"), size("keys")
         self.tile_queries = config.tile_queries(self.heads)
@@ -52,7 +54,8 @@ class Problem:
 
     def strided(self, name: str, *shape: Expr) -> Buffer:
         strides = [*(size(f"{name}_stride{axis}") for axis in range(len(shape) - 1)), 1]
-        return argument(name, shape, self.dtype, strides)
+        dtype = self.dtype if name in ("q", "out") else self.variant.cache.dtype
+        return argument(name, shape, dtype, strides)
 
     def parts(self) -> tuple[View, View]:
         """View the scratch: each part's accumulators, and then its maximum and its total."""

@@ -4,6 +4,7 @@ import math
 
 from tvm.ir import Expr
 from tvm.script import tirx as T
+from tvm.tirx import Buffer
 
 from tuner.ops.attention.modifiers import modified
 from tuner.schedules.cuda.ptx import arithmetic
@@ -14,6 +15,7 @@ from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 # `score * rate - largest * rate` is one instruction, but keeps the second product's rounding error.
 # Up to this exponent that is far below the weights' own.
 _MOST_FUSED = 1024
+_LEAST_FOLDED = 2.0**-64  # of the scales of k that join the rate, which must stay above zero
 
 
 def rate_of(io: Problem, scale: Expr) -> Expr:
@@ -46,6 +48,7 @@ class Softmax:
         self.io, self.scale, self.thread = problem, scale, thread
         self.rate = rate_of(problem, scale)
         self.count = problem.config.tile_keys // 2
+        self.used = self.count // 2 * problem.heads.halves
         self.scores = T.alloc_local((1, self.count), "float32")
         self.weights = T.alloc_local((self.count // 2,), "uint32")  # P, as wgmma takes it
         self.largest, self.totals, self.factors = (T.alloc_local((2,), "float32") for _ in range(3))
@@ -53,10 +56,22 @@ class Softmax:
         self.flags = T.alloc_local((-(-self.count // 16),), "uint32")  # of the key mask
         if problem.variant.score_mod:  # the tile's first head and position, and a zero
             self.origin = T.alloc_local((3,), "int32")
+        self.scales = {
+            name: T.alloc_local((1,), "float32") for name, _ in problem.variant.cache.scales
+        }
+        self.folded = None  # the part of k's scale that is in the rate, and not in the scores
+        if "k_scale" in self.scales and not problem.variant.changes_scores:
+            k_scale = self.scales["k_scale"][0]
+            self.folded = T.Select(k_scale > _LEAST_FOLDED, k_scale, T.float32(1))
+            self.rate *= self.folded
 
     def row(self, half: Expr) -> Expr:
         """The row, within the tile, of one of this thread's two halves."""
         return self.thread // 32 * 16 + self.thread % 32 // 4 + 8 * half
+
+    def _used(self, index: Expr) -> Expr:
+        """The place of a score, given its index among those that are used."""
+        return index if self.used == self.count else index // 2 * 4 + index % 2
 
     @T.inline
     def start(self, task: Task) -> None:
@@ -70,6 +85,28 @@ class Softmax:
             self.origin[0] = task.head
             self.origin[1] = task.length - task.queries + task.query
             self.origin[2] = arithmetic.opaque(T.int32(0))
+        self._load_scales(task.head // self.io.heads.group)
+
+    def _load_scales(self, kv_head: Expr) -> None:
+        for name, is_by_head in self.io.variant.cache.scales:
+            source = self.io.given[name].ptr_to([kv_head if is_by_head else 0])
+            T.evaluate(T.ptx["ld.global.f32"](self.scales[name][0], source))
+
+    @T.inline
+    def _scale_scores(self) -> None:
+        if True if self.folded is None else self.folded != self.scales["k_scale"][0]:
+            for s in T.unroll(self.count):
+                self.scores[0, s] *= self.scales["k_scale"][0]
+
+    @T.inline
+    def finish(self, acc: Buffer) -> None:
+        """Bring an fp8 cache's scales into the maxima and the accumulators."""
+        if self.folded is not None:
+            for half in T.unroll(2):
+                self.largest[half] *= self.folded
+        if "v_scale" in self.scales:
+            for s in T.unroll(acc.shape[1]):
+                acc[0, s] *= self.scales["v_scale"][0]
 
     def _modified(self, key: Expr, s: Expr) -> Expr:
         io, places = self.io, []
@@ -110,6 +147,8 @@ class Softmax:
     @T.inline
     def mask(self, key: Expr) -> None:
         """Mask the scores of the tile that starts at this key. Most tiles need no mask."""
+        if "k_scale" in self.scales:
+            self._scale_scores()
         if self.io.variant.changes_scores:
             for s in T.unroll(self.count):
                 self.scores[0, s] = self._modified(key, s)
@@ -128,7 +167,8 @@ class Softmax:
     @T.inline
     def update_max(self) -> None:
         """Fold this thread's scores into its running maxima."""
-        for s in T.unroll(self.count):
+        for i in T.unroll(self.used):
+            s = T.meta_var(self._used(i))
             self.largest[s // 2 % 2] = T.max(self.largest[s // 2 % 2], self.scores[0, s])
 
     def reduce_max(self) -> None:
@@ -144,7 +184,8 @@ class Softmax:
                 self.scores[0, s] -= self.largest[s // 2 % 2]
             for half in T.unroll(2):
                 offsets[half] = T.float32(0)
-        for s in T.unroll(self.count):
+        for i in T.unroll(self.used):
+            s = T.meta_var(self._used(i))
             self.scores[0, s] = arithmetic.exp2(self.scores[0, s] * self.rate - offsets[s // 2 % 2])
             self.totals[s // 2 % 2] += self.scores[0, s]
 
@@ -168,4 +209,6 @@ class Softmax:
         for i in T.unroll(self.count // 2):
             low, high = T.meta_var([self.scores[0, 2 * i + j] for j in range(2)])
             pair = T.meta_var((T.reinterpret("uint32", low), T.reinterpret("uint32", high)))
-            arithmetic.round_pair(self.weights[i], *pair, self.io.dtype)
+            arithmetic.round_pair(self.weights[i], *pair, self.io.pv_dtype)
+            if i % 2 == 1 if self.used < self.count else False:
+                self.weights[i] = T.uint32(0)

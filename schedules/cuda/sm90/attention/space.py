@@ -10,8 +10,10 @@ from tuner.ops import Operand, Workload, get_operator
 from tuner.ops.attention.cache import Cache
 from tuner.ops.attention.mask import Mask
 from tuner.ops.attention.paged import WIDEST_HEAD
+from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.common.attention import AttentionTemplate, Work, most_queries, tiled
 from tuner.schedules.common.tiling import ceil_div, half_padding, oversized, slowest
+from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
 from tuner.schedules.cuda.sm90 import base
 from tuner.schedules.cuda.sm90.attention.config import (
     MOST_TILES,
@@ -26,6 +28,12 @@ from tuner.schedules.device import Device
 from tuner.schedules.template import Counts, Features
 
 _MOST_STRIDE = 2**31
+_SHARED_BYTES_PER_CYCLE = 128
+
+
+def _vector(dtype: str) -> int:
+    """The values in 16 bytes, of which TMA's rows and strides are multiples."""
+    return TMA_ALIGNMENT // DTYPES[dtype].itemsize
 
 
 def _flaw(config: AttentionConfig, heads: Heads) -> str | None:
@@ -35,6 +43,8 @@ def _flaw(config: AttentionConfig, heads: Heads) -> str | None:
         return "the stages do not fit in shared memory"
     if config.take_turns and config.consumers == 1:
         return "one consumer cannot ping-pong"
+    if heads.is_fp8 and config.tile_keys % 32:
+        return "fp8 is converted up to 32 keys at a time"
     return None
 
 
@@ -59,8 +69,19 @@ def _tiles(config: AttentionConfig, workload: Workload) -> tuple[int, int]:
     return batch * count // heads.packed, ceil_div(queries, config.tile_queries(heads))
 
 
+def _supply_cycles(config: AttentionConfig, heads: Heads) -> float:
+    """The least time in which the stages can supply a tile of k and one of v."""
+    if not heads.is_fp8:
+        return 2 * base.LOAD_CYCLES / (config.stages - 1)
+    # In shared memory, a code is written and read, and so are its two bytes, for each consumer.
+    codes = config.tile_keys * (heads.strips + heads.v_strips) * STRIP
+    moved = codes * (4 + 2 * config.consumers) + config.rows * heads.dim * 2
+    loads = 2 * base.LOAD_CYCLES / (config.code_stages(heads) - 1)
+    return slowest(loads, moved / _SHARED_BYTES_PER_CYCLE + 200)
+
+
 class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[AttentionConfig]):
-    summary = "16-bit heads up to 256 wide: persistent, warp-specialised, TMA and wgmma"
+    summary = "16-bit queries up to 256 wide: persistent, warp-specialised, TMA and wgmma"
     needs = ("pdl", "tma", "wgmma")
 
     def __init__(self, op: str, algorithm: str) -> None:
@@ -69,10 +90,11 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
 
     def applies(self, workload: Workload, device: Device) -> bool:
         cache = Cache.of(workload)
-        is_whole = cache.dim % 8 == cache.v_dim % 8 == 0 and cache.v_dim <= cache.dim
-        suits_wgmma = cache.dtype in ("bf16", "fp16") and is_whole and self.takes_heads(cache)
+        is_whole = cache.dim % _vector(cache.dtype) == cache.v_dim % _vector(cache.dtype) == 0
+        suits_wgmma = workload.dtype in ("bf16", "fp16") and is_whole and cache.v_dim <= cache.dim
         strides = (t.strides()[0] for t in get_operator(self.op).inputs(workload)[:2])
-        return super().applies(workload, device) and suits_wgmma and max(strides) < _MOST_STRIDE
+        is_taken = suits_wgmma and self.takes_heads(cache) and max(strides) < _MOST_STRIDE
+        return is_taken and super().applies(workload, device)
 
     def takes_heads(self, cache: Cache) -> bool:
         return cache.dim <= WIDEST_HEAD
@@ -106,6 +128,10 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
         rows = Heads.of(workload).packed * most_queries(workload)
         if oversized(config.rows, max(config.rows - 64, 64), rows):
             return "a consumer would have no rows"
+        if Heads.of(workload).is_fp8:
+            return (
+                "the stages of fp8 hide the loads, and need the room" if config.stages > 4 else None
+            )
         if config.consumers > 1 and config.stages not in (4, 5, 6):
             return "the products set the pace, and two tiles each of k and v keep them fed"
         return None
@@ -158,14 +184,14 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
         work, heads = self.work(config, workload, device), Heads.of(workload)
         counts, waves = self.counts(config, workload, device), ceil_div(work.tasks, device.units)
         multiply = work.keys * (heads.dim + heads.v_strips * STRIP) / 32
-        exponentials = work.keys * (1 + 2 * heads.changes_scores)
+        exponentials = work.keys * (1 + 2 * heads.changes_scores) * heads.halves / 2
         softmax = 4.4 * exponentials + heads.v_strips * STRIP / 2 + 150  # four a cycle
         step = slowest(
             config.consumers * multiply * (1 + 0.04 * (config.consumers > 1 > config.take_turns)),
             config.consumers * softmax,
             softmax + multiply * (1 if self.full_row else 0.6) + 200,
             counts.traffic_bytes / work.tasks / work.steps / base.L2_BYTES_PER_CYCLE,
-            2 * base.LOAD_CYCLES / (config.stages - 1),
+            _supply_cycles(config, heads),
         )
         steps = self.longest_block(config, workload, device)
         cycles = steps * step + waves * (900 + 300 * (config.q_stages(heads) == 1)) + 1500
@@ -191,10 +217,12 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
         return 4 * config.splits * batch * heads * queries * (dim + 2) if self.splits else None
 
     def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
-        if operand.dtype in ("int32", "fp32"):  # no TMA reads it
+        if operand.dtype in ("int32", "fp32", "uint8"):  # no TMA reads it
             return super().takes_layout(operand, strides, misalignment)
         steps = (step for step, size in zip(strides[:-1], operand.shape, strict=False) if size > 1)
-        whole = all(step % 8 == 0 and 0 < step < _MOST_STRIDE for step in steps)
+        whole = all(
+            step % _vector(operand.dtype) == 0 and 0 < step < _MOST_STRIDE for step in steps
+        )
         aligned = len(strides) == 1 or (whole and not misalignment)
         return aligned and super().takes_layout(operand, strides, misalignment)
 

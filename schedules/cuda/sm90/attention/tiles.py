@@ -4,7 +4,8 @@ A tile is cut into strips of 64 columns, each under the 128-byte swizzle. The QK
 and k along their rows. The PV product takes P from registers, and reads v down its columns.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.ir import Expr
@@ -16,10 +17,21 @@ from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import barriers, memory, tma, wgmma
 from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES
 from tuner.schedules.cuda.sm90.attention.config import STRIP
+from tuner.schedules.cuda.sm90.attention.dequantize import Codes
 from tuner.schedules.cuda.sm90.attention.paging import PagedProblem, PagedTask
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 
 Source = tuple[Expr, int]  # the descriptor of k or of v, and its strips
+
+
+@dataclass(frozen=True)
+class Landing:
+    """Where TMA puts a tile: in the current stage of a pipeline, with so many boxes across."""
+
+    pipeline: Pipeline
+    across: int
+    nbytes: int
+    box: Callable[..., Expr]  # the address of a strip and a row
 
 
 def describe(io: Problem) -> list[Expr]:
@@ -30,13 +42,20 @@ def describe(io: Problem) -> list[Expr]:
     else:
         boxes, axes = ((1, *rows), *[(1, io.config.tile_keys, 1)] * 2), (0, 2, 1, 3)
     for descriptor, tensor, box in zip(descriptors, (io.q, io.k, io.v), boxes, strict=True):
-        tma.encode(descriptor, tensor, (*box, STRIP), axes)
+        if tensor is io.q or not io.heads.is_fp8:
+            tma.encode(descriptor, tensor, (*box, STRIP), axes)
+        else:  # in whole rows, and with none of the next head's bytes
+            dim = int(tensor.shape[3])
+            whole, fetched = (*box, io.heads.code_bytes(-(-dim // STRIP))), 64 if dim % 128 else 128
+            tma.encode(descriptor, tensor, whole, axes, swizzled=False, fetched_bytes=fetched)
     return descriptors
 
 
 @T.meta_class
 class Tiles:
     """One pipeline holds tiles of q. The other holds those of k and v, in order of use."""
+
+    producer_warps = 1
 
     def __init__(self, pool: SMEMPool, problem: Problem) -> None:
         config, self.heads, self.io = problem.config, problem.heads, problem
@@ -46,23 +65,34 @@ class Tiles:
         shape = config.stages, self.strips, self.keys, ROW_BYTES
         self.kv = pool.alloc(shape, "uint8", align=1024)
         self.q_pipeline = Pipeline(pool, q_stages, 4 * config.consumers)
-        self.pipeline = Pipeline(pool, config.stages, 4 * config.consumers)
+        more = max(4 * config.roles(self.heads).converters - 1, 0)  # each of their warps arrives
+        self.pipeline = Pipeline(pool, config.stages, 4 * config.consumers, more_producers=more)
         self.pipelines = [self.q_pipeline, self.pipeline]
+        if self.heads.is_fp8:
+            self.codes = Codes(pool, problem)
+            self.pipelines.append(self.codes.pipeline)
 
-    def _load(
-        self, pipeline: Pipeline, tiles: Buffer, shape: tuple[int, int], source: Sequence[Expr],
-        policy: Expr,
-    ) -> None:  # fmt: skip
-        """`shape` is the strips and the rows. `source` is a descriptor and a row's place."""
-        pipeline.acquire(shape[0] * shape[1] * ROW_BYTES)
-        for strip in range(shape[0]):
-            box, at = tiles.ptr_to([pipeline.stage, strip, 0, 0]), (*source[1:], strip * STRIP)
-            tma.load(box, source[0], at, pipeline.barrier(), policy=policy)
-        pipeline.advance()
+    def _landing(self, strips: int) -> Landing:
+        """For a tile of k or of v."""
+        if not self.heads.is_fp8:
+            return Landing(self.pipeline, strips, strips * self.keys * ROW_BYTES, self._current)
+        codes, nbytes = self.codes, self.keys * self.heads.code_bytes(strips)
+        return Landing(codes.pipeline, 1, nbytes, lambda _, row: codes.current(strips, row))
+
+    def _load(self, to: Landing, source: Sequence[Expr], policy: Expr) -> None:
+        """`source` is a descriptor and a row's place."""
+        to.pipeline.acquire(to.nbytes)
+        for strip in range(to.across):
+            at = *source[1:], strip * STRIP
+            tma.load(to.box(strip, 0), source[0], at, to.pipeline.barrier(), policy=policy)
+        to.pipeline.advance()
 
     def _load_q(self, q_map: Expr, *place: Expr) -> None:
-        shape = self.strips, self.io.tile_queries * self.heads.packed
-        self._load(self.q_pipeline, self.q, shape, (q_map, *place), None)
+        def box(strip: int, row: int) -> Expr:
+            return self.q.ptr_to([self.q_pipeline.stage, strip, row, 0])
+
+        nbytes = self.heads.tile_bytes(self.io.tile_queries * self.heads.packed)
+        self._load(Landing(self.q_pipeline, self.strips, nbytes, box), (q_map, *place), None)
 
     def load_q(self, q_map: Expr, task: Task) -> None:
         self._load_q(q_map, task.batch, task.query, task.head)
@@ -70,7 +100,11 @@ class Tiles:
     def load(self, source: Source, task: Task, step: Expr, policy: Expr | None) -> None:
         """Load a tile of k or of v."""
         at = task.batch, task.key(step), T.truncdiv(task.head, self.heads.group)
-        self._load(self.pipeline, self.kv, (source[1], self.keys), (source[0], *at), policy)
+        self._load(self._landing(source[1]), (source[0], *at), policy)
+
+    def convert(self, strips: int, dtype: str, thread: Expr) -> None:
+        """Turn the next tile of an fp8 cache into 16 bits."""
+        self.codes.convert(self.pipeline, self._current(), strips, dtype, thread)
 
     def _current(self, strip: Expr = 0, row: Expr = 0, byte: Expr = 0) -> Expr:
         """An address in the current stage of k or v."""
@@ -97,9 +131,10 @@ class Tiles:
         # In units of 16 bytes: from one strip to the next, and from eight keys to the next eight.
         T.cuda.wgmma.encode_matrix_descriptor(T.address_of(v), tile, self.keys * 8, 64, 3)
         shape = T.meta_var(f"m{wgmma.ROWS}n{self.heads.v_strips * STRIP}k16")
+        kind = T.meta_var(PTX_TYPES[self.io.pv_dtype])
         wgmma.begin()
         for part in T.unroll(self.keys // 16):
-            T.ptx[f"wgmma.mma_async.sync.aligned.{shape}.f32.{self.kind}.{self.kind}"](
+            T.ptx[f"wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind}"](
                 *[acc[0, j] for j in range(self.heads.v_strips * STRIP // 2)],
                 *[weights[4 * part + j] for j in range(4)],
                 wgmma.advanced(v, part * 16 * ROW_BYTES), True, 1, 1, 1,
@@ -125,36 +160,46 @@ class Tiles:
 
 @T.meta_class
 class PagedTiles(Tiles):
-    """A whole warp produces. Each lane looks up some of a tile's pages, and copies them."""
+    """Whole warps produce. Each lane looks up some of a tile's pages, and copies them.
+
+    A warp issues its lanes' copies one by one, and a page of fp8 takes half as long to arrive, so
+    up to four warps share those. Each has a copy in every tile, and so cannot miss a phase.
+    """
 
     io: PagedProblem
 
-    def __init__(self, pool: SMEMPool, problem: PagedProblem, lane: Expr) -> None:
+    def __init__(self, pool: SMEMPool, problem: PagedProblem, warp: Expr, lane: Expr) -> None:
         super().__init__(pool, problem)
         self.lane, self.boxes = lane, self.keys // problem.box_keys
+        self.producer_warps = min(self.boxes, 4) if self.heads.is_fp8 else 1
+        self.first_box = lane * self.producer_warps + warp if self.producer_warps > 1 else lane
 
     @T.inline
     def load_q(self, q_map: Expr, task: PagedTask) -> None:
-        if self.lane == 0:
+        if self.first_box == 0:
             self._load_q(q_map, task.token + task.query, task.head)
         T.cuda.warp_sync()
 
     @T.inline
     def load(self, source: Source, task: PagedTask, step: Expr, policy: Expr | None) -> None:
-        turns, size = T.meta_var((-(-self.boxes // 32), self.io.box_keys))
+        to, lanes = T.meta_var((self._landing(source[1]), 32 * self.producer_warps))
+        turns, size = T.meta_var((-(-self.boxes // lanes), self.io.box_keys))
         places = T.alloc_local((turns, 2), "int32")
         for turn in T.unroll(turns):  # before the wait, which hides them
-            page, slot = T.meta_var(task.page_of(task.key(step) + (32 * turn + self.lane) * size))
+            key = T.meta_var(task.key(step) + (lanes * turn + self.first_box) * size)
+            page, slot = T.meta_var(task.page_of(key))
             places[turn, 0] = page
             places[turn, 1] = slot
         if self.lane == 0:
-            self.pipeline.acquire(source[1] * self.keys * ROW_BYTES)
+            to.pipeline.wait_empty()
+            if self.first_box == 0 if self.producer_warps > 1 else True:
+                barriers.expect_bytes(to.pipeline.barrier(), to.nbytes)
         T.cuda.warp_sync()
         head = T.meta_var(T.truncdiv(task.head, self.heads.group))
         for turn in T.unroll(turns):
-            if 32 * turn + self.lane < self.boxes:
-                for strip in T.unroll(source[1]):
-                    box = T.meta_var(self._current(strip, (32 * turn + self.lane) * size))
+            if lanes * turn + self.first_box < self.boxes:
+                for strip in T.unroll(to.across):
+                    box = T.meta_var(to.box(strip, (lanes * turn + self.first_box) * size))
                     at = T.meta_var((places[turn, 0], places[turn, 1], head, strip * STRIP))
-                    tma.load(box, source[0], at, self.pipeline.barrier(), policy=policy)
-        self.pipeline.advance()
+                    tma.load(box, source[0], at, to.pipeline.barrier(), policy=policy)
+        to.pipeline.advance()

@@ -97,7 +97,7 @@ def trace(config: MlaConfig, workload: Workload, device: Device) -> PrimFunc:
     @T.inline
     def attend(block: Block, maps: list[Expr], scale: Expr) -> None:
         warp, lane = T.meta_var((block.warp, block.lane))
-        tiles = HalvedTiles(block.pool, io, lane)
+        tiles = HalvedTiles(block.pool, io, warp, lane)
         handover = Handover(block.pool, config.handed_pairs)
         block.pool.commit()
         apart: T.int32 = _lies_apart(io.v, io.k)

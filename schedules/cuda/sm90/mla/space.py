@@ -25,8 +25,8 @@ class HopperMla(HopperPagedAttention):
         self.name = f"{self.family}.paged_mla_{algorithm}"
 
     def takes_heads(self, cache: Cache) -> bool:
-        """Each consumer has whole strips of v."""
-        is_whole = cache.v_dim % (2 * STRIP) == 0
+        """Each consumer has whole strips of v, and no warps are left to convert fp8."""
+        is_whole = cache.v_dim % (2 * STRIP) == 0 and cache.dtype != "fp8"
         return is_whole and cache.v_dim <= _MOST_V_DIM and cache.dim <= _MOST_DIM
 
     def wasteful_block(self, config: AttentionConfig, workload: Workload) -> str | None:
