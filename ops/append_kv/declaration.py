@@ -1,7 +1,9 @@
 """Writing to a paged cache in TensorIR. A row is one head of one token."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tvm import tirx
@@ -17,6 +19,23 @@ from tuner.ops.tir.expressions import as_float, nearest_code, rounded
 from tuner.ops.tir.parameters import prim_func, size_vars
 
 
+@dataclass(frozen=True)
+class Move:
+    """A row of k or of v, on its way from `source[row]` to `into[place]`."""
+
+    source: tirx.Buffer
+    row: tuple[Any, Any]
+    into: tirx.Buffer
+    place: tuple[Any, Any, Any]
+    value: Callable[[Any], Any]  # of a column, after any rotation
+    encoded: Callable[[Any], Any]  # a value as the cache holds it
+    is_turned: bool
+
+    @property
+    def width(self) -> int:
+        return int(self.into.shape[3])
+
+
 class Loops:
     """How rows and their columns are gone through. A template has its own."""
 
@@ -25,6 +44,12 @@ class Loops:
 
     def columns(self, count: int) -> AbstractContextManager[Any]:
         return T.serial(T.int64(count))  # type: ignore[no-any-return]
+
+    def store(self, moves: Sequence[Move]) -> None:
+        for move in moves:
+            with self.columns(move.width) as j:
+                element = T.cast(move.encoded(move.value(j)), move.into.dtype)
+                T.buffer_store(move.into, element, [*move.place, j])
 
     def require(self, condition: Any) -> None:
         """Stop the kernel unless it holds, where no caller has checked."""
@@ -50,18 +75,20 @@ def declare(op: Operator, workload: Workload, loops: Loops | None = None) -> tir
         angles = given["cos"], given["sin"]
         return lambda j: turned(workload, size["pairs"], x, *angles, token, head, j)
 
-    def store(name: str, token: Any, head: Any, slot: Any) -> None:
-        into, value = given[f"{name}_cache"], source(name, token, head)
-        each = dict(cache.scales).get(f"{name}_scale")
-        with own.columns(cache.dim if name == "k" else cache.v_dim) as j:
-            element = value(j)
-            if cache.dtype == "fp8":
-                element = rounded(as_float(element), workload.dtype)
-                if each is not None:
-                    element = element / given[f"{name}_scale"][head if each else 0]
-                element = nearest_code(element, "fp8")
-            at = [slot // cache.page, slot % cache.page, head, j]
-            T.buffer_store(into, T.cast(element, into.dtype), at)
+    def encoded(name: str, head: Any, element: Any) -> Any:
+        if cache.dtype != "fp8":
+            return element
+        element = rounded(as_float(element), workload.dtype)
+        if (each := dict(cache.scales).get(f"{name}_scale")) is not None:
+            element = element / given[f"{name}_scale"][head if each else 0]
+        return nearest_code(element, "fp8")
+
+    def move(name: str, token: Any, head: Any, slot: Any) -> Move:
+        place = slot // cache.page, slot % cache.page, head
+        return Move(
+            given[name], (token, head), given[f"{name}_cache"], place, source(name, token, head),
+            partial(encoded, name, head), has_rope and name == "k",
+        )  # fmt: skip
 
     @prim_func
     def main() -> None:
@@ -72,8 +99,7 @@ def declare(op: Operator, workload: Workload, loops: Loops | None = None) -> tir
             slot = given["slots"][token]
             own.require(slot < size["pages"] * cache.page)
             with _when(T.And(head < kv_heads, slot >= 0)):
-                for name in "kv":
-                    store(name, token, head, slot)
+                own.store([move(name, token, head, slot) for name in "kv"])
             if has_rope:
                 with _when(head >= kv_heads), own.columns(cache.dim) as j:
                     value, into = source("q", token, head - kv_heads)(j), given["q_out"]

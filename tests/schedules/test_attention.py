@@ -9,7 +9,7 @@ import torch
 from tests.helpers import A100, H100, same_bits
 from tests.schedules.kernel import Kernel
 from tests.schedules.samples import for_samples
-from tests.schedules.test_kernels import check, resized
+from tests.schedules.test_kernels import check, raw, resized
 from tuner.measure import tasks
 from tuner.measure.operands import Operands, compare
 from tuner.measure.results import Built
@@ -207,6 +207,22 @@ def test_fp8_configs_drawn_from_the_space(pool, op, sizes, options):
     drawn = random.Random(sizes[-1]).sample(found, min(len(found), 6))
     for candidate, library in [(c, pool.build(c, workload, device)) for c in drawn]:
         check(Kernel(candidate, workload, device, library.result()), workload, "cuda")
+
+
+@for_samples(lambda _, own: own.op == "append_kv")
+@pytest.mark.parametrize("skipped", [1, 16])
+def test_a_cache_is_written_through_any_view(kernel, target, candidate, workload, skipped):
+    """With one element between rows, only a few of them are aligned for vectors."""
+    sized = resized(workload, 70, 3, 9, 128)
+    arguments = [*map(raw, check(kernel, sized, target).arguments)]
+    views = [*arguments]
+    for cache in arguments[-2:]:
+        cache.zero_()
+    for at in (0, 1, -2, -1):
+        views[at] = torch.nn.functional.pad(arguments[at], (skipped, 0))[..., skipped:]
+    kernel(*arguments)
+    kernel(*views)
+    assert all(map(torch.equal, views[-2:], arguments[-2:]))
 
 
 def mla(heads, **options):

@@ -1,6 +1,6 @@
 """Writing to a paged cache on any GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,13 +8,15 @@ from tvm.script import tirx as T
 from tvm.tirx import PrimFunc
 
 from tuner.ops import Workload, get_operator
-from tuner.ops.append_kv.declaration import Loops, declare
+from tuner.ops.append_kv.declaration import Loops, Move, declare
 from tuner.schedules.cuda.portable.append_kv.config import AppendConfig
+from tuner.schedules.cuda.portable.append_kv.vectors import Vectors
 from tuner.schedules.device import Device
 
 
 class _Threads(Loops):
-    def __init__(self, config: AppendConfig) -> None:
+    def __init__(self, config: AppendConfig, dtype: str) -> None:
+        self._has_vectors, self._dtype = config.vectors, dtype
         self._threads, self._rows = config.row_threads, config.block_rows
 
     @contextmanager
@@ -34,9 +36,21 @@ class _Threads(Loops):
             with T.If(column < count), T.Then():
                 yield column
 
+    def store(self, moves: Sequence[Move]) -> None:
+        """Only a call can tell whether its strides keep a row aligned."""
+        own = Vectors(self._dtype, self._lane, self._threads)
+        whole = [move for move in moves if self._has_vectors and own.takes(move)]
+        if whole:
+            with T.If(own.are_aligned(whole)):
+                with T.Then():
+                    own.store(whole)
+                with T.Else():
+                    super().store(whole)
+        super().store([move for move in moves if not (whole and own.takes(move))])
+
     def require(self, condition: Any) -> None:
         T.evaluate(T.cuda.trap_when_assert_failed(condition))
 
 
 def trace(config: AppendConfig, workload: Workload, device: Device) -> PrimFunc:
-    return declare(get_operator(workload.op), workload, _Threads(config))
+    return declare(get_operator(workload.op), workload, _Threads(config, workload.dtype))
