@@ -1,5 +1,7 @@
 """Attention on Hopper: a producer thread streams k and v past warpgroups that hold the queries."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tvm.ir import Expr
@@ -8,16 +10,18 @@ from tvm.tirx import Buffer, PrimFunc
 
 from tuner.ops import Workload
 from tuner.schedules.cuda.collective.ordered_barrier import OrderedBarrier
-from tuner.schedules.cuda.collective.pipeline import Pipeline
-from tuner.schedules.cuda.ptx import pdl, tma, wgmma
+from tuner.schedules.cuda.ptx import pdl, wgmma
 from tuner.schedules.cuda.ptx.memory import View, address, evict_first
 from tuner.schedules.cuda.signature import entry
 from tuner.schedules.cuda.sm90.attention import epilogue, paging
-from tuner.schedules.cuda.sm90.attention.config import REGISTERS, STRIP, AttentionConfig
+from tuner.schedules.cuda.sm90.attention.block import Block, launch
+from tuner.schedules.cuda.sm90.attention.config import STRIP, AttentionConfig
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 from tuner.schedules.cuda.sm90.attention.softmax import Softmax
 from tuner.schedules.cuda.sm90.attention.tiles import PagedTiles, Tiles, describe
 from tuner.schedules.device import Device
+
+Action = Callable[..., None]
 
 
 def trace(config: AttentionConfig, workload: Workload, device: Device, full_row: bool) -> PrimFunc:
@@ -28,27 +32,34 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
     order = OrderedBarrier(consumers, config.take_turns)
 
     @T.inline
-    def produce(tiles: Tiles, maps: list[Expr], block: Expr) -> None:
-        k, v = T.meta_var(((maps[1], io.heads.strips), (maps[2], io.heads.v_strips)))
-        policy = T.meta_var(evict_first() if config.evict_kv else None)
+    def in_order(block: Expr, on_q: Action, on_k: Action, on_v: Action) -> None:
+        """Go through a block's tiles in the order in which the consumers use them."""
         task = io.new_task()
         for iteration in T.serial(io.rounds(block), unroll=False):
             task.seek(block, iteration)
-            tiles.load(k, task, 0, policy)
-            tiles.load_q(maps[0], task)
+            on_k(task, 0)
+            on_q(task)
             for step in T.serial(1, task.steps, unroll=False):
-                tiles.load(k, task, step, policy)
+                on_k(task, step)
                 if not full_row:
-                    tiles.load(v, task, step - 1, policy)
+                    on_v(task, step - 1)
             for step in T.serial(0 if full_row else task.steps - 1, task.steps, unroll=False):
-                tiles.load(v, task, step, policy)
+                on_v(task, step)
+
+    def produce(tiles: Tiles, maps: list[Expr], block: Expr) -> None:
+        load = partial(tiles.load, policy=evict_first() if config.evict_kv else None)
+        k, v = (maps[1], io.heads.strips), (maps[2], io.heads.v_strips)
+        in_order(block, partial(tiles.load_q, maps[0]), partial(load, k), partial(load, v))
         if config.early_start:
             pdl.launch_dependents()
 
-    @T.inline
-    def release(pipeline: Pipeline, thread: Expr) -> None:
-        pipeline.release(pipeline.stage, thread)
-        pipeline.advance()
+    def convert(tiles: Tiles, block: Expr, thread: Expr) -> None:
+        in_order(
+            block,
+            lambda _: None,
+            lambda *_: tiles.convert(io.heads.strips, io.dtype, thread),
+            lambda *_: tiles.convert(io.heads.v_strips, io.pv_dtype, thread),
+        )
 
     @T.inline
     def compute_scores(tiles: Tiles, softmax: Softmax) -> None:
@@ -58,7 +69,7 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
         tiles.multiply_qk(softmax.scores, softmax.thread // 128)
         order.arrive(softmax.thread)
         wgmma.wait(0)
-        release(tiles.pipeline, softmax.thread)
+        tiles.pipeline.pop(softmax.thread)
 
     @T.inline
     def multiply_pv(tiles: Tiles, task: Task, step: Expr, softmax: Softmax, acc: Buffer) -> None:
@@ -67,7 +78,7 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
         tiles.clear_padding(task, step, softmax.thread)
         tiles.multiply_pv(acc, softmax.weights)
         wgmma.wait(0)
-        release(tiles.pipeline, softmax.thread)
+        tiles.pipeline.pop(softmax.thread)
 
     @T.inline
     def online(tiles: Tiles, task: Task, softmax: Softmax, acc: Buffer) -> None:
@@ -92,11 +103,11 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
             softmax.update(task.key(step))
             pipeline.wait_full()  # over at once, but it keeps ptxas from moving the next wait up
             wgmma.wait(0)
-            release(pipeline, thread)
+            pipeline.pop(thread)
             softmax.pack()
             for s in T.unroll(acc_count):
                 acc[0, s] *= softmax.factors[s // 2 % 2]
-        release(tiles.q_pipeline, thread)
+        tiles.q_pipeline.pop(thread)
         multiply_pv(tiles, task, task.steps - 1, softmax, acc)
 
     def stored(softmax: Softmax, block: Expr, step: Expr, quad: Expr) -> tuple[Expr, list[Expr]]:
@@ -116,7 +127,7 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
             for quad in T.unroll(quads):
                 place, four = T.meta_var(stored(softmax, block, step, quad))
                 T.ptx["st.global.v4.f32"](place, *four)
-        release(tiles.q_pipeline, softmax.thread)
+        tiles.q_pipeline.pop(softmax.thread)
         softmax.reduce_max()
         for step in T.serial(task.steps, unroll=False):
             for quad in T.unroll(quads):
@@ -142,41 +153,33 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
                 whole_row(tiles, task, softmax, acc, block)
             else:
                 online(tiles, task, softmax, acc)
+            softmax.finish(acc)
             epilogue.write(io, task, softmax, acc)
 
     @T.inline
-    def attend(maps: list[Expr], scale: Expr) -> None:
-        with T.attr({"tirx.device_entry": True}):
-            T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})  # setmaxnreg needs a register cap
-            block = T.cta_id([io.blocks])
-            warp = T.warp_id([4 + 4 * consumers])
-            lane = T.lane_id([32])
-            pool = T.SMEMPool()
-            tiles = PagedTiles(pool, io, lane) if is_paged else Tiles(pool, io)
-            pool.commit()
-            if warp == 1 and lane == 0:
-                tma.prefetch_descriptors(*maps)
-            tiles.q_pipeline.initialise(warp == 0 and lane == 0)
-            tiles.pipeline.initialise(warp == 0 and lane == 0)
-            if config.early_start:
-                pdl.wait()
-            if warp < 4:
-                if consumers > 1:
-                    T.ptx.setmaxnreg.dec.sync.aligned.u32(REGISTERS[consumers][0])
-                if warp == 0:
-                    if True if is_paged else T.cuda.elect_sync():
-                        produce(tiles, maps, block)
-            else:
-                if consumers > 1:
-                    T.ptx.setmaxnreg.inc.sync.aligned.u32(REGISTERS[consumers][1])
-                consume(tiles, scale, block, (warp - 4) * 32 + lane)
+    def attend(block: Block, maps: list[Expr], scale: Expr) -> None:
+        warp, lane = T.meta_var((block.warp, block.lane))
+        tiles = PagedTiles(block.pool, io, warp, lane) if is_paged else Tiles(block.pool, io)
+        block.pool.commit()
+        block.start(maps, tiles.pipelines)
+        if warp < 4:
+            block.keep_registers(block.roles.producer)
+            if warp < tiles.producer_warps if tiles.producer_warps > 1 else warp == 0:
+                if True if is_paged else T.cuda.elect_sync():
+                    produce(tiles, maps, block.index)
+        elif warp >= 4 + 4 * consumers if io.heads.is_fp8 else False:
+            block.keep_registers(block.roles.converter)
+            convert(tiles, block.index, (warp - 4 - 4 * consumers) * 32 + lane)
+        else:
+            block.keep_registers(block.roles.consumer)
+            consume(tiles, scale, block.index, (warp - 4) * 32 + lane)
 
     @T.prim_func
     def main(scale: T.float32) -> None:
         io.declare()
         if is_paged:
             paging.plan(io)
-        attend(describe(io), scale)
+        launch(io, attend, describe(io), scale)
         if config.splits > 1:
             combine(io, scale)
 
