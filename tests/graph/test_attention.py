@@ -7,6 +7,7 @@ import tuner
 from tests.graph.helpers import assert_same, build, calls, fused, options_of, stepped
 from tests.patching.test_architectures import LATENT
 from tests.patching.test_transformers import WINDOWS
+from tuner.frontend.graph import sdpa
 
 MODELS = {
     "gemma2": ("softcap", WINDOWS | {"attn_logit_softcapping": 0.5}),
@@ -35,6 +36,24 @@ def test_a_models_variant_reaches_the_kernel(kind, new, cache, is_patched):
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
     assert calls()["attention"] == 2
     assert all(option in options for options in options_of("attention"))
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize(("kind", "fields"), [("llama", {}), ("gemma2", MODELS["gemma2"][1])])
+def test_a_packed_batch_reaches_the_kernels(kind, fields, target, monkeypatch):
+    model, ids = build(kind, target, **fields), torch.randint(96, (2, 21), device=target)
+    forward, places = fused(model), torch.arange(42, device=target).view(2, 21)
+
+    def check(positions):
+        given = {"position_ids": positions, "use_cache": False}
+        expected = model(ids, **given).logits
+        torch.testing.assert_close(forward(ids, **given).logits, expected, rtol=1e-4, atol=1e-4)
+
+    check(places)
+    check(places % 17)
+    assert calls()["attention"] == 2
+    monkeypatch.setattr(sdpa, "starts_of", lambda _: None)  # as in a CUDA graph
+    check(places % 17)
 
 
 @pytest.mark.usefixtures("uncompiled")

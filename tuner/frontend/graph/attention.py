@@ -7,8 +7,9 @@ import torch
 from torch.fx import Node
 
 from tuner.frontend.graph.context import Context
-from tuner.frontend.graph.editor import Invocation, mark
+from tuner.frontend.graph.editor import Editor, Invocation, mark
 from tuner.frontend.graph.masks import Mask, Visible
+from tuner.frontend.graph.packed import packed_visible
 from tuner.frontend.graph.sdpa import ATTEND, SDPA
 from tuner.frontend.graph.values import RESHAPES, arguments_of, aten, is_call, shape_of
 from tuner.ops import OPERATORS
@@ -34,9 +35,7 @@ def fuse_attention(context: Context) -> None:
         else:
             key = given["mask"], shape_of(q)[::2], shape_of(k)[2], given["causal"]
             if key not in masks:
-                masks[key] = (
-                    None if given["causal"] else Mask(editor, given["mask"], q, k).visible()
-                )
+                masks[key] = None if given["causal"] else _visible(editor, given["mask"], q, k)
             visible = masks[key]
         if visible:
             _replace(
@@ -44,6 +43,12 @@ def fuse_attention(context: Context) -> None:
             )
         else:
             context.notes[_OTHER_MASK] += 1
+
+
+def _visible(editor: Editor, node: Node, q: Node, k: Node) -> Visible | None:
+    mask, (batch, _, count, _) = Mask(editor, node, q, k), shape_of(q)
+    is_square = count == shape_of(k)[2]
+    return mask.visible() or (packed_visible(mask.terms, batch, count) if is_square else None)
 
 
 def _replace(context: Context, node: Node, given: dict[str, Any], visible: Visible) -> None:
@@ -54,7 +59,7 @@ def _replace(context: Context, node: Node, given: dict[str, Any], visible: Visib
     for name, dim in (("k", 2), ("v", 2), ("key_mask", 1)):
         if visible.used and tensors[name]:
             tensors[name] = editor.shared(aten.slice.Tensor, tensors[name], dim, 0, visible.used)
-    new = editor.add(ATTEND, *tensors.values(), *options.values())
+    new = editor.add(ATTEND, *tensors.values(), *options.values(), visible.positions)
     mark(new, Invocation("attention", tensors, options), [node])
     editor.replace([node], [new])
 

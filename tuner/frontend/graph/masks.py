@@ -16,7 +16,7 @@ from tuner.ops.core.inductor_internals import expression
 _ANDS = (aten.bitwise_and.Tensor, aten.logical_and.default)
 _COPIES = (aten.expand.default, aten.clone.default, aten.alias.default)
 # Each comparison as `first - second <= margin`: whether its sides are swapped, and the margin.
-_COMPARISONS = {
+COMPARISONS = {
     getattr(getattr(aten, name), overload): form
     for name, form in {"le": (1, 0), "lt": (1, -1), "ge": (-1, 0), "gt": (-1, -1)}.items()
     for overload in ("Tensor", "Scalar")
@@ -69,6 +69,7 @@ class Visible:
     kv_lens: Node | None = None
     key_mask: Node | None = None
     used: int | None = None
+    positions: Node | None = None  # of a packed batch
 
 
 class Mask:
@@ -77,15 +78,15 @@ class Mask:
     def __init__(self, editor: Editor, mask: Node, q: Node, k: Node) -> None:
         self._editor, self._batch, self._count = editor, value_of(q).shape[0], value_of(k).shape[2]
         self._new, self._queries, self._keys = value_of(q).shape[2], shape_of(q)[2], shape_of(k)[2]
-        self._terms = [each for each in _conjuncts(mask) if not self._always_holds(each)]
+        self.terms = [each for each in _conjuncts(mask) if not self._always_holds(each)]
 
     def visible(self) -> Visible | None:
         """None if the mask is more than bounds on the keys, a window and a mask of the keys."""
-        by_key = [each for each in self._terms if _size_at(each, -2) == 1]
+        by_key = [each for each in self.terms if _size_at(each, -2) == 1]
         if self._queries == 1 and len(by_key) == 1 and (lens := self._lens(by_key[0])):
             # The form that a patched model's decoding has, so that one tuning serves both.
             return Visible(True, None, self._editor.add(aten.mul.Tensor, lens, 0), lens)
-        limits = [own for each in self._terms if each not in by_key for own in self._limits(each)]
+        limits = [own for each in self.terms if each not in by_key for own in self._limits(each)]
         if not limits:
             return self._padded(self._key_mask(by_key)) if by_key else Visible()
         lasts, firsts = ([own[1] for own in limits if own and own[0] == side] for side in (1, -1))
@@ -117,9 +118,9 @@ class Mask:
 
     def _sides(self, node: Node) -> tuple[int, Any, Any] | None:
         """A comparison of the key j: `j <= other + shift` (1), or `j >= other + shift` (-1)."""
-        if not is_call(node, *_COMPARISONS):
+        if not is_call(node, *COMPARISONS):
             return None
-        order, margin = _COMPARISONS[node.target]
+        order, margin = COMPARISONS[node.target]
         sides: Any = node.args
         for side, (keys, other) in ((order, sides), (-order, sides[::-1])):
             ramp = ramp_of(keys)

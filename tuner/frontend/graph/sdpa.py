@@ -12,6 +12,7 @@ from tuner.ops import OPERATORS
 from tuner.ops.attention.base import MOST_DIM
 from tuner.ops.core.dtypes import FLOATS, find_dtype
 from tuner.ops.core.inductor_internals import expression, hint
+from tuner.patching.attention.ragged import attend_ragged, ragged_of, starts_of
 from tuner.runtime.dispatch import DISPATCHER
 
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
@@ -44,9 +45,29 @@ def _sdpa(
     return _by_tokens(q, k, v).copy_(weights.to(v.dtype) @ v)
 
 
+def _packed(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, **given: Any) -> Tensor | None:
+    """None if each row is one sequence. Only the host can tell, so a CUDA graph is given a mask."""
+    is_captured = q.is_cuda and torch.cuda.is_current_stream_capturing()
+    if not is_captured and (starts := starts_of(positions.diff() == 1)) is not None:
+        if len(starts) == len(q) + 1:
+            return None
+        return attend_ragged(q, k, v, ragged_of(starts, starts), **given).transpose(1, 2)
+    runs = (positions.diff(prepend=positions[:, :1]) != 1).cumsum(1)[:, None, None]
+    mask = (runs == runs.mT).tril().triu(1 - (given.pop("window") or q.shape[2]))
+    k, v = (own.repeat_interleave(q.shape[1] // k.shape[1], 1) for own in (k, v))
+    return _sdpa(q, k, v, mask=mask, causal=False, **given)
+
+
 def _attend(*given: Any) -> Tensor:
-    arguments, options = given[: len(_OP.arguments)], given[len(_OP.arguments) :]
+    arguments, options = given[: len(_OP.arguments)], given[len(_OP.arguments) : -1]
     named = tuple(zip(_OP.keywords, options, strict=True))
+    if given[-1] is not None:
+        every = dict((*zip(_OP.arguments, arguments, strict=True), *named))
+        variant = {name: every[name] for name in ("scale", "window", "softcap", "sinks")}
+        if (
+            packed := _packed(every["q"], every["k"], every["v"], given[-1], **variant)
+        ) is not None:
+            return packed
     out: Tensor = DISPATCHER.call(_OP, arguments, _by_tokens(*arguments), named)
     return out
 
@@ -63,7 +84,7 @@ def _defined(name: str, function: Any, *more: str) -> Any:
 SDPA = _defined("_sdpa", _sdpa, "Tensor? mask, bool causal, float? softcap, Tensor? sinks")
 ATTEND = _defined(
     "_attend", _attend, *(f"Tensor? {name}" for name in _OP.optional),
-    *(f"{kind.__name__}? {name}" for name, kind in _OP.keywords.items()),
+    *(f"{kind.__name__}? {name}" for name, kind in _OP.keywords.items()), "Tensor? positions",
 )  # fmt: skip
 
 

@@ -33,20 +33,30 @@ def ragged_in(
     end = end.where(owners == own, 0)  # the last tokens may be padding
     places = torch.arange(batch * keys, device=is_seen.device).view(batch, 1, keys)
     implied = (places >= first.view(batch, -1, 1)) & (places < end.view(batch, -1, 1))
-    lens = k_starts.diff()
     if int(k_starts[-1]) > batch * keys or not torch.equal(is_seen, implied):
         return None
-    pages = torch.arange(0, int(lens.max()), _PAGE, dtype=torch.int32, device=is_seen.device)
+    return ragged_of(q_starts, k_starts)
+
+
+def ragged_of(q_starts: Tensor, k_starts: Tensor) -> Ragged:
+    lens = k_starts.diff()
+    pages = torch.arange(0, int(lens.max()), _PAGE, dtype=torch.int32, device=lens.device)
     return Ragged(q_starts, k_starts[:-1, None] + pages, lens)
+
+
+def starts_of(goes_on: Tensor) -> Tensor | None:
+    """Where sequences start, given which of each row's later tokens do not. None for too many."""
+    is_first = ~torch.nn.functional.pad(goes_on, (1, 0)).flatten()
+    starts = torch.nn.functional.pad(is_first, (0, 1), value=True).nonzero()[:, 0].int()
+    return starts if len(starts) < 2**16 else None
 
 
 def packed_in(is_seen: Tensor, window: int | None) -> Ragged | None:
     """A token starts a sequence if it does not see the one before it."""
     if is_seen.shape[1] != is_seen.shape[2]:
         return None
-    goes_on = torch.nn.functional.pad(is_seen.diagonal(-1, 1, 2), (1, 0)).flatten()
-    starts = torch.nn.functional.pad(~goes_on, (0, 1), value=True).nonzero()[:, 0].int()
-    return ragged_in(is_seen, starts, starts, window) if len(starts) < 2**16 else None
+    starts = starts_of(is_seen.diagonal(-1, 1, 2))
+    return None if starts is None else ragged_in(is_seen, starts, starts, window)
 
 
 def attend_ragged(
