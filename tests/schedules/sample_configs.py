@@ -381,7 +381,7 @@ SAMPLES = [
         "hopper.attention_online",
         "bf16",
         f"causal=1 {BOUNDS} {FP8_CACHE}",
-        (2, 96, 4, 1, 1, T, F, T),
+        (2, 128, 3, 1, 1, T, F, T),
     ),
     ("hopper.paged_attention_split_kv", "bf16", f"sinks=1 {FP8_CACHE}", (1, 128, 3, 4, 1, F, T, T)),
     ("hopper.paged_attention_online", "fp16", f"{MIXED} {ODD_FP8}", (1, 32, 4, 1, 1, F, F, F)),
