@@ -146,6 +146,10 @@ class AttentionConfig(Config):
         """The keys that one copy from a paged cache brings."""
         return math.gcd(page, self.tile_keys)
 
+    def full_cost(self, is_ragged: bool) -> int:
+        """Of a planned step: one for the loads and one for each consumer, if some may be idle."""
+        return self.rows // 64 + 1 if is_ragged and self.rows > 64 else 1
+
     def slots(self, heads: Heads, batch: Any, tokens: Any, is_ragged: bool) -> Any:
         """The most tiles of queries that a paged batch may have."""
         return tokens // self.tile_queries(heads) + batch + 1 if is_ragged else batch

@@ -148,30 +148,34 @@ def _merge(largest: Buffer, acc: Buffer, other: Expr, rate: Expr) -> None:
 
 @T.inline
 def combine_paged(io: PagedProblem, scale: Expr) -> None:
-    """Each block finishes any tile that its span starts but does not end, in a fixed order."""
+    """A block for each part finishes a share of that part's tile, in a fixed order."""
     lanes, groups8, rate = T.meta_var((io.config.splits, io.heads.v_dim // 8, rate_of(io, scale)))
     with T.attr({"tirx.device_entry": True}):
-        block = T.cta_id([io.blocks])
+        split = T.cta_id([2 * io.blocks])
         thread = T.thread_id([_PAGED_THREADS])
+        block, each = T.meta_var((split // 2, _PAGED_THREADS // lanes))
         task = io.new_task()
         words, state = T.alloc_local((2, 4), "uint32"), T.alloc_local((2,), "float32")
         largest, acc = T.alloc_local((1,), "float32"), T.alloc_local((9,), "float32")
         pdl.wait_and_launch_dependents(io.config.early_start)
         rounds: T.int32 = io.rounds(block)
         rows: T.int32 = 0
+        first: T.int32 = 0
         if rounds > 0:
-            task.seek(block, rounds - 1)
-            queries = T.meta_var(T.min(task.queries - task.query, io.tile_queries))
-            rows = T.Select(task.followers > 0, queries * io.heads.packed, 0)
-        for first in T.serial(0, rows * groups8, step=_PAGED_THREADS // lanes, unroll=False):
+            task.seek(block, split % 2 * (rounds - 1))
+            if task.split == split and task.parts > 1:
+                rows = task.rows
+                first = task.rank * each
+        while first < rows * groups8:
             index: T.int32 = first + thread // lanes
+            first += task.parts * each
             row: T.int32 = T.min(index // groups8, rows - 1)
             largest[0] = T.min_value("float32")
             for j in T.unroll(9):  # the last is the total
                 acc[j] = T.float32(0)
-            for later in T.serial(thread % lanes, task.followers + 1, step=lanes, unroll=False):
-                split = T.meta_var(2 * (block + later) + T.cast(later == 0, "int32"))
-                part: T.int32 = split * io.config.rows + row
+            for later in T.serial(thread % lanes, task.parts, step=lanes, unroll=False):
+                own = T.meta_var(2 * (block - task.rank + later) + T.cast(later == 0, "int32"))
+                part: T.int32 = own * io.config.rows + row
                 T.ptx["ld.global.v2.f32"](state[0], state[1], address(io.parts()[1], part, 0))
                 for j in T.unroll(2):
                     source = T.meta_var(address(io.parts()[0], part, index % groups8 * 8 + 4 * j))

@@ -138,6 +138,20 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
             multiply_pv(tiles, task, step, softmax, acc)
 
     @T.inline
+    def pass_over(tiles: Tiles, task: Task, thread: Expr) -> None:
+        """A consumer that has no rows only keeps its place among the others."""
+        for step in T.serial(task.steps + 1, unroll=False):
+            for _ in T.serial(
+                1 + T.cast(T.And(step > 0, step < task.steps), "int32"), unroll=False
+            ):
+                tiles.pipeline.wait_full()
+                tiles.pipeline.pop(thread)
+            if step < task.steps:
+                order.wait(thread)
+                order.arrive(thread)
+        tiles.q_pipeline.pop(thread)
+
+    @T.inline
     def consume(tiles: Tiles, scale: Expr, block: Expr, thread: Expr) -> None:
         task = io.new_task()
         softmax = Softmax(io, scale, thread)
@@ -149,12 +163,15 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
             for s in T.unroll(acc_count):
                 acc[0, s] = T.float32(0)
             tiles.q_pipeline.wait_full()
-            if full_row:
-                whole_row(tiles, task, softmax, acc, block)
+            if thread // 128 * 64 >= task.rows if io.full_cost > 1 and not full_row else False:
+                pass_over(tiles, task, thread)
             else:
-                online(tiles, task, softmax, acc)
-            softmax.finish(acc)
-            epilogue.write(io, task, softmax, acc)
+                if full_row:
+                    whole_row(tiles, task, softmax, acc, block)
+                else:
+                    online(tiles, task, softmax, acc)
+                softmax.finish(acc)
+                epilogue.write(io, task, softmax, acc)
 
     @T.inline
     def attend(block: Block, maps: list[Expr], scale: Expr) -> None:

@@ -1,8 +1,9 @@
 """Paged attention's parameters, and the launch that divides its work on the device.
 
-The tiles of queries of all sequences are laid end to end, each as long as its tiles of keys, once
-for each group of packed heads. Every block takes an equal span of that line, as in stream-K. With
-split-KV, a tile is cut where a span ends, so a block has at most two parts that are not whole.
+The tiles of queries of all sequences are laid end to end, each as long as its keys take, once for
+each group of packed heads. With split-KV, every block takes an equal span of that line, as in
+stream-K. A tile is cut where a span ends, so a block has at most two parts that are not whole.
+Otherwise the blocks are dealt whole tiles in turn, and those that run together share keys in L2.
 """
 
 from tvm.ir import Expr
@@ -23,7 +24,7 @@ from tuner.schedules.cuda.sm90.attention.config import (
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 
 _THREADS = 256
-_LEAST_SPAN = 4 + TILE_STEPS  # with split-KV: a shorter part would cost more to combine
+_LEAST_SPAN = 4 + TILE_STEPS  # in steps: a shorter part would cost more to combine
 
 
 def _word(source: Expr) -> Expr:
@@ -40,6 +41,7 @@ class PagedProblem(Problem):
         self.is_ragged, self.has_lengths = "q_starts" in self.options, True
         self.keys = self.width * self.variant.cache.page
         self.plan_words = (sms + MOST_TILES) * RECORD_WORDS
+        self.full_cost = config.full_cost(self.is_ragged)
         self.box_keys = config.box_keys(self.variant.cache.page)
 
     def declare_operands(self) -> None:
@@ -80,15 +82,27 @@ class PagedProblem(Problem):
 
 @T.meta_class
 class PagedTask(Task):
-    """`split` is its place among the parts. `followers` blocks go on with a tile that it starts."""
+    """`split` is its place among all parts, and `rank` that among its tile's `parts`."""
 
     problem: PagedProblem
 
     def __init__(self, problem: PagedProblem) -> None:
         super().__init__(problem)
-        self.token, self.queries, self.is_part, self.followers = (
-            T.local_scalar("int32") for _ in range(4)
+        self.token, self.queries, self.is_part, self.rank, self.parts = (
+            T.local_scalar("int32") for _ in range(5)
         )
+
+    @property
+    def rows(self) -> Expr:
+        """Those of the tile that hold queries."""
+        return (
+            T.min(self.queries - self.query, self.problem.tile_queries) * self.problem.heads.packed
+        )
+
+    @property
+    def cost(self) -> Expr:
+        """The length of a step on the line. A consumer that has no rows passes its steps over."""
+        return 1 if self.problem.full_cost == 1 else T.truncdiv(self.rows - 1, 64) + 2
 
     @T.inline
     def seek(self, block: Expr, iteration: Expr) -> None:
@@ -97,8 +111,11 @@ class PagedTask(Task):
         T.ptx["ld.global.v4.b32"](own[0], own[1], own[2], own[3], io.record(block))
         T.ptx["ld.global.b32"](own[4], io.record(block, 1))
         _, first, tiles, line, span, offset = T.meta_var([own[at] for at in range(6)])
-        group: T.int32 = T.truncdiv(first + iteration, tiles)
-        tile: T.int32 = io.blocks + first + iteration - group * tiles
+        index: T.int32 = first + iteration
+        if io.config.splits == 1:  # from the last, so that short tiles end the work
+            index = io.packed_groups * tiles - 1 - io.task(block, iteration)
+        group: T.int32 = T.truncdiv(index, tiles)
+        tile: T.int32 = io.blocks + index - group * tiles
         T.ptx["ld.global.v4.b32"](offset, self.batch, self.token, self.queries, io.record(tile))
         T.ptx["ld.global.v4.b32"](self.query, self.length, self.first, self.end, io.record(tile, 1))
         self.head = group * io.heads.packed
@@ -106,10 +123,13 @@ class PagedTask(Task):
         self.steps = self._steps()
         if io.config.splits > 1:
             before: T.int32 = block * span - (group * line + offset)
-            low, high = T.meta_var((T.max(before, 0), T.min(before + span, self.steps)))
+            cost: T.int32 = self.cost
+            low: T.int32 = T.truncdiv(T.max(before, 0) + cost - 1, cost)
+            high: T.int32 = T.min(T.truncdiv(before + span + cost - 1, cost), self.steps)
             self.is_part = T.cast(high - low < self.steps, "int32")
             self.split = 2 * block + T.cast(before <= 0, "int32")
-            self.followers = T.Select(before <= 0, T.truncdiv(self.steps - 1 - before, span), 0)
+            self.rank = T.truncdiv(T.max(before, 0) + span - 1, span)
+            self.parts = self.rank + 1 + T.truncdiv((self.steps - 1) * cost - before, span)
             self.end = T.min(self.first + high * tile_keys, self.end)
             self.first = self.first + low * tile_keys
             self.steps = high - low
@@ -204,13 +224,16 @@ def plan(io: PagedProblem) -> None:
         tiles, line = T.meta_var((totals[0], totals[1]))
         totals[0] = 0
         totals[1] = 0
+        gap = T.meta_var(
+            (TILE_STEPS + 1) * io.full_cost
+        )  # from a tile's last step to the next tile
         slots = T.meta_var(io.config.slots(io.heads, io.batch, io.tokens, io.is_ragged))
         pdl.wait_and_launch_dependents(io.config.early_start)
         for turn in T.serial(T.truncdiv(slots - 1, _THREADS) + 1, unroll=False):
             task.find(turn * _THREADS + thread)
             is_used: T.bool = T.And(task.query < task.queries, turn * _THREADS + thread < slots)
             values[0] = T.cast(is_used, "int32")
-            values[1] = T.Select(is_used, task.steps + TILE_STEPS, 0)
+            values[1] = T.Select(is_used, (task.steps - 1) * task.cost + gap, 0)
             _scan(values, totals, sums, thread)
             if is_used:
                 offsets[values[0]] = values[1]
@@ -221,16 +244,17 @@ def plan(io: PagedProblem) -> None:
                 T.ptx["st.global.v4.b32"](io.record(tile, 1), *keys)
         T.cuda.cta_sync()
         even: T.int32 = T.truncdiv(io.packed_groups * line + io.blocks - 1, io.blocks)
-        span: T.int32 = T.max(even, _LEAST_SPAN if io.config.splits > 1 else 1)
+        span: T.int32 = T.max(even, _LEAST_SPAN * io.full_cost)
         first = T.alloc_local((1,), "int32")
         last = T.alloc_local((1,), "int32")
         for block in T.serial(thread, io.blocks, step=_THREADS, unroll=False):
-            _count_before(last, (block + 1) * span, offsets, tiles, line)
             if io.config.splits > 1:  # from the first tile that has keys in the span
-                _count_before(first, block * span + TILE_STEPS + 1, offsets, tiles, line)
+                _count_before(last, (block + 1) * span, offsets, tiles, line)
+                _count_before(first, block * span + gap, offsets, tiles, line)
                 first[0] -= 1
             else:
-                _count_before(first, block * span, offsets, tiles, line)
+                first[0] = 0
+                last[0] = io.dealt(block, io.packed_groups * tiles)
             count: T.int32 = T.max(T.min(last[0], io.packed_groups * tiles) - first[0], 0)
             rounds = T.meta_var(T.Select(tiles > 0, count, 0))
             T.ptx["st.global.v4.b32"](io.record(block), rounds, first[0], tiles, line)

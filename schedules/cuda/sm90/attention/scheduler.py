@@ -18,6 +18,7 @@ class Problem:
     """The head size and the group are fixed. Other sizes, and all strides, are run-time values."""
 
     plan_words = 0  # at the start of scratch
+    full_cost = 1
 
     def __init__(self, config: AttentionConfig, workload: Workload, sms: int) -> None:
         self.config, self.dtype, self.options = config, workload.dtype, workload.options
@@ -68,8 +69,11 @@ class Problem:
 
     def rounds(self, block: Expr) -> Expr:
         """Count the tasks that a block runs."""
-        whole = T.truncdiv(self.tasks, self.blocks)
-        return whole + T.cast(self.task(block, whole) < self.tasks, "int32")
+        return self.dealt(block, self.tasks)
+
+    def dealt(self, block: Expr, tasks: Expr) -> Expr:
+        whole = T.truncdiv(tasks, self.blocks)
+        return whole + T.cast(self.task(block, whole) < tasks, "int32")
 
     def task(self, block: Expr, iteration: Expr) -> Expr:
         """Every other round is dealt backwards, which evens out tasks that grow shorter."""

@@ -241,8 +241,9 @@ class HopperPagedAttention(HopperAttention):
 
     def overflows(self, config: AttentionConfig, workload: Workload) -> bool:
         (batch, tokens, count, _, _, keys, _), heads = workload.shape.values(), Heads.of(workload)
-        slots: int = config.slots(heads, batch, tokens, "q_starts" in workload.options)
+        slots: int = config.slots(heads, batch, tokens, is_ragged := "q_starts" in workload.options)
         steps = ceil_div(keys + Cache.of(workload).page, config.tile_keys) + TILE_STEPS
+        steps *= config.full_cost(is_ragged)
         return slots >= MOST_TILES or count // heads.packed * slots * steps > base.MAX_SIZE // 2
 
     def wasteful_tasks(
@@ -258,7 +259,7 @@ class HopperPagedAttention(HopperAttention):
         return tiles + (device.units - 1) * self.splits
 
     def longest_block(self, config: AttentionConfig, workload: Workload, device: Device) -> float:
-        """Without split-KV, a block may start a long tile at the end of its span."""
+        """Without split-KV, a block may be dealt more than its share of long tiles."""
         work = self.work(config, workload, device)
         return work.steps * (work.tasks / device.units + 3 * (not self.splits))
 

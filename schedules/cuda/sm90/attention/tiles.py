@@ -162,8 +162,8 @@ class Tiles:
 class PagedTiles(Tiles):
     """Whole warps produce. Each lane looks up some of a tile's pages, and copies them.
 
-    A warp issues its lanes' copies one by one, and a page of fp8 takes half as long to arrive, so
-    up to four warps share those. Each has a copy in every tile, and so cannot miss a phase.
+    A warp issues its lanes' copies one by one, so up to four warps share them. Each has a copy in
+    every tile, and so cannot miss a phase.
     """
 
     io: PagedProblem
@@ -171,7 +171,7 @@ class PagedTiles(Tiles):
     def __init__(self, pool: SMEMPool, problem: PagedProblem, warp: Expr, lane: Expr) -> None:
         super().__init__(pool, problem)
         self.lane, self.boxes = lane, self.keys // problem.box_keys
-        self.producer_warps = min(self.boxes, 4) if self.heads.is_fp8 else 1
+        self.producer_warps = min(self.boxes, 4)
         self.first_box = lane * self.producer_warps + warp if self.producer_warps > 1 else lane
 
     @T.inline

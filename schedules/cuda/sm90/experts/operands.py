@@ -58,7 +58,8 @@ class Product:
         row = T.min(row, self.rows - 1)
         if not self.tokens:
             return row
-        return T.max(T.min(load_word(self.tokens, row, 0), self.x.shape[0] - 1), 0)
+        count: Expr = self.x.shape[0]
+        return T.max(T.min(load_word(self.tokens, row, 0), count - 1), 0)
 
     def w_row(self, column: Expr, mma_tile: int) -> Expr:
         """The first row of an MMA tile, in a tile of y that starts at this column."""

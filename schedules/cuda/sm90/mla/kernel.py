@@ -104,7 +104,7 @@ def trace(config: MlaConfig, workload: Workload, device: Device) -> PrimFunc:
         block.start(maps, [*tiles.pipelines, handover.pipeline])
         if warp < 4:
             block.keep_registers(block.roles.producer)
-            if warp == 0:
+            if warp < tiles.producer_warps:
                 produce(tiles, maps, apart, block.index)
         else:
             block.keep_registers(block.roles.consumer)
