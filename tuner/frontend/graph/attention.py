@@ -48,7 +48,7 @@ def fuse_attention(context: Context) -> None:
 def _visible(editor: Editor, node: Node, q: Node, k: Node) -> Visible | None:
     mask, (batch, _, count, _) = Mask(editor, node, q, k), shape_of(q)
     is_square = count == shape_of(k)[2]
-    return mask.visible() or (packed_visible(mask.terms, batch, count) if is_square else None)
+    return mask.visible() or (packed_visible(mask, batch, count) if is_square else None)
 
 
 def _replace(context: Context, node: Node, given: dict[str, Any], visible: Visible) -> None:

@@ -4,19 +4,22 @@ from typing import Any
 
 from torch.fx import Node
 
-from tuner.frontend.graph.masks import COMPARISONS, Ramp, Visible, ramp_of
+from tuner.frontend.graph.masks import COMPARISONS, Mask, Ramp, Visible, ramp_of
 from tuner.frontend.graph.values import aten, is_call, shape_of
 
 
-def packed_visible(terms: list[Node], batch: Any, count: Any) -> Visible | None:
-    """Within a sequence, positions compare as places do, so they may be causal or a window."""
-    runs = [own for own in terms if is_call(own, aten.eq.Tensor)]
+def packed_visible(mask: Mask, batch: Any, count: Any) -> Visible | None:
+    """Within a sequence, positions compare as places do. Either may be causal, or a window."""
+    runs = [own for own in mask.terms if is_call(own, aten.eq.Tensor)]
     if len(runs) != 1 or not (same := _compared(runs[0], batch, count)) or same[2]:
         return None
     if not (positions := _counted(same[0])):
         return None
+    mask.terms.remove(runs[0])
+    if (plain := mask.visible()) and plain == Visible(True, plain.window):
+        return Visible(True, plain.window, positions=positions)
     limits = {}
-    for term in {*terms} - {*runs}:
+    for term in mask.terms:
         found = is_call(term, *COMPARISONS) and _compared(term, batch, count)
         if not found or _unexpanded(found[0]) is not _unexpanded(positions):
             return None
