@@ -25,7 +25,7 @@ def test_weights_rotate_past_the_cache():
     assert copies == [150, 36, 4]
     assert weight_copies(GEMM.workload((4096, 40960, 4096), "bf16"), H100) == 1
     experts = get_operator("moe").workload((1, 256, 8, 7168, 256), "bf16")  # of 2.8 GB
-    assert weight_copies(experts, H100) == 6
+    assert weight_copies(experts, H100) == 3
 
 
 def test_every_call_gets_other_weights_and_the_same_activations(target):

@@ -11,7 +11,7 @@ from tuner.schedules.device import Device
 
 GRAPH_US = 300  # a replay's own cost, a few microseconds, must vanish beside its kernels'
 _MAX_COPIES = 256
-_MOST_COPIED_BYTES = 1 << 34  # it matters to experts, of whose weights a call reads only a few
+_MOST_COPIED_BYTES = 1 << 33  # it matters to experts, of whose weights a call reads only a few
 
 
 def floor_us(workload: Workload) -> float:

@@ -146,9 +146,17 @@ class AttentionConfig(Config):
         """The keys that one copy from a paged cache brings."""
         return math.gcd(page, self.tile_keys)
 
-    def full_cost(self, is_ragged: bool) -> int:
-        """Of a planned step: one for the loads and one for each consumer, if some may be idle."""
-        return self.rows // 64 + 1 if is_ragged and self.rows > 64 else 1
+    def may_idle(self, is_ragged: bool) -> bool:
+        """Whether a consumer may have no rows in a tile of a paged batch."""
+        return is_ragged and self.rows > 64
+
+    def step_cost(self, heads: Heads, is_ragged: bool, rows: Any) -> Any:
+        """The length of a step in a plan: a unit for the loads, and one for each busy consumer.
+
+        Fine units give a KV head's groups equal spans, so that they read its keys at the same time.
+        """
+        unit = 32 if heads.group > heads.packed else 1
+        return unit * ((rows - 1) // 64 + 2 if self.may_idle(is_ragged) else 1)
 
     def slots(self, heads: Heads, batch: Any, tokens: Any, is_ragged: bool) -> Any:
         """The most tiles of queries that a paged batch may have."""

@@ -163,7 +163,7 @@ def trace(config: AttentionConfig, workload: Workload, device: Device, full_row:
             for s in T.unroll(acc_count):
                 acc[0, s] = T.float32(0)
             tiles.q_pipeline.wait_full()
-            if thread // 128 * 64 >= task.rows if io.full_cost > 1 and not full_row else False:
+            if thread // 128 * 64 >= task.rows if io.may_idle and not full_row else False:
                 pass_over(tiles, task, thread)
             else:
                 if full_row:

@@ -41,7 +41,8 @@ class PagedProblem(Problem):
         self.is_ragged, self.has_lengths = "q_starts" in self.options, True
         self.keys = self.width * self.variant.cache.page
         self.plan_words = (sms + MOST_TILES) * RECORD_WORDS
-        self.full_cost = config.full_cost(self.is_ragged)
+        self.may_idle = config.may_idle(self.is_ragged)
+        self.full_cost = config.step_cost(self.heads, self.is_ragged, config.rows)
         self.box_keys = config.box_keys(self.variant.cache.page)
 
     def declare_operands(self) -> None:
@@ -101,8 +102,8 @@ class PagedTask(Task):
 
     @property
     def cost(self) -> Expr:
-        """The length of a step on the line. A consumer that has no rows passes its steps over."""
-        return 1 if self.problem.full_cost == 1 else T.truncdiv(self.rows - 1, 64) + 2
+        io = self.problem
+        return io.config.step_cost(io.heads, io.is_ragged, self.rows)
 
     @T.inline
     def seek(self, block: Expr, iteration: Expr) -> None:

@@ -18,7 +18,7 @@ class Problem:
     """The head size and the group are fixed. Other sizes, and all strides, are run-time values."""
 
     plan_words = 0  # at the start of scratch
-    full_cost = 1
+    may_idle = False
 
     def __init__(self, config: AttentionConfig, workload: Workload, sms: int) -> None:
         self.config, self.dtype, self.options = config, workload.dtype, workload.options

@@ -243,7 +243,7 @@ class HopperPagedAttention(HopperAttention):
         (batch, tokens, count, _, _, keys, _), heads = workload.shape.values(), Heads.of(workload)
         slots: int = config.slots(heads, batch, tokens, is_ragged := "q_starts" in workload.options)
         steps = ceil_div(keys + Cache.of(workload).page, config.tile_keys) + TILE_STEPS
-        steps *= config.full_cost(is_ragged)
+        steps *= config.step_cost(heads, is_ragged, config.rows)
         return slots >= MOST_TILES or count // heads.packed * slots * steps > base.MAX_SIZE // 2
 
     def wasteful_tasks(

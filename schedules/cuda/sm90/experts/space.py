@@ -83,8 +83,11 @@ class HopperExperts(base.HopperTemplate[ExpertsConfig]):
             count * (ceil_div(k, columns) * step + store)
             for count, (_, k) in zip(waves, products, strict=True)
         )
+        is_spread = self.op == "moe" and not config.gathers
+        copies = 2 * rows * products[0][1] * DTYPES[spec.w_dtype].itemsize * is_spread
         memory_us = op.traffic(workload) / base.MEMORY_BYTES_PER_US
         launches_us = base.launch_us(config.early_start) * (len(products) ** 2 + spec.scaled)
+        launches_us += copies / base.MEMORY_BYTES_PER_US
         return {
             "waves": sum(waves),
             "tile_waste": 1 - rows / (bands * height),

@@ -18,19 +18,20 @@ from tuner.ops.moe.options import ExpertsSpec
 from tuner.ops.weights.lowbit.format import BLOCK_COLUMNS, BLOCK_ROWS, THREADS, LowBitFormat
 from tuner.schedules.cuda.ptx import mma, tma, vectors
 from tuner.schedules.cuda.ptx.arithmetic import in_registers, instruction
+from tuner.schedules.cuda.ptx.memory import evict_first
 from tuner.schedules.cuda.sm90.experts.gemv.config import TILE, ExpertsGemvConfig
 from tuner.schedules.cuda.sm90.gemm.mainloop import expansion
 
 Vector = Callable[[Expr], Expr]  # a column -> its address
 _PREFETCH_BYTES = 2048  # of each row of w
-_LOAD_W = "ld.global.L1::no_allocate.L2::256B.v4.b32"
+_AHEAD_BYTES = 24 << 20  # the most that one launch fetches for the next; more would not stay in L2
 _ONES = {"bf16": 0x3F803F80, "fp16": 0x3C003C00}
 
 
-def _words(name: str, count: int, source: Expr, inside: Expr) -> list[Expr]:
+def _words(name: str, count: int, source: Expr, inside: Expr, *policy: Expr) -> list[Expr]:
     """Start loading some words; they are zeros unless they are `inside` their tensor."""
     words = in_registers([0] * count, "uint32")
-    T.evaluate(T.ptx[name](*words, source, pred=inside, preserve_dst=True))
+    T.evaluate(T.ptx[name](*words, source, *policy, pred=inside, preserve_dst=True))
     return words
 
 
@@ -53,6 +54,22 @@ class Weight:
             row, column, itemsize = row // BLOCK_ROWS, column // BLOCK_COLUMNS, format.nbytes
         index = (T.cast(expert, "int64") * w.shape[1] + row) * w.shape[2] + column
         return T.reinterpret("handle", T.reinterpret("int64", w.data) + index * itemsize + byte)
+
+    def _codes(self, source: Expr, inside: Expr) -> list[Expr]:
+        """Start loading 16 bytes that this SM reads once."""
+        policy = [evict_first()] if self.config.evict_w else []
+        name = f"ld.global.L1::no_allocate{'.L2::cache_hint' * len(policy)}.L2::256B.v4.b32"
+        return _words(name, 4, source, inside, *policy)
+
+    def prefetch_share(self, expert: Expr, own: Expr, sharers: Expr, experts: Expr) -> None:
+        """Start bringing a warp's share of an expert into L2, which so many `experts` divide."""
+        itemsize = self.spec.low_bit.nbytes if self.spec.low_bit else self.w.dtype.bits // 8
+        vectors = T.cast(self.w.shape[1], "int64") * self.w.shape[2] * itemsize // 16
+        share = T.cast(T.truncdiv(vectors, sharers), "int32")
+        count = T.min(share, T.truncdiv(T.truncdiv(_AHEAD_BYTES // 16, experts), sharers))
+        with T.If(T.And(self.lane == 0, count > 0)), T.Then():
+            source = self._address(expert, 0, 0, T.cast(own, "int64") * share * 16)
+            tma.prefetch_bytes(source, count * 16)
 
     def prefetch(self, expert: Expr, top: Expr) -> None:
         """Start bringing a tile's rows into L2. Four tiles share a low-bit weight's blocks."""
@@ -96,10 +113,7 @@ class Weight:
         each = vectors.lanes(spec.w_dtype)
         columns = [first + (at * 4 + lane % 4) * each for at in (*range(loads), lane // 4)]
         ws = [
-            [
-                _words(_LOAD_W, 4, self._address(expert, r, c), T.And(r < self.n, c < self.k))
-                for r in rows
-            ]
+            [self._codes(self._address(expert, r, c), T.And(r < self.n, c < self.k)) for r in rows]
             for c in columns[:-1]
         ]
         inside = T.And(lane // 4 < loads, columns[-1] < self.k)
@@ -146,7 +160,8 @@ class Weight:
                 return [load(f"ld.global.b{16 * size}", 1, byte)[0] for byte in bytes_at]
 
             places = ((vector * THREADS + thread) * 16 for vector in range(format.bits // 2))
-            codes = [word for byte in places for word in load(_LOAD_W, 4, byte)]
+            sources = (self._address(expert, top, start, byte) for byte in places)
+            codes = [word for own in sources for word in self._codes(own, start < self.k)]
             scales = of_groups(format.scales_at, format.scale_bytes)
             zeros = of_groups(format.zeros_at, 1) if format.zero_points else [None] * len(scales)
             factor = None
