@@ -164,3 +164,10 @@ def test_transformers_is_given_no_floats_for_a_packed_layer(tmp_path):
     with torch.nn.modules.module.register_module_parameter_registration_hook(note):
         tuner.from_pretrained(tmp_path, dtype="bf16")
     assert held == [2]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+@pytest.mark.parametrize("device", ["cuda", 0])
+def test_a_missing_gpu_is_named_before_anything_is_read(device, tmp_path):
+    with pytest.raises(ValueError, match=f"device is {device!r}, but .*(CUDA|GPU)"):
+        tuner.from_pretrained(tmp_path / "absent", device=device)

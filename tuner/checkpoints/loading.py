@@ -21,6 +21,7 @@ from tuner.ops.weights.ggml.weight import QuantWeight
 from tuner.patching.conversion import become
 from tuner.patching.models import patch
 from tuner.patching.stock_experts import stock_experts
+from tuner.schedules.device import missing_gpu
 
 
 def from_pretrained(
@@ -40,6 +41,8 @@ def from_pretrained(
         raise ImportError(f"from_pretrained needs {' and '.join(lacking)}; {INSTALL}")
     if device == "auto":
         raise ValueError("device is 'auto'; it must be one device, such as 'cuda' or 'cpu'")
+    if torch.device("cuda" if isinstance(device, int) else device).type == "cuda" and missing_gpu():
+        raise ValueError(f"device is {device!r}, but {missing_gpu()}")
     name, place = os.fspath(model), torch.empty(0, device=device).device
     asked = None if dtype in (None, "auto") else find_dtype(dtype) or str(dtype)
     if asked not in (None, *FLOATS):

@@ -46,8 +46,13 @@ class Conversion:
                 raise TypeError(f"{name} must be True or False, not {value!r}")
         if quantize is not None and dtype not in (known := (*LOW_PRECISION, *_WEIGHT_ONLY)):
             raise ValueError(f"quantize is {quantize!r}; it must be one of {', '.join(known)}")
-        if (dtype in _WEIGHT_ONLY) + (pattern != DENSE) + prepack > 1:
-            raise ValueError("a weight is sparse, prepacked or quantised for a float x; choose one")
+        forms = {f"quantize={quantize!r}": dtype in _WEIGHT_ONLY, "prepack=True": prepack}
+        forms[f"sparsity={sparsity!r}"] = pattern != DENSE
+        if len(asked := [*filter(forms.get, forms)]) > 1:
+            raise ValueError(
+                f"{' and '.join(asked)} exclude each other, so choose one;"
+                f" only quantize={', '.join(LOW_PRECISION)} go with the other arguments"
+            )
         if prune and pattern == DENSE:
             raise ValueError("prune=True needs a sparsity, such as '2:4'")
         return cls(dtype, pattern, prune, prepack) if dtype or pattern != DENSE or prepack else None
@@ -79,6 +84,8 @@ class Conversion:
 
     def _packed(self, w: Tensor) -> tuple[Any, Tensor | None]:
         check_matrix(w[0] if w.dim() == 3 else w)
+        if self.dtype in ONLY_WEIGHTS and w.dtype == torch.float32:
+            raise TypeError(f"no fp32 kernel takes {self.dtype} weights; cast the model to bf16")
         if self.dtype in _WEIGHT_ONLY:
             return quantize(w, self.dtype), None
         scale = None
