@@ -68,6 +68,7 @@ def launch(product: Product, config: ExpertsConfig, device: Device) -> None:
     grid = TileScheduler((product.rows, product.columns), tile, (cluster, 1), 8 // cluster, slots)
     steps, moves_registers = T.ceildiv(product.x.shape[1], io.stride), config.consumers > 1
     copiers = (3 if moves_registers else 1) if product.tokens else int(is_blocked)
+    lent = 8 * (product.tokens is not None and config.registers(io.traits) <= 200)  # to gather with
     threads = 32 * (warps + (4 if moves_registers else 1 + copiers))
 
     @contextmanager
@@ -150,11 +151,11 @@ def launch(product: Product, config: ExpertsConfig, device: Device) -> None:
         with T.If(warp < warps):
             with T.Then():
                 if moves_registers:
-                    T.evaluate(T.ptx.setmaxnreg.inc.sync.aligned.u32(232))
+                    T.evaluate(T.ptx.setmaxnreg.inc.sync.aligned.u32(232 - lent))
                 consume()
             with T.Else():
                 if moves_registers:
-                    T.evaluate(T.ptx.setmaxnreg.dec.sync.aligned.u32(40))
+                    T.evaluate(T.ptx.setmaxnreg.dec.sync.aligned.u32(40 + 2 * lent))
                 with only_if(warp == warps), only_if(T.cuda.elect_sync()):
                     produce()
                 if copiers:
