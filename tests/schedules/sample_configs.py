@@ -3,6 +3,7 @@
 T, F = True, False
 PAIRS, ADDED = "activation=swiglu", "residual=1"
 BLOCKS, BOUNDS = "x_scale=block", "kv_starts=1 kv_lens=1"
+PAGED, MLA = "hopper.paged_attention", "hopper.paged_mla"
 MIXED, FP8_CACHE = "causal=1 q_starts=1", "kv_dtype=fp8 k_scale=head v_scale=tensor"
 ODD_FP8 = "kv_dtype=fp8 k_scale=tensor page=1 v_dim=48 softcap=5"
 VARIED = (
@@ -370,26 +371,21 @@ SAMPLES = [
     ("cpu.paged_attention_full_row", "bf16", f"page=1 window=50 {FP8_CACHE}", (1, 8, 1, 48)),
     ("cuda.paged_attention_online", "bf16", f"{MIXED} {VARIED} {FP8_CACHE}", (16, 16, 4)),
     ("cuda.paged_attention_full_row", "fp32", "page=256", (4, 32, 1)),
-    ("hopper.paged_attention_online", "bf16", MIXED, (2, 128, 4, 1, 1, T, F, T)),
-    ("hopper.paged_attention_split_kv", "bf16", "sinks=1", (1, 64, 6, 16, 1, F, T, T)),
-    ("hopper.paged_attention_split_kv", "fp16", f"{MIXED} {VARIED}", (2, 64, 4, 2, 1, T, F, T)),
-    ("hopper.paged_attention_online", "fp16", "page=1 window=50", (1, 64, 4, 1, 1, F, F, F)),
-    (
-        "hopper.paged_attention_full_row",
-        "bf16",
-        f"{MIXED} page=256 window=50",
-        (3, 64, 4, 1, 1, T, F, T),
-    ),
+    (f"{PAGED}_online", "bf16", MIXED, (2, 128, 4, 1, 1, T, F, T, 2, F)),
+    (f"{PAGED}_split_kv", "bf16", "sinks=1", (1, 64, 6, 16, 1, F, T, T, 1, T)),
+    (f"{PAGED}_split_kv", "fp16", f"{MIXED} {VARIED}", (2, 64, 4, 2, 1, T, F, T, 4, F)),
+    (f"{PAGED}_online", "fp16", "page=1 window=50", (1, 64, 4, 1, 1, F, F, F, 1, F)),
+    (f"{PAGED}_full_row", "bf16", f"{MIXED} page=256 window=50", (3, 64, 4, 1, 1, T, F, T, 1, F)),
     (
         "hopper.attention_online",
         "bf16",
         f"causal=1 {BOUNDS} {FP8_CACHE}",
         (2, 128, 3, 1, 1, T, F, T),
     ),
-    ("hopper.paged_attention_split_kv", "bf16", f"sinks=1 {FP8_CACHE}", (1, 128, 3, 4, 1, F, T, T)),
-    ("hopper.paged_attention_online", "fp16", f"{MIXED} {ODD_FP8}", (1, 32, 4, 1, 1, F, F, F)),
-    ("hopper.paged_mla_online", "fp16", "page=1 window=50", (2, 16, 3, 1, 1, F, F, F)),
-    ("hopper.paged_mla_split_kv", "bf16", f"{MIXED} softcap=5 sinks=1", (2, 64, 2, 2, 1, F, T, T)),
+    (f"{PAGED}_split_kv", "bf16", f"sinks=1 {FP8_CACHE}", (1, 128, 3, 4, 1, F, T, T, 1, F)),
+    (f"{PAGED}_online", "fp16", f"{MIXED} {ODD_FP8}", (1, 32, 4, 1, 1, F, F, F, 1, F)),
+    (f"{MLA}_online", "fp16", "page=1 window=50", (2, 16, 3, 1, 1, F, F, F, 1, F)),
+    (f"{MLA}_split_kv", "bf16", f"{MIXED} softcap=5 sinks=1", (2, 64, 2, 2, 1, F, T, T, 2, T)),
     ("cpu.append_kv", "bf16", f"v_dim=72 {FP8_CACHE}", (T,)),
     ("cpu.rope_append_kv", "fp16", "page=1 fp32_angles=1", (F,)),
     ("cuda.append_kv", "bf16", "v_dim=72", (8, 4, T)),
@@ -436,10 +432,10 @@ SAMPLES = [
     ("hopper.moe", "bf16", f"{CLAMPED} w_dtype=mxfp4", (16, 256, 6, 1, T, T, T)),
     ("hopper.moe", "fp16", f"{NO_GATE} {INT8_ROWS}", (16, 128, 3, 1, T, F, F)),
     ("hopper.moe", "bf16 2:4", FP8_BLOCKS, (16, 256, 4, 1, T, F, T)),
-    ("hopper.moe_gemv", "bf16", "", (8, 16, 8, T, T, T)),
-    ("hopper.moe_gemv", "bf16", f"{CLAMPED} w_dtype=nvfp4", (4, 8, 2, T, T, T)),
-    ("hopper.moe_gemv", "bf16", FP8_BLOCKS, (8, 16, 4, F, T, T)),
-    ("hopper.moe_gemv", "fp16", f"{NO_GATE} {ZEROS}", (2, 4, 2, F, F, F)),
+    ("hopper.moe_gemv", "bf16", "", (8, 16, 8, T, T)),
+    ("hopper.moe_gemv", "bf16", f"{CLAMPED} w_dtype=nvfp4", (4, 8, 2, T, T)),
+    ("hopper.moe_gemv", "bf16", FP8_BLOCKS, (8, 16, 4, F, T)),
+    ("hopper.moe_gemv", "fp16", f"{NO_GATE} {ZEROS}", (2, 4, 2, F, F)),
     ("cpu.cosine_streaming", "fp32", "", (2, 2, 48, 64, 4)),
     ("cpu.cosine_gemm", "bf16", "", (3, 1, 192, 16, 2)),
     ("cuda.cosine_streaming", "fp16", "", (32, 4)),

@@ -47,6 +47,11 @@ def evict_first() -> Expr:
     return policy[0]
 
 
+def streaming_load(takes_policy: bool) -> str:
+    """The instruction that loads 16 bytes which an SM reads once."""
+    return f"ld.global.L1::no_allocate{'.L2::cache_hint' * takes_policy}.L2::256B.v4.b32"
+
+
 def prefetch(source: Expr) -> None:
     """Start bringing a line into L2."""
     T.evaluate(T.ptx["prefetch.global.L2"](source))

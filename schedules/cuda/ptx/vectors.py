@@ -4,12 +4,8 @@ from tvm.ir import Expr
 from tvm.script import tirx as T
 from tvm.tirx import Buffer
 
-from tuner.ops.core.dtypes import DTYPES
+from tuner.schedules.cuda.layouts import lanes as lanes
 from tuner.schedules.cuda.ptx import arithmetic
-
-
-def lanes(dtype: str) -> int:
-    return 16 // DTYPES[dtype].itemsize
 
 
 @T.inline

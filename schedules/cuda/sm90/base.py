@@ -27,5 +27,10 @@ def usable_sms(sms: int, cluster: int) -> int:
     return sms if cluster <= 2 else max(int(sms * 0.92), 1)
 
 
+def clusters(sms: int, cluster: int) -> int:
+    """How many run at once, with a block on each SM."""
+    return max(usable_sms(sms, cluster) // cluster, 1)
+
+
 def launch_us(early_start: bool) -> float:
     return 2 if early_start else 3

@@ -2,8 +2,8 @@
 
 from tuner.ops import Workload
 from tuner.ops.attention.cache import Cache
-from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.common.append_kv import OPS, AppendTemplate
+from tuner.schedules.cuda import layouts
 from tuner.schedules.cuda.portable.append_kv.config import AppendConfig
 from tuner.schedules.cuda.portable.base import PortableTemplate
 from tuner.schedules.device import Device
@@ -13,7 +13,7 @@ class PortableAppend(PortableTemplate[AppendConfig], AppendTemplate[AppendConfig
     summary = "a few threads for each head of a token"
 
     def waste(self, config: AppendConfig, workload: Workload, device: Device) -> str | None:
-        cache, lanes = Cache.of(workload), 16 // DTYPES[workload.dtype].itemsize
+        cache, lanes = Cache.of(workload), layouts.lanes(workload.dtype)
         if config.vectors and cache.v_dim % lanes:
             return "a row is not whole vectors"
         is_whole = config.vectors and self.op == "append_kv"  # RoPE goes column by column

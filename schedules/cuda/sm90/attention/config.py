@@ -102,6 +102,8 @@ class AttentionConfig(Config):
     take_turns: bool = knob(False, True)  # ping-pong: one multiplies during another's softmax
     evict_kv: bool = knob(False, True)  # k and v are the first to leave L2
     early_start: bool = knob(False, True)  # programmatic dependent launch
+    waves = 1
+    abreast = False
 
     @property
     def family(self) -> tuple[int, ...]:
@@ -150,13 +152,9 @@ class AttentionConfig(Config):
         """Whether a consumer may have no rows in a tile of a paged batch."""
         return is_ragged and self.rows > 64
 
-    def step_cost(self, heads: Heads, is_ragged: bool, rows: Any) -> Any:
-        """The length of a step in a plan: a unit for the loads, and one for each busy consumer.
-
-        Fine units give a KV head's groups equal spans, so that they read its keys at the same time.
-        """
-        unit = 32 if heads.group > heads.packed else 1
-        return unit * ((rows - 1) // 64 + 2 if self.may_idle(is_ragged) else 1)
+    def step_cost(self, is_ragged: bool, rows: Any) -> Any:
+        """The length of a step in a plan: a unit for the loads, and one for each busy consumer."""
+        return (rows - 1) // 64 + 2 if self.may_idle(is_ragged) else 1
 
     def slots(self, heads: Heads, batch: Any, tokens: Any, is_ragged: bool) -> Any:
         """The most tiles of queries that a paged batch may have."""
@@ -168,3 +166,5 @@ class PagedConfig(AttentionConfig):
     # The device decides where keys are split. The parts of a tile are combined so many at a time.
     splits: int = knob(1, 2, 4, 16)
     section: int = knob(1)
+    waves: int = knob(1, 2, 4, 8)  # blocks for each SM; a wave's few heads keep their keys in L2
+    abreast: bool = knob(False, True)  # all heads are cut alike, and read a page at the same time

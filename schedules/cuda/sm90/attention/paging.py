@@ -3,7 +3,8 @@
 The tiles of queries of all sequences are laid end to end, each as long as its keys take, once for
 each group of packed heads. With split-KV, every block takes an equal span of that line, as in
 stream-K. A tile is cut where a span ends, so a block has at most two parts that are not whole.
-Otherwise the blocks are dealt whole tiles in turn, and those that run together share keys in L2.
+For groups that go abreast, the line is padded to whole spans. Without split-KV, the blocks are
+dealt whole tiles in turn, and those that run together share keys in L2.
 """
 
 from tvm.ir import Expr
@@ -37,12 +38,12 @@ class PagedProblem(Problem):
 
     def __init__(self, config: AttentionConfig, workload: Workload, sms: int) -> None:
         super().__init__(config, workload, sms)
-        self.tokens, self.width, self.blocks = size("tokens"), size("width"), sms
+        self.tokens, self.width, self.blocks = size("tokens"), size("width"), sms * config.waves
         self.is_ragged, self.has_lengths = "q_starts" in self.options, True
         self.keys = self.width * self.variant.cache.page
-        self.plan_words = (sms + MOST_TILES) * RECORD_WORDS
+        self.plan_words = (self.blocks + MOST_TILES) * RECORD_WORDS
         self.may_idle = config.may_idle(self.is_ragged)
-        self.full_cost = config.step_cost(self.heads, self.is_ragged, config.rows)
+        self.full_cost = config.step_cost(self.is_ragged, config.rows)
         self.box_keys = config.box_keys(self.variant.cache.page)
 
     def declare_operands(self) -> None:
@@ -103,7 +104,7 @@ class PagedTask(Task):
     @property
     def cost(self) -> Expr:
         io = self.problem
-        return io.config.step_cost(io.heads, io.is_ragged, self.rows)
+        return io.config.step_cost(io.is_ragged, self.rows)
 
     @T.inline
     def seek(self, block: Expr, iteration: Expr) -> None:
@@ -244,8 +245,14 @@ def plan(io: PagedProblem) -> None:
                 keys = T.meta_var((task.query, task.length, task.first, task.end))
                 T.ptx["st.global.v4.b32"](io.record(tile, 1), *keys)
         T.cuda.cta_sync()
-        even: T.int32 = T.truncdiv(io.packed_groups * line + io.blocks - 1, io.blocks)
+        is_abreast = T.meta_var(T.And(io.config.abreast, io.packed_groups <= io.blocks))
+        sharers: T.int32 = io.blocks - T.Select(
+            is_abreast, T.truncmod(io.blocks, io.packed_groups), 0
+        )
+        even: T.int32 = T.truncdiv(io.packed_groups * line + sharers - 1, sharers)
         span: T.int32 = T.max(even, _LEAST_SPAN * io.full_cost)
+        used: T.int32 = line
+        totals[1] = T.Select(is_abreast, T.truncdiv(line + span - 1, span) * span, line)
         first = T.alloc_local((1,), "int32")
         last = T.alloc_local((1,), "int32")
         for block in T.serial(thread, io.blocks, step=_THREADS, unroll=False):
@@ -253,6 +260,8 @@ def plan(io: PagedProblem) -> None:
                 _count_before(last, (block + 1) * span, offsets, tiles, line)
                 _count_before(first, block * span + gap, offsets, tiles, line)
                 first[0] -= 1
+                if T.And(is_abreast, T.truncmod(block * span, T.max(line, 1)) + gap > used):
+                    last[0] = 0  # the span starts after its group's last step
             else:
                 first[0] = 0
                 last[0] = io.dealt(block, io.packed_groups * tiles)

@@ -10,10 +10,9 @@ from tuner.ops import Operand, Workload, get_operator
 from tuner.ops.attention.cache import Cache
 from tuner.ops.attention.mask import Mask
 from tuner.ops.attention.paged import WIDEST_HEAD
-from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.common.attention import AttentionTemplate, Work, most_queries, tiled
 from tuner.schedules.common.tiling import ceil_div, half_padding, oversized, slowest
-from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
+from tuner.schedules.cuda.layouts import lanes
 from tuner.schedules.cuda.sm90 import base
 from tuner.schedules.cuda.sm90.attention.config import (
     MOST_TILES,
@@ -29,11 +28,6 @@ from tuner.schedules.template import Counts, Features
 
 _MOST_STRIDE = 2**31
 _SHARED_BYTES_PER_CYCLE = 128
-
-
-def _vector(dtype: str) -> int:
-    """The values in 16 bytes, of which TMA's rows and strides are multiples."""
-    return TMA_ALIGNMENT // DTYPES[dtype].itemsize
 
 
 def _flaw(config: AttentionConfig, heads: Heads) -> str | None:
@@ -90,7 +84,7 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
 
     def applies(self, workload: Workload, device: Device) -> bool:
         cache = Cache.of(workload)
-        is_whole = cache.dim % _vector(cache.dtype) == cache.v_dim % _vector(cache.dtype) == 0
+        is_whole = cache.dim % lanes(cache.dtype) == cache.v_dim % lanes(cache.dtype) == 0
         suits_wgmma = workload.dtype in ("bf16", "fp16") and is_whole and cache.v_dim <= cache.dim
         strides = (t.strides()[0] for t in get_operator(self.op).inputs(workload)[:2])
         is_taken = suits_wgmma and self.takes_heads(cache) and max(strides) < _MOST_STRIDE
@@ -220,9 +214,7 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
         if operand.dtype in ("int32", "fp32", "uint8"):  # no TMA reads it
             return super().takes_layout(operand, strides, misalignment)
         steps = (step for step, size in zip(strides[:-1], operand.shape, strict=False) if size > 1)
-        whole = all(
-            step % _vector(operand.dtype) == 0 and 0 < step < _MOST_STRIDE for step in steps
-        )
+        whole = all(step % lanes(operand.dtype) == 0 and 0 < step < _MOST_STRIDE for step in steps)
         aligned = len(strides) == 1 or (whole and not misalignment)
         return aligned and super().takes_layout(operand, strides, misalignment)
 
@@ -243,7 +235,7 @@ class HopperPagedAttention(HopperAttention):
         (batch, tokens, count, _, _, keys, _), heads = workload.shape.values(), Heads.of(workload)
         slots: int = config.slots(heads, batch, tokens, is_ragged := "q_starts" in workload.options)
         steps = ceil_div(keys + Cache.of(workload).page, config.tile_keys) + TILE_STEPS
-        steps *= config.step_cost(heads, is_ragged, config.rows)
+        steps *= config.step_cost(is_ragged, config.rows)
         return slots >= MOST_TILES or count // heads.packed * slots * steps > base.MAX_SIZE // 2
 
     def wasteful_tasks(
@@ -253,10 +245,14 @@ class HopperPagedAttention(HopperAttention):
             return "a tile of whole pages needs fewer copies"
         if config.evict_kv and "q_starts" in workload.options:
             return "another task may still need k and v"
+        if config.abreast and not self.splits:
+            return "whole tiles are not cut"
+        if config.waves > 1 and self.work(config, workload, device).steps < 8:
+            return "the blocks would be too short"
         return None
 
     def tasks(self, config: AttentionConfig, tiles: int, device: Device) -> int:
-        return tiles + (device.units - 1) * self.splits
+        return tiles + (device.units * config.waves - 1) * self.splits
 
     def longest_block(self, config: AttentionConfig, workload: Workload, device: Device) -> float:
         """Without split-KV, a block may be dealt more than its share of long tiles."""
@@ -268,7 +264,8 @@ class HopperPagedAttention(HopperAttention):
         cache, keys = Cache.of(workload), workload.shape["keys"]
         scores = ceil_div(keys + -keys % cache.page, config.tile_keys) * config.tile_keys
         row = scores * self.full_row + 2 * (cache.v_dim + 2) * self.splits
-        return 4 * ((device.units + MOST_TILES) * RECORD_WORDS + device.units * config.rows * row)
+        blocks = device.units * config.waves
+        return 4 * ((blocks + MOST_TILES) * RECORD_WORDS + blocks * config.rows * row)
 
 
 _ALGORITHMS = ("online", "full_row", "split_kv")

@@ -58,6 +58,10 @@ class ExpertsConfig(MainloopConfig):
         partial = self.tile_m // 2 * traits.promotes + self.tile_m // 4 * traits.blocked
         return self.tile_m + partial + 2 * traits.weight_registers + 40
 
+    def split_registers(self, traits: MainloopTraits, is_gathering: bool) -> tuple[int, int]:
+        """For each thread of the producers, who need more to gather, and of two consumers."""
+        return (56, 224) if is_gathering and self.registers(traits) <= 200 else (40, 232)
+
     def blocks(self, traits: MainloopTraits) -> int:
         """On each SM, which may hold two that have a consumer each."""
         has_room = self._beside_slots(traits) + 2 * self._slot_bytes <= _HALF_BYTES
@@ -74,8 +78,7 @@ class ExpertsConfig(MainloopConfig):
 
     def slots(self, traits: MainloopTraits, device: Device) -> int:
         """The clusters that run at once."""
-        sms = base.usable_sms(device.units, self.cluster_m)
-        return max(sms // self.cluster_m, 1) * self.blocks(traits)
+        return base.clusters(device.units, self.cluster_m) * self.blocks(traits)
 
     @property
     def _slot_bytes(self) -> int:

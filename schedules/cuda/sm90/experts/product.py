@@ -68,7 +68,7 @@ def launch(product: Product, config: ExpertsConfig, device: Device) -> None:
     grid = TileScheduler((product.rows, product.columns), tile, (cluster, 1), 8 // cluster, slots)
     steps, moves_registers = T.ceildiv(product.x.shape[1], io.stride), config.consumers > 1
     copiers = (3 if moves_registers else 1) if product.tokens else int(is_blocked)
-    lent = 8 * (product.tokens is not None and config.registers(io.traits) <= 200)  # to gather with
+    producer, consumer = config.split_registers(io.traits, product.tokens is not None)
     threads = 32 * (warps + (4 if moves_registers else 1 + copiers))
 
     @contextmanager
@@ -97,11 +97,8 @@ def launch(product: Product, config: ExpertsConfig, device: Device) -> None:
             each_tile(lambda work: mainloop.prefetch_w(w_share(work), 0, first_steps)) as work,
             T.serial(steps, unroll=False) as step,
         ):
-            pipeline.acquire(io.traits.stage_bytes(config.tile_m * len(x_maps), config.tile_n))
-            mainloop.load_w(w_share(work), step, policy)
-            for x_map in x_maps:
-                mainloop.load_x(Share(x_map, work.row), step)
-            pipeline.advance()
+            x = Share(x_maps[0], work.row) if x_maps else None
+            mainloop.load(x, w_share(work), step, policy)
         if config.early_start:
             pdl.launch_dependents()
         pipeline.drain()
@@ -151,11 +148,11 @@ def launch(product: Product, config: ExpertsConfig, device: Device) -> None:
         with T.If(warp < warps):
             with T.Then():
                 if moves_registers:
-                    T.evaluate(T.ptx.setmaxnreg.inc.sync.aligned.u32(232 - lent))
+                    T.evaluate(T.ptx.setmaxnreg.inc.sync.aligned.u32(consumer))
                 consume()
             with T.Else():
                 if moves_registers:
-                    T.evaluate(T.ptx.setmaxnreg.dec.sync.aligned.u32(40 + 2 * lent))
+                    T.evaluate(T.ptx.setmaxnreg.dec.sync.aligned.u32(producer))
                 with only_if(warp == warps), only_if(T.cuda.elect_sync()):
                     produce()
                 if copiers:

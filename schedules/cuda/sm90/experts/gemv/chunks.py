@@ -18,13 +18,12 @@ from tuner.ops.moe.options import ExpertsSpec
 from tuner.ops.weights.lowbit.format import BLOCK_COLUMNS, BLOCK_ROWS, THREADS, LowBitFormat
 from tuner.schedules.cuda.ptx import mma, tma, vectors
 from tuner.schedules.cuda.ptx.arithmetic import in_registers, instruction
-from tuner.schedules.cuda.ptx.memory import evict_first
+from tuner.schedules.cuda.ptx.memory import evict_first, streaming_load
 from tuner.schedules.cuda.sm90.experts.gemv.config import TILE, ExpertsGemvConfig
 from tuner.schedules.cuda.sm90.gemm.mainloop import expansion
 
 Vector = Callable[[Expr], Expr]  # a column -> its address
 _PREFETCH_BYTES = 2048  # of each row of w
-_AHEAD_BYTES = 24 << 20  # the most that one launch fetches for the next; more would not stay in L2
 _ONES = {"bf16": 0x3F803F80, "fp16": 0x3C003C00}
 
 
@@ -58,18 +57,7 @@ class Weight:
     def _codes(self, source: Expr, inside: Expr) -> list[Expr]:
         """Start loading 16 bytes that this SM reads once."""
         policy = [evict_first()] if self.config.evict_w else []
-        name = f"ld.global.L1::no_allocate{'.L2::cache_hint' * len(policy)}.L2::256B.v4.b32"
-        return _words(name, 4, source, inside, *policy)
-
-    def prefetch_share(self, expert: Expr, own: Expr, sharers: Expr, experts: Expr) -> None:
-        """Start bringing a warp's share of an expert into L2, which so many `experts` divide."""
-        itemsize = self.spec.low_bit.nbytes if self.spec.low_bit else self.w.dtype.bits // 8
-        vectors = T.cast(self.w.shape[1], "int64") * self.w.shape[2] * itemsize // 16
-        share = T.cast(T.truncdiv(vectors, sharers), "int32")
-        count = T.min(share, T.truncdiv(T.truncdiv(_AHEAD_BYTES // 16, experts), sharers))
-        with T.If(T.And(self.lane == 0, count > 0)), T.Then():
-            source = self._address(expert, 0, 0, T.cast(own, "int64") * share * 16)
-            tma.prefetch_bytes(source, count * 16)
+        return _words(streaming_load(self.config.evict_w), 4, source, inside, *policy)
 
     def prefetch(self, expert: Expr, top: Expr) -> None:
         """Start bringing a tile's rows into L2. Four tiles share a low-bit weight's blocks."""

@@ -17,7 +17,6 @@ class ExpertsGemvConfig(Config):
     down_warps: int = knob(4, 8, 16)  # they split a token's slots and K
     loads: int = knob(2, 4, 8)  # of 16 bytes, that a thread has in flight for each of its two rows
     evict_w: bool = knob(False, True)  # w is the first to leave L2
-    prefetch: bool = knob(False, True)  # the first launch ends by fetching the second's weights
     early_start: bool = knob(False, True)  # programmatic dependent launch
 
     def span(self, spec: ExpertsSpec) -> int:

@@ -76,10 +76,6 @@ class _Kernel:
                     self._add(
                         w.product(expert, top, first, lambda at: address(given["x"], token, at))
                     )
-                if self.config.prefetch:  # memory would be idle until the next launch's loads
-                    sharers, own = T.ceildiv(self.inner, TILE) * warps, column // TILE * warps
-                    down = self._weight("down", self.hidden, self.inner)
-                    down.prefetch_share(expert, own + self.warp, sharers, self.tokens * self.k)
                 self._publish()
 
                 def total(at: int) -> Expr:

@@ -37,7 +37,7 @@ def trace(config: GemvConfig, workload: Workload, device: Device) -> PrimFunc:
     x_groups, w_groups = tile_m // 8, tile_n // 8  # a load covers eight rows
     iterations = -(-tile_m * tile_n // (warps * 32))
     apart = warps * 32 // tile_n  # rows between those that one thread finishes
-    load_w = "ld.global.L1::no_allocate" + ".L2::cache_hint" * config.evict_w + ".L2::256B.v4.b32"
+    load_w = memory.streaming_load(config.evict_w)
     width = LOAD_BYTES // itemsize
     rows, columns = T.truncdiv(io.m - 1, tile_m) + 1, T.truncdiv(io.n - 1, tile_n) + 1
 

@@ -53,6 +53,7 @@ class Mainloop(ABC):
         self.stages, self.stride, self.x_rows = config.stages, io.stride, config.tile_m
         self.w_slots = self.traits.w_slots(config.stages, config.tile_m)
         self.stage_bytes = self.traits.stage_bytes(config.tile_m, config.tile_n)
+        self.w_bytes = self.traits.stage_bytes(0, config.tile_n)
 
     def make_pipeline(
         self, pool: SMEMPool, warps: int, cluster: int = 1, copiers: int = 0
@@ -66,11 +67,12 @@ class Mainloop(ABC):
     def x_box(self, stage: Expr, row: Expr = 0) -> Expr:
         """The address of a row of x's tile in a stage."""
 
-    def load(self, x: Share, w: Share, step: Expr, policy: Expr | None) -> None:
-        """Producer: wait for a free stage, and start loading a k-tile into it."""
-        self.pipeline.acquire(self.stage_bytes)
+    def load(self, x: Share | None, w: Share, step: Expr, policy: Expr | None) -> None:
+        """Producer: wait for a free stage, and start loading a k-tile. Other warps may copy x."""
+        self.pipeline.acquire(self.stage_bytes if x else self.w_bytes)
         self.load_w(w, step, policy)
-        self.load_x(x, step)
+        if x:
+            self.load_x(x, step)
         self.pipeline.advance()
 
     def load_x(self, x: Share, step: Expr) -> None:

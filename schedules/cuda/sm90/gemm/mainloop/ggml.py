@@ -76,7 +76,8 @@ class GgmlMainloop(BoxedMainloop, ExpandingMainloop):
             box = self.w.ptr_to([self.slot, own // PANEL, 0, 0, 0])
             yield descriptor, box, (row // PANEL, run, 0)
 
-    def load(self, x: Share, w: Share, step: Expr, policy: Expr | None) -> None:
+    def load(self, x: Share | None, w: Share, step: Expr, policy: Expr | None) -> None:
+        assert x, "no kernel gathers for ggml's formats"
         x_bytes = self.traits.stage_bytes(self.x_rows, 0) // self.parts
         for part in range(self.parts):
             self.pipeline.acquire(x_bytes + self.traits.stage_bytes(0, self.w_rows) * (part == 0))

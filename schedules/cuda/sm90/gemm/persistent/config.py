@@ -64,7 +64,7 @@ class GemmConfig(MainloopConfig):
 
     def slots(self, sms: int) -> int:
         """The number of clusters that run at once."""
-        return max(base.usable_sms(sms, self.cluster) // self.cluster, 1)
+        return base.clusters(sms, self.cluster)
 
     def boxes(self, traits: MainloopTraits) -> list[Box]:
         """The TMA stores of an MMA tile: for each warp, 128 bytes at a time and then the rest."""
