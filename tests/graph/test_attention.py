@@ -1,5 +1,7 @@
 """The backend on attention's variants, and on writes to a paged cache."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -49,9 +51,10 @@ def test_a_packed_batch_reaches_the_kernels(kind, fields, target, monkeypatch):
         expected = model(ids, **given).logits
         torch.testing.assert_close(forward(ids, **given).logits, expected, rtol=1e-4, atol=1e-4)
 
+    monkeypatch.setattr(sdpa, "starts_of", found := Mock(wraps=sdpa.starts_of))
     check(places)
     check(places % 17)
-    assert calls()["attention"] == 2
+    assert calls()["attention"] == found.call_count == 2  # once a call, and not once a layer
     monkeypatch.setattr(sdpa, "starts_of", lambda _: None)  # as in a CUDA graph
     check(places % 17)
 

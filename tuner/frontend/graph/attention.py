@@ -10,7 +10,7 @@ from tuner.frontend.graph.context import Context
 from tuner.frontend.graph.editor import Editor, Invocation, mark
 from tuner.frontend.graph.masks import Mask, Visible
 from tuner.frontend.graph.packed import packed_visible
-from tuner.frontend.graph.sdpa import ATTEND, SDPA
+from tuner.frontend.graph.sdpa import ATTEND, RUNS, SDPA
 from tuner.frontend.graph.values import RESHAPES, arguments_of, aten, is_call, shape_of
 from tuner.ops import OPERATORS
 
@@ -59,7 +59,8 @@ def _replace(context: Context, node: Node, given: dict[str, Any], visible: Visib
     for name, dim in (("k", 2), ("v", 2), ("key_mask", 1)):
         if visible.used and tensors[name]:
             tensors[name] = editor.shared(aten.slice.Tensor, tensors[name], dim, 0, visible.used)
-    new = editor.add(ATTEND, *tensors.values(), *options.values(), visible.positions)
+    runs = visible.positions and editor.shared(RUNS, visible.positions)
+    new = editor.add(ATTEND, *tensors.values(), *options.values(), runs)
     mark(new, Invocation("attention", tensors, options), [node])
     editor.replace([node], [new])
 

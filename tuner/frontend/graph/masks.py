@@ -1,5 +1,6 @@
 """From the graph that makes a boolean attention mask to the arguments of `tuner.attention`."""
 
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -79,6 +80,11 @@ class Mask:
         self._editor, self._batch, self._count = editor, value_of(q).shape[0], value_of(k).shape[2]
         self._new, self._queries, self._keys = value_of(q).shape[2], shape_of(q)[2], shape_of(k)[2]
         self.terms = [each for each in _conjuncts(mask) if not self._always_holds(each)]
+
+    def without(self, term: Node) -> "Mask":
+        rest = copy(self)
+        rest.terms = [each for each in self.terms if each is not term]
+        return rest
 
     def visible(self) -> Visible | None:
         """None if the mask is more than bounds on the keys, a window and a mask of the keys."""

@@ -15,11 +15,11 @@ def packed_visible(mask: Mask, batch: Any, count: Any) -> Visible | None:
         return None
     if not (positions := _counted(same[0])):
         return None
-    mask.terms.remove(runs[0])
-    if (plain := mask.visible()) and plain == Visible(True, plain.window):
+    within = mask.without(runs[0])
+    if (plain := within.visible()) and plain == Visible(True, plain.window):
         return Visible(True, plain.window, positions=positions)
     limits = {}
-    for term in mask.terms:
+    for term in within.terms:
         found = is_call(term, *COMPARISONS) and _compared(term, batch, count)
         if not found or _unexpanded(found[0]) is not _unexpanded(positions):
             return None

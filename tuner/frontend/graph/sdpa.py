@@ -45,14 +45,21 @@ def _sdpa(
     return _by_tokens(q, k, v).copy_(weights.to(v.dtype) @ v)
 
 
-def _packed(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, **given: Any) -> Tensor | None:
-    """None if each row is one sequence. Only the host can tell, so a CUDA graph is given a mask."""
-    is_captured = q.is_cuda and torch.cuda.is_current_stream_capturing()
-    if not is_captured and (starts := starts_of(positions.diff() == 1)) is not None:
-        if len(starts) == len(q) + 1:
-            return None
-        return attend_ragged(q, k, v, ragged_of(starts, starts), **given).transpose(1, 2)
-    runs = (positions.diff(prepend=positions[:, :1]) != 1).cumsum(1)[:, None, None]
+def _runs(positions: Tensor) -> Tensor:
+    """Number the tokens by their sequences. Outside a CUDA graph, the host finds those too."""
+    runs = (positions.diff(prepend=positions[:, :1]) != 1).cumsum(1).contiguous()
+    is_captured = runs.is_cuda and torch.cuda.is_current_stream_capturing()
+    if not is_captured and (starts := starts_of(runs.diff() == 0)) is not None:
+        runs.tuner_ragged = ragged_of(starts, starts)  # type: ignore[attr-defined]
+    return runs
+
+
+def _packed(q: Tensor, k: Tensor, v: Tensor, runs: Tensor, **given: Any) -> Tensor | None:
+    """None if the host has found each row to be one sequence."""
+    if ragged := getattr(runs, "tuner_ragged", None):
+        is_plain = len(ragged.kv_lens) == len(q)
+        return None if is_plain else attend_ragged(q, k, v, ragged, **given).transpose(1, 2)
+    runs = runs[:, None, None]
     mask = (runs == runs.mT).tril().triu(1 - (given.pop("window") or q.shape[2]))
     k, v = (own.repeat_interleave(q.shape[1] // k.shape[1], 1) for own in (k, v))
     return _sdpa(q, k, v, mask=mask, causal=False, **given)
@@ -72,19 +79,21 @@ def _attend(*given: Any) -> Tensor:
     return out
 
 
-def _defined(name: str, function: Any, *more: str) -> Any:
-    arguments = ", ".join(("Tensor q, Tensor k, Tensor v, float scale", *more))
-    _LIBRARY.define(f"{name}({arguments}) -> Tensor")
+def _defined(name: str, function: Any, fake: Any, *arguments: str) -> Any:
+    _LIBRARY.define(f"{name}({', '.join(arguments)}) -> Tensor")
     _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tuner::{name}", _by_tokens, lib=_LIBRARY)
+    torch.library.register_fake(f"tuner::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.tuner, name).default
 
 
-# It runs on torch, if it stays.
-SDPA = _defined("_sdpa", _sdpa, "Tensor? mask, bool causal, float? softcap, Tensor? sinks")
+_HEADS = "Tensor q, Tensor k, Tensor v, float scale"
+RUNS = _defined("_runs", _runs, lambda t: t.new_empty(t.shape, dtype=torch.int64), "Tensor t")
+SDPA = _defined(  # it runs on torch, if it stays
+    "_sdpa", _sdpa, _by_tokens, _HEADS, "Tensor? mask, bool causal, float? softcap, Tensor? sinks"
+)
 ATTEND = _defined(
-    "_attend", _attend, *(f"Tensor? {name}" for name in _OP.optional),
-    *(f"{kind.__name__}? {name}" for name, kind in _OP.keywords.items()), "Tensor? positions",
+    "_attend", _attend, _by_tokens, _HEADS, *(f"Tensor? {name}" for name in _OP.optional),
+    *(f"{kind.__name__}? {name}" for name, kind in _OP.keywords.items()), "Tensor? runs",
 )  # fmt: skip
 
 
