@@ -56,6 +56,10 @@ _PAGED: dict[str, tuple[Sequence[tuple[int, int, int]], Mapping[str, object]]] =
     "mixed": ([(8, 512, 2048), (64, 2048, 16384), (256, 8192, 32768)], _MIXED),
     "prefill": ([(4, 4096, 256), (2, 32768, 2048), (16, 16384, 1024), (64, 16384, 1024)], _MIXED),
 }
+_EVEN_BATCHES = {  # sequences, and each one's queries and keys
+    "decode": [(1, 1, 32768), (8, 1, 8192), (64, 1, 4096), (256, 1, 2048)],
+    "prefill": [(16, 1024, 1024), (4, 4096, 4096), (1, 16384, 16384)],
+}
 # DeepSeek-V3's heads, whole and on one of eight ranks. FlashMLA takes only pages of 64.
 _MLA_DECODES = [
     (batch, tokens, heads, 1, pages // 4, 32768, 576)
@@ -158,6 +162,16 @@ SUITES = {
         )
         for kind, (sizes, options) in _PAGED.items()
         for model, (heads, kv_heads, dim) in _PAGED_HEADS.items()
+    },
+    **{
+        f"paged-contiguous-{kind}": Suite(
+            "paged_attention",
+            "bf16",
+            [(n, n * queries, 32, 8, n * keys // 16, keys, 128) for n, queries, keys in sizes],
+            _PAGED[kind][1],
+            race="contiguous",
+        )
+        for kind, sizes in _EVEN_BATCHES.items()
     },
     "paged-mla": Suite(
         "paged_attention", "bf16", _MLA_DECODES, {"v_dim": 512, "page": 64}, race="vllm_attention"

@@ -1,4 +1,4 @@
-"""Paged attention against the FlashAttention-3 or the FlashMLA of vLLM, which must be installed.
+"""Paged attention against vLLM's FlashAttention-3 or FlashMLA, and FlashInfer. Install both.
 
 Their schedulers' metadata is made beforehand, as an engine makes it once for all layers.
 """
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tools.benchmark import winners
+from tools.benchmark import flashinfer_peers, winners
 from tools.benchmark.results import LATE, Result
 from tuner.measure.operands import Operands
 from tuner.measure.timing import Launch
@@ -53,12 +53,17 @@ def _flash_mla(workload: Workload, given: dict[str, Any]) -> Launch:
     return lambda own: mla.flash_mla_with_kvcache(q, own[1], *rest, out=own[-1][:, None])
 
 
+def _peers(workload: Workload, given: dict[str, Any]) -> dict[str, Launch]:
+    if is_latent(workload):
+        return {"FlashMLA": _flash_mla(workload, given)}
+    return {"FlashAttention-3": _flash(workload, given), **flashinfer_peers.peers(given)}
+
+
 def _race(session: Session, workload: Workload) -> Result:
     data = Operands(workload, session.device, 0)
     kernels = winners.checked(session, data, {}, LATE)
-    name, make = ("FlashMLA", _flash_mla) if is_latent(workload) else ("FlashAttention-3", _flash)
-    peer = make(workload, get_operator(workload.op).named(workload, data.arguments[:-1]))
-    return winners.race(session, data, winners.launches(kernels), {name: peer})
+    given = get_operator(workload.op).named(workload, data.arguments[:-1])
+    return winners.race(session, data, winners.launches(kernels), _peers(workload, given))
 
 
 tune = partial(winners.tune, _race, "cuda")
