@@ -432,6 +432,8 @@ SAMPLES = [
     ("hopper.moe", "bf16", f"{CLAMPED} w_dtype=mxfp4", (16, 256, 6, 1, T, T, T)),
     ("hopper.moe", "fp16", f"{NO_GATE} {INT8_ROWS}", (16, 128, 3, 1, T, F, F)),
     ("hopper.moe", "bf16 2:4", FP8_BLOCKS, (16, 256, 4, 1, T, F, T)),
+    ("hopper.unswapped_moe", "bf16", FP8_BLOCKS, (64, 256, 4, 2, T, F, T)),
+    ("hopper.unswapped_grouped_gemm", "fp16", FP8_BLOCKS, (128, 256, 3, 1, F, T, F)),
     ("hopper.moe_gemv", "bf16", "", (8, 16, 8, T, T)),
     ("hopper.moe_gemv", "bf16", f"{CLAMPED} w_dtype=nvfp4", (4, 8, 2, T, T)),
     ("hopper.moe_gemv", "bf16", FP8_BLOCKS, (8, 16, 4, F, T)),

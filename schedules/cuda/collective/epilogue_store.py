@@ -14,7 +14,7 @@ from tuner.schedules.cuda.layouts import ROW_BYTES, Box
 from tuner.schedules.cuda.ptx import arithmetic, barriers, memory, mma, tma, wgmma
 
 
-class _Store:
+class BoxStore:
     """Each `sharing` warps stage pieces of their result through `count` slots of their own.
 
     `boxes` cover one MMA tile, and `descriptors` describe the result for each of their widths.
@@ -133,7 +133,7 @@ class _Store:
 
 
 @T.meta_class
-class EpilogueStore(_Store):
+class EpilogueStore(BoxStore):
     """Each warp has its own 16 rows of the result, so no barrier spans the block."""
 
     sharing, fetched = 1, 8
@@ -156,7 +156,7 @@ class EpilogueStore(_Store):
 
 
 @T.meta_class
-class TransposedStore(_Store):
+class TransposedStore(BoxStore):
     """The accumulators' rows are the result's columns, so a warpgroup fills each row of a box.
 
     A box that is wider than 128 bytes is stored as two, which lie one below the other in its slot.

@@ -53,6 +53,15 @@ class ExpertsConfig(MainloopConfig):
         rows = math.gcd(self.tile_m, 32)
         return [Box(row, rows, rows, ROW_BYTES) for row in range(0, self.tile_m, rows)]
 
+    @property
+    def accumulators(self) -> tuple[int, int]:
+        """The rows of all of a block's MMA tiles, and their columns."""
+        return self.tile_n, self.tile_m
+
+    def boxes_of(self, parts: int) -> list[Box]:
+        """The stores of an MMA tile, if a column of y takes so many of the product."""
+        return self.boxes
+
     def registers(self, traits: MainloopTraits) -> int:
         """About as many as a consumer's thread needs."""
         partial = self.tile_m // 2 * traits.promotes + self.tile_m // 4 * traits.blocked
@@ -87,3 +96,38 @@ class ExpertsConfig(MainloopConfig):
     def _beside_slots(self, traits: MainloopTraits) -> int:
         scales = self.stages * (self.tile_m + 4) * 4 * traits.blocked
         return traits.shared_bytes(self.stages, self.tile_m, self.tile_n) + scales + 4 * MOST_GROUPS
+
+
+@dataclass(frozen=True)
+class UnswappedConfig(ExpertsConfig):
+    """Each consumer has all rows of x, in MMA tiles of 128 columns."""
+
+    tile_m: int = knob(64, 128)
+    tile_n: int = knob(256)
+    stages: int = knob(3, 4, 5)
+    swapped = False
+
+    @property
+    def overlaps(self) -> bool:
+        return self.tile_m == 64
+
+    @property
+    def boxes(self) -> list[Box]:
+        return [Box(first, 64, 16, ROW_BYTES) for first in (0, 64)]
+
+    @property
+    def accumulators(self) -> tuple[int, int]:
+        return 2 * self.tile_m, 128
+
+    def boxes_of(self, parts: int) -> list[Box]:
+        return self.boxes[: 2 // parts]
+
+    def registers(self, traits: MainloopTraits) -> int:
+        return 3 * 64 + 32
+
+    def split_registers(self, traits: MainloopTraits, is_gathering: bool) -> tuple[int, int]:
+        return (56, 224) if is_gathering else (40, 232)
+
+    @property
+    def _slot_bytes(self) -> int:
+        return 4 * super()._slot_bytes  # each warp has its own

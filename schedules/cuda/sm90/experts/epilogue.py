@@ -11,7 +11,7 @@ from tuner.ops.moe.declaration import mixed
 from tuner.ops.tir.expressions import as_float
 from tuner.schedules.cuda.collective.broadcast import BroadcastOperands
 from tuner.schedules.cuda.collective.epilogue import ThreadEpilogue
-from tuner.schedules.cuda.collective.epilogue_store import TransposedStore
+from tuner.schedules.cuda.collective.epilogue_store import BoxStore, TransposedStore
 from tuner.schedules.cuda.collective.tile_scheduler import GroupedWorkTile
 from tuner.schedules.cuda.layouts import ROW_BYTES, Box
 from tuner.schedules.cuda.ptx import shuffles, tma, wgmma
@@ -20,39 +20,53 @@ from tuner.schedules.cuda.ptx.memory import address, load_values
 from tuner.schedules.cuda.sm90.experts.operands import Product
 
 
-class Store(TransposedStore):
+class RaggedStore(BoxStore):
     """A box that crosses its group's `end` is stored row by row, through `one_row`."""
 
     end: Expr
     one_row: Expr
     interleaved: bool  # whether a warp has eight columns in each half of a box, and not sixteen
 
+    def _corner(self, mma_tile: int, box: Box, row: Expr, column: Expr) -> tuple[Expr, Expr]:
+        """A box's first row and column in y."""
+        raise NotImplementedError
+
+    def _store(self, mma_tile: int, box: Box, slot: int, row: Expr, column: Expr) -> None:
+        first, left = self._corner(mma_tile, box, row, column)
+        with T.If(first + box.rows <= self.end):
+            with T.Then():
+                super()._store(mma_tile, box, slot, row, column)
+            with T.Else(), T.serial(self.end - first, unroll=False) as own:
+                source = self.slots.ptr_to([self.warp // self.sharing, slot, own * ROW_BYTES])
+                tma.store(source, self.one_row, (first + own, left))
+
+
+class Store(RaggedStore, TransposedStore):
     def _matrix_row(self, q: Expr) -> tuple[str, Expr, Expr]:
         form, row, byte = super()._matrix_row(q)
         apart = self.warp % 4 * 16 + self.lane // 8 % 2 * (ROW_BYTES // 2)
         return form, row, apart if self.interleaved else byte
 
-    def _store(self, mma_tile: int, box: Box, slot: int, row: Expr, column: Expr) -> None:
-        first = row + box.first
-        with T.If(first + box.rows <= self.end):
-            with T.Then():
-                super()._store(mma_tile, box, slot, row, column)
-            with T.Else(), T.serial(self.end - first, unroll=False) as own:
-                source = self.slots.ptr_to([self.warp // 4, slot, own * ROW_BYTES])
-                tma.store(source, self.one_row, (first + own, column + mma_tile * wgmma.ROWS))
+    def _corner(self, mma_tile: int, box: Box, row: Expr, column: Expr) -> tuple[Expr, Expr]:
+        return row + box.first, column + mma_tile * wgmma.ROWS
 
 
 class Results(BroadcastOperands):
     """It finishes eight rows of y at a time, since registers do not hold a second tile."""
+
+    swapped = True
 
     def __init__(
         self, product: Product, sums: Buffer, work: GroupedWorkTile, column: Expr, thread: Expr
     ) -> None:
         """Start loading the biases and the scales of the warpgroup's tile at `column`."""
         self.product, self.sums, self.group, spec = product, sums, work.group, product.spec
-        values = T.alloc_local((2 // product.parts, int(sums.shape[1])), "float32")
+        (tiles, count), parts = map(int, sums.shape), product.parts
+        shape = (tiles // parts, count) if self.swapped else (tiles, count // parts)
         plain = ThreadEpilogue(Epilogue((), spec.dtype), {})
-        super().__init__(plain, values, True, thread % 32, lambda index: index)
+        super().__init__(
+            plain, T.alloc_local(shape, "float32"), self.swapped, thread % 32, lambda index: index
+        )
         self.biases: dict[tuple[int, int], Expr] = {}
         self.w_scales: dict[tuple[int, int], Expr] = {}
         for tile, lower in combinations(range(2), repeat=2):
@@ -72,8 +86,7 @@ class Results(BroadcastOperands):
                 T.evaluate(T.ptx["ld.global.f32"](self.x_scales[at], address(scales, row, 0)))
 
     def finish(self, mma_tile: int, g: Expr) -> Buffer:
-        product = self.product
-        tiles = [self._linear(tile, g) for tile in range(mma_tile, mma_tile + product.parts)]
+        product, tiles = self.product, self._linears(mma_tile, g)
         for own in range(4):
             if product.interleaved:
                 value = self._paired(*tiles[own // 2][own % 2 :: 2])
@@ -85,6 +98,9 @@ class Results(BroadcastOperands):
                 value = T.Select(self.group < product.groups, value, T.float32(0))
             T.buffer_store(self.acc, value, [mma_tile, 4 * g + own])
         return super().finish(mma_tile, g)
+
+    def _linears(self, mma_tile: int, g: Expr) -> list[list[Expr]]:
+        return [self._linear(mma_tile + part, g) for part in range(self.product.parts)]
 
     def _linear(self, tile: int, g: Expr) -> list[Expr]:
         """The lane's four sums of a group of columns, with their scales and biases."""

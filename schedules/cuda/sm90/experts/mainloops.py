@@ -27,18 +27,19 @@ from tuner.schedules.cuda.sm90.gemm.mainloop.sparse import SparseMainloop
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
 
-class _Dense(DenseMainloop):
+class ExpertMainloop(DenseMainloop):
     transposed = False
 
     def w_boxes(self, w: Share, step: Expr) -> Boxes:
         (group, rows), own = w.first, w.multicast.own * (wgmma.ROWS // w.multicast.count)
         for mma_tile, row in enumerate(rows):
-            box = self.loaded.ptr_to([self.pipeline.stage, mma_tile * wgmma.ROWS + own, 0])
+            first = self.w_first + mma_tile * wgmma.ROWS + own
+            box = self.loaded.ptr_to([self.pipeline.stage, first, 0])
             down, across = (row, step * self.stride)[:: -1 if self.transposed else 1]
             yield w.source, box, (group, down + own, across)
 
 
-class _Transposed(_Dense):
+class _Transposed(ExpertMainloop):
     """An MMA tile has a row of 128 bytes for each of its columns of K, and wgmma turns it."""
 
     transposed = True
@@ -72,10 +73,10 @@ class _Sparse(SparseMainloop, _Packed):
     pass
 
 
-def mainloop_for(spec: ExpertsSpec) -> type[_Dense | _LowBit | _Sparse]:
+def mainloop_for(spec: ExpertsSpec) -> type[ExpertMainloop | _LowBit | _Sparse]:
     if spec.packed:
         return _LowBit if spec.low_bit else _Sparse
-    return _Transposed if spec.transposed else _Dense
+    return _Transposed if spec.transposed else ExpertMainloop
 
 
 class ExpertScales(StagedScales):
@@ -85,7 +86,7 @@ class ExpertScales(StagedScales):
         self, pool: SMEMPool, config: ExpertsConfig, io: Operands, warp: Expr, lane: Expr
     ) -> None:
         super().__init__(pool, config, io, lane)
-        self._first_mma_tile = warp // 4 * 2
+        self.warp = warp
 
     def copy_x(self, stage: Expr, at: Expr, product: Product, row: Expr, step: Expr) -> None:
         assert product.x_scale
@@ -106,5 +107,5 @@ class ExpertScales(StagedScales):
         """The second MMA tile has the same rows of x."""
         if not mma_tile:
             super().read(stage, place, mma_tile)
-        own = self.staged.ptr_to([stage, self.tile_m + self._first_mma_tile + mma_tile])
+        own = self.staged.ptr_to([stage, self.tile_m + self.warp // 4 * 2 + mma_tile])
         T.evaluate(T.ptx.ld.shared.f32(self.w, own))

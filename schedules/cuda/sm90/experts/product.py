@@ -22,6 +22,12 @@ from tuner.schedules.cuda.sm90.experts.epilogue import Results, Store
 from tuner.schedules.cuda.sm90.experts.mainloops import ExpertScales, mainloop_for
 from tuner.schedules.cuda.sm90.experts.operands import Product
 from tuner.schedules.cuda.sm90.experts.routing import load_word
+from tuner.schedules.cuda.sm90.experts.unswapped import (
+    UnswappedMainloop,
+    UnswappedResults,
+    UnswappedScales,
+    UnswappedStore,
+)
 from tuner.schedules.cuda.sm90.gemm.base import BATCH_COLUMNS
 from tuner.schedules.cuda.sm90.gemm.mainloop.base import Share
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
@@ -70,6 +76,11 @@ def launch(product: Product, config: ExpertsConfig, device: Device) -> None:
     copiers = (3 if moves_registers else 1) if product.tokens else int(is_blocked)
     producer, consumer = config.split_registers(io.traits, product.tokens is not None)
     threads = 32 * (warps + (4 if moves_registers else 1 + copiers))
+    mainloop_type, scales_type, results_type, store_type = (
+        (mainloop_for(spec), ExpertScales, Results, Store)
+        if config.swapped
+        else (UnswappedMainloop, UnswappedScales, UnswappedResults, UnswappedStore)
+    )
 
     @contextmanager
     def each_tile(ahead: Callable[[_Tile], None] | None = None) -> Iterator[_Tile]:
@@ -110,12 +121,13 @@ def launch(product: Product, config: ExpertsConfig, device: Device) -> None:
         T.evaluate(T.ptx.cp.async_.wait_all())  # the warp must not exit with copies in flight
 
     def consume() -> None:
-        acc = T.alloc_local((2, config.tile_m // 2), io.acc_type)
+        rows, columns = config.accumulators
+        acc = T.alloc_local((rows // wgmma.ROWS // config.consumers, columns // 2), io.acc_type)
         mainloop.start(warp // 4 * 2 * wgmma.ROWS)
         with each_tile() as work:
             store.end, store.one_row, store.interleaved = work.end, one_row, product.interleaved
             column = work.column + warp // 4 * (tile[1] // config.consumers)
-            results = Results(product, acc, work, column, thread)
+            results = results_type(product, acc, work, column, thread)
             mainloop.multiply(acc, steps, thread, scales)
             store.write(results, work.row, column)
         store.finish()
@@ -127,10 +139,10 @@ def launch(product: Product, config: ExpertsConfig, device: Device) -> None:
             T.cta_id_in_cluster([cluster])
         warp, lane = T.warp_id([threads // 32]), T.lane_id([32])
         thread, pool = warp * 32 + lane, T.SMEMPool()
-        count = config.store_slots(io.traits)
-        store = Store(pool, warps, count, config.boxes, {ROW_BYTES: y_map}, warp, lane)
-        mainloop = mainloop_for(spec)(pool, config, io, warps * 32)
-        scales = ExpertScales(pool, config, io, warp, lane) if is_blocked else None
+        count, boxes = config.store_slots(io.traits), config.boxes_of(product.parts)
+        store = store_type(pool, warps, count, boxes, {ROW_BYTES: y_map}, warp, lane)
+        mainloop = mainloop_type(pool, config, io, warps * 32)
+        scales = scales_type(pool, config, io, warp, lane) if is_blocked else None
         pipeline = mainloop.make_pipeline(pool, warps, cluster, copiers)
         ends = pool.alloc((MOST_GROUPS,), "int32", align=16)
         pool.commit()

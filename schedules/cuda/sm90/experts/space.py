@@ -10,7 +10,12 @@ from tuner.ops.moe.options import ExpertsSpec
 from tuner.schedules.common.tiling import ceil_div, half_padding, slowest
 from tuner.schedules.cuda.layouts import TMA_ALIGNMENT
 from tuner.schedules.cuda.sm90 import base
-from tuner.schedules.cuda.sm90.experts.config import MOST_GROUPS, ExpertsConfig, as_gemm
+from tuner.schedules.cuda.sm90.experts.config import (
+    MOST_GROUPS,
+    ExpertsConfig,
+    UnswappedConfig,
+    as_gemm,
+)
 from tuner.schedules.cuda.sm90.experts.scratch import matrices
 from tuner.schedules.cuda.sm90.gemm.base import MainloopTraits, traits_for
 from tuner.schedules.device import Device
@@ -59,7 +64,9 @@ class HopperExperts(base.HopperTemplate[ExpertsConfig]):
         if config.gathers and self.op != "moe":
             return "its rows are already in groups"
         is_tall = op.rows(workload) > op.count(workload) * config.tile_m
-        if config.cluster_m > 1 and not (is_tall and config.consumers > 1 and config.tile_m > 64):
+        if config.cluster_m > 1 and not (
+            is_tall and config.consumers > 1 and config.accumulators[1] > 64
+        ):
             return "a cluster is for groups that fill several large tiles"
         if config.evict_w and op.rows(workload) > op.count(workload) * 512:
             return "another row of tiles still needs w"
@@ -71,7 +78,7 @@ class HopperExperts(base.HopperTemplate[ExpertsConfig]):
         groups, sharing = experts_hit(rows, op.count(workload)), config.blocks(traits)
         height = config.tile_m * config.cluster_m
         bands = max(rows / height + groups / 2, groups)  # a group's last is half empty
-        *shared, own = traits.stage_cycles(config.tile_n, config.tile_m, config.consumers)
+        *shared, own = traits.stage_cycles(*config.accumulators, config.consumers)
         own_bytes = traits.stage_bytes(config.tile_m, config.tile_n // config.cluster_m)
         loading = own_bytes / base.L2_BYTES_PER_CYCLE
         waiting = base.LOAD_CYCLES / (config.stages - 1)
@@ -104,4 +111,26 @@ class HopperExperts(base.HopperTemplate[ExpertsConfig]):
         return sum(DTYPES[dtype].itemsize * m * n for dtype, m, n in held) or None
 
 
-TEMPLATES = [HopperExperts(op) for op in operators_of(Experts)]
+class HopperUnswappedExperts(HopperExperts):
+    summary = "the same for tall groups in block fp8, with x on the accumulators' rows"
+    config_type = UnswappedConfig
+
+    def __init__(self, operator: Experts) -> None:
+        super().__init__(operator)
+        self.name = f"hopper.unswapped_{operator.name}"
+
+    def applies(self, workload: Workload, device: Device) -> bool:
+        spec = ExpertsSpec.of(workload)
+        is_plain = not (spec.sparse or spec.bias or spec.interleaved)
+        return spec.w_scale == "block" and is_plain and super().applies(workload, device)
+
+    def waste(self, config: ExpertsConfig, workload: Workload, device: Device) -> str | None:
+        op = self.operator
+        if op.rows(workload) < op.count(workload) * config.tile_m // 2:
+            return "half of a group's tile would be padding"
+        return super().waste(config, workload, device)
+
+
+TEMPLATES = [
+    kind(op) for kind in (HopperExperts, HopperUnswappedExperts) for op in operators_of(Experts)
+]
