@@ -8,7 +8,7 @@ import torch
 
 from tests.helpers import A100, H100, same_bits
 from tests.schedules.kernel import Kernel
-from tests.schedules.samples import for_samples
+from tests.schedules.samples import for_samples, sizes_for
 from tests.schedules.test_kernels import check, raw, resized
 from tuner.measure import tasks
 from tuner.measure.operands import Operands, compare
@@ -149,6 +149,17 @@ def test_vendors_take_the_masks_that_they_have(target, queries, options, fused):
     tasks.prepare(workload, device, seed=0)
     for candidate in candidates_of(vendors, workload, device):
         tasks.verify(Built(candidate, None))
+
+
+@for_samples(lambda c, own: "attention" in own.op and c.template.name.startswith("hopper"))
+def test_a_rows_bits_do_not_depend_on_the_other_rows(kernel, target, candidate, workload):
+    """Those may be a tile's padding, which holds whatever shared memory held before."""
+    sized = resized(workload, *sizes_for(get_operator(workload.op), (40, 272, 128)))
+    (q, *others, out), kernel = check(kernel, sized, target).arguments, kernel.at(sized)
+    again, tokens = torch.empty_like(out), 0 if workload.op == "paged_attention" else 2
+    q.movedim(tokens, 0)[1::3] *= 2**12
+    kernel(q, *others, again)
+    assert same_bits(*(own.movedim(tokens, 0)[::3].clone() for own in (again, out)))
 
 
 @for_samples(lambda _, own: own.op == "paged_attention" and "q_starts" in own.options)

@@ -176,14 +176,18 @@ class Softmax:
 
     @T.inline
     def exponentiate(self) -> None:
+        """Each row chooses its own rounding, since the other may be padding that holds anything."""
         offsets = T.alloc_local((2,), "float32")
         for half in T.unroll(2):
             offsets[half] = self.largest[half] * self.rate
-        if T.max(T.abs(offsets[0]), T.abs(offsets[1])) > _MOST_FUSED:
-            for s in T.unroll(self.count):
-                self.scores[0, s] -= self.largest[s // 2 % 2]
-            for half in T.unroll(2):
-                offsets[half] = T.float32(0)
+        last = T.meta_var(self.io.heads.halves - 1)
+        if T.Or(T.abs(offsets[0]) > _MOST_FUSED, T.abs(offsets[last]) > _MOST_FUSED):
+            for half in T.unroll(last + 1):
+                is_large = T.meta_var(T.abs(offsets[half]) > _MOST_FUSED)
+                first: T.float32 = T.Select(is_large, self.largest[half], T.float32(0))
+                offsets[half] = T.Select(is_large, T.float32(0), offsets[half])
+                for i in T.unroll(self.count // 2):
+                    self.scores[0, i // 2 * 4 + 2 * half + i % 2] -= first
         for i in T.unroll(self.used):
             s = T.meta_var(self._used(i))
             self.scores[0, s] = arithmetic.exp2(self.scores[0, s] * self.rate - offsets[s // 2 % 2])
