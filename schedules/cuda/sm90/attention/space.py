@@ -174,6 +174,10 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
         parts = 2 * (self.scratch_bytes(config, workload, device) or 0)
         return Counts(counts.traffic_bytes + parts, counts.synchronisations + 1)
 
+    def memory_bytes(self, config: AttentionConfig, workload: Workload, device: Device) -> float:
+        """Those that do not come from L2."""
+        return get_operator(self.op).traffic(workload)
+
     def features(self, config: AttentionConfig, workload: Workload, device: Device) -> Features:
         work, heads = self.work(config, workload, device), Heads.of(workload)
         counts, waves = self.counts(config, workload, device), ceil_div(work.tasks, device.units)
@@ -191,7 +195,7 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
         cycles = steps * step + waves * (900 + 300 * (config.q_stages(heads) == 1)) + 1500
         scratch = self.scratch_bytes(config, workload, device) or 0
         spilled = max(scratch - device.cache_bytes / 2, 0)
-        memory = get_operator(self.op).traffic(workload) + 2 * spilled
+        memory = self.memory_bytes(config, workload, device) + 2 * spilled
         combining_us = self.splits * (1.5 + scratch / base.MEMORY_BYTES_PER_US)
         busy_us = slowest(cycles / base.CYCLES_PER_US, memory / base.MEMORY_BYTES_PER_US)
         return counts.features() | {
@@ -257,7 +261,14 @@ class HopperPagedAttention(HopperAttention):
     def longest_block(self, config: AttentionConfig, workload: Workload, device: Device) -> float:
         """Without split-KV, a block may be dealt more than its share of long tiles."""
         work = self.work(config, workload, device)
-        return work.steps * (work.tasks / device.units + 3 * (not self.splits))
+        return work.steps * (work.tasks / device.units + 3 / config.waves * (not self.splits))
+
+    def memory_bytes(self, config: AttentionConfig, workload: Workload, device: Device) -> float:
+        """Spans start anywhere in a prompt's keys, so its tiles share only what L2 can keep."""
+        least = super().memory_bytes(config, workload, device)
+        missed = min(least / config.waves / (16 * device.cache_bytes), 1) * self.splits
+        asked = super(HopperAttention, self).counts(config, workload, device).traffic_bytes
+        return max(least, missed * asked) * (1 if config.abreast else 1.02)
 
     def scratch_bytes(self, config: AttentionConfig, workload: Workload, device: Device) -> int:
         """The plan comes before each block's scores, or its two parts."""

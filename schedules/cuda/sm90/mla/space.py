@@ -32,6 +32,12 @@ class HopperMla(HopperPagedAttention):
     def wasteful_block(self, config: AttentionConfig, workload: Workload) -> str | None:
         if workload.shape["dim"] <= WIDEST_HEAD:
             return "one consumer's registers hold the whole output"
+        if (
+            self.splits
+            and not config.abreast
+            and (heads := Heads.of(workload)).group > heads.packed
+        ):
+            return "the groups of a KV head would each read its keys from memory"
         return None
 
     def counts(self, config: AttentionConfig, workload: Workload, device: Device) -> Counts:
