@@ -20,6 +20,7 @@ from tests.helpers import (
     start,
     stored_trials,
 )
+from tuner.candidates import Candidate
 from tuner.runtime.misses import flush_misses
 from tuner.search_db import Database
 
@@ -93,6 +94,20 @@ def test_the_nearest_record_in_log_distance_serves(tuned_cpu):
         for m in (64, 90, 91, 128)
     }
     assert at[64] == at[90] != at[91] == at[128]
+
+
+def test_a_neighbours_losing_torch_hides_no_miss(tuned_cpu, monkeypatch):
+    def backend(m):
+        return tuner.load("gemm", (m, *SHAPE[1:]), "fp32", device="cpu").backend
+
+    monkeypatch.setenv("TUNER_BACKENDS", "all")
+    monkeypatch.setattr(Candidate, "serves", lambda candidate, *_: not candidate.generated)
+    place_vendor(tuned_cpu, first=False)
+    assert backend(SHAPE[0]) == "torch"
+    with pytest.raises(tuner.MissError):
+        backend(SHAPE[0] + 1)
+    place_vendor(tuned_cpu, first=True)
+    assert backend(SHAPE[0] + 2) == "torch"
 
 
 def test_dispatch_takes_the_winner_unless_backends_forbid_it(tuned_cpu, monkeypatch):

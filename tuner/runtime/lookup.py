@@ -11,7 +11,7 @@ from typing import TypeVar
 from tuner.candidates import Candidate, verified_kernel
 from tuner.ops import Workload, get_operator
 from tuner.plugins import load_plugins
-from tuner.schedules import TEMPLATES, parse_backends
+from tuner.schedules import TEMPLATES, parse_backends, plain_template
 from tuner.schedules.device import Device
 from tuner.search_db import Database, KernelStore, Standing, Trial, Winner
 from tuner.search_db.bundles import bundle_format, check_format
@@ -73,7 +73,7 @@ class Lookup:
         backends = parse_backends(os.environ.get("TUNER_BACKENDS"), "TUNER_BACKENDS")
         for relative in (workload, *get_operator(workload.op).compatible_workloads(workload)):
             for tuned, winner, is_shipped in self._records(relative, device):
-                for standing in winner.standings:
+                for standing in _worth_offering(winner, tuned, workload, device):
                     template = TEMPLATES.get(standing.trial.template)
                     if template is None or template.is_baseline(workload):
                         continue
@@ -165,6 +165,18 @@ class Lookup:
                 and (known := readable(entry.workload))
             }
         return self._shipped[kind, device]
+
+
+def _worth_offering(
+    winner: Winner, tuned: Workload, workload: Workload, device: Device
+) -> Iterator[Standing]:
+    """What a miss runs on is no tuning, if all that beat it at another size refuse this one."""
+    plain = plain_template(workload.op).name
+    for rank, standing in enumerate(winner.standings):
+        faster = (Candidate.of(own.trial) for own in winner.standings[:rank])
+        is_left_over = rank and tuned != workload and standing.trial.template == plain
+        if not is_left_over or any(own and own.serves(workload, tuned, device) for own in faster):
+            yield standing
 
 
 def _reaches(workload: Workload) -> list[float]:
