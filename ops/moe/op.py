@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torch import Generator, Tensor
 
 _MOST_ROWS = 2**31 - 1
+_LAYOUT = "; a weight is [E, N, K], or [E, K, N] with transposed=True"
 
 
 def experts_hit(rows: int, experts: int) -> float:
@@ -149,7 +150,7 @@ class GroupedGemm(Experts):
         dtype, shape = check_alike({"x": x})
         groups, n, k = sizes_of("w", w, bool(given.get("transposed")))
         if len(shape) != 2 or shape[1] != k:
-            raise ValueError(f"x has shape {shape}; it must be [rows, {k}] to match w")
+            raise ValueError(f"x has shape {shape}; it must be [rows, {k}] to match w{_LAYOUT}")
         stored, sparsity = storage_of(x, {"w": w}, [scale])
         check_indices("offsets", offsets, [groups])
         if bias is not None:
@@ -268,7 +269,9 @@ class Moe(Experts):
         count, n, depth = sizes_of("gate_up", gate_up, transposed)
         for name, own in (("gate_up", depth), ("down", hidden)):
             if shape[-1:] != (own,):
-                raise ValueError(f"{name} is for a hidden size of {own}, but x has shape {shape}")
+                raise ValueError(
+                    f"{name} is for a hidden size of {own}, but x has shape {shape}{_LAYOUT}"
+                )
         if count != experts or n not in (2 * inner, inner):
             wanted = (experts, hidden, 2 * inner) if transposed else (experts, 2 * inner, hidden)
             raise ValueError(

@@ -100,6 +100,10 @@ def test_a_declared_modifier_is_its_formula():
         (lambda score, head, query, key: None, "it must return a score"),
         (lambda score, head, query, key, table: table[head][key], r"table\[head, column\]"),
         (lambda score, batch, head, query, key: score + (key - query), "parameters must be"),
+        (lambda score, batch, head, query, key: score + head, "parameters must be"),
+        (lambda score, head, query, key: score + torch.ones(4)[head], "read score_table"),
+        (lambda score, head, query, key: torch.tanh(score), "such as T.tanh"),
+        (lambda score, head, query, key: score + 2**-head, "no powers"),
         (lambda score: score, "takes 1 positional argument"),
     ],
 )

@@ -111,6 +111,15 @@ def test_a_weight_that_something_else_uses_stays():
     }
 
 
+@pytest.mark.parametrize(
+    ("chosen", "parent"), [({"exclude": "mlp"}, "self_attn"), ({"include": "mlp"}, "mlp")]
+)
+def test_a_kind_stands_for_its_projections(chosen, parent):
+    tuner.patch(model := build("llama"), quantize="int8", **chosen)
+    found = [name for name, own in model.named_modules() if isinstance(own, tuner.nn.Linear)]
+    assert {name.split(".")[-2] for name in found} == {parent}
+
+
 def test_a_weight_that_is_no_parameter_stays():
     """`functional_call` puts such a tensor in a parameter's place."""
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))

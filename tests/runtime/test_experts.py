@@ -178,7 +178,7 @@ def test_no_tokens_and_gradients_run_on_torch():
         (lambda: tuner.sparsify(W.half(), "6:8", True), ValueError, "may be 2:4, but not 6:8"),
         (lambda: tuner.nn.Experts(W, W[:2]), ValueError, "to match down"),
         (lambda: tuner.grouped_gemm(X, W, IDS[:, 0]), ValueError, r"offsets .* must be \(3,\)"),
-        (lambda: tuner.grouped_gemm(X.T, W, IDS[:3, 0]), ValueError, r"must be \[rows, 8\]"),
+        (lambda: tuner.grouped_gemm(X.T, W, IDS[:3, 0]), ValueError, r"\[rows, 8\].*transposed"),
         (lambda: tuner.topk_gating(X, 2, groups=2), ValueError, "both groups and top_groups"),
         (lambda: tuner.topk_gating(X, 2, groups=3, top_groups=1), ValueError, "no 3 equal groups"),
         (lambda: tuner.topk_gating(X, 3, groups=4, top_groups=1), ValueError, "have only 2"),

@@ -40,7 +40,7 @@ def read_folder(source: Source) -> Checkpoint:
         if "weight_header" in given or (has_flat_codes and not scheme.layout):
             raise ValueError(
                 f"{prefix}weight is packed as a converted model saves it; build the model as it"
-                " was built then, and call load_state_dict"
+                " was built then, and call load_state_dict (with strict=False if its head is tied)"
             )
         for stack in [name.removesuffix("_blocks") for name in given if _is_mxfp4(name, scheme)]:
             found.packed[prefix + stack] = _mxfp4_experts(tensors, prefix + stack, scheme)

@@ -9,9 +9,13 @@ from tuner.frontend.equalities import strict_equalities
 from tuner.ops.attention import scores
 from tuner.ops.declared.nodes import ZERO, Node
 
+_PARAMETERS = "its parameters must be score, head, query, key, and any table to be indexed"
 _ADVICE = {
     "packed_realize": "read the table as table[head, column]",
-    "'Table'": "its parameters must be score, head, query, key, and any table to be indexed",
+    "'Table'": _PARAMETERS,
+    "has no len()": "it cannot index a torch tensor; read score_table, as a fifth parameter",
+    "must be Tensor": "use T's functions, such as T.tanh, and not torch's",
+    "for ** or pow()": "it has no powers; multiply, use T.exp, or put the values in score_table",
 }
 
 
@@ -43,6 +47,8 @@ def score_mod(function: Callable[..., Any]) -> str:
             result = function(*reader.values, *tables)
         if result is None or (found := reader.read(tirx.convert(result))).kind == "bool":
             raise ValueError("it must return a score; a mask is T.Select(seen, score, -math.inf)")
+        if tables and not scores.reads_table(found):  # FlexAttention's has a batch second
+            raise ValueError(_PARAMETERS)
         return scores.parse_score_mod("score_mod", scores.written(found))
     except Exception as error:  # whatever the user's code raises
         reason = advice_on(error, _ADVICE) or " ".join(str(error).split())[:300]

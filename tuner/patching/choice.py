@@ -13,9 +13,9 @@ class Choice:
         self._include = None if include is None else self._read("include", include, names)
         self._exclude = self._read("exclude", exclude or (), names)
 
-    def takes(self, name: str, kind: str) -> bool:
+    def takes(self, name: str, *kinds: str) -> bool:
         def listed(patterns: list[str]) -> bool:
-            return any(p == kind if p in KINDS else _matches(name, p) for p in patterns)
+            return any(p in kinds if p in KINDS else _matches(name, p) for p in patterns)
 
         return (self._include is None or listed(self._include)) and not listed(self._exclude)
 

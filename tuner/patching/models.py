@@ -83,7 +83,7 @@ def patch(
     for name, module, kind, outcome in candidates:
         if isinstance(outcome, str):
             report.skipped[name] = outcome
-        elif choice.takes(name, kind):
+        elif name in converted or choice.takes(name, kind):
             changes.append((module, outcome))
             report.changed[name] = f"{conversion} {kind}" if name in converted else kind
         else:
@@ -159,9 +159,13 @@ def _layers(modules: dict[str, nn.Module]) -> Iterator[_Candidate]:
 def conversions(
     modules: dict[str, nn.Module], conversion: Conversion, choice: Choice, notes: dict[str, str]
 ) -> Iterator[_Candidate]:
-    """Each chosen linear layer or module of experts, packed. `notes` gets why others are not."""
+    """Each chosen linear layer or module of experts, packed. `notes` gets why others are not.
+
+    A projection is also of the kind of its MLP or its attention.
+    """
+    parents = {name: kind for name, _, kind, _ in (*_layers(modules), *_attention(modules[""]))}
     for name, obstacle in obstacles(modules):
-        if not choice.takes(name, "linear"):
+        if not choice.takes(name, "linear", parents.get(name.rpartition(".")[0], "")):
             continue
         if obstacle:
             notes[name] = f"it is not converted: {obstacle}"

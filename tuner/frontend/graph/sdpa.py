@@ -87,7 +87,7 @@ def _defined(name: str, function: Any, fake: Any, *arguments: str) -> Any:
 
 
 _HEADS = "Tensor q, Tensor k, Tensor v, float scale"
-RUNS = _defined("_runs", _runs, lambda t: t.new_empty(t.shape, dtype=torch.int64), "Tensor t")
+RUNS = _defined("_sequences", _runs, lambda t: t.new_empty(t.shape, dtype=torch.int64), "Tensor t")
 SDPA = _defined(  # it runs on torch, if it stays
     "_sdpa", _sdpa, _by_tokens, _HEADS, "Tensor? mask, bool causal, float? softcap, Tensor? sinks"
 )
