@@ -52,6 +52,13 @@ def tiled(workload: Workload, tile_queries: float, tile_keys: int) -> tuple[int,
     return total, sum(tiles / total * steps for tiles, steps in found)
 
 
+def most_keys(workload: Workload) -> int:
+    """That one query sees."""
+    op = cast(AttentionOperator, get_operator(workload.op))
+    keys = max(own for *_, own in op.sequences(workload))
+    return min(keys, Mask.of(workload).window or keys)
+
+
 def most_queries(workload: Workload) -> int:
     """Of one sequence."""
     shape = workload.shape

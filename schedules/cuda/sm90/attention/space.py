@@ -10,7 +10,7 @@ from tuner.ops import Operand, Workload, get_operator
 from tuner.ops.attention.cache import Cache
 from tuner.ops.attention.mask import Mask
 from tuner.ops.attention.paged import WIDEST_HEAD
-from tuner.schedules.common.attention import AttentionTemplate, Work, most_queries, tiled
+from tuner.schedules.common.attention import AttentionTemplate, Work, most_keys, most_queries, tiled
 from tuner.schedules.common.tiling import ceil_div, half_padding, oversized, slowest
 from tuner.schedules.cuda.layouts import lanes
 from tuner.schedules.cuda.sm90 import base
@@ -247,10 +247,14 @@ class HopperPagedAttention(HopperAttention):
     ) -> str | None:
         if config.box_keys(page := Cache.of(workload).page) < min(page, 32):
             return "a tile of whole pages needs fewer copies"
-        if config.evict_kv and "q_starts" in workload.options:
+        heads, is_ragged = Heads.of(workload), "q_starts" in workload.options
+        if config.evict_kv and is_ragged:
             return "another task may still need k and v"
-        if config.abreast and not self.splits:
-            return "whole tiles are not cut"
+        lanes = config.splits * (config.rows if is_ragged else heads.packed)
+        if self.splits and (lanes < 16 or (lanes > 256 and config.splits > 2)):
+            return "the combining threads do not match a tile's rows"
+        if config.abreast and (not self.splits or (is_ragged and heads.group == heads.packed)):
+            return "whole tiles are not cut, and prompts do not wait for memory"
         if config.waves > 1 and self.work(config, workload, device).steps < 8:
             return "the blocks would be too short"
         return None
@@ -261,14 +265,20 @@ class HopperPagedAttention(HopperAttention):
     def longest_block(self, config: AttentionConfig, workload: Workload, device: Device) -> float:
         """Without split-KV, a block may be dealt more than its share of long tiles."""
         work = self.work(config, workload, device)
-        return work.steps * (work.tasks / device.units + 3 / config.waves * (not self.splits))
+        share = work.steps * work.tasks / device.units
+        if self.splits:
+            return share
+        longest = most_keys(workload) / config.tile_keys
+        return max(share + longest / config.waves**0.5, longest)
 
     def memory_bytes(self, config: AttentionConfig, workload: Workload, device: Device) -> float:
         """Spans start anywhere in a prompt's keys, so its tiles share only what L2 can keep."""
         least = super().memory_bytes(config, workload, device)
+        if "q_starts" not in workload.options:  # each of these gains about 3%
+            return least * (1.06 - 0.03 * (config.abreast + config.evict_kv))
         missed = min(least / config.waves / (16 * device.cache_bytes), 1) * self.splits
         asked = super(HopperAttention, self).counts(config, workload, device).traffic_bytes
-        return max(least, missed * asked) * (1 if config.abreast else 1.02)
+        return max(least, missed * asked)
 
     def scratch_bytes(self, config: AttentionConfig, workload: Workload, device: Device) -> int:
         """The plan comes before each block's scores, or its two parts."""

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tuner.ops import Workload, get_operator
+from tuner.ops import Workload
 from tuner.ops.attention.cache import Cache
 from tuner.ops.attention.paged import WIDEST_HEAD, is_latent
 from tuner.schedules.common.tiling import slowest
@@ -51,7 +51,7 @@ class HopperMla(HopperPagedAttention):
         heads, keys = Heads.of(workload), config.tile_keys
         step = (max(keys, 32 + keys / 2) * heads.dim + keys * heads.v_dim) / 32 + 4.4 * keys + 300
         cycles = self.longest_block(config, workload, device) * step + 2400
-        memory_us = get_operator(self.op).traffic(workload) / base.MEMORY_BYTES_PER_US
+        memory_us = self.memory_bytes(config, workload, device) / base.MEMORY_BYTES_PER_US
         busy_us = slowest(cycles / base.CYCLES_PER_US, memory_us) + 3 * self.splits
         estimate_us = base.launch_us(config.early_start) + busy_us
         return {**super().features(config, workload, device), "estimate_us": estimate_us}
