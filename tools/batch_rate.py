@@ -2,7 +2,8 @@
 
     python -m tools.batch_rate llama3.2-1b --requests 64
 
-The weights and the prompts are random. The two sides take turns, and each has its median.
+The weights and the prompts are random. The sides take turns, and each has its median. The stock
+model also runs without cuDNN's attention, which plans again at every step.
 """
 
 import copy
@@ -25,12 +26,14 @@ from tuner.schedules.device import find_device
 
 _COLUMNS = (
     Column("stock tokens/s", "stock", "{:.1f}"),
+    Column("without cuDNN", "no_cudnn", "{:.1f}"),
     Column("patched tokens/s", "patched", "{:.1f}"),
     Column("speed-up", "speed_up", "{:.2f}x"),
 )
 
 
-def _rate(model: Any, prompts: list[list[int]], tokens: int) -> float:
+def _rate(model: Any, has_cudnn: bool, prompts: list[list[int]], tokens: int) -> float:
+    torch.backends.cuda.enable_cudnn_sdp(has_cudnn)
     settings = transformers.GenerationConfig(
         max_new_tokens=tokens, do_sample=False, eos_token_id=-1
     )
@@ -59,10 +62,13 @@ def main(
     terminal.log_to_stderr()
     lengths = torch.randint(1, prompt + 1, (requests,)).tolist()
     prompts = [torch.randint(stock.config.vocab_size, (own,)).tolist() for own in lengths]
-    rates = [[_rate(own, prompts, tokens) for own in (stock, patched)] for _ in range(rounds + 1)]
+    sides = (stock, True), (stock, False), (patched, True)
+    rates = [[_rate(*side, prompts, tokens) for side in sides] for _ in range(rounds + 1)]
     flush_misses()
-    before, after = map(statistics.median, zip(*rates[1:], strict=True))  # the first warms up
-    row: Row = {"stock": before, "patched": after, "speed_up": after / before}
+    before, plain, after = map(
+        statistics.median, zip(*rates[1:], strict=True)
+    )  # the first warms up
+    row: Row = {"stock": before, "no_cudnn": plain, "patched": after, "speed_up": after / before}
     formats.write(Listing([*row, "device"], _COLUMNS), [row | {"device": str(device)}], format)
 
 

@@ -1,6 +1,7 @@
 """Paged attention against our own contiguous kernel, on sequences of one length."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,22 +12,23 @@ from tuner.measure import timing
 from tuner.measure.operands import Operands
 from tuner.measure.results import Timing
 from tuner.ops import Workload, get_operator
+from tuner.ops.attention.cache import Cache
 from tuner.search.session import Session
 from tuner.search.sweep import search_in
 
 
 def _contiguous(paged: Workload) -> Workload:
-    batch, tokens, heads, kv_heads, _, keys, dim = paged.shape.values()
-    shape = batch, heads, kv_heads, tokens // batch, keys, dim
+    """The sequences share the tokens and the cache equally."""
+    batch, tokens, heads, kv_heads, pages, _, dim = paged.shape.values()
+    shape = batch, heads, kv_heads, tokens // batch, pages * Cache.of(paged).page // batch, dim
     return get_operator("attention").workload(shape, paged.dtype, {"causal": tokens > batch})
 
 
 def _fill_evenly(data: Operands) -> None:
-    """Every sequence gets as many queries, and a whole row of shuffled pages."""
-    (batch, tokens, _, _, pages, keys, _), op = data.workload.shape.values(), data.workload.op
+    (batch, tokens, _, _, pages, *_), op = data.workload.shape.values(), data.workload.op
     given = get_operator(op).named(data.workload, data.arguments[:-1])
-    given["block_table"].copy_(torch.randperm(pages).view(batch, -1))
-    given["kv_lens"].fill_(keys)
+    given["block_table"][:, : pages // batch] = torch.randperm(pages).view(batch, -1)
+    given["kv_lens"].fill_(_contiguous(data.workload).shape["keys"])
     if "q_starts" in given:
         given["q_starts"].copy_(torch.arange(0, tokens + 1, tokens // batch))
     for name in ("k_cache", "v_cache"):
@@ -40,7 +42,11 @@ def _race(session: Session, workload: Workload) -> Result:
     _fill_evenly(paged)
     timers = [*(timing.make_timer(own, paged) for own in ours), timing.make_timer(peer, plain)]
     *times, peer_us = (Timing.of(own).latency_us for own in timing.time_together(timers, RACE_S))
-    return winners.result(session, workload, times, {"our contiguous kernel": peer_us})
+    own, timed = (
+        winners.result(session, each.workload, times, {"our contiguous kernel": peer_us})
+        for each in (paged, plain)
+    )
+    return replace(own, roofline=timed.roofline)
 
 
 def tune(session: Session, workloads: Sequence[Workload]) -> dict[Workload, Callable[[], Result]]:

@@ -167,7 +167,7 @@ SUITES = {
         f"paged-contiguous-{kind}": Suite(
             "paged_attention",
             "bf16",
-            [(n, n * queries, 32, 8, n * keys // 16, keys, 128) for n, queries, keys in sizes],
+            [(n, n * queries, 32, 8, n * keys // 16, 32768, 128) for n, queries, keys in sizes],
             _PAGED[kind][1],
             race="contiguous",
         )

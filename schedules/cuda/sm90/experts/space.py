@@ -77,10 +77,10 @@ class HopperExperts(base.HopperTemplate[ExpertsConfig]):
         rows, slots = op.rows(workload), config.slots(traits, device)
         groups, sharing = experts_hit(rows, op.count(workload)), config.blocks(traits)
         height = config.tile_m * config.cluster_m
-        bands = max(rows / height + groups / 2, groups)  # a group's last is half empty
+        bands = max(rows / height + groups * 0.3, groups)  # a group's last is partly empty
         *shared, own = traits.stage_cycles(*config.accumulators, config.consumers)
         own_bytes = traits.stage_bytes(config.tile_m, config.tile_n // config.cluster_m)
-        loading = own_bytes / base.L2_BYTES_PER_CYCLE
+        loading = own_bytes / (0.6 * base.L2_BYTES_PER_CYCLE)  # while all SMs load at once
         waiting = base.LOAD_CYCLES / (config.stages - 1)
         step = slowest(*(cycles * sharing for cycles in (*shared, loading)), own, waiting)
         store, products = config.tile_m * 12 + 300, [*op.matrices(workload).values()]

@@ -34,9 +34,12 @@ class HopperExpertsGemv(base.HopperTemplate[ExpertsGemvConfig]):
         return None
 
     def waste(self, config: ExpertsGemvConfig, workload: Workload, device: Device) -> str | None:
-        spec, (tokens, _, k, hidden, inner) = ExpertsSpec.of(workload), workload.shape.values()
+        spec = ExpertsSpec.of(workload)
+        tokens, experts, k, hidden, inner = workload.shape.values()
         if tokens > _MOST_TOKENS:
             return "so many tokens are faster in tiles"
+        if tokens > 1 and tokens * k >= experts:
+            return "many slots may share an expert, and only tiles gain from that"
         span = config.span(spec)
         is_idle = config.warps > 2 and config.warps >= 2 * spec.parts * ceil_div(hidden, span)
         if is_idle or (
