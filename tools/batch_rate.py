@@ -65,9 +65,8 @@ def main(
     sides = (stock, True), (stock, False), (patched, True)
     rates = [[_rate(*side, prompts, tokens) for side in sides] for _ in range(rounds + 1)]
     flush_misses()
-    before, plain, after = map(
-        statistics.median, zip(*rates[1:], strict=True)
-    )  # the first warms up
+    _, *warm = rates
+    before, plain, after = map(statistics.median, zip(*warm, strict=True))
     row: Row = {"stock": before, "no_cudnn": plain, "patched": after, "speed_up": after / before}
     formats.write(Listing([*row, "device"], _COLUMNS), [row | {"device": str(device)}], format)
 
