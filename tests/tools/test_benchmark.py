@@ -1,9 +1,11 @@
 import pytest
 
 from tests.helpers import H100, ROOT, finish, start
-from tools.benchmark import report, results
+from tools.benchmark import contiguous, report, results
 from tools.benchmark.suites import SUITES
-from tuner.ops import OPERATORS
+from tuner.measure.operands import Operands
+from tuner.ops import OPERATORS, get_operator
+from tuner.schedules.device import find_device
 
 
 def benchmark(folder, *arguments, status=0):
@@ -92,6 +94,16 @@ def test_tables_and_plots_follow_from_the_csv_files_alone(tmp_path, db):
     assert {path.stem for path in tmp_path.glob("pages/*.png")} == suites - {"quantize-rows"}
     assert not db.exists()
     assert "no results of add" in benchmark(tmp_path, "add", "--report-only", status=2).stderr
+
+
+def test_the_paged_side_does_the_contiguous_sides_work():
+    op = get_operator("paged_attention")
+    workload = op.workload((2, 6, 4, 2, 4, 128, 8), "fp32", {"causal": True, "q_starts": True})
+    contiguous._fill_evenly(data := Operands(workload, find_device("cpu"), 0))
+    given = op.named(workload, data.arguments[:-1])
+    assert [*contiguous._contiguous(workload).shape.values()] == [2, 4, 2, 3, 32, 8]
+    assert (given["q_starts"].tolist(), given["kv_lens"].tolist()) == ([0, 3, 6], [32, 32])
+    assert op.reference(workload, data.arguments[:-1])[0].isfinite().all()
 
 
 def test_the_gemm_suites_hold_every_layer_and_square():

@@ -250,11 +250,13 @@ class HopperPagedAttention(HopperAttention):
         heads, is_ragged = Heads.of(workload), "q_starts" in workload.options
         if config.evict_kv and is_ragged:
             return "another task may still need k and v"
-        lanes = config.splits * (config.rows if is_ragged else heads.packed)
-        if self.splits and (lanes < 16 or (lanes > 256 and config.splits > 2)):
+        threads = config.splits * (config.rows if is_ragged else heads.packed)
+        if self.splits and (threads < 16 or (threads > 256 and config.splits > 2)):
             return "the combining threads do not match a tile's rows"
-        if config.abreast and (not self.splits or (is_ragged and heads.group == heads.packed)):
-            return "whole tiles are not cut, and prompts do not wait for memory"
+        if config.abreast and not self.splits:
+            return "whole tiles are not cut"
+        if config.abreast and is_ragged and heads.group == heads.packed:
+            return "prompts gain nothing from reading a page's heads together"
         if config.waves > 1 and self.work(config, workload, device).steps < 8:
             return "the blocks would be too short"
         return None

@@ -64,9 +64,8 @@ class HopperExperts(base.HopperTemplate[ExpertsConfig]):
         if config.gathers and self.op != "moe":
             return "its rows are already in groups"
         is_tall = op.rows(workload) > op.count(workload) * config.tile_m
-        if config.cluster_m > 1 and not (
-            is_tall and config.consumers > 1 and config.accumulators[1] > 64
-        ):
+        is_large = config.consumers > 1 and config.accumulators[1] > 64
+        if config.cluster_m > 1 and not (is_tall and is_large):
             return "a cluster is for groups that fill several large tiles"
         if config.evict_w and op.rows(workload) > op.count(workload) * 512:
             return "another row of tiles still needs w"

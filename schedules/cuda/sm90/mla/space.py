@@ -32,11 +32,8 @@ class HopperMla(HopperPagedAttention):
     def wasteful_block(self, config: AttentionConfig, workload: Workload) -> str | None:
         if workload.shape["dim"] <= WIDEST_HEAD:
             return "one consumer's registers hold the whole output"
-        if (
-            self.splits
-            and not config.abreast
-            and (heads := Heads.of(workload)).group > heads.packed
-        ):
+        heads = Heads.of(workload)
+        if self.splits and not config.abreast and heads.group > heads.packed:
             return "the groups of a KV head would each read its keys from memory"
         return None
 
