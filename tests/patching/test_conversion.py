@@ -141,7 +141,7 @@ def test_the_head_is_converted_if_it_is_named():
         ({"quantize": "q4_k"}, "0 cannot be converted: .*32.* 256"),
         ({"quantize": "q4_0", "sparsity": "2:4"}, "quantize='q4_0' and sparsity='2:4' exclude"),
         ({"quantize": "int4"}, "no fp32 kernel takes int4 weights; cast the model"),
-        ({"sparsity": "2:4", "prune": True}, "0 cannot be converted: no fp32 kernel takes 2:4"),
+        ({"sparsity": "2:4", "prune": True}, "0 cannot be converted: no fp32 kernel is sparse"),
         ({"prepack": "no"}, "prepack must be True or False"),
         ({"quantize": "fp8", "include": "mlp"}, "no layer can be converted"),
         ({"prune": True}, "needs a sparsity"),

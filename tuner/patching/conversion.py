@@ -84,10 +84,8 @@ class Conversion:
 
     def _packed(self, w: Tensor) -> tuple[Any, Tensor | None]:
         check_matrix(w[0] if w.dim() == 3 else w)
-        is_sparse_float = self.pattern != DENSE and not self.dtype
-        if w.dtype == torch.float32 and (self.dtype in ONLY_WEIGHTS or is_sparse_float):
-            kind = self.dtype or self.pattern
-            raise TypeError(f"no fp32 kernel takes {kind} weights; cast the model to bf16")
+        if self.dtype in ONLY_WEIGHTS and w.dtype == torch.float32:
+            raise TypeError(f"no fp32 kernel takes {self.dtype} weights; cast the model to bf16")
         if self.dtype in _WEIGHT_ONLY:
             return quantize(w, self.dtype), None
         scale = None
@@ -96,6 +94,10 @@ class Conversion:
         elif self.dtype:
             w, scale = self._codes(w)
         if self.pattern != DENSE:
+            if w.dtype == torch.float32:
+                raise TypeError(
+                    "no fp32 kernel is sparse; cast the model to bf16, or give quantize="
+                )
             return sparsify(w, self.pattern, self.prune), scale
         return prepack(w) if self.prepack else w, scale
 
