@@ -72,7 +72,9 @@ def patch(
     changes: list[tuple[nn.Module, Callable[[], None]]] = []
     candidates, converted = [*_layers(modules), *_attention(model)], {}
     if conversion:
-        converted = {own[0]: own for own in conversions(modules, conversion, choice, report.notes)}
+        kinds = {name: kind for name, _, kind, _ in candidates}
+        found = conversions(modules, conversion, choice, kinds, report.notes)
+        converted = {own[0]: own for own in found}
         if not converted:
             notes = (f"{name}: {note}" for name, note in report.notes.items())
             reason = next(notes, "no module that is chosen is an nn.Linear with floats")
@@ -157,15 +159,18 @@ def _layers(modules: dict[str, nn.Module]) -> Iterator[_Candidate]:
 
 
 def conversions(
-    modules: dict[str, nn.Module], conversion: Conversion, choice: Choice, notes: dict[str, str]
+    modules: dict[str, nn.Module],
+    conversion: Conversion,
+    choice: Choice,
+    kinds: dict[str, str],
+    notes: dict[str, str],
 ) -> Iterator[_Candidate]:
     """Each chosen linear layer or module of experts, packed. `notes` gets why others are not.
 
-    A projection is also of the kind of its MLP or its attention.
+    A projection is also chosen by its parent's kind, if `kinds` has that.
     """
-    parents = {name: kind for name, _, kind, _ in (*_layers(modules), *_attention(modules[""]))}
     for name, obstacle in obstacles(modules):
-        if not choice.takes(name, "linear", parents.get(name.rpartition(".")[0], "")):
+        if not choice.takes(name, "linear", kinds.get(name.rpartition(".")[0], "")):
             continue
         if obstacle:
             notes[name] = f"it is not converted: {obstacle}"

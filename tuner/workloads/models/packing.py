@@ -43,7 +43,7 @@ class _FakeConversion(Conversion):
 
 def convert_layers(model: nn.Module, conversion: Conversion) -> None:
     modules, faking = dict(model.named_modules()), _FakeConversion(**vars(conversion))
-    for *_, change in [*conversions(modules, faking, Choice(None, None, [*modules]), {})]:
+    for *_, change in [*conversions(modules, faking, Choice(None, None, [*modules]), {}, {})]:
         assert callable(change)
         change()
 
