@@ -3,7 +3,6 @@
 Its plan is made beforehand. It is given neither sinks nor a cache's scales, so it does less work.
 """
 
-from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -31,11 +30,7 @@ def _planned(given: dict[str, Any], backend: str) -> Launch:
             workspace, use_tensor_cores=True, backend=backend
         )
         wrapper.plan(*layout, **types)
-    return partial(_run, wrapper)
-
-
-def _run(wrapper: Any, own: Any) -> object:
-    return wrapper.run(own[0], (own[1], own[2]), out=own[-1])
+    return lambda own: wrapper.run(own[0], (own[1], own[2]), out=own[-1])
 
 
 def peers(given: dict[str, Any]) -> dict[str, Launch]:
