@@ -9,7 +9,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast, get_args
 
 from tuner.ops import Operand, Workload, get_operator
-from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.operator import Tolerance
 from tuner.ops.weights.packed import Derivation
 from tuner.schedules.arch import arch_named
@@ -170,20 +169,8 @@ class GeneratedTemplate(Template[C]):
         return ()
 
     def adapted(self, kernel: KernelFunction, workload: Workload) -> KernelFunction:
-        """Wrap a built kernel, so that its fp8 and fp4 operands are passed as bytes."""
-        types = [DTYPES[t.dtype] for t in get_operator(self.op).operands(workload)]
-        places = [at for at, dtype in enumerate(types) if dtype.kernel_name != dtype.long_name]
-        if not places:
-            return kernel
-        from torch import uint8
-
-        def on_bytes(*tensors: Tensor) -> object:
-            arguments = list(tensors)
-            for at in places:
-                arguments[at] = arguments[at].view(uint8)
-            return kernel(*arguments)
-
-        return on_bytes
+        """A built kernel in the calling convention, if it takes more arguments than that has."""
+        return kernel
 
 
 class VendorTemplate(Template[C]):

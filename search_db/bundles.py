@@ -1,13 +1,14 @@
 """A bundle: a folder with a database of winners, their kernels, and a file that says so."""
 
 import json
+import os
 from pathlib import Path
 
 from tuner.search_db.location import FILE_NAME
 from tuner.search_db.records import Json
 from tuner.search_db.schema import DatabaseError
 
-FORMAT, MANIFEST = 1, "bundle.json"
+FORMAT, MANIFEST = 2, "bundle.json"
 
 
 def bundle_format(database: Path) -> object:
@@ -21,10 +22,10 @@ def bundle_format(database: Path) -> object:
 
 def check_format(database: Path) -> None:
     """Raise if the database is in a bundle that this release cannot read."""
-    if (version := bundle_format(database)) not in (None, FORMAT):
+    if (version := bundle_format(database)) not in (None, *range(1, FORMAT + 1)):
         raise DatabaseError(
-            f"{database.parent} is a bundle of format {version}, and this release reads {FORMAT};"
-            " upgrade tir-tuner"
+            f"{database.parent} is a bundle of format {version}, and this release reads up to"
+            f" {FORMAT}; upgrade tir-tuner"
         )
 
 
@@ -39,10 +40,21 @@ def check_folder(folder: Path) -> None:
             raise ValueError(f"{path} is there already, and is no bundle's; choose another folder")
 
 
-def begin(folder: Path, versions: Json) -> Path:
-    """Make a folder a bundle, and return its database's path."""
+def declarations(database: Path) -> Json:
+    """The declared operators of a bundle, by name. Format 1 has none."""
+    check_format(database)
+    if bundle_format(database) is None:
+        return {}
+    return dict(json.loads(database.with_name(MANIFEST).read_bytes()).get("operators", {}))
+
+
+def begin(folder: Path, versions: Json, operators: Json) -> Path:
+    """Make a folder a bundle, and return its database's path. A server may be reading it."""
     check_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    manifest = {"tir-tuner bundle": FORMAT, "versions": versions}
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+    operators = {**declarations(folder / FILE_NAME), **operators}
+    manifest = {"tir-tuner bundle": FORMAT, "versions": versions, "operators": operators}
+    partial = folder / f"{MANIFEST}.{os.getpid()}.partial"
+    partial.write_text(json.dumps(manifest) + "\n")
+    partial.replace(folder / MANIFEST)
     return folder / FILE_NAME

@@ -16,8 +16,8 @@ FOLDERS = ("ops", "schedules", "search_db")
 LAYERS = [
     *("search_db", "ops", "schedules", "imports", "plugins", "candidates", "stored", "speedups"),
     *("workers", "freshness", "measure", "runtime", "search", "cluster", "api", "nn"),
-    *("patching", "frontend", "files", "checkpoints", "workloads", "reports", "database", "cli"),
-    "__main__",
+    *("patching", "frontend", "files", "checkpoints", "integrations", "workloads"),
+    *("reports", "database", "cli", "__main__"),
 ]
 CUDA_LAYERS = ["layouts", "ptx", "collective", "signature", "portable", "sm90"]
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tuner.api.kernel import Kernel as Kernel, load as load
     from tuner.api.operators import *  # noqa: F403
     from tuner.checkpoints.loading import from_pretrained as from_pretrained
-    from tuner.frontend.decorator import operator as operator
+    from tuner.frontend.decorator import bundled as bundled, operator as operator
     from tuner.frontend.graph.report import FusionReport as FusionReport, fusions as fusions
     from tuner.frontend.score_mod import score_mod as score_mod
     from tuner.ops.weights.experts import ExpertsWeight as ExpertsWeight
@@ -44,7 +44,7 @@ _EXPORTS = {
     "api.kernel": ("Kernel", "load"),
     "api.operators": tuple(name for name, op in _OPERATORS.items() if op.has_function),
     "checkpoints.loading": ("from_pretrained",),
-    "frontend.decorator": ("operator",),
+    "frontend.decorator": ("bundled", "operator"),
     "frontend.graph.report": ("FusionReport", "fusions"),
     "frontend.score_mod": ("score_mod",),
     "ops.weights.experts": ("ExpertsWeight",),

@@ -23,7 +23,7 @@ def _loaded(function: tirx.PrimFunc, device: Device) -> Callable[..., object]:
     module = tvm.compile(function, build.cpu_target(device), tir_pipeline="stack").mod
     with scratch_folder() as folder:
         path = folder / "peak.so"
-        path.write_bytes(build.linked(module, on_cpu=True))
+        path.write_bytes(build.linked(module))
         return load_kernel(path, "cpu")
 
 

@@ -58,14 +58,14 @@ def lower(template: GeneratedTemplate[Any], tir: PrimFunc, device: Device) -> An
 
 
 def build_library(template: GeneratedTemplate[Any], tir: PrimFunc, device: Device) -> bytes:
-    """A shared library that `loader.load_kernel` runs without the compiler."""
+    """A shared library that `loader.load_kernel` runs without TVM."""
     if device.target == "cuda" and not tvm_ffi.get_global_func("ffi.Module.create.cuda", True):
         raise ToolchainError("TVM's CUDA runtime did not load; run `tuner doctor`")
-    return linked(lower(template, tir, device), device.target == "cpu")
+    return linked(lower(template, tir, device))
 
 
-def linked(module: Any, on_cpu: bool) -> bytes:
+def linked(module: Any) -> bytes:
     with tempfile.TemporaryDirectory(prefix="tuner-") as folder:
         library = Path(folder, "kernel.so")
-        module.export_library(library, fcompile=linker.link, workspace_dir=folder, on_cpu=on_cpu)
+        module.export_library(library, fcompile=linker.link, workspace_dir=folder)
         return library.read_bytes()

@@ -1,6 +1,7 @@
 """Whether this machine's compilers work, by giving each a program that cannot be at fault."""
 
 from functools import cache
+from importlib.util import find_spec
 
 from tuner.schedules.toolchain import linker, nvrtc
 from tuner.schedules.toolchain.errors import CompileError, ToolchainError
@@ -8,6 +9,14 @@ from tuner.schedules.toolchain.scratch import scratch_folder
 
 _C = "#include <math.h>\n#include <stdint.h>\nint64_t whole(double x) { return floor(x); }\n"
 _CUDA = 'extern "C" __global__ void fill(__nv_bfloat16 *x) { *x = __float2bfloat16(1.f); }'
+
+
+def check_tvm() -> None:
+    if not find_spec("tvm"):
+        raise ToolchainError(
+            "TVM is not installed, so this environment can only serve; search and bundle in"
+            " another, with the whole of tir-tuner"
+        )
 
 
 def check_c_compiler() -> str:

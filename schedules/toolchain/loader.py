@@ -1,70 +1,72 @@
-"""Load a built kernel with TVM's runtime libraries alone, without importing its compiler."""
+"""Load a built kernel as a function. That takes torch and a GPU's driver, but no part of TVM."""
 
-import ctypes
-import importlib.util
-import sys
+import os
 from array import array
-from collections.abc import Sequence
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
+from types import BuiltinFunctionType
+from typing import Any
 
 from tuner.schedules.template import KernelFunction
+from tuner.schedules.toolchain.cubins import device_code
 from tuner.schedules.toolchain.errors import ToolchainError
-from tuner.schedules.toolchain.nvrtc import CUDA_FIX
+from tuner.schedules.toolchain.launcher import launcher
 
 View = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 
-_RESHAPERS: dict[KernelFunction, KernelFunction] = {}  # by the kernel that each is an entry to
-
-
-def _load_global(library: str | Path, fix: str) -> None:
-    try:
-        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
-    except OSError as error:
-        raise ToolchainError(f"cannot load {Path(library).name} ({error}); {fix}") from error
+_DEVICE_TYPES = {"cpu": 1, "cuda": 2}  # DLPack's
+_FIXES = {
+    "cpu": "install GNU OpenMP (apt-get install libgomp1)",
+    "cuda": "an NVIDIA driver for CUDA 13 is needed",
+}
 
 
 @cache
-def load_runtime(target: str) -> None:
-    """Make the symbols that a target's kernels leave undefined visible to them."""
-    spec = importlib.util.find_spec("tvm")
-    if spec is None or spec.origin is None:
-        raise ToolchainError("apache-tvm is not installed; reinstall tir-tuner")
-    import tvm_ffi  # noqa: F401 (loads libtvm_ffi, which the runtime links)
+def load_runtime(target: str) -> Any:
+    """The launcher, ready for this target."""
+    from torch import Tensor
 
-    folder = Path(spec.origin).parent / "lib"
-    _load_global(folder / "libtvm_runtime.so", "reinstall apache-tvm")
-    if target == "cpu":
-        # torch has loaded its own copy under this name, so the thread pool is shared.
-        _load_global("libgomp.so.1", "install GNU OpenMP (apt-get install libgomp1)")
-        return
-    from_pip = (Path(entry, "nvidia/cu13/lib/libcudart.so.13") for entry in sys.path)
-    _load_global(next(filter(Path.is_file, from_pip), "libcudart.so.13"), CUDA_FIX)
-    _load_global(folder / "libtvm_runtime_cuda.so", "an NVIDIA driver for CUDA 13 is needed")
+    try:
+        launcher().start(Tensor.__dlpack_c_exchange_api__, _DEVICE_TYPES[target])
+    except OSError as error:
+        raise ToolchainError(f"kernels cannot be launched ({error}); {_FIXES[target]}") from error
+    return launcher()
 
 
 @cache
 def load_kernel(path: Path, target: str) -> KernelFunction:
     """The function in a kernel file. It takes torch tensors, and runs on torch's stream."""
-    load_runtime(target)
-    import tvm_ffi
-
-    module = tvm_ffi.load_module(str(path))
-    function: KernelFunction = module["main"]
-    if target == "cpu":
-        ctypes.CDLL(str(path)).tuner_use_openmp()
-    if module.implements_function("reshaped"):
-        _RESHAPERS[function] = module["reshaped"]
-    return function
+    runtime = load_runtime(target)
+    handle, carried = runtime.open_file(os.fsencode(path.absolute()))
+    entry = runtime.link_file(handle, *device_code(carried))
+    kernel: KernelFunction = runtime.function(array("q", [entry, _DEVICE_TYPES[target]]).tobytes())
+    return kernel
 
 
 def reshaping(kernel: KernelFunction, views: Sequence[View | None]) -> KernelFunction | None:
-    """A kernel that sees each argument through its view, at no cost; None if it cannot."""
-    if kernel not in _RESHAPERS:
+    """A loaded kernel that sees each argument through its view, at no cost; None for any other."""
+    if not (loaded := _state(kernel)):
         return None
-    layouts = array("q")
+    state = array("q", loaded)
     for view in views:
-        layouts.extend([-1] if view is None else [len(view[0]), *view[0], *view[1]])
-    reshaped = partial(_RESHAPERS[kernel], layouts.buffer_info()[0])
-    reshaped.layouts = layouts  # type: ignore[attr-defined]  # keeps their memory alive
+        state.extend([-1] if view is None else [len(view[0]), *view[0], *view[1]])
+    reshaped: KernelFunction = launcher().function(state.tobytes())
     return reshaped
+
+
+def allocating(
+    kernel: KernelFunction, places: Sequence[int], allocators: Sequence[Callable[[], object]]
+) -> Callable[[Sequence[Any], Any], Any] | None:
+    """A whole call of a loaded kernel, without Python; None for any other.
+
+    It takes a call's arguments, of which those at `places` are the inputs. The allocators give
+    what follows them, and the first gives the result.
+    """
+    loaded = _state(kernel)
+    return launcher().allocating(loaded, bytes(places), *allocators) if loaded else None
+
+
+def _state(kernel: KernelFunction) -> bytes | None:
+    state = kernel.__self__ if isinstance(kernel, BuiltinFunctionType) else None
+    return state if isinstance(state, bytes) else None

@@ -10,7 +10,6 @@ from tuner.ops import get_operator
 from tuner.ops.core import low_precision
 from tuner.ops.core.dtypes import DTYPES, LOW_PRECISION
 from tuner.ops.core.parsing import parse_pairs
-from tuner.schedules import TEMPLATES
 from tuner.schedules.device import find_device
 
 BYTES = torch.arange(256).to(torch.uint8)
@@ -58,7 +57,8 @@ def test_declarations_run_unscheduled(op, dtype, options):
     workload = operator.workload(shape, dtype, parse_pairs([options], "option"))
     built = tvm.compile(operator.declare(workload), tvm.target.Target.from_device("cpu"))["main"]
     data = Operands(workload, find_device("cpu"), seed=0)
-    TEMPLATES[f"cpu.{op}"].adapted(built, workload)(*data.arguments)
+    is_narrow = lambda t: t.is_floating_point() and t.itemsize == 1  # noqa: E731
+    built(*(t.view(torch.uint8) if is_narrow(t) else t for t in data.arguments))
     data.check(operator.tolerance(workload))
 
 

@@ -51,7 +51,7 @@ Threads = Annotated[
     int | None, flag("--threads", "N", "For CPU kernels. Default: torch's number.", min=1, max=1024)
 ]
 Via = Annotated[
-    Texts, flag("--via", "LIST", "How the model is run: patch, compile. Default: both.")
+    Texts, flag("--via", "LIST", "How the model is run: patch, compile (the defaults), vllm.")
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only list the workloads.")]
 

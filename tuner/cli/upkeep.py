@@ -10,6 +10,7 @@ from tuner.cli import flags, terminal
 from tuner.database import pruning
 from tuner.database.exchange import winners_of
 from tuner.freshness import is_known_stale, recheck
+from tuner.ops import OPERATORS
 from tuner.reports.tables import formats
 from tuner.reports.tables.listings import key_fields, row_order
 from tuner.schedules.device import Device
@@ -60,6 +61,11 @@ def bundle(
     recheck((batch.device, batch.workload, trial) for batch in batches for trial in batch.trials)
     if stale := sum(any(map(is_known_stale, b.trials)) for b in batches):
         terminal.note(f"{stale} winners are stale; `tuner db verify` would check and renew them")
+    if unloaded := sorted({batch.workload["op"] for batch in batches} - OPERATORS.keys()):
+        terminal.note(
+            f"the bundle lacks the declaration of {', '.join(unloaded)}, which a server without"
+            " TVM needs; bundle again with its module in TUNER_PLUGINS"
+        )
     terminal.note(
         f"{len(batches)} winners and {kernels} kernels are in {folder};"
         f" serve them with TUNER_DB={folder.absolute()}"

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import tuner
 from tuner.database.building import kernel_names
+from tuner.ops import operators_of
+from tuner.ops.declared import saving
+from tuner.ops.declared.op import DeclaredOperator
 from tuner.schedules.device import Device
 from tuner.schedules.versions import package_version
 from tuner.search_db import Database, KernelStore, bundles
@@ -16,7 +19,12 @@ from tuner.stored import readable
 def write_bundle(batches: Sequence[Batch], source: Path, folder: Path) -> int:
     """Add winners to a bundle, and count the kernels. Those go first: a server may be reading."""
     versions = {name: package_version(name) for name in ("apache-tvm", "apache-tvm-ffi", "torch")}
-    bundle = bundles.begin(folder, {"tir-tuner": tuner.__version__, **versions})
+    operators = {
+        op.name: saving.to_json(op.declaration)
+        for op in operators_of(DeclaredOperator)
+        if op.graphs and any(batch.workload["op"] == op.name for batch in batches)
+    }
+    bundle = bundles.begin(folder, {"tir-tuner": tuner.__version__, **versions}, operators)
     store, own = KernelStore(source), KernelStore(bundle, cached=False)
     copied: set[str] = set()
     named = []

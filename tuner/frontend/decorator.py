@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor
@@ -13,10 +14,12 @@ from tuner.frontend.equalities import strict_equalities
 from tuner.frontend.registry import register
 from tuner.ops import OPERATORS
 from tuner.ops.core.dtypes import DTYPES, FLOATS, parse_dtype
+from tuner.ops.declared import saving
 from tuner.ops.declared.graph import Graph
 from tuner.ops.declared.op import Declaration, DeclaredOperator
 from tuner.runtime.arguments import as_number
 from tuner.runtime.dispatch import DISPATCHER, FOR_CUSTOM_OPS
+from tuner.search_db import bundles, database_path
 
 Declare = Callable[..., Any]
 _RESERVED = ("op", "shape", "dtype", "sparsity", "options")  # columns of a list of workloads
@@ -57,16 +60,39 @@ def operator(
         except ValueError as error:
             fault = str(error)
         summary = (inspect.getdoc(declare) or "declared in TensorIR").splitlines()[0]
-        op = register(Declaration(own, summary, sizes, graphs, scalars or {}, reference, fault))
-        define(op if graphs else None, own)
-        for dispatcher in (DISPATCHER, FOR_CUSTOM_OPS):
-            dispatcher.forget()
-        function = _function(op)
-        function.__name__, function.__doc__ = own, declare.__doc__
+        declaration = Declaration(own, summary, sizes, graphs, scalars or {}, reference, fault)
+        function = _defined(declaration)
+        function.__doc__ = declare.__doc__
         function.__module__, function.__qualname__ = declare.__module__, declare.__qualname__
         return function
 
     return decorate
+
+
+def bundled(name: str) -> Callable[..., Any]:
+    """The function of a declared operator, from the bundle in TUNER_DB. It needs no TVM."""
+    path = database_path()
+    stored = bundles.declarations(path)
+    if (own := str(name).lower()) not in stored:
+        raise ValueError(
+            f"{path.parent} is no bundle with the operator {name!r}; it has"
+            f" {', '.join(stored) or 'none'}. Bundle with its module in TUNER_PLUGINS"
+        )
+    try:
+        declaration = saving.from_json(stored[own])
+    except (LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{path.parent}: its declaration of {own} is damaged") from error
+    return _defined(declaration)
+
+
+def _defined(declaration: Declaration) -> Callable[..., Any]:
+    op = register(declaration)
+    define(op if declaration.graphs else None, op.name)
+    for dispatcher in (DISPATCHER, FOR_CUSTOM_OPS):
+        dispatcher.forget()
+    function = _function(op)
+    function.__name__ = op.name
+    return function
 
 
 def _is_size_name(name: object) -> bool:
@@ -86,6 +112,8 @@ def _checked_name(given: str) -> str:
 def _graphs(
     declare: Declare, sizes: Sequence[str], dtypes: Sequence[str], scalars: Mapping[str, float]
 ) -> dict[str, Graph]:
+    if not find_spec("tvm"):
+        raise ImportError("declaring an operator needs TVM; a server uses tuner.bundled(name)")
     from tvm import tirx
 
     from tuner.ops.declared.reading import read

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tuner.imports import import_lightly
 from tuner.measure.memory import bytes_needed, format_bytes, host_bytes_free
 from tuner.measure.results import Built, Timing, TooBigError
 from tuner.ops import Operand, Workload
@@ -31,7 +30,6 @@ _operands: Operands | None = None
 def start(device: Device, index: int) -> None:
     import torch
 
-    import_lightly("tvm_ffi")
     if device.target == "cuda":
         torch.cuda.set_device(index)
         torch.cuda.synchronize()

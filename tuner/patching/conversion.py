@@ -146,6 +146,10 @@ def pattern_in(module: nn.Module) -> str | None:
     w = module._parameters.get("weight") if isinstance(module, nn.Linear) else None
     if type(w) is not nn.Parameter or w.is_meta or w.dim() != 2:
         return None
+    return pattern_of(w)
+
+
+def pattern_of(w: Tensor) -> str | None:
     first = w[:_FIRST_ROWS].cpu()  # so that a dense weight waits for its GPU only once
     for name, pattern in PATTERNS.items():
         length = pattern.length

@@ -11,7 +11,6 @@ import torch
 from loguru import logger
 
 from tuner.candidates import Candidate
-from tuner.imports import import_lightly
 from tuner.ops import Workload
 from tuner.runtime.lookup import Lookup, T
 from tuner.runtime.plans import Choice, plain_choice
@@ -38,8 +37,6 @@ class Catalog(Lookup):
         super().__init__(path)
         self._unusable: set[str] = set()
         self._fault: str | None = None
-        if self.is_bundle:
-            import_lightly("tvm_ffi")
 
     def stamp(self) -> object:
         """It also changes when a database that could not be read is due for another try."""

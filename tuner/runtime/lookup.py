@@ -42,6 +42,7 @@ class Lookup:
         self._stamp: object = None
         self._shapes: dict[tuple[Workload, Device], list[dict[str, int]]] = {}
         self._winners: dict[tuple[Workload, Device], Winner | None] = {}
+        self._built: dict[str | None, Path | None] = {}
         self._shipped: dict[tuple[Workload, Device], dict[Workload, Entry]] = {}
 
     def stamp(self) -> object:
@@ -59,6 +60,7 @@ class Lookup:
     def forget(self) -> None:
         self._shapes.clear()
         self._winners.clear()
+        self._built.clear()
 
     def winner(self, workload: Workload, device: Device) -> Winner | None:
         """The database's own record of this very workload."""
@@ -110,7 +112,11 @@ class Lookup:
         )
 
     def built(self, trial: Trial, workload: Workload) -> Path | None:
-        return KernelStore(self.path).find(verified_kernel(trial, workload))
+        """A file that was found intact is not read again for each new size."""
+        name = verified_kernel(trial, workload)
+        if not (known := self._built.get(name)) or not known.exists():
+            known = self._built[name] = KernelStore(self.path).find(name)
+        return known
 
     def _read(self, query: Callable[[Database], list[T]], wait_s: float = LOCK_WAIT_S) -> list[T]:
         check_format(self.path)
@@ -126,11 +132,13 @@ class Lookup:
         self, workload: Workload, device: Device
     ) -> Iterator[tuple[Workload, Winner, bool]]:
         """Nearest first. Most calls stop at their own record, before any table is read."""
-        exact = self.winner(workload, device)
+        self._refresh()
+        near = self._tuned_shapes(workload, device)
+        exact = self.winner(workload, device) if workload.shape in near else None
         if exact and exact.settled:
             yield workload, exact, False
         table = self._table(workload, device)
-        shapes = self._tuned_shapes(workload, device) + [tuned.shape for tuned in table]
+        shapes = near + [tuned.shape for tuned in table]
         for tuned in nearest(workload, shapes):
             own, given = self.winner(tuned, device), tuned in table and table[tuned].winner
             records = [(tuned, given, True)] if given else []

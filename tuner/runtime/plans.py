@@ -23,7 +23,7 @@ from tuner.schedules import plain_template
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import Config
 from tuner.schedules.template import KernelFunction, Template, TorchTemplate
-from tuner.schedules.toolchain.loader import View, reshaping
+from tuner.schedules.toolchain.loader import View, allocating, reshaping
 
 Plan = Callable[[Arguments, Tensor | None], Any]
 Adapter = Callable[[Any], Tensor]
@@ -134,26 +134,28 @@ def kernel_plan(
         for operand, at in zip(op.inputs(call.workload), places, strict=True)
     ]
     gather = _gatherer(places, [adapter for adapter, _ in fits])
+    # Allocated at every call, so that streams and graphs never share it.
+    sizes = [] if choice.scratch_bytes is None else [(choice.scratch_bytes,)]
+    scratch = [_allocator(Operand("scratch", size, "int8"), size, device.type) for size in sizes]
 
-    def bound(results: Sequence[View | None]) -> KernelFunction:
-        views = [*(view for _, view in fits), *results, *[None] * len(written)]
-        size = choice.scratch_bytes
-        if size is None:
-            return _viewing(choice.function, views)
-        return _with_scratch(_viewing(choice.function, [*views, None]), size, device.type)
+    def viewing(results: Sequence[View | None]) -> KernelFunction:
+        return _viewing(choice.function, [*(view for _, view in fits), *results])
 
     made = list(zip(outputs, call.result_shapes, strict=True))
-    function = bound([None if t.shape == shape else (t.shape, t.strides()) for t, shape in made])
+    kernel = viewing([None if t.shape == shape else (t.shape, t.strides()) for t, shape in made])
+    function = _with_scratch(kernel, *scratch)
     allocators = [_allocator(operand, shape, device.type) for operand, shape in made]
     if written:
         check = partial(op.check_values, call.workload) if device.type == "cpu" else None
         plan = _in_place(function, gather, allocators, picker([*written]), check)
     else:
-        plan = _allocating(function, gather, allocators)
+        is_direct = len(allocators) == 1 and not any(adapter for adapter, _ in fits)
+        direct = allocating(kernel, places, [*allocators, *scratch]) if is_direct else None
+        plan = direct or _allocating(function, gather, allocators)
     if out is not None:
         plan = _copied(plan)
         if takes(template, outputs[0], out):
-            function = bound([_view(outputs[0], out)])
+            function = _with_scratch(viewing([_view(outputs[0], out)]), *scratch)
             plan = _into(function, gather, arguments, out, plan)
     if choice.stand_in and template.derivation(call.workload):
         plan = _while_watched(plan, kernel_plan(op, call, choice.stand_in, arguments, out))
@@ -209,7 +211,6 @@ def _allocating(
     allocate = allocators[0]
 
     def run_one(arguments: Arguments, out: Tensor | None) -> Tensor:
-        """The usual case, where each microsecond shows beside torch's own call."""
         result = allocate()
         function(*gather(arguments), result)
         return result
@@ -242,9 +243,9 @@ def _in_place(
     return run
 
 
-def _copied(allocating: Plan) -> Plan:
+def _copied(plan: Plan) -> Plan:
     def run(arguments: Arguments, out: Any) -> Any:
-        return out.copy_(allocating(arguments, None))
+        return out.copy_(plan(arguments, None))
 
     return run
 
@@ -307,14 +308,14 @@ def _allocator(operand: Operand, shape: Sequence[int], target: str) -> Callable[
     return torch_internals.allocator(shape, operand.strides(shape), dtype, target)
 
 
-def _with_scratch(function: KernelFunction, size: int, target: str) -> KernelFunction:
-    """Allocated at every call, so that streams and graphs never share it."""
-    allocate = _allocator(Operand("scratch", (size,), "int8"), (size,), target)
-    return lambda *tensors: function(*tensors, allocate())
+def _with_scratch(
+    function: KernelFunction, allocate: Callable[[], Tensor] | None = None
+) -> KernelFunction:
+    return (lambda *tensors: function(*tensors, allocate())) if allocate else function
 
 
 def _on_device(plan: Plan, device: torch.device) -> Plan:
-    """Allocation needs the tensors' GPU to be current, and TVM would make it so for good."""
+    """Allocation needs the tensors' GPU to be current."""
     index, current = device.index, torch.cuda.current_device
 
     def guarded(arguments: Arguments, out: Tensor | None) -> Any:

@@ -38,6 +38,7 @@ def default_jobs() -> int:
 
 def check_toolchain(device: Device) -> None:
     """Raise `ToolchainError` now, rather than fail every trial for the machine's sake."""
+    checks.check_tvm()
     checks.check_c_compiler()
     if device.target == "cuda":
         nvrtc.library()

@@ -11,6 +11,7 @@ from tuner.ops.weights.sparse.patterns import DENSE
 STANDARD_M = {"cuda": tuple(2**power for power in range(6, 15)), "cpu": (64, 256)}
 DECODING_M = (1, 4, 16)
 WAYS = ("patch", "compile")
+ON_REQUEST = ("vllm",)  # the ways that are listed only if they are named
 
 
 @dataclass(frozen=True)

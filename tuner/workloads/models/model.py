@@ -40,6 +40,14 @@ def entries(request: Request, name: str) -> Iterator[Entry]:
                 raise ValueError(f"{name}: {error}") from None
             if not request.layers:
                 request.notes.append(f"{name}: it is not listed for torch.compile: {error}")
+    if "vllm" in request.via:
+        from tuner.workloads.models import vllm
+
+        fields, suffix = _fields(name)
+        request = replace(request, dtypes=request.dtypes or ([suffix] if suffix else []))
+        floats = own_dtype(fields, "cuda")
+        floats = "bf16" if floats == "fp32" else floats  # as vLLM casts it
+        yield from vllm.entries(request, name, fields, quantization(name, fields), floats)
 
 
 def patched(model: "Model", rows: Sequence[int], target: str) -> Iterator[Entry]:

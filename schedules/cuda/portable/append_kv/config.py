@@ -10,3 +10,4 @@ class AppendConfig(Config):
     row_threads: int = knob(8, 16, 32, 64, 128)  # that share one head of a token
     block_rows: int = knob(1, 2, 4, 8)
     vectors: bool = knob(False, True)  # 16 bytes at a time, in rows that are aligned
+    early_start: bool = knob(False, True)  # programmatic dependent launch

@@ -11,6 +11,7 @@ from tuner.ops import Workload, get_operator
 from tuner.ops.append_kv.declaration import Loops, Move, declare
 from tuner.schedules.cuda.portable.append_kv.config import AppendConfig
 from tuner.schedules.cuda.portable.append_kv.vectors import Vectors
+from tuner.schedules.cuda.signature import launched
 from tuner.schedules.device import Device
 
 
@@ -18,6 +19,7 @@ class _Threads(Loops):
     def __init__(self, config: AppendConfig, dtype: str) -> None:
         self._has_vectors, self._dtype = config.vectors, dtype
         self._threads, self._rows = config.row_threads, config.block_rows
+        self._early_start = config.early_start
 
     @contextmanager
     def rows(self, count: Any) -> Iterator[Any]:
@@ -26,6 +28,9 @@ class _Threads(Loops):
             T.thread_binding(T.int64(self._rows * self._threads), thread="threadIdx.x") as thread,
         ):
             row, self._lane = block * self._rows + thread // self._threads, thread % self._threads
+            if self._early_start:
+                T.evaluate(T.ptx.griddepcontrol.wait())
+                T.evaluate(T.ptx.griddepcontrol.launch_dependents())
             with T.If(row < count), T.Then():
                 yield row
 
@@ -53,4 +58,6 @@ class _Threads(Loops):
 
 
 def trace(config: AppendConfig, workload: Workload, device: Device) -> PrimFunc:
-    return declare(get_operator(workload.op), workload, _Threads(config, workload.dtype))
+    main = declare(get_operator(workload.op), workload, _Threads(config, workload.dtype))
+    # A load from memory that nothing aliases is taken as constant, and could move above the wait.
+    return launched(main.without_attr("tirx.noalias"), True) if config.early_start else main

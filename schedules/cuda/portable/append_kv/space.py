@@ -12,6 +12,9 @@ from tuner.schedules.device import Device
 class PortableAppend(PortableTemplate[AppendConfig], AppendTemplate[AppendConfig]):
     summary = "a few threads for each head of a token"
 
+    def flaw(self, config: AppendConfig, workload: Workload, device: Device) -> str | None:
+        return "this GPU has no PDL" if config.early_start and not device.has("pdl") else None
+
     def waste(self, config: AppendConfig, workload: Workload, device: Device) -> str | None:
         cache, lanes = Cache.of(workload), layouts.lanes(workload.dtype)
         if config.vectors and cache.v_dim % lanes:

@@ -52,7 +52,6 @@ class SparseWeights(HopperGemmTemplate[Any]):
         return {**super().variant(workload, device), "sparsity": "any"}
 
     def adapted(self, kernel: KernelFunction, workload: Workload) -> KernelFunction:
-        run, windows = super().adapted(kernel, workload), _windows(workload)
-        if windows:
-            return lambda *tensors: run(*tensors, windows)
-        return lambda *tensors: run(*tensors, _nothing(tensors[0].device), 0)
+        if windows := _windows(workload):
+            return lambda *tensors: kernel(*tensors, windows)
+        return lambda *tensors: kernel(*tensors, _nothing(tensors[0].device), 0)

@@ -1,0 +1,1 @@
+"""What we run inside an engine, and how it is chosen. Nothing here imports the engine."""

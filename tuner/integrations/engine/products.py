@@ -1,0 +1,97 @@
+"""A linear layer's product, as our operators compute it from the engine's weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.api.operators import gemm, quantize_rows
+from tuner.ops import OPERATORS
+from tuner.ops.gemm.options import BLOCK
+from tuner.ops.weights.lowbit.format import BLOCK_ROWS
+from tuner.ops.weights.lowbit.weight import LowBitWeight
+from tuner.ops.weights.sparse.weight import SparseWeight
+from tuner.runtime.dispatch import DISPATCHER
+
+
+def call(name: str, options: dict[str, object], **tensors: Tensor | None) -> Any:
+    """Call one of the fused operators, which have no public function."""
+    op = OPERATORS[name]
+    return DISPATCHER.call(op, [*map(tensors.get, op.arguments)], None, (*options.items(),))
+
+
+@dataclass
+class Product:
+    """`x @ weight.T + bias`. With a `scale`, the weight is fp8 or int8, and so must x be."""
+
+    weight: Any  # a tensor or a packed weight; None once its kernels have lost every race
+    dtype: torch.dtype  # of the result
+    bias: Tensor | None = None
+    scale: Tensor | None = None
+    input_scale: Tensor | None = None  # if x has a fixed one
+    takes_codes: bool = False  # whether the engine's kernel takes x as our operators quantise it
+    chosen: Callable[[Tensor, Tensor | None], Tensor] | None = None  # ours or the engine's
+
+    def __post_init__(self) -> None:
+        self.codes: Any = None if self.scale is None else self.weight.dtype
+        self.rows, self.columns = self.weight.shape
+        is_by_rows = self.scale is None or self.scale.numel() in (1, self.rows)
+        self.group = None if is_by_rows else BLOCK
+
+    def __call__(self, x: Tensor, x_scale: Tensor | None = None) -> Tensor:
+        return (self.chosen or self.ours)(x, x_scale)
+
+    def ours(self, x: Tensor, x_scale: Tensor | None = None) -> Tensor:
+        if self.scale is None:
+            return gemm(x, self.weight, self.bias)
+        if x_scale is None:
+            x, x_scale = self.quantized(x)
+        return gemm(
+            x, self.weight, self.bias, x_scale=x_scale, w_scale=self.scale, out_dtype=self.dtype
+        )
+
+    def quantized(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return quantize_rows(x, self.codes, self.group, self.input_scale)
+
+    @property
+    def is_plain(self) -> bool:
+        return isinstance(self.weight, Tensor) and self.scale is None
+
+    @property
+    def can_gate(self) -> bool:
+        """Whether `gated` takes it."""
+        w = self.weight
+        if w is None or self.bias is not None or self.group or self.rows % (2 * BLOCK_ROWS):
+            return False
+        if isinstance(w, SparseWeight):
+            return w.pattern == "2:4" and self.scale is not None
+        return getattr(w, "order", None) is None
+
+    def gated(self, x: Tensor, x_scale: Tensor | None = None, **norm: Any) -> Tensor:
+        """`silu(gate) * up`, where the gate is the first half of the rows.
+
+        `norm` has the `gain` and the `eps` of an RMS norm that x goes through first.
+        """
+        data = self.weight if isinstance(self.weight, Tensor) else self.weight.data
+        half, options = len(data) // 2, dict[str, object]()
+        tensors = {"w0": data[:half], "w1": data[half:], "gain": norm.pop("gain", None)}
+        if isinstance(self.weight, LowBitWeight):
+            options |= self.weight.low_bit.options
+        if self.scale is not None:
+            if x_scale is None:
+                x, x_scale = self.quantized(x)
+            scale = self.scale.view(-1)
+            gate, up = (scale, scale) if len(scale) == 1 else scale.chunk(2)
+            tensors |= {"x_scale": x_scale.view(-1), "w0_scale": gate, "w1_scale": up}
+            whole = "x" * (self.input_scale is not None) + "w" * (len(scale) == 1)
+            options |= {"out_dtype": self.dtype, "per_tensor": whole or "none"}
+        y: Tensor = call("fused_gemm", options | norm, x=x, **tensors)
+        return y
+
+    def normed(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        """The product of a plain weight, after an RMS norm."""
+        options = {"formula": "p0" if self.bias is None else "p0+c0", "eps": eps}
+        y: Tensor = call("fused_gemm", options, x=x, w0=self.weight, gain=gain, c0=self.bias)
+        return y
