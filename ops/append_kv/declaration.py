@@ -39,7 +39,7 @@ class Move:
 class Loops:
     """How rows and their columns are gone through. A template has its own."""
 
-    def rows(self, count: Any) -> AbstractContextManager[Any]:
+    def rows(self, count: Any, tensors: Sequence[tirx.Buffer]) -> AbstractContextManager[Any]:
         return T.serial(count)  # type: ignore[no-any-return]
 
     def columns(self, count: int) -> AbstractContextManager[Any]:
@@ -94,7 +94,7 @@ def declare(op: Operator, workload: Workload, loops: Loops | None = None) -> tir
     def main() -> None:
         given.update({t.name: strided(t.name, t.shape, t.dtype) for t in op.operands(sized)})
         heads = kv_heads + size["heads"] if has_rope else kv_heads
-        with opaque_block("root"), own.rows(size["tokens"] * heads) as row:
+        with opaque_block("root"), own.rows(size["tokens"] * heads, [*given.values()]) as row:
             token, head = T.truncdiv(row, heads), T.truncmod(row, heads)
             slot = given["slots"][token]
             own.require(slot < size["pages"] * cache.page)

@@ -233,7 +233,7 @@ class Scaled(Layout):
     def packed(self, parts: Parts, dtype: str) -> Packed:
         k, scheme, w = self.shape()[1], self.scheme, parts[self.main]
         if self.main == "compressed":
-            w = _expanded(w, parts["bitmask"], k)
+            w = expanded(w, parts["bitmask"], k)
         if scheme.codes:
             return self._weight_only(w, parts, dtype)
         scale, input_scale = (
@@ -266,7 +266,7 @@ class Scaled(Layout):
         return self._low_bit(fields, dtype, parts.get("weight_g_idx"))
 
 
-def _expanded(values: Tensor, bitmask: Tensor, k: int) -> Tensor:
+def expanded(values: Tensor, bitmask: Tensor, k: int) -> Tensor:
     """Put each row's values where its mask has a bit set, the lowest bit first."""
     bits = 1 << torch.arange(8, dtype=torch.uint8, device=bitmask.device)
     mask = (bitmask[:, :, None] & bits).flatten(1)[:, :k].bool()

@@ -12,7 +12,7 @@ from tuner.schedules.device import Device
 
 
 class _Parallel(Loops):
-    def rows(self, count: Any) -> Any:
+    def rows(self, count: Any, tensors: object) -> Any:
         return T.parallel(count)
 
 

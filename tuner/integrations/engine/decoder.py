@@ -104,7 +104,8 @@ def _fused(layer: Layer, x: Tensor, residual: Tensor | None, turn: _Turn) -> tup
     x, scale, residual = _normed(layer.mlp_norm, x, residual, layer.gate_up)
     if layer.experts:
         return layer.experts(x), residual
-    assert layer.gate_up and (down := layer.down)
+    down = layer.down
+    assert layer.gate_up and down
     if layer.gate_up.can_gate:
         return _multiplied(down, layer.gate_up.gated(x, scale)), residual
     gate, up = layer.gate_up(x, scale).chunk(2, -1)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
+from typing import Any
 
 import torch
 from loguru import logger
@@ -23,7 +24,7 @@ from tuner.search_db import database_path
 THEIRS = "engine"
 _MARGIN = 0.99  # of the engine's time, which ours must be under
 
-Run = Callable[[], Tensor]
+Run = Callable[[], Any]
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Case:
     ours: Mapping[str, Run]
     outlines: Mapping[str, Run] | None = None  # less work that calls the same workloads
     in_graph: bool = True  # as the engine would run it
+    comparable: Callable[[Any], Tensor] = lambda result: result
 
 
 class Site:
@@ -46,7 +48,7 @@ class Site:
         tolerance: float | None,
         rival: object = None,
     ) -> None:
-        """Results must agree within `tolerance` of their norm. `rival` names the engine's kernel."""
+        """Results must agree within `tolerance` of their norm. `rival` names their kernel."""
         self.label, self.sizes, self.times = label, sizes, Times()
         self.chosen: dict[int, str] = {}  # our way, at the sizes where one has won
         self.missed: set[Workload] = set()
@@ -77,6 +79,7 @@ class Site:
             self.times = verdicts.times(contenders, lambda: self._race(stopwatch()))
         fastest = {size: _fastest(self.times.get(str(size), [])) for size in self._tuned}
         self.chosen = {size: way for size, way in fastest.items() if way in self._tuned[size]}
+        self.way.cache_clear()
 
     def summary(self) -> str:
         """The sizes that are ours, such as `1-16, 2048+`."""
@@ -92,6 +95,8 @@ class Site:
 
     def _way(self, tokens: int, batch: int | None = None) -> str | None:
         """Between two raced sizes ours must have won at both, and beyond the last, at that."""
+        if not self.chosen:
+            return None
         above = min(bisect_left(self.sizes, tokens), len(self.sizes) - 1)
         size, below = self.sizes[above], self.sizes[max(above - 1, 0)]
         way = self.chosen.get(size)
@@ -124,7 +129,7 @@ class Site:
         """It catches a weight that the engine has laid out in a way that we do not know."""
         if self._tolerance is None:
             return True
-        ours, theirs = case.ours[way]().float(), case.theirs().float()
+        ours, theirs = (case.comparable(run()).float() for run in (case.ours[way], case.theirs))
         if ours.shape == theirs.shape and (ours - theirs).norm() <= self._tolerance * theirs.norm():
             return True
         logger.warning("{}: our result for {} tokens is not the engine's", self.label, size)

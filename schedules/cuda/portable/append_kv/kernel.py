@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from tvm.script import tirx as T
-from tvm.tirx import PrimFunc
+from tvm.tirx import Buffer, PrimFunc
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.append_kv.declaration import Loops, Move, declare
 from tuner.schedules.cuda.portable.append_kv.config import AppendConfig
 from tuner.schedules.cuda.portable.append_kv.vectors import Vectors
+from tuner.schedules.cuda.ptx import memory
 from tuner.schedules.cuda.signature import launched
 from tuner.schedules.device import Device
 
@@ -22,13 +23,17 @@ class _Threads(Loops):
         self._early_start = config.early_start
 
     @contextmanager
-    def rows(self, count: Any) -> Iterator[Any]:
+    def rows(self, count: Any, tensors: Sequence[Buffer]) -> Iterator[Any]:
         with (
             T.thread_binding(T.ceildiv(count, self._rows), thread="blockIdx.x") as block,
             T.thread_binding(T.int64(self._rows * self._threads), thread="threadIdx.x") as thread,
         ):
             row, self._lane = block * self._rows + thread // self._threads, thread % self._threads
             if self._early_start:
+                # Otherwise the compiler takes the inputs as constant, and may load before the wait.
+                with T.If(row == 0), T.Then():
+                    for tensor in tensors:
+                        memory.prefetch(tensor.data)
                 T.evaluate(T.ptx.griddepcontrol.wait())
                 T.evaluate(T.ptx.griddepcontrol.launch_dependents())
             with T.If(row < count), T.Then():
@@ -59,5 +64,4 @@ class _Threads(Loops):
 
 def trace(config: AppendConfig, workload: Workload, device: Device) -> PrimFunc:
     main = declare(get_operator(workload.op), workload, _Threads(config, workload.dtype))
-    # A load from memory that nothing aliases is taken as constant, and could move above the wait.
-    return launched(main.without_attr("tirx.noalias"), True) if config.early_start else main
+    return launched(main, config.early_start)

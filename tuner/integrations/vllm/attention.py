@@ -1,0 +1,154 @@
+"""Paged attention, in place of FlashAttention's and on its cache."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import CUDAGraphMode
+from vllm.model_executor.layers.attention import Attention
+from vllm.v1.attention.backend import AttentionType, CommonAttentionMetadata
+
+from tuner.api.operators import paged_attention
+from tuner.integrations.engine import batches, sizes
+from tuner.integrations.engine.sites import Case, Site
+
+_TOLERANCE = 0.02
+
+
+def is_usual(layer: Any) -> bool:
+    """Whether it is FlashAttention's causal attention, on its own unquantised cache."""
+    impl = getattr(layer, "impl", None)
+    return (
+        type(layer) is Attention
+        and type(impl).__name__ == "FlashAttentionImpl"
+        and (layer.attn_type, layer.head_size_v) == (AttentionType.DECODER, layer.head_size)
+        and layer.kv_cache_dtype == "auto"
+        and layer.kv_sharing_target_layer_name is None
+        and layer.impl.alibi_slopes is None
+        and layer.impl.dcp_world_size == 1
+    )
+
+
+def halves(kv_cache: Tensor) -> tuple[Tensor, ...]:
+    """The keys and the values, each as [pages, page, heads, dim]."""
+    return kv_cache.transpose(1, 2).chunk(2, -1)
+
+
+def kinds(config: Any, model: nn.Module) -> Iterator["Kind"]:
+    if config.model_config.is_mm_prefix_lm or config.model_config.rswa_window is not None:
+        return
+    alike = defaultdict[object, list[Any]](list)
+    for layer in filter(is_usual, model.modules()):
+        impl: Any = layer.impl
+        heads = impl.num_heads, impl.num_kv_heads, impl.head_size
+        alike[heads, layer.sliding_window, impl.logits_soft_cap, impl.sinks is None].append(layer)
+    for layers in alike.values():
+        # A graph of a whole mixed step is captured from batches that may look like decoding.
+        if config.compilation_config.cudagraph_mode != CUDAGraphMode.FULL:
+            yield Kind(config, layers, decodes=True)
+        yield Kind(config, layers, decodes=False)
+
+
+class Kind:
+    """Layers that attend alike, in the steps that only decode, or else in those with prompts."""
+
+    def __init__(self, config: Any, layers: Sequence[Any], decodes: bool) -> None:
+        self._config, self._layers, self._decodes = config, layers, decodes
+        first, limits = layers[0], config.scheduler_config
+        self._stock, self._device = first.impl.forward, first._k_scale.device
+        self._spec = first.get_kv_cache_spec(config)
+        graphed = max(config.compilation_config.max_cudagraph_capture_size or 0, sizes.MOST_GRAPHED)
+        raced = [own for own in sizes.up_to(limits.max_num_batched_tokens) if own > graphed]
+        raced = sizes.up_to(limits.max_num_seqs) if decodes else raced
+        label = f"{'decoding' if decodes else 'prefill'} attention"
+        label += f" in a window of {first.sliding_window}" * bool(first.sliding_window)
+        rival = first.impl.vllm_flash_attn_version
+        self.site = Site(label, raced, self._cases, self._device, _TOLERANCE, rival)
+
+    def install(self) -> None:
+        for layer in self._layers if self.site.chosen else ():
+            layer.impl.forward = partial(self._forward, layer.impl.forward)
+
+    def _forward(
+        self, stock: Any, layer: Any, q: Tensor, k: Tensor, v: Tensor, kv_cache: Tensor,
+        step: Any, output: Tensor, **scales: Any,
+    ) -> Any:  # fmt: skip
+        if (
+            step is None
+            or any(own is not None for own in scales.values())
+            or not self._takes(step, kv_cache)
+        ):
+            return stock(layer, q, k, v, kv_cache, step, output, **scales)
+        count, starts = step.num_actual_tokens, None if self._decodes else step.query_start_loc
+        q, out = (q, output) if count == len(q) else (q[:count], output[:count])
+        _attend(layer, q, kv_cache, step.block_table, step.seq_lens, starts, out)
+        return output
+
+    def _takes(self, step: Any, kv_cache: Tensor) -> bool:
+        tokens, batch = step.num_actual_tokens, len(step.seq_lens)
+        return bool(
+            self._decodes == (step.max_query_len == 1)
+            and (tokens == batch or not self._decodes)
+            and step.causal is True
+            and not step.use_cascade
+            and (kv_cache.shape[2], len(step.block_table)) == (self._spec.block_size, batch)
+            and self.site.way(tokens, batch)
+        )
+
+    def _cases(self, tokens: int) -> Iterator[Case]:
+        longest = min(self._config.model_config.max_model_len, sizes.RACED[-1])
+        found = batches.prompting(tokens, longest, self._config.scheduler_config.max_num_seqs)
+        return map(self._case, batches.decoding(tokens, longest) if self._decodes else found)
+
+    def _case(self, batch: batches.Batch) -> Case:
+        layer, spec = self._layers[0], self._spec
+        most = batches.MOST_CACHE_BYTES // spec.page_size_bytes
+        table, lens, starts, pages = batch.tables(spec.block_size, most, self._device)
+        empty = partial(torch.empty, dtype=spec.dtype, device=self._device)
+        shape = layer.attn_backend.get_kv_cache_shape(
+            pages, spec.block_size, spec.num_kv_heads, spec.head_size
+        )
+        order = layer.attn_backend.get_kv_cache_stride_order()
+        kv_cache = empty([shape[at] for at in order]).permute([*map(order.index, range(4))])
+        q, ours, theirs = empty(3, sum(batch.queries), layer.num_heads, layer.head_size)
+        attend = partial(
+            _attend, layer, q, kv_cache, table, lens, None if batch.decodes else starts
+        )
+
+        @cache
+        def step() -> Any:
+            """Only a race needs values, and the metadata that vLLM would build for them."""
+            kv_cache.normal_(), q.normal_()
+            longest = self._config.model_config.max_model_len if batch.decodes else max(batch.keys)
+            common = CommonAttentionMetadata(
+                query_start_loc=starts, query_start_loc_cpu=starts.cpu(), seq_lens=lens,
+                num_reqs=len(lens), num_actual_tokens=len(q), max_query_len=max(batch.queries),
+                max_seq_len=longest, block_table_tensor=table, slot_mapping=lens.long(),
+            )  # fmt: skip
+            builder = layer.attn_backend.get_builder_cls()
+            return builder(spec, [layer.layer_name], self._config, self._device).build(0, common)
+
+        def run_ours() -> Tensor:
+            step()
+            return attend(ours)
+
+        return Case(
+            lambda: self._stock(layer, q, q, q, kv_cache, step(), theirs),
+            {"ours": run_ours},
+            {"ours": partial(attend, None)},
+        )
+
+
+def _attend(
+    layer: Any, q: Tensor, kv_cache: Tensor, table: Tensor, lens: Tensor, starts: Tensor | None,
+    out: Tensor | None,
+) -> Tensor:  # fmt: skip
+    (keys, values), impl = halves(kv_cache), layer.impl
+    return paged_attention(
+        q, keys, values, table, lens, starts, scale=impl.scale, window=layer.sliding_window,
+        softcap=impl.logits_soft_cap or None, sinks=None if impl.sinks is None else impl.sinks.data,
+        out=out,
+    )  # fmt: skip

@@ -1,0 +1,181 @@
+"""Whole steps by our fused kernels, in place of vLLM's compiled model.
+
+vLLM compiles one graph for every number of tokens, and fusions inside it could not be given back
+where they lose. So that graph stays as it is, and a step is either wholly it or wholly ours.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import get_forward_context, set_forward_context
+from vllm.model_executor.layers.attention.attention import unified_attention_with_output
+
+from tuner.integrations.engine import sizes
+from tuner.integrations.engine.decoder import Cache, Decoder, Layer, Norm
+from tuner.integrations.engine.products import Product
+from tuner.integrations.engine.sites import Case, Site
+from tuner.integrations.vllm import attention
+
+# `Decoder` computes what the forward of each of these does.
+_MODELS = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
+_ROPES = ("RotaryEmbedding", "Llama3RotaryEmbedding", "YaRNScalingRotaryEmbedding")
+
+
+class Steps:
+    @classmethod
+    def of(cls, config: Any, model: Any, products: Mapping[nn.Module, Product]) -> Self | None:
+        parallel, kind = config.parallel_config, type(model)
+        is_known = kind.__name__ in _MODELS and kind.__module__.startswith("vllm.")
+        is_alone = parallel.world_size_across_dp == 1 and not parallel.use_ubatching
+        if not (is_known and is_alone) or config.speculative_config:
+            return None
+        blocks = model.model.layers
+        rope = blocks[0].self_attn.rotary_emb
+        is_usual = type(rope).__name__ in _ROPES and rope.is_neox_style
+        if not is_usual or rope.rotary_dim != rope.head_size:
+            return None
+        if not all(_is_usual(block, rope, products) for block in blocks):
+            return None
+        layers = [_layer(config, block, products) for block in blocks]
+        angles = rope.cos_sin_cache.to(config.model_config.dtype)
+        return cls(config, model, Decoder(layers, _norm(model.model.norm), angles))
+
+    def __init__(self, config: Any, model: Any, decoder: Decoder) -> None:
+        self._config, self._model, self._decoder = config, model, decoder
+        self._stock, self._warm = model.forward, set[int]()
+        self._decide: Callable[[], None] | None = None
+        compilation = config.compilation_config
+        has_graphs = compilation.cudagraph_mode != CUDAGraphMode.NONE
+        self._graphed = (compilation.max_cudagraph_capture_size or 0) * has_graphs
+        raced = sizes.up_to(config.scheduler_config.max_num_batched_tokens)
+        rival = len(decoder.layers), str(compilation.mode), self._graphed
+        self.site = Site("fused steps", raced, self._cases, decoder.angles.device, None, rival)
+
+    def install(self, decide: Callable[[], None]) -> None:
+        """`decide` is called after the first step, in which vLLM compiles."""
+        self._decide, self._model.forward = decide, self._forward
+
+    def _forward(
+        self, input_ids: Tensor | None, positions: Tensor, intermediate_tensors: Any = None,
+        inputs_embeds: Tensor | None = None,
+    ) -> Any:  # fmt: skip
+        given = input_ids, positions, intermediate_tensors, inputs_embeds
+        if decide := self._decide:
+            self._decide, y = None, self._stock(*given)
+            decide()
+            return y
+        mode, tokens = get_forward_context().cudagraph_runtime_mode, len(positions)
+        if mode == CUDAGraphMode.PIECEWISE or not (way := self.site.way(tokens)):
+            return self._stock(*given)
+        if mode == CUDAGraphMode.FULL or tokens > self._graphed:
+            return self._ours(self._decoder, way, input_ids, positions, inputs_embeds)
+        if tokens not in self._warm:  # vLLM is warming up, and may capture either of the two
+            self._warm.add(tokens)
+            self._ours(self._decoder, way, input_ids, positions, inputs_embeds)
+        return self._stock(*given)
+
+    def _ours(
+        self,
+        decoder: Decoder,
+        way: str,
+        ids: Tensor | None,
+        positions: Tensor,
+        x: Tensor | None = None,
+    ) -> Tensor:
+        return decoder.run(way, self._model.embed_input_ids(ids) if x is None else x, positions)
+
+    def _cases(self, tokens: int) -> Iterator[Case]:
+        """With no metadata, attention gives zeros on both sides. Only ours writes to a cache."""
+        device, limits = self._decoder.angles.device, self._config.model_config
+        ids = torch.randint(limits.get_vocab_size(), (tokens,), dtype=torch.int32, device=device)
+        positions = torch.arange(tokens, device=device) % limits.max_model_len
+        first = self._decoder.layers[0]
+        page, dim = self._config.cache_config.block_size, self._decoder.angles.shape[1]
+        pages = self._decoder.angles.new_empty(2, 1, page, first.heads[1], dim)
+        spare = Cache(pages[0], pages[1], torch.full_like(positions, -1))
+        whole = [replace(layer, cache=lambda tokens: spare) for layer in self._decoder.layers]
+        ours, outline = (replace(self._decoder, layers=own) for own in (whole, _outline(whole)))
+
+        def step(forward: Callable[..., Tensor], *given: Any) -> Tensor:
+            with set_forward_context(None, self._config, num_tokens=tokens):
+                return forward(*given, ids, positions)
+
+        ways = ours.ways(tokens)
+        yield Case(
+            partial(step, self._stock),
+            {way: partial(step, self._ours, ours, way) for way in ways},
+            {way: partial(self._ours, outline, way, ids, positions) for way in ways},
+            in_graph=tokens <= self._graphed,
+        )
+
+
+def _outline(layers: list[Layer]) -> list[Layer]:
+    """The first layer and one of each kind, without what vLLM or another site runs."""
+
+    def kind(layer: Layer) -> object:
+        products = layer.qkv, layer.out, layer.gate_up, layer.down
+        return repr(
+            [own and (own.rows, own.codes, getattr(own.weight, "packing", 0)) for own in products]
+        )
+
+    few = [layers[0], *{kind(layer): layer for layer in layers[1:]}.values()]
+    return [
+        replace(layer, attend=lambda q, k, v: q, experts=layer.experts and (lambda x: x))
+        for layer in few
+    ]
+
+
+def _is_usual(block: Any, rope: Any, products: Mapping[nn.Module, Product]) -> bool:
+    heads, mlp = block.self_attn, block.mlp
+    linear = [heads.qkv_proj, heads.o_proj]
+    if not hasattr(mlp, "experts"):
+        linear += [mlp.gate_up_proj, mlp.down_proj]
+    is_known = all(own in products for own in linear) and heads.rotary_emb is rope
+    return is_known and attention.is_usual(heads.attn)
+
+
+def _norm(norm: Any) -> Norm:
+    return Norm(norm.weight.data, float(norm.variance_epsilon))
+
+
+def _layer(config: Any, block: Any, products: Mapping[nn.Module, Product]) -> Layer:
+    heads, mlp = block.self_attn, block.mlp
+    layer = Layer(
+        _norm(block.input_layernorm),
+        products[heads.qkv_proj],
+        (heads.num_heads, heads.num_kv_heads, heads.num_kv_heads),
+        (_norm(heads.q_norm), _norm(heads.k_norm)) if hasattr(heads, "q_norm") else None,
+        partial(_cache, heads.attn, config.cache_config.block_size),
+        partial(_attend, heads.attn.layer_name),
+        products[heads.o_proj],
+        _norm(block.post_attention_layernorm),
+    )
+    if hasattr(mlp, "experts"):
+        return replace(layer, experts=mlp)
+    return replace(layer, gate_up=products[mlp.gate_up_proj], down=products[mlp.down_proj])
+
+
+def _cache(layer: Any, page: int, tokens: int) -> Cache:
+    """A step that only warms up has no slots, and there may be no cache yet."""
+    slots = get_forward_context().slot_mapping.get(layer.layer_name)
+    if slots is None:
+        dtype, device = layer.kv_cache_torch_dtype, layer._k_scale.device
+        pages = torch.empty(
+            2, 1, page, layer.num_kv_heads, layer.head_size, dtype=dtype, device=device
+        )
+        return Cache(pages[0], pages[1], torch.full((tokens,), -1, device=device))
+    if len(slots) != tokens:
+        slots = nn.functional.pad(slots, (0, tokens - len(slots)), value=-1)
+    keys, values = attention.halves(layer.kv_cache)
+    return Cache(keys, values, slots)
+
+
+def _attend(name: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    output = torch.empty_like(q)
+    unified_attention_with_output(q, k, v, output, name)
+    return output
