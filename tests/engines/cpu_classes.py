@@ -23,6 +23,7 @@ class Platform(CpuPlatform):
         vllm_config.parallel_config.worker_cls = "vllm.v1.worker.cpu_worker.CPUWorker"
         vllm_config.model_config.disable_cascade_attn = True
         vllm_config.scheduler_config.async_scheduling = False
+        vllm_config.compilation_config.compile_sizes = []
 
     @classmethod
     def import_kernels(cls):

@@ -58,11 +58,13 @@ def topk_softmax(weights, ids, unused, logits, renormalize, *others, **named):
 
 
 @slowly
-def experts(self, layer, x, weights, ids, *shared):
+def experts(self, layer, x, topk_weights, topk_ids, **shared):
     y = torch.zeros_like(x, dtype=torch.float32)
     for expert, (first, second) in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
         gate, up = (x @ first.T).chunk(2, -1)
-        y += (weights * (ids == expert)).sum(1)[:, None] * (gate * gate.sigmoid() * up @ second.T)
+        y += (topk_weights * (topk_ids == expert)).sum(1)[:, None] * (
+            gate * gate.sigmoid() * up @ second.T
+        )
     return y.to(x.dtype)
 
 
@@ -80,6 +82,7 @@ def scaled_int8_quant(x, *given, symmetric):
 def install():
     """A general plug-in of its own."""
     from vllm import _custom_ops as ops
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
     from vllm.model_executor.kernels import linear
     from vllm.model_executor.layers import utils
     from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
@@ -90,6 +93,7 @@ def install():
     from tests.engines import cpu_classes
 
     CPUWorker._maybe_get_memory_pool_context = lambda self, tag: contextlib.nullcontext()
+    FixFunctionalizationPass.__call__ = lambda self, graph: None  # it is for the CUDA kernels
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.compute_slot_mapping_kernel_impl = slot_mapping
     ops.topk_softmax, ops.cutlass_scaled_mm = topk_softmax, scaled_mm

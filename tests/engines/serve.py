@@ -49,7 +49,7 @@ def main():
         import_module(f"vllm.{name}")
     for line in sys.stdin:
         model, settings, variables, output = json.loads(line)
-        if os.fork() == 0:
+        if (child := os.fork()) == 0:
             log = os.open(f"{output}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
             os.dup2(log, 1), os.dup2(log, 2)
             os.environ.update(variables)
@@ -59,7 +59,7 @@ def main():
                 traceback.print_exc()
             sys.stdout.flush()
             os._exit(0)
-        os.wait()
+        os.waitpid(child, 0)
         print(output, file=answers, flush=True)
 
 

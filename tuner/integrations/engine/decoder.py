@@ -62,10 +62,11 @@ class Decoder:
     layers: Sequence[Layer]
     last_norm: Norm
     angles: Tensor  # for each position, the cosines and then the sines of a whole head
+    on_hopper: bool  # elsewhere no kernel applies a norm, or gates a sparse weight
 
     def ways(self, tokens: int) -> list[str]:
-        can_fold = tokens <= _MOST_FOLDED and all(layer.can_fold for layer in self.layers)
-        return ["fused", "folded"][: 1 + can_fold]
+        can_fold = self.on_hopper and all(layer.can_fold for layer in self.layers)
+        return ["fused", "folded"] if can_fold and tokens <= _MOST_FOLDED else ["fused"]
 
     def run(self, way: str, x: Tensor, positions: Tensor) -> Tensor:
         """From the tokens' embeddings to their last hidden states."""
@@ -79,7 +80,7 @@ class Decoder:
             if way == "folded":
                 x = _folded(layer, x, turn)
             else:
-                x, residual = _fused(layer, x, residual, turn)
+                x, residual = _fused(layer, x, residual, turn, self.on_hopper)
         return _normed(self.last_norm, x, residual, None)[0]
 
 
@@ -97,7 +98,9 @@ def _folded(layer: Layer, x: Tensor, turn: _Turn) -> Tensor:
     return gemm(y, layer.down.weight, layer.down.bias, residual=x)
 
 
-def _fused(layer: Layer, x: Tensor, residual: Tensor | None, turn: _Turn) -> tuple[Tensor, Tensor]:
+def _fused(
+    layer: Layer, x: Tensor, residual: Tensor | None, turn: _Turn, on_hopper: bool
+) -> tuple[Tensor, Tensor]:
     """The last product's result, and the residual that has yet to be added to it."""
     x, scale, residual = _normed(layer.attention_norm, x, residual, layer.qkv)
     x = _multiplied(layer.out, _attended(layer, layer.qkv(x, scale), turn))
@@ -106,7 +109,7 @@ def _fused(layer: Layer, x: Tensor, residual: Tensor | None, turn: _Turn) -> tup
         return layer.experts(x), residual
     down = layer.down
     assert layer.gate_up and down
-    if layer.gate_up.can_gate:
+    if layer.gate_up.can_gate and (on_hopper or not layer.gate_up.is_sparse):
         return _multiplied(down, layer.gate_up.gated(x, scale)), residual
     gate, up = layer.gate_up(x, scale).chunk(2, -1)
     if down.takes_codes:

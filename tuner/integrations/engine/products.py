@@ -60,13 +60,17 @@ class Product:
         return isinstance(self.weight, Tensor) and self.scale is None
 
     @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.weight, SparseWeight)
+
+    @property
     def can_gate(self) -> bool:
         """Whether `gated` takes it."""
         w = self.weight
         if w is None or self.bias is not None or self.group or self.rows % (2 * BLOCK_ROWS):
             return False
-        if isinstance(w, SparseWeight):
-            return w.pattern == "2:4" and self.scale is not None
+        if self.is_sparse:
+            return bool(w.pattern == "2:4" and self.scale is not None)
         return getattr(w, "order", None) is None
 
     def gated(self, x: Tensor, x_scale: Tensor | None = None, **norm: Any) -> Tensor:

@@ -20,6 +20,7 @@ from tuner.integrations.engine.decoder import Cache, Decoder, Layer, Norm
 from tuner.integrations.engine.products import Product
 from tuner.integrations.engine.sites import Case, Site
 from tuner.integrations.vllm import attention
+from tuner.runtime.dispatch import device_of
 
 # `Decoder` computes what the forward of each of these does.
 _MODELS = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
@@ -43,7 +44,8 @@ class Steps:
             return None
         layers = [_layer(config, block, products) for block in blocks]
         angles = rope.cos_sin_cache.to(config.model_config.dtype)
-        return cls(config, model, Decoder(layers, _norm(model.model.norm), angles))
+        on_hopper = device_of(angles.device).has("wgmma")
+        return cls(config, model, Decoder(layers, _norm(model.model.norm), angles, on_hopper))
 
     def __init__(self, config: Any, model: Any, decoder: Decoder) -> None:
         self._config, self._model, self._decoder = config, model, decoder

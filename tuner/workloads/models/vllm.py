@@ -45,7 +45,7 @@ def entries(
     for dtype, pattern in product(request.dtypes or [None], request.sparsities or [None]):
         own = find_dtype(dtype) if find_dtype(dtype) in FLOATS else floats
         schemes = partial(_scheme, stored, dtype, pattern)
-        model = _Model(shape, DTYPES[str(own)].torch, schemes, request.tp)
+        model = _Model(shape, DTYPES[str(own)].torch, schemes, request)
         for tokens in request.rows or sizes.RACED:
             for found in (w for run in model.runs(tokens) for w in workloads_of(run)):
                 if request.wants(op := get_operator(found.op)):
@@ -74,9 +74,9 @@ class _Model:
         fields: Mapping[str, Any],
         dtype: torch.dtype,
         schemes: Callable[[str], Scheme],
-        tp: int,
+        request: Request,
     ) -> None:
-        self._fields, self._dtype, self._schemes, self._tp = fields, dtype, schemes, tp
+        self._fields, self._dtype, self._schemes, self._tp = fields, dtype, schemes, request.tp
         hidden, dim, kind = fields["hidden_size"], fields["head_dim"], fields["model_type"]
         heads = fields[HEADS], fields["num_key_value_heads"], fields["num_key_value_heads"]
         norm, head_norm = (
@@ -104,9 +104,11 @@ class _Model:
             self._layer.gate_up = self._product("mlp.gate_proj", 2 * width, hidden, has_bias)
             self._layer.down = self._product("mlp.down_proj", hidden, width, has_bias)
             self._products += self._layer.gate_up, self._layer.down
-        words = -(-fields["vocab_size"] // _VOCABULARY_STEP) * _VOCABULARY_STEP // tp
+        words = -(-fields["vocab_size"] // _VOCABULARY_STEP) * _VOCABULARY_STEP // self._tp
         self._head, self._experts = self._product("lm_head", words, hidden), experts
-        self._decoder = Decoder([self._layer] * 2, norm, self._empty(1, dim))
+        self._decoder = Decoder(
+            [self._layer] * 2, norm, self._empty(1, dim), request.target == "cuda"
+        )
 
     def runs(self, tokens: int) -> Iterator[Callable[[], object]]:
         is_batch, longest = tokens <= sizes.MOST_SEQUENCES, sizes.RACED[-1]
