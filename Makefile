@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+ENGINES := .venv/engines
+INSTALL := $(BIN)/pip install --quiet --no-compile
 # The tests start hundreds of processes, and pip leaves it to the first to compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -12,7 +14,7 @@ run: $(READY)
 	$(BIN)/tuner db best
 
 # Tests marked `gpu` run where there is a GPU. A thread that spins would take another test's core.
-test: $(READY)
+test: $(READY) $(ENGINES)/.installed
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 lint: $(READY)
@@ -25,5 +27,14 @@ install: $(READY)
 $(READY): pyproject.toml setup.py constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[cuda,dev]'
+	$(INSTALL) -c constraints.txt -e '.[cuda,dev]'
+	touch $@
+
+# vLLM's own Python, apart from .venv's packages: the version that the plug-in knows, and the newest.
+$(ENGINES)/.installed: tests/engines/requirements.txt | $(READY)
+	rm -rf $(ENGINES)
+	$(INSTALL) --target $(ENGINES)/common -r $<
+	$(INSTALL) --target $(ENGINES)/common --no-deps xgrammar
+	$(INSTALL) --target $(ENGINES)/known --no-deps 'vllm==0.26.*' 'compressed-tensors==0.17.*'
+	$(INSTALL) --target $(ENGINES)/newest --no-deps vllm
 	touch $@

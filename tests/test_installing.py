@@ -12,6 +12,7 @@ import zipfile
 import pytest
 
 from tests.helpers import ROOT
+from tuner.schedules.toolchain.launcher.sources import build_name
 
 FOLDERS = ("tuner", "ops", "schedules", "search_db")
 CALL = """
@@ -30,9 +31,10 @@ def run(*command, cwd, **variables):
 
 @pytest.fixture
 def source(tmp_path):
-    folder, caches = tmp_path / "source", shutil.ignore_patterns("__pycache__")
+    folder, caches = tmp_path / "source", shutil.ignore_patterns("__pycache__", "*.so")
     for name in FOLDERS:
         shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=caches)
+    shutil.copytree(ROOT / "tools/serving", folder / "tools/serving")
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, folder)
     return folder
@@ -65,7 +67,8 @@ def test_a_wheel_holds_every_file_and_works(source, tmp_path):
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source, cwd=tmp_path)
     (path,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(path) as wheel:
-        assert {name for name in wheel.namelist() if ".dist-info" not in name} == expected
+        (built,) = {name for name in wheel.namelist() if ".dist-info" not in name} ^ expected
+    assert built.endswith(f"/launcher/{build_name()}.abi3.so")
     assert_it_works(path, tmp_path)
 
 

@@ -21,8 +21,10 @@ SETTINGS |= {"kv_cache_memory_bytes": 1 << 22, "max_logprobs": -1, "skip_tokeniz
 
 def serve(model, settings):
     """The log-probabilities of three steps for each prompt, and the operators that were called."""
+    import torch
     from vllm import LLM, SamplingParams
 
+    torch._dynamo.config.disable = settings.get("enforce_eager", False)  # or the sampler compiles
     llm, calls = LLM(model, **SETTINGS | settings), Counter()
 
     def note(frame, event, _):

@@ -154,7 +154,7 @@ def pattern_of(w: Tensor) -> str | None:
     for name, pattern in PATTERNS.items():
         length = pattern.length
         if 0 < length <= w.shape[1] and all(_fits(rows, length) for rows in (first, w)):
-            return name if w.any() else None
+            return name if (w != 0).any() else None
     return None
 
 

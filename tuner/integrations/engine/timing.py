@@ -9,7 +9,7 @@ import torch
 Run = Callable[[], object]
 
 _ROUNDS, _SLOW_ROUNDS = 5, 2
-_SLOW_US = 3000  # so long that two rounds agree
+_SLOW_US = 20_000  # so long that two rounds agree
 
 
 class Stopwatch:

@@ -37,6 +37,15 @@ def halves(kv_cache: Tensor) -> tuple[Tensor, ...]:
     return kv_cache.transpose(1, 2).chunk(2, -1)
 
 
+def new_cache(layer: Any, slots: int, page: int) -> Tensor:
+    """An empty cache with so many slots or more, laid out as vLLM's will be."""
+    backend, heads = layer.attn_backend, (layer.num_kv_heads, layer.head_size)
+    shape = backend.get_kv_cache_shape(-(-slots // page), page, *heads)
+    order = backend.get_kv_cache_stride_order()
+    stored = layer._k_scale.new_empty([shape[at] for at in order], dtype=layer.kv_cache_torch_dtype)
+    return stored.permute([*map(order.index, range(len(order)))])  # type: ignore[no-any-return]
+
+
 def kinds(config: Any, model: nn.Module) -> Iterator["Kind"]:
     if config.model_config.is_mm_prefix_lm or config.model_config.rswa_window is not None:
         return
@@ -107,13 +116,10 @@ class Kind:
         layer, spec = self._layers[0], self._spec
         most = batches.MOST_CACHE_BYTES // spec.page_size_bytes
         table, lens, starts, pages = batch.tables(spec.block_size, most, self._device)
-        empty = partial(torch.empty, dtype=spec.dtype, device=self._device)
-        shape = layer.attn_backend.get_kv_cache_shape(
-            pages, spec.block_size, spec.num_kv_heads, spec.head_size
+        kv_cache = new_cache(layer, pages * spec.block_size, spec.block_size)
+        q, ours, theirs = kv_cache.new_empty(
+            3, sum(batch.queries), layer.num_heads, layer.head_size
         )
-        order = layer.attn_backend.get_kv_cache_stride_order()
-        kv_cache = empty([shape[at] for at in order]).permute([*map(order.index, range(4))])
-        q, ours, theirs = empty(3, sum(batch.queries), layer.num_heads, layer.head_size)
         attend = partial(
             _attend, layer, q, kv_cache, table, lens, None if batch.decodes else starts
         )

@@ -8,6 +8,7 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
+from vllm.platforms import current_platform
 
 from tuner.checkpoints.layouts import expanded
 
@@ -43,6 +44,7 @@ def with_zeros(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Ten
 
 def _weight(layer: str, compressed: Tensor, bitmask: Tensor) -> Tensor:
     try:
-        return expanded(compressed, bitmask, 2 * compressed.shape[1])
+        device = current_platform.device_type  # a CPU would take a minute over a 7B model
+        return expanded(compressed.to(device), bitmask.to(device), 2 * compressed.shape[1])
     except ValueError as error:
         raise ValueError(f"{layer}: {error}") from None

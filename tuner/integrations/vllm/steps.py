@@ -4,7 +4,7 @@ vLLM compiles one graph for every number of tokens, and fusions inside it could 
 where they lose. So that graph stays as it is, and a step is either wholly it or wholly ours.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -74,7 +74,7 @@ class Steps:
         mode, tokens = get_forward_context().cudagraph_runtime_mode, len(positions)
         if mode == CUDAGraphMode.PIECEWISE or not (way := self.site.way(tokens)):
             return self._stock(*given)
-        if mode == CUDAGraphMode.FULL or tokens > self._graphed:
+        if tokens > self._graphed or torch.cuda.is_current_stream_capturing():
             return self._ours(self._decoder, way, input_ids, positions, inputs_embeds)
         if tokens not in self._warm:  # vLLM is warming up, and may capture either of the two
             self._warm.add(tokens)
@@ -92,31 +92,36 @@ class Steps:
         return decoder.run(way, self._model.embed_input_ids(ids) if x is None else x, positions)
 
     def _cases(self, tokens: int) -> Iterator[Case]:
-        """With no metadata, attention gives zeros on both sides. Only ours writes to a cache."""
-        device, limits = self._decoder.angles.device, self._config.model_config
+        """Both sides write to a spare cache. With no metadata, their attention gives zeros."""
+        config, decoder = self._config, self._decoder
+        device, limits = decoder.angles.device, config.model_config
         ids = torch.randint(limits.get_vocab_size(), (tokens,), dtype=torch.int32, device=device)
-        positions = torch.arange(tokens, device=device) % limits.max_model_len
-        first = self._decoder.layers[0]
-        page, dim = self._config.cache_config.block_size, self._decoder.angles.shape[1]
-        pages = self._decoder.angles.new_empty(2, 1, page, first.heads[1], dim)
-        spare = Cache(pages[0], pages[1], torch.full_like(positions, -1))
-        whole = [replace(layer, cache=lambda tokens: spare) for layer in self._decoder.layers]
-        ours, outline = (replace(self._decoder, layers=own) for own in (whole, _outline(whole)))
+        slots = torch.arange(tokens, device=device)
+        layers = [block.self_attn.attn for block in self._model.model.layers]
+        spare = attention.new_cache(layers[0], tokens, config.cache_config.block_size)
+        mapping = {layer.layer_name: slots for layer in layers}
+        positions, own = slots % limits.max_model_len, [layer.kv_cache for layer in layers]
 
         def step(forward: Callable[..., Tensor], *given: Any) -> Tensor:
-            with set_forward_context(None, self._config, num_tokens=tokens):
+            with set_forward_context(None, config, num_tokens=tokens, slot_mapping=mapping):
                 return forward(*given, ids, positions)
 
-        ways = ours.ways(tokens)
-        yield Case(
-            partial(step, self._stock),
-            {way: partial(step, self._ours, ours, way) for way in ways},
-            {way: partial(self._ours, outline, way, ids, positions) for way in ways},
-            in_graph=tokens <= self._graphed,
-        )
+        ways, outline = decoder.ways(tokens), replace(decoder, layers=_outline(decoder.layers))
+        try:
+            for layer in layers:
+                layer.kv_cache = spare
+            yield Case(
+                partial(step, self._stock),
+                {way: partial(step, self._ours, decoder, way) for way in ways},
+                {way: partial(step, self._ours, outline, way) for way in ways},
+                in_graph=tokens <= self._graphed,
+            )
+        finally:
+            for layer, cache in zip(layers, own, strict=True):
+                layer.kv_cache = cache
 
 
-def _outline(layers: list[Layer]) -> list[Layer]:
+def _outline(layers: Sequence[Layer]) -> list[Layer]:
     """The first layer and one of each kind, without what vLLM or another site runs."""
 
     def kind(layer: Layer) -> object:
@@ -164,16 +169,13 @@ def _layer(config: Any, block: Any, products: Mapping[nn.Module, Product]) -> La
 
 def _cache(layer: Any, page: int, tokens: int) -> Cache:
     """A step that only warms up has no slots, and there may be no cache yet."""
-    slots = get_forward_context().slot_mapping.get(layer.layer_name)
+    slots, pages = get_forward_context().slot_mapping.get(layer.layer_name), layer.kv_cache
     if slots is None:
-        dtype, device = layer.kv_cache_torch_dtype, layer._k_scale.device
-        pages = torch.empty(
-            2, 1, page, layer.num_kv_heads, layer.head_size, dtype=dtype, device=device
-        )
-        return Cache(pages[0], pages[1], torch.full((tokens,), -1, device=device))
-    if len(slots) != tokens:
+        pages = attention.new_cache(layer, 1, page)
+        slots = torch.full((tokens,), -1, device=pages.device)
+    elif len(slots) != tokens:
         slots = nn.functional.pad(slots, (0, tokens - len(slots)), value=-1)
-    keys, values = attention.halves(layer.kv_cache)
+    keys, values = attention.halves(pages)
     return Cache(keys, values, slots)
 
 

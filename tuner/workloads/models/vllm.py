@@ -90,7 +90,7 @@ class _Model:
             ),
             heads,
             (head_norm, head_norm) if kind.startswith("qwen3") else None,
-            lambda tokens: Cache(*self._pages(1), self._empty(tokens, dtype=torch.int64)),
+            self._cache,
             lambda q, k, v: q,
             self._product("self_attn.o_proj", hidden, heads[0] * dim, has_bias and kind == "llama"),
             norm,
@@ -160,6 +160,9 @@ class _Model:
             for own in shapes
         )
         moe(x, gate_up, down, *routed, gate_up_scale=first, down_scale=second)
+
+    def _cache(self, tokens: int) -> Cache:
+        return Cache(*self._pages(-(-tokens // _PAGE)), self._empty(tokens, dtype=torch.int64))
 
     def _pages(self, count: int) -> tuple[Tensor, Tensor]:
         keys = self._empty(count, _PAGE, self._layer.heads[1], self._fields["head_dim"])
