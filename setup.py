@@ -26,6 +26,7 @@ def xgboost() -> str:
 
 # None of these may be pinned, since they are installed beside vLLM's and SGLang's own pins.
 SERVING_NEEDS = [
+    "chardet>=7",
     "gguf>=0.17",
     "loguru>=0.7",
     "markupsafe>=2.1",
@@ -40,7 +41,6 @@ TUNING_NEEDS = [
     "apache-tvm==0.27.*",
     # With a later FFI, TVM's tensorize crashes the process.
     "apache-tvm-ffi>=0.1.14.post0,<0.1.15",
-    "chardet>=7",
     "cloudpickle>=3",
     f"{xgboost()}>=2.1",
 ]

@@ -17,11 +17,6 @@ import torch
 
 import tuner
 from tools.running import python_output, start_up_s
-from tuner.measure.operands import Operands
-from tuner.ops import get_operator
-from tuner.runtime.catalog import open_catalog
-from tuner.schedules.device import find_device
-from tuner.search_db import database_path
 
 CALLS, ROUNDS = 200, 101
 
@@ -54,30 +49,28 @@ def report(backend: str) -> None:
         print(f"{backend:8} {name:4}  tuner.gemm {ours:5.1f} us  linear {theirs:5.1f} us")
 
 
-def report_small_operators() -> None:
-    """Print what each public function adds to its CPU kernel's time, at 4K elements."""
+def report_small_operators(size: int) -> None:
+    """Time whole calls on one row, beside torch's."""
     os.environ["TUNER_BACKENDS"] = "tvm"
-    (x, y, out), (weight, bias) = torch.randn(3, 1, 4096), torch.randn(2, 4096)
-    calls: dict[str, tuple[object, ...]] = {
-        "silu": (x,), "gelu": (x,), "swiglu": (x, y), "add": (x, y), "axpy": (0.5, x, y),
-        "dot": (weight, bias), "softmax": (x,), "rms_norm": (x, weight),
-        "layer_norm": (x, weight, bias), "topk_gating": (x.view(32, 128), 8),
-    }  # fmt: skip
-    device, catalog = find_device("cpu"), open_catalog(database_path())
-    for name, arguments in calls.items():
-        op, public = get_operator(name), partial(getattr(tuner, name), *arguments)
-        with tuner.autotune(trials=4):
-            result = public()
-        shape = {1: (4096,), 2: (1, 4096), 3: (32, 128, 8)}[len(op.size_names)]
-        workload = op.workload(shape, "fp32")
-        choice = catalog.choose(workload, device)
-        assert choice
-        forms = [partial(choice.function, *Operands(workload, device, 0).arguments), public]
-        if not isinstance(result, tuple):
-            forms.append(partial(public, out=out if result.dim() else result))
-        kernel, *others = per_call_us(forms)
-        added = " us, or with out= ".join(f"{other - kernel:.1f}" for other in others)
-        print(f"{name:12} kernel {kernel:5.1f} us; the function adds {added} us")
+    (x, y), (weight, bias) = torch.randn(2, 1, size), torch.randn(2, size)
+    functional, w = torch.nn.functional, torch.randn(8, size)
+    calls: dict[str, tuple[tuple[object, ...], Callable[[], object]]] = {
+        "add": ((x, y), partial(torch.add, x, y)),
+        "axpy": ((0.5, x, y), partial(torch.add, y, x, alpha=0.5)),
+        "dot": ((weight, bias), partial(torch.dot, weight, bias)),
+        "silu": ((x,), partial(functional.silu, x)),
+        "gelu": ((x,), partial(functional.gelu, x)),
+        "softmax": ((x,), partial(torch.softmax, x, -1)),
+        "rms_norm": ((x, weight), partial(torch.rms_norm, x, (size,), weight)),
+        "layer_norm": ((x, weight, bias), partial(torch.layer_norm, x, (size,), weight, bias)),
+        "gemm": ((x, w), partial(functional.linear, x, w)),
+    }
+    for name, (arguments, theirs) in calls.items():
+        public = partial(getattr(tuner, name), *arguments)
+        with tuner.autotune(trials=12):
+            public()
+        ours_us, theirs_us = per_call_us([public, theirs])
+        print(f"{name:10} {size:5}  ours {ours_us:5.2f} us  torch {theirs_us:5.2f} us")
 
 
 def report_alternation() -> None:
@@ -110,7 +103,8 @@ def main() -> None:
         report("torch")
         if torch.cuda.is_available():
             report("cublaslt")
-        report_small_operators()
+        report_small_operators(64)
+        report_small_operators(4096)
         report_alternation()
         print(f"the first call from a bundle: {first_call_s(f'{folder}/bundle'):.2f} s")
         for arguments in (("--help",), ("db", "best")):

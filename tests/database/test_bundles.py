@@ -13,7 +13,9 @@ from tests.helpers import GEMM, H100, assert_linear, execute, finish, operands, 
 from tests.records import store_race
 from tools import ship_tables
 from tools.benchmark.suites import LAYERS
+from tuner.api.torch_ops import define
 from tuner.candidates import Candidate
+from tuner.frontend.registry import unregister
 from tuner.runtime.lookup import Lookup
 from tuner.schedules.device import Device
 from tuner.search.history import History
@@ -23,11 +25,11 @@ from tuner.workloads.listing import list_workloads
 
 SERVER = """
 import sys
-sys.modules.update(xgboost=None, cuda=None, typer=None)
+sys.modules.update(tvm=None, tvm_ffi=None, xgboost=None, cuda=None, typer=None)
 from tuner.schedules import versions
 versions.package_version = lambda name: None
 import torch, tuner
-print(tuner.gemm(torch.ones(60, 256), torch.ones(128, 256)).min().item(), "tvm" in sys.modules)
+print(tuner.gemm(torch.ones(60, 256), torch.ones(128, 256)).min().item())
 """
 
 
@@ -44,7 +46,7 @@ def test_a_bundle_serves_read_only_with_no_compiler(run, tuned_cpu, tmp_path):
         TUNER_DB={moved} CC=no-such-compiler PATH= python {tmp_path}/server.py
         """
     )
-    assert (done.stdout, done.stderr) == ("256.0 False\n", "")
+    assert (done.stdout, done.stderr) == ("256.0\n", "")
 
 
 def test_a_bundle_is_added_to_and_nothing_else_is_overwritten(run, run_json, tuned_cpu, tmp_path):
@@ -66,14 +68,21 @@ def test_a_newer_bundle_is_refused_by_name(run, db):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="its kernel is for x86-64")
 @pytest.mark.parametrize("version", range(1, bundles.FORMAT + 1))
-def test_every_version_still_serves(version, monkeypatch):
-    monkeypatch.setenv("TUNER_DB", str(Path(__file__).parent / f"fixtures/bundle_v{version}"))
+def test_every_version_still_serves(version, monkeypatch, tmp_path):
+    folder = Path(__file__).parent / f"fixtures/bundle_v{version}"
+    if not folder.exists():
+        shutil.unpack_archive(f"{folder}.tar.xz", folder := tmp_path / "bundle")
+    monkeypatch.setenv("TUNER_DB", str(folder))
     for name, value in (("TUNER_ON_MISS", "error"), ("TUNER_BACKENDS", "tvm"), ("CC", "none")):
         monkeypatch.setenv(name, value)
     any_x86 = Device("cpu", "any x86-64", "x86_64", 1)
     monkeypatch.setattr("tuner.runtime.dispatch.cpu_device", lambda threads: any_x86)
     x, y = torch.randn(2, 100)
     assert torch.equal(tuner.add(x, y), x + y)
+    if version > 1:
+        assert torch.equal(tuner.bundled("difference")(x, y), x - y)
+        unregister("difference")
+        define(None, "difference")
 
 
 def test_shipped_tables_serve_until_the_database_has_its_own(

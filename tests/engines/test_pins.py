@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(not ENGINES.exists(), reason="needs uv, which `m
 
 
 def resolved(*requirements):
-    """Every package and its version, or None. uv reads an index's metadata, and fetches no wheel."""
+    """Every package and its version, or None. uv fetches only metadata."""
     flags = "--no-header", "--no-annotate", "--prerelease=if-necessary-or-explicit", "--no-config"
     command = [ENGINES / "common/bin/uv", "pip", "compile", "-", "-p", sys.executable, *flags]
     done = subprocess.run(command, input="\n".join(requirements), capture_output=True, text=True)

@@ -12,7 +12,7 @@ LINEAR = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head")
 def test_serving_searching_and_bundling_close_the_loop(serve, checkpoint, run, db, tmp_path):
     model, bundle = checkpoint("llama"), tmp_path / "bundle"
     stock, untuned = serve(model, on=False), serve(model)
-    assert (stock.lines, stock.modules) == ([], ["tuner.integrations.vllm.plugin"])
+    assert not stock.lines and "tuner.integrations.vllm.loader" not in stock.modules
     assert torch.equal(untuned.logprobs, stock.logprobs) and not untuned.calls
     (line,) = untuned.lines
     assert line.startswith("tir-tuner takes nothing.") and "tuner search --misses" in line

@@ -1,4 +1,4 @@
-"""Random checkpoints in which a wrong kernel shows: each layer adds a good share to the residual."""
+"""Random checkpoints in which a wrong kernel shows: each layer adds much to the residual."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,13 +6,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
-FORMS = ("bf16", "int4", "fp8", "int8", "fp8/2:4", "bf16/2:4", "int8/6:8")
+FORMS = (
+    "bf16",
+    "int4",
+    "fp8",
+    "int8",
+    "awq",
+    "gptq",
+    "fp8-block",
+    "fp8/2:4",
+    "bf16/2:4",
+    "int8/6:8",
+)
 _GROUP = 128
 _CODES = {"fp8": (torch.float8_e4m3fn, 448), "int8": (torch.int8, 127)}
+_MAKERS: dict[str, dict[str, Any]] = {
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": _GROUP, "zero_point": True},
+    "gptq": {
+        "quant_method": "gptq",
+        "bits": 4,
+        "group_size": _GROUP,
+        "sym": True,
+        "desc_act": False,
+    },
+    "fp8-block": {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [_GROUP] * 2,
+    },
+}
 
 
 def quantization_config(form: str) -> dict[str, Any] | None:
-    """As llm-compressor writes it."""
+    """As llm-compressor writes it, or the format's own maker."""
+    if form in _MAKERS:
+        return {**_MAKERS[form]}
     dtype, _, pattern = form.partition("/")
     config: dict[str, Any] = {"quant_method": "compressed-tensors", "format": "dense"}
     config["ignore"] = ["lm_head", r"re:.*mlp\.gate$"]
@@ -83,11 +111,15 @@ def _stored(w: Tensor, form: str, as_dense: bool) -> dict[str, Tensor]:
         is_kept = torch.ones_like(groups, dtype=torch.bool)
         is_kept = is_kept.scatter_(2, groups.abs().topk(2, largest=False).indices, False).view(n, k)
         w = w * is_kept
-    if dtype == "int4":
+    if dtype == "fp8-block":
+        blocks = w.view(-1, _GROUP, k // _GROUP, _GROUP)
+        scale = blocks.abs().amax((1, 3), keepdim=True) / 448
+        codes = (blocks / scale).view(n, k).to(torch.float8_e4m3fn)
+        return {"weight": codes, "weight_scale_inv": scale.view(n // _GROUP, -1)}
+    if dtype in ("int4", "awq", "gptq"):
         scale = (w.view(n, -1, _GROUP).abs().amax(2) / 7).bfloat16()
         codes = (w / scale.repeat_interleave(_GROUP, 1)).round().int().clamp(-8, 7) + 8
-        words = _joined(codes, 4).int()
-        return {"weight_packed": words, "weight_scale": scale, "weight_shape": torch.tensor([n, k])}
+        return _four_bits(codes, scale, dtype)
     if dtype in _CODES:
         parts["weight_scale"] = w.abs().amax(1, keepdim=True) / _CODES[dtype][1]
         w = w / parts["weight_scale"]
@@ -100,6 +132,19 @@ def _stored(w: Tensor, form: str, as_dense: bool) -> dict[str, Tensor]:
         "bitmask": _joined(is_kept.int(), 1).byte(),
         "shape": torch.tensor([[n], [k]]),
     }
+
+
+def _four_bits(codes: Tensor, scale: Tensor, form: str) -> dict[str, Tensor]:
+    (n, k), words = codes.shape, _joined(codes, 4).int()
+    if form == "int4":
+        return {"weight_packed": words, "weight_scale": scale, "weight_shape": torch.tensor([n, k])}
+    zeros = _joined(codes.new_full((k // _GROUP, n), 8 - (form == "gptq")), 4).int()
+    parts = {"scales": scale.T.contiguous(), "qzeros": zeros}
+    if form == "gptq":
+        groups = torch.arange(k, dtype=torch.int32, device=codes.device) // _GROUP
+        return parts | {"qweight": words.T.contiguous(), "g_idx": groups}
+    ordered = codes.T.reshape(k, -1, 8)[:, :, [0, 2, 4, 6, 1, 3, 5, 7]]
+    return parts | {"qweight": _joined(ordered.flatten(1), 4).int()}
 
 
 def _joined(numbers: Tensor, bits: int) -> Tensor:

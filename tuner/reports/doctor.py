@@ -34,6 +34,9 @@ _BUILDS = ("", "-cpu", "-cu12", "-cu13")  # XGBoost comes under several names
 def doctor_rows(database: Path) -> list[Row]:
     """Status is `ok`, `missing`, or `optional` for what this machine can do without."""
     rows = [_check("python", platform.python_version)]
+    stores = _check("database", _database, database), _check("kernels", _kernels, database)
+    if (tuning := _check("tuning", checks.check_tvm))["status"] != "ok":
+        return [*rows, *_serving_rows(), tuning | {"status": "optional"}, *stores]
     rows += [_check(name, _package, name) for name in ("torch", *_PINS, "xgboost")]
     rows += [_check("CPU", _cpu), _check("C compiler", checks.check_c_compiler)]
     gpu = [
@@ -43,13 +46,24 @@ def doctor_rows(database: Path) -> list[Row]:
     ]
     if gpu[0]["status"] == "ok":
         gpu.append(_check("CUDA compiler", lambda: checks.check_nvrtc(find_device("cuda").arch)))
-        gpu.append(_check("CUDA runtime", loader.load_runtime, "cuda"))
+        gpu.append(_check("CUDA driver", _driver))
         library = _check("cuBLASLt, cuSPARSELt", _package, "nvmath-python")
         gpu.append(library if library["status"] == "ok" else library | {"status": "optional"})
     else:
         gpu = [row if row["status"] == "ok" else row | {"status": "optional"} for row in gpu]
-    stores = _check("database", _database, database), _check("kernels", _kernels, database)
     return [*rows, *gpu, *stores]
+
+
+def _serving_rows() -> list[Row]:
+    """Beside an engine, installing TVM would be no fix."""
+    rows, gpu = [_check("torch", _package, "torch"), _check("CPU", _cpu)], _check("GPU", _gpu)
+    if gpu["status"] != "ok":
+        return [*rows, gpu | {"status": "optional"}]
+    return [*rows, gpu, _check("CUDA driver", _driver)]
+
+
+def _driver() -> None:
+    loader.load_runtime("cuda")
 
 
 def _check(name: str, probe: Callable[..., object], *args: object) -> Row:

@@ -17,7 +17,7 @@ from tuner.runtime.plans import Choice, plain_choice
 from tuner.schedules import TEMPLATES
 from tuner.schedules.device import Device
 from tuner.schedules.template import GeneratedTemplate, Template
-from tuner.schedules.toolchain.errors import CompileError, MachineError
+from tuner.schedules.toolchain.errors import CompileError, MachineError, ToolchainError
 from tuner.schedules.toolchain.loader import load_kernel
 from tuner.search_db import Database, DatabaseError, KernelStore, Standing
 
@@ -36,6 +36,7 @@ class Catalog(Lookup):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._unusable: set[str] = set()
+        self._lacking: set[str] = set()  # what this machine lacks is said only once
         self._fault: str | None = None
 
     def stamp(self) -> object:
@@ -121,7 +122,9 @@ class Catalog(Lookup):
                 function = candidate.load(workload, device, library)
                 scratch = candidate.scratch_bytes(workload, device)
         except (MachineError, CompileError, OSError) as error:
-            logger.warning("{}: cannot use {}: {}", tuned, trial.template, error)
+            if not isinstance(error, ToolchainError) or str(error) not in self._lacking:
+                logger.warning("{}: cannot use {}: {}", tuned, trial.template, error)
+            self._lacking.add(str(error))
             self._unusable.add(trial.uid)
             return None
         config = candidate.config.to_json() if candidate else trial.config

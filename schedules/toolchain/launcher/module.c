@@ -31,7 +31,7 @@ static PyObject *call(PyObject *state, PyObject *const *given, Py_ssize_t count)
   int device = -1;
   for (Py_ssize_t at = 0; at < count; at++) {
     int64_t rank = view < end ? *view++ : -1;
-    if (PyFloat_CheckExact(given[at])) {
+    if (PyFloat_Check(given[at])) {
       values[at] = (Value){VALUE_FLOAT, .real = PyFloat_AsDouble(given[at])};
     } else if (PyLong_Check(given[at])) {
       values[at] = (Value){VALUE_INT, .integer = PyLong_AsLongLong(given[at])};

@@ -74,8 +74,8 @@ class Decoder:
         angles = self.angles.index_select(0, positions)
         if is_apart:  # as wide as a head
             angles = angles.view(len(x), 2, 1, -1).expand(-1, -1, 2, -1).reshape(1, len(x), -1)
-        turn = _Turn(*angles.chunk(2, -1), is_apart)
-        residual = None
+        cos, sin = angles.chunk(2, -1)
+        turn, residual = _Turn(cos, sin, is_apart), None
         for layer in self.layers:
             if way == "folded":
                 x = _folded(layer, x, turn)

@@ -21,7 +21,7 @@ class _Noting(TorchDispatchMode):
         if func.namespace != "tuner":
             return func(*args, **options)
         op = OPERATORS[func.overloadpacket.__name__]
-        given = [*args, *map(op.scalars.get, op.arguments[len(args) :])]
+        given: list[Any] = [*args, *map(op.scalars.get, op.arguments[len(args) :])]
         call = op.describe(with_packed(op, given, options.pop("packing", None)), options)
         self.workloads[call.workload] = None
         results = [

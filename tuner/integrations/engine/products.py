@@ -1,6 +1,6 @@
 """A linear layer's product, as our operators compute it from the engine's weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from tuner.ops.weights.sparse.weight import SparseWeight
 from tuner.runtime.dispatch import DISPATCHER
 
 
-def call(name: str, options: dict[str, object], **tensors: Tensor | None) -> Any:
+def call(name: str, options: Mapping[str, object], **tensors: Tensor | None) -> Any:
     """Call one of the fused operators, which have no public function."""
     op = OPERATORS[name]
     return DISPATCHER.call(op, [*map(tensors.get, op.arguments)], None, (*options.items(),))

@@ -1,1 +1,1 @@
-"""The plug-in for vLLM. Only `plugin.py` is imported unless it is switched on."""
+"""The plug-in for vLLM. Unless it is switched on, `plugin.py` imports nothing of vLLM's."""

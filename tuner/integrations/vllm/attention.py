@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.attention import Attention

@@ -20,7 +20,7 @@ from tuner.integrations.engine.sites import Site
 _CUTS: dict[int, "Cut"] = {}  # by the address of their handles
 
 
-def _run(x: Tensor, scale: Tensor | None, bias: Tensor | None, handle: Tensor, n: int) -> Tensor:
+def _run(x: Tensor, scale: Tensor | None, bias: Tensor | None, handle: Tensor, n: int) -> Any:
     return _CUTS[handle.data_ptr()].multiply(x, scale, bias)
 
 
@@ -63,7 +63,7 @@ class Cut:
             return torch.ops.tuner_vllm.product(x, scale, bias, self.handle, self.rows)
         return self.multiply(x, scale, bias)
 
-    def multiply(self, x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    def multiply(self, x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Any:
         if self.site.way(len(x)) and (bias is None) == (self.bias is None):
             return self.ours(x, scale)
         return self.theirs(x, scale, bias).contiguous()

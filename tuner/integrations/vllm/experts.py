@@ -117,7 +117,8 @@ class Experts:
         given = self._tensors.get
         return moe(
             x, self._tensors["w13_weight"], self._tensors["w2_weight"], weights, ids,
-            self._layer.activation.value, gate_up_bias=given("w13_bias"), down_bias=given("w2_bias"),
+            self._layer.activation.value,
+            gate_up_bias=given("w13_bias"), down_bias=given("w2_bias"),
             gate_up_scale=given("w13_weight_scale"), down_scale=given("w2_weight_scale"),
         )  # fmt: skip
 

@@ -12,7 +12,7 @@ from vllm.model_executor.model_loader import (
 )
 
 from tuner.checkpoints.configs import quantization_of
-from tuner.integrations.vllm.plugin import log
+from tuner.integrations.vllm.log import log
 from tuner.integrations.vllm.sparse import with_zeros
 from tuner.integrations.vllm.takeover import Takeover, refusal
 

@@ -1,13 +1,11 @@
 """The entry point in `vllm.general_plugins`. vLLM calls it in each of its processes."""
 
-import logging
 import os
 
+from tuner.integrations.vllm.log import log
 from tuner.ops.core.parsing import parse_bool
 
 KNOWN_VERSIONS = ("0.26",)  # on which the plug-in has been run
-
-log = logging.getLogger("vllm.tuner")  # so that it follows vLLM's own settings
 
 
 def register() -> None:

@@ -20,7 +20,7 @@ from tuner.integrations.engine.verdicts import Verdicts
 from tuner.integrations.vllm import attention, experts
 from tuner.integrations.vllm.copies import Copies
 from tuner.integrations.vllm.linears import Linears
-from tuner.integrations.vllm.plugin import log
+from tuner.integrations.vllm.log import log
 from tuner.integrations.vllm.steps import Steps
 from tuner.runtime.dispatch import device_of
 from tuner.runtime.misses import flush_misses
@@ -63,7 +63,7 @@ class Takeover:
         config = self._config
         with self._working():
             linears = Linears(config, model, self._copies)
-            others = [*attention.kinds(config, model), *experts.kinds(config, model)]
+            others: list[Any] = [*attention.kinds(config, model), *experts.kinds(config, model)]
             sites = [*linears.sites, *(kind.site for kind in others)]
             for site in sites:
                 site.survey()

@@ -42,7 +42,7 @@ def entries(
         raise ValueError("--via vllm takes no --layers")
     shape = {"num_key_value_heads": fields[HEADS], **fields}
     shape |= sharded(shape, request.tp)
-    for dtype, pattern in product(request.dtypes or [None], request.sparsities or [None]):
+    for dtype, pattern in product(request.dtypes or [""], request.sparsities or [""]):
         own = find_dtype(dtype) if find_dtype(dtype) in FLOATS else floats
         schemes = partial(_scheme, stored, dtype, pattern)
         model = _Model(shape, DTYPES[str(own)].torch, schemes, request)
@@ -52,7 +52,7 @@ def entries(
                     yield Entry(op, found.shape, found.dtype, found.options, found.sparsity, name)
 
 
-def _scheme(stored: Quantization, dtype: str | None, pattern: str | None, path: str) -> Scheme:
+def _scheme(stored: Quantization, dtype: str, pattern: str, path: str) -> Scheme:
     """Flags stand for the checkpoint that llm-compressor would make, which keeps these floats."""
     if path == "lm_head" or path.endswith(".gate"):
         return stored.scheme_of(path) if path == "lm_head" and not dtype else Scheme()
@@ -96,7 +96,7 @@ class _Model:
             norm,
         )
         self._products = [self._layer.qkv, self._layer.out]
-        if experts := fields.get("num_experts") or fields.get("num_local_experts"):
+        if experts := fields.get("num_experts") or fields.get("num_local_experts", 0):
             self._layer.experts = lambda x: x
             self._products.append(self._product("mlp.gate", experts, hidden))
         else:
