@@ -56,6 +56,15 @@ def has_function_mode() -> bool:
     return any(not isinstance(m, DeviceContext) for m in _get_current_function_mode_stack())
 
 
+def is_intercepted() -> bool:
+    """Whether a transform or such a mode must see a call as torch's own operators."""
+    return bool(
+        forward_ad._current_level >= 0
+        or _in_functorch()
+        or (function_modes() and has_function_mode())
+    )
+
+
 def has_dispatch_mode() -> bool:
     """Whether a mode that is not one of torch's own, as fake tensors are, sees every operator."""
     return not all(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())

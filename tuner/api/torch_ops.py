@@ -90,7 +90,7 @@ class _CustomOp:
     def _run(self, *given: Any, **keywords: Any) -> Any:
         call = _loaded("runtime.dispatch").FOR_CUSTOM_OPS.call
         arguments = self._arguments(given, keywords)
-        return self._returned(call(self._op, arguments, None, tuple(keywords.items())))
+        return self._returned(call(self._op, (*arguments,), None, tuple(keywords.items())))
 
     def _track(self, keys: Any, *given: Any, **keywords: Any) -> Any:
         internals = _loaded("ops.core.torch_internals")

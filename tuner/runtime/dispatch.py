@@ -1,9 +1,11 @@
 """From a call's tensors to its plan, which is made once for each signature."""
 
+import operator
 import threading
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +15,8 @@ from tuner.ops import Operator, Workload
 from tuner.ops.core.operator import Call
 from tuner.ops.core.torch_internals import (
     dispatch_modes,
-    function_modes,
-    has_function_mode,
+    is_intercepted,
     is_jit_tracing,
-    is_transformed,
     variable,
 )
 from tuner.ops.weights.packed import PackedWeight
@@ -24,14 +24,13 @@ from tuner.runtime.arguments import Arguments, Options, check_out, check_tensors
 from tuner.runtime.catalog import Catalog, capturing, open_catalog
 from tuner.runtime.misses import miss_policy, miss_reporter
 from tuner.runtime.plans import Plan, kernel_plan, laid_out, place_of, plain_plan, takes
-from tuner.runtime.shortcuts import Shortcut, shortcut_to
+from tuner.runtime.shortcuts import Shortcuts
 from tuner.runtime.traced import traced
 from tuner.schedules.device import Device, cpu_device, cuda_device
 from tuner.schedules.template import Template
 from tuner.search_db import database_path
 
 _MAX_PLANS = 1 << 15
-_SHORTCUTS = 4  # that a call tries, among those for its settings and its size
 _RECHECK_S = 0.5  # how often a miss looks for a new record
 
 # Set inside `tuner.autotune`, to what tunes a workload on a device with an index.
@@ -41,6 +40,11 @@ TUNE: ContextVar[Callable[[Catalog, Workload, Device, int], None] | None] = Cont
 
 _tuning, _grad_enabled, _threads = TUNE.get, torch.is_grad_enabled, torch.get_num_threads
 _compiling = torch.compiler.is_dynamo_compiling
+# All that a plan depends on, besides the call itself.
+_SETTINGS = (
+    partial(variable, b"TUNER_DB"), partial(variable, b"TUNER_BACKENDS"), _tuning, _grad_enabled,
+    _threads,
+)  # fmt: skip
 
 
 def device_of(device: torch.device) -> Device:
@@ -88,36 +92,32 @@ class Dispatcher:
     def __init__(self, for_custom_ops: bool = False) -> None:
         self._for_custom_ops = for_custom_ops
         self._plans: dict[object, Plan] = {}
-        self._shortcuts: dict[object, tuple[Shortcut, ...]] = {}
         self._lock = threading.RLock()
+        blockers = dispatch_modes, is_jit_tracing, is_intercepted
+        self._shortcuts = Shortcuts(
+            () if for_custom_ops else blockers, _SETTINGS, self._by_signature
+        )
 
     def call(
         self, op: Operator, arguments: Arguments, out: Tensor | None, options: Options = ()
     ) -> Any:
-        # Tensors may be fake under any of these, or a tracer may be watching.
-        if (_compiling() or dispatch_modes() or is_jit_tracing()) and not self._for_custom_ops:
+        if _compiling() and not self._for_custom_ops:
             return traced(op, arguments, out, options)
-        if (is_transformed() or (function_modes() and has_function_mode())) and (
-            not self._for_custom_ops
-        ):
+        return self._shortcuts.take(op, arguments, out, options)
+
+    def _by_signature(
+        self, op: Operator, arguments: Arguments, out: Tensor | None, options: Options
+    ) -> Any:
+        # Tensors may be fake under a mode, or a tracer may be watching.
+        if (dispatch_modes() or is_jit_tracing()) and not self._for_custom_ops:
+            return traced(op, arguments, out, options)
+        if is_intercepted() and not self._for_custom_ops:
             return _on_torch(op, arguments, out, options)
         operands = arguments if out is None else (*arguments, out)
         try:
-            settings = (
-                op, options, variable(b"TUNER_DB"), variable(b"TUNER_BACKENDS"), _tuning(),
-                _grad_enabled(), _threads(), out is None, getattr(arguments[op.lead], "nbytes", 0),
-            )  # fmt: skip
-            for absent, tensors, guard, known in self._shortcuts.get(settings, ()):
-                for at in absent:
-                    if operands[at] is not None:
-                        break
-                else:
-                    if guard(*tensors(operands)):
-                        plan: Plan | None = known
-                        break
-            else:
-                signature = _signature(settings, operands)
-                plan = self._plans.get(signature)
+            settings = op, options, out is None, *map(operator.call, _SETTINGS)
+            signature = _signature(settings, operands)
+            plan = self._plans.get(signature)
         except (AttributeError, RuntimeError, TypeError):
             check_tensors(op, arguments, out)
             if any(map(is_overridden, operands)):  # it may have no memory to give the address of
@@ -157,9 +157,7 @@ class Dispatcher:
         if len(self._plans) >= _MAX_PLANS:
             self.forget()
         self._plans[signature] = plan
-        if shortcut := shortcut_to(plan, operands):
-            key = signature[0]
-            self._shortcuts[key] = (shortcut, *self._shortcuts.get(key, ()))[:_SHORTCUTS]
+        self._shortcuts.add(plan, op, arguments, out, options)
         return plan
 
     def _tuned_plan(

@@ -133,6 +133,6 @@ def miss_reporter(
             warned = True
             if _LEDGER.first_time((database, device, layer)):
                 text = f"{message}, so it runs on torch; {advice}"
-                warnings.warn(text, MissWarning, stacklevel=5)
+                warnings.warn(text, MissWarning, stacklevel=6)
 
     return report

@@ -1,46 +1,59 @@
-"""A quick way back to a call's plan.
+"""A quick way back to a call's plan, which the launcher takes in C.
 
 Reading a signature from Python takes a microsecond for each tensor, as long as a small kernel runs.
 torch.compile's guard checks all of them in one call. It ignores alignment, as CPU kernels do.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tuner.ops import Operator
 from tuner.ops.core.torch_internals import guard_of
 from tuner.ops.weights.packed import PackedWeight
-from tuner.runtime.plans import Gather, Plan, picker
+from tuner.runtime.arguments import Arguments, Options
+from tuner.runtime.plans import Plan
+from tuner.schedules.toolchain.errors import ToolchainError
+from tuner.schedules.toolchain.loader import load_runtime
 
-# The operands that must be absent, what picks the tensors, their guard, and the plan that it leads
-# to. It is a plain tuple, since Python unpacks those fastest.
-Shortcut = tuple[Sequence[int], Gather, Callable[..., bool], Plan]
+Probe = Callable[[], object]
+Dispatch = Callable[[Operator, Arguments, Tensor | None, Options], Any]
 
-
-def shortcut_to(plan: Plan, operands: Sequence[Any]) -> Shortcut | None:
-    """For operands just like these; None where a guard cannot tell."""
-    if any(isinstance(operand, PackedWeight) for operand in operands):
-        return None
-    tensors = picker([at for at, operand in enumerate(operands) if isinstance(operand, Tensor)])
-    if any(tensor.__class__ not in (Tensor, torch.nn.Parameter) for tensor in tensors(operands)):
-        return None
-    guard = guard_of(tensors(operands))
-    if guard and any(tensor.is_cuda for tensor in tensors(operands)):
-        guard = _when_aligned(guard)
-        guard = guard if guard(*tensors(operands)) else None
-    absent = [at for at, operand in enumerate(operands) if operand is None]
-    return None if guard is None else (absent, tensors, guard, plan)
+_TRIED = 4  # by a call, among those for its settings and its size
+_GPU_ALIGNMENT = 16
 
 
-def _when_aligned(guard: Callable[..., bool]) -> Callable[..., bool]:
-    def check(*tensors: Tensor) -> bool:
-        if not guard(*tensors):
-            return False
-        for tensor in tensors:  # noqa: SIM110 (a generator takes twice as long)
-            if tensor.data_ptr() & 15:
-                return False
-        return True
+class Shortcuts:
+    def __init__(self, blockers: Sequence[Probe], probes: Sequence[Probe], slow: Dispatch) -> None:
+        """`take` calls `slow` if a blocker holds, or it knows no plan for what the probes say."""
+        self.take, self._probes = slow, probes
+        self._table: dict[object, tuple[tuple[object, ...], ...]] = {}
+        self._state = (*blockers,), (*probes,), self._table, slow
 
-    return check
+    def clear(self) -> None:
+        self._table.clear()
+
+    def add(
+        self, plan: Plan, op: Operator, arguments: Arguments, out: Tensor | None, options: Options
+    ) -> None:
+        """For operands just like these, if a guard can tell."""
+        operands = (*arguments, out)
+        tensors = {at: own for at, own in enumerate(operands) if isinstance(own, Tensor)}
+        if any(isinstance(operand, PackedWeight) for operand in operands):
+            return
+        if any(own.__class__ not in (Tensor, torch.nn.Parameter) for own in tensors.values()):
+            return
+        lead, guard = arguments[op.lead], guard_of([*tensors.values()])
+        alignment = _GPU_ALIGNMENT if lead.is_cuda else 1
+        if guard is None or any(own.data_ptr() % alignment for own in tensors.values()):
+            return
+        # Places count from one, since C reads them as strings.
+        absent = bytes(at + 1 for at, operand in enumerate(operands) if operand is None)
+        shortcut = absent, bytes(at + 1 for at in tensors), guard, alignment, plan
+        key = op, options, out is None, lead.nbytes, *(probe() for probe in self._probes)
+        with suppress(ToolchainError):  # torch's own kernels still run without a launcher
+            self.take = load_runtime(lead.device.type).shortcuts(*self._state)
+            self._table[key] = (shortcut, *self._table.get(key, ()))[:_TRIED]

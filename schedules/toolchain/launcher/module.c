@@ -1,19 +1,10 @@
 // The launcher as a Python module: kernel files become functions of torch's tensors.
-#define Py_LIMITED_API 0x030B0000
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "python.h"
+
 #include <dlfcn.h>
 #include <string.h>
 
-#include "abi.h"
-
-// DLPack's table of functions, which torch fills. With it, nothing here is built against torch.
-static const struct {
-  uint32_t major, minor;
-  void *earlier, *allocate, *export_owned, *import_owned;
-  int (*describe)(PyObject *tensor, Tensor *out);
-  int (*current_stream)(int device_type, int32_t device, void **stream);
-} *torch;
+const struct Exchange *torch;
 
 static PyObject *raised(void) {
   const char *kind, *message = take_failure(&kind);
@@ -92,6 +83,11 @@ static PyObject *allocating(PyObject *module, PyObject *plan) {
   return PyCFunction_New(&method, plan);
 }
 
+static PyObject *shortcuts(PyObject *module, PyObject *state) {
+  static PyMethodDef method = {"dispatch", (PyCFunction)take_shortcut, METH_FASTCALL};
+  return PyCFunction_New(&method, state);
+}
+
 static PyObject *start(PyObject *module, PyObject *arguments) {
   PyObject *table;
   int device_type;
@@ -139,6 +135,7 @@ static PyMethodDef methods[] = {
     {"link_file", link_file, METH_VARARGS},
     {"function", function, METH_O},
     {"allocating", allocating, METH_VARARGS},
+    {"shortcuts", shortcuts, METH_VARARGS},
     {NULL},
 };
 

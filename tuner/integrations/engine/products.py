@@ -19,7 +19,7 @@ from tuner.runtime.dispatch import DISPATCHER
 def call(name: str, options: Mapping[str, object], **tensors: Tensor | None) -> Any:
     """Call one of the fused operators, which have no public function."""
     op = OPERATORS[name]
-    return DISPATCHER.call(op, [*map(tensors.get, op.arguments)], None, (*options.items(),))
+    return DISPATCHER.call(op, (*map(tensors.get, op.arguments),), None, (*options.items(),))
 
 
 @dataclass
