@@ -101,3 +101,14 @@ def expression(size: Any) -> Any:
     """A size as a SymPy expression or an int, which can be compared with no guard."""
     found = size.node.expr if isinstance(size, SymInt) else size
     return int(found) if getattr(found, "is_number", False) else found
+
+
+def call_directly(overload: Any, function: Callable[..., Any]) -> None:
+    """Let compiled code reach a custom op's Python kernel without torch's dispatcher."""
+    dispatched = overload._op
+
+    def call(*given: Any, **named: Any) -> Any:
+        is_real = type(given[0]) is Tensor and not torch._C._len_torch_dispatch_stack()
+        return (function if is_real else dispatched)(*given, **named)
+
+    overload._op = call

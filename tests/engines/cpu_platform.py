@@ -84,7 +84,6 @@ def install():
     from vllm import _custom_ops as ops
     from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
     from vllm.model_executor.kernels import linear
-    from vllm.model_executor.layers import utils
     from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
     from vllm.platforms import PlatformEnum
     from vllm.v1.attention.backends import flash_attn
@@ -101,8 +100,12 @@ def install():
     flash_attn.flash_attn_varlen_func = flash_attn_varlen_func
     flash_attn.reshape_and_cache_flash = reshape_and_cache_flash
     flash_attn.get_flash_attn_version = lambda **given: 2
-    utils.default_unquantized_gemm = slowly(utils.default_unquantized_gemm)
+    torch.mm, torch.addmm = slowly(torch.mm), slowly(torch.addmm)
     UnquantizedFusedMoEMethod.forward_oot = experts
     UnquantizedFusedMoEMethod.is_monolithic = False
     for kind, kernel in cpu_classes.kernels().items():
         linear.register_linear_kernel(kernel, PlatformEnum.OOT, kind)
+    if os.environ.get("TUNER_VLLM") == "1":  # the tests' short steps are padded as long ones are
+        from tuner.integrations.vllm import steps
+
+        steps._PADDED_TO, steps._PADDED_FROM = 8, 4

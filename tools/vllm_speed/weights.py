@@ -70,7 +70,8 @@ def tensors(
     """The same values at every call. `as_dense` stores a pruned weight with its zeros."""
     generator = torch.Generator(device).manual_seed(0)
     for name, shape in _shapes(fields):
-        drawn = torch.randn(shape, generator=generator, device=device)
+        dtype = torch.float32 if "_proj" in name else torch.bfloat16
+        drawn = torch.randn(shape, generator=generator, device=device, dtype=dtype)
         if "norm" in name or name.endswith("bias"):
             yield name, (drawn / 4 + ("norm" in name)).bfloat16()
         elif "_proj" in name:
@@ -78,7 +79,7 @@ def tensors(
             stored = _stored(drawn * gain * shape[1] ** -0.5, form, as_dense)
             yield from ((name.replace("weight", part), own) for part, own in stored.items())
         else:
-            yield name, (drawn * (1 if "embed" in name else 2 * shape[1] ** -0.5)).bfloat16()
+            yield name, drawn.mul_(1 if "embed" in name else 2 * shape[1] ** -0.5)
 
 
 def _shapes(fields: Mapping[str, Any]) -> Iterator[tuple[str, tuple[int, ...]]]:

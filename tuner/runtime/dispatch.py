@@ -41,7 +41,7 @@ TUNE: ContextVar[Callable[[Catalog, Workload, Device, int], None] | None] = Cont
 _tuning, _grad_enabled, _threads = TUNE.get, torch.is_grad_enabled, torch.get_num_threads
 _compiling = torch.compiler.is_dynamo_compiling
 # All that a plan depends on, besides the call itself.
-_SETTINGS = (
+_SETTINGS: tuple[Callable[[], object], ...] = (
     partial(variable, b"TUNER_DB"), partial(variable, b"TUNER_BACKENDS"), _tuning, _grad_enabled,
     _threads,
 )  # fmt: skip

@@ -4,12 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from tuner.api.operators import (
     append_kv,
-    gemm,
     rms_norm,
     rms_norm_quantize,
     swiglu,
@@ -17,7 +15,6 @@ from tuner.api.operators import (
 )
 from tuner.integrations.engine.products import Product, call
 
-_MOST_FOLDED = 16  # rows that a product can apply a norm to
 _MOST_IN_ONE = 64  # tokens for which RoPE and the write to the cache are faster as one launch
 
 
@@ -48,27 +45,15 @@ class Layer:
     down: Product | None = None
     experts: Callable[[Tensor], Tensor] | None = None  # in place of those two
 
-    @property
-    def can_fold(self) -> bool:
-        products = self.qkv, self.out, self.gate_up, self.down
-        is_plain = all(own and own.is_plain and own.dtype == torch.bfloat16 for own in products)
-        return is_plain and self.gate_up is not None and self.gate_up.can_gate
-
 
 @dataclass
 class Decoder:
-    """Its ways are `fused` and `folded`. The second also has the norms and sums in the products."""
-
     layers: Sequence[Layer]
     last_norm: Norm
     angles: Tensor  # for each position, the cosines and then the sines of a whole head
-    on_hopper: bool  # elsewhere no kernel applies a norm, or gates a sparse weight
+    on_hopper: bool  # elsewhere no kernel gates a sparse weight
 
-    def ways(self, tokens: int) -> list[str]:
-        can_fold = self.on_hopper and all(layer.can_fold for layer in self.layers)
-        return ["fused", "folded"] if can_fold and tokens <= _MOST_FOLDED else ["fused"]
-
-    def run(self, way: str, x: Tensor, positions: Tensor) -> Tensor:
+    def run(self, x: Tensor, positions: Tensor) -> Tensor:
         """From the tokens' embeddings to their last hidden states."""
         is_apart = len(x) > _MOST_IN_ONE or self.layers[0].head_norms is not None
         angles = self.angles.index_select(0, positions)
@@ -77,10 +62,7 @@ class Decoder:
         cos, sin = angles.chunk(2, -1)
         turn, residual = _Turn(cos, sin, is_apart), None
         for layer in self.layers:
-            if way == "folded":
-                x = _folded(layer, x, turn)
-            else:
-                x, residual = _fused(layer, x, residual, turn, self.on_hopper)
+            x, residual = _fused(layer, x, residual, turn, self.on_hopper)
         return _normed(self.last_norm, x, residual, None)[0]
 
 
@@ -88,14 +70,6 @@ class _Turn(NamedTuple):
     cos: Tensor
     sin: Tensor
     is_apart: bool
-
-
-def _folded(layer: Layer, x: Tensor, turn: _Turn) -> Tensor:
-    assert layer.gate_up and layer.down
-    y = _attended(layer, layer.qkv.normed(x, *layer.attention_norm), turn)
-    x = gemm(y, layer.out.weight, layer.out.bias, residual=x)
-    y = layer.gate_up.gated(x, **layer.mlp_norm._asdict())
-    return gemm(y, layer.down.weight, layer.down.bias, residual=x)
 
 
 def _fused(

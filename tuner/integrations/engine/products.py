@@ -56,10 +56,6 @@ class Product:
         return quantize_rows(x, self.codes, self.group, self.input_scale)
 
     @property
-    def is_plain(self) -> bool:
-        return isinstance(self.weight, Tensor) and self.scale is None
-
-    @property
     def is_sparse(self) -> bool:
         return isinstance(self.weight, SparseWeight)
 
@@ -73,14 +69,11 @@ class Product:
             return bool(w.pattern == "2:4" and self.scale is not None)
         return getattr(w, "order", None) is None
 
-    def gated(self, x: Tensor, x_scale: Tensor | None = None, **norm: Any) -> Tensor:
-        """`silu(gate) * up`, where the gate is the first half of the rows.
-
-        `norm` has the `gain` and the `eps` of an RMS norm that x goes through first.
-        """
+    def gated(self, x: Tensor, x_scale: Tensor | None = None) -> Tensor:
+        """`silu(gate) * up`, where the gate is the first half of the rows."""
         data = self.weight if isinstance(self.weight, Tensor) else self.weight.data
         half, options = len(data) // 2, dict[str, object]()
-        tensors = {"w0": data[:half], "w1": data[half:], "gain": norm.pop("gain", None)}
+        tensors = {"w0": data[:half], "w1": data[half:]}
         if isinstance(self.weight, LowBitWeight):
             options |= self.weight.low_bit.options
         if self.scale is not None:
@@ -91,11 +84,5 @@ class Product:
             tensors |= {"x_scale": x_scale.view(-1), "w0_scale": gate, "w1_scale": up}
             whole = "x" * (self.input_scale is not None) + "w" * (len(scale) == 1)
             options |= {"out_dtype": self.dtype, "per_tensor": whole or "none"}
-        y: Tensor = call("fused_gemm", options | norm, x=x, **tensors)
-        return y
-
-    def normed(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-        """The product of a plain weight, after an RMS norm."""
-        options = {"formula": "p0" if self.bias is None else "p0+c0", "eps": eps}
-        y: Tensor = call("fused_gemm", options, x=x, w0=self.weight, gain=gain, c0=self.bias)
+        y: Tensor = call("fused_gemm", options, x=x, **tensors)
         return y

@@ -1,5 +1,6 @@
 """A site: the layers of one kind, and whose kernels run them at each number of tokens."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,6 @@ from tuner.runtime.misses import count_miss
 from tuner.schedules.template import TorchTemplate
 from tuner.search_db import database_path
 
-THEIRS = "engine"
 _MARGIN = 0.99  # of the engine's time, which ours must be under
 
 Run = Callable[[], Any]
@@ -29,11 +29,11 @@ Run = Callable[[], Any]
 
 @dataclass
 class Case:
-    """The same work by the engine, and by each of our ways."""
+    """The same work by the engine and by us."""
 
     theirs: Run
-    ours: Mapping[str, Run]
-    outlines: Mapping[str, Run] | None = None  # less work that calls the same workloads
+    ours: Run
+    outline: Run  # less work than `ours`, which calls the same workloads
     in_graph: bool = True  # as the engine would run it
     comparable: Callable[[Any], Tensor] = lambda result: result
 
@@ -49,61 +49,48 @@ class Site:
         rival: object = None,
     ) -> None:
         """Results must agree within `tolerance` of their norm. `rival` names their kernel."""
-        self.label, self.sizes, self.times = label, sizes, Times()
-        self.chosen: dict[int, str] = {}  # our way, at the sizes where one has won
+        self.label, self.sizes = label, sizes
+        self.won: set[int] = set()
         self.missed: set[Workload] = set()
-        self.way = lru_cache(1 << 14)(self._way)
+        self.is_ours = lru_cache(1 << 14)(self._is_ours)
         self._cases, self._tolerance, self._rival = cases, tolerance, rival
         self._device, self._catalog = device_of(device), open_catalog(database_path())
-        self._tuned: dict[int, dict[str, list[Workload]]] = {}
-        self._kernels: list[object] = []
+        self._tuned: dict[int, dict[Workload, object]] = {}  # the kernels of each size
 
-    def survey(self) -> bool:
-        """Find the ways that are tuned at each size, and say whether there are any."""
+    def survey(self) -> None:
+        """Find the sizes that are tuned, and count the others' misses."""
         self._tuned.clear()
-        self._kernels.clear()
         for size in self.sizes:
-            called: dict[str, list[Workload]] = {}
-            for case in self._cases(size):
-                for way, run in (case.outlines or case.ours).items():
-                    called.setdefault(way, []).extend(workloads_of(run))
-            for way, workloads in called.items():
-                if all(kernels := [*map(self._kernel, workloads)]):
-                    self._tuned.setdefault(size, {})[way] = workloads
-                    self._kernels.append((size, way, workloads, kernels))
-        return bool(self._tuned)
+            called = (own for case in self._cases(size) for own in workloads_of(case.outline))
+            kernels = {workload: self._kernel(workload) for workload in called}
+            if all(kernels.values()):
+                self._tuned[size] = kernels
 
     def decide(self, verdicts: Verdicts, stopwatch: Callable[[], Stopwatch]) -> None:
         if self._tuned:
-            contenders = self.label, self._rival, self._kernels
-            self.times = verdicts.times(contenders, lambda: self._race(stopwatch()))
-        fastest = {size: _fastest(self.times.get(str(size), [])) for size in self._tuned}
-        self.chosen = {size: way for size, way in fastest.items() if way in self._tuned[size]}
-        self.way.cache_clear()
+            contenders = self.label, self._rival, self._tuned
+            times = verdicts.times(contenders, lambda: self._race(stopwatch()))
+            self.won = {size for size in self._tuned if _wins(times.get(str(size), []))}
+        self.is_ours.cache_clear()
 
     def summary(self) -> str:
         """The sizes that are ours, such as `1-16, 2048+`."""
-        spans = [
-            [*run] for is_ours, run in groupby(self.sizes, self.chosen.__contains__) if is_ours
-        ]
+        spans = [[*run] for is_won, run in groupby(self.sizes, self.won.__contains__) if is_won]
         return ", ".join(
-            f"{run[0]}+"
-            if run[-1] == self.sizes[-1]
-            else "-".join(map(str, sorted({run[0], run[-1]})))
-            for run in spans
+            f"{first}+" if last == self.sizes[-1] else f"{first}" + f"-{last}" * (last > first)
+            for first, last in ((span[0], span[-1]) for span in spans)
         )
 
-    def _way(self, tokens: int, batch: int | None = None) -> str | None:
+    def _is_ours(self, tokens: int, batch: int | None = None) -> bool:
         """Between two raced sizes ours must have won at both, and beyond the last, at that."""
-        if not self.chosen:
-            return None
+        if not self.won or tokens < self.sizes[0]:
+            return False
         above = min(bisect_left(self.sizes, tokens), len(self.sizes) - 1)
-        size, below = self.sizes[above], self.sizes[max(above - 1, 0)]
-        way = self.chosen.get(size)
-        if not way or tokens < self.sizes[0] or (tokens < size and below not in self.chosen):
-            return None
-        resized = (_resized(own, tokens, batch) for own in self._tuned[size][way])
-        return way if all([*map(self._kernel, dict.fromkeys(resized))]) else None
+        size = self.sizes[above]
+        if size not in self.won or (tokens < size and self.sizes[above - 1] not in self.won):
+            return False
+        resized = dict.fromkeys(_resized(own, tokens, batch) for own in self._tuned[size])
+        return all([*map(self._kernel, resized)])
 
     def _kernel(self, workload: Workload) -> object:
         """What would run it, unless that is torch, which the engine has too. A miss is counted."""
@@ -117,33 +104,28 @@ class Site:
 
     def _race(self, stopwatch: Stopwatch) -> Times:
         times = Times()
-        for size, ways in self._tuned.items():
+        for size in self._tuned:
             for case in self._cases(size):
-                runs = {way: case.ours[way] for way in ways if self._agrees(case, way, size)}
-                runs[THEIRS] = case.theirs
+                runs = {"engine": case.theirs}
+                runs |= {"ours": case.ours} if self._agrees(case, size) else {}
                 measured = stopwatch.times_us([*runs.values()], case.in_graph)
                 times.setdefault(str(size), []).append(dict(zip(runs, measured, strict=True)))
         return times
 
-    def _agrees(self, case: Case, way: str, size: int) -> bool:
+    def _agrees(self, case: Case, size: int) -> bool:
         """It catches a weight that the engine has laid out in a way that we do not know."""
         if self._tolerance is None:
             return True
-        ours, theirs = (case.comparable(run()).float() for run in (case.ours[way], case.theirs))
+        ours, theirs = (case.comparable(run()).float() for run in (case.ours, case.theirs))
         if ours.shape == theirs.shape and (ours - theirs).norm() <= self._tolerance * theirs.norm():
             return True
         logger.warning("{}: our result for {} tokens is not the engine's", self.label, size)
         return False
 
 
-def _fastest(cases: Sequence[Mapping[str, float]]) -> str:
-    """The fastest of the ways that beat the engine in every case."""
-    totals = {
-        way: sum(case[way] for case in cases)
-        for way in (cases[0] if cases else ())
-        if all(case.get(way, float("inf")) < _MARGIN * case.get(THEIRS, 0) for case in cases)
-    }
-    return min(totals, key=totals.__getitem__, default=THEIRS)
+def _wins(cases: Sequence[Mapping[str, float]]) -> bool:
+    leads = [case.get("ours", math.inf) < _MARGIN * case.get("engine", 0) for case in cases]
+    return bool(leads) and all(leads)
 
 
 def _resized(workload: Workload, tokens: int, batch: int | None) -> Workload:

@@ -11,7 +11,7 @@ from tempfile import NamedTemporaryFile
 from loguru import logger
 from platformdirs import user_cache_path
 
-# By size, then for each case of that size, by way. A way with a wrong result has no time.
+# By size, then for each of its cases, the microseconds of each side. Ours has none if it is wrong.
 Times = dict[str, list[dict[str, float]]]
 
 

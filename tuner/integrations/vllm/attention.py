@@ -14,7 +14,7 @@ from tuner.api.operators import paged_attention
 from tuner.integrations.engine import batches, sizes
 from tuner.integrations.engine.sites import Case, Site
 
-_TOLERANCE = 0.02
+_TOLERANCE, _IN_A_RACE = 0.02, 4
 
 
 def is_usual(layer: Any) -> bool:
@@ -77,33 +77,34 @@ class Kind:
         self.site = Site(label, raced, self._cases, self._device, _TOLERANCE, rival)
 
     def install(self) -> None:
-        for layer in self._layers if self.site.chosen else ():
+        for layer in self._layers if self.site.won else ():
             layer.impl.forward = partial(self._forward, layer.impl.forward)
 
     def _forward(
         self, stock: Any, layer: Any, q: Tensor, k: Tensor, v: Tensor, kv_cache: Tensor,
         step: Any, output: Tensor, **scales: Any,
     ) -> Any:  # fmt: skip
-        if (
-            step is None
-            or any(own is not None for own in scales.values())
-            or not self._takes(step, kv_cache)
-        ):
+        is_plain = step is not None and all(own is None for own in scales.values())
+        if not (is_plain and self._takes(step, len(q), kv_cache)):
             return stock(layer, q, k, v, kv_cache, step, output, **scales)
-        count, starts = step.num_actual_tokens, None if self._decodes else step.query_start_loc
-        q, out = (q, output) if count == len(q) else (q[:count], output[:count])
-        _attend(layer, q, kv_cache, step.block_table, step.seq_lens, starts, out)
+        given = kv_cache, step.block_table, step.seq_lens
+        if self._decodes:
+            count = step.num_actual_tokens
+            _attend(layer, q[:count], *given, None, output[:count])
+        else:
+            _attend(layer, q, *given, step.query_start_loc, output)
         return output
 
-    def _takes(self, step: Any, kv_cache: Tensor) -> bool:
-        tokens, batch = step.num_actual_tokens, len(step.seq_lens)
+    def _takes(self, step: Any, rows: int, kv_cache: Tensor) -> bool:
+        """`rows` counts any padding too."""
+        batch = len(step.seq_lens)
         return bool(
             self._decodes == (step.max_query_len == 1)
-            and (tokens == batch or not self._decodes)
+            and (step.num_actual_tokens == batch or not self._decodes)
             and step.causal is True
             and not step.use_cascade
             and (kv_cache.shape[2], len(step.block_table)) == (self._spec.block_size, batch)
-            and self.site.way(tokens, batch)
+            and self.site.is_ours(batch if self._decodes else rows, batch)
         )
 
     def _cases(self, tokens: int) -> Iterator[Case]:
@@ -115,18 +116,18 @@ class Kind:
         layer, spec = self._layers[0], self._spec
         most = batches.MOST_CACHE_BYTES // spec.page_size_bytes
         table, lens, starts, pages = batch.tables(spec.block_size, most, self._device)
-        kv_cache = new_cache(layer, pages * spec.block_size, spec.block_size)
-        q, ours, theirs = kv_cache.new_empty(
-            3, sum(batch.queries), layer.num_heads, layer.head_size
-        )
-        attend = partial(
-            _attend, layer, q, kv_cache, table, lens, None if batch.decodes else starts
-        )
+        # As for products, a short call is raced several times in a row, each on a cache of its own.
+        calls = _IN_A_RACE if batch.decodes and _IN_A_RACE * pages <= most else 1
+        caches = [new_cache(layer, pages * spec.block_size, spec.block_size) for _ in range(calls)]
+        shape = sum(batch.queries), layer.num_heads, layer.head_size
+        q, ours, theirs = caches[0].new_empty(3, *shape)
+        given = table, lens, None if batch.decodes else starts
 
         @cache
         def step() -> Any:
             """Only a race needs values, and the metadata that vLLM would build for them."""
-            kv_cache.normal_(), q.normal_()
+            for tensor in (q, *caches):
+                tensor.normal_()
             longest = self._config.model_config.max_model_len if batch.decodes else max(batch.keys)
             common = CommonAttentionMetadata(
                 query_start_loc=starts, query_start_loc_cpu=starts.cpu(), seq_lens=lens,
@@ -138,13 +139,12 @@ class Kind:
 
         def run_ours() -> Tensor:
             step()
-            return attend(ours)
+            return [_attend(layer, q, own, *given, ours) for own in caches][-1]
 
-        return Case(
-            lambda: self._stock(layer, q, q, q, kv_cache, step(), theirs),
-            {"ours": run_ours},
-            {"ours": partial(attend, None)},
-        )
+        def run_theirs() -> Any:
+            return [self._stock(layer, q, q, q, own, step(), theirs) for own in caches][-1]
+
+        return Case(run_theirs, run_ours, partial(_attend, layer, q, caches[0], *given, None))
 
 
 def _attend(

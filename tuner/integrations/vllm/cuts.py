@@ -16,6 +16,7 @@ from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import (
 
 from tuner.integrations.engine.products import Product
 from tuner.integrations.engine.sites import Site
+from tuner.ops.core.inductor_internals import call_directly
 
 _CUTS: dict[int, "Cut"] = {}  # by the address of their handles
 
@@ -33,6 +34,7 @@ _LIBRARY = torch.library.Library("tuner_vllm", "DEF")
 _LIBRARY.define("product(Tensor x, Tensor? scale, Tensor? bias, Tensor handle, int n) -> Tensor")
 _LIBRARY.impl("product", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("tuner_vllm::product", _fake, lib=_LIBRARY)
+call_directly(torch.ops.tuner_vllm.product.default, _run)
 
 
 class Cut:
@@ -64,7 +66,7 @@ class Cut:
         return self.multiply(x, scale, bias)
 
     def multiply(self, x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Any:
-        if self.site.way(len(x)) and (bias is None) == (self.bias is None):
+        if self.site.is_ours(x.shape[0]) and (bias is None) == (self.bias is None):
             return self.ours(x, scale)
         return self.theirs(x, scale, bias).contiguous()
 
@@ -81,6 +83,19 @@ class Cut:
     def in_step(self, x: Tensor, scale: Tensor | None) -> Any:
         """The whole layer, for a fused step."""
         return self.multiply(x, scale, self.bias)
+
+
+class PlainCut(Cut):
+    """vLLM's side is the call that Inductor would make, which is far cheaper for the host."""
+
+    def __init__(self, layer: Any, owner: Any, product: Product) -> None:
+        super().__init__(layer, owner, product)
+        self._transposed = layer.weight.data.T
+
+    def theirs(self, x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Any:
+        if bias is None:
+            return torch.mm(x, self._transposed)
+        return torch.addmm(bias, x, self._transposed)
 
 
 class RowsCut(Cut):

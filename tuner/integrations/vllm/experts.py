@@ -25,9 +25,9 @@ def kinds(config: Any, model: nn.Module) -> Iterator["Kind"]:
         for part in (Routing(runner), Experts(runner)):
             if not runner.is_monolithic and (called := _called(part)):
                 alike[called, part.rival].append(part)
-    raced = sizes.up_to(config.scheduler_config.max_num_batched_tokens)
+    most_tokens = config.scheduler_config.max_num_batched_tokens
     for number, parts in enumerate(alike.values()):
-        yield Kind(parts, raced, f" ({number // 2 + 1})" * (len(alike) > 2))
+        yield Kind(parts, most_tokens, f" ({number // 2 + 1})" * (len(alike) > 2))
 
 
 def _called(part: "Part") -> object:
@@ -77,7 +77,7 @@ class Routing:
 
     def install(self, site: Site) -> None:
         def route(x: Tensor, logits: Tensor, indices_type: Any, **others: Any) -> Any:
-            if logits.dtype == self._dtype and site.way(len(logits)):
+            if logits.dtype == self._dtype and site.is_ours(len(logits)):
                 return self.ours(logits)
             return self._stock(x, logits, indices_type, **others)
 
@@ -129,9 +129,13 @@ class Experts:
     def comparable(self, y: Any) -> Any:
         return y
 
+    def warm(self, tokens: int) -> None:
+        """vLLM locks a workspace at the size of its largest warm-up step, which may be ours."""
+        self.theirs(*self.drawn(tokens))
+
     def install(self, site: Site) -> None:
         def mix(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any) -> Any:
-            if site.way(len(x)):
+            if site.is_ours(len(x)):
                 return self.ours(x, topk_weights, topk_ids)
             return self._stock(x, topk_weights, topk_ids, **shared)
 
@@ -142,14 +146,17 @@ Part = Routing | Experts
 
 
 class Kind:
-    def __init__(self, parts: Sequence[Part], raced: Sequence[int], number: str) -> None:
-        self._parts, first = parts, parts[0]
+    def __init__(self, parts: Sequence[Part], most_tokens: int, number: str) -> None:
+        self._parts, self._most_tokens, first = parts, most_tokens, parts[0]
+        raced = sizes.up_to(most_tokens)
         label = first.label + number
         self.site = Site(label, raced, self._cases, first.device, first.tolerance, first.rival)
 
     def install(self) -> None:
-        for part in self._parts if self.site.chosen else ():
+        for part in self._parts if self.site.won else ():
             part.install(self.site)
+        if self.site.won and isinstance(first := self._parts[0], Experts):
+            first.warm(self._most_tokens)
 
     def _cases(self, tokens: int) -> Iterator[Case]:
         given, racing = self._parts[0].drawn(tokens), self._parts[: 4 if tokens <= 16 else 1]
@@ -159,4 +166,4 @@ class Kind:
 
         ours, theirs = (partial(each, own) for own in (lambda p: p.ours, lambda p: p.theirs))
         outline = partial(racing[0].ours, *given)
-        yield Case(theirs, {"ours": ours}, {"ours": outline}, comparable=racing[0].comparable)
+        yield Case(theirs, ours, outline, comparable=racing[0].comparable)

@@ -14,7 +14,7 @@ from tuner.integrations.engine import sizes
 from tuner.integrations.engine.products import Product
 from tuner.integrations.engine.sites import Case, Site
 from tuner.integrations.vllm.copies import Copies, linear_layers
-from tuner.integrations.vllm.cuts import BlocksCut, Cut, RowsCut
+from tuner.integrations.vllm.cuts import BlocksCut, Cut, PlainCut, RowsCut
 from tuner.ops.core.dtypes import find_dtype
 from tuner.ops.gemm.options import BLOCK
 
@@ -44,7 +44,7 @@ class Linears:
     def install(self, model: nn.Module) -> None:
         """A layer whose kernels never won is left as it was, and its copy is dropped."""
         for cut in self._cuts:
-            if cut.site.chosen:
+            if cut.site.won:
                 cut.install()
             elif self._copies.kept.pop(cut.layer, None):
                 cut.product.weight = None
@@ -52,7 +52,7 @@ class Linears:
             del self._copies.kept[layer]
         if self._copies.kept:
             model.load_weights = _refuse_new_weights  # type: ignore[assignment]
-        if taken := [at for at, cut in enumerate(self._cuts) if cut.site.chosen]:
+        if taken := [at for at, cut in enumerate(self._cuts) if cut.site.won]:
             self._config.additional_config["tir-tuner"] = taken  # vLLM's compile cache hashes this
 
     def _site(self, name: str, cuts: Sequence[Cut]) -> Site:
@@ -82,7 +82,7 @@ class Linears:
             if weight.dtype != dtype:
                 return None
             weight = self._copies.sparse(layer, weight) or weight
-            return Cut(layer, method, Product(weight, dtype, bias))
+            return PlainCut(layer, method, Product(weight, dtype, bias))
         if not (found := _eight_bits(layer, weight)):
             return None
         kind, owner, weight, scale = found
@@ -151,9 +151,7 @@ def _cases(cuts: Sequence[Cut], tokens: int) -> Iterator[Case]:
 
     ours = partial(each, lambda cut: cut.ours(x, scale))
     outline = partial(first.ours, x, scale)
-    yield Case(
-        partial(each, lambda cut: cut.theirs(x, scale, cut.bias)), {"ours": ours}, {"ours": outline}
-    )
+    yield Case(partial(each, lambda cut: cut.theirs(x, scale, cut.bias)), ours, outline)
 
 
 def _refuse_new_weights(*given: object, **named: object) -> NoReturn:

@@ -6,14 +6,17 @@ where they lose. So that graph stays as it is, and a step is either wholly it or
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from vllm.config import CUDAGraphMode
-from vllm.forward_context import get_forward_context, set_forward_context
-from vllm.model_executor.layers.attention.attention import unified_attention_with_output
+from vllm.forward_context import get_forward_context, override_forward_context, set_forward_context
+from vllm.model_executor.layers.attention.attention import (
+    get_attention_context,
+    unified_attention_with_output,
+)
 
 from tuner.integrations.engine import sizes
 from tuner.integrations.engine.decoder import Cache, Decoder, Layer, Norm
@@ -25,6 +28,7 @@ from tuner.runtime.dispatch import device_of
 # `Decoder` computes what the forward of each of these does.
 _MODELS = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
 _ROPES = ("RotaryEmbedding", "Llama3RotaryEmbedding", "YaRNScalingRotaryEmbedding")
+_PADDED_TO, _PADDED_FROM = 64, 1024  # tokens
 
 
 class Steps:
@@ -54,7 +58,8 @@ class Steps:
         compilation = config.compilation_config
         has_graphs = compilation.cudagraph_mode != CUDAGraphMode.NONE
         self._graphed = (compilation.max_cudagraph_capture_size or 0) * has_graphs
-        raced = sizes.up_to(config.scheduler_config.max_num_batched_tokens)
+        self._most = config.scheduler_config.max_num_batched_tokens
+        raced = sizes.up_to(self._most)
         rival = len(decoder.layers), str(compilation.mode), self._graphed
         self.site = Site("fused steps", raced, self._cases, decoder.angles.device, None, rival)
 
@@ -71,25 +76,38 @@ class Steps:
             self._decide, y = None, self._stock(*given)
             decide()
             return y
-        mode, tokens = get_forward_context().cudagraph_runtime_mode, len(positions)
-        if mode == CUDAGraphMode.PIECEWISE or not (way := self.site.way(tokens)):
-            return self._stock(*given)
-        if tokens > self._graphed or torch.cuda.is_current_stream_capturing():
-            return self._ours(self._decoder, way, input_ids, positions, inputs_embeds)
-        if tokens not in self._warm:  # vLLM is warming up, and may capture either of the two
-            self._warm.add(tokens)
-            self._ours(self._decoder, way, input_ids, positions, inputs_embeds)
+        tokens = len(positions)
+        if tokens > self._graphed:
+            padded = (
+                min(tokens + -tokens % _PADDED_TO, self._most) if tokens > _PADDED_FROM else tokens
+            )
+            if self.site.is_ours(padded):
+                return self._padded(padded, input_ids, positions, inputs_embeds)
+        elif get_forward_context().cudagraph_runtime_mode != CUDAGraphMode.PIECEWISE:
+            is_ours = self.site.is_ours(tokens)
+            if is_ours and torch.cuda.is_current_stream_capturing():
+                return self._ours(self._decoder, input_ids, positions, inputs_embeds)
+            if is_ours and tokens not in self._warm:  # vLLM warms up, and may capture either way
+                self._warm.add(tokens)
+                self._ours(self._decoder, input_ids, positions, inputs_embeds)
         return self._stock(*given)
 
     def _ours(
-        self,
-        decoder: Decoder,
-        way: str,
-        ids: Tensor | None,
-        positions: Tensor,
-        x: Tensor | None = None,
+        self, decoder: Decoder, ids: Tensor | None, positions: Tensor, x: Tensor | None = None
     ) -> Tensor:
-        return decoder.run(way, self._model.embed_input_ids(ids) if x is None else x, positions)
+        return decoder.run(self._model.embed_input_ids(ids) if x is None else x, positions)
+
+    def _padded(self, size: int, ids: Tensor | None, positions: Tensor, x: Tensor | None) -> Tensor:
+        """Each new number of tokens costs the host milliseconds once, so few of them are run."""
+        context, tokens = get_forward_context(), len(positions)
+        if size == tokens:
+            return self._ours(self._decoder, ids, positions, x)
+        pad = partial(nn.functional.pad, pad=(0, size - tokens))
+        shared = cache(partial(pad, value=-1))  # layers have the same tensor of slots
+        slots = {name: shared(own) for name, own in context.slot_mapping.items()}
+        x = self._model.embed_input_ids(ids) if x is None else x
+        with override_forward_context(replace(context, slot_mapping=slots, is_padding=None)):
+            return self._decoder.run(pad(x, pad=(0, 0, 0, size - tokens)), pad(positions))[:tokens]
 
     def _cases(self, tokens: int) -> Iterator[Case]:
         """Both sides write to a spare cache. With no metadata, their attention gives zeros."""
@@ -106,19 +124,19 @@ class Steps:
             with set_forward_context(None, config, num_tokens=tokens, slot_mapping=mapping):
                 return forward(*given, ids, positions)
 
-        ways, outline = decoder.ways(tokens), replace(decoder, layers=_outline(decoder.layers))
+        outline = replace(decoder, layers=_outline(decoder.layers))
         try:
             for layer in layers:
                 layer.kv_cache = spare
             yield Case(
                 partial(step, self._stock),
-                {way: partial(step, self._ours, decoder, way) for way in ways},
-                {way: partial(step, self._ours, outline, way) for way in ways},
+                partial(step, self._ours, decoder),
+                partial(step, self._ours, outline),
                 in_graph=tokens <= self._graphed,
             )
         finally:
-            for layer, cache in zip(layers, own, strict=True):
-                layer.kv_cache = cache
+            for layer, pages in zip(layers, own, strict=True):
+                layer.kv_cache = pages
 
 
 def _outline(layers: Sequence[Layer]) -> list[Layer]:
@@ -182,4 +200,6 @@ def _cache(layer: Any, page: int, tokens: int) -> Cache:
 def _attend(name: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     output = torch.empty_like(q)
     unified_attention_with_output(q, k, v, output, name)
+    if (step := get_attention_context(name)[0]) and step.num_actual_tokens < len(q):
+        output[step.num_actual_tokens :].zero_()  # FlashAttention leaves the padding as it was
     return output

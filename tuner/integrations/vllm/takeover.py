@@ -94,14 +94,10 @@ class Takeover:
         self._sites += sites
         if (ranks := get_tp_group()).world_size > 1:
             every: list[Any] = [None] * ranks.world_size
-            own = {site.label: site.chosen for site in sites}
+            own = {site.label: site.won for site in sites}
             torch.distributed.all_gather_object(every, own, ranks.cpu_group)
             for site in sites:
-                site.chosen = {
-                    size: way
-                    for size, way in site.chosen.items()
-                    if all(rank.get(site.label, {}).get(size) == way for rank in every)
-                }
+                site.won = set.intersection(*(rank.get(site.label, set()) for rank in every))
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -115,7 +111,7 @@ class Takeover:
 
     def _report(self) -> None:
         flush_misses()
-        taken = [f"{site.label} at {site.summary()}" for site in self._sites if site.chosen]
+        taken = [f"{site.label} at {site.summary()}" for site in self._sites if site.won]
         facts = [
             f"tir-tuner takes {'; '.join(taken)} tokens" if taken else "tir-tuner takes nothing"
         ]

@@ -122,8 +122,8 @@ class _Model:
         x = self._empty(tokens, self._fields["hidden_size"])
         if self._experts:
             yield partial(self._mixed, x)
-        for way in self._decoder.ways(tokens) if self._tp == 1 else ():
-            yield partial(self._decoder.run, way, x, self._empty(tokens, dtype=torch.int64))
+        if self._tp == 1:
+            yield partial(self._decoder.run, x, self._empty(tokens, dtype=torch.int64))
         found = [*batches.decoding(tokens, longest)][:1] * is_batch
         if tokens > sizes.MOST_GRAPHED:
             found += batches.prompting(tokens, longest, sizes.MOST_SEQUENCES)
