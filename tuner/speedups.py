@@ -14,11 +14,11 @@ from tuner.search_db import Standing
 
 Timed = tuple[str, str, float]  # a backend, a template and its microseconds
 
-# What a public function adds to its CPU kernel, and torch's timed call does not pay. It is 3 us on
-# a fast, idle host and 10 on a slow, busy one, where a lower figure would promise false gains.
-CPU_CALL_US = 8.0
+# What a public function adds to its CPU kernel, and torch's timed call does not pay. It is under 2 us
+# on an idle host, but such a figure would promise false gains on a busy one.
+CPU_CALL_US = 3.0
 # What an eager call costs the host. A shorter GPU kernel gains only where a CUDA graph replays it.
-GPU_LAUNCH_US = 14.0
+GPU_LAUNCH_US = 10.0
 
 
 def call_us(target: str) -> float:
