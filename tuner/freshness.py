@@ -14,6 +14,7 @@ from platformdirs import user_cache_path
 from tuner.candidates import Candidate
 from tuner.schedules import TEMPLATES
 from tuner.schedules.identity import source_hash
+from tuner.schedules.toolchain.checks import has_tvm
 from tuner.schedules.toolchain.errors import CompileError
 from tuner.schedules.versions import template_versions
 from tuner.search_db import Trial
@@ -66,7 +67,7 @@ def recheck(trials: Iterable[tuple[Json, Json, Trial]], pool: CompilePool | None
             candidate, workload = Candidate.of(trial), readable(stored)
             if candidate and candidate.generated and workload and _todays_code(trial) is None:
                 doubtful[_verdict_file(trial)] = candidate, workload, stored_device(device)
-    if not doubtful:
+    if not doubtful or not has_tvm():
         return
     logger.info("comparing {} stored kernels with today's code, once", len(doubtful))
     with ExitStack() as stack:

@@ -8,6 +8,7 @@ from typing import Any
 from tuner.ops import OPERATORS
 from tuner.schedules import TEMPLATES
 from tuner.schedules.template import GeneratedTemplate, Template, VendorTemplate
+from tuner.schedules.toolchain.checks import needs_tuning_half
 
 _STATED = ("name", "op", "backend", "summary", "targets", "config_type", "packages")
 
@@ -48,7 +49,9 @@ def load_plugins() -> None:
         try:
             import_module(name)
         except ImportError as error:
+            fix = "install it, or add its folder to PYTHONPATH"
+            if needs_tuning_half(error):
+                fix = "a server leaves it out, and gets its operators from `tuner.bundled`"
             raise ValueError(
-                f"TUNER_PLUGINS names {name!r}, which does not import ({error});"
-                " install it, or add its folder to PYTHONPATH"
+                f"TUNER_PLUGINS names {name!r}, which does not import ({error}); {fix}"
             ) from error

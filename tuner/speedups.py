@@ -14,8 +14,8 @@ from tuner.search_db import Standing
 
 Timed = tuple[str, str, float]  # a backend, a template and its microseconds
 
-# What a public function adds to its CPU kernel, and torch's timed call does not pay. It is under 2 us
-# on an idle host, but such a figure would promise false gains on a busy one.
+# What a public function adds to its CPU kernel, and torch's timed call does not pay. It is under
+# 2 us on an idle host, but such a figure would promise false gains on a busy one.
 CPU_CALL_US = 3.0
 # What an eager call costs the host. A shorter GPU kernel gains only where a CUDA graph replays it.
 GPU_LAUNCH_US = 10.0

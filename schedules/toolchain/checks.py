@@ -9,14 +9,25 @@ from tuner.schedules.toolchain.scratch import scratch_folder
 
 _C = "#include <math.h>\n#include <stdint.h>\nint64_t whole(double x) { return floor(x); }\n"
 _CUDA = 'extern "C" __global__ void fill(__nv_bfloat16 *x) { *x = __float2bfloat16(1.f); }'
+ONLY_SERVES = (
+    "TVM is not installed, so this environment can only serve; search and bundle in another, with"
+    " the whole of tir-tuner"
+)
+
+
+def has_tvm() -> bool:
+    return find_spec("tvm") is not None
 
 
 def check_tvm() -> None:
-    if not find_spec("tvm"):
-        raise ToolchainError(
-            "TVM is not installed, so this environment can only serve; search and bundle in"
-            " another, with the whole of tir-tuner"
-        )
+    if not has_tvm():
+        raise ToolchainError(ONLY_SERVES)
+
+
+def needs_tuning_half(error: Exception) -> bool:
+    """Whether it is the import of a package that the serving half leaves out."""
+    package = isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0]
+    return package in ("tvm", "tvm_ffi", "xgboost", "cloudpickle") and not has_tvm()
 
 
 def check_c_compiler() -> str:

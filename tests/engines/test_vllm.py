@@ -15,7 +15,8 @@ def test_serving_searching_and_bundling_close_the_loop(serve, checkpoint, run, d
     assert not stock.lines and "tuner.integrations.vllm.loader" not in stock.modules
     assert torch.equal(untuned.logprobs, stock.logprobs) and not untuned.calls
     (line,) = untuned.lines
-    assert line.startswith("tir-tuner takes nothing.") and "tuner search --misses" in line
+    assert line.startswith("tir-tuner takes nothing.") and "check TUNER_DB" in line
+    assert f"`tuner search --misses --db {db}`" in line
 
     run(*SEARCH, "--misses")
     run("bundle", bundle)

@@ -6,10 +6,11 @@ import pytest
 
 import tuner
 from tests.checkpoints.models import SCHEMES, parts, small_model, write
-from tests.helpers import script
+from tests.helpers import cli, script
 from tuner.ops import operators_of
 from tuner.ops.declared import saving
 from tuner.ops.declared.op import DeclaredOperator
+from tuner.schedules.toolchain.checks import ONLY_SERVES
 
 CALLS = """
 import torch, tuner
@@ -24,12 +25,19 @@ def results(geglu, linear_gelu_add, checkpoint):
     return [t.tolist() for t in (geglu(x), linear_gelu_add(x, w, residual), fused, packed)]
 """
 SERVER = """
-import json, sys
+import json, os, sys, pytest
 sys.modules.update(tvm=None, tvm_ffi=None, xgboost=None, cloudpickle=None)
 {calls}
 print(json.dumps(results(*map(tuner.bundled, ("geglu", "linear_gelu_add")), {checkpoint!r})))
 from tuner.cli.main import main
-assert main(["doctor"]) == 0 and main(["search", "-op", "add", "--target", "cpu"]) == 2
+for command in ("doctor", "explain -op gemm --shape 4x8x8 --target cpu", "db best"):
+    assert main(command.split()) == 0
+for command in ("search -op add --target cpu", "bench", "db verify"):
+    assert main(command.split()) == 2
+with pytest.raises(Exception, match="can only serve"), tuner.autotune():
+    tuner.silu(torch.ones(8))
+os.environ["TUNER_PLUGINS"] = "tvm"
+assert main(["ops"]) == 2
 """
 
 
@@ -43,7 +51,13 @@ def test_a_bundle_serves_them_all(examples, run, tmp_path, monkeypatch):
     variables = {"TUNER_DB": bundle, "TUNER_ON_MISS": "error", "CC": "none", "PATH": ""}
     done = script(SERVER.format(calls=CALLS, checkpoint=checkpoint), env=variables)
     assert json.loads(done.stdout.splitlines()[0]) == expected
-    assert "can only serve" in done.stderr and "apache-tvm" not in done.stdout
+    *refusals, last = done.stderr.splitlines()
+    assert refusals == [f"error: {ONLY_SERVES}"] * 3 and "`tuner.bundled`" in last
+    assert "apache-tvm" not in done.stdout
+    assert "lacks the declaration" not in cli("bundle", bundle).stderr
+
+    next(bundle.glob("*/*.so")).write_bytes(b"")
+    assert "1 of the bundle's are missing" in cli("doctor", "--db", bundle, status=1).stdout
 
     monkeypatch.setenv("TUNER_DB", str(bundle))
     with pytest.raises(ValueError, match="'soft_cap'; it has geglu, linear_gelu_add"):

@@ -2,8 +2,8 @@ import torch
 
 import tuner
 from tests.helpers import GEMM, H100
-from tuner.runtime.misses import flush_misses
-from tuner.search_db import Database
+from tuner.runtime.misses import flush_misses, search_misses_command
+from tuner.search_db import Database, bundles
 
 MISSES = ("search", "--misses", "--target", "cpu")
 
@@ -12,7 +12,7 @@ def test_misses_are_tuned_costliest_first_and_then_forgotten(run, run_json, db, 
     counts, w = db.with_name("misses.db"), torch.ones(16, 32)
     monkeypatch.setenv("TUNER_MISSES", str(counts))
     monkeypatch.setenv("TUNER_ON_MISS", "ignore")
-    assert "no misses" in run(*MISSES).err
+    assert "misses.db does not exist" in run(*MISSES).err
     for rows, calls in ((1, 4), (8, 3), (9, 2), (100, 1)):
         for _ in range(calls):
             tuner.gemm(torch.ones(rows, 32), w)
@@ -30,3 +30,10 @@ def test_misses_are_tuned_costliest_first_and_then_forgotten(run, run_json, db, 
     monkeypatch.setenv("TUNER_ON_MISS", "error")
     assert tuner.gemm(torch.ones(10, 32), w).min() == 32
     assert "list of its own" in run(*MISSES, "--square", status=2).err
+
+
+def test_the_advised_search_reads_the_file_that_counted(db, tmp_path, monkeypatch):
+    bundle = bundles.begin(tmp_path / "a bundle", {}, {})
+    assert search_misses_command(bundle) == f"TUNER_MISSES='{bundle}' tuner search --misses"
+    monkeypatch.setenv("TUNER_MISSES", str(counts := tmp_path / "misses.db"))
+    assert search_misses_command(db) == f"TUNER_MISSES={counts} tuner search --misses --db {db}"

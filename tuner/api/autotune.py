@@ -16,6 +16,7 @@ from tuner.runtime.catalog import Catalog
 from tuner.runtime.dispatch import DISPATCHER, FOR_CUSTOM_OPS, TUNE
 from tuner.schedules import GENERATED, parse_backends
 from tuner.schedules.device import Device
+from tuner.schedules.toolchain.checks import check_tvm
 from tuner.search.settings import Settings
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def autotune(
     def tune(catalog: Catalog, workload: Workload, device: Device, index: int) -> None:
         if (catalog, workload, device) in seen or _is_tuned(catalog, workload, device, settings):
             return
+        check_tvm()
         from tuner.search.session import open_session
         from tuner.search.sweep import search_in
 

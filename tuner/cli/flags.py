@@ -11,6 +11,7 @@ import typer
 
 from tuner.cli import terminal
 from tuner.ops import OPERATORS
+from tuner.schedules.toolchain.checks import has_tvm
 from tuner.search_db import Database, DatabaseError, database_path
 from tuner.workloads.filters import Filter
 
@@ -67,7 +68,7 @@ def chosen_database(context: typer.Context, db: Db = None) -> Path:
     path = database_path(db or context.find_root().params["db"])
     # A command that needs the database says itself why that cannot be read.
     with suppress(DatabaseError, OSError), Database(path, wait_s=0, serving=True) as database:
-        if unknown := sorted({*database.operators()} - OPERATORS.keys()):
+        if (unknown := sorted({*database.operators()} - OPERATORS.keys())) and has_tvm():
             terminal.note(
                 f"not loaded: {', '.join(unknown)}. To tune, build, check or select those"
                 " workloads, name the module that declares them in TUNER_PLUGINS"

@@ -13,6 +13,7 @@ import typer
 import tuner
 from tuner.cli import bench, db, exchange, flags, info, inspect, search, terminal, upkeep
 from tuner.plugins import load_plugins
+from tuner.schedules.toolchain.checks import ONLY_SERVES, needs_tuning_half
 from tuner.schedules.toolchain.errors import ToolchainError
 from tuner.workers.process import YOUNG_OBJECTS
 
@@ -90,6 +91,8 @@ def _explain(error: Exception) -> tuple[int, str]:
         return BAD_INPUT, f"{error.format_message()} (see --help)"
     if isinstance(error, ValueError | ToolchainError):
         return BAD_INPUT, str(error)
+    if needs_tuning_half(error):
+        return BAD_INPUT, ONLY_SERVES
     if isinstance(error, OSError):
         message = ": ".join(str(part) for part in (error.filename, error.strerror or error) if part)
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):

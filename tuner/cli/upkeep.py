@@ -16,8 +16,8 @@ from tuner.reports.tables.listings import key_fields, row_order
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.errors import MachineError, ToolchainError
 from tuner.search.settings import Settings
-from tuner.search_db import Database, KernelStore
-from tuner.search_db.bundles import check_folder
+from tuner.search_db import Database, KernelStore, database_path
+from tuner.search_db.bundles import check_folder, declarations
 from tuner.search_db.merging import winner_of
 from tuner.search_db.records import Batch
 from tuner.stored import local_device, local_gpus, readable, with_shipped
@@ -61,7 +61,8 @@ def bundle(
     recheck((batch.device, batch.workload, trial) for batch in batches for trial in batch.trials)
     if stale := sum(any(map(is_known_stale, b.trials)) for b in batches):
         terminal.note(f"{stale} winners are stale; `tuner db verify` would check and renew them")
-    if unloaded := sorted({batch.workload["op"] for batch in batches} - OPERATORS.keys()):
+    known = {*OPERATORS, *declarations(database_path(folder))}
+    if unloaded := sorted({batch.workload["op"] for batch in batches} - known):
         terminal.note(
             f"the bundle lacks the declaration of {', '.join(unloaded)}, which a server without"
             " TVM needs; bundle again with its module in TUNER_PLUGINS"

@@ -8,6 +8,7 @@ from tuner.frontend.advice import advice_on
 from tuner.frontend.equalities import strict_equalities
 from tuner.ops.attention import scores
 from tuner.ops.declared.nodes import ZERO, Node
+from tuner.schedules.toolchain.checks import check_tvm
 
 _PARAMETERS = "its parameters must be score, head, query, key, and any table to be indexed"
 _ADVICE = {
@@ -25,6 +26,7 @@ def score_mod(function: Callable[..., Any]) -> str:
     The score is a float32, and the others are int32. A fifth parameter is the `score_table`, to be
     read as `table[head]` or `table[head, column]`. The result is the formula as text.
     """
+    check_tvm()
     from tvm import tirx
 
     from tuner.ops.declared.expressions import Expressions

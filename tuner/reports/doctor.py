@@ -12,6 +12,7 @@ from tuner.schedules.toolchain import checks, loader, nvrtc
 from tuner.schedules.toolchain.errors import ToolchainError
 from tuner.schedules.versions import package_version
 from tuner.search_db import Database, KernelStore
+from tuner.search_db.bundles import bundle_format
 from tuner.search_db.schema import MIGRATIONS
 
 DOCTOR = Listing(
@@ -107,7 +108,13 @@ def _database(path: Path) -> str:
 
 
 def _kernels(database: Path) -> str:
-    folder = KernelStore(database).folders[0]
+    store = KernelStore(database)
+    if bundle_format(database) is not None:
+        with Database(database) as bundle:
+            names = {own.trial.kernel for winner in bundle.winners() for own in winner.leaders}
+        if lost := sum(not store.find(name) for name in filter(None, names)):
+            raise ValueError(f"{lost} of the bundle's are missing or damaged; bundle it again")
+    folder = store.folders[0]
     count = len(list(folder.glob("*.so")))
     return f"{folder}: {count} built{_read_only(folder, 'compiling needs TUNER_CACHE')}"
 

@@ -15,6 +15,7 @@ from tuner.ops.weights.sparse.patterns import DENSE, PATTERNS
 from tuner.schedules.arch import ARCHS, PeakRates
 from tuner.schedules.cpu.gemm.panel.space import native_dtypes
 from tuner.schedules.device import Device
+from tuner.schedules.toolchain.checks import check_tvm
 from tuner.schedules.toolchain.errors import ToolchainError
 from tuner.stored import local_device
 
@@ -97,6 +98,7 @@ def peaks_of(device: Device) -> Peaks | None:
 
 
 def _measure_cpu(device: Device) -> Peaks:
+    check_tvm()
     import torch
 
     from tuner.schedules.cpu import peaks

@@ -14,7 +14,7 @@ from tuner.candidates import Candidate
 from tuner.ops import Workload
 from tuner.runtime.lookup import Lookup, T
 from tuner.runtime.plans import Choice, plain_choice
-from tuner.schedules import TEMPLATES
+from tuner.schedules import GENERATED, TEMPLATES
 from tuner.schedules.device import Device
 from tuner.schedules.template import GeneratedTemplate, Template
 from tuner.schedules.toolchain.errors import CompileError, MachineError, ToolchainError
@@ -123,7 +123,9 @@ class Catalog(Lookup):
                 scratch = candidate.scratch_bytes(workload, device)
         except (MachineError, CompileError, OSError) as error:
             if not isinstance(error, ToolchainError) or str(error) not in self._lacking:
-                logger.warning("{}: cannot use {}: {}", tuned, trial.template, error)
+                is_lost = library is None and self.is_bundle and template.backend == GENERATED
+                lost = " (the bundle lacks its kernel)" * is_lost
+                logger.warning("{}: cannot use {}{}: {}", tuned, trial.template, lost, error)
             self._lacking.add(str(error))
             self._unusable.add(trial.uid)
             return None

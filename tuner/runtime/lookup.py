@@ -70,6 +70,9 @@ class Lookup:
             self._winners[workload, device] = next(iter(found), None)
         return self._winners[workload, device]
 
+    def has_winners(self, device: Device) -> bool:
+        return bool(self._read(lambda db: db.tuned_shapes({}, **device.to_json())))
+
     def offers(self, workload: Workload, device: Device) -> Iterator[Offer]:
         """In the order that dispatch tries them, whether or not they take the sizes."""
         backends = parse_backends(os.environ.get("TUNER_BACKENDS"), "TUNER_BACKENDS")

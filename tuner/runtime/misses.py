@@ -18,6 +18,7 @@ from tuner.ops.declared.op import DeclaredOperator
 from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.schedules.device import Device
 from tuner.search_db import Database, DatabaseError, LockedError
+from tuner.search_db.bundles import bundle_format
 from tuner.search_db.location import misses_path
 
 _FLUSH_AFTER_S = 5
@@ -100,6 +101,15 @@ def search_command(workload: Workload, device: Device) -> str:
     if workload.options:
         command += f" --option {shlex.quote(format_pairs(workload.options, ','))}"
     return command + f" --threads {device.units}" * (device.target == "cpu")
+
+
+def search_misses_command(database: Path) -> str:
+    """A bundle is not searched in, so its misses are tuned into the user's own database."""
+    counts, is_bundle = misses_path(database), bundle_format(database) is not None
+    prefix = f"TUNER_MISSES={shlex.quote(str(counts))} " * (is_bundle or counts != database)
+    return f"{prefix}tuner search --misses" + f" --db {shlex.quote(str(database))}" * (
+        not is_bundle
+    )
 
 
 def count_miss(workload: Workload, device: Device, database: Path) -> None:

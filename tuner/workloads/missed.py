@@ -40,8 +40,10 @@ def missed_workloads(
         leader = next((peer for peer in peers if nearest(workload, [peer.shape])), workload)
         peers += [workload] * (leader is workload)
         totals[leader] += cost
-    if not totals:
-        note(f"{misses_path(path)} has no misses that are left to tune here")
+    if not (counts := misses_path(path)).exists():
+        note(f"{counts} does not exist, so it has no misses; check TUNER_MISSES and --db")
+    elif not totals:
+        note(f"{counts} has no misses that are left to tune here")
     return [workload for workload, _ in totals.most_common()]
 
 

@@ -22,8 +22,9 @@ from tuner.integrations.vllm.copies import Copies
 from tuner.integrations.vllm.linears import Linears
 from tuner.integrations.vllm.log import log
 from tuner.integrations.vllm.steps import Steps
+from tuner.runtime.catalog import open_catalog
 from tuner.runtime.dispatch import device_of
-from tuner.runtime.misses import flush_misses
+from tuner.runtime.misses import flush_misses, search_misses_command
 from tuner.search_db import database_path
 
 
@@ -118,8 +119,11 @@ class Takeover:
         facts.append(f"That took {self._seconds:.1f} s, with {self._verdicts.raced} new races")
         facts += self._copies.notes()
         if missed := {workload for site in self._sites for workload in site.missed}:
+            path, device = database_path(), device_of(self._device)
             facts.append(
-                f"{len(missed)} workloads are not in {database_path()};"
-                " `tuner search --misses` tunes them"
+                f"{len(missed)} workloads are not in {path};"
+                f" `{search_misses_command(path)}` tunes them"
             )
+            if not (taken or open_catalog(path).has_winners(device)):
+                facts.append(f"That database has no winners for {device}, so check TUNER_DB")
         log.info("%s.", ". ".join(facts))
