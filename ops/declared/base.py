@@ -64,7 +64,8 @@ class GraphOperator(Operator):
         from tuner.ops.declared.verification import Verifier
 
         weights = product.weights if (product := self.product(workload)) else ()
-        return Verifier(self.graph(workload), workload.shape, self.own_reference, weights)
+        is_fast = bool(product and workload.options.get("fast_accum"))
+        return Verifier(self.graph(workload), workload.shape, self.own_reference, weights, is_fast)
 
 
 class Derived(GraphOperator):

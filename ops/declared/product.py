@@ -23,6 +23,7 @@ class ProductForm:
     stack: tuple[int, ...] = ()  # the rows of each tensor, if its one weight is several
     norm: InputNorm | None = None
     low_bit: Expanded | None = None  # of its weights, which its graph reads as floats
+    fast_accum: bool = False  # as a GEMM's option
 
 
 @dataclass(frozen=True, eq=False)

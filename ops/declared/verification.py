@@ -35,6 +35,7 @@ class Verifier:
     sizes: Mapping[str, int]
     reference: Callable[..., Any] | None
     weights: Sequence[Parameter] = ()  # of a product
+    fast_accum: bool = False  # whether its partial sums may run the whole length of K
 
     def fill(self, inputs: Sequence[Any], generator: Generator) -> None:
         """Draw normal values, or positive ones if those give fewer NaNs, as under a logarithm."""
@@ -51,6 +52,8 @@ class Verifier:
     def expected(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
         evaluation = BoundedEvaluation(self.graph, self.sizes, inputs, torch.float64)
         evaluation.cut = _FP8_CUT * any(own.dtype == "fp8" for own in self.weights)
+        if self.fast_accum:  # as much as a GEMM is allowed
+            evaluation.cut *= max(self.weights[0].sized(self.sizes)[1] / 512, 1)
         bounded = evaluation.results()
         results = self._referred(inputs) if self.reference else [value for value, _ in bounded]
         expected = tuple(result.to(torch.float64, copy=True) for result in results)

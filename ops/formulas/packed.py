@@ -13,7 +13,7 @@ from tuner.ops.declared.product import ProductForm
 from tuner.ops.formulas.base import FormulaOperator
 from tuner.ops.gemm import options as gemm
 from tuner.ops.weights import expanded
-from tuner.ops.weights.expanded import Expanded, rows_in
+from tuner.ops.weights.expanded import rows_in
 from tuner.ops.weights.lowbit.format import BLOCK_ROWS
 from tuner.ops.weights.sparse import format as sparse_format
 from tuner.ops.weights.sparse.patterns import DENSE
@@ -21,8 +21,11 @@ from tuner.ops.weights.sparse.patterns import DENSE
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
-# A call states these, since it gives only the weights' bytes.
-OPTIONS = {name: replace(gemm.OPTIONS[name], in_packing=False) for name in gemm.LOW_BIT_OPTIONS}
+# Those of a GEMM's that these have too. A call states all, since it gives only the weights' bytes.
+OPTIONS = {
+    name: replace(gemm.OPTIONS[name], in_packing=False)
+    for name in (*gemm.LOW_BIT_OPTIONS, "fast_accum")
+}
 # Once x is lifted, a weight in any sliding pattern is one in this pattern, with the lifted K.
 _PATTERN = "2:4"
 
@@ -53,9 +56,6 @@ class PackedProducts(FormulaOperator):
     def spec(self, workload: Workload) -> gemm.GemmSpec:
         """That of a plain product by one of the weights."""
         return gemm.spec_for(workload.dtype, workload.sparsity, (*_own(workload.options).items(),))
-
-    def low_bit(self, workload: Workload) -> Expanded | None:
-        return self.spec(workload).expanded
 
     def sparsity_of(self, given: Mapping[str, Any]) -> str:
         x, w, *_ = given.values()
@@ -97,8 +97,10 @@ class PackedProducts(FormulaOperator):
         )
 
     def as_product(self, workload: Workload) -> tuple[ProductForm, Sequence[int]] | None:
-        found = super().as_product(workload)
-        return found and (replace(found[0], low_bit=self.low_bit(workload)), found[1])
+        if not (found := super().as_product(workload)):
+            return None
+        spec = self.spec(workload)
+        return replace(found[0], low_bit=spec.expanded, fast_accum=spec.fast_accum), found[1]
 
     def decoded(self, workload: Workload, given: Mapping[str, Any]) -> dict[str, Any]:
         """A call's tensors, with the weights as matrices of x's type."""

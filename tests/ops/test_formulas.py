@@ -4,12 +4,13 @@ import pytest
 import torch
 
 import tuner
+from tests.helpers import H100
 from tuner.measure.operands import Operands
 from tuner.measure.results import WrongResultError
 from tuner.ops import get_operator
 from tuner.ops.core.parsing import parse_pairs
 from tuner.ops.core.workload import format_pairs
-from tuner.schedules import plain_template
+from tuner.schedules import TEMPLATES, plain_template
 from tuner.schedules.device import find_device
 from tuner.schedules.knobs import Config
 
@@ -80,6 +81,18 @@ def test_tensors_that_do_not_match_the_formula_are_refused():
 def test_a_bad_product_of_codes_is_refused(shape, dtype, options, sparsity, message):
     with pytest.raises(ValueError, match=message):
         get_operator("fused_gemm").workload(shape, dtype, options, sparsity)
+
+
+def test_fast_sums_reach_the_main_loop_and_mean_nothing_to_int8():
+    op, template = get_operator("fused_gemm"), TEMPLATES["hopper.sparse_gemm.fused_gemm"]
+    shape, fast = "2048x18944x3584", {"fast_accum": True}
+
+    def widest(options):
+        configs = template.configs(op.workload(shape, "fp8", options, "2:4"), H100)
+        return max(own.tile_m * own.tile_n for own in configs)
+
+    assert widest(fast) > widest({})  # they need no second set of registers
+    assert op.workload(shape, "int8", fast) == op.workload(shape, "int8")
 
 
 @pytest.mark.parametrize(("dtype", "sparsity"), [("fp8", "dense"), ("int8", "2:4")])

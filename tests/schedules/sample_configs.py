@@ -325,6 +325,7 @@ SAMPLES = [
     ("hopper.sparse_gemm.fused_gemm", "int8 2:4", BIASED, (160, 256, 5, 2, 1, 4, F, F, T)),
     ("hopper.sparse_gemm.fused_gemm", "fp8 2:4", "out_dtype=fp32", (112, 256, 5, 1, 2, 4, F, F, T)),
     ("hopper.lowbit_gemm.fused_gemm", "bf16", "w_dtype=int4", (128, 128, 4, 1, 1, 4, T, F, T)),
+    ("hopper.sparse_gemm.fused_gemm", "fp8 2:4", "fast_accum=1", (192, 128, 6, 1, 2, 8, T, F, T)),
     ("hopper.sparse_narrow_gemm.fused_gemm", "fp8 2:4", "", (8, 128, 8, 2, T, T)),
     ("hopper.sparse_gemm.qkv_gemm", "fp8 2:4", "bias=1", (128, 192, 6, 2, 1, 8, F, F, T)),
     ("hopper.sparse_narrow_gemm.qkv_gemm", "int8 2:4", "per_tensor=w", (16, 128, 6, 3, T, T)),

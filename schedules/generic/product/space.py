@@ -41,6 +41,7 @@ class ProductTemplate(DeclaredTemplate[C], GeneratedTemplate[C]):
             "stack": form.stack,
             "norm": form.norm,
             **(form.low_bit.options if form.low_bit else {}),
+            **({"fast_accum": True} if form.fast_accum else {}),
         }
         sizes = ("m", m), ("n", n * form.weights), ("k", k)
         return Workload("gemm", sizes, form.dtype, workload.sparsity, tuple(options.items()))

@@ -32,6 +32,7 @@ class Product:
     scale: Tensor | None = None
     input_scale: Tensor | None = None  # if x has a fixed one
     takes_codes: bool = False  # whether the engine's kernel takes x as our operators quantise it
+    fast_accum: bool = False  # whether the engine's kernel leaves its fp8 sums in 14 bits
     chosen: Callable[[Tensor, Tensor | None], Tensor] | None = None  # ours or the engine's
 
     def __post_init__(self) -> None:
@@ -49,8 +50,9 @@ class Product:
         if x_scale is None:
             x, x_scale = self.quantized(x)
         return gemm(
-            x, self.weight, self.bias, x_scale=x_scale, w_scale=self.scale, out_dtype=self.dtype
-        )
+            x, self.weight, self.bias, x_scale=x_scale, w_scale=self.scale, out_dtype=self.dtype,
+            fast_accum=self.fast_accum,
+        )  # fmt: skip
 
     def quantized(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return quantize_rows(x, self.codes, self.group, self.input_scale)
@@ -84,5 +86,6 @@ class Product:
             tensors |= {"x_scale": x_scale.view(-1), "w0_scale": gate, "w1_scale": up}
             whole = "x" * (self.input_scale is not None) + "w" * (len(scale) == 1)
             options |= {"out_dtype": self.dtype, "per_tensor": whole or "none"}
+            options["fast_accum"] = self.fast_accum
         y: Tensor = call("fused_gemm", options, x=x, **tensors)
         return y

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.kernels.linear.scaled_mm.cutlass import CutlassFP8ScaledMMLinearKernel
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
@@ -89,7 +90,9 @@ class Linears:
         weight = self._copies.sparse(layer, weight) or weight
         fixed = _data(layer, "input_scale")
         fixed = None if fixed is None else fixed.view(-1)
-        return kind(layer, owner, Product(weight, dtype, bias, scale, fixed, kind is RowsCut))
+        is_fast = kind is RowsCut and isinstance(owner, CutlassFP8ScaledMMLinearKernel)
+        product = Product(weight, dtype, bias, scale, fixed, kind is RowsCut, is_fast)
+        return kind(layer, owner, product)
 
 
 def _eight_bits(layer: Any, weight: Tensor) -> tuple[type[Cut], Any, Tensor, Tensor] | None:

@@ -189,7 +189,7 @@ class _Model:
         scale = self._empty(*scheme.scale_shape(n, k), dtype=torch.float32)
         fixed = self._empty(1, dtype=torch.float32) if scheme.static else None
         takes_codes = scheme.dtype == "fp8" and scheme.w_scale != "block"
-        return Product(weight, self._dtype, bias, scale, fixed, takes_codes)
+        return Product(weight, self._dtype, bias, scale, fixed, takes_codes, fast_accum=takes_codes)
 
     def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self._dtype, device=_META)
