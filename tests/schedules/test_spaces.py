@@ -85,6 +85,16 @@ def test_both_cosine_algorithms_compete_in_bounded_memory(shape, device):
     assert all(c.template.features(c.config, workload, device)["estimate_us"] > 0 for c in found)
 
 
+@pytest.mark.parametrize("op", [own for own in OPERATORS.values() if own.defaults], ids=str)
+def test_templates_that_compete_all_have_an_estimate_or_none_has(op):
+    """One without is predicted to take a microsecond, and would draw the first trials."""
+    defaults = op.defaults["cuda"]
+    workload = op.workload(defaults.shapes[-1], defaults.dtype)
+    found = {c.template: c for c in candidates_of(templates_of(op.name, ["tvm"]), workload, H100)}
+    features = [template.features(c.config, workload, H100) for template, c in found.items()]
+    assert len({"estimate_us" in own for own in features}) == 1
+
+
 def test_one_binary_serves_every_size_but_not_every_type_or_card():
     workload = GEMM.workload((512, 4096, 4096), "bf16")
     candidate = Candidate(HOPPER, HOPPER.configs(workload, H100)[0])

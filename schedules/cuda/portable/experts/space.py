@@ -10,6 +10,7 @@ from tuner.schedules.device import Device
 class PortableExperts(PortableTemplate[ExpertsConfig]):
     summary = "for a few rows: each reads its expert's weight, and nothing is sorted"
     pipeline = "tirx"
+    last_resort = True  # on sm_90 it is twice as slow at one token, and 100 times at 2,048
 
     def __init__(self, operator: Experts) -> None:
         self.operator, self.op, self.name = operator, operator.name, f"cuda.{operator.name}"
