@@ -28,6 +28,7 @@ _MAKERS: dict[str, dict[str, Any]] = {
         "group_size": _GROUP,
         "sym": True,
         "desc_act": False,
+        "modules_in_block_to_quantize": ["_proj"],  # else vLLM looks for them in a file
     },
     "fp8-block": {
         "quant_method": "fp8",
