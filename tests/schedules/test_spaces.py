@@ -6,7 +6,7 @@ from hypothesis import given, strategies as st
 
 from tests.helpers import A100, GEMM, H100, script
 from tuner.candidates import Candidate
-from tuner.ops import get_operator
+from tuner.ops import OPERATORS, get_operator
 from tuner.ops.core.dtypes import LOW_PRECISION
 from tuner.schedules import TEMPLATES, parse_backends, templates_of
 from tuner.schedules.cpu.gemm.blocked.config import GemmConfig
@@ -85,12 +85,12 @@ def test_both_cosine_algorithms_compete_in_bounded_memory(shape, device):
     assert all(c.template.features(c.config, workload, device)["estimate_us"] > 0 for c in found)
 
 
-@pytest.mark.parametrize("op", [own for own in OPERATORS.values() if own.defaults], ids=str)
-def test_templates_that_compete_all_have_an_estimate_or_none_has(op):
+@pytest.mark.parametrize("name", [name for name, op in OPERATORS.items() if "cuda" in op.defaults])
+def test_templates_that_compete_all_have_an_estimate_or_none_has(name):
     """One without is predicted to take a microsecond, and would draw the first trials."""
-    defaults = op.defaults["cuda"]
-    workload = op.workload(defaults.shapes[-1], defaults.dtype)
-    found = {c.template: c for c in candidates_of(templates_of(op.name, ["tvm"]), workload, H100)}
+    defaults = OPERATORS[name].defaults["cuda"]
+    workload = OPERATORS[name].workload(defaults.shapes[-1], defaults.dtype)
+    found = {c.template: c for c in candidates_of(templates_of(name, ["tvm"]), workload, H100)}
     features = [template.features(c.config, workload, H100) for template, c in found.items()]
     assert len({"estimate_us" in own for own in features}) == 1
 
