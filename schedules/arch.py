@@ -24,8 +24,9 @@ class Arch:
 
 _AMPERE = frozenset({"mma"})  # tensor cores for bf16, fp16 and int8, through mma.sync
 _ADA = _AMPERE | {"fp8"}
-# The tensor memory accelerator, thread block clusters, and programmatic dependent launch.
-_HOPPER = _ADA | {"tma", "cluster", "pdl"}
+# The tensor memory accelerator, thread block clusters, programmatic dependent launch, and
+# products and differences of pairs of bf16.
+_HOPPER = _ADA | {"tma", "cluster", "pdl", "bf16x2"}
 
 ARCHS = {
     "sm_80": Arch("sm_80", 163 << 10, _AMPERE, {

@@ -49,7 +49,8 @@ def test_a_converted_models_calls_are_listed(tmp_path, run_json, dtype, sparsity
         (16, "bf16", H100, True),
         (17, "bf16", H100, False),
         (1, "fp16", H100, False),
-        (1, "bf16", A100, False),
+        (1, "bf16", A100, True),
+        (17, "bf16", A100, False),
     ],
 )
 def test_a_norm_is_folded_only_where_a_kernel_can_apply_it(rows, dtype, device, expected):

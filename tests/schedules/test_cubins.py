@@ -1,8 +1,10 @@
 """Every CUDA template compiles to machine code, which needs no GPU."""
 
 import random
+import re
 
 import pytest
+import tvm
 
 from tests.helpers import A100, GEMM, H100, script
 from tests.schedules.samples import samples
@@ -57,7 +59,8 @@ def test_every_generated_template_has_samples():
 
 @pytest.mark.parametrize(("candidate", "workload"), samples("cuda"), ids=str)
 def test_samples_compile_cleanly(candidate, workload):
-    device = A100 if candidate.accepts(workload, A100) else H100
+    is_portable = candidate.template.family != "hopper" and candidate.accepts(workload, A100)
+    device = A100 if is_portable else H100
     assert candidate.accepts(workload, device)
     cubin = compile_for(candidate, workload, device)
     assert cubin.spilled_bytes == 0
@@ -103,11 +106,95 @@ def test_pips_packages_are_enough():
     assert all("/nvidia/cu13/" in path for path in done.stdout.split())
 
 
-@pytest.mark.parametrize("arch", ["sm_100", "sm_120"])
-def test_templates_without_wgmma_compile_for_later_architectures(arch):
-    device = Device("cuda", "Blackwell", arch, 148, ARCHS[arch].shared_bytes)
-    taken = {c.template.name: (c, w) for c, w in samples("cuda") if c.accepts(w, device)}
-    assert "hopper.softmax" in taken and "hopper.gemm" not in taken
-    for name, sample in taken.items():
-        if name.startswith("hopper"):
-            compile_for(*sample, device)
+def card(arch):
+    return Device("cuda", arch, arch, 100, ARCHS[arch].shared_bytes)
+
+
+def portable_samples(arch):
+    """For each template that applies there, its first sample of each type of operands."""
+    device, found = card(arch), {}
+    for candidate, workload in samples("cuda"):
+        knobs = candidate.config.to_json()
+        knobs |= {"early_start": False} if "early_start" in knobs and not device.has("pdl") else {}
+        knobs |= {"cluster": 1} if "cluster" in knobs and not device.has("cluster") else {}
+        own = Candidate(candidate.template, candidate.template.config_type(**knobs))
+        if own.accepts(workload, device):
+            kind = own.template, workload.dtype, workload.options.get("w_dtype")
+            found.setdefault(kind, (own, workload))
+    return [*found.values()]
+
+
+OTHER_ARCHS = [arch for arch in ARCHS if arch != "sm_90"]
+# These samples fill Hopper's registers, and take a few more there.
+SPILLING = {
+    "sm_80": {"cuda.rows.rms_norm_quantize"},
+    "sm_120": {
+        "cuda.rows.rms_norm_quantize",
+        "hopper.quantize_rows",
+        "hopper.quant_gemv",
+        "hopper.layer_norm",
+    },
+}
+
+
+@pytest.mark.parametrize("arch", OTHER_ARCHS)
+def test_every_template_that_applies_to_an_architecture_has_a_sample_for_it(arch):
+    applying = {c.template for c, w in samples("cuda") if c.template.applies(w, card(arch))}
+    assert {candidate.template for candidate, _ in portable_samples(arch)} == applying
+    names = {template.name.removeprefix("hopper.") for template in applying}
+    assert names >= {"softmax", "add", "quantize_rows", "topk_gating", "gemv", "moe_gemv"}
+    assert "gemm" not in names
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Gathers the dynamic shared memory of each launch that is compiled."""
+    sizes, compile_module = [], tvm.compile
+
+    @tvm.instrument.pass_instrument
+    class Launches:
+        def run_before_pass(self, module, info):
+            if info.name == "tirx.MakePackedAPI":
+                pattern = r'(\d+)\)?, launch_params=\[[^]]*"tirx.use_dyn_shared_memory"'
+                sizes.extend(map(int, re.findall(pattern, module["main"].script())))
+
+    def watched(*arguments, **options):
+        tvm.transform.PassContext.current().override_instruments([Launches()])
+        return compile_module(*arguments, **options)
+
+    monkeypatch.setattr(tvm, "compile", watched)
+    return sizes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", OTHER_ARCHS)
+def test_samples_fit_the_other_architectures(arch, launched):
+    """The oldest takes every type. The others take turns, with one type of each template."""
+    by_template, spilled = {}, {}
+    for sample in portable_samples(arch):
+        by_template.setdefault(sample[0].template, []).append(sample)
+    for template, own in by_template.items():
+        for sample in own if arch == "sm_80" else [own[-OTHER_ARCHS.index(arch) % len(own)]]:
+            launched.clear()
+            if size := compile_for(*sample, card(arch)).spilled_bytes:
+                spilled[template.name] = size
+            assert max(launched, default=0) <= ARCHS[arch].shared_bytes, sample
+    assert spilled.keys() <= SPILLING.get(arch, set())
+    assert max(spilled.values(), default=0) < 600
+
+
+def test_cosine_top_k_knows_its_shared_memory(launched):
+    template = TEMPLATES["hopper.cosine_streaming"]
+    workload = get_operator("cosine_topk").workload((512, 100_000, 128, 128), "bf16")
+    widest = max(template.configs(workload, A100), key=lambda config: config.shared_bytes)
+    compile_for(Candidate(template, widest), workload, A100)
+    assert launched == [widest.shared_bytes]
+    assert "shared memory" in template.flaw(widest, workload, card("sm_86"))
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89"])
+def test_no_config_asks_an_older_card_for_what_it_lacks(arch):
+    for sample, workload in portable_samples(arch):
+        for config in sample.template.configs(workload, card(arch)):
+            assert not getattr(config, "early_start", False), sample
+            assert getattr(config, "cluster", 1) == 1, sample

@@ -2,7 +2,10 @@
 
 from typing import ClassVar
 
+from tuner.ops import Workload
 from tuner.schedules.arch import ARCHS
+from tuner.schedules.cuda.portable.base import lacks_pdl
+from tuner.schedules.device import Device
 from tuner.schedules.template import C, GeneratedTemplate
 
 SHARED_BYTES = ARCHS["sm_90"].shared_bytes
@@ -16,10 +19,13 @@ LOAD_CYCLES = 1650  # from issuing a load to its stage being free again
 
 
 class HopperTemplate(GeneratedTemplate[C]):
-    """A kernel that is written in TIRx. Each of them may be launched with PDL."""
+    """A kernel that is written in TIRx. Its knob `early_start` launches it with PDL."""
 
     family, targets, pipeline = "hopper", ("cuda",), "tirx"
-    needs: ClassVar[tuple[str, ...]] = ("pdl",)
+    needs: ClassVar[tuple[str, ...]] = ("mma",)
+
+    def flaw(self, config: C, workload: Workload, device: Device) -> str | None:
+        return lacks_pdl(config, device) or super().flaw(config, workload, device)
 
 
 def usable_sms(sms: int, cluster: int) -> int:

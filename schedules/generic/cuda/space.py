@@ -8,7 +8,7 @@ from tuner.ops import Operand, Operator, Workload
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.norm.op import RowOperator
 from tuner.schedules.common.tiling import ceil_div, slowest
-from tuner.schedules.cuda.portable.base import PortableTemplate
+from tuner.schedules.cuda.portable.base import PortableTemplate, lacks_pdl
 from tuner.schedules.cuda.sm90 import base
 from tuner.schedules.device import Device
 from tuner.schedules.generic.base import FusedTemplate
@@ -38,9 +38,9 @@ class CudaLoops(FusedTemplate[ThreadsConfig], PortableTemplate[ThreadsConfig]):
 
     def flaw(self, config: ThreadsConfig, workload: Workload, device: Device) -> str | None:
         layout = self.layout(config, workload)
-        if layout.early_start and not device.has("pdl"):
-            return "the device has no programmatic dependent launch"
-        if layout.cluster > 1 and not (device.has("cluster") and layout.threads_per_row >= 128):
+        if layout.cluster > 1 and not device.has("cluster"):
+            return "the device has no clusters"
+        if layout.cluster > 1 and layout.threads_per_row < 128:
             return "a cluster's blocks each hold a part of one row"
         if layout.threads * (layout.values + 32) > 65536:
             return "the values do not fit in registers"
@@ -53,7 +53,7 @@ class CudaLoops(FusedTemplate[ThreadsConfig], PortableTemplate[ThreadsConfig]):
                 return "its passes cannot be joined"
             if max(_blocks(layout, work), work.rows) > base.MAX_SIZE // 2:
                 return "a grid has at most 2^30 blocks and rows"
-        return None
+        return lacks_pdl(config, device)
 
     def waste(self, config: ThreadsConfig, workload: Workload, device: Device) -> str | None:
         layout, works = self.layout(config, workload), self.works(workload, config)
@@ -110,7 +110,7 @@ class CudaLoops(FusedTemplate[ThreadsConfig], PortableTemplate[ThreadsConfig]):
 class HopperLoops(CudaLoops):
     """Each kernel is built either for rows that are whole vectors, or for those that are not."""
 
-    family, needs = "hopper", ("pdl", "cluster")
+    family = "hopper"
 
     def layout(self, config: ThreadsConfig, workload: Workload) -> Layout:
         """After an early start's wait, 64-bit indices would delay the first load."""

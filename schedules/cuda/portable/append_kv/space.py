@@ -5,7 +5,7 @@ from tuner.ops.attention.cache import Cache
 from tuner.schedules.common.append_kv import OPS, AppendTemplate
 from tuner.schedules.cuda import layouts
 from tuner.schedules.cuda.portable.append_kv.config import AppendConfig
-from tuner.schedules.cuda.portable.base import PortableTemplate
+from tuner.schedules.cuda.portable.base import PortableTemplate, lacks_pdl
 from tuner.schedules.device import Device
 
 
@@ -13,7 +13,7 @@ class PortableAppend(PortableTemplate[AppendConfig], AppendTemplate[AppendConfig
     summary = "a few threads for each head of a token"
 
     def flaw(self, config: AppendConfig, workload: Workload, device: Device) -> str | None:
-        return "this GPU has no PDL" if config.early_start and not device.has("pdl") else None
+        return lacks_pdl(config, device)
 
     def waste(self, config: AppendConfig, workload: Workload, device: Device) -> str | None:
         cache, lanes = Cache.of(workload), layouts.lanes(workload.dtype)

@@ -24,3 +24,8 @@ class CosineConfig(Config):
         """Estimate a thread's registers: the accumulators, the loads in flight, and addresses."""
         acc = self.tile_queries * self.warp_vectors // 32
         return acc + self.loads * (self.tile_queries + self.warp_vectors) // 2 + 56
+
+    @property
+    def shared_bytes(self) -> int:
+        """Of the streaming kernel: a tile of scores, and each query's list."""
+        return 4 * self.tile_queries * (self.tile_vectors + 4 + 2 * 32 * self.slots)

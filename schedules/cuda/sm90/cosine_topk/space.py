@@ -33,6 +33,8 @@ class HopperCosine(base.HopperTemplate[CosineConfig], CosineTemplate[CosineConfi
             return "a warp's lanes do not hold k entries"
         if config.registers > min(255, 2048 // config.warps):
             return "the accumulators and the loads do not fit in registers"
+        if not self.stores_scores and config.shared_bytes > device.shared_bytes:
+            return "the scores and the lists do not fit in shared memory"
         return super().flaw(config, workload, device)
 
     def waste(self, config: CosineConfig, workload: Workload, device: Device) -> str | None:

@@ -28,7 +28,7 @@ class HopperGating(base.HopperTemplate[GatingConfig]):
             return "a group's threads must be in one warp"
         if config.selection == "rounds" and config.threads_per_token > 32:
             return "each round would need a barrier"
-        return None
+        return super().flaw(config, workload, device)
 
     def waste(self, config: GatingConfig, workload: Workload, device: Device) -> str | None:
         groups = GatingSpec.of(workload).groups

@@ -12,7 +12,7 @@ from tuner.schedules.generic.cuda.space import HopperLoops
 
 
 class HopperQuantizeRows(HopperLoops):
-    needs, lifts_in_place = ("pdl", "fp8"), True
+    lifts_in_place = True
 
     def applies(self, workload: Workload, device: Device) -> bool:
         """Codes are packed or lifted from whole vectors."""
@@ -24,7 +24,7 @@ class HopperQuantizeRows(HopperLoops):
 class HopperFusedQuantize(HopperLoops):
     """For what the generic kernels do slowly or not at all: lifting, and groups after a norm."""
 
-    needs, takes_groups, lifts_in_place = ("pdl", "fp8"), True, True
+    takes_groups, lifts_in_place = True, True
 
     def applies(self, workload: Workload, device: Device) -> bool:
         return (

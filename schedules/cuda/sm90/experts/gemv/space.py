@@ -15,7 +15,6 @@ _MOST_TOKENS = 32  # that the search tries it for, since each slot reads its exp
 class HopperExpertsGemv(base.HopperTemplate[ExpertsGemvConfig]):
     name, op = "hopper.moe_gemv", "moe"
     summary = "a few tokens: two launches, in which each slot streams its expert into registers"
-    needs = ("pdl", "tma")
 
     def applies(self, workload: Workload, device: Device) -> bool:
         spec, (tokens, _, k, *widths) = ExpertsSpec.of(workload), workload.shape.values()
@@ -23,6 +22,7 @@ class HopperExpertsGemv(base.HopperTemplate[ExpertsGemvConfig]):
             super().applies(workload, device)
             and spec.dtype != "fp32"
             and not (spec.sparse or spec.transposed)
+            and (not (spec.scaled or spec.low_bit) or spec.dtype == "fp16" or device.has("bf16x2"))
             and not any(width * DTYPES[spec.w_dtype].itemsize % 16 for width in widths)
             and tokens * k * max(widths) <= base.MAX_SIZE // 4
         )
@@ -31,7 +31,7 @@ class HopperExpertsGemv(base.HopperTemplate[ExpertsGemvConfig]):
         threads = 32 * max(config.warps, config.down_warps)
         if config.registers(ExpertsSpec.of(workload)) > min(65536 // threads, 200):
             return "the loads in flight do not fit in registers"
-        return None
+        return super().flaw(config, workload, device)
 
     def waste(self, config: ExpertsGemvConfig, workload: Workload, device: Device) -> str | None:
         spec = ExpertsSpec.of(workload)

@@ -16,12 +16,14 @@ MOST_ROWS = 16  # that the search tries it for; each further tile_m reads all of
 class HopperGemv(HopperGemmTemplate[GemvConfig]):
     name = "hopper.gemv"
     summary = "up to 16 rows: w streams into registers, with no pipeline and no cluster"
-    needs, takes_norms = ("pdl", "tma", "fp8"), True
+    needs, takes_norms = ("mma",), True
 
     def applies(self, workload: Workload, device: Device) -> bool:
         spec = spec_of(workload)
         is_plain = spec.x_dtype not in ("fp32", "fp4") and not spec.blocked
         if spec.norm and spec.x_dtype != "bf16":  # x times its gain could overflow fp16
+            return False
+        if spec.x_dtype == "fp8" and not device.has("fp8"):
             return False
         return super().applies(workload, device) and is_plain
 
@@ -29,7 +31,7 @@ class HopperGemv(HopperGemmTemplate[GemvConfig]):
         gains = 4 * config.loads * bool(spec_of(workload).norm)
         if config.registers + gains > min(65536 // (32 * config.warps), 200):
             return "the loads in flight do not fit in registers"
-        return None
+        return super().flaw(config, workload, device)
 
     def waste(self, config: GemvConfig, workload: Workload, device: Device) -> str | None:
         m, _, k = mnk(workload)
