@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import hashlib
 import importlib.util
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -84,25 +84,29 @@ def _file_of(module: str) -> Path | None:
 def _read(path: Path) -> tuple[str, list[str]]:
     """A file's hash, and the names that it imports anywhere."""
     imports: list[str] = []
+    words: list[str] = []
 
-    def words(node: object) -> Iterator[str]:
+    def add(node: object) -> None:
         """Serialise the tree. Unlike `ast.dump`, this is the same under every Python version."""
-        if isinstance(node, ast.ImportFrom):
-            imports.extend((node.module or "", *(f"{node.module}.{a.name}" for a in node.names)))
-        elif isinstance(node, ast.Import):
-            imports.extend(alias.name for alias in node.names)
         if isinstance(node, list):
             for item in node:
-                yield from words(item)
+                add(item)
         elif not isinstance(node, ast.AST):
-            yield repr(node)
+            words.append(repr(node))
         elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
-            yield type(node).__name__
-            for _, value in ast.iter_fields(node):
-                yield from words(value) if value is not None else ()
-            yield ")"
+            if isinstance(node, ast.ImportFrom):
+                module = node.module or ""
+                imports.extend((module, *(f"{node.module}.{alias.name}" for alias in node.names)))
+            elif isinstance(node, ast.Import):
+                imports.extend(alias.name for alias in node.names)
+            words.append(type(node).__name__)
+            for name in node._fields:
+                if (value := getattr(node, name, None)) is not None:
+                    add(value)
+            words.append(")")
 
-    return _hash(" ".join(words(ast.parse(path.read_bytes())))), imports
+    add(ast.parse(path.read_bytes()))
+    return _hash(" ".join(words)), imports
 
 
 def _hash(text: str) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tuner.search_db import merging, rows, schema
+from tuner.search_db.leaders import Judge, Leader, leading_trials
 from tuner.search_db.records import (
     Batch,
     Confirmation,
@@ -22,6 +23,10 @@ from tuner.search_db.records import (
 from tuner.search_db.rows import JOIN_KEYS, JOIN_STANDINGS, KEYS, STANDING, TRIAL
 from tuner.search_db.schema import DatabaseError, LockedError
 from tuner.search_db.summaries import Summary, T, summarise
+
+_WON = (
+    "devices d CROSS JOIN workloads w CROSS JOIN winners n ON n.device = d.id AND n.workload = w.id"
+)
 
 
 class Database:
@@ -164,16 +169,20 @@ class Database:
                 winners[row["id"]].standings.append(rows.as_standing(row))
         return list(winners.values())
 
+    def has_winner(self, **match: Any) -> bool:
+        """Whether any device and workload with the given fields have one."""
+        where, values = rows.matching(match)
+        with self._explained():
+            query = f"SELECT 1 FROM {_WON} {where} LIMIT 1"
+            return self._connection.execute(query, values).fetchone() is not None
+
     def tuned_shapes(self, bounds: Mapping[str, tuple[float, float]], **match: Any) -> list[Json]:
         """List the matching shapes that have a winner, and whose sizes are within `bounds`."""
         where, values = rows.matching(match)
         for at, (name, (low, high)) in enumerate(bounds.items()):
             where += f" AND json_extract(shape, :size{at}) BETWEEN :low{at} AND :high{at}"
             values |= {f"size{at}": f"$.{name}", f"low{at}": low, f"high{at}": high}
-        query = (
-            "SELECT shape FROM devices d CROSS JOIN workloads w"
-            f" CROSS JOIN winners n ON n.device = d.id AND n.workload = w.id {where}"
-        )
+        query = f"SELECT shape FROM {_WON} {where}"
         with self._explained():
             return [json.loads(shape) for (shape,) in self._connection.execute(query, values)]
 
@@ -189,6 +198,16 @@ class Database:
         """
         with self._explained():
             return summarise(self._connection, wanted, backend, describe)
+
+    def leaders(
+        self, wanted: Callable[[Json, Json], bool], top: int, judge: Judge
+    ) -> list[tuple[Json, Json, list[Leader]]]:
+        """List the wanted workloads' `top` trials of each backend, and then their failures.
+
+        Finalists come first, then fresh trials, then stale ones. Only a few kernels are judged.
+        """
+        with self._explained():
+            return leading_trials(self._connection, wanted, top, judge)
 
     def devices(self, **match: Any) -> list[Json]:
         """List the devices that have the given fields."""

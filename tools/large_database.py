@@ -80,6 +80,7 @@ def costs() -> dict[str, float]:
     listings = {name: ("--format", name) for name in ("table", "csv", "json")}
     listings["one_m"] = ("--shape", "m=64")
     found = {f"{name}_s": start_up_s("db", "best", *flags) for name, flags in listings.items()}
+    found["show_s"] = start_up_s("db", "show")
     found["help_s"] = start_up_s("--help")
     first_calls = (float(python_output("-c", _FIRST_CALL)) for _ in range(3))
     found["first_call_ms"] = statistics.median(first_calls) * 1e3

@@ -1,13 +1,12 @@
 """The rows and columns of `tuner db`."""
 
-import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from tuner.candidates import Candidate
-from tuner.freshness import is_known_stale, is_stale, recheck
+from tuner.freshness import is_foreign, is_known_stale, is_stale, recheck
 from tuner.ops import OPERATORS, Workload, stored_workload
 from tuner.ops.core.workload import format_pairs
 from tuner.ops.weights.sparse.patterns import DENSE
@@ -15,9 +14,10 @@ from tuner.reports.tables import figures
 from tuner.reports.tables.formats import Column, Listing, NamedSizes, Row
 from tuner.schedules import GENERATED
 from tuner.schedules.device import Device
-from tuner.schedules.template import Counts
 from tuner.search_db import Database, Trial
+from tuner.search_db.leaders import Leader
 from tuner.search_db.records import Json
+from tuner.stored import readable
 
 Match = Callable[[Json, Json], bool]
 
@@ -143,35 +143,38 @@ def _dense_key(device: str, workload: Json) -> str:
 
 def trial_rows(database: Database, match: Match, top: int) -> list[Row]:
     """List each workload's `top` trials of each backend, finalists first, then its failures."""
-    rows, chosen = [], [(d, w) for d, w, _ in database.trial_counts() if match(d, w)]
-    recheck((*keys, trial) for keys in chosen for trial in database.trials(*keys))
-    for device, workload in chosen:
-        standings = [s for w in database.winners(**device, **workload) for s in w.standings]
-        ranks = {s.trial.uid: (rank, s.latency_us) for rank, s in enumerate(standings, 1)}
-        trials = database.trials(device, workload)
-        ordered = sorted(
-            (trial for trial in trials if trial.latency_us is not None),
-            key=lambda t: (ranks.get(t.uid, (len(trials) + 1,))[0], is_stale(t), t.latency_us),
-        )
-        places: dict[str, int] = {}
-        for trial in (*ordered, *(trial for trial in trials if trial.latency_us is None)):
-            places[trial.backend] = places.get(trial.backend, 0) + 1
-            if places[trial.backend] <= top or trial.latency_us is None:
-                rank, confirmed_us = ranks.get(trial.uid, (None, None))
-                details = {
-                    "status": trial.status,
-                    "rank": rank,
-                    "confirmed_us": _rounded(confirmed_us),
-                    "latency_us": _rounded(trial.latency_us),
-                    "scratch_bytes": trial.scratch_bytes,
-                    **_counts(trial, device, workload),
-                    "error": trial.error,
-                    "stale": is_known_stale(trial),
-                    "versions": trial.provenance.versions,
-                    "created_at": trial.created_at,
-                }
-                rows.append(key_fields(device, workload) | kernel_fields(trial) | details)
-    return sorted(rows, key=row_order)
+
+    def judge(trials: list[tuple[Json, Json, Trial]]) -> list[bool]:
+        recheck(trials)
+        return [is_stale(trial) for _, _, trial in trials]
+
+    rows: list[Row] = []
+    searched = [(key_fields(d, w), d, w, own) for d, w, own in database.leaders(match, top, judge)]
+    for keys, device, stored, leaders in sorted(searched, key=lambda own: row_order(own[0])):
+        workload, place = readable(stored), _device(**device)
+        rows += (keys | _trial_fields(leader, workload, place) for leader in leaders)
+    return rows
+
+
+def _trial_fields(leader: Leader, workload: Workload | None, device: Device) -> Row:
+    """Today's template gives the traffic and the synchronisations, if it states them."""
+    trial, counts = leader.trial, None
+    candidate = Candidate.of(trial)
+    if candidate and workload and candidate.template.op == workload.op:
+        counts = candidate.template.counts(candidate.config, workload, device)
+    return _kernel_fields(trial, candidate) | {
+        "status": trial.status,
+        "rank": leader.rank,
+        "confirmed_us": _rounded(leader.confirmed_us),
+        "latency_us": _rounded(trial.latency_us),
+        "scratch_bytes": trial.scratch_bytes,
+        "traffic_bytes": counts and counts.traffic_bytes,
+        "synchronisations": counts and counts.synchronisations,
+        "error": trial.error,
+        "stale": leader.is_stale and not is_foreign(trial),
+        "versions": trial.provenance.versions,
+        "created_at": trial.created_at,
+    }
 
 
 def miss_rows(database: Database, match: Match) -> list[Row]:
@@ -191,7 +194,10 @@ def row_key(row: Row) -> str:
 
 def kernel_fields(trial: Trial) -> Row:
     """Describe a trial's kernel, with the knobs in their template's order if it still has them."""
-    candidate = Candidate.of(trial)
+    return _kernel_fields(trial, Candidate.of(trial))
+
+
+def _kernel_fields(trial: Trial, candidate: Candidate | None) -> Row:
     config = candidate.config.to_json() if candidate else trial.config
     return {"backend": trial.backend, "template": trial.template, "config": config}
 
@@ -202,16 +208,6 @@ _device = cache(Device)
 @cache
 def _device_name(**device: Any) -> str:
     return str(Device(**device))
-
-
-def _counts(trial: Trial, device: Json, workload: Json) -> Row:
-    """Ask today's template for the trial's traffic and synchronisations, if it states them."""
-    candidate, counts = Candidate.of(trial), None
-    if candidate and candidate.template.op == workload["op"]:
-        with contextlib.suppress(ValueError):  # a workload that this version cannot read
-            stored = stored_workload(workload)
-            counts = candidate.template.counts(candidate.config, stored, Device(**device))
-    return {field.name: counts and getattr(counts, field.name) for field in fields(Counts)}
 
 
 def _rounded(latency_us: float | None) -> float | None:
