@@ -42,6 +42,7 @@ def _no_user_settings(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("TUNER_")]:
             patch.delenv(name)
         patch.setenv("TUNER_TABLES", "none")
+        patch.setenv("TUNER_BORROW", "0")  # it would add seconds to every miss
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         # Tests run side by side, and a search cannot time several threads on a busy machine.
         patch.setenv("OMP_NUM_THREADS", "1")

@@ -15,7 +15,7 @@ FOLDERS = ("ops", "schedules", "search_db")
 # A module may import from its own layer and from those before it.
 LAYERS = [
     *("search_db", "ops", "schedules", "imports", "plugins", "candidates", "stored", "speedups"),
-    *("workers", "freshness", "measure", "runtime", "search", "cluster", "api", "nn"),
+    *("workers", "freshness", "measure", "search", "runtime", "cluster", "api", "nn"),
     *("patching", "frontend", "files", "checkpoints", "integrations", "workloads"),
     *("reports", "database", "cli", "__main__"),
 ]

@@ -22,6 +22,7 @@ from tools.running import run
 from tools.spaces import Recorded, Times
 from tuner.search.budget import GENERATED_TRIALS, Budget
 from tuner.search.model.transfer import TransferData
+from tuner.search.picks import picks
 from tuner.search.proposer import Proposer
 from tuner.search.settings import Settings
 from tuner.search.space import Table
@@ -40,6 +41,12 @@ def search(
         tried[candidate] = recorded.times.get(candidate)
         proposer.observe(candidate, tried[candidate])
     return tried
+
+
+def borrow(recorded: Recorded, data: TransferData) -> list[float | None]:
+    """The times of the configs that a miss would check."""
+    table = Table.of([*recorded.times], recorded.workload, recorded.device)
+    return [recorded.times.get(candidate) for candidate in picks(table, data)]
 
 
 def learn(data: TransferData, others: Iterable[Recorded], seed: int) -> TransferData:
@@ -67,16 +74,19 @@ def replay(
             )
     chosen = [found[column] for column in columns]
     others = [space for column, space in found.items() if transfer and column not in columns]
-    shares: dict[str, list[float]] = {"guided": [], "random": []}
+    shares: dict[str, list[float]] = {}
     counts: list[int] = []
     for seed in range(seeds):
         data = learn(TransferData(chosen[0].device), others, seed)
-        guided = [search(space, data, trials, seed, transfer).values() for space in chosen]
+        guided = [[*search(space, data, trials, seed, transfer).values()] for space in chosen]
         everything = [list(space.times.values()) for space in chosen]
         blind = [random.Random(seed).sample(own, min(trials, len(own))) for own in everything]
-        for name, runs in (("guided", guided), ("random", blind)):
+        ways = {"guided": guided, "random": blind}
+        if others:
+            ways["borrowed"] = [borrow(space, data) for space in chosen]
+        for name, runs in ways.items():
             own = list(map(share, chosen, runs))
-            shares[name].append(geometric_mean(own) if all(own) else 0)
+            shares.setdefault(name, []).append(geometric_mean(own) if all(own) else 0)
         counts += map(len, guided)
     medians = {name: round(median(own), 4) for name, own in shares.items()}
     return {**medians, "trials": round(mean(counts), 2), "seeds": seeds, "columns": columns}
@@ -91,7 +101,7 @@ def main(
         bool, typer.Option("--transfer", help="Learn from the other columns, and stop early.")
     ] = False,
 ) -> None:
-    """Print the median share of the best speed, for the search and for random configs."""
+    """Print the median share of the best speed, for the search, random configs and borrowing."""
     found = spaces.read(space)
     columns = [
         name if name in found else f"ms_{name.removeprefix('ms_')}" for name in column or found

@@ -34,6 +34,11 @@ def stored_device(stored: Json) -> Device:
     return Device(**stored, shared_bytes=arch_named(stored["arch"]).shared_bytes if is_gpu else 0)
 
 
+def like_cards(device: Device) -> set[str]:
+    """The names under which tables of this device's architecture may be shipped."""
+    return {device.name, *(arch_named(device.arch).cards if device.target == "cuda" else ())}
+
+
 def local_gpus() -> list[Device]:
     import torch
 

@@ -53,6 +53,7 @@ def test_three_models_teach_the_search_a_fourth_on_an_h100():
     fourth = [f"ms_{m}x{n}x{k}" for n, k in LAYERS["qwen2.5-7b"] for m in (64, 512)]
     shares = replay(found, fourth, trials=8, seeds=1, transfer=True)
     assert shares["guided"] >= 0.98
+    assert shares["borrowed"] >= 0.95
     assert shares["random"] < 0.9
 
 

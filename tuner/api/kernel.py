@@ -11,6 +11,7 @@ from tuner.ops.core.operator import Call
 from tuner.ops.core.parsing import ShapeLike
 from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.runtime.arguments import Arguments, Options, as_number
+from tuner.runtime.borrowing.serving import borrow
 from tuner.runtime.catalog import open_catalog
 from tuner.runtime.dispatch import TUNE, Dispatcher, device_of
 from tuner.runtime.misses import miss_reporter
@@ -30,7 +31,7 @@ class Kernel:
         self.backend: str = choice.template.backend
         self.template: str = choice.template.name
         self.config: dict[str, Any] = choice.config
-        self.latency_us: float | None = choice.latency_us  # at the size that was tuned
+        self.latency_us: float | None = choice.latency_us  # as tuned; None for a miss
         self._op = get_operator(workload.op)
         self._options = tuple(self._op.call_options(workload).items())
         self._numbers = self._op.numbers(workload)
@@ -114,8 +115,10 @@ def load(
         tune(catalog, workload, hardware, index)
     choice = catalog.choose(workload, hardware)
     if choice is None:
-        miss_reporter(workload, hardware, catalog.path, catalog.why_missed(workload, hardware))()
-        choice = plain_choice(workload, hardware)
+        cause = catalog.why_missed(workload, hardware)
+        choice = borrow(catalog, workload, hardware, index)
+        miss_reporter(workload, hardware, catalog.path, cause, borrows=bool(choice))()
+        choice = choice or plain_choice(workload, hardware)
     if choice.template.plans_each_shape(workload, hardware):
         choice = replace(choice, stand_in=catalog.stand_in(workload, hardware))
     return Kernel(workload, hardware, choice)

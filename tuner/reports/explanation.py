@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from tuner.candidates import Candidate
 from tuner.freshness import is_stale, recheck
 from tuner.ops import Workload, get_operator
+from tuner.ops.core.workload import format_shape
 from tuner.reports.roofline import LATENCY_US, Roofline, peaks_of
 from tuner.reports.tables import figures, formats, layout
 from tuner.reports.tables.formats import Column, Listing, Row
@@ -15,6 +16,8 @@ from tuner.reports.tables.listings import (
     describe_kernel,
     kernel_fields,
 )
+from tuner.runtime.borrowing.loans import Loans
+from tuner.runtime.borrowing.rules import is_served, may_borrow
 from tuner.runtime.lookup import Lookup, Offer
 from tuner.runtime.misses import search_command
 from tuner.schedules import GENERATED, plain_template
@@ -28,9 +31,9 @@ from tuner.stored import local_device
 
 _KERNEL = Column("kernel", describe_kernel)
 EXPLAINED = Listing(
-    (*WORKLOAD_FIELDS, "device", "backend", "template", "config", "why", "tuned_shape",
-     "latency_us", "stale", "bound", "roofline", "memory_us", "compute_us", "peaks", "rivals",
-     "generated_us", "vendor_us", *figures.FIELDS),
+    (*WORKLOAD_FIELDS, "device", "backend", "template", "config", "why", "borrowed",
+     "tuned_shape", "latency_us", "stale", "bound", "roofline", "memory_us", "compute_us", "peaks",
+     "rivals", "generated_us", "vendor_us", *figures.FIELDS),
     (*WORKLOAD_COLUMNS, Column("us", "latency_us", "{:.1f}"), Column("bound", "bound"),
      *figures.COLUMNS,
      Column("roofline", "roofline", "{:.0%}"), _KERNEL, Column("why", "why")),
@@ -47,10 +50,11 @@ def explain(lookup: Lookup, workload: Workload, device: Device) -> tuple[Row, Of
     """Describe the kernel that serves. Its times and roofline are those of the tuned shape."""
     offer, peaks = lookup.serving(workload, device), peaks_of(device)
     row: Row = dict.fromkeys(EXPLAINED.fields) | workload.to_json() | {"device": str(device)}
+    row["borrowed"] = False
     if offer is None:
         plain = plain_template(workload.op)
         row |= {"backend": plain.backend, "template": plain.name, "config": {}, "rivals": []}
-        row["why"] = _why_missed(lookup, workload, device)
+        row |= _missed(lookup, workload, device)
     else:
         recheck([(offer.winner.device, offer.winner.workload, offer.standing.trial)])
         row |= kernel_fields(offer.standing.trial) | {
@@ -150,7 +154,29 @@ def _speed(row: Row) -> str:
     return " ".join([f"{figures.comparison(row)}.", *figures.notes([row])])
 
 
-def _why_missed(lookup: Lookup, workload: Workload, device: Device) -> str:
+def _missed(lookup: Lookup, workload: Workload, device: Device) -> Row:
+    """A borrowed config is given no time, since none is kept for it."""
+    row: Row = {}
+    untuned = ""
+    if may_borrow(lookup, workload, device):
+        loan = Loans(lookup.path, device).find(workload)
+        if loan is None:
+            untuned = " Its first call will try to borrow a config."
+        elif loan.candidate and is_served(loan):
+            template, config = loan.candidate.template, loan.candidate.config.to_json()
+            row = {"backend": GENERATED, "template": template.name, "config": config}
+            row["borrowed"] = True
+            untuned = (
+                f" Its config is borrowed from {loan.origin}, and was checked against the"
+                f" reference here, at {format_shape(loan.checked.shape)}."
+            )
+        else:
+            untuned = " No borrowed config was both right and faster than torch."
+    cause, command = _cause(lookup, workload, device), search_command(workload, device)
+    return row | {"why": f"It is a miss: {cause}.{untuned} Run `{command}`."}
+
+
+def _cause(lookup: Lookup, workload: Workload, device: Device) -> str:
     cause = "no record of its kind is within twice its sizes"
     if next(lookup.offers(workload, device), None):
         cause = "no config of the nearby records takes it"
@@ -158,7 +184,7 @@ def _why_missed(lookup: Lookup, workload: Workload, device: Device) -> str:
         cause = other
     elif allowed := os.environ.get("TUNER_BACKENDS"):
         cause += f", with TUNER_BACKENDS={allowed}"
-    return f"It is a miss: {cause}. Run `{search_command(workload, device)}`."
+    return cause
 
 
 def _rivals(offer: Offer, workload: Workload, device: Device) -> Iterator[Row]:

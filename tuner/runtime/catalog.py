@@ -37,14 +37,14 @@ class Catalog(Lookup):
         super().__init__(path)
         self._unusable: set[str] = set()
         self._lacking: set[str] = set()  # what this machine lacks is said only once
-        self._fault: str | None = None
+        self.fault: str | None = None
 
     def stamp(self) -> object:
         """It also changes when a database that could not be read is due for another try."""
-        return super().stamp(), self._fault and time.monotonic() // _RETRY_S
+        return super().stamp(), self.fault and time.monotonic() // _RETRY_S
 
     def why_missed(self, workload: Workload, device: Device) -> str | None:
-        return self._fault or super().why_missed(workload, device)
+        return self.fault or super().why_missed(workload, device)
 
     def choose(
         self,
@@ -86,13 +86,13 @@ class Catalog(Lookup):
     def _read(self, query: Callable[[Database], list[T]], wait_s: float = _LOCK_WAIT_S) -> list[T]:
         """Only the first call to meet a lock waits for it."""
         try:
-            found = super()._read(query, 0 if self._fault else wait_s)
+            found = super()._read(query, 0 if self.fault else wait_s)
         except (DatabaseError, OSError) as error:
-            if self._fault is None:
+            if self.fault is None:
                 logger.warning("calls run untuned for now: {}", error)
-            self._fault = str(error)
+            self.fault = str(error)
             return []
-        self._fault = None
+        self.fault = None
         return found
 
     def _load(

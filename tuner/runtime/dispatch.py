@@ -21,6 +21,8 @@ from tuner.ops.core.torch_internals import (
 )
 from tuner.ops.weights.packed import PackedWeight
 from tuner.runtime.arguments import Arguments, Options, check_out, check_tensors, is_overridden
+from tuner.runtime.borrowing.rules import borrowing_is_on
+from tuner.runtime.borrowing.serving import borrow
 from tuner.runtime.catalog import Catalog, capturing, open_catalog
 from tuner.runtime.misses import miss_policy, miss_reporter
 from tuner.runtime.plans import Plan, kernel_plan, laid_out, place_of, plain_plan, takes
@@ -140,6 +142,7 @@ class Dispatcher:
     ) -> Plan:
         call = _described(op, arguments, out, options)
         miss_policy()  # a mistyped value must not wait for the first miss to show
+        borrowing_is_on()
         place, operands = place_of(arguments), arguments if out is None else (*arguments, out)
         is_plain = (
             _needs_gradient(arguments)
@@ -186,8 +189,12 @@ class Dispatcher:
         stamp = catalog.stamp()
         if choice := catalog.choose(workload, device, spares_weights):
             return kernel_plan(op, call, choice, arguments, out)
-        report = miss_reporter(workload, device, catalog.path, catalog.why_missed(workload, device))
-        plain = plain_plan(op, call, arguments)
+        cause = catalog.why_missed(workload, device)
+        if choice := borrow(catalog, workload, device, place.index or 0, spares_weights):
+            untuned = kernel_plan(op, call, choice, arguments, out)
+        else:
+            untuned = plain_plan(op, call, arguments)
+        report = miss_reporter(workload, device, catalog.path, cause, borrows=bool(choice))
         recheck_at = time.monotonic() + _RECHECK_S
 
         def miss(arguments: Arguments, out: Tensor | None) -> Any:
@@ -199,7 +206,7 @@ class Dispatcher:
                         plan = self._plan(signature, op, arguments, out, options)
                     return plan(arguments, out)
             report()
-            return plain(arguments, out)
+            return untuned(arguments, out)
 
         return miss
 

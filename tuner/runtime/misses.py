@@ -30,7 +30,7 @@ class MissError(RuntimeError):
 
 
 class MissWarning(UserWarning):
-    """A call had no tuned kernel, and ran on torch."""
+    """A call had no tuned kernel, and ran a borrowed config or on torch."""
 
 
 def miss_policy() -> str:
@@ -118,7 +118,7 @@ def count_miss(workload: Workload, device: Device, database: Path) -> None:
 
 
 def miss_reporter(
-    workload: Workload, device: Device, database: Path, cause: str | None
+    workload: Workload, device: Device, database: Path, cause: str | None, borrows: bool = False
 ) -> Callable[[], None]:
     """What to call at each miss of this workload: it counts, and warns or raises."""
     path, key = misses_path(database), (device, workload)
@@ -131,7 +131,7 @@ def miss_reporter(
     advice = f"run `{command}`" + " with its module in TUNER_PLUGINS" * is_declared
     # One warning covers every batch size of a layer.
     layer = workload.resized(dict.fromkeys(get_operator(workload.op).request_sizes, 0))
-    warned = False
+    warned, instead = False, "a borrowed config" if borrows else "on torch"
 
     def report() -> None:
         nonlocal warned
@@ -142,7 +142,7 @@ def miss_reporter(
         if policy == "warn" and not warned:
             warned = True
             if _LEDGER.first_time((database, device, layer)):
-                text = f"{message}, so it runs on torch; {advice}"
+                text = f"{message}, so it runs {instead}; {advice}"
                 warnings.warn(text, MissWarning, stacklevel=6)
 
     return report

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from tuner.candidates import Candidate
 from tuner.search.model.ranker import Ranker
 from tuner.search.model.transfer import TransferData
@@ -31,11 +29,7 @@ class Proposer:
         self.latencies: list[float] = []  # in the trials' order; a failure is infinite
         self.trusts_model = trusts_model
 
-        parts = table.knobs.values, table.derived.values
-        names = [*table.knobs.names, *table.derived.names]
-        prior = table.estimates + transfer.model.correction(
-            workload, table.device, names, np.column_stack(parts)
-        )
+        parts, prior = (table.knobs.values, table.derived.values), transfer.predicted(table)
         free = [self._index[candidate] for candidate in built if candidate in self._index]
         self.ranker = Ranker(*parts, prior, self._neighbours, seed, free, trusts_model)
         self._order = self._proposals(seeds)

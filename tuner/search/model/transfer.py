@@ -15,6 +15,7 @@ from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.schedules.device import Device
 from tuner.schedules.vendor.baseline import Baseline
 from tuner.search.model.cost_model import CostModel
+from tuner.search.space import Table
 
 Key = tuple[Device, Workload]
 
@@ -51,13 +52,23 @@ class TransferData:
 
     def seeds(self, workload: Workload) -> list[Candidate]:
         """List the best generated kernels of the nearest workloads, where they suit this one."""
-        device, found = self._device, []
+        return list(dict.fromkeys(best for _, best in self.neighbours(workload)))[:_SEEDS]
+
+    def neighbours(self, workload: Workload) -> Iterator[tuple[Key, Candidate]]:
+        """Yield the nearest workloads, each with its best generated kernel that suits this one."""
+        device = self._device
         for key in itertools.islice(self._nearest(workload, _FARTHEST), _LOOKED_AT):
             taken = (c for c in self._leaders[key] if c.accepts(workload, device))
             best = next(taken, None)
             if best and not best.template.waste(best.config, workload, device):
-                found.append(best)
-        return list(dict.fromkeys(found))[:_SEEDS]
+                yield key, best
+
+    def predicted(self, table: Table) -> np.ndarray:
+        """Each row's log latency, up to a constant."""
+        names = [*table.knobs.names, *table.derived.names]
+        values = np.column_stack([table.knobs.values, table.derived.values])
+        correction = self.model.correction(table.workload, table.device, names, values)
+        return np.asarray(table.estimates + correction)
 
     def is_familiar(self, workload: Workload, coming: Iterable[Workload] = ()) -> bool:
         """Whether enough similar workloads have a generated kernel here, counting those to come."""
