@@ -60,6 +60,7 @@ class Template(ABC, Generic[C]):
     fingerprint: str = ""
     parts: tuple[Template[Any], ...] = ()
     last_resort: bool = False  # searched only where no other generated template applies
+    yields_to: str | None = None  # a feature: on a device that has it, other templates come first
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -70,6 +71,10 @@ class Template(ABC, Generic[C]):
     def applies(self, workload: Workload, device: Device) -> bool:
         """Whether the algorithm can compute this workload here, whatever the config."""
         return device.target in self.targets and all(map(device.has, self.needs))
+
+    def precedence(self, device: Device) -> int:
+        """A search takes a generated template only if none with a lower number applies."""
+        return 2 if self.last_resort else int(bool(self.yields_to and device.has(self.yields_to)))
 
     def flaw(self, config: C, workload: Workload, device: Device) -> str | None:
         """The validity rule: why this config cannot run, or None."""

@@ -19,7 +19,7 @@ LAYERS = [
     *("patching", "frontend", "files", "checkpoints", "integrations", "workloads"),
     *("reports", "database", "cli", "__main__"),
 ]
-CUDA_LAYERS = ["layouts", "ptx", "collective", "signature", "portable", "sm90"]
+CUDA_LAYERS = ["layouts", "ptx", "collective", "signature", "portable", "sm90", "sm80"]
 
 
 def name_of(path):

@@ -21,12 +21,12 @@ from tuner.schedules.generic.product.space import ProductTemplate
 from tuner.schedules.template import Template
 
 _GEMMS = (
-    "hopper.gemm", "hopper.narrow_gemm", "hopper.gemv", "cuda.gemm_wmma", "cuda.gemm_simt",
-    "cpu.panel_gemm", "cpu.gemv", "cpu.gemm",
+    "hopper.gemm", "hopper.narrow_gemm", "hopper.gemv", "ampere.gemm", "cuda.gemm_wmma",
+    "cuda.gemm_simt", "cpu.panel_gemm", "cpu.gemv", "cpu.gemm",
 )  # fmt: skip
 _PACKED = (
     "hopper.lowbit_gemm", "hopper.lowbit_narrow_gemm", "cpu.lowbit_gemm", "hopper.sparse_gemm",
-    "hopper.sparse_narrow_gemm",
+    "hopper.sparse_narrow_gemm", "ampere.lowbit_gemm", "ampere.sparse_gemm",
 )  # fmt: skip
 _KNOBS: dict[str, tuple[Any, Any]] = {
     "map": (cuda.MapConfig, cpu.MapConfig),

@@ -30,6 +30,9 @@ EXPECTED = {
     },
     "hopper.gemv": ("mma.sync.aligned", "ld.global.L1::no_allocate"),
     "hopper.quant_gemv": ("mma.sync.aligned", "cp.async.bulk.shared"),
+    "ampere.gemm": ("cp.async.cg", "ldmatrix", "mma.sync.aligned"),
+    "ampere.lowbit_gemm": ("cp.async.cg", "ldmatrix", "mma.sync.aligned"),
+    "ampere.sparse_gemm": ("cp.async.cg", "ldmatrix", "mma.sp"),
     "cuda.quant_gemv": ("dp4a",),
     "hopper.quantize_rows": ("ld.global.v4",),
     "cuda.quantize_rows": ("threadIdx.x",),
@@ -143,7 +146,7 @@ def test_every_template_that_applies_to_an_architecture_has_a_sample_for_it(arch
     assert {candidate.template for candidate, _ in portable_samples(arch)} == applying
     names = {template.name.removeprefix("hopper.") for template in applying}
     assert names >= {"softmax", "add", "quantize_rows", "topk_gating", "gemv", "moe_gemv"}
-    assert "gemm" not in names
+    assert "gemm" not in names and names >= {"ampere.gemm", "ampere.sparse_gemm"}
 
 
 @pytest.fixture

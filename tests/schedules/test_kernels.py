@@ -124,7 +124,7 @@ def test_awkward_sizes(kernel, target, candidate, workload):
         if not op.flaw(w := resized(workload, *shape))
     ]
     taken = [sized for sized in valid if candidate.serves(sized, workload, device)]
-    is_choosy = candidate.template.name.startswith(("hopper", "cpu.panel", "cuda.rows"))
+    is_choosy = candidate.template.name.startswith(("hopper", "ampere", "cpu.panel", "cuda.rows"))
     assert len(taken) >= (3 if is_choosy else len(valid))
     for sized in (*taken, *op.compatible_workloads(taken[-2])):
         check(kernel, sized, target)
@@ -154,7 +154,7 @@ def test_configs_drawn_from_the_space(pool, target, dtype, options, sparsity):
         for template in templates_of("gemm", ["tvm"])
         for configs in [template.configs(workload, device) or template.configs(few_rows, device)]
         for config in draw.sample(
-            configs, min(len(configs), 10 if "hopper" in template.name else 2)
+            configs, min(len(configs), 10 if template.pipeline == "tirx" else 2)
         )
         for candidate in [Candidate(template, config)]
     ]
@@ -321,7 +321,7 @@ def test_an_early_start_sees_what_the_last_kernel_wrote(kernel, target, candidat
         assert all(map(same_bits, arguments[count:], expected))
 
 
-@for_samples(lambda *sample: is_linear(*sample) and "hopper" in sample[0].template.name)
+@for_samples(lambda *sample: is_linear(*sample) and sample[0].template.pipeline == "tirx")
 def test_each_call_waits_for_the_one_that_writes_its_operands(kernel, target, candidate, workload):
     """An early start overlaps calls: here each reads, as x, w or bias, what the last wrote."""
     dtype = DTYPES[workload.dtype].torch

@@ -67,7 +67,7 @@ def test_what_tma_takes(shape, dtype, device, applies):
     [
         (64, H100, {"hopper.gemm", "hopper.narrow_gemm", "hopper.gemv"}),
         (65, H100, {"cuda.gemm_wmma"}),
-        (64, A100, {"hopper.gemv"}),
+        (64, A100, {"hopper.gemv", "ampere.gemm"}),
         (65, A100, {"cuda.gemm_wmma"}),
     ],
 )

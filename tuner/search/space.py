@@ -23,11 +23,11 @@ _PIECE = 32  # rows: about a millisecond of work
 def candidates_of(
     templates: Sequence[Template[Any]], workload: Workload, device: Device
 ) -> list[Candidate]:
-    """List every config worth a trial. Last-resort templates count only if we have no other."""
+    """List every config worth a trial. Of our templates, only the first in precedence count."""
     found: list[Candidate] = []
-    for last_resort in (False, True):
+    for precedence in sorted({template.precedence(device) for template in templates}):
         if not any(candidate.generated for candidate in found):
-            some = (template for template in templates if template.last_resort == last_resort)
+            some = (template for template in templates if template.precedence(device) == precedence)
             found += (Candidate(t, config) for t in some for config in t.configs(workload, device))
     return found
 

@@ -25,7 +25,7 @@ class ProductTemplate(DeclaredTemplate[C], GeneratedTemplate[C]):
         self.parts = (gemm,)
         for name in (
             "targets", "config_type", "needs", "needs_alignment", "packages", "last_resort",
-            "pipeline", "pass_config",
+            "yields_to", "pipeline", "pass_config",
         ):  # fmt: skip
             setattr(self, name, getattr(gemm, name))
 
@@ -79,6 +79,9 @@ class ProductTemplate(DeclaredTemplate[C], GeneratedTemplate[C]):
 
     def features(self, config: C, workload: Workload, device: Device) -> Features:
         return self.gemm.features(config, self.as_gemm(workload), device)
+
+    def scratch_bytes(self, config: C, workload: Workload, device: Device) -> int | None:
+        return self.gemm.scratch_bytes(config, self.as_gemm(workload), device)
 
     def variant(self, workload: Workload, device: Device) -> Mapping[str, Any]:
         inner = self.gemm.variant(self.as_gemm(workload), device)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 from tuner.ops import Operand, Workload, get_operator
 from tuner.ops.attention.cache import Cache
@@ -76,7 +76,7 @@ def _supply_cycles(config: AttentionConfig, heads: Heads) -> float:
 
 class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[AttentionConfig]):
     summary = "16-bit queries up to 256 wide: persistent, warp-specialised, TMA and wgmma"
-    needs = ("pdl", "tma", "wgmma")
+    needs: ClassVar[tuple[str, ...]] = ("pdl", "tma", "wgmma")
 
     def __init__(self, op: str, algorithm: str) -> None:
         super().__init__(op, algorithm)
@@ -98,7 +98,11 @@ class HopperAttention(base.HopperTemplate[AttentionConfig], AttentionTemplate[At
             return "split-KV, and no other algorithm, splits the keys"
         if self.overflows(config, workload):
             return "it has more tasks than it can count"
-        return _flaw(config, Heads.of(workload)) or super().flaw(config, workload, device)
+        own = self.block_flaw(config, Heads.of(workload), device)
+        return own or super().flaw(config, workload, device)
+
+    def block_flaw(self, config: AttentionConfig, heads: Heads, device: Device) -> str | None:
+        return _flaw(config, heads)
 
     def overflows(self, config: AttentionConfig, workload: Workload) -> bool:
         packed_groups, tiles = _tiles(config, workload)

@@ -1,6 +1,6 @@
 """Grouped products and experts on Hopper. A layer sorts, multiplies twice and combines."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -23,14 +23,20 @@ from tuner.schedules.cuda.sm90.experts.quantizing import quantize
 from tuner.schedules.cuda.sm90.experts.scratch import Matrix, matrices
 from tuner.schedules.device import Device
 
+Multiply = Callable[[Product], None]
 
-def trace(config: ExpertsConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
+
+def trace(
+    config: ExpertsConfig, workload: Workload, device: Device, kernel: Callable[..., None] = launch
+) -> tirx.PrimFunc:
+    """`kernel` launches one grouped product."""
     op, spec = get_operator(workload.op), ExpertsSpec.of(workload)
+    multiply = partial(kernel, config=config, device=device)
 
     def body() -> None:
         given, sizes = parameters(op, workload, "int32", TMA_ALIGNMENT)
         given = {**given, **_carved(matrices(op.name, spec, sizes))}
-        (_moe if op.name == "moe" else _grouped_gemm)(given, spec, config, device)
+        (_moe if op.name == "moe" else _grouped_gemm)(given, spec, config, multiply)
 
     @T.prim_func
     def main() -> None:
@@ -39,16 +45,18 @@ def trace(config: ExpertsConfig, workload: Workload, device: Device) -> tirx.Pri
     return launched(main, config.early_start)
 
 
-def _grouped_gemm(given: Given, spec: ExpertsSpec, config: ExpertsConfig, device: Device) -> None:
+def _grouped_gemm(
+    given: Given, spec: ExpertsSpec, config: ExpertsConfig, multiply: Multiply
+) -> None:
     x, x_scale, w = given["x"], given.get("x_scales"), given["w"]
     if x_scale:
         quantize(x, x := given["x_codes"], x_scale, spec, config.early_start)
     ends = View(given["offsets"].data, (w.shape[0], 1), tvm_ffi.dtype("int32"))
     others = given.get("w_scale"), given.get("bias"), given["y"], ends
-    launch(Product(spec, x, x_scale, w, *others, is_sorted=False), config, device)
+    multiply(Product(spec, x, x_scale, w, *others, is_sorted=False))
 
 
-def _moe(given: Given, spec: ExpertsSpec, config: ExpertsConfig, device: Device) -> None:
+def _moe(given: Given, spec: ExpertsSpec, config: ExpertsConfig, multiply: Multiply) -> None:
     rows, inner, places, ends = (given[name] for name in ("rows", "inner", "places", "ends"))
     k, early_start = given["ids"].shape[1], config.early_start
 
@@ -65,12 +73,12 @@ def _moe(given: Given, spec: ExpertsSpec, config: ExpertsConfig, device: Device)
     elif not tokens:
         routing.spread(given["x"], k, places, rows, early_start)
     first = product("x", given["x"] if tokens else rows, "gate_up", inner)
-    launch(replace(first, parts=spec.parts, activates=True, tokens=tokens), config, device)
+    multiply(replace(first, parts=spec.parts, activates=True, tokens=tokens))
     if spec.scaled:
         codes, scales = given["inner_codes"], given["inner_scales"]
         last_end = partial(routing.load_word, ends, ends.shape[0] - 1, 0)
         quantize(inner, codes, scales, spec, early_start, last_end=last_end)
-    launch(product("inner", inner, "down", rows), config, device)
+    multiply(product("inner", inner, "down", rows))
     routing.combine(rows, places, given["weights"], given["y"], spec.dtype, early_start)
 
 

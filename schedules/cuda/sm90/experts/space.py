@@ -1,6 +1,7 @@
 """The space of Hopper's grouped products and experts."""
 
 import math
+from typing import ClassVar
 
 from tuner.ops import Workload, operators_of
 from tuner.ops.core.dtypes import DTYPES
@@ -22,16 +23,20 @@ from tuner.schedules.device import Device
 from tuner.schedules.template import Features
 
 
-def _traits(workload: Workload) -> MainloopTraits:
+def traits_of(workload: Workload) -> MainloopTraits:
     return traits_for(as_gemm(ExpertsSpec.of(workload)))
 
 
 class HopperExperts(base.HopperTemplate[ExpertsConfig]):
     summary = "rows sorted by expert, on the GEMM's main loops under a scheduler of groups"
-    needs = ("pdl", "tma", "wgmma")
+    needs: ClassVar[tuple[str, ...]] = ("pdl", "tma", "wgmma")
 
     def __init__(self, operator: Experts) -> None:
-        self.operator, self.op, self.name = operator, operator.name, f"hopper.{operator.name}"
+        self.operator, self.op, self.name = (
+            operator,
+            operator.name,
+            f"{self.family}.{operator.name}",
+        )
 
     def applies(self, workload: Workload, device: Device) -> bool:
         spec, rows = ExpertsSpec.of(workload), self.operator.rows(workload)
@@ -49,7 +54,7 @@ class HopperExperts(base.HopperTemplate[ExpertsConfig]):
         )
 
     def flaw(self, config: ExpertsConfig, workload: Workload, device: Device) -> str | None:
-        if config.shared_bytes(traits := _traits(workload)) > device.shared_bytes:
+        if config.shared_bytes(traits := traits_of(workload)) > device.shared_bytes:
             return "the stages do not fit in shared memory"
         if config.registers(traits) > 232:
             return "the accumulators do not fit in registers"
@@ -72,7 +77,7 @@ class HopperExperts(base.HopperTemplate[ExpertsConfig]):
         return None
 
     def features(self, config: ExpertsConfig, workload: Workload, device: Device) -> Features:
-        op, traits, spec = self.operator, _traits(workload), ExpertsSpec.of(workload)
+        op, traits, spec = self.operator, traits_of(workload), ExpertsSpec.of(workload)
         rows, slots = op.rows(workload), config.slots(traits, device)
         groups, sharing = experts_hit(rows, op.count(workload)), config.blocks(traits)
         height = config.tile_m * config.cluster_m

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def _windows(workload: Workload) -> int:
+def windows_of(workload: Workload) -> int:
     """The windows in a group that x is lifted by first, or 0 if x is read in place."""
     spec = spec_of(workload)
     return spec.pattern.windows if spec.lifts else int(spec.x_dtype == "fp4")
@@ -46,12 +46,12 @@ class SparseWeights(HopperGemmTemplate[Any]):
         )
 
     def scratch_bytes(self, config: Config, workload: Workload, device: Device) -> int | None:
-        return mnk(workload)[0] * steps_of(workload) * ROW_BYTES if _windows(workload) else None
+        return mnk(workload)[0] * steps_of(workload) * ROW_BYTES if windows_of(workload) else None
 
     def variant(self, workload: Workload, device: Device) -> dict[str, object]:
         return {**super().variant(workload, device), "sparsity": "any"}
 
     def adapted(self, kernel: KernelFunction, workload: Workload) -> KernelFunction:
-        if windows := _windows(workload):
+        if windows := windows_of(workload):
             return lambda *tensors: kernel(*tensors, windows)
         return lambda *tensors: kernel(*tensors, _nothing(tensors[0].device), 0)

@@ -45,6 +45,7 @@ class Weight:
     n: Expr
     k: Expr
     lane: Expr
+    by_fma: bool  # see `expansion.needs_fma`
 
     def _address(self, expert: Expr, row: Expr, column: Expr, byte: Expr = 0) -> Expr:
         """That of an element or, in a low-bit weight, of a byte of the block that has it."""
@@ -127,7 +128,9 @@ class Weight:
         format, one = LowBitFormat(self.spec.w_dtype, self.spec.dtype), _ONES[self.spec.dtype]
         values = T.alloc_local((2 * len(codes),), "uint32")
         for at in range(2 * len(codes)):
-            expansion.expand(values[at], codes[at // 2], at % 2 * 8, T.uint32(one), None, format)
+            expansion.expand(
+                values[at], codes[at // 2], at % 2 * 8, T.uint32(one), None, format, self.by_fma
+            )
         return [values[at] for at in range(2 * len(codes))]
 
     def _low_bit(
@@ -174,6 +177,11 @@ class Weight:
                 for at in range(4):
                     word, place = divmod(4 * eighth + at, format.per_word)
                     expansion.expand(
-                        w[at], codes[word], place * format.bits, *numbers[at % 2], format
+                        w[at],
+                        codes[word],
+                        place * format.bits,
+                        *numbers[at % 2],
+                        format,
+                        self.by_fma,
                     )
                 self._multiply(acc, [w[at] for at in range(4)], xs, eighth)

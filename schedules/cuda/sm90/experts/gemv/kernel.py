@@ -27,6 +27,7 @@ from tuner.schedules.cuda.signature import launched, scratch_argument
 from tuner.schedules.cuda.sm90.experts.gemv.chunks import Weight
 from tuner.schedules.cuda.sm90.experts.gemv.config import TILE, ExpertsGemvConfig
 from tuner.schedules.cuda.sm90.experts.routing import load_word
+from tuner.schedules.cuda.sm90.gemm.mainloop.expansion import needs_fma
 from tuner.schedules.device import Device
 from tuner.schedules.generic.lowering.machine import only_if
 
@@ -34,7 +35,7 @@ from tuner.schedules.generic.lowering.machine import only_if
 def trace(config: ExpertsGemvConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     def body() -> None:
         given, sizes = parameters(get_operator("moe"), workload, "int32", TMA_ALIGNMENT)
-        kernel = _Kernel(config, ExpertsSpec.of(workload), given, *sizes)
+        kernel = _Kernel(config, ExpertsSpec.of(workload), device, given, *sizes)
         kernel.gate_up()
         kernel.down()
 
@@ -47,8 +48,14 @@ def trace(config: ExpertsGemvConfig, workload: Workload, device: Device) -> tirx
 
 class _Kernel:
     def __init__(
-        self, config: ExpertsGemvConfig, spec: ExpertsSpec, given: Given, *sizes: Expr
+        self,
+        config: ExpertsGemvConfig,
+        spec: ExpertsSpec,
+        device: Device,
+        given: Given,
+        *sizes: Expr,
     ) -> None:
+        self.by_fma = needs_fma(spec.dtype, device)
         self.config, self.spec, self.given, self.span = config, spec, given, config.span(spec)
         self.tokens, self.experts, self.k, self.hidden, self.inner = sizes
         kind = tvm_ffi.dtype(DTYPES[spec.dtype].kernel_name)
@@ -146,7 +153,7 @@ class _Kernel:
 
     def _weight(self, name: str, n: Expr, k: Expr) -> Weight:
         scale = self.given.get(f"{name}_scale")
-        return Weight(self.config, self.spec, self.given[name], scale, n, k, self.lane)
+        return Weight(self.config, self.spec, self.given[name], scale, n, k, self.lane, self.by_fma)
 
     def _bias(self, name: str, expert: Expr, row: Expr) -> Expr:
         if not self.spec.bias:

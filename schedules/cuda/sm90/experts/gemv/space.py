@@ -22,7 +22,6 @@ class HopperExpertsGemv(base.HopperTemplate[ExpertsGemvConfig]):
             super().applies(workload, device)
             and spec.dtype != "fp32"
             and not (spec.sparse or spec.transposed)
-            and (not (spec.scaled or spec.low_bit) or spec.dtype == "fp16" or device.has("bf16x2"))
             and not any(width * DTYPES[spec.w_dtype].itemsize % 16 for width in widths)
             and tokens * k * max(widths) <= base.MAX_SIZE // 4
         )

@@ -5,6 +5,7 @@ from tvm.script import tirx as T
 
 from tuner.ops.weights.lowbit.format import LowBitFormat
 from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES, instruction
+from tuner.schedules.device import Device
 
 _FRACTIONS = {"bf16": 7, "fp16": 10, "fp8": 3, "fp4": 1}
 _BIASES = {"bf16": 127, "fp16": 15, "fp8": 7, "fp4": 1}
@@ -53,19 +54,41 @@ def zero_of(stored: Expr | None, row: int, format: LowBitFormat) -> Expr:
     return _word("prmt.b32", stored, T.uint32(base), T.uint32(0x5050 + 0x0101 * row))
 
 
-def expand(to: Expr, word: Expr, at: int, scale: Expr, zero: Expr, format: LowBitFormat) -> None:
+def needs_fma(dtype: str, device: Device) -> bool:
+    """Whether the card has no other arithmetic for pairs of this type."""
+    return dtype == "bf16" and not device.has("bf16x2")
+
+
+def expand(
+    to: Expr,
+    word: Expr,
+    at: int,
+    scale: Expr,
+    zero: Expr,
+    format: LowBitFormat,
+    by_fma: bool = False,
+) -> None:
     """Set a register to the values of the codes that lie at a bit of each half of a word."""
     codes, dtype, pairs = format.element, format.dtype, f"{PTX_TYPES[format.dtype]}x2"
     base = _both(_integer_base(dtype))
+
+    def minus(a: Expr, b: Expr) -> tuple[Expr, ...]:
+        minus_one = _both(0x8000 | _power_of_two(0, dtype))
+        return (f"fma.rn.{pairs}", b, minus_one, a) if by_fma else (f"sub.{pairs}", a, b)
+
+    def times(a: Expr, b: Expr) -> tuple[Expr, ...]:
+        return (f"fma.rn.{pairs}", a, b, _both(0x8000)) if by_fma else (f"mul.{pairs}", a, b)
+
     if codes == "int4":
-        values = _word(f"sub.{pairs}", _merged(word, -at, 0xF, base), zero)
+        values = _word(*minus(_merged(word, -at, 0xF, base), zero))
     elif codes == "int8":  # in two's complement, the top bit is worth -128
         low, top = (_merged(word, -at, mask, base) for mask in (0x7F, 0x80))
-        values = _word(f"sub.{pairs}", low, top)
+        values = _word(*minus(low, top))
     else:  # in the low bits of the exponent, a code's size is off by the biases' difference
         places = _FRACTIONS[dtype] - _FRACTIONS[codes]
         size = _merged(word, places - at, (1 << format.bits - 1) - 1 << places, T.uint32(0))
         signed = _merged(word, 16 - format.bits - at, 0x8000, size)
         factor = _both(_power_of_two(_BIASES[dtype] - _BIASES[codes], dtype))
-        values = _word(f"mul.{pairs}", signed, factor)
-    T.evaluate(T.ptx[f"mul.{pairs}"](to, values, scale))
+        values = _word(*times(signed, factor))
+    name, *operands = times(values, scale)
+    T.evaluate(T.ptx[name](to, *operands))

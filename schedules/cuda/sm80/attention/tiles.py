@@ -1,0 +1,127 @@
+"""Tiles of q, k and v in shared memory: their copies, and the two products that read them."""
+
+from collections.abc import Callable, Sequence
+
+from tvm.ir import Expr
+from tvm.script import tirx as T
+from tvm.tirx import Buffer
+
+from tuner.schedules.common.tiling import ceil_div
+from tuner.schedules.cuda.ptx import cp_async, mma
+from tuner.schedules.cuda.ptx.arithmetic import in_registers
+from tuner.schedules.cuda.sm80.attention.config import FlashConfig
+from tuner.schedules.cuda.sm80.panels import CHUNK, CHUNKS, Panels, at_byte
+from tuner.schedules.cuda.sm90.attention.config import STRIP
+from tuner.schedules.cuda.sm90.attention.paging import PagedTask
+from tuner.schedules.cuda.sm90.attention.scheduler import Task
+
+_LANES = CHUNK // 2  # values in a chunk
+_Row = tuple[Sequence[Expr], Expr]  # its indices in a tensor, and whether it exists
+
+
+class Tiles:
+    """A slot has a tile of k and one of v. Whatever lies outside a task is copied as zeros."""
+
+    def __init__(self, config: FlashConfig, task: Task, shared: Expr, thread: Expr) -> None:
+        self._config, self._task, self._io = config, task, task.problem
+        self._shared, self._thread, self._lane = shared, thread, thread % 32
+        heads, self._apart = task.problem.heads, config.threads // CHUNKS
+        self._q = Panels(0, config.rows, heads.strips)
+        self._k = Panels(self._q.end, config.tile_keys, heads.strips)
+        self._v = Panels(self._k.end, config.tile_keys, heads.v_strips)
+        self._step = T.alloc_local((1,), "int32")
+        self._pages = T.alloc_local((config.tile_keys // self._apart,), "int32")
+
+    def copy_q(self) -> None:
+        io, task = self._io, self._task
+
+        def row(at: int) -> _Row:
+            own = self._row(at)
+            member = own // io.heads.packed
+            exists = T.And(member < io.tile_queries, task.query + member < task.queries)
+            return task.row(task.head + own % io.heads.packed, member), exists
+
+        self._copy(self._q, self._shared, io.q, row)
+
+    def seek(self, step: Expr) -> None:
+        """Choose the tile of keys that is copied next, and start looking up its pages."""
+        T.buffer_store(self._step, step, [0])
+        if isinstance(self._task, PagedTask):
+            for at in range(int(self._pages.shape[0])):
+                T.buffer_store(self._pages, self._task.page_of(self._key(at))[0], [at])
+
+    def copy_k(self) -> None:
+        self._copy(self._k, self._slot(self._step[0]), self._io.k, self._cached_row)
+        cp_async.commit()
+
+    def copy_v(self) -> None:
+        self._copy(self._v, self._slot(self._step[0]), self._io.v, self._cached_row)
+        cp_async.commit()
+
+    def multiply_qk(self, scores: Sequence[Buffer], step: Expr) -> None:
+        """Set each of the warp's tiles of scores to `q @ k.T`."""
+        lane, slot = self._lane, self._slot(step)
+        top = self._thread // 32 * 16 * len(scores)
+        for part in range(ceil_div(self._io.heads.dim, 16)):
+            qs = [_registers() for _ in scores]
+            for at, q in enumerate(qs):
+                self._q.read(q, self._shared, top + 16 * at, lane % 16, 2 * part, lane // 16)
+            with T.unroll(self._config.tile_keys // 16) as keys:
+                k, row = _registers(), lane // 16 * 8 + lane % 8
+                self._k.read(k, slot, 16 * keys, row, 2 * part, lane // 8 % 2)
+                for own, q in zip(scores, qs, strict=True):
+                    self._multiply(own, keys, q, k, adds=part > 0)
+
+    def multiply_pv(self, accs: Sequence[Buffer], weights: Sequence[Buffer], step: Expr) -> None:
+        lane, slot = self._lane, self._slot(step)
+        with T.unroll(self._config.tile_keys // 16) as keys:
+            for part in range(ceil_div(self._io.heads.v_dim, 16)):
+                v = _registers()
+                self._v.read(v, slot, 16 * keys, lane % 16, 2 * part, lane // 16, transposed=True)
+                for acc, own in zip(accs, weights, strict=True):
+                    self._multiply(acc, part, [own[4 * keys + at] for at in range(4)], v, adds=True)
+
+    def _multiply(self, sums: Buffer, part: Expr, a: list[Expr], b: list[Expr], adds: bool) -> None:
+        """Into 16 columns of the sums."""
+        for half in range(2):
+            four = [sums[0, 8 * part + 4 * half + at] for at in range(4)]
+            start = four if adds else [T.float32(0)] * 4
+            mma.multiply(four, a, b[2 * half : 2 * half + 2], start, self._io.dtype)
+
+    def _slot(self, step: Expr) -> Expr:
+        index = T.truncmod(step, self._config.stages // 2)
+        return at_byte(self._shared, index * (self._v.end - self._q.end))
+
+    def _row(self, at: int) -> Expr:
+        return self._thread // CHUNKS + at * self._apart
+
+    def _key(self, at: int) -> Expr:
+        return self._task.key(self._step[0]) + self._row(at)
+
+    def _cached_row(self, at: int) -> _Row:
+        io, task, key = self._io, self._task, self._key(at)
+        head, exists = T.truncdiv(task.head, io.heads.group), key < T.min(task.end, task.length)
+        if not isinstance(task, PagedTask):
+            return (task.batch, head, key), exists
+        page = self._pages[at]
+        is_known = T.cast(page, "uint32") < T.cast(io.k.shape[0], "uint32")
+        return (page, T.truncmod(key, io.variant.cache.page), head), T.And(exists, is_known)
+
+    def _copy(self, tile: Panels, slot: Expr, tensor: Buffer, row: Callable[[int], _Row]) -> None:
+        chunk, width = self._thread % CHUNKS, int(tensor.shape[-1])
+        for at in range(tile.rows // self._apart):
+            indices, exists = row(at)
+            steps = zip(indices, tensor.strides, strict=False)
+            offset = sum(T.cast(index, "int64") * stride for index, stride in steps)
+            first = T.reinterpret("int64", tensor.data) + 2 * offset + chunk * CHUNK
+            (start,) = in_registers([first], "int64")
+            for strip in range(tile.count):
+                left = width - strip * STRIP
+                is_inside = exists if left >= STRIP else T.And(exists, chunk * _LANES < left)
+                to = tile.place(slot, strip, at * self._apart, self._row(0), chunk)
+                cp_async.copy(to, T.reinterpret("handle", start + 2 * STRIP * strip), is_inside)
+
+
+def _registers() -> list[Expr]:
+    words = T.alloc_local((4,), "uint32")
+    return [words[at] for at in range(4)]

@@ -1,0 +1,79 @@
+"""An operand's place in each stage, and a block's copies to it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from tvm.ir import Expr
+from tvm.script import tirx as T
+
+from tuner.schedules.cuda.layouts import ROW_BYTES
+from tuner.schedules.cuda.ptx import cp_async
+from tuner.schedules.cuda.ptx.arithmetic import in_registers
+from tuner.schedules.cuda.sm80.panels import CHUNK, CHUNKS, Panels, at_byte
+from tuner.schedules.generic.lowering.machine import only_if
+
+Copy = Callable[[], None]
+
+
+def _copy(to: Expr, source: Expr, is_inside: Expr, is_own: Expr | None) -> None:
+    """`is_own` is given where there are fewer chunks left than threads."""
+    if is_own is None:
+        cp_async.copy(to, T.reinterpret("handle", source), is_inside)
+        return
+    with only_if(is_own):
+        _copy(to, source, is_inside, None)
+
+
+class Rows:
+    """Some rows of a matrix."""
+
+    def __init__(
+        self, panels: Panels, threads: int, thread: Expr, start_of: Callable[[Expr], Expr],
+        row_bytes: Expr,
+    ) -> None:  # fmt: skip
+        """`start_of` gives the address of a row of the tile, which must exist."""
+        self.panels, self.end, self._row_bytes = panels, panels.end, row_bytes
+        self._apart, self._row, self._chunk = threads // CHUNKS, thread // CHUNKS, thread % CHUNKS
+        starts = (start_of(self._row + at) for at in range(0, panels.rows, self._apart))
+        self._starts = in_registers([T.reinterpret("int64", own) for own in starts], "int64")
+
+    def copies(self, stage: Expr, step: Expr, is_wanted: Expr) -> list[Copy]:
+        """A thread's copies of one k-tile. Beyond K it has zeros."""
+        found: list[Copy] = []
+        panels = self.panels
+        is_own = self._row < panels.rows if panels.rows < self._apart else None
+        for panel in range(panels.count):
+            byte = (step * panels.count + panel) * ROW_BYTES + self._chunk * CHUNK
+            is_inside = T.And(is_wanted, byte < self._row_bytes)
+            (offset,) = in_registers([T.Select(is_inside, byte, 0)], "int32")
+            for at, start in enumerate(self._starts):
+                to = panels.place(stage, panel, at * self._apart, self._row, self._chunk)
+                found.append(partial(_copy, to, start + T.cast(offset, "int64"), is_inside, is_own))
+        return found
+
+
+class Blocks:
+    """The blocks of a packed w, each of 64 rows, copied as they are."""
+
+    def __init__(
+        self, first_byte: int, starts: Sequence[Expr], nbytes: int, threads: int, thread: Expr
+    ) -> None:
+        """`starts` are the addresses of the tile's blocks in the first k-tile."""
+        self._first, self._nbytes, self._threads, self._thread = first_byte, nbytes, threads, thread
+        self.end = first_byte + len(starts) * nbytes
+        own = T.cast(thread * CHUNK, "int64")
+        self._starts = in_registers([T.reinterpret("int64", at) + own for at in starts], "int64")
+
+    def copies(self, stage: Expr, step: Expr, is_wanted: Expr) -> list[Copy]:
+        found: list[Copy] = []
+        offset = T.cast(T.Select(is_wanted, step, 0), "int64") * self._nbytes
+        for block, start in enumerate(self._starts):
+            for byte in range(0, self._nbytes, self._threads * CHUNK):
+                left = (self._nbytes - byte) // CHUNK
+                is_own = self._thread < left if left < self._threads else None
+                to = self.place(stage, block, byte + self._thread * CHUNK)
+                found.append(partial(_copy, to, start + offset + byte, is_wanted, is_own))
+        return found
+
+    def place(self, stage: Expr, block: Expr, byte: Expr) -> Expr:
+        return at_byte(stage, self._first + block * self._nbytes + byte)

@@ -1,0 +1,48 @@
+"""A tile in shared memory, as `cp.async` writes it and `ldmatrix` reads it.
+
+Addresses in shared memory are 32-bit numbers. `stage` is always that of a stage's first byte.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm.ir import Expr
+from tvm.script import tirx as T
+
+from tuner.schedules.cuda.layouts import ROW_BYTES
+from tuner.schedules.cuda.ptx import mma
+
+CHUNK = 16  # bytes of one copy, and of a row of one of ldmatrix's matrices
+CHUNKS = ROW_BYTES // CHUNK
+
+
+def at_byte(stage: Expr, byte: Expr) -> Expr:
+    return stage + T.cast(byte, "uint32")
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Each has 128 bytes of every row. XORing a chunk's place with its row's avoids bank conflicts.
+
+    `top` is a multiple of 8, and is added to a `row`.
+    """
+
+    first_byte: int
+    rows: int
+    count: int
+
+    @property
+    def end(self) -> int:
+        return self.first_byte + self.count * self.rows * ROW_BYTES
+
+    def place(self, stage: Expr, panel: int, top: Expr, row: Expr, chunk: Expr) -> Expr:
+        own = at_byte(stage, row * ROW_BYTES + (chunk ^ row % 8) * CHUNK)
+        return at_byte(own, self.first_byte + (panel * self.rows + top) * ROW_BYTES)
+
+    def read(
+        self, into: Sequence[Expr], stage: Expr, top: Expr, row: Expr, first: int, chunk: Expr,
+        transposed: bool = False,
+    ) -> None:  # fmt: skip
+        """Load matrices. Each lane names a `row`, and a `chunk` after the `first` of all panels."""
+        place = self.place(stage, first // CHUNKS, top, row, first % CHUNKS + chunk)
+        mma.load_matrices(into, place, transposed)
