@@ -3,19 +3,23 @@ BIN := .venv/bin
 READY := .venv/.installed
 ENGINES := .venv/engines
 INSTALL := $(BIN)/pip install --quiet --no-compile
+# Tests marked `gpu` run where there is a GPU. A thread that spins would take another test's core.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 # The tests start hundreds of processes, and pip leaves it to the first to compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint install
+.PHONY: run test test-slow lint install
 
 # A real search, on the GPU if there is one, and then the best-config table.
 run: $(READY)
 	$(BIN)/tuner search -op gemm > /dev/null
 	$(BIN)/tuner db best
 
-# Tests marked `gpu` run where there is a GPU. A thread that spins would take another test's core.
-test: $(READY) $(ENGINES)/.installed
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+test: $(READY)
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(READY) $(ENGINES)/.installed
+	$(PYTEST) -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -106,6 +106,7 @@ def test_a_page_opens_with_an_example(page):
     assert opening and opening[1].count("\n") <= 8
 
 
+@pytest.mark.slow
 def test_every_command_runs(run, tuned_cpu, files, plugins, monkeypatch):
     """A search is only listed."""
     monkeypatch.delenv("TUNER_BACKENDS")
@@ -132,6 +133,7 @@ def shrunk(code):
 
 
 @for_pages([page for page in PAGES if blocks("python", [page])])
+@pytest.mark.slow
 def test_a_pages_python_runs_in_order(page, files, plugins, monkeypatch):
     monkeypatch.setenv("TUNER_ON_MISS", "ignore")
     names = {}

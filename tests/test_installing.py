@@ -17,6 +17,8 @@ from tuner.schedules.toolchain.launcher.sources import build_name
 FOLDERS = ("tuner", "ops", "schedules", "search_db")
 CALL = """
 import torch, tuner
+
+pytestmark = pytest.mark.slow
 assert "fresh" in tuner.__file__
 print(tuner.gemm(torch.ones(8, 32), torch.ones(16, 32)).min().item())
 """

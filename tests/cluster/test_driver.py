@@ -13,6 +13,8 @@ from tuner.schedules.toolchain.errors import ToolchainError
 from tuner.search.outcomes import Outcome, Result
 from tuner.search.settings import Settings
 
+pytestmark = pytest.mark.slow
+
 WORKLOADS = [GEMM.workload((m, 64, 96), "fp32") for m in range(32, 72)]
 
 

@@ -12,6 +12,8 @@ import torch
 import tuner
 from tests.helpers import assert_linear, cli, execute, operands, script
 
+pytestmark = pytest.mark.slow
+
 SEARCH = ("search", "--target", "cpu", "-op", "gemm", "--format", "json")
 
 

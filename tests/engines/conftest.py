@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from tests.helpers import start
 from tools.vllm_speed import weights
 
-ENGINES = Path(sys.prefix, "engines")  # `make test` installs them
+ENGINES = Path(sys.prefix, "engines")  # `make test-slow` installs them
 SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 32}
@@ -61,7 +61,7 @@ def checkpoint(tmp_path):
 def with_vllm(tmp_path_factory):
     """Start Python with one of the two vLLMs, and the stand-ins for its CUDA kernels."""
     if not ENGINES.exists():
-        pytest.skip("needs vLLM, which `make test` installs")
+        pytest.skip("needs vLLM, which `make test-slow` installs")
     (record := tmp_path_factory.mktemp("entry-points") / "cpu-0.dist-info").mkdir()
     (record / "METADATA").write_text("Name: cpu\nVersion: 0\n")
     (record / "entry_points.txt").write_text(ENTRY_POINTS)

@@ -8,7 +8,10 @@ import pytest
 from tests.engines.conftest import ENGINES
 from tests.test_installing import source  # noqa: F401
 
-pytestmark = pytest.mark.skipif(not ENGINES.exists(), reason="needs uv, which `make test` installs")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not ENGINES.exists(), reason="needs uv, which `make test-slow` installs"),
+]
 
 
 def resolved(*requirements):

@@ -82,6 +82,8 @@ from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.plugins import load_general_plugins
 
+pytestmark = pytest.mark.slow
+
 load_general_plugins()
 print(get_model_loader(LoadConfig()).__module__, get_quantization_config("compressed-tensors"))
 """

@@ -92,6 +92,7 @@ def test_an_edit_makes_trials_stale_and_no_old_kernel_serves(run_json):
         old(x, g)
 
 
+@pytest.mark.slow
 def test_a_graph_that_torch_has_cached_does_not_outlive_an_edit(tmp_path):
     code = """
         import os, torch, tuner
@@ -110,6 +111,7 @@ def test_a_graph_that_torch_has_cached_does_not_outlive_an_edit(tmp_path):
         assert script(code, env=env).stdout == "[3.0, 3.0]\n"
 
 
+@pytest.mark.slow
 def test_a_plugin_is_searched_bundled_and_not_needed_to_open_its_database(tmp_path, db):
     (tmp_path / "my_ops.py").write_text(PLUGIN)
     (tmp_path / "shapes.csv").write_text("op,m,k\nsoftsign_gate,64,256\n")

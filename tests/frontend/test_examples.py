@@ -70,6 +70,7 @@ def test_kernels_are_right_and_a_small_error_is_noticed(pool, name, target):
 
 
 @pytest.mark.parametrize("name", PEERS)
+@pytest.mark.slow
 def test_its_best_guess_compiles_for_a_gpu_with_vectors(name):
     _, workload = sized(name, sizes=(16, 4096, 4096))
     for template in templates_of(name, ["tvm"]):

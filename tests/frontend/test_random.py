@@ -16,6 +16,8 @@ from tuner.ops.core.dtypes import DTYPES, FLOATS
 from tuner.schedules import templates_of
 from tuner.schedules.device import find_device
 
+pytestmark = pytest.mark.slow
+
 FORMS = {"map": "map", "rows": "rows", "product": "gemv", "gated": "gemv", "general": "stages"}
 
 

@@ -30,6 +30,8 @@ sys.modules.update(tvm=None, tvm_ffi=None, xgboost=None, cloudpickle=None)
 {calls}
 print(json.dumps(results(*map(tuner.bundled, ("geglu", "linear_gelu_add")), {checkpoint!r})))
 from tuner.cli.main import main
+
+pytestmark = pytest.mark.slow
 for command in ("doctor", "explain -op gemm --shape 4x8x8 --target cpu", "db best"):
     assert main(command.split()) == 0
 for command in ("search -op add --target cpu", "bench", "db verify"):

@@ -28,6 +28,7 @@ MODELS = {
         ("gpt_oss", 1, "static", True),
     ],
 )
+@pytest.mark.slow
 def test_a_models_variant_reaches_the_kernel(kind, new, cache, is_patched):
     option, fields = MODELS[kind]
     model, padded = build(kind, **fields), not is_patched

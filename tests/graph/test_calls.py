@@ -26,6 +26,7 @@ exec(MLP, OWN := {})
 mlp, x = OWN["mlp"], OWN["x"]
 
 
+@pytest.mark.slow
 def test_misses_are_tuned_by_a_command_and_served_from_a_bundle(db, run, monkeypatch, tmp_path):
     monkeypatch.setenv("TUNER_ON_MISS", "error")
     with pytest.raises(tuner.MissError, match="fused_gemm 4x48x32") as raised:

@@ -29,6 +29,7 @@ def test_every_call_is_near_a_listed_workload(tmp_path, run_json):
 
 @pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize(("dtype", "sparsity"), [("int4", "dense"), ("int8", "6:8")])
+@pytest.mark.slow
 def test_a_converted_models_calls_are_listed(tmp_path, run_json, dtype, sparsity):
     model = build("qwen2", dtype=torch.bfloat16, num_hidden_layers=1)
     model.config.dtype = "bfloat16"
@@ -66,7 +67,7 @@ def test_a_norm_is_folded_only_where_a_kernel_can_apply_it(rows, dtype, device, 
         (("--model", "qwen2.5-7b", "--dtype", "int4", "--sparsity", "2:4"), "int4 takes no --sp"),
         (("--model", "qwen2.5-7b", "--dtype", "fp32", "--sparsity", "2:4"), "fp32 takes no --sp"),
         (("--model", "qwen2.5-7b", "--layers", "o"), "takes no --layers"),
-        (("--model", "qwen2.5-7b", "--via", "vllm"), "--via takes patch or compile, not 'vllm'"),
+        (("--model", "qwen2.5-7b", "--via", "onnx"), "patch, compile, vllm, not 'onnx'"),
     ],
 )
 def test_what_cannot_be_compiled_is_refused(run, flags, message):

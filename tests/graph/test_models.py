@@ -108,6 +108,7 @@ def test_dynamic_sizes_and_weights_that_are_loaded_later():
 
 
 @pytest.mark.parametrize("cache", ["static", "dynamic"])
+@pytest.mark.slow
 def test_generate_with_a_padded_batch(target, cache, request, monkeypatch):
     if (target, cache) == ("cpu", "dynamic"):
         request.getfixturevalue("uncompiled")

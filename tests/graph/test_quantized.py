@@ -241,6 +241,7 @@ def test_a_norm_that_something_else_reads_is_still_stored():
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_checkpoints_calls_are_listed(tmp_path, run_json, stored, quantize):
     model = build("qwen2", dtype=torch.bfloat16, num_hidden_layers=1)
     if "sparsity_config" in stored:

@@ -102,6 +102,7 @@ def test_logits_match_and_a_search_of_the_model_lists_every_call(family, fallbac
         assert nearest(workload, alike), str(workload)
 
 
+@pytest.mark.slow
 def test_after_a_search_it_runs_on_generated_kernels_alone(target, run, db, monkeypatch):
     square = {"intermediate_size": 64, "vocab_size": 64, "num_key_value_heads": 4}
     stock = build("llama", target, **square, max_position_embeddings=8)
@@ -232,6 +233,7 @@ def test_a_captured_prefill_calls_what_an_eager_one_does(db):
     assert [workload["options"] for workload in called] == [{"causal": True}]
 
 
+@pytest.mark.slow
 def test_the_benchmark_times_each_case(target, db, monkeypatch, capsys):
     monkeypatch.setenv("TUNER_ON_MISS", "error")
     build(

@@ -94,6 +94,7 @@ def test_a_miss_borrows_once_and_is_still_a_miss(lending, target, db, run, run_j
     assert tuner.load("gemm", FAR, "bf16", device=target).latency_us > 0
 
 
+@pytest.mark.slow
 def test_a_server_borrows_by_default_and_holds_no_compiler(lending, tmp_path):
     loans, mark = lending(), {"BORROWER": tmp_path}
     code = f"""

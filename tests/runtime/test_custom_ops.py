@@ -43,6 +43,7 @@ def test_it_compiles_whole_for_every_size_and_passes_opcheck(form, target):
     torch.library.opcheck(*recorder.last, test_utils=tests + ["test_schema"] * ("fp8" not in form))
 
 
+@pytest.mark.slow
 def test_inductor_runs_the_generated_kernel_at_any_rows(tuned, target):
     x, w = operands(64, 128, 256, torch.bfloat16, target)
     mode = "reduce-overhead" if target == "cuda" else None

@@ -59,6 +59,7 @@ def _packed(pack):
     ],
     ids=["int4", "2:4", "fp8 blocks", "int8 rows", "fp8 tensors"],
 )
+@pytest.mark.slow
 def test_quantised_and_sparse_experts(draw, store):
     x, weights = draw(9, 136).bfloat16(), draw(9, 2)
     ids = torch.tensor([[0, 2], [1, 1], [-1, 2]] * 3, device=x.device)

@@ -130,6 +130,7 @@ def test_a_fresh_process_loads_without_compiling(target):
 
 
 @pytest.mark.parametrize(("dtype", "bias"), [("bf16", False), ("fp16", True)])
+@pytest.mark.slow
 def test_over_2_to_the_31_elements(target, dtype, bias):
     rows = 2**31 // 256 + 70_000
     if target == "cpu" and (bias or host_bytes_free() < 10 << 30):

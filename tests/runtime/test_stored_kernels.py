@@ -22,6 +22,8 @@ from tests.helpers import (
 )
 from tuner.schedules.template import Template
 
+pytestmark = pytest.mark.slow
+
 WORKLOAD = GEMM.workload((64, 128, 256), "fp32")
 ONE = ("--shape", "64x128x256", "--dtype", "fp32")
 CALL = "import torch as t, tuner; print(tuner.gemm(t.ones(64, 256), t.ones(128, 256)).min().item())"

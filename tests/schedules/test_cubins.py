@@ -61,8 +61,11 @@ def test_every_generated_template_has_samples():
 
 
 @pytest.mark.parametrize(("candidate", "workload"), samples("cuda"), ids=str)
+@pytest.mark.slow
 def test_samples_compile_cleanly(candidate, workload):
-    is_portable = candidate.template.family != "hopper" and candidate.accepts(workload, A100)
+    is_portable = not candidate.template.name.startswith("hopper") and candidate.accepts(
+        workload, A100
+    )
     device = A100 if is_portable else H100
     assert candidate.accepts(workload, device)
     cubin = compile_for(candidate, workload, device)
@@ -72,6 +75,7 @@ def test_samples_compile_cleanly(candidate, workload):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32", "fp8", "int8", "fp4"])
+@pytest.mark.slow
 def test_configs_drawn_from_the_space_compile(dtype):
     workload, draw = GEMM.workload((512, 4096, 4096), dtype), random.Random(0)
     for template in templates_of("gemm", ["tvm"]):

@@ -25,6 +25,7 @@ def run(db, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_each_fault_is_one_failed_trial(run, db):
     outcome = run(Faulty(*FAULTS, "none"), ["faulty"], patience_s=4)
     trials = {trial.config["fault"]: trial for trial in stored_trials(db, WORKLOAD)}

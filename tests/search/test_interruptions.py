@@ -17,6 +17,8 @@ from tests.helpers import (
     with_mounts,
 )
 
+pytestmark = pytest.mark.slow
+
 WORKLOAD = GEMM.workload((48, 64, 96), "fp32")
 SEARCH = ("search", "--target", "cpu", "-op", "gemm", "--shape", "48x64x96")
 

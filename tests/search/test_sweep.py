@@ -113,6 +113,7 @@ def test_a_search_space_in_pieces_equals_one_made_at_once():
         np.testing.assert_array_equal(ours.values, theirs.values)
 
 
+@pytest.mark.slow
 def test_a_time_budget_ends_the_search_with_a_confirmed_winner(db):
     assert run(db, [TUNED], trials=100_000, time_budget_s=15) == [Result.TUNED]
     assert 1 <= len(stored_trials(db, TUNED)) < 500  # the space is larger

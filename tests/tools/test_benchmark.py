@@ -7,6 +7,8 @@ from tuner.measure.operands import Operands
 from tuner.ops import OPERATORS, get_operator
 from tuner.schedules.device import find_device
 
+pytestmark = pytest.mark.slow
+
 
 def benchmark(folder, *arguments, status=0):
     flags = ("--folder", folder, "--output", folder, "--target", "cpu", "--trials", 2)

@@ -77,6 +77,7 @@ def test_a_bad_space_is_named(tmp_path, text, message):
     assert message in run(tmp_path / "space.csv", "--column", "ms_card", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_space_is_recorded_and_read_back(tmp_path):
     knobs = "vector_axis=n rows=4 vectors=2 row_tiles=4 vector_tiles=1 tile_k=32/128"
     flags = [f"--knob={each}" for each in knobs.split()] + ["--shape=64x64x128", "--shape=64x64x32"]

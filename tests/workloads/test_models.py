@@ -109,6 +109,7 @@ def test_experts_that_patch_leaves_as_floats_are_listed_so(tmp_path):
     assert floats in of_model(folder, rows=[64], dtypes=["q8_0"])
 
 
+@pytest.mark.slow
 def test_a_few_paged_workloads_serve_every_batch():
     op = get_operator("paged_attention")
     listed = list_workloads(Request("cuda", [op]), model_names=["llama3.2-1b"])
@@ -142,6 +143,7 @@ def test_a_rank_keeps_the_size_of_its_heads(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "ops"), [("silu", ["swiglu"]), ("gelu", ["gelu"]), ("relu2", [])])
+@pytest.mark.slow
 def test_an_activation_is_listed_only_if_patch_takes_it(tmp_path, name, ops):
     asked, folder = request(), saved(tmp_path, LLAMA | {"hidden_act": name})
     workloads = list_workloads(asked, model_names=[str(folder)])
