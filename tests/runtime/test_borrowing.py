@@ -1,6 +1,8 @@
 """Misses that run a borrowed config."""
 
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -124,6 +126,59 @@ def test_a_config_serves_only_if_it_beat_torch(lending, run_json, monkeypatch):
         (row,) = run_json("explain", "--target", "cpu", "--shape", "300x128x256", "--dtype", "fp32")
         assert (row["backend"], row["borrowed"]) == (backend, beats_torch)
         assert tuner.load("gemm", FAR, "fp32", device="cpu").backend == backend
+
+
+@pytest.mark.filterwarnings("ignore::tuner.MissWarning")
+def test_other_threads_go_on_while_one_borrows(lending, monkeypatch):
+    lending()
+    asked, served = threading.Event(), threading.Event()
+
+    def lend(loans, workload, index):
+        asked.set()
+        assert served.wait(30)
+        return Loan(workload)
+
+    monkeypatch.setattr(lender.LENDER, "lend", lend)
+    far, tuned = (operands(m, *FAR[1:], torch.float32, "cpu") for m in (300, 65))
+    with ThreadPoolExecutor(1) as pool:
+        missing = pool.submit(tuner.gemm, *far)
+        assert asked.wait(30)
+        assert_linear(tuner.gemm(*tuned), *tuned)
+        served.set()
+        assert_linear(missing.result(), *far)
+
+
+def test_an_interrupted_borrowing_condemns_no_config(lending):
+    loans = lending()
+    done = script(
+        f"""
+        import os, signal, threading, tuner
+        from tests.helpers import processes_with, wait_until
+
+        def interrupt():
+            compilers = "TMPDIR=" + os.environ["TMPDIR"] + "/tuner-"
+            wait_until(lambda: processes_with("environ", compilers))
+            os.kill(os.getpid(), signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=interrupt).start()
+        try:
+            tuner.load("gemm", {FAR}, "fp16", device="cpu")
+        except KeyboardInterrupt:
+            print(tuner.load("gemm", {FAR}, "fp16", device="cpu").backend)
+        """,
+        env={"TMPDIR": loans.database.parent, "XDG_CACHE_HOME": loans.database.parent},
+    )
+    assert done.stdout == "tvm\n" and "is not borrowed" not in done.stderr
+
+
+def test_a_cache_that_cannot_be_written_is_named_before_any_work(lending, db, monkeypatch):
+    lending()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(db))  # a file
+    monkeypatch.setenv("TUNER_CACHE", str(db.parent / "kernels"))
+    with pytest.raises(OSError, match="XDG_CACHE_HOME chooses another place"):
+        lender.LENDER.lend(Loans(db, find_device("cpu")), GEMM.workload(FAR, "fp32"), 0)
+    assert not (db.parent / "kernels").exists()
 
 
 def wrong_picks(database, workload, device):

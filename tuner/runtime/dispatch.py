@@ -176,37 +176,39 @@ class Dispatcher:
         device, catalog = device_of(place), open_catalog(database_path())
         if (tune := _tuning()) and not capturing(device):
             tune(catalog, workload, device, place.index or 0)
-        weights = [
-            (operand, arguments[op.arguments.index(operand.name)])
-            for operand in op.inputs(workload)
-            if operand.weight
-        ]
 
-        def spares_weights(template: Template[Any]) -> bool:
+        def spares_weights(arguments: Arguments, template: Template[Any]) -> bool:
             """Copying a weight at every call costs more than any kernel gains."""
-            return all(takes(template, operand, tensor) for operand, tensor in weights)
+            weights = (operand for operand in op.inputs(workload) if operand.weight)
+            return all(takes(template, w, arguments[op.arguments.index(w.name)]) for w in weights)
 
         stamp = catalog.stamp()
-        if choice := catalog.choose(workload, device, spares_weights):
+        if choice := catalog.choose(workload, device, partial(spares_weights, arguments)):
             return kernel_plan(op, call, choice, arguments, out)
         cause = catalog.why_missed(workload, device)
-        if choice := borrow(catalog, workload, device, place.index or 0, spares_weights):
-            untuned = kernel_plan(op, call, choice, arguments, out)
-        else:
-            untuned = plain_plan(op, call, arguments)
-        report = miss_reporter(workload, device, catalog.path, cause, borrows=bool(choice))
+        untuned: tuple[Plan, Callable[[], None]] | None = None
         recheck_at = time.monotonic() + _RECHECK_S
 
+        def settled(arguments: Arguments, out: Tensor | None) -> tuple[Plan, Callable[[], None]]:
+            """This waits for the first call, which holds no lock, since borrowing takes seconds."""
+            suits = partial(spares_weights, arguments)
+            loan = borrow(catalog, workload, device, place.index or 0, suits)
+            report = miss_reporter(workload, device, catalog.path, cause, borrows=bool(loan))
+            if loan:
+                return kernel_plan(op, call, loan, arguments, out), report
+            return plain_plan(op, call, arguments), report
+
         def miss(arguments: Arguments, out: Tensor | None) -> Any:
-            nonlocal recheck_at
+            nonlocal recheck_at, untuned
             if time.monotonic() > recheck_at:
                 recheck_at = time.monotonic() + _RECHECK_S
                 if catalog.stamp() != stamp:
                     with self._lock:
                         plan = self._plan(signature, op, arguments, out, options)
                     return plan(arguments, out)
+            plan, report = untuned = untuned or settled(arguments, out)
             report()
-            return untuned(arguments, out)
+            return plan(arguments, out)
 
         return miss
 

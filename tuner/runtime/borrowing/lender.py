@@ -3,7 +3,7 @@
 import os
 import queue
 import threading
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -13,12 +13,11 @@ from tuner.candidates import Candidate
 from tuner.measure.measurer import Measurer, TrialError
 from tuner.measure.results import Built
 from tuner.ops import Workload
-from tuner.runtime.borrowing.loans import Loan
+from tuner.runtime.borrowing.loans import Loan, Loans
 from tuner.schedules import plain_template
 from tuner.schedules.device import Device
 from tuner.schedules.knobs import Config
 from tuner.schedules.toolchain.errors import CompileError
-from tuner.search_db import KernelStore
 from tuner.speedups import call_us
 from tuner.workers.compiler import CompilePool, check_toolchain, default_jobs
 from tuner.workers.process import Worker
@@ -27,7 +26,7 @@ _RACE_S = 0.2
 _IDLE_S = 5  # a model's misses come together, and workers take seconds to start
 _MOST_JOBS = 3
 
-_Request = tuple[Path, Workload, Device, int, KernelStore]
+_Request = tuple[Loans, Workload, int, Future[Loan]]
 
 
 def _pick(database: Path, workload: Workload, device: Device) -> dict[Candidate, str]:
@@ -40,22 +39,42 @@ def _pick(database: Path, workload: Workload, device: Device) -> dict[Candidate,
 class _Workers(ExitStack):
     def __init__(self) -> None:
         super().__init__()
-        self._picker = Worker({"CUDA_VISIBLE_DEVICES": ""})
+        self._picker, self._is_interrupted = Worker({"CUDA_VISIBLE_DEVICES": ""}), False
         self._pools: dict[Path, CompilePool] = {}
         self._measurers: dict[tuple[Device, int], Measurer] = {}
         self.callback(self._picker.stop)
 
-    def lend(
-        self, database: Path, workload: Workload, device: Device, index: int, store: KernelStore
+    def lend(self, loans: Loans, workload: Workload, index: int) -> Loan:
+        if loan := loans.find(workload):  # another thread's request was ahead of this one
+            return loan
+        self._is_interrupted = False
+        check_toolchain(loans.device)
+        loans.check_writable(workload)
+        picks = self._picker.call(_pick, loans.database, workload, loans.device)
+        self._go_on()
+        loan = self._check(picks, loans, workload, index) if picks else Loan(workload)
+        self._go_on()
+        loans.add(loan)
+        return loan
+
+    def interrupt(self) -> None:
+        """From any thread. The interpreter's exit would wait for the compilers."""
+        self._is_interrupted = True
+        while self._pools:
+            self._pools.popitem()[1].__exit__()
+
+    def _go_on(self) -> None:
+        if self._is_interrupted:
+            raise InterruptedError("it was interrupted")
+
+    def _check(
+        self, picks: dict[Candidate, str], loans: Loans, workload: Workload, index: int
     ) -> Loan:
-        check_toolchain(device)
-        store.check_writable()
-        if not (picks := self._picker.call(_pick, database, workload, device)):
-            return Loan(workload)
-        if (folder := store.folders[0]) not in self._pools:
+        device, folder = loans.device, loans.store.folders[0]
+        if (pool := self._pools.get(folder)) is None:
             jobs = min(default_jobs(), _MOST_JOBS)
-            self._pools[folder] = self.enter_context(CompilePool(store, jobs))
-        builds = {pick: self._pools[folder].build(pick, workload, device) for pick in picks}
+            pool = self._pools[folder] = self.enter_context(CompilePool(loans.store, jobs))
+        builds = {pick: pool.build(pick, workload, device) for pick in picks}
         if (device, index) not in self._measurers:
             self._measurers[device, index] = self.enter_context(Measurer(device, index=index))
         measurer, right = self._measurers[device, index], []
@@ -65,7 +84,8 @@ class _Workers(ExitStack):
                 try:
                     measurer.verify(built := Built(pick, build.result()), workload)
                     right.append(built)
-                except (CompileError, TrialError) as error:
+                except (CancelledError, CompileError, TrialError) as error:
+                    self._go_on()
                     logger.warning("{}: {} is not borrowed: {}", workload, pick, error)
             if not right:
                 return Loan(workload)
@@ -88,35 +108,42 @@ class Lender:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._lock, self._is_running = threading.Lock(), False
-        self._requests: queue.SimpleQueue[tuple[_Request, Future[Loan]]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._workers: _Workers | None = None
+        self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
 
-    def lend(
-        self, database: Path, workload: Workload, device: Device, index: int, store: KernelStore
-    ) -> Loan:
+    def lend(self, loans: Loans, workload: Workload, index: int) -> Loan:
+        """Make a loan on the GPU with this index or on the CPU, and add it to the `loans`."""
         loan: Future[Loan] = Future()
         with self._lock:
-            if not self._is_running:
-                threading.Thread(target=self._serve, name="tuner-lender", daemon=True).start()
-                self._is_running = True
-            self._requests.put(((database, workload, device, index, store), loan))
-        return loan.result()
+            if (workers := self._workers) is None:
+                workers = _Workers()
+                threading.Thread(target=self._serve, args=[workers], daemon=True).start()
+                self._workers = workers
+            self._requests.put((loans, workload, index, loan))
+        try:
+            return loan.result()
+        except KeyboardInterrupt:
+            workers.interrupt()
+            raise
 
-    def _serve(self) -> None:
-        with _Workers() as workers:
-            while waiting := self._next():
-                request, loan = waiting
+    def _serve(self, workers: _Workers) -> None:
+        with workers:
+            while request := self._next():
+                loans, workload, index, loan = request
                 try:
-                    loan.set_result(workers.lend(*request))
+                    loan.set_result(workers.lend(loans, workload, index))
                 except Exception as error:
                     loan.set_exception(error)
 
-    def _next(self) -> tuple[_Request, Future[Loan]] | None:
+    def _next(self) -> _Request | None:
         with suppress(queue.Empty):
             return self._requests.get(timeout=_IDLE_S)
         with self._lock:
-            self._is_running = not self._requests.empty()
-            return self._requests.get() if self._is_running else None
+            if not self._requests.empty():
+                return self._requests.get()
+            self._workers = None
+            return None
 
 
 LENDER = Lender()

@@ -5,6 +5,7 @@ They are kept in the user's cache, and never in a database, which holds only mea
 
 import hashlib
 import json
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -37,7 +38,7 @@ class Loans:
     """The loans for one database's misses on one device."""
 
     def __init__(self, database: Path, device: Device) -> None:
-        self._database, self._device = database, device
+        self.database, self.device = database, device
         self._root = user_cache_path("tir-tuner") / "borrowed"
         self.store = KernelStore(self._root / "built")
 
@@ -46,9 +47,17 @@ class Loans:
         near = {loan.checked: loan for loan in self._read(workload)}
         for checked in nearest(workload, [own.shape for own in near]):
             candidate = near[checked].candidate
-            if candidate is None or candidate.serves(workload, checked, self._device):
+            if candidate is None or candidate.serves(workload, checked, self.device):
                 return near[checked]
         return None
+
+    def check_writable(self, workload: Workload) -> None:
+        folder = self._folder(workload)
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise OSError(f"{self._root} cannot be written; XDG_CACHE_HOME chooses another place")
+        self.store.check_writable()
 
     def add(self, loan: Loan) -> None:
         candidate, folder = loan.candidate, self._folder(loan.checked)
@@ -75,13 +84,13 @@ class Loans:
                     continue
                 template = TEMPLATES[saved["template"]]
                 candidate = Candidate(template, template.config_type.from_json(saved["config"]))
-                if library := self.store.find(candidate.kernel_name(checked, self._device)):
+                if library := self.store.find(candidate.kernel_name(checked, self.device)):
                     yield Loan(checked, candidate, library, saved["origin"], saved["beats_torch"])
 
     def _folder(self, workload: Workload) -> Path:
         kind = workload.to_json() | {"shape": None}
         versions = tuner.__version__, package_version("torch")
-        key = [str(self._database), self._device.to_json(), kind, versions]
+        key = [str(self.database), self.device.to_json(), kind, versions]
         return (
             self._root / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
         )

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,7 +38,7 @@ def borrow(
     try:
         loan = loans.find(workload)
         if loan is None and not capturing(device) and not nearest(workload, _FAILED[kind]):
-            loan = _new_loan(loans, catalog.path, workload, device, index)
+            loan = _new_loan(loans, workload, device, index)
         if not (loan and loan.candidate and is_served(loan) and suits(loan.candidate.template)):
             return None
         candidate, template = loan.candidate, loan.candidate.template
@@ -55,7 +54,7 @@ def borrow(
     )
 
 
-def _new_loan(loans: Loans, database: Path, workload: Workload, device: Device, index: int) -> Loan:
+def _new_loan(loans: Loans, workload: Workload, device: Device, index: int) -> Loan:
     from tuner.runtime.borrowing.lender import LENDER
 
     if device.target == "cuda":
@@ -63,6 +62,4 @@ def _new_loan(loans: Loans, database: Path, workload: Workload, device: Device, 
         if free < bytes_needed(workload, device) + _SPARE_GPU_BYTES:
             raise RuntimeError("the GPU has too little free memory to check one")
     logger.info("{}: borrowing a config, once (TUNER_BORROW=0 runs torch at once)", workload)
-    loan = LENDER.lend(database, workload, device, index, loans.store)
-    loans.add(loan)
-    return loan
+    return LENDER.lend(loans, workload, index)
