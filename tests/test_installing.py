@@ -14,11 +14,11 @@ import pytest
 from tests.helpers import ROOT
 from tuner.schedules.toolchain.launcher.sources import build_name
 
+pytestmark = pytest.mark.slow
+
 FOLDERS = ("tuner", "ops", "schedules", "search_db")
 CALL = """
 import torch, tuner
-
-pytestmark = pytest.mark.slow
 assert "fresh" in tuner.__file__
 print(tuner.gemm(torch.ones(8, 32), torch.ones(16, 32)).min().item())
 """

@@ -5,6 +5,8 @@ import torch
 
 from tests.helpers import finish
 
+pytestmark = pytest.mark.slow
+
 SEARCH = "search", "--target", "cpu", "--backend", "tvm", "--trials", 1
 LINEAR = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head")
 
@@ -81,8 +83,6 @@ from vllm.config import LoadConfig
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.plugins import load_general_plugins
-
-pytestmark = pytest.mark.slow
 
 load_general_plugins()
 print(get_model_loader(LoadConfig()).__module__, get_quantization_config("compressed-tensors"))

@@ -12,6 +12,8 @@ from tuner.ops.declared import saving
 from tuner.ops.declared.op import DeclaredOperator
 from tuner.schedules.toolchain.checks import ONLY_SERVES
 
+pytestmark = pytest.mark.slow
+
 CALLS = """
 import torch, tuner
 
@@ -30,8 +32,6 @@ sys.modules.update(tvm=None, tvm_ffi=None, xgboost=None, cloudpickle=None)
 {calls}
 print(json.dumps(results(*map(tuner.bundled, ("geglu", "linear_gelu_add")), {checkpoint!r})))
 from tuner.cli.main import main
-
-pytestmark = pytest.mark.slow
 for command in ("doctor", "explain -op gemm --shape 4x8x8 --target cpu", "db best"):
     assert main(command.split()) == 0
 for command in ("search -op add --target cpu", "bench", "db verify"):

@@ -114,8 +114,8 @@ def test_the_algorithms_compete_in_bounded_memory(shape, device):
     workload = ATTENTION.workload(shape, "bf16", {"causal": True})
     found = candidates_of(templates_of("attention", [GENERATED]), workload, device)
     forms = {candidate.template.name.split("attention_")[1] for candidate in found}
-    assert forms >= {"online", *["full_row"] * (shape[3] == 1)}
-    assert ("split_kv" in forms) == (device == H100 and shape[3] == 1)
+    assert forms >= {"online", *["full_row"] * (shape[3] == 1 and device != A100)}
+    assert ("split_kv" in forms) == (device.target == "cuda" and shape[3] == 1)
     assert max(candidate.scratch_bytes(workload, device) or 0 for candidate in found) <= 2**29
     assert all(c.template.features(c.config, workload, device)["estimate_us"] > 0 for c in found)
 
