@@ -40,6 +40,13 @@ def address(matrix: Buffer | View, row: Expr, column: Expr) -> Expr:
     return T.reinterpret("handle", start + offset * (matrix.dtype.bits // 8))
 
 
+def row_address(tensor: Buffer, *place: Expr) -> Expr:
+    """The address, as an int64, of the row with these leading indices."""
+    steps = zip(place, tensor.strides, strict=False)
+    offset = sum(T.cast(index, "int64") * stride for index, stride in steps)
+    return T.reinterpret("int64", tensor.data) + tensor.dtype.bits // 8 * offset
+
+
 def evict_first() -> Expr:
     """An L2 policy for data that is read once."""
     policy = T.alloc_local((1,), "uint64")

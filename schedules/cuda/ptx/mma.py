@@ -9,13 +9,18 @@ from tuner.ops.core.dtypes import DTYPES
 from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES
 
 
+def _form(b: Sequence[Expr], dtype: str) -> str:
+    """An instruction's shape, layouts and types."""
+    k, kind = 16 * len(b) // DTYPES[dtype].itemsize, PTX_TYPES[dtype]
+    acc = "s32" if kind == "s8" else "f32"
+    return f"m16n8k{k}.row.col.{acc}.{kind}.{kind}.{acc}"
+
+
 def multiply(
     result: Sequence[Expr], a: Sequence[Expr], b: Sequence[Expr], start: Sequence[Expr], dtype: str
 ) -> None:
     """Set four accumulators to `start + a @ b.T`. Each word of b covers 16 bytes of K."""
-    k, kind = 16 * len(b) // DTYPES[dtype].itemsize, PTX_TYPES[dtype]
-    acc = "s32" if kind == "s8" else "f32"
-    name = f"mma.sync.aligned.m16n8k{k}.row.col.{acc}.{kind}.{kind}.{acc}"
+    name = f"mma.sync.aligned.{_form(b, dtype)}"
     T.evaluate(T.ptx[name](*result, *a, *b, *start))
 
 
@@ -29,9 +34,7 @@ def multiply_sparse(
     dtype: str,
 ) -> None:
     """Likewise for a 2:4 `a`. In 16 bits, `selector` says which two of four lanes have metadata."""
-    k, kind = 16 * len(b) // DTYPES[dtype].itemsize, PTX_TYPES[dtype]
-    acc = "s32" if kind == "s8" else "f32"
-    name = f"mma.sp::ordered_metadata.sync.aligned.m16n8k{k}.row.col.{acc}.{kind}.{kind}.{acc}"
+    name = f"mma.sp::ordered_metadata.sync.aligned.{_form(b, dtype)}"
     T.evaluate(T.ptx[name](*result, *a, *b, *start, metadata, selector))
 
 

@@ -9,6 +9,7 @@ from tvm.tirx import Buffer
 from tuner.schedules.common.tiling import ceil_div
 from tuner.schedules.cuda.ptx import cp_async, mma
 from tuner.schedules.cuda.ptx.arithmetic import in_registers
+from tuner.schedules.cuda.ptx.memory import row_address
 from tuner.schedules.cuda.sm80.attention.config import FlashConfig
 from tuner.schedules.cuda.sm80.panels import CHUNK, CHUNKS, Panels, at_byte
 from tuner.schedules.cuda.sm90.attention.config import STRIP
@@ -111,10 +112,7 @@ class Tiles:
         chunk, width = self._thread % CHUNKS, int(tensor.shape[-1])
         for at in range(tile.rows // self._apart):
             indices, exists = row(at)
-            steps = zip(indices, tensor.strides, strict=False)
-            offset = sum(T.cast(index, "int64") * stride for index, stride in steps)
-            first = T.reinterpret("int64", tensor.data) + 2 * offset + chunk * CHUNK
-            (start,) = in_registers([first], "int64")
+            (start,) = in_registers([row_address(tensor, *indices) + chunk * CHUNK], "int64")
             for strip in range(tile.count):
                 left = width - strip * STRIP
                 is_inside = exists if left >= STRIP else T.And(exists, chunk * _LANES < left)

@@ -27,7 +27,6 @@ class MultistageGemm(HopperGemmTemplate[MultistageConfig]):
         return (
             super().applies(workload, device)
             and spec.x_dtype not in ("fp32", "fp4")
-            and (spec.x_dtype != "fp8" or device.has("fp8"))
             and not (spec.blocked or spec.ggml)
             and max(4 * k, m * ceil_div(n, 4)) <= base.MAX_SIZE  # bytes and threads are int32
         )

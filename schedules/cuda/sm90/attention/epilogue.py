@@ -7,7 +7,7 @@ from tvm.script import tirx as T
 from tvm.tirx import Buffer
 
 from tuner.schedules.cuda.ptx import arithmetic, pdl, shuffles, vectors
-from tuner.schedules.cuda.ptx.memory import address
+from tuner.schedules.cuda.ptx.memory import address, row_address
 from tuner.schedules.cuda.ptx.shuffles import warp_reduce
 from tuner.schedules.cuda.sm90.attention.paging import PagedProblem
 from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
@@ -15,13 +15,6 @@ from tuner.schedules.cuda.sm90.attention.softmax import Softmax, rate_of, sink_w
 
 _THREADS, _PAGED_THREADS = 128, 512  # in a block of each combine kernel
 _PARTS = 4  # the most splits that one thread combines
-
-
-def _row_address(io: Problem, *place: Expr) -> Expr:
-    """The address, as an int64, of the output row with these indices."""
-    steps = zip(place, io.out.strides, strict=False)
-    offset = sum(T.cast(index, "int64") * stride for index, stride in steps)
-    return T.reinterpret("int64", io.out.data) + 2 * offset
 
 
 def _inverse(total: Expr) -> Expr:
@@ -77,7 +70,7 @@ def write(io: Problem, task: Task, softmax: Softmax, acc: Buffer) -> None:
         else:
             if io.variant.sinks is not None:
                 softmax.totals[half] += sink_weight(io, head, softmax.largest[half], softmax.scale)
-            _write_row(softmax, acc, half, _row_address(io, *place), inside)
+            _write_row(softmax, acc, half, row_address(io.out, *place), inside)
 
 
 @T.inline
@@ -132,7 +125,7 @@ def combine(io: Problem, scale: Expr) -> None:
             head: T.int32 = T.truncdiv(row, io.queries)
             batch: T.int32 = T.truncdiv(head, io.head_count)
             place = T.meta_var((batch, head - batch * io.head_count, row - head * io.queries))
-            start = T.meta_var(_row_address(io, *place))
+            start = T.meta_var(row_address(io.out, *place))
             to = T.meta_var(T.reinterpret("handle", start + T.cast(index % groups8 * 16, "int64")))
             vectors.store(to, words, 0)
 
@@ -193,6 +186,6 @@ def combine_paged(io: PagedProblem, scale: Expr) -> None:
             head: T.int32 = task.head + row % io.heads.packed
             _normalise(io, words, acc, head, [largest[0], scale])
             if thread % lanes == 0 and index // groups8 < rows:
-                start = T.meta_var(_row_address(io, *task.row(head, row // io.heads.packed)))
+                start = T.meta_var(row_address(io.out, *task.row(head, row // io.heads.packed)))
                 to = T.meta_var(start + T.cast(index % groups8 * 16, "int64"))
                 vectors.store(T.reinterpret("handle", to), words, 0)

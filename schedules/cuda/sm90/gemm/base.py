@@ -179,6 +179,7 @@ class HopperGemmTemplate(HopperTemplate[C], GemmTemplate[C]):
             super().applies(workload, device)
             and (spec.sparse, bool(spec.expanded)) == (self.sparse, self.low_bit)
             and spec.x_dtype == spec.w_dtype
+            and (spec.x_dtype != "fp8" or device.has("fp8"))
             and (not spec.ggml or spec.x_dtype != "fp32")
             and (spec.w_parts == 1 or n % 16 == 0)
             and not any(rows % STACK_ROWS for rows in spec.stack)

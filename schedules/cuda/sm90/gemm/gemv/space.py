@@ -23,8 +23,6 @@ class HopperGemv(HopperGemmTemplate[GemvConfig]):
         is_plain = spec.x_dtype not in ("fp32", "fp4") and not spec.blocked
         if spec.norm and spec.x_dtype != "bf16":  # x times its gain could overflow fp16
             return False
-        if spec.x_dtype == "fp8" and not device.has("fp8"):
-            return False
         return super().applies(workload, device) and is_plain
 
     def flaw(self, config: GemvConfig, workload: Workload, device: Device) -> str | None:
