@@ -55,7 +55,11 @@ class Catalog(Lookup):
         """The best standing of the nearest record that can run; one that `suits` if any does."""
         choices = (self._first(workload, device, suits, suited) for suited in (True, False))
         choice = next(filter(None, choices), None)
-        if choice and choice.template.derivation(workload):
+        return choice and self.completed(choice, workload, device)
+
+    def completed(self, choice: Choice, workload: Workload, device: Device) -> Choice:
+        """With a stand-in, if its kernel takes a weight in a layout of its own."""
+        if choice.template.derivation(workload):
             return replace(choice, stand_in=self.stand_in(workload, device))
         return choice
 

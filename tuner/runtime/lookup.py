@@ -83,7 +83,7 @@ class Lookup:
 
     def offers(self, workload: Workload, device: Device) -> Iterator[Offer]:
         """In the order that dispatch tries them, whether or not they take the sizes."""
-        backends = parse_backends(os.environ.get("TUNER_BACKENDS"), "TUNER_BACKENDS")
+        backends = allowed_backends()
         for relative in (workload, *get_operator(workload.op).compatible_workloads(workload)):
             for tuned, winner, is_shipped in self._records(relative, device):
                 for standing in _worth_offering(winner, tuned, workload, device):
@@ -184,6 +184,11 @@ class Lookup:
                 and (known := readable(entry.workload))
             }
         return self._shipped[kind, device]
+
+
+def allowed_backends() -> frozenset[str] | None:
+    """Those that calls may use; None for all."""
+    return parse_backends(os.environ.get("TUNER_BACKENDS"), "TUNER_BACKENDS")
 
 
 def _worth_offering(

@@ -23,6 +23,9 @@ from tuner.schedules import TEMPLATES
 from tuner.schedules.device import Device
 from tuner.schedules.versions import package_version
 from tuner.search_db import KernelStore
+from tuner.search_db.records import Json
+
+_DAMAGE = OSError, LookupError, TypeError, ValueError  # a damaged loan counts as absent
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,13 @@ class Loans:
 
     def find(self, workload: Workload) -> Loan | None:
         """The nearest one that takes these sizes. It reaches as far as a winner does."""
-        near = {loan.checked: loan for loan in self._read(workload)}
-        for checked in nearest(workload, [own.shape for own in near]):
-            candidate = near[checked].candidate
-            if candidate is None or candidate.serves(workload, checked, self.device):
-                return near[checked]
+        saved = dict(self._saved(workload))
+        for checked in nearest(workload, [own.shape for own in saved]):
+            loan = self._loan(checked, saved[checked])
+            if loan and (
+                not loan.candidate or loan.candidate.serves(workload, checked, self.device)
+            ):
+                return loan
         return None
 
     def check_writable(self, workload: Workload) -> None:
@@ -73,19 +78,22 @@ class Loans:
         partial.write_text(json.dumps(content))
         partial.replace(folder / f"{format_shape(loan.checked.shape)}.json")
 
-    def _read(self, workload: Workload) -> Iterator[Loan]:
-        """One that is damaged, or whose kernel has changed since its check, counts as absent."""
+    def _saved(self, workload: Workload) -> Iterator[tuple[Workload, Json]]:
         for path in self._folder(workload).glob("*.json"):
-            with suppress(OSError, LookupError, TypeError, ValueError):
+            with suppress(*_DAMAGE):
                 saved = json.loads(path.read_text())
-                checked = workload.resized(saved["shape"])
-                if saved["template"] is None:
-                    yield Loan(checked)
-                    continue
-                template = TEMPLATES[saved["template"]]
-                candidate = Candidate(template, template.config_type.from_json(saved["config"]))
-                if library := self.store.find(candidate.kernel_name(checked, self.device)):
-                    yield Loan(checked, candidate, library, saved["origin"], saved["beats_torch"])
+                yield workload.resized(saved["shape"]), saved
+
+    def _loan(self, checked: Workload, saved: Json) -> Loan | None:
+        """This reads its whole kernel. One that has changed since its check counts as absent."""
+        with suppress(*_DAMAGE):
+            if saved["template"] is None:
+                return Loan(checked)
+            template = TEMPLATES[saved["template"]]
+            candidate = Candidate(template, template.config_type.from_json(saved["config"]))
+            if library := self.store.find(candidate.kernel_name(checked, self.device)):
+                return Loan(checked, candidate, library, saved["origin"], saved["beats_torch"])
+        return None
 
     def _folder(self, workload: Workload) -> Path:
         kind = workload.to_json() | {"shape": None}

@@ -5,9 +5,9 @@ import os
 from tuner.ops import Workload, get_operator
 from tuner.ops.core.parsing import parse_bool
 from tuner.runtime.borrowing.loans import Loan
-from tuner.runtime.lookup import Lookup
+from tuner.runtime.lookup import Lookup, allowed_backends
 from tuner.runtime.misses import miss_policy
-from tuner.schedules import GENERATED, parse_backends, plain_template, templates_of
+from tuner.schedules import GENERATED, plain_template, templates_of
 from tuner.schedules.device import Device
 from tuner.schedules.toolchain.checks import has_tvm
 
@@ -44,5 +44,5 @@ def is_served(loan: Loan) -> bool:
 
 
 def _is_allowed(backend: str) -> bool:
-    backends = parse_backends(os.environ.get("TUNER_BACKENDS"), "TUNER_BACKENDS")
+    backends = allowed_backends()
     return backends is None or backend in backends

@@ -48,10 +48,8 @@ def borrow(
         _FAILED[kind].append(workload.shape)
         return None
     scratch = candidate.scratch_bytes(workload, device)
-    stand_in = catalog.stand_in(workload, device) if template.derivation(workload) else None
-    return Choice(
-        template, candidate.config.to_json(), function, candidate, scratch, None, stand_in
-    )
+    choice = Choice(template, candidate.config.to_json(), function, candidate, scratch)
+    return catalog.completed(choice, workload, device)
 
 
 def _new_loan(loans: Loans, workload: Workload, device: Device, index: int) -> Loan:
