@@ -1,5 +1,6 @@
 """The hardware that a trial is measured on and a winner is served on."""
 
+import ctypes
 import platform
 from dataclasses import dataclass, field
 from functools import cache
@@ -17,6 +18,7 @@ _CPU_FEATURES = (
     "avx512_vnni", "avx512_bf16", "avx512_fp16", "amx_bf16", "amx_int8",
     "asimd", "asimddp", "asimdhp", "i8mm", "bf16", "sve", "sve2",
 )  # fmt: skip
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18  # on x86-64
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Device:
     units: int  # SMs or threads
     shared_bytes: int = field(default=0, compare=False)  # the most that one block may take
     cache_bytes: int = field(default=32 << 20, compare=False)  # what timing rotates weights past
+    refused: tuple[str, ...] = field(default=(), compare=False)  # features that Linux withholds
 
     @property
     def capability(self) -> int:
@@ -39,7 +42,7 @@ class Device:
         """A GPU's features are those of `arch.ARCHS`, and a CPU's are spelt as in /proc/cpuinfo."""
         if self.target == "cuda":
             return feature in arch_named(self.arch).features
-        return feature in self.arch.split("+")
+        return feature in self.arch.split("+") and feature not in self.refused
 
     def to_json(self) -> dict[str, Any]:
         """Return the fields that identify the device in the database."""
@@ -103,7 +106,17 @@ def cpu_device(threads: int) -> Device:
     flags = (facts.get("flags") or facts.get("features", "")).split()
     name = facts.get("model name") or f"{platform.machine()} {facts.get('cpu part', 'CPU')}"
     arch = "+".join([platform.machine(), *(f for f in _CPU_FEATURES if f in flags)])
-    return Device("cpu", name, arch, threads)
+    amx = tuple(flag for flag in flags if flag.startswith("amx_"))
+    return Device(
+        "cpu", name, arch, threads, refused=amx if amx and not request_tile_state() else ()
+    )
+
+
+@cache
+def request_tile_state() -> bool:
+    """Ask Linux to let this process use AMX's registers. Without that, using one kills it."""
+    numbers = _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA
+    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, numbers)) == 0)
 
 
 def vector_lanes(device: Device) -> int:

@@ -22,7 +22,7 @@ from tuner.schedules.template import Template
 
 _GEMMS = (
     "hopper.gemm", "hopper.narrow_gemm", "hopper.gemv", "ampere.gemm", "cuda.gemm_wmma",
-    "cuda.gemm_simt", "cpu.panel_gemm", "cpu.gemv", "cpu.gemm",
+    "cuda.gemm_simt", "cpu.amx_gemm", "cpu.panel_gemm", "cpu.gemv", "cpu.gemm",
 )  # fmt: skip
 _PACKED = (
     "hopper.lowbit_gemm", "hopper.lowbit_narrow_gemm", "cpu.lowbit_gemm", "hopper.sparse_gemm",

@@ -22,6 +22,7 @@ from tuner.ops.weights.sparse.weight import sparsify
 from tuner.schedules import templates_of
 from tuner.schedules.device import find_device
 
+PANELS = "cpu.panel", "cpu.amx"
 SHAPES = {
     "gemm": [
         (1, 1, 1), (1, 8, 32), (37, 1001, 523), (129, 7, 2), (3, 264, 96), (37, 1002, 522),
@@ -124,7 +125,7 @@ def test_awkward_sizes(kernel, target, candidate, workload):
         if not op.flaw(w := resized(workload, *shape))
     ]
     taken = [sized for sized in valid if candidate.serves(sized, workload, device)]
-    is_choosy = candidate.template.name.startswith(("hopper", "ampere", "cpu.panel", "cuda.rows"))
+    is_choosy = candidate.template.name.startswith(("hopper", "ampere", "cuda.rows", *PANELS))
     assert len(taken) >= (3 if is_choosy else len(valid))
     for sized in (*taken, *op.compatible_workloads(taken[-2])):
         check(kernel, sized, target)

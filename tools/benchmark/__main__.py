@@ -4,6 +4,7 @@ It resumes: the database keeps the trials, and the CSV file the workloads that a
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -21,9 +22,10 @@ from tuner.cli import flags, terminal
 from tuner.ops import Workload
 from tuner.ops.core.workload import format_shape
 from tuner.reports.bench import bench_row
+from tuner.schedules.arch import ARCHS
 from tuner.schedules.device import Device, find_device
 from tuner.search.session import Session, open_session
-from tuner.search.settings import Settings
+from tuner.search.settings import Settings, parse_templates
 from tuner.search.sweep import search_in
 from tuner.search_db import database_path
 from tuner.workloads.filters import Filter
@@ -108,7 +110,9 @@ def _earlier(path: Path, device: Device) -> dict[str, Result]:
 def _measure(session: Session, suite: Suite, workloads: Sequence[Workload]) -> list[Result]:
     # Those that race in this process import torch.
     if suite.race:
-        races = import_module(f"tools.benchmark.{suite.race}").tune(session, workloads)
+        module, _, function = suite.race.partition(":")
+        tune = getattr(import_module(f"tools.benchmark.{module}"), function or "tune")
+        races = tune(_restricted(session, suite), workloads)
     else:
         races = _tune(session, workloads, suite.peer)
     measured = []
@@ -118,6 +122,15 @@ def _measure(session: Session, suite: Suite, workloads: Sequence[Workload]) -> l
         except RuntimeError as error:
             terminal.note(f"{workload}: failed: {error}")
     return measured
+
+
+def _restricted(session: Session, suite: Suite) -> Session:
+    """An `ampere` suite has only those templates, and no more shared memory than an A100."""
+    if not suite.ampere:
+        return session
+    settings = replace(session.settings, templates=parse_templates(["ampere.*"]))
+    room = min(session.device.shared_bytes, ARCHS["sm_80"].shared_bytes)
+    return replace(session, settings=settings, device=replace(session.device, shared_bytes=room))
 
 
 def _tune(

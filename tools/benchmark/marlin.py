@@ -5,7 +5,7 @@ random bits in their own layouts, which take as long as any others.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -22,7 +22,7 @@ _GROUP = 128
 _UINT4B8 = 1125899907892224  # vLLM's number for four bits less eight
 
 
-def _race(session: Session, workload: Workload) -> Result:
+def _race(names: Sequence[str], session: Session, workload: Workload) -> Result:
     if "VLLM_KERNELS" not in os.environ:
         raise ValueError("set VLLM_KERNELS to the _C_stable_libtorch.abi3.so of vLLM 0.26")
     torch.ops.load_library(os.environ["VLLM_KERNELS"])
@@ -49,7 +49,8 @@ def _race(session: Session, workload: Workload) -> Result:
         "Marlin": rotated(marlin, words.view(k // 16, 2 * n)),
         "Machete": rotated(machete, ops.machete_prepack_B(words.T, x.dtype, _UINT4B8, x.dtype)),
     }
-    return winners.race(session, data, winners.launches(kernels), peers)
+    return winners.race(session, data, winners.launches(kernels), {n: peers[n] for n in names})
 
 
-tune = partial(winners.tune, _race, "cuda")
+tune = partial(winners.tune, partial(_race, ("Marlin", "Machete")), "cuda")
+without_machete = partial(winners.tune, partial(_race, ("Marlin",)), "cuda")

@@ -31,6 +31,8 @@ _QUANTIZED = [
 _LLAMA_MLP = [shape for shape in _QUANTIZED if shape[1:] in _LLAMA_8B[2:]]
 _BLOCKED = [*_QUANTIZED, (384, 4096, 14336), (3072, 4096, 14336)]
 _SPARSE = [(m, n, k) for m in _SIZES for n, k in _ALL_LAYERS]
+_OLDER = [(m, n, k) for m in (16, 128, 1024, 4096) for n, k in _LLAMA_8B]
+_OLDER_INT4 = [shape for shape in _QUANTIZED if shape[1:] in _LLAMA_8B]
 _GATING = [(tokens, 128, 8) for tokens in (1, 4, 64, 512, 4096, 32768)]
 _MATRICES = [*((m, 4096) for m in (1, 64, 1024, 16384)), (16384, 128), (64, 50257), (64, 262144)]
 _COSINES = [
@@ -96,6 +98,7 @@ class Suite:
     peer: str | None = None  # the only vendor whose rows count in the summary
     sparsity: str = DENSE
     race: str | None = None  # the module that times it, if its peer is no template
+    ampere: bool = False  # whether it is for the templates of sm_80
 
     def workloads(self) -> list[Workload]:
         op = get_operator(self.op)
@@ -117,6 +120,7 @@ operands come from memory, and those that stay in L2 can pass it."""
 _INT4 = """The vendor is torch's int4 kernel on five bits a weight, whatever our format. For the
 wider formats, the roofline says more than the speed-up."""
 _MARLIN = "The vendor is the faster of Marlin and Machete. Their groups have 128 weights."
+_INT32 = {"out_dtype": "int32"}
 _UNSCALED = {"x_scale": "none", "w_scale": "none"}  # cuSPARSELt fuses no fp8 scales on Hopper
 
 
@@ -229,6 +233,19 @@ SUITES = {
             ("int4", "int4", _GPU_EXPERTS, {}),
             ("gpt-oss-bf16", "bf16", _GPT_OSS, _CLAMPED),
             ("gpt-oss-mxfp4", "mxfp4", _GPT_OSS, _CLAMPED),
+        )
+    },
+    **{
+        f"ampere-{name}": Suite(*described, race=race, ampere=True)
+        for name, race, *described in (
+            ("bf16", "triton_matmul", "gemm", "bf16", _OLDER),
+            ("int8", "triton_matmul", "gemm", "int8", _OLDER, _INT32),
+            ("int4", "marlin:without_machete", "gemm", "int4", _OLDER_INT4),
+            ("sparse-bf16", "own_dense", "gemm", "bf16", _OLDER[8:], {}, "", None, "2:4"),
+            ("sparse-int8", "own_dense", "gemm", "int8", _OLDER[8:], _INT32, "", None, "2:4"),
+            ("prefill", "flash2", "attention", "bf16", _PREFILLS),
+            ("prefill-causal", "flash2", "attention", "bf16", _PREFILLS, {"causal": True}),
+            ("decode", "flash2", "attention", "bf16", _DECODES),
         )
     },
     "quantize-rows": Suite("quantize_rows", "bf16", _ACTIVATIONS, note=_QUANTIZE),

@@ -1,12 +1,13 @@
 """Stored winners, for races in this process against code that is no template."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
 
-from tools.benchmark.results import RACE_S, Result
-from tuner.candidates import Candidate, best_standing
+from tools.benchmark.results import LATE, RACE_S, Result
+from tuner.candidates import Candidate
 from tuner.measure import timing
 from tuner.measure.operands import Operands
 from tuner.measure.results import Timing
@@ -26,14 +27,20 @@ def tune(
     if target not in (None, session.device.target):
         raise ValueError(f"this suite is for --target {target}")
     search_in(session, workloads)
+    for workload in workloads:  # so that these compile side by side
+        with suppress(RuntimeError):
+            best = winner(session, workload)
+            late = Candidate(best.template, best.config.changed(LATE))
+            session.pool.build(late, workload, session.device)
     return {workload: partial(race, session, workload) for workload in workloads}
 
 
 def winner(session: Session, workload: Workload, generated: bool = True) -> Candidate:
     for stored in session.database.winners(**session.device.to_json(), **workload.to_json()):
-        standing = best_standing(stored, generated)
-        if standing and (candidate := Candidate.of(standing.trial)):
-            return candidate
+        for own in filter(None, (Candidate.of(standing.trial) for standing in stored.standings)):
+            is_wanted = own.generated == generated and session.settings.takes(own.template)
+            if is_wanted and own.accepts(workload, session.device):
+                return own
     raise RuntimeError(f"{workload} has no winner")
 
 

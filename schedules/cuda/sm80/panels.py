@@ -20,11 +20,16 @@ def at_byte(stage: Expr, byte: Expr) -> Expr:
     return stage + T.cast(byte, "uint32")
 
 
+def swizzled(row: Expr, chunk: Expr) -> Expr:
+    """A chunk's byte in a panel. XORing its place with its row's avoids bank conflicts."""
+    return T.cast(row * ROW_BYTES + (chunk ^ row % 8) * CHUNK, "uint32")
+
+
 @dataclass(frozen=True)
 class Panels:
-    """Each has 128 bytes of every row. XORing a chunk's place with its row's avoids bank conflicts.
+    """Each has 128 bytes of every row.
 
-    `top` is a multiple of 8, and is added to a `row`.
+    `own` is a thread's `swizzled` byte, and `top` is a multiple of 8 that is added to its row.
     """
 
     first_byte: int
@@ -35,14 +40,13 @@ class Panels:
     def end(self) -> int:
         return self.first_byte + self.count * self.rows * ROW_BYTES
 
-    def place(self, stage: Expr, panel: int, top: Expr, row: Expr, chunk: Expr) -> Expr:
-        own = at_byte(stage, row * ROW_BYTES + (chunk ^ row % 8) * CHUNK)
-        return at_byte(own, self.first_byte + (panel * self.rows + top) * ROW_BYTES)
+    def place(self, stage: Expr, panel: int, top: Expr, own: Expr) -> Expr:
+        return at_byte(stage + own, self.first_byte + (panel * self.rows + top) * ROW_BYTES)
 
     def read(
-        self, into: Sequence[Expr], stage: Expr, top: Expr, row: Expr, first: int, chunk: Expr,
+        self, into: Sequence[Expr], stage: Expr, top: Expr, own: Expr, first: int,
         transposed: bool = False,
     ) -> None:  # fmt: skip
-        """Load matrices. Each lane names a `row`, and a `chunk` after the `first` of all panels."""
-        place = self.place(stage, first // CHUNKS, top, row, first % CHUNKS + chunk)
-        mma.load_matrices(into, place, transposed)
+        """Load matrices, `first` chunks further on. That shares no bit with a lane's own chunk."""
+        moved = own ^ T.uint32(first % CHUNKS * CHUNK)
+        mma.load_matrices(into, self.place(stage, first // CHUNKS, top, moved), transposed)

@@ -4,7 +4,7 @@ One operand is read in place. The other is turned into panels, unless it comes p
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,20 +20,11 @@ from tuner.ops.tir.parameters import parameter, prim_func, size_vars
 from tuner.ops.weights.ggml.formats import PANEL
 from tuner.ops.weights.prepacked.format import per_word
 from tuner.schedules.cpu.gemm.panel.blocking import Blocking
+from tuner.schedules.cpu.gemm.panel.machine import Machine, RowOfTiles
 
 _LINE = 16  # words in a line of the cache
 # How many words ahead are fetched into L1: of a panel, of a row, and of panels that are read once.
 _PANEL_AHEAD, _ROW_AHEAD, _STREAM_AHEAD = 16, 32, 512
-
-
-@dataclass(frozen=True)
-class Machine:
-    """The instructions that a CPU supplies."""
-
-    # An accumulator plus the products of a broadcast word and a panel's. It reads the first's int8
-    # as unsigned, so they come with 128 added.
-    multiply_add: Callable[[Any, Any, Any], Any]
-    prefetch: Callable[[Any, int], None] | None  # of an element, into a level of the cache
 
 
 def _nest(name: str, extents: tuple[Any, ...], write: Callable[..., Any]) -> None:
@@ -60,7 +51,9 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
     words, vectors = k // per_word(spec.x_dtype), along.tile // lanes
     wide, epilogue = spec.acc_dtype, epilogue_of(spec)
     is_stream = spec.prepacked and across.most_tiles == 1  # each panel is read once
-    flip = T.int32(-0x7F7F7F80 * (wide == "int32"))
+    unit = machine.matrix_unit
+    flips = wide == "int32" and not unit
+    flip = T.int32(-0x7F7F7F80 * flips)
 
     def as_words(operand: Any) -> Any:
         is_packed = len(operand.shape) == 3
@@ -102,7 +95,10 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
             *across.share(across_size, index % across.tasks(across_size)),
             *along.share(along_size, index // across.tasks(across_size)),
         )
-        (fetches,) = _opaque(T.ceildiv(along.tile, row_tiles))  # lines that a row of tiles fetches
+        # The lines that a tile fetches: of the next block's panels, and of the next rows.
+        fetches, each = _opaque(
+            T.ceildiv(along.tile, row_tiles), T.ceildiv(across.tile, vector_tiles)
+        )
         acc = block_buffer(wide, across.most_tiles, along.most_tiles, across.tile, vectors, lanes)
         excess = block_buffer(wide, 1, along.most_tiles, 1, vectors, lanes)  # what `flip` has added
 
@@ -143,7 +139,9 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
                 _nest(f"{name}_load", shape, loaded)
                 with grid_block(f"{name}_line", depth // _LINE) as line:
                     if into is acc and machine.prefetch and not is_stream:
-                        fetch_rows_and_next_block(column, line * _LINE)
+                        ahead = line * _LINE + _ROW_AHEAD
+                        prefetch(1, (broadcast(row, ahead) for row in range(across.tile)))
+                        fetch_next_block(column, line * _LINE)
                     steps("product", line * _LINE, T.int64(_LINE))
                 with grid_block(f"{name}_end", 1):  # a reduction must be its scope's only writer
                     steps("rest", depth // _LINE * _LINE, depth % _LINE)
@@ -158,9 +156,21 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
             lines = range(0, vectors, _LINE // lanes)
             prefetch(1, (panel_word(column, vector, r + ahead, 0) for vector in lines))
 
-        def fetch_rows_and_next_block(column: Any, r: Any) -> None:
+        def on_matrix_unit(places: tuple[Any, Any]) -> RowOfTiles:
+            def fetch(column: Any, r: Any) -> None:
+                """The columns share out the next row of tiles."""
+                fetch_next_block(column, r)
+                with T.serial(T.min(each, across.tile - column * each)) as at:
+                    prefetch(2, [broadcast(across.tile + column * each + at, r)])
+
+            return RowOfTiles(
+                vector_tiles, depth, start > 0, broadcast, panel_word,
+                PANEL if spec.prepacked else along.tile, acc, places,
+                fetch if machine.prefetch else None,
+            )  # fmt: skip
+
+        def fetch_next_block(column: Any, r: Any) -> None:
             """The rows of tiles share the next block out, since a burst of misses would stall."""
-            prefetch(1, (broadcast(row, r + _ROW_AHEAD) for row in range(across.tile)))
             # After the last block comes the next task's first.
             later = first + (column + T.Select(is_last, vector_tiles, T.int64(0))) * along.tile
             ahead = T.Select(is_last, T.int64(0), start + tile_k) + r
@@ -187,25 +197,28 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
             place = [*first]
             place[4 if blocking.along_n else 2] += at
             total = acc[tuple(place)]
-            if wide == "int32":  # both may have wrapped around
+            if flips:  # both may have wrapped around
                 extra = excess[0, place[1], 0, place[3], place[4]]
                 total = T.cast(T.cast(total, "uint32") - T.cast(extra, "uint32"), "int32")
             return total
 
         # TVM allocates a buffer around its uses, so without this each block would get new ones.
-        for kept in (acc, excess)[: 1 + (wide == "int32")]:
+        for kept in (acc, excess)[: 1 + flips]:
             with grid_block("outlast", 1) as zero:
                 T.buffer_store(kept, T.cast(0, wide), [zero] * 5)
         with grid_block("block", T.ceildiv(words, tile_k)) as block:
             start = block * tile_k
             depth, is_last = T.min(words - start, tile_k), start + tile_k >= words
             panels = None if spec.prepacked else pack(source, first, vector_tiles, start, depth)
-            if wide == "int32":
+            if flips:
                 multiply("excess", excess, (0, 0), lambda *_: flip)
             with grid_block("row_tile", row_tiles) as row_tile:
                 # Whole rows of y go out at once, through the first tiles' place, which is in cache.
                 to = T.Select(is_last, T.int64(0), row_tile) if blocking.along_n else row_tile
-                multiply("tile", acc, (row_tile, to), lambda row, r: broadcast(row, r) ^ flip)
+                if unit:
+                    unit.multiply(on_matrix_unit((row_tile, to)))
+                else:
+                    multiply("tile", acc, (row_tile, to), lambda row, r: broadcast(row, r) ^ flip)
                 if blocking.along_n:
                     with T.If(is_last), T.Then():
                         finish(1, lambda _: (row_tile, 0))
@@ -226,6 +239,7 @@ def declare(spec: GemmSpec, blocking: Blocking, machine: Machine) -> tirx.PrimFu
             with grid_block("task", across.tasks(across_size) * along.tasks(along_size)) as index:
                 T.reads()
                 T.writes(given["y"][0:m, 0 : given["y"].shape[1]])
-                task(index, x, w, given)
+                with unit.configured() if unit else nullcontext():
+                    task(index, x, w, given)
 
     return main

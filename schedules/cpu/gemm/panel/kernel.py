@@ -8,11 +8,13 @@ from tvm.script import tirx as T
 
 from tuner.ops import Workload
 from tuner.ops.gemm.epilogue import epilogue_of
-from tuner.ops.gemm.options import spec_of
+from tuner.ops.gemm.options import GemmSpec, spec_of
 from tuner.schedules.common import edges, polynomials
 from tuner.schedules.common.intrinsics import register_intrinsic
+from tuner.schedules.cpu.gemm.panel.blocking import Blocking
 from tuner.schedules.cpu.gemm.panel.config import PanelConfig
-from tuner.schedules.cpu.gemm.panel.declaration import Machine, declare
+from tuner.schedules.cpu.gemm.panel.declaration import declare
+from tuner.schedules.cpu.gemm.panel.machine import Machine, MatrixUnit
 from tuner.schedules.cpu.simd import prefetch, words
 from tuner.schedules.device import Device
 
@@ -50,8 +52,7 @@ def _transposition(lanes: int) -> str:
 
 def trace(config: PanelConfig, workload: Workload, device: Device) -> tirx.PrimFunc:
     spec, blocking = spec_of(workload), config.blocking(device)
-    machine = Machine(words.MULTIPLY_ADD[spec.x_dtype], _prefetch if config.prefetch else None)
-    sch = s_tir.Schedule(declare(spec, blocking, machine))
+    sch = declared(spec, blocking, config.prefetch)
     for tile in ("tile", "excess")[: 1 + (spec.acc_dtype == "int32")]:
         for stage in ("load", "product", "rest", "save"):
             row, vector, lane = sch.get_loops(sch.get_sblock(f"{tile}_{stage}"))[-3:]
@@ -62,6 +63,20 @@ def trace(config: PanelConfig, workload: Workload, device: Device) -> tirx.PrimF
         for block in (product, rest):
             sch.decompose_reduction(block, sch.get_loops(block)[0])
         sch.unroll(sch.split(sch.get_loops(product)[0], [None, _UNROLLED])[1])
+    for name, value in words.imports(spec.x_dtype).items():
+        sch.annotate(sch.get_loops(sch.get_sblock("task"))[0], name, value)
+    return finished(sch, spec, blocking)
+
+
+def declared(
+    spec: GemmSpec, blocking: Blocking, prefetches: bool, unit: MatrixUnit | None = None
+) -> s_tir.Schedule:
+    machine = Machine(words.MULTIPLY_ADD[spec.x_dtype], _prefetch if prefetches else None, unit)
+    return s_tir.Schedule(declare(spec, blocking, machine))
+
+
+def finished(sch: s_tir.Schedule, spec: GemmSpec, blocking: Blocking) -> tirx.PrimFunc:
+    """Schedule all but the products: the packing, the epilogue and the threads."""
     if not spec.prepacked:
         row, word = sch.get_loops(sch.get_sblock("gather"))
         sch.unroll(row)
@@ -76,6 +91,4 @@ def trace(config: PanelConfig, workload: Workload, device: Device) -> tirx.PrimF
         sch.reorder(column, vector, lane, row_tile, row)
     (task,) = sch.get_loops(sch.get_sblock("task"))
     sch.parallel(task)
-    for name, value in words.imports(spec.x_dtype).items():
-        sch.annotate(task, name, value)
     return polynomials.expanded(edges.split_edges(sch.mod["main"]))

@@ -1,5 +1,7 @@
 """The space of the CPU GEMM that multiplies 32-bit words as they are, with no conversion."""
 
+from typing import Any
+
 from tuner.ops import Workload, get_operator
 from tuner.ops.gemm.options import mnk, spec_of
 from tuner.ops.weights.prepacked.format import per_word
@@ -17,10 +19,25 @@ def native_dtypes(device: Device) -> list[str]:
     return [dtype for dtype, is_native in native.items() if is_native]
 
 
-def _sizes(config: PanelConfig, workload: Workload) -> tuple[int, int, int]:
+def sizes_of(config: Any, workload: Workload) -> tuple[int, int, int]:
     """Return the sizes across the vectors, along them, and of K in words."""
     m, n, k = mnk(workload)
     return *((m, n) if config.vector_axis == "n" else (n, m)), k // per_word(workload.dtype)
+
+
+def covered(config: Any, workload: Workload, device: Device) -> str | None:
+    """Prune a task or a block of K that is larger than one which already holds all."""
+    (across, along, words), blocking = sizes_of(config, workload), config.blocking(device)
+    sizes = {
+        "row_tiles": blocking.across.tiles(across),
+        "vector_tiles": blocking.along.tiles(along),
+        "tile_k": words,
+    }
+    for own in (each for each in config.knobs() if each.name in sizes):
+        value, size = getattr(config, own.name), sizes[own.name]
+        if any(oversized(value, int(other), size) for other in own.values):
+            return f"a smaller {own.name} covers it all"
+    return None
 
 
 class PanelGemm(CpuGemmTemplate[PanelConfig]):
@@ -40,7 +57,7 @@ class PanelGemm(CpuGemmTemplate[PanelConfig]):
         return splits_pairs(workload, config.rows) if config.vector_axis == "m" else None
 
     def waste(self, config: PanelConfig, workload: Workload, device: Device) -> str | None:
-        across, along, words = _sizes(config, workload)
+        across, along, _ = sizes_of(config, workload)
         blocking, acc_count = config.blocking(device), config.rows * config.vectors
         if 2 * acc_count < vector_registers(device) and across >= 8 and along >= 64:
             return "a tile that leaves half of the registers idle loads more than it must"
@@ -48,18 +65,10 @@ class PanelGemm(CpuGemmTemplate[PanelConfig]):
             return "the panels do not stay in a core's L2"
         if config.rows >= 2 * across or (config.vectors - 1) * blocking.lanes >= along:
             return "the tile is mostly padding"
-        for value, size, name in (
-            (config.row_tiles, blocking.across.tiles(across), "row_tiles"),
-            (config.vector_tiles, blocking.along.tiles(along), "vector_tiles"),
-            (config.tile_k, words, "tile_k"),
-        ):
-            (values,) = (k.values for k in config.knobs() if k.name == name)
-            if any(oversized(value, int(other), size) for other in values):
-                return f"a smaller {name} covers it all"
-        return None
+        return covered(config, workload, device)
 
     def features(self, config: PanelConfig, workload: Workload, device: Device) -> Features:
-        (across, along, words), blocking = _sizes(config, workload), config.blocking(device)
+        (across, along, words), blocking = sizes_of(config, workload), config.blocking(device)
         counts = blocking.across.tasks(across), blocking.along.tasks(along)
         row_tiles = blocking.across.tiles(across) / counts[0]
         width = blocking.along.tiles(along) / counts[1] * blocking.along.tile

@@ -28,6 +28,10 @@ class FlashConfig(AttentionConfig):
         own = ceil_div(heads.v_dim, 16) * 8 + self.tile_keys // 2 + 12
         return self.row_tiles * own + 36 + 16 * heads.changes_scores
 
+    def keeps_q(self, heads: Heads) -> bool:
+        """Whether q is read from shared memory only once, since registers have room for it."""
+        return self.registers(heads) + self.row_tiles * ceil_div(heads.dim, 16) * 4 <= 224
+
     def shared_bytes(self, heads: Heads, q_stages: int = 1) -> int:
         pair = (heads.strips + heads.v_strips) * self.tile_keys * ROW_BYTES
         return heads.tile_bytes(self.rows) + self.stages // 2 * pair

@@ -14,6 +14,7 @@ from tuner.schedules.common.tiling import ceil_div
 from tuner.schedules.cuda.ptx import cp_async, memory, pdl
 from tuner.schedules.cuda.signature import entry
 from tuner.schedules.cuda.sm80.attention.config import FlashConfig
+from tuner.schedules.cuda.sm80.attention.softmax import update
 from tuner.schedules.cuda.sm80.attention.tiles import Tiles
 from tuner.schedules.cuda.sm80.launch import launch
 from tuner.schedules.cuda.sm90.attention import epilogue, paging
@@ -83,6 +84,9 @@ def _run(config: FlashConfig, task: Task, tiles: Tiles, softmaxes: list[Softmax]
         softmax.start(task)
         with T.unroll(count) as at:
             T.buffer_store(acc, T.float32(0), [0, at])
+    if config.keeps_q(io.heads):
+        cp_async.wait(config.stages - 2)
+        tiles.keep_q()
     with T.serial(task.steps, unroll=False) as step:
         cp_async.wait(config.stages - 2)
         tiles.copy_v()
@@ -92,11 +96,7 @@ def _run(config: FlashConfig, task: Task, tiles: Tiles, softmaxes: list[Softmax]
         tiles.multiply_qk([softmax.scores for softmax in softmaxes], step)
         cp_async.wait(config.stages - 2)
         tiles.copy_k()
-        for softmax, acc in zip(softmaxes, accs, strict=True):
-            softmax.update(task.key(step))
-            softmax.pack()
-            with T.unroll(count) as at:
-                T.buffer_store(acc, acc[0, at] * softmax.factors[at // 2 % 2], [0, at])
+        update(softmaxes, accs, task.key(step))
         tiles.multiply_pv(accs, [softmax.weights for softmax in softmaxes], step)
     cp_async.wait(0)
     for softmax, acc in zip(softmaxes, accs, strict=True):

@@ -7,11 +7,12 @@ from tvm.script import tirx as T
 from tvm.tirx import Buffer
 
 from tuner.schedules.common.tiling import ceil_div
+from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import cp_async, mma
-from tuner.schedules.cuda.ptx.arithmetic import in_registers
+from tuner.schedules.cuda.ptx.arithmetic import in_registers, opaque
 from tuner.schedules.cuda.ptx.memory import row_address
 from tuner.schedules.cuda.sm80.attention.config import FlashConfig
-from tuner.schedules.cuda.sm80.panels import CHUNK, CHUNKS, Panels, at_byte
+from tuner.schedules.cuda.sm80.panels import CHUNK, CHUNKS, Panels, at_byte, swizzled
 from tuner.schedules.cuda.sm90.attention.config import STRIP
 from tuner.schedules.cuda.sm90.attention.paging import PagedTask
 from tuner.schedules.cuda.sm90.attention.scheduler import Task
@@ -25,11 +26,16 @@ class Tiles:
 
     def __init__(self, config: FlashConfig, task: Task, shared: Expr, thread: Expr) -> None:
         self._config, self._task, self._io = config, task, task.problem
-        self._shared, self._thread, self._lane = shared, thread, thread % 32
+        self._shared, self._thread, lane = shared, thread, thread % 32
         heads, self._apart = task.problem.heads, config.threads // CHUNKS
         self._q = Panels(0, config.rows, heads.strips)
         self._k = Panels(self._q.end, config.tile_keys, heads.strips)
         self._v = Panels(self._k.end, config.tile_keys, heads.v_strips)
+        self._own_k = opaque(swizzled(lane // 16 * 8 + lane % 8, lane // 8 % 2))
+        self._own_v = opaque(swizzled(lane % 16, lane // 16))  # and in q
+        self._own_copy = opaque(swizzled(self._row(0), thread % CHUNKS))
+        self._parts = range(ceil_div(heads.dim, 16))
+        self._kept: list[list[list[Expr]]] = []
         self._step = T.alloc_local((1,), "int32")
         self._pages = T.alloc_local((config.tile_keys // self._apart,), "int32")
 
@@ -59,28 +65,36 @@ class Tiles:
         self._copy(self._v, self._slot(self._step[0]), self._io.v, self._cached_row)
         cp_async.commit()
 
+    def keep_q(self) -> None:
+        self._kept = [self._read_q(part) for part in self._parts]
+
     def multiply_qk(self, scores: Sequence[Buffer], step: Expr) -> None:
         """Set each of the warp's tiles of scores to `q @ k.T`."""
-        lane, slot = self._lane, self._slot(step)
-        top = self._thread // 32 * 16 * len(scores)
-        for part in range(ceil_div(self._io.heads.dim, 16)):
-            qs = [_registers() for _ in scores]
-            for at, q in enumerate(qs):
-                self._q.read(q, self._shared, top + 16 * at, lane % 16, 2 * part, lane // 16)
+        slot = self._slot(step)
+        for part in self._parts:
+            qs = self._kept[part] if self._kept else self._read_q(part)
             with T.unroll(self._config.tile_keys // 16) as keys:
-                k, row = _registers(), lane // 16 * 8 + lane % 8
-                self._k.read(k, slot, 16 * keys, row, 2 * part, lane // 8 % 2)
+                k = _registers()
+                self._k.read(k, slot, 16 * keys, self._own_k, 2 * part)
                 for own, q in zip(scores, qs, strict=True):
                     self._multiply(own, keys, q, k, adds=part > 0)
 
     def multiply_pv(self, accs: Sequence[Buffer], weights: Sequence[Buffer], step: Expr) -> None:
-        lane, slot = self._lane, self._slot(step)
+        slot = self._slot(step)
         with T.unroll(self._config.tile_keys // 16) as keys:
             for part in range(ceil_div(self._io.heads.v_dim, 16)):
                 v = _registers()
-                self._v.read(v, slot, 16 * keys, lane % 16, 2 * part, lane // 16, transposed=True)
+                self._v.read(v, slot, 16 * keys, self._own_v, 2 * part, transposed=True)
                 for acc, own in zip(accs, weights, strict=True):
                     self._multiply(acc, part, [own[4 * keys + at] for at in range(4)], v, adds=True)
+
+    def _read_q(self, part: int) -> list[list[Expr]]:
+        """16 columns of each of the warp's tiles of rows."""
+        qs = [_registers() for _ in range(self._config.row_tiles)]
+        first = at_byte(self._shared, self._thread // 32 * 16 * len(qs) * ROW_BYTES)
+        for at, q in enumerate(qs):
+            self._q.read(q, first, 16 * at, self._own_v, 2 * part)
+        return qs
 
     def _multiply(self, sums: Buffer, part: Expr, a: list[Expr], b: list[Expr], adds: bool) -> None:
         """Into 16 columns of the sums."""
@@ -116,7 +130,7 @@ class Tiles:
             for strip in range(tile.count):
                 left = width - strip * STRIP
                 is_inside = exists if left >= STRIP else T.And(exists, chunk * _LANES < left)
-                to = tile.place(slot, strip, at * self._apart, self._row(0), chunk)
+                to = tile.place(slot, strip, at * self._apart, self._own_copy)
                 cp_async.copy(to, T.reinterpret("handle", start + 2 * STRIP * strip), is_inside)
 
 

@@ -29,7 +29,13 @@ class MultistageExperts(HopperExperts):
             super().applies(workload, device)
             and not (spec.transposed or spec.w_scale == "block")
             and (spec.w_dtype != "fp8" or device.has("fp8"))
+            and all(2 * math.prod(shape) <= base.REACH for shape in self._matrices(workload))
         )
+
+    def _matrices(self, workload: Workload) -> list[tuple[int, int]]:
+        """Those from which a tile may take any rows: x, and one expert's weights."""
+        weights = [*self.operator.matrices(workload).values()]
+        return [(workload.sizes[0][1], weights[0][1]), *weights]
 
     def flaw(self, config: Any, workload: Workload, device: Device) -> str | None:
         spec = ExpertsSpec.of(workload)

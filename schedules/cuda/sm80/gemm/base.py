@@ -6,6 +6,7 @@ from tuner.schedules.cuda.sm80.gemm.config import MultistageConfig
 from tuner.schedules.cuda.sm90.gemm.base import MainloopTraits
 from tuner.schedules.device import Device
 
+REACH = 1 << 35  # bytes between the rows of a tile, which a thread keeps as int32 counts of chunks
 _MOST_REGISTERS = 272  # a little over the limit: the widest warp tiles spill up to 100 bytes
 
 

@@ -114,7 +114,8 @@ class _Kernel:
 
         def w_start(own: Expr) -> Expr:
             if not spec.in_blocks:
-                return io.w_address(T.min(left + own, io.n - 1), 0)
+                last = io.n - 2 + own % 2 if spec.w_parts == 2 else io.n - 1  # of its own tensor
+                return io.w_address(T.min(left + own, last), 0)
             nbytes = int(io.w_parts[0].shape[2])
             return block_address(io, io.w_parts, left, own // BLOCK_ROWS, 0, nbytes)
 

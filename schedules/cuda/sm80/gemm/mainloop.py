@@ -10,12 +10,12 @@ from tvm.tirx import Buffer
 from tuner.ops.weights.lowbit.format import BLOCK_ROWS
 from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import cp_async, memory, mma
-from tuner.schedules.cuda.ptx.arithmetic import in_registers
+from tuner.schedules.cuda.ptx.arithmetic import in_registers, opaque
 from tuner.schedules.cuda.sm80.gemm.config import ROW_PADDING
 from tuner.schedules.cuda.sm80.gemm.stages import Copy, Rows
 from tuner.schedules.cuda.sm80.gemm.tile import Tile
 from tuner.schedules.cuda.sm80.gemm.weights import weights_of
-from tuner.schedules.cuda.sm80.panels import CHUNK, Panels, at_byte
+from tuner.schedules.cuda.sm80.panels import CHUNK, Panels, at_byte, swizzled
 from tuner.schedules.cuda.sm90.gemm.base import traits_for
 from tuner.schedules.generic.lowering.machine import only_if
 
@@ -37,10 +37,15 @@ class Mainloop:
         pool.commit()
         self._shared = memory.shared_address(stages.ptr_to([0]))
         panels = Panels(0, config.tile_m, traits.loaded_bytes // ROW_BYTES)
-        self._x = Rows(panels, config.threads, tile.thread, tile.x_start, tile.row_bytes)
+        self._x = Rows(
+            panels, config.threads, tile.thread, tile.x_start, tile.row_bytes, config.tile_m
+        )
         self._w = weights_of(tile, self._x.end)
         self._chunks = traits.loaded_bytes // CHUNK // self._w.slices  # of x, in a slice
         self._xs = T.alloc_local((2, config.x_tiles * self._chunks), "uint32")
+        matrix = tile.lane // 8 % min(config.x_tiles * self._chunks, 4)
+        row = tile.x_top + matrix // self._chunks * 8 + tile.lane % 8
+        self._own_x = opaque(swizzled(row, matrix % self._chunks))
         self._acc = self._accumulators()
         self._partial = self._accumulators() if traits.promotes else self._acc
 
@@ -119,12 +124,11 @@ class Mainloop:
         return self._x.copies(*asked) + self._w.staged.copies(*asked)
 
     def _read(self, index: Expr, part: int) -> None:
-        stage, chunks, lane = self._stage(index), self._chunks, self._tile.lane
+        stage, chunks = self._stage(index), self._chunks
         words = [self._xs[part % 2, at] for at in range(self._config.x_tiles * chunks)]
-        matrix = lane // 8 % min(len(words), 4)
         for at in range(0, len(words), 4):
-            top, row = self._tile.x_top + at // chunks * 8, matrix // chunks * 8 + lane % 8
-            self._x.panels.read(words[at : at + 4], stage, top, row, part * chunks, matrix % chunks)
+            top = at // chunks * 8
+            self._x.panels.read(words[at : at + 4], stage, top, self._own_x, part * chunks)
         for w_tile in range(self._config.w_tiles):
             self._w.read(stage, part, w_tile)
 

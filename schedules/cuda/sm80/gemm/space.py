@@ -2,18 +2,20 @@
 
 from typing import ClassVar
 
-from tuner.ops import Workload, get_operator
+from tuner.ops import Operand, Workload, get_operator
 from tuner.ops.gemm.options import mnk, spec_of
 from tuner.schedules.common.gemm import tile_features
 from tuner.schedules.common.tiling import ceil_div, half_padding, slowest
 from tuner.schedules.cuda.sm80 import rates
-from tuner.schedules.cuda.sm80.gemm.base import block_flaw, block_waste, cycles, resident
+from tuner.schedules.cuda.sm80.gemm.base import REACH, block_flaw, block_waste, cycles, resident
 from tuner.schedules.cuda.sm80.gemm.config import MultistageConfig
 from tuner.schedules.cuda.sm90 import base
 from tuner.schedules.cuda.sm90.gemm.base import HopperGemmTemplate, is_gated, steps_of, traits_of
 from tuner.schedules.cuda.sm90.gemm.sparse import SparseWeights, windows_of
 from tuner.schedules.device import Device
 from tuner.schedules.template import Features, KernelFunction
+
+_TALLEST = 256  # rows of a tile
 
 
 class MultistageGemm(HopperGemmTemplate[MultistageConfig]):
@@ -28,8 +30,14 @@ class MultistageGemm(HopperGemmTemplate[MultistageConfig]):
             super().applies(workload, device)
             and spec.x_dtype not in ("fp32", "fp4")
             and not (spec.blocked or spec.ggml)
-            and max(4 * k, m * ceil_div(n, 4)) <= base.MAX_SIZE  # bytes and threads are int32
+            and m * ceil_div(n, 4) <= base.MAX_SIZE  # threads are int32
+            and 2 * k * _TALLEST <= REACH
         )
+
+    def takes_layout(self, operand: Operand, strides: tuple[int, ...], misalignment: int) -> bool:
+        is_near = len(strides) != 2 or operand.shape[0] == 1 or 2 * strides[0] * _TALLEST <= REACH
+        is_taken = is_near or operand.name not in ("x", "w", "w_odd")
+        return is_taken and super().takes_layout(operand, strides, misalignment)
 
     def flaw(self, config: MultistageConfig, workload: Workload, device: Device) -> str | None:
         own = block_flaw(config, traits_of(workload), device, is_gated(spec_of(workload)))

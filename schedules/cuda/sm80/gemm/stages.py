@@ -8,8 +8,8 @@ from tvm.script import tirx as T
 
 from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import cp_async
-from tuner.schedules.cuda.ptx.arithmetic import in_registers
-from tuner.schedules.cuda.sm80.panels import CHUNK, CHUNKS, Panels, at_byte
+from tuner.schedules.cuda.ptx.arithmetic import in_registers, instruction, opaque
+from tuner.schedules.cuda.sm80.panels import CHUNK, CHUNKS, Panels, at_byte, swizzled
 from tuner.schedules.generic.lowering.machine import only_if
 
 Copy = Callable[[], None]
@@ -24,18 +24,32 @@ def _copy(to: Expr, source: Expr, is_inside: Expr, is_own: Expr | None) -> None:
         _copy(to, source, is_inside, None)
 
 
+def _copy_chunk(to: Expr, first: Expr, chunks: Expr, is_inside: Expr, is_own: Expr | None) -> None:
+    """The address is made in PTX, or the compiler would keep each row's in two registers."""
+    source = instruction("mad.wide.s32", chunks, T.int32(CHUNK), first, dtype="int64")
+    _copy(to, source, is_inside, is_own)
+
+
 class Rows:
-    """Some rows of a matrix."""
+    """Some rows of a matrix. To save registers, most are known by their distance from another."""
 
     def __init__(
         self, panels: Panels, threads: int, thread: Expr, start_of: Callable[[Expr], Expr],
-        row_bytes: Expr,
+        row_bytes: Expr, together: int,
     ) -> None:  # fmt: skip
-        """`start_of` gives the address of a row of the tile, which must exist."""
+        """`start_of` gives the address of a row of the tile, which must exist.
+
+        Of each `together` rows, those that a thread copies are in one tensor, within `REACH`.
+        """
         self.panels, self.end, self._row_bytes = panels, panels.end, row_bytes
         self._apart, self._row, self._chunk = threads // CHUNKS, thread // CHUNKS, thread % CHUNKS
-        starts = (start_of(self._row + at) for at in range(0, panels.rows, self._apart))
-        self._starts = in_registers([T.reinterpret("int64", own) for own in starts], "int64")
+        self._own = opaque(swizzled(self._row, self._chunk))
+        self._starts: list[tuple[Expr, Expr]] = []  # an address, and a number of chunks after it
+        for top in range(0, panels.rows, self._apart):
+            (start,) = in_registers([T.reinterpret("int64", start_of(self._row + top))], "int64")
+            first = self._starts[-1][0] if top % together else start
+            chunks = T.cast(T.truncdiv(start - first, CHUNK), "int32")
+            self._starts.append((first, opaque(chunks) if top % together else T.int32(0)))
 
     def copies(self, stage: Expr, step: Expr, is_wanted: Expr) -> list[Copy]:
         """A thread's copies of one k-tile. Beyond K it has zeros."""
@@ -46,9 +60,10 @@ class Rows:
             byte = (step * panels.count + panel) * ROW_BYTES + self._chunk * CHUNK
             is_inside = T.And(is_wanted, byte < self._row_bytes)
             (offset,) = in_registers([T.Select(is_inside, byte, 0)], "int32")
-            for at, start in enumerate(self._starts):
-                to = panels.place(stage, panel, at * self._apart, self._row, self._chunk)
-                found.append(partial(_copy, to, start + T.cast(offset, "int64"), is_inside, is_own))
+            for at, (first, chunks) in enumerate(self._starts):
+                to = panels.place(stage, panel, at * self._apart, self._own)
+                source = first + T.cast(offset, "int64"), chunks
+                found.append(partial(_copy_chunk, to, *source, is_inside, is_own))
         return found
 
 

@@ -9,10 +9,11 @@ from tvm.script import tirx as T
 from tuner.ops.weights.lowbit.format import BLOCK_COLUMNS, BLOCK_ROWS, THREADS
 from tuner.ops.weights.sparse.format import block_of
 from tuner.schedules.cuda.ptx import mma
-from tuner.schedules.cuda.ptx.arithmetic import instruction
+from tuner.schedules.cuda.ptx.arithmetic import instruction, opaque
 from tuner.schedules.cuda.sm80.gemm.stages import Blocks, Rows
 from tuner.schedules.cuda.sm80.gemm.tile import Tile
-from tuner.schedules.cuda.sm80.panels import CHUNK, Panels
+from tuner.schedules.cuda.sm80.panels import CHUNK, Panels, swizzled
+from tuner.schedules.cuda.sm90.gemm.base import STACK_ROWS
 from tuner.schedules.cuda.sm90.gemm.mainloop import expansion
 
 
@@ -49,12 +50,15 @@ class DenseWeights(Weights):
     def __init__(self, tile: Tile, first_byte: int) -> None:
         super().__init__(tile)
         panels = Panels(first_byte, tile.config.tile_n, 1)
-        self.staged = Rows(panels, tile.config.threads, tile.thread, tile.w_start, tile.row_bytes)
+        together = STACK_ROWS if tile.spec.stack else panels.rows
+        self.staged = Rows(
+            panels, tile.config.threads, tile.thread, tile.w_start, tile.row_bytes, together
+        )
+        self._own = opaque(swizzled(tile.w_top + tile.lane % 16, tile.lane // 16))
 
     def read(self, stage: Expr, part: int, w_tile: int) -> None:
-        top, lane = self.tile.w_top + 16 * w_tile, self.tile.lane
         into = self.fragment(part, w_tile)
-        self.staged.panels.read(into, stage, top, lane % 16, 2 * part, lane // 16)
+        self.staged.panels.read(into, stage, 16 * w_tile, self._own, 2 * part)
 
 
 class TwoFourWeights(Weights):

@@ -146,7 +146,13 @@ class Softmax:
 
     @T.inline
     def mask(self, key: Expr) -> None:
-        """Mask the scores of the tile that starts at this key. Most tiles need no mask."""
+        """Mask the scores of the tile that starts at this key."""
+        self.modify(key)
+        self.mask_edges(key)
+
+    @T.inline
+    def modify(self, key: Expr) -> None:
+        """Apply what may change any score of any tile."""
         if "k_scale" in self.scales:
             self._scale_scores()
         if self.io.variant.changes_scores:
@@ -154,8 +160,15 @@ class Softmax:
                 self.scores[0, s] = self._modified(key, s)
         if "key_mask" in self.io.options:
             self._mask_keys()
-        before = T.meta_var(key < self.lows[1] if self.io.mask.window > 0 else False)
-        if T.Or(before, key + 2 * self.count > self.highs[0]):
+
+    def is_at_edge(self, key: Expr) -> Expr:
+        """Whether a row's range of keys starts or ends in the tile. In most tiles none does."""
+        before = key < self.lows[1] if self.io.mask.window > 0 else False
+        return T.Or(before, key + 2 * self.count > self.highs[0])
+
+    @T.inline
+    def mask_edges(self, key: Expr) -> None:
+        if self.is_at_edge(key):
             own: T.int32 = key + self.thread % 4 * 2
             for s in T.unroll(self.count):
                 half, column = T.meta_var((s // 2 % 2, s // 4 * 8 + s % 2))
@@ -176,18 +189,32 @@ class Softmax:
 
     @T.inline
     def exponentiate(self) -> None:
-        """Each row chooses its own rounding, since the other may be padding that holds anything."""
         offsets = T.alloc_local((2,), "float32")
+        self.find_offsets(offsets)
+        self.subtract_large(offsets)
+        self.weigh(offsets)
+
+    @T.inline
+    def find_offsets(self, offsets: Buffer) -> None:
         for half in T.unroll(2):
             offsets[half] = self.largest[half] * self.rate
-        last = T.meta_var(self.io.heads.halves - 1)
-        if T.Or(T.abs(offsets[0]) > _MOST_FUSED, T.abs(offsets[last]) > _MOST_FUSED):
-            for half in T.unroll(last + 1):
+
+    def has_large(self, offsets: Buffer) -> Expr:
+        return T.Or(*(T.abs(offsets[at]) > _MOST_FUSED for at in (0, self.io.heads.halves - 1)))
+
+    @T.inline
+    def subtract_large(self, offsets: Buffer) -> None:
+        """Each row chooses its own rounding, since the other may be padding that holds anything."""
+        if self.has_large(offsets):
+            for half in T.unroll(self.io.heads.halves):
                 is_large = T.meta_var(T.abs(offsets[half]) > _MOST_FUSED)
                 first: T.float32 = T.Select(is_large, self.largest[half], T.float32(0))
                 offsets[half] = T.Select(is_large, T.float32(0), offsets[half])
                 for i in T.unroll(self.count // 2):
                     self.scores[0, i // 2 * 4 + 2 * half + i % 2] -= first
+
+    @T.inline
+    def weigh(self, offsets: Buffer) -> None:
         for i in T.unroll(self.used):
             s = T.meta_var(self._used(i))
             self.scores[0, s] = arithmetic.exp2(self.scores[0, s] * self.rate - offsets[s // 2 % 2])
@@ -197,6 +224,12 @@ class Softmax:
     def update(self, key: Expr) -> None:
         """Do one step of online softmax. The accumulators must then be multiplied by `factors`."""
         self.mask(key)
+        self.raise_max()
+        self.exponentiate()
+
+    @T.inline
+    def raise_max(self) -> None:
+        """Bring the maxima and the totals up to this tile's scores, and set `factors`."""
         for half in T.unroll(2):
             self.factors[half] = self.largest[half]
         self.update_max()
@@ -205,7 +238,6 @@ class Softmax:
             change = T.meta_var(self.factors[half] - self.largest[half])
             self.factors[half] = arithmetic.exp2(change * self.rate)
             self.totals[half] *= self.factors[half]
-        self.exponentiate()
 
     @T.inline
     def pack(self) -> None:
