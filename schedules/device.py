@@ -31,7 +31,7 @@ class Device:
     units: int  # SMs or threads
     shared_bytes: int = field(default=0, compare=False)  # the most that one block may take
     cache_bytes: int = field(default=32 << 20, compare=False)  # what timing rotates weights past
-    refused: tuple[str, ...] = field(default=(), compare=False)  # features that Linux withholds
+    refused: tuple[str, ...] = field(default=(), compare=False)  # features that it may not use
 
     @property
     def capability(self) -> int:
@@ -40,9 +40,8 @@ class Device:
 
     def has(self, feature: str) -> bool:
         """A GPU's features are those of `arch.ARCHS`, and a CPU's are spelt as in /proc/cpuinfo."""
-        if self.target == "cuda":
-            return feature in arch_named(self.arch).features
-        return feature in self.arch.split("+") and feature not in self.refused
+        own = arch_named(self.arch).features if self.target == "cuda" else self.arch.split("+")
+        return feature in own and feature not in self.refused
 
     def to_json(self) -> dict[str, Any]:
         """Return the fields that identify the device in the database."""

@@ -39,7 +39,8 @@ def test_emulated_kernels_match_the_reference(candidate, workload, emulator, mon
     tir = template.trace(candidate.config, workload, here)
     (library := tmp_path / "kernel.so").write_bytes(build.build_library(template, tir, here))
     run = load_kernel(library, "cpu")
-    for sizes in [(1, 2, 64), (37, 70, 192), (149, 298, 1216)]:
+    ragged = [] if "prepacked" in workload.options else [(1, 2, 4), (35, 34, 1100)]
+    for sizes in [(1, 2, 64), (37, 70, 192), (149, 298, 1216), *ragged]:
         sized = workload.resized(dict(zip(workload.shape, sizes, strict=True)))
         assert candidate.serves(sized, workload, XEON)
         data = Operands(sized, here, seed=0)
@@ -53,7 +54,7 @@ def test_the_instructions_are_amxs(dtype, instruction):
     tir = AMX.trace(AMX.configs(workload, XEON)[0], workload, XEON)
     code = build.lower(AMX, tir, XEON).inspect_source("asm")
     assert all(word in code for word in (instruction, "ldtilecfg", "tilerelease"))
-    assert not AMX.applies(workload.resized({"k": 48}), XEON)
+    assert not AMX.applies(workload.resized({"k": 47}), XEON)
 
 
 def test_it_does_not_apply_where_linux_refuses_the_tile_state(monkeypatch, tmp_path):

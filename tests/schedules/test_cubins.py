@@ -29,7 +29,7 @@ EXPECTED = {
         for form in ("online", "full_row", "split_kv")
     },
     "hopper.gemv": ("mma.sync.aligned", "ld.global.L1::no_allocate"),
-    "hopper.quant_gemv": ("mma.sync.aligned", "cp.async.bulk.shared"),
+    "hopper.quant_gemv": ("mma.sync.aligned", "cp.async"),
     "ampere.gemm": ("cp.async.cg", "ldmatrix", "mma.sync.aligned"),
     "ampere.lowbit_gemm": ("cp.async.cg", "ldmatrix", "mma.sync.aligned"),
     "ampere.sparse_gemm": ("cp.async.cg", "ldmatrix", "mma.sp"),
@@ -126,7 +126,7 @@ def portable_samples(arch):
         knobs |= {"cluster": 1} if "cluster" in knobs and not device.has("cluster") else {}
         own = Candidate(candidate.template, candidate.template.config_type(**knobs))
         if own.accepts(workload, device):
-            kind = own.template, workload.dtype, workload.options.get("w_dtype")
+            kind = own.template, workload.dtype, *map(workload.options.get, ("w_dtype", "kv_dtype"))
             found.setdefault(kind, (own, workload))
     return [*found.values()]
 

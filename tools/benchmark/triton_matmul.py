@@ -31,9 +31,10 @@ _GROUP = tl.constexpr(8)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _matmul(  # type: ignore[no-untyped-def]
-    x, w, y, m, n, k, tile_m: tl.constexpr, tile_n: tl.constexpr, tile_k: tl.constexpr
-):  # fmt: skip
+def _matmul(
+    x: tl.tensor, w: tl.tensor, y: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
+    tile_m: tl.constexpr, tile_n: tl.constexpr, tile_k: tl.constexpr,
+) -> None:  # fmt: skip
     """K is whole tiles, so that no load is masked."""
     band = _GROUP * tl.cdiv(n, tile_n)
     top, within = tl.program_id(0) // band * _GROUP, tl.program_id(0) % band

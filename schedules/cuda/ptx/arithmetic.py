@@ -41,9 +41,22 @@ def instruction(name: str, *operands: Expr, dtype: str = "float32") -> Expr:
     return result[0]
 
 
-def from_fp8_pair(codes: Expr, dtype: str) -> Expr:
+def _shifted_fp8_pair(codes: Expr) -> Expr:
+    """Low in fp16's exponent, a code is 2^-8 of its value. That of NaN carries into the top."""
+    spread = instruction("prmt.b32", T.cast(codes, "uint32"), 0, 0x4140, dtype="uint32")
+    sizes, tops = spread & T.uint32(0x007F007F), T.uint32(0x00800080)
+    small = (sizes | sizes + T.uint32(0x00010001) & tops) << T.uint32(7)
+    signed = small | (spread & tops) << T.uint32(8)
+    return instruction("mul.f16x2", signed, T.uint32(0x5C005C00), dtype="uint32")
+
+
+def from_fp8_pair(codes: Expr, dtype: str, has_fp8: bool = True) -> Expr:
     """The two fp8 codes in a uint16, as two 16-bit floats in a uint32."""
-    pair = instruction("cvt.rn.f16x2.e4m3x2", codes, dtype="uint32")
+    pair = (
+        instruction("cvt.rn.f16x2.e4m3x2", codes, dtype="uint32")
+        if has_fp8
+        else _shifted_fp8_pair(codes)
+    )
     if dtype == "fp16":
         return pair
     high, low = to_float(pair >> T.uint32(16), "fp16"), to_float(pair, "fp16")

@@ -53,13 +53,16 @@ class _Unit:
 
     def multiply(self, row: RowOfTiles) -> None:
         """The rows are copied first. In place, a stride of 4 KB would put all in one set of L1."""
-        config = self._config
+        config, whole, lines = self._config, row.depth // SIDE, T.ceildiv(row.depth, SIDE)
         copy = block_buffer("int32", config.rows, config.tile_k + SIDE)
         with grid_block("outlast_padding", 1):  # or TVM would trim it
             T.buffer_store(copy, T.int32(0), [0, config.tile_k + SIDE - 1])
-        with grid_block("copy", config.rows, row.depth // SIDE, SIDE) as (own, line, word):
+        with grid_block("copy", config.rows, whole, SIDE) as (own, line, word):
             r = line * SIDE + word
             T.buffer_store(copy, row.word(own, r), [own, r])
+        with grid_block("copy_rest", config.rows, lines * SIDE - whole * SIDE) as (own, word):
+            r = whole * SIDE + word
+            T.buffer_store(copy, T.if_then_else(r < row.depth, row.word(own, r), 0), [own, r])
         with grid_block("tile", row.columns) as column:
             with T.If(row.goes_on):
                 with T.Then():
@@ -67,7 +70,7 @@ class _Unit:
                 with T.Else():
                     for register in range(len(self._sums)):
                         instruction("tilezero", T.int8(register))
-            with T.serial(row.depth // SIDE) as line:
+            with T.serial(lines) as line:
                 self._step(row, copy, column, line * SIDE)
                 if row.fetch:
                     row.fetch(column, line * SIDE)

@@ -19,12 +19,13 @@ class AmxGemm(CpuGemmTemplate[AmxConfig]):
     summary = "bf16 or int8 on AMX: one operand in panels, and the other copied 32 rows at a time"
 
     def applies(self, workload: Workload, device: Device) -> bool:
-        feature = _FEATURES.get(workload.dtype)
+        feature, spec = _FEATURES.get(workload.dtype), spec_of(workload)
+        words = SIDE if spec.prepacked else 1  # whose panels are not padded to whole registers
         return (
             super().applies(workload, device)
             and bool(feature and device.has(feature))
-            and not spec_of(workload).in_blocks
-            and mnk(workload)[2] % (SIDE * per_word(workload.dtype)) == 0
+            and not spec.in_blocks
+            and mnk(workload)[2] % (words * per_word(workload.dtype)) == 0
         )
 
     def flaw(self, config: AmxConfig, workload: Workload, device: Device) -> str | None:

@@ -13,7 +13,8 @@ from tuner.ops import Workload
 from tuner.schedules.common.tiling import ceil_div
 from tuner.schedules.cuda.ptx import cp_async, memory, pdl
 from tuner.schedules.cuda.signature import entry
-from tuner.schedules.cuda.sm80.attention.config import FlashConfig
+from tuner.schedules.cuda.sm80.attention.config import FlashConfig, PagedFlashConfig
+from tuner.schedules.cuda.sm80.attention.decoding import DecodingProblem
 from tuner.schedules.cuda.sm80.attention.softmax import update
 from tuner.schedules.cuda.sm80.attention.tiles import Tiles
 from tuner.schedules.cuda.sm80.launch import launch
@@ -22,39 +23,41 @@ from tuner.schedules.cuda.sm90.attention.scheduler import Problem, Task
 from tuner.schedules.cuda.sm90.attention.softmax import Softmax
 from tuner.schedules.device import Device
 
-_MOST_BLOCKS = 1 << 20  # up to this many, each task of contiguous attention has its own
+_MOST_BLOCKS = 1 << 20  # up to this many, each task that no plan deals has its own
 
 
 def trace(config: FlashConfig, workload: Workload, device: Device) -> PrimFunc:
-    is_paged = workload.op == "paged_attention"
+    has_plan = isinstance(config, PagedFlashConfig)
     io: Any = (
         paging.PagedProblem(config, workload, device.units)
-        if is_paged
-        else Problem(config, workload, _MOST_BLOCKS)
+        if has_plan
+        else (Problem if workload.op == "attention" else DecodingProblem)(
+            config, workload, _MOST_BLOCKS
+        )
     )
 
     def body(scale: Expr) -> None:
         io.declare()
-        if is_paged:
+        if has_plan:
             paging.plan(io)
-        _attend(config, io, scale)
+        _attend(config, io, scale, device)
         if config.splits > 1:
-            (epilogue.combine_paged if is_paged else epilogue.combine)(io, scale)
+            (epilogue.combine_paged if has_plan else epilogue.combine)(io, scale)
 
     @T.prim_func
     def main(scale: T.float32) -> None:
         body(scale)
 
-    return entry(main, workload, config.early_start, ["scratch"] * (is_paged or config.splits > 1))
+    return entry(main, workload, config.early_start, ["scratch"] * (has_plan or config.splits > 1))
 
 
-def _attend(config: FlashConfig, io: Problem, scale: Expr) -> None:
+def _attend(config: FlashConfig, io: Problem, scale: Expr, device: Device) -> None:
     with launch(io.blocks, config.threads) as (block, thread):
         pool = T.SMEMPool()
         shared = pool.alloc((config.shared_bytes(io.heads),), "uint8", align=128)
         pool.commit()
         task = io.new_task()
-        tiles = Tiles(config, task, memory.shared_address(shared.ptr_to([0])), thread)
+        tiles = Tiles(config, task, memory.shared_address(shared.ptr_to([0])), thread, device)
         # For each of a warp's tiles of rows, the thread that would have it if warps had one each.
         softmaxes = [
             Softmax(io, scale, (thread // 32 * config.row_tiles + at) * 32 + thread % 32)
@@ -88,16 +91,17 @@ def _run(config: FlashConfig, task: Task, tiles: Tiles, softmaxes: list[Softmax]
         cp_async.wait(config.stages - 2)
         tiles.keep_q()
     with T.serial(task.steps, unroll=False) as step:
-        cp_async.wait(config.stages - 2)
+        tiles.wait_for_k(step)
         tiles.copy_v()
         tiles.seek(step + depth)
         for softmax in softmaxes:
             softmax.fetch(task, task.key(step))
         tiles.multiply_qk([softmax.scores for softmax in softmaxes], step)
-        cp_async.wait(config.stages - 2)
+        tiles.wait_for_v(step)
         tiles.copy_k()
         update(softmaxes, accs, task.key(step))
         tiles.multiply_pv(accs, [softmax.weights for softmax in softmaxes], step)
     cp_async.wait(0)
     for softmax, acc in zip(softmaxes, accs, strict=True):
+        softmax.finish(acc)
         epilogue.write(io, task, softmax, acc)

@@ -25,7 +25,8 @@ def update(softmaxes: Sequence[Softmax], accs: Sequence[Buffer], key: Expr) -> N
         softmax.modify(key)
         softmax.find_offsets(offsets)
         reasons += softmax.is_at_edge(key), softmax.has_large(offsets)
-        reasons += (_peak(softmax, at) * softmax.rate - offsets[at] > _MOST_LAG for at in range(2))
+        for half in range(softmax.io.heads.halves):
+            reasons.append(_peak(softmax, half) * softmax.rate - offsets[half] > _MOST_LAG)
     (is_needed,) = in_registers([reduce(T.bitwise_or, map(_as_bit, reasons))], "uint32")
     with only_if(T.cuda.ballot_sync(ALL_LANES, is_needed != 0) != 0):
         for softmax, offsets, acc in zip(softmaxes, all_offsets, accs, strict=True):

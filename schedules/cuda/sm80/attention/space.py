@@ -15,15 +15,14 @@ from tuner.schedules.cuda.sm90.attention.space import HopperAttention, HopperPag
 from tuner.schedules.device import Device
 from tuner.schedules.template import Features
 
+_MOST_SEQUENCES = 32  # with more, a plan's launch is a small share of the time
+
 
 class FlashAttention(HopperAttention):
     family, yields_to = "ampere", "wgmma"
-    summary = "16-bit heads up to 256 wide: cp.async and mma.sync, with 16 or 32 rows to a warp"
+    summary = "16-bit queries up to 256 wide: cp.async and mma.sync, with 16 or 32 rows to a warp"
     needs = ("mma",)
     config_type: Any = FlashConfig
-
-    def takes_heads(self, cache: Cache) -> bool:
-        return cache.dtype != "fp8" and super().takes_heads(cache)
 
     def block_flaw(self, config: Any, heads: Heads, device: Device) -> str | None:
         if config.threads not in (128, 256):
@@ -84,8 +83,36 @@ class PagedFlashAttention(FlashAttention, HopperPagedAttention):
     config_type: Any = PagedFlashConfig
 
 
+class PagedDecoding(FlashAttention):
+    summary = "a few sequences that decode: no plan, and each is cut into as many parts"
+    yields_to = None
+
+    def __init__(self) -> None:
+        super().__init__("paged_attention", "split_kv")
+        self.name = "ampere.paged_decode_split_kv"
+
+    def applies(self, workload: Workload, device: Device) -> bool:
+        is_few = Heads.of(workload).has_one_query and workload.shape["batch"] <= _MOST_SEQUENCES
+        return is_few and super().applies(workload, device)
+
+    def overflows(self, config: Any, workload: Workload) -> bool:
+        return workload.shape["heads"] * _MOST_SEQUENCES * config.splits > base.MAX_SIZE // 64
+
+    def wasteful_tasks(self, config: Any, workload: Workload, device: Device) -> str | None:
+        parts = workload.shape["heads"] // Heads.of(workload).packed * config.splits
+        if 2 * parts < min(device.units, 128):
+            return "one long sequence among short ones would leave most SMs idle"
+        if parts > 2 * device.units and config.splits > 2:
+            return "half as many parts of one sequence fill the SMs"
+        return "each head has one tile" if config.section > 1 else None
+
+    def scratch_bytes(self, config: Any, workload: Workload, device: Device) -> int:
+        rows = workload.shape["batch"] * workload.shape["heads"]
+        return int(4 * config.splits * rows * (Cache.of(workload).v_dim + 2))
+
+
 TEMPLATES = [
     kind(op, algorithm)
     for kind, op in ((FlashAttention, "attention"), (PagedFlashAttention, "paged_attention"))
     for algorithm in ("online", "split_kv")
-]
+] + [PagedDecoding()]

@@ -1,6 +1,7 @@
 """Tiles of q, k and v in shared memory: their copies, and the two products that read them."""
 
 from collections.abc import Callable, Sequence
+from itertools import product
 
 from tvm.ir import Expr
 from tvm.script import tirx as T
@@ -9,13 +10,15 @@ from tvm.tirx import Buffer
 from tuner.schedules.common.tiling import ceil_div
 from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import cp_async, mma
-from tuner.schedules.cuda.ptx.arithmetic import in_registers, opaque
+from tuner.schedules.cuda.ptx.arithmetic import from_fp8_pair, in_registers, opaque
 from tuner.schedules.cuda.ptx.memory import row_address
 from tuner.schedules.cuda.sm80.attention.config import FlashConfig
+from tuner.schedules.cuda.sm80.attention.decoding import DecodingTask
 from tuner.schedules.cuda.sm80.panels import CHUNK, CHUNKS, Panels, at_byte, swizzled
 from tuner.schedules.cuda.sm90.attention.config import STRIP
 from tuner.schedules.cuda.sm90.attention.paging import PagedTask
 from tuner.schedules.cuda.sm90.attention.scheduler import Task
+from tuner.schedules.device import Device
 
 _LANES = CHUNK // 2  # values in a chunk
 _Row = tuple[Sequence[Expr], Expr]  # its indices in a tensor, and whether it exists
@@ -24,7 +27,10 @@ _Row = tuple[Sequence[Expr], Expr]  # its indices in a tensor, and whether it ex
 class Tiles:
     """A slot has a tile of k and one of v. Whatever lies outside a task is copied as zeros."""
 
-    def __init__(self, config: FlashConfig, task: Task, shared: Expr, thread: Expr) -> None:
+    def __init__(
+        self, config: FlashConfig, task: Task, shared: Expr, thread: Expr, device: Device
+    ) -> None:
+        self._has_fp8 = device.has("fp8")
         self._config, self._task, self._io = config, task, task.problem
         self._shared, self._thread, lane = shared, thread, thread % 32
         heads, self._apart = task.problem.heads, config.threads // CHUNKS
@@ -53,7 +59,7 @@ class Tiles:
     def seek(self, step: Expr) -> None:
         """Choose the tile of keys that is copied next, and start looking up its pages."""
         T.buffer_store(self._step, step, [0])
-        if isinstance(self._task, PagedTask):
+        if isinstance(self._task, PagedTask | DecodingTask):
             for at in range(int(self._pages.shape[0])):
                 T.buffer_store(self._pages, self._task.page_of(self._key(at))[0], [at])
 
@@ -64,6 +70,12 @@ class Tiles:
     def copy_v(self) -> None:
         self._copy(self._v, self._slot(self._step[0]), self._io.v, self._cached_row)
         cp_async.commit()
+
+    def wait_for_k(self, step: Expr) -> None:
+        self._wait(self._k, step, self._io.dtype)
+
+    def wait_for_v(self, step: Expr) -> None:
+        self._wait(self._v, step, self._io.pv_dtype)
 
     def keep_q(self) -> None:
         self._kept = [self._read_q(part) for part in self._parts]
@@ -77,7 +89,7 @@ class Tiles:
                 k = _registers()
                 self._k.read(k, slot, 16 * keys, self._own_k, 2 * part)
                 for own, q in zip(scores, qs, strict=True):
-                    self._multiply(own, keys, q, k, adds=part > 0)
+                    _multiply(own, keys, q, k, part > 0, self._io.dtype)
 
     def multiply_pv(self, accs: Sequence[Buffer], weights: Sequence[Buffer], step: Expr) -> None:
         slot = self._slot(step)
@@ -86,7 +98,20 @@ class Tiles:
                 v = _registers()
                 self._v.read(v, slot, 16 * keys, self._own_v, 2 * part, transposed=True)
                 for acc, own in zip(accs, weights, strict=True):
-                    self._multiply(acc, part, [own[4 * keys + at] for at in range(4)], v, adds=True)
+                    p = [own[4 * keys + at] for at in range(4)]
+                    _multiply(acc, part, p, v, True, self._io.pv_dtype)
+
+    def _wait(self, tile: Panels, step: Expr, dtype: str) -> None:
+        """Eight codes of an fp8 cache land in the chunk that the same thread then fills."""
+        cp_async.wait_for_own(self._config.stages - 2)
+        tops = range(0, tile.rows, self._apart) if self._io.heads.is_fp8 else ()
+        for top, strip in product(tops, range(tile.count)):
+            place = tile.place(self._slot(step), strip, top, self._own_copy)
+            pairs = in_registers([0] * 4, "uint16")
+            T.evaluate(T.ptx["ld.shared.v4.b16"](*pairs, place))
+            words = [from_fp8_pair(pair, dtype, self._has_fp8) for pair in pairs]
+            T.evaluate(T.ptx["st.shared.v4.b32"](place, *words))
+        T.evaluate(T.cuda.cta_sync())
 
     def _read_q(self, part: int) -> list[list[Expr]]:
         """16 columns of each of the warp's tiles of rows."""
@@ -95,13 +120,6 @@ class Tiles:
         for at, q in enumerate(qs):
             self._q.read(q, first, 16 * at, self._own_v, 2 * part)
         return qs
-
-    def _multiply(self, sums: Buffer, part: Expr, a: list[Expr], b: list[Expr], adds: bool) -> None:
-        """Into 16 columns of the sums."""
-        for half in range(2):
-            four = [sums[0, 8 * part + 4 * half + at] for at in range(4)]
-            start = four if adds else [T.float32(0)] * 4
-            mma.multiply(four, a, b[2 * half : 2 * half + 2], start, self._io.dtype)
 
     def _slot(self, step: Expr) -> Expr:
         index = T.truncmod(step, self._config.stages // 2)
@@ -116,7 +134,7 @@ class Tiles:
     def _cached_row(self, at: int) -> _Row:
         io, task, key = self._io, self._task, self._key(at)
         head, exists = T.truncdiv(task.head, io.heads.group), key < T.min(task.end, task.length)
-        if not isinstance(task, PagedTask):
+        if not isinstance(task, PagedTask | DecodingTask):
             return (task.batch, head, key), exists
         page = self._pages[at]
         is_known = T.cast(page, "uint32") < T.cast(io.k.shape[0], "uint32")
@@ -124,16 +142,28 @@ class Tiles:
 
     def _copy(self, tile: Panels, slot: Expr, tensor: Buffer, row: Callable[[int], _Row]) -> None:
         chunk, width = self._thread % CHUNKS, int(tensor.shape[-1])
+        nbytes = _LANES * tensor.dtype.bits // 8
         for at in range(tile.rows // self._apart):
             indices, exists = row(at)
-            (start,) = in_registers([row_address(tensor, *indices) + chunk * CHUNK], "int64")
+            (start,) = in_registers([row_address(tensor, *indices) + chunk * nbytes], "int64")
             for strip in range(tile.count):
                 left = width - strip * STRIP
                 is_inside = exists if left >= STRIP else T.And(exists, chunk * _LANES < left)
                 to = tile.place(slot, strip, at * self._apart, self._own_copy)
-                cp_async.copy(to, T.reinterpret("handle", start + 2 * STRIP * strip), is_inside)
+                source = T.reinterpret("handle", start + CHUNKS * nbytes * strip)
+                cp_async.copy(to, source, is_inside, nbytes)
 
 
 def _registers() -> list[Expr]:
     words = T.alloc_local((4,), "uint32")
     return [words[at] for at in range(4)]
+
+
+def _multiply(
+    sums: Buffer, part: Expr, a: list[Expr], b: list[Expr], adds: bool, dtype: str
+) -> None:
+    """Into 16 columns of the sums."""
+    for half in range(2):
+        four = [sums[0, 8 * part + 4 * half + at] for at in range(4)]
+        start = four if adds else [T.float32(0)] * 4
+        mma.multiply(four, a, b[2 * half : 2 * half + 2], start, dtype)

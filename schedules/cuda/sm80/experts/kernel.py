@@ -4,6 +4,7 @@ A group's tiles take the slots from `start // tile_m + group` on, which leaves r
 groups before it with no need to count them. A block whose slot is empty ends at once.
 """
 
+from functools import partial
 from typing import Any
 
 from tvm.ir import Expr
@@ -12,6 +13,7 @@ from tvm.tirx import PrimFunc
 
 from tuner.ops import Workload
 from tuner.ops.core.dtypes import DTYPES
+from tuner.ops.gemm.options import BLOCK
 from tuner.ops.moe.declaration import gate_up_row, mixed
 from tuner.ops.tir.expressions import as_float
 from tuner.ops.weights.lowbit.format import BLOCK_ROWS
@@ -48,10 +50,19 @@ def _multiply(product: Product, config: GroupedConfig, device: Device) -> None:
             pdl.wait()
         group, row, end = _find(product, slot, config.tile_m, thread % 32)
         with only_if(row < end):
+
+            def of_x(matrix: Any, own: Expr, step: Expr = 0) -> Expr:
+                return address(matrix, product.x_row(T.min(row + own, end - 1)), step)
+
+            def w_row(own: Expr) -> Expr:
+                return product.w_row(column, own // BLOCK_ROWS) + own % BLOCK_ROWS
+
             tile = Tile(
-                spec, config, device, thread,
-                lambda own: address(product.x, product.x_row(T.min(row + own, end - 1)), 0),
-                lambda own: _w_start(product, group, column, own), row_bytes,
+                spec, config, device, thread, partial(of_x, product.x),
+                lambda own: _w_start(product, group, w_row(own)), row_bytes,
+                partial(of_x, product.x_scale),
+                lambda own, step: product.w_scale_at(group, w_row(own), step * BLOCK),
+                2 * product.w.shape[2] if product.spec.transposed else None,
             )  # fmt: skip
             mainloop = Mainloop(tile)
             mainloop.run(0, T.ceildiv(row_bytes, traits_for(spec).loaded_bytes))
@@ -87,9 +98,11 @@ def _find(product: Product, slot: Expr, tile_m: int, lane: Expr) -> list[Expr]:
     return found
 
 
-def _w_start(product: Product, group: Expr, column: Expr, row: Expr) -> Expr:
-    w, first = product.w, product.w_row(column, row // BLOCK_ROWS)
-    group, own = product.nearest(group, first + row % BLOCK_ROWS)
+def _w_start(product: Product, group: Expr, row: Expr) -> Expr:
+    w, (group, own) = product.w, product.nearest(group, row)
+    if product.spec.transposed:  # the last whole chunk stands in for any beyond it
+        first = T.cast(group, "int64") * w.shape[1] * w.shape[2] + own // 8 * 8
+        return T.reinterpret("handle", T.reinterpret("int64", w.data) + 2 * first)
     index = T.cast(group, "int64") * w.shape[1] + (
         own // BLOCK_ROWS if product.spec.packed else own
     )
@@ -114,12 +127,13 @@ def _write(
         if product.bias is not None:
             source = address(product.bias, *product.nearest(group, row))
             biases.append(to_float(memory.load_values(source, 1, spec.dtype)[0], spec.dtype))
-        if spec.scaled:
+        if spec.w_scale in ("tensor", "row"):
             w_scales.append(instruction("ld.global.f32", product.w_scale_at(group, row, 0)))
 
     def fetch(row: Expr) -> Expr:
-        if product.x_scale is None:
+        if not w_scales:
             return None
+        assert product.x_scale
         own = product.x_row(T.min(top + row, end - 1))
         return instruction("ld.global.f32", address(product.x_scale, own, 0))
 

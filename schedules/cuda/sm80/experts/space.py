@@ -27,7 +27,6 @@ class MultistageExperts(HopperExperts):
         spec = ExpertsSpec.of(workload)
         return (
             super().applies(workload, device)
-            and not (spec.transposed or spec.w_scale == "block")
             and (spec.w_dtype != "fp8" or device.has("fp8"))
             and all(2 * math.prod(shape) <= base.REACH for shape in self._matrices(workload))
         )

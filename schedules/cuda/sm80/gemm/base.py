@@ -7,7 +7,7 @@ from tuner.schedules.cuda.sm90.gemm.base import MainloopTraits
 from tuner.schedules.device import Device
 
 REACH = 1 << 35  # bytes between the rows of a tile, which a thread keeps as int32 counts of chunks
-_MOST_REGISTERS = 272  # a little over the limit: the widest warp tiles spill up to 100 bytes
+_MOST_REGISTERS = 264  # a little over the limit, since the estimate is high
 
 
 def block_flaw(
@@ -17,6 +17,8 @@ def block_flaw(
         return "a warp has at least 8 rows of x, and from 16 to 64 of w"
     if config.threads not in (128, 256):
         return "a block has four or eight warps"
+    if traits.ggml and config.warps_m > 1:
+        return "each of ggml's panels is copied by the one warp that expands it"
     if is_gated and config.tile_n % 128:
         return "a tile needs a block of each of the two weights"
     if config.registers(traits) > _MOST_REGISTERS:

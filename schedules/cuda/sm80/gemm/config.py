@@ -32,13 +32,17 @@ class MultistageConfig(Config):
         """A warp's tiles of 16 rows of w."""
         return self.tile_n // self.warps_n // 16
 
+    def x_parts(self, traits: MainloopTraits) -> int:
+        """mma.sp takes twice as much of x, so a warp with many tiles reads half of them at once."""
+        return 2 if traits.sparse and self.x_tiles >= 4 else 1
+
     def registers(self, traits: MainloopTraits) -> int:
         """Estimate a thread's: accumulators, two sets of fragments, and the copies' addresses."""
         acc = 4 * self.x_tiles * self.w_tiles * (1 + traits.promotes)
-        of_w = 8 + 2 * traits.sparse + 8 * traits.expands
-        fragments = of_w * self.w_tiles + 4 * self.x_tiles * (1 + traits.sparse)
+        of_w = 8 + 2 * traits.sparse + 8 * traits.expands + 8 * traits.ggml + traits.blocked
+        of_x = 4 * (1 + traits.sparse) // self.x_parts(traits) + 2 * traits.blocked
         rows = self.tile_m + self.tile_n * (not traits.sparse and not traits.expands)
-        return acc + fragments + 16 * rows // self.threads + 24
+        return acc + of_w * self.w_tiles + of_x * self.x_tiles + 8 * rows // self.threads + 32
 
     def shared_bytes(self, traits: MainloopTraits) -> int:
         """The tile of y takes the stages' place."""

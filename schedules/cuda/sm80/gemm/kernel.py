@@ -12,7 +12,8 @@ from tvm.tirx import PrimFunc
 from tuner.ops import Workload
 from tuner.ops.core.dtypes import DTYPES
 from tuner.ops.core.epilogue import Per
-from tuner.ops.gemm.options import spec_of
+from tuner.ops.gemm.options import BLOCK, spec_of
+from tuner.ops.weights.ggml.formats import PANEL
 from tuner.ops.weights.lowbit.format import BLOCK_ROWS
 from tuner.schedules.cuda.collective.epilogue import Loaded
 from tuner.schedules.cuda.layouts import ROW_BYTES
@@ -26,6 +27,7 @@ from tuner.schedules.cuda.sm80.gemm.tile import Tile, tile_at
 from tuner.schedules.cuda.sm80.launch import launch
 from tuner.schedules.cuda.sm90.gemm.base import is_gated
 from tuner.schedules.cuda.sm90.gemm.mainloop import lifting
+from tuner.schedules.cuda.sm90.gemm.mainloop.block_scales import nearest_scale
 from tuner.schedules.cuda.sm90.gemm.mainloop.packed import block_address
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 from tuner.schedules.device import Device
@@ -113,6 +115,8 @@ class _Kernel:
             return T.reinterpret("handle", T.Select(io.windows == 0, *either))
 
         def w_start(own: Expr) -> Expr:
+            if spec.ggml:
+                return self._panel(left, own)
             if not spec.in_blocks:
                 last = io.n - 2 + own % 2 if spec.w_parts == 2 else io.n - 1  # of its own tensor
                 return io.w_address(T.min(left + own, last), 0)
@@ -122,7 +126,26 @@ class _Kernel:
         row_bytes = io.stored_k * DTYPES[spec.x_dtype].itemsize
         if spec.sparse:
             row_bytes = T.Select(io.windows == 0, row_bytes, io.steps * ROW_BYTES)
-        return Tile(spec, self._config, self._device, thread, x_start, w_start, row_bytes)
+        return Tile(
+            spec, self._config, self._device, thread, x_start, w_start, row_bytes,
+            lambda own, step: nearest_scale(io.given["x_scale"], top + own, step),
+            lambda own, step: nearest_scale(io.given["w_scale"], (left + own) // BLOCK, step),
+            w_steps=io.w_parts[0].shape[1] if spec.ggml else None,
+        )  # fmt: skip
+
+    def _panel(self, left: Expr, own: Expr) -> Expr:
+        """The address of ggml's panel for a row of the tile. One past w's end repeats the last."""
+        io = self._io
+
+        def in_part(at: int, row: Expr) -> Expr:
+            part = io.w_parts[at]
+            return part.ptr_to([T.cast(T.min(row // PANEL, part.shape[0] - 1), "int64"), 0, 0, 0])
+
+        if io.spec.w_parts != 2:
+            return io.stack.address(left + own, in_part)
+        row = left // 2 + own // (2 * BLOCK_ROWS) * BLOCK_ROWS + own % BLOCK_ROWS
+        either = (T.reinterpret("int64", in_part(at, row)) for at in range(2))
+        return T.reinterpret("handle", T.Select(own // BLOCK_ROWS % 2 == 0, *either))
 
     def _write(self, mainloop: Mainloop, top: Expr, column: Expr, part: Expr) -> None:
         io = self._io

@@ -1,4 +1,7 @@
-"""The main loop: copies run some stages ahead, and reads one slice ahead of the products."""
+"""The main loop: copies run some stages ahead, and reads one turn ahead of the products.
+
+A turn has one slice of a k-tile, and all or a part of the warp's tiles of x.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -12,9 +15,16 @@ from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import cp_async, memory, mma
 from tuner.schedules.cuda.ptx.arithmetic import in_registers, opaque
 from tuner.schedules.cuda.sm80.gemm.config import ROW_PADDING
+from tuner.schedules.cuda.sm80.gemm.ggml import GgmlWeights
 from tuner.schedules.cuda.sm80.gemm.stages import Copy, Rows
 from tuner.schedules.cuda.sm80.gemm.tile import Tile
-from tuner.schedules.cuda.sm80.gemm.weights import weights_of
+from tuner.schedules.cuda.sm80.gemm.transposed import TransposedWeights
+from tuner.schedules.cuda.sm80.gemm.weights import (
+    DenseWeights,
+    LowBitWeights,
+    TwoFourWeights,
+    Weights,
+)
 from tuner.schedules.cuda.sm80.panels import CHUNK, Panels, at_byte, swizzled
 from tuner.schedules.cuda.sm90.gemm.base import traits_for
 from tuner.schedules.generic.lowering.machine import only_if
@@ -22,6 +32,15 @@ from tuner.schedules.generic.lowering.machine import only_if
 F = TypeVar("F")
 
 _BATCH = 4  # rows whose epilogue operands a thread loads at once
+
+
+def _kind_of_w(tile: Tile) -> Callable[[Tile, int], Weights]:
+    """Each is given w's first byte in a stage."""
+    if tile.spec.expanded:
+        return GgmlWeights if tile.spec.ggml else LowBitWeights
+    if tile.spec.sparse:
+        return TwoFourWeights
+    return DenseWeights if tile.w_pitch is None else TransposedWeights
 
 
 class Mainloop:
@@ -40,10 +59,12 @@ class Mainloop:
         self._x = Rows(
             panels, config.threads, tile.thread, tile.x_start, tile.row_bytes, config.tile_m
         )
-        self._w = weights_of(tile, self._x.end)
+        self._w = _kind_of_w(tile)(tile, self._x.end)
         self._chunks = traits.loaded_bytes // CHUNK // self._w.slices  # of x, in a slice
-        self._xs = T.alloc_local((2, config.x_tiles * self._chunks), "uint32")
-        matrix = tile.lane // 8 % min(config.x_tiles * self._chunks, 4)
+        self._x_parts = config.x_parts(traits)
+        self._x_tiles = config.x_tiles // self._x_parts  # in a turn
+        self._xs = T.alloc_local((2, self._x_tiles * self._chunks), "uint32")
+        matrix = tile.lane // 8 % min(self._x_tiles * self._chunks, 4)
         row = tile.x_top + matrix // self._chunks * 8 + tile.lane % 8
         self._own_x = opaque(swizzled(row, matrix % self._chunks))
         self._acc = self._accumulators()
@@ -51,7 +72,7 @@ class Mainloop:
 
     def run(self, first: Expr, end: Expr) -> None:
         """Sum some k-tiles. Afterwards no copy is in flight, and no warp reads a stage."""
-        stages, slices = self._config.stages, self._w.slices
+        stages, turns = self._config.stages, self._w.slices * self._x_parts
         with T.unroll(self._acc.shape[0]) as at:
             T.buffer_store(self._acc, T.cast(0, self._acc_type), [at])
         with T.serial(stages - 1, unroll=False) as ahead:
@@ -63,19 +84,19 @@ class Mainloop:
         self._read(read, 0)
         with T.serial(first, end, unroll=False) as step:
             copies = self._copies(written, step + stages - 1, end)
-            for part in range(slices):
-                if part == slices - 1:  # after this wait, no warp reads the stage that it leaves
+            scales = self._block_scales(step) if self._tile.spec.blocked else None
+            for turn in range(turns):
+                if turn == turns - 1:  # after this wait, no warp reads the stage that it leaves
                     cp_async.commit()
                     cp_async.wait(stages - 2)
                     T.buffer_store(written.source, read, [1])
                     T.buffer_store(read.source, T.Select(read == stages - 1, 0, read + 1), [0])
-                self._read(read, (part + 1) % slices)
-                for copy in copies[part :: slices - 1] if part < slices - 1 else ():
+                self._read(read, (turn + 1) % turns)
+                for copy in copies[turn :: turns - 1] if turn < turns - 1 else ():
                     copy()
-                self._multiply(part)
+                self._multiply(turn)
             if self._partial is not self._acc:
-                with T.unroll(self._acc.shape[0]) as at:
-                    T.buffer_store(self._acc, self._acc[at] + self._partial[at], [at])
+                self._promote(scales)
         cp_async.wait(0)
 
     def publish(self, is_gated: bool) -> None:
@@ -123,21 +144,45 @@ class Mainloop:
         asked = self._stage(index), step, step < end
         return self._x.copies(*asked) + self._w.staged.copies(*asked)
 
-    def _read(self, index: Expr, part: int) -> None:
-        stage, chunks = self._stage(index), self._chunks
-        words = [self._xs[part % 2, at] for at in range(self._config.x_tiles * chunks)]
+    def _read(self, index: Expr, turn: int) -> None:
+        stage, chunks, (part, x_part) = (
+            self._stage(index),
+            self._chunks,
+            divmod(turn, self._x_parts),
+        )
+        words = [self._xs[turn % 2, at] for at in range(self._x_tiles * chunks)]
         for at in range(0, len(words), 4):
-            top = at // chunks * 8
+            top = (x_part * self._x_tiles + at // chunks) * 8
             self._x.panels.read(words[at : at + 4], stage, top, self._own_x, part * chunks)
-        for w_tile in range(self._config.w_tiles):
+        for w_tile in range(0 if x_part else self._config.w_tiles):
             self._w.read(stage, part, w_tile)
 
-    def _multiply(self, part: int) -> None:
+    def _multiply(self, turn: int) -> None:
         """fp8's partial sums start afresh in each k-tile, since the tensor cores round them."""
-        x_tiles, chunks = self._config.x_tiles, self._chunks
+        chunks, (part, x_part) = self._chunks, divmod(turn, self._x_parts)
         for w_tile in range(self._config.w_tiles):
-            with T.unroll(x_tiles) as x_tile:
-                acc = [self._partial[(w_tile * x_tiles + x_tile) * 4 + at] for at in range(4)]
-                x = [self._xs[part % 2, x_tile * chunks + at] for at in range(chunks)]
+            first = w_tile * self._config.x_tiles + x_part * self._x_tiles
+            with T.unroll(self._x_tiles) as x_tile:
+                acc = [self._partial[(first + x_tile) * 4 + at] for at in range(4)]
+                x = [self._xs[turn % 2, x_tile * chunks + at] for at in range(chunks)]
                 is_fresh = part == 0 and self._partial is not self._acc
                 self._w.multiply(acc, part, w_tile, x, [T.float32(0)] * 4 if is_fresh else acc)
+
+    def _block_scales(self, step: Expr) -> tuple[Buffer, Buffer]:
+        """Start loading a k-tile's: for each of the thread's rows of x, and each tile of w."""
+        tile, config = self._tile, self._config
+        of_x, of_w = (T.alloc_local((n,), "float32") for n in (2 * config.x_tiles, config.w_tiles))
+        with T.unroll(2 * config.x_tiles) as at:
+            row = tile.x_top + at // 2 * 8 + tile.lane % 4 * 2 + at % 2
+            T.evaluate(T.ptx["ld.global.f32"](of_x[at], tile.x_scale(row, step)))
+        with T.unroll(config.w_tiles) as at:
+            T.evaluate(T.ptx["ld.global.f32"](of_w[at], tile.w_scale(tile.w_top + 16 * at, step)))
+        return of_x, of_w
+
+    def _promote(self, scales: tuple[Buffer, Buffer] | None) -> None:
+        per_tile = 4 * self._config.x_tiles
+        with T.unroll(self._acc.shape[0]) as at:
+            part = self._partial[at]
+            if scales:
+                part *= scales[0][at % per_tile // 4 * 2 + at % 2] * scales[1][at // per_tile]
+            T.buffer_store(self._acc, self._acc[at] + part, [at])

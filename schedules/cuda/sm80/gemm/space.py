@@ -29,7 +29,6 @@ class MultistageGemm(HopperGemmTemplate[MultistageConfig]):
         return (
             super().applies(workload, device)
             and spec.x_dtype not in ("fp32", "fp4")
-            and not (spec.blocked or spec.ggml)
             and m * ceil_div(n, 4) <= base.MAX_SIZE  # threads are int32
             and 2 * k * _TALLEST <= REACH
         )

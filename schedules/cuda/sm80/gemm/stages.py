@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Protocol
 
 from tvm.ir import Expr
 from tvm.script import tirx as T
@@ -10,24 +11,25 @@ from tuner.schedules.cuda.layouts import ROW_BYTES
 from tuner.schedules.cuda.ptx import cp_async
 from tuner.schedules.cuda.ptx.arithmetic import in_registers, instruction, opaque
 from tuner.schedules.cuda.sm80.panels import CHUNK, CHUNKS, Panels, at_byte, swizzled
-from tuner.schedules.generic.lowering.machine import only_if
 
 Copy = Callable[[], None]
 
 
-def _copy(to: Expr, source: Expr, is_inside: Expr, is_own: Expr | None) -> None:
+class Staged(Protocol):
+    end: int  # its last byte in a stage, plus one
+
+    def copies(self, stage: Expr, step: Expr, is_wanted: Expr) -> list[Copy]: ...
+
+
+def copy_chunk(to: Expr, source: Expr, is_inside: Expr, is_own: Expr | None) -> None:
     """`is_own` is given where there are fewer chunks left than threads."""
-    if is_own is None:
-        cp_async.copy(to, T.reinterpret("handle", source), is_inside)
-        return
-    with only_if(is_own):
-        _copy(to, source, is_inside, None)
+    cp_async.copy(to, T.reinterpret("handle", source), is_inside, only_if=is_own)
 
 
-def _copy_chunk(to: Expr, first: Expr, chunks: Expr, is_inside: Expr, is_own: Expr | None) -> None:
+def _copy_after(to: Expr, first: Expr, chunks: Expr, is_inside: Expr, is_own: Expr | None) -> None:
     """The address is made in PTX, or the compiler would keep each row's in two registers."""
     source = instruction("mad.wide.s32", chunks, T.int32(CHUNK), first, dtype="int64")
-    _copy(to, source, is_inside, is_own)
+    copy_chunk(to, source, is_inside, is_own)
 
 
 class Rows:
@@ -63,7 +65,7 @@ class Rows:
             for at, (first, chunks) in enumerate(self._starts):
                 to = panels.place(stage, panel, at * self._apart, self._own)
                 source = first + T.cast(offset, "int64"), chunks
-                found.append(partial(_copy_chunk, to, *source, is_inside, is_own))
+                found.append(partial(_copy_after, to, *source, is_inside, is_own))
         return found
 
 
@@ -87,7 +89,7 @@ class Blocks:
                 left = (self._nbytes - byte) // CHUNK
                 is_own = self._thread < left if left < self._threads else None
                 to = self.place(stage, block, byte + self._thread * CHUNK)
-                found.append(partial(_copy, to, start + offset + byte, is_wanted, is_own))
+                found.append(partial(copy_chunk, to, start + offset + byte, is_wanted, is_own))
         return found
 
     def place(self, stage: Expr, block: Expr, byte: Expr) -> Expr:

@@ -23,8 +23,13 @@ class Tile:
     device: Device
     thread: Expr
     x_start: Callable[[Expr], Expr]
-    w_start: Callable[[Expr], Expr]  # in a packed w, that of the block which starts at this row
+    w_start: Callable[[Expr], Expr]  # in a packed w, that of the block or panel at this row
     row_bytes: Expr  # of x, and of a dense w
+    # The addresses of block scales, for a row of the tile and a k-tile.
+    x_scale: Callable[[Expr, Expr], Expr]
+    w_scale: Callable[[Expr, Expr], Expr]
+    w_pitch: Expr | None = None  # if w is stored transposed, the bytes from one k to the next
+    w_steps: Expr | None = None  # of each of ggml's panels
 
     @property
     def lane(self) -> Expr:

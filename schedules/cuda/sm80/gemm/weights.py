@@ -10,7 +10,7 @@ from tuner.ops.weights.lowbit.format import BLOCK_COLUMNS, BLOCK_ROWS, THREADS
 from tuner.ops.weights.sparse.format import block_of
 from tuner.schedules.cuda.ptx import mma
 from tuner.schedules.cuda.ptx.arithmetic import instruction, opaque
-from tuner.schedules.cuda.sm80.gemm.stages import Blocks, Rows
+from tuner.schedules.cuda.sm80.gemm.stages import Blocks, Rows, Staged
 from tuner.schedules.cuda.sm80.gemm.tile import Tile
 from tuner.schedules.cuda.sm80.panels import CHUNK, Panels, swizzled
 from tuner.schedules.cuda.sm90.gemm.base import STACK_ROWS
@@ -24,7 +24,7 @@ def _blocks(tile: Tile, first_byte: int, nbytes: int) -> Blocks:
 
 class Weights(ABC):
     slices: int  # of a k-tile, each for one mma
-    staged: Rows | Blocks
+    staged: Staged
 
     def __init__(self, tile: Tile) -> None:
         self.tile, self.dtype = tile, tile.spec.x_dtype
@@ -147,10 +147,3 @@ class LowBitWeights(Weights):
             word, place = divmod(first + register, format.per_word)
             scale, zero = (self._numbers[w_tile, register % 2, which] for which in range(2))
             expansion.expand(to, codes[word], place * format.bits, scale, zero, format, by_fma)
-
-
-def weights_of(tile: Tile, first_byte: int) -> Weights:
-    """`first_byte` is w's in a stage."""
-    if tile.spec.sparse:
-        return TwoFourWeights(tile, first_byte)
-    return (LowBitWeights if tile.spec.low_bit else DenseWeights)(tile, first_byte)

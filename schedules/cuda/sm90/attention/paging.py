@@ -33,18 +33,12 @@ def _word(source: Expr) -> Expr:
     return instruction("ld.global.b32", source, dtype="int32")
 
 
-class PagedProblem(Problem):
-    """Scratch has a record for each block, then one for each tile, and then the parts."""
-
+class PagedOperands(Problem):
     def __init__(self, config: AttentionConfig, workload: Workload, sms: int) -> None:
         super().__init__(config, workload, sms)
-        self.tokens, self.width, self.blocks = size("tokens"), size("width"), sms * config.waves
+        self.tokens, self.width = size("tokens"), size("width")
         self.is_ragged, self.has_lengths = "q_starts" in self.options, True
         self.keys = self.width * self.variant.cache.page
-        self.plan_words = (self.blocks + MOST_TILES) * RECORD_WORDS
-        self.may_idle = config.may_idle(self.is_ragged)
-        self.full_cost = config.step_cost(self.is_ragged, config.rows)
-        self.box_keys = config.box_keys(self.variant.cache.page)
 
     def declare_operands(self) -> None:
         cache, pages = self.variant.cache, (size("pages"), self.variant.cache.page, self.kv_heads)
@@ -56,6 +50,18 @@ class PagedProblem(Problem):
         self.table = argument("block_table", (self.batch, self.width), "int32", strides, align=4)
         self.kv_lens = argument("kv_lens", (self.batch,), "int32", align=4)
         self.q_starts = argument("q_starts", (size("starts"),), "int32", align=4)
+
+
+class PagedProblem(PagedOperands):
+    """Scratch has a record for each block, then one for each tile, and then the parts."""
+
+    def __init__(self, config: AttentionConfig, workload: Workload, sms: int) -> None:
+        super().__init__(config, workload, sms)
+        self.blocks = sms * config.waves
+        self.plan_words = (self.blocks + MOST_TILES) * RECORD_WORDS
+        self.may_idle = config.may_idle(self.is_ragged)
+        self.full_cost = config.step_cost(self.is_ragged, config.rows)
+        self.box_keys = config.box_keys(self.variant.cache.page)
 
     def record(self, index: Expr, half: Expr = 0) -> Expr:
         return address(View.of_words(self.scratch, 0, RECORD_WORDS), index, 4 * half)

@@ -137,12 +137,15 @@ class Task:
     def key(self, step: Expr) -> Expr:
         return self.first + step * self.problem.config.tile_keys
 
+    def has_bound(self, name: str) -> bool:
+        return name in self.problem.options
+
     def _steps(self) -> Expr:
         return T.truncdiv(T.max(self.end - self.first - 1, 0), self.problem.config.tile_keys) + 1
 
     def _bound(self, name: str) -> Expr | None:
         """Load in PTX, or the compiler may move the load above the wait for the previous kernel."""
-        if name not in self.problem.options:
+        if not self.has_bound(name):
             return None
         value = T.alloc_local((1,), "int32")
         T.evaluate(T.ptx["ld.global.b32"](value[0], self.problem.bounds[name].ptr_to([self.batch])))

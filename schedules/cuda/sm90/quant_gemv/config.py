@@ -1,4 +1,4 @@
-"""The knobs of the quantised GEMV on Hopper."""
+"""The knobs of the quantised GEMV on tensor cores."""
 
 from dataclasses import dataclass
 

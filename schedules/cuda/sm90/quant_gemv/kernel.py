@@ -10,7 +10,7 @@ from tuner.ops.quant_gemv.reference import X_GROUP, format_of
 from tuner.ops.weights.ggml.formats import PANEL
 from tuner.schedules.cuda.collective import split_k
 from tuner.schedules.cuda.collective.pipeline import WarpPipeline
-from tuner.schedules.cuda.ptx import barriers, memory, pdl, tma
+from tuner.schedules.cuda.ptx import barriers, cp_async, memory, pdl, tma
 from tuner.schedules.cuda.ptx.memory import View, address, evict_first
 from tuner.schedules.cuda.signature import argument, entry, size
 from tuner.schedules.cuda.sm90.quant_gemv.config import TILE_K, QuantConfig
@@ -25,7 +25,7 @@ def trace(config: QuantConfig, workload: Workload, device: Device) -> PrimFunc:
     rows, columns = T.truncdiv(m - 1, tile_m) + 1, T.truncdiv(n - 1, tile_n) + 1
     k_tiles, panels = T.truncdiv(k - 1, TILE_K) + 1, tile_n // PANEL
     tile_steps = TILE_K // format.step
-    step_words = format.words * PANEL
+    step_words, has_tma = format.words * PANEL, device.has("tma")
 
     def piece(w: Buffer, panel: Expr, k_tile: Expr) -> tuple[Expr, Expr]:
         """The address and bytes of a panel's k-tile. The last panel stands in for any beyond it."""
@@ -45,6 +45,17 @@ def trace(config: QuantConfig, workload: Workload, device: Device) -> PrimFunc:
         for panel in T.unroll(panels):
             to = T.meta_var(staged.ptr_to([pipeline.warp, stage, panel, 0]))
             tma.load_bytes(to, piece(w, first + panel, k_tile)[0], nbytes, barrier, None, policy)
+
+    def copy(
+        staged: Buffer, place: tuple[Expr, Expr], w: Buffer, first: Expr, k_tile: Expr, lane: Expr
+    ) -> None:
+        """Without TMA, every lane copies. A stage beyond K is an empty group."""
+        for panel in range(panels):
+            source, nbytes = piece(w, first + panel, k_tile)
+            with T.serial(lane * 16, nbytes, step=32 * 16, unroll=False) as byte:
+                to = memory.shared_address(staged.ptr_to([*place, panel, byte // 4]))
+                cp_async.copy(to, T.handle_add_byte_offset(source, byte), True)
+        cp_async.commit()
 
     def multiply(products: Products, staged: Buffer, warp: Expr, stage: Expr, k_tile: Expr) -> None:
         """Multiply one stage, while loading x one iteration ahead."""
@@ -77,14 +88,17 @@ def trace(config: QuantConfig, workload: Workload, device: Device) -> PrimFunc:
         row: T.int32 = T.truncmod(block, rows) * tile_m
         panel: T.int32 = T.truncdiv(block, rows) * panels
 
-        pipeline.initialise(lane)
+        if has_tma:
+            pipeline.initialise(lane)
         if config.early_start:
             if lane < stages * panels and warp + lane // panels * warps < k_tiles:
                 ahead = T.meta_var(piece(w, panel + lane % panels, warp + lane // panels * warps))
                 tma.prefetch_bytes(*ahead)
             pdl.wait()
         for s in T.unroll(stages):
-            if lane == 0 and warp + s * warps < k_tiles:
+            if not has_tma:
+                copy(staged, (warp, s), w, panel, warp + s * warps, lane)
+            elif lane == 0 and warp + s * warps < k_tiles:
                 fill(staged, pipeline, s, w, panel, warp + s * warps)
         T.cuda.warp_sync()
 
@@ -96,11 +110,19 @@ def trace(config: QuantConfig, workload: Workload, device: Device) -> PrimFunc:
             if config.early_start:
                 if k_tile + stages * warps >= k_tiles:
                     pdl.launch_dependents()
-            pipeline.wait_full(stage, iteration)
+            if has_tma:
+                pipeline.wait_full(stage, iteration)
+            else:
+                cp_async.wait_for_own(stages - 1)
+                T.cuda.warp_sync()
             multiply(products, staged, warp, stage, k_tile)
-            pipeline.release()
-            if lane == 0 and k_tile + stages * warps < k_tiles:
-                fill(staged, pipeline, stage, w, panel, k_tile + stages * warps)
+            if has_tma:
+                pipeline.release()
+                if lane == 0 and k_tile + stages * warps < k_tiles:
+                    fill(staged, pipeline, stage, w, panel, k_tile + stages * warps)
+            else:
+                T.cuda.warp_sync()
+                copy(staged, (warp, stage), w, panel, k_tile + stages * warps, lane)
             T.cuda.warp_sync()
         products.write(partial, warp)
         T.cuda.cta_sync()

@@ -1,4 +1,4 @@
-"""The space of the quantised GEMV on Hopper: one launch, with int8 tensor cores."""
+"""The space of the quantised GEMV from sm_80 on: one launch, with int8 tensor cores."""
 
 from tuner.ops import Operand, Workload, get_operator
 from tuner.ops.quant_gemv.reference import format_of
@@ -12,8 +12,7 @@ from tuner.schedules.template import Features
 
 class HopperQuantGemv(base.HopperTemplate[QuantConfig]):
     name, op = "hopper.quant_gemv", "quant_gemv"
-    summary = "bulk copies of w, x rounded in registers, and int8 mma, in one launch"
-    needs = ("pdl", "tma")
+    summary = "asynchronous copies of w, x rounded in registers, and int8 mma, in one launch"
 
     def applies(self, workload: Workload, device: Device) -> bool:
         m, n, k = workload.shape.values()
@@ -25,11 +24,13 @@ class HopperQuantGemv(base.HopperTemplate[QuantConfig]):
             return "the stages do not fit in shared memory"
         if config.registers > 2048 // config.warps:
             return "the accumulators and the codes do not fit in registers"
-        return None
+        return super().flaw(config, workload, device)
 
     def waste(self, config: QuantConfig, workload: Workload, device: Device) -> str | None:
         m, _, k = workload.shape.values()
         k_tiles = ceil_div(k, TILE_K)
+        if config.evict_w and not device.has("tma"):
+            return "only bulk copies carry the hint"
         if config.tile_m != min(1 << (m - 1).bit_length(), 16):
             return "the tile is not the smallest that covers M"
         if half_padding(config.warps, k_tiles, 2):

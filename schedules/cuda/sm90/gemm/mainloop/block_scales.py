@@ -22,7 +22,7 @@ from tuner.schedules.cuda.sm90.gemm.operands import Operands
 RUN = 4  # stages that are unrolled together: one for each of the lanes that share a row
 
 
-def _nearest(scales: Buffer, row: Expr, step: Expr) -> Expr:
+def nearest_scale(scales: Buffer, row: Expr, step: Expr) -> Expr:
     """The address of a scale. Results that lie past the edge are never stored."""
     return address(scales, T.min(row, scales.shape[0] - 1), T.min(step, scales.shape[1] - 1))
 
@@ -50,7 +50,7 @@ class FetchedScales:
 
     def _fetch(self) -> None:
         for at, (scales, row) in enumerate(self.sources):
-            source = _nearest(scales, row, self.step)
+            source = nearest_scale(scales, row, self.step)
             T.evaluate(T.ptx["ld.global.f32"](self.coming[at], source))
         T.buffer_store(self.step.source, self.step + RUN, [0])
 
@@ -98,9 +98,11 @@ class StagedScales:
             for i in T.unroll(-(-self.tile_m // 32)):
                 own = T.meta_var(i * 32 + self.lane)
                 if own < self.tile_m:
-                    self._copy(pipeline.stage, own, _nearest(x_scale, row + own, step))
+                    self._copy(pipeline.stage, own, nearest_scale(x_scale, row + own, step))
             if self.lane == 0:
-                self._copy(pipeline.stage, self.tile_m, _nearest(w_scale, column // BLOCK, step))
+                self._copy(
+                    pipeline.stage, self.tile_m, nearest_scale(w_scale, column // BLOCK, step)
+                )
             T.ptx.cp.async_.mbarrier.arrive.noinc.shared.b64(pipeline.barrier())
             pipeline.advance()
         T.ptx.cp.async_.wait_all()  # the warp must not exit with copies in flight

@@ -1,7 +1,5 @@
 """The main loop for ggml's formats. Each warp of an MMA tile expands one panel of w."""
 
-from functools import cache, partial
-
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.ir import Expr
 from tvm.script import tirx as T
@@ -9,25 +7,16 @@ from tvm.tirx import Buffer
 
 from tuner.ops.weights.ggml.formats import PANEL, Format
 from tuner.schedules.cuda.ptx import tma
-from tuner.schedules.cuda.ptx.arithmetic import PTX_TYPES, in_registers, instruction, opaque
+from tuner.schedules.cuda.ptx.arithmetic import in_registers
 from tuner.schedules.cuda.ptx.memory import View, shared_address
-from tuner.schedules.cuda.sm90.gemm.base import BATCH_COLUMNS, MainloopConfig, w_factor
+from tuner.schedules.cuda.sm90.gemm.base import BATCH_COLUMNS, MainloopConfig
 from tuner.schedules.cuda.sm90.gemm.mainloop.base import Share
 from tuner.schedules.cuda.sm90.gemm.mainloop.boxed import BoxedMainloop, Boxes
 from tuner.schedules.cuda.sm90.gemm.mainloop.expanding import ExpandingMainloop, Expansion
-from tuner.schedules.cuda.sm90.gemm.mainloop.ggml_expansion import Row
+from tuner.schedules.cuda.sm90.gemm.mainloop.ggml_reader import PanelReader
 from tuner.schedules.cuda.sm90.gemm.operands import Operands
 
 _MOST_BOX_SIDE = 256
-_A_AND_B_XOR_C = 0x6A
-
-
-def _merged(bits: Expr, mask: int, others: Expr) -> Expr:
-    return instruction("lop3.b32", bits, mask, others, _A_AND_B_XOR_C, dtype="int32")
-
-
-def _permuted(low: int, high: Expr, selectors: int) -> Expr:
-    return instruction("prmt.b32", T.int32(low), high, T.int32(selectors), dtype="int32")
 
 
 def _runs(format: Format) -> tuple[int, int]:
@@ -96,41 +85,12 @@ class GgmlMainloop(BoxedMainloop, ExpandingMainloop):
         self._next_slot()
 
     def expansion(self, mma_tile: Expr, thread: Expr) -> Expansion:
-        format, place = self.format, thread % 4
-        rounding = f"cvt.rn.{PTX_TYPES[self.io.spec.x_dtype]}x2.f32"
         panel, byte = mma_tile * 4 + thread // 32, thread % 32 // 4 * 4
         own_row = shared_address(self.w.ptr_to([self.slot, panel, 0, 0, byte]))
-        own_pair = opaque(own_row + T.cast(place // 2 * PANEL * 4 + place % 2 * 2, "uint32"))
-
-        @cache
-        def row_of(step: int, lower: int) -> Row:
-            """Each of its words is loaded once."""
-
-            def load(kind: str, start: Expr, word: int) -> Expr:
-                at = start + T.uint32(((step * format.words + word) * PANEL + 8 * lower) * 4)
-                return instruction(f"ld.shared.{kind}", at, dtype="int32")
-
-            words, pairs = partial(load, "b32", own_row), partial(load, "u16", own_pair)
-            return Row(
-                format,
-                cache(words),
-                cache(pairs),
-                place,
-                _merged,
-                _permuted,
-                w_factor(self.io.spec),
-            )
+        reader, count = PanelReader(self.io.spec, own_row, thread % 4), min(self.format.group, 32)
 
         def expand(batch: int) -> list[Expr]:
-            (step, start), count = divmod(batch * BATCH_COLUMNS, format.step), min(format.group, 32)
-            registers = []
-            for first in range(start, start + BATCH_COLUMNS, count):
-                rows = [row_of(step, lower).group(first, count) for lower in range(2)]
-                registers += [
-                    instruction(rounding, values[at + 1], values[at], dtype="uint32")
-                    for at in range(0, count // 4, 2)
-                    for values in rows
-                ]
-            return registers
+            firsts = range(batch * BATCH_COLUMNS, (batch + 1) * BATCH_COLUMNS, count)
+            return [register for first in firsts for register in reader.fragments(first, count)]
 
         return expand
