@@ -8,6 +8,8 @@ import torch
 
 import tuner
 from tests.helpers import GEMM
+from tuner.integrations.engine.dry_run import workloads_of
+from tuner.integrations.engine.products import Product
 from tuner.integrations.engine.sites import Case, Site
 from tuner.integrations.engine.timing import Stopwatch
 from tuner.integrations.engine.verdicts import Verdicts
@@ -63,3 +65,11 @@ def test_choices_go_to_the_cache_where_the_bundle_cannot_be_written(db, tmp_path
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     db.with_name("tuner.db.races").touch()
     assert decided(db, slow_at=(64,)).summary() == decided(db, slow_at=()).summary() == "64"
+
+
+def test_an_outline_runs_none_of_the_engines_products():
+    product = Product(torch.ones(8, 16), torch.float32, is_ours=lambda tokens: tokens == 1)
+    product.chosen = lambda x, scale: product.ours(x) if len(x) == 1 else pytest.fail("it ran")
+    outline = product.outlined()
+    assert [w.shape["m"] for w in workloads_of(lambda: outline(torch.ones(1, 16)))] == [1]
+    assert torch.equal(outline(torch.ones(2, 16)), torch.zeros(2, 8))

@@ -1,6 +1,7 @@
 """A linear layer's product, as our operators compute it from the engine's weights."""
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,7 @@ class Product:
     takes_codes: bool = False  # whether the engine's kernel takes x as our operators quantise it
     fast_accum: bool = False  # whether the engine's kernel leaves its fp8 sums in 14 bits
     chosen: Callable[[Tensor, Tensor | None], Tensor] | None = None  # ours or the engine's
+    is_ours: Callable[[int], bool] = lambda tokens: True  # which of those, for so many tokens
 
     def __post_init__(self) -> None:
         self.codes: Any = None if self.scale is None else self.weight.dtype
@@ -53,6 +55,18 @@ class Product:
             x, self.weight, self.bias, x_scale=x_scale, w_scale=self.scale, out_dtype=self.dtype,
             fast_accum=self.fast_accum,
         )  # fmt: skip
+
+    def outlined(self) -> "Product":
+        """A twin that gives zeros where the engine's kernel would run, and perhaps compile."""
+
+        def chosen(x: Tensor, x_scale: Tensor | None) -> Tensor:
+            if self.is_ours(len(x)):
+                return self(x, x_scale)
+            return x.new_zeros((len(x), self.rows), dtype=self.dtype)
+
+        twin = copy(self)
+        twin.chosen = chosen
+        return twin
 
     def quantized(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return quantize_rows(x, self.codes, self.group, self.input_scale)

@@ -67,7 +67,7 @@ class Linears:
             label, raced, partial(_cases, cuts), first.handle.device, tolerance, _rival(first)
         )
         for cut in cuts:
-            cut.site = site
+            cut.site, cut.product.is_ours = site, site.is_ours
         return site
 
     def _cut(self, layer: Any) -> Cut | None:

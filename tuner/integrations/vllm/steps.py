@@ -148,11 +148,12 @@ def _outline(layers: Sequence[Layer]) -> list[Layer]:
             [own and (own.rows, own.codes, getattr(own.weight, "packing", 0)) for own in products]
         )
 
-    few = [layers[0], *{kind(layer): layer for layer in layers[1:]}.values()]
-    return [
-        replace(layer, attend=lambda q, k, v: q, experts=layer.experts and (lambda x: x))
-        for layer in few
-    ]
+    def outlined(layer: Layer) -> Layer:
+        products = {n: own.outlined() for n, own in vars(layer).items() if isinstance(own, Product)}
+        parts: Any = products | {"experts": layer.experts and (lambda x: x)}
+        return replace(layer, attend=lambda q, k, v: q, **parts)
+
+    return [*map(outlined, [layers[0], *{kind(layer): layer for layer in layers[1:]}.values()])]
 
 
 def _is_usual(block: Any, rope: Any, products: Mapping[nn.Module, Product]) -> bool:

@@ -60,7 +60,7 @@ class Rows:
         is_own = self._row < panels.rows if panels.rows < self._apart else None
         for panel in range(panels.count):
             byte = (step * panels.count + panel) * ROW_BYTES + self._chunk * CHUNK
-            is_inside = T.And(is_wanted, byte < self._row_bytes)
+            is_inside = byte < T.Select(is_wanted, self._row_bytes, 0)
             (offset,) = in_registers([T.Select(is_inside, byte, 0)], "int32")
             for at, (first, chunks) in enumerate(self._starts):
                 to = panels.place(stage, panel, at * self._apart, self._own)
