@@ -1,12 +1,12 @@
-"""What the estimates share. The rates are those of an A100's data sheet, and of one SM."""
+"""What the estimates share, for one SM: an A100's data sheet, and L2 as fitted on an H100."""
 
 from tuner.schedules.device import Device
 
 CYCLES_PER_US = 1400
 MEMORY_BYTES_PER_US = 1.8e6  # of the whole card
 MMA_CYCLES = 2  # for 16 by 8 results, over 32 bytes of K
-SHARED_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE = 128, 32
-LOAD_CYCLES = 900
+SHARED_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE = 128, 48
+LOAD_CYCLES = 1700
 
 
 def resident(threads: int, registers: int, shared_bytes: int, device: Device) -> int:

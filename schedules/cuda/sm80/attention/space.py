@@ -57,10 +57,10 @@ class FlashAttention(HopperAttention):
             products * rates.MMA_CYCLES + softmax / min(sharing * config.threads / 128, 2),
             products * 256 / config.row_tiles / rates.SHARED_BYTES_PER_CYCLE,
             counts.traffic_bytes / work.tasks / work.steps / rates.L2_BYTES_PER_CYCLE,
-            2 * rates.LOAD_CYCLES / (config.stages - 1) / sharing,
+            rates.LOAD_CYCLES / (config.stages - 1) / sharing,
         )
         waves = ceil_div(work.tasks, device.units * resident)
-        cycles = self.longest_block(config, workload, device) * step + waves * 2 * rates.LOAD_CYCLES
+        cycles = self.longest_block(config, workload, device) * step + waves * rates.LOAD_CYCLES
         scratch = self.scratch_bytes(config, workload, device) or 0
         memory_us = self.memory_bytes(config, workload, device) / rates.MEMORY_BYTES_PER_US
         combining_us = self.splits * (2.5 + scratch / rates.MEMORY_BYTES_PER_US)

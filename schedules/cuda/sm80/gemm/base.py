@@ -48,11 +48,14 @@ def cycles(
     """For an SM to run so many blocks, of so many k-tiles each."""
     products = config.tile_m * config.tile_n / 128 * traits.loaded_bytes / 32
     read = traits.stage_bytes(config.tile_m * config.warps_n, config.tile_n * config.warps_m)
+    sharing = min(resident(config, traits, device), per_sm)
     step = slowest(
-        products * rates.MMA_CYCLES / (1 + traits.sparse),
+        products * rates.MMA_CYCLES / (1 + traits.sparse)
+        + traits.expands * (1 + traits.ggml) * config.tile_n * config.warps_m * 2.5,
         read / rates.SHARED_BYTES_PER_CYCLE,
-        traits.expands * config.tile_n * config.warps_m * 2,
         traits.stage_bytes(config.tile_m, config.tile_n) / rates.L2_BYTES_PER_CYCLE,
-        rates.LOAD_CYCLES / ((config.stages - 1) * min(resident(config, traits, device), per_sm)),
+        rates.LOAD_CYCLES / ((config.stages - 1) * sharing),
     )
-    return per_sm * (steps * step + config.tile_m * config.tile_n / 8) + rates.LOAD_CYCLES
+    step *= 1 + 12 / (config.threads * sharing)  # few warps hide less of each other's waits
+    epilogue = config.tile_m * config.tile_n / 2.5 / sharing
+    return per_sm * (steps * step + epilogue) + rates.LOAD_CYCLES

@@ -63,9 +63,9 @@ class MultistageGemm(HopperGemmTemplate[MultistageConfig]):
         steps = ceil_div(steps_of(workload), config.split_k)
         busy = cycles(config, traits, device, ceil_div(blocks, device.units), steps)
         parts_bytes = self._parts_bytes(config, workload)
-        traffic = get_operator(self.op).traffic(workload) + 2 * parts_bytes
+        traffic = get_operator(self.op).traffic(workload) + parts_bytes / 2  # most stay in L2
         busy_us = slowest(busy / rates.CYCLES_PER_US, traffic / rates.MEMORY_BYTES_PER_US)
-        launch_us = base.launch_us(config.early_start) * (1.6 if parts_bytes else 1)
+        launch_us = base.launch_us(config.early_start) * (2.5 if parts_bytes else 1)
         return tile_features(workload, config.tile_m, config.tile_n, slots) | {
             "shared_bytes": config.shared_bytes(traits),
             "blocks_per_sm": blocks / device.units,
