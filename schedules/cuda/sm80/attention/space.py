@@ -15,7 +15,7 @@ from tuner.schedules.cuda.sm90.attention.space import HopperAttention, HopperPag
 from tuner.schedules.device import Device
 from tuner.schedules.template import Features
 
-_MOST_SEQUENCES = 32  # with more, a plan's launch is a small share of the time
+_MOST_SEQUENCES = 32
 
 
 class FlashAttention(HopperAttention):
@@ -92,13 +92,14 @@ class PagedDecoding(FlashAttention):
         self.name = "ampere.paged_decode_split_kv"
 
     def applies(self, workload: Workload, device: Device) -> bool:
-        is_few = Heads.of(workload).has_one_query and workload.shape["batch"] <= _MOST_SEQUENCES
-        return is_few and super().applies(workload, device)
+        return Heads.of(workload).has_one_query and super().applies(workload, device)
 
     def overflows(self, config: Any, workload: Workload) -> bool:
-        return workload.shape["heads"] * _MOST_SEQUENCES * config.splits > base.MAX_SIZE // 64
+        return False  # the limit on scratch is lower
 
     def wasteful_tasks(self, config: Any, workload: Workload, device: Device) -> str | None:
+        if workload.shape["batch"] > _MOST_SEQUENCES:
+            return "a plan's launch would be a small share of the time"
         parts = workload.shape["heads"] // Heads.of(workload).packed * config.splits
         if 2 * parts < min(device.units, 128):
             return "one long sequence among short ones would leave most SMs idle"
