@@ -1,6 +1,5 @@
-"""Write the tables that the package ships, from a database in which the presets are tuned.
+"""Write the tables that the package ships, from a database with their workloads tuned.
 
-tuner search --model llama3.2-1b,llama3.2-3b,qwen2.5-7b,qwen2.5-14b
 python -m tools.ship_tables --device h100
 """
 
@@ -22,7 +21,7 @@ from tuner.search_db.merging import deciding_race, winner_alone, winner_of
 from tuner.search_db.records import Batch
 from tuner.workloads.filters import Filter
 
-MOST_BYTES = 1_000_000
+MOST_BYTES = 2_000_000
 
 
 def main(

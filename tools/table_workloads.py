@@ -24,7 +24,9 @@ _QWEN3 = {
 # The sizes of the most used open models beside the presets. Mistral-7B has Llama-3.1-8B's layers.
 OPEN_MODELS: dict[str, dict[str, Any]] = {
     "llama3.1-8b": PRESETS["llama3.2-1b"] | {"hidden_size": 4096, "intermediate_size": 14336},
-    "qwen3-8b": {**_QWEN3, "hidden_size": 4096, "intermediate_size": 12288, "num_key_value_heads": 8},
+    "qwen3-8b": {
+        **_QWEN3, "hidden_size": 4096, "intermediate_size": 12288, "num_key_value_heads": 8,
+    },
     "qwen3-30b-a3b": {
         **_QWEN3, "model_type": "qwen3_moe", "hidden_size": 2048, "num_key_value_heads": 4,
         "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,

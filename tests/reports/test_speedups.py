@@ -57,7 +57,8 @@ def test_the_rival_is_named_everywhere(run, run_json, db, tmp_path):
 def test_the_shipped_table_flatters_nothing(run_json, monkeypatch):
     monkeypatch.delenv("TUNER_TABLES")
     rows = run_json("db", "best", "--device", "h100", "-op", "attention")
-    assert {row["rival"] for row in rows if "kv_lens" in row["options"]} <= {None, "masked SDPA"}
+    padded = [row for row in rows if "kv_lens" in row["options"] and row["shape"]["batch"] > 1]
+    assert {row["rival"] for row in padded} == {"masked SDPA"}  # one sequence is sliced instead
     assert all(bool(row["rival"]) == bool(row["vendor_us"]) == bool(row["speedup"]) for row in rows)
     assert "cuDNN" in {row["rival"] for row in rows}
 

@@ -87,7 +87,7 @@ SAMPLES = [
     ("ampere.attention_online", "fp16", f"{BOUNDS} key_mask=1", (1, 128, 2, 1, 1, F, F, T, 1)),
     ("ampere.attention_online", "bf16", VARIED, (2, 32, 4, 1, 1, F, F, F, 1)),
     ("ampere.attention_split_kv", "bf16", "causal=1 window=70", (1, 32, 6, 3, 1, F, F, T, 1)),
-    ("ampere.paged_attention_online", "bf16", MIXED, (2, 32, 4, 1, 1, F, F, F, 2, 2)),
+    ("ampere.paged_attention_online", "bf16", f"{MIXED} v_dim=96", (2, 32, 4, 1, 1, F, F, F, 2, 2)),
     ("ampere.paged_attention_split_kv", "fp16", "page=1 sinks=1", (1, 64, 4, 4, 1, F, F, T, 1, 1)),
     (
         "ampere.paged_attention_split_kv",
@@ -95,7 +95,7 @@ SAMPLES = [
         f"{MIXED} window=70",
         (1, 64, 2, 2, 1, F, F, F, 1, 2),
     ),
-    ("ampere.paged_attention_split_kv", "bf16", FP8_CACHE, (1, 64, 4, 4, 1, F, F, F, 1, 1)),
+    ("ampere.paged_attention_split_kv", "bf16", FP8_CACHE, (1, 32, 4, 4, 1, F, F, F, 1, 1)),
     (
         "ampere.paged_attention_online",
         "fp16",
@@ -114,7 +114,7 @@ SAMPLES = [
     ("ampere.moe", "bf16", FP8_BLOCKS, (16, 128, 1, 4, 3, 1, F, T)),
     ("ampere.moe", "bf16", GPT_OSS, (16, 64, 1, 4, 3, 1, F, T)),
     ("ampere.moe", "fp16", "transposed=1", (64, 128, 2, 2, 3, 1, F, F)),
-    ("ampere.gemm", "fp8", f"{BLOCKS} bias=1", (64, 256, 2, 4, 2, 2, F)),
+    ("ampere.gemm", "fp8", f"{BLOCKS} bias=1", (32, 256, 2, 4, 2, 2, F)),
     ("ampere.sparse_gemm", "fp8 2:4", BLOCKS, (32, 64, 1, 4, 3, 1, F)),
     ("ampere.sparse_gemm", "fp16 2:4", "", (128, 256, 2, 4, 2, 1, F)),
     ("ampere.lowbit_gemm", "bf16", f"w_dtype=q4_k {ADDED}", (32, 128, 1, 4, 2, 2, F)),

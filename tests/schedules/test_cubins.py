@@ -60,15 +60,17 @@ def test_every_generated_template_has_samples():
     assert sampled == {t for t in TEMPLATES.values() if t.backend == "tvm"}
 
 
+def is_for_a100(candidate, workload):
+    return not candidate.template.name.startswith("hopper") and candidate.accepts(workload, A100)
+
+
 @pytest.mark.parametrize(("candidate", "workload"), samples("cuda"), ids=str)
 @pytest.mark.slow
-def test_samples_compile_cleanly(candidate, workload):
-    is_portable = not candidate.template.name.startswith("hopper") and candidate.accepts(
-        workload, A100
-    )
-    device = A100 if is_portable else H100
+def test_samples_compile_cleanly(candidate, workload, launched):
+    device = A100 if is_for_a100(candidate, workload) else H100
     assert candidate.accepts(workload, device)
     cubin = compile_for(candidate, workload, device)
+    assert max(launched, default=0) <= device.shared_bytes
     assert cubin.spilled_bytes == 0
     assert "Performance Loss" not in cubin.log  # wgmma serialised, or setmaxnreg ignored
     assert "wait is injected" not in cubin.log
@@ -179,7 +181,8 @@ def test_samples_fit_the_other_architectures(arch, launched):
     """The oldest takes every type. The others take turns, with one type of each template."""
     by_template, spilled = {}, {}
     for sample in portable_samples(arch):
-        by_template.setdefault(sample[0].template, []).append(sample)
+        if not (arch == "sm_80" and sample in samples("cuda") and is_for_a100(*sample)):  # as above
+            by_template.setdefault(sample[0].template, []).append(sample)
     for template, own in by_template.items():
         for sample in own if arch == "sm_80" else [own[-OTHER_ARCHS.index(arch) % len(own)]]:
             launched.clear()

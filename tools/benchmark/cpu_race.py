@@ -56,7 +56,8 @@ def _race(
         each_us = min(times[dtype] / made for dtype, made in flops.items())
         floor_us = max(floor_us, each_us * op.flops(workload))
     result = winners.result(session, workload, [times["ours"]] * 2, {n: times[n] for n in theirs})
-    return replace(result, roofline=round(floor_us / times["ours"], 3))
+    has_amx = workload.op == "gemm" and TEMPLATES["cpu.amx_gemm"].applies(workload, device)
+    return replace(result, roofline=0 if has_amx else round(floor_us / times["ours"], 3))
 
 
 def _settle() -> None:

@@ -23,7 +23,7 @@ class Result:
     late_us: float  # the same config without programmatic dependent launch
     vendor_us: float
     vendor: str  # empty, with no time, where there is only our own fallback
-    roofline: float  # the share of it that the generated kernel reaches; 0 on an unknown device
+    roofline: float  # the share of it that the generated kernel reaches; 0 where that is unknown
     scratch_bytes: int
     kernel: str
 

@@ -1,7 +1,7 @@
 """The benchmark suites: those written here, and one for each operator's default workloads."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tuner.ops import OPERATORS, Workload, get_operator
 from tuner.ops.weights.sparse.patterns import DENSE
@@ -128,6 +128,16 @@ def _sparse(dtype: str, options: Mapping[str, object], note: str = "") -> Suite:
     return Suite("gemm", dtype, _SPARSE, options, note, "cusparselt", "2:4")
 
 
+_AMPERE = {
+    "bf16": Suite("gemm", "bf16", _OLDER, race="triton_matmul"),
+    "int8": Suite("gemm", "int8", _OLDER, _INT32, race="triton_matmul"),
+    "int4": Suite("gemm", "int4", _OLDER_INT4, race="marlin:without_machete"),
+    "sparse-bf16": Suite("gemm", "bf16", _OLDER[8:], sparsity="2:4", race="own_dense"),
+    "sparse-int8": Suite("gemm", "int8", _OLDER[8:], _INT32, sparsity="2:4", race="own_dense"),
+    "prefill": Suite("attention", "bf16", _PREFILLS, race="flash2"),
+    "prefill-causal": Suite("attention", "bf16", _PREFILLS, {"causal": True}, race="flash2"),
+    "decode": Suite("attention", "bf16", _DECODES, race="flash2"),
+}
 # fp8's scales are per tensor and int8's result is int32, because cuBLASLt is strongest there.
 SUITES = {
     "gemm-bf16": Suite("gemm", "bf16", _GEMMS),
@@ -235,19 +245,7 @@ SUITES = {
             ("gpt-oss-mxfp4", "mxfp4", _GPT_OSS, _CLAMPED),
         )
     },
-    **{
-        f"ampere-{name}": Suite(*described, race=race, ampere=True)
-        for name, race, *described in (
-            ("bf16", "triton_matmul", "gemm", "bf16", _OLDER),
-            ("int8", "triton_matmul", "gemm", "int8", _OLDER, _INT32),
-            ("int4", "marlin:without_machete", "gemm", "int4", _OLDER_INT4),
-            ("sparse-bf16", "own_dense", "gemm", "bf16", _OLDER[8:], {}, "", None, "2:4"),
-            ("sparse-int8", "own_dense", "gemm", "int8", _OLDER[8:], _INT32, "", None, "2:4"),
-            ("prefill", "flash2", "attention", "bf16", _PREFILLS),
-            ("prefill-causal", "flash2", "attention", "bf16", _PREFILLS, {"causal": True}),
-            ("decode", "flash2", "attention", "bf16", _DECODES),
-        )
-    },
+    **{f"ampere-{name}": replace(suite, ampere=True) for name, suite in _AMPERE.items()},
     "quantize-rows": Suite("quantize_rows", "bf16", _ACTIVATIONS, note=_QUANTIZE),
     **{
         f"{'cpu-' * (target == 'cpu')}{name.replace('_', '-')}-defaults": Suite(

@@ -30,7 +30,7 @@ CONFIGS = (
 _GROUP = tl.constexpr(8)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _matmul(
     x: tl.tensor, w: tl.tensor, y: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
     tile_m: tl.constexpr, tile_n: tl.constexpr, tile_k: tl.constexpr,

@@ -15,19 +15,15 @@ import torch
 import typer
 
 from tools.running import run
+from tools.table_workloads import OPEN_MODELS
 from tools.vllm_speed import engine, weights
 from tools.vllm_speed.network import only_loopback
 from tuner.workloads.models.presets import PRESETS
 
 _CLASSES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3_moe": "Qwen3Moe"}
 MODELS = PRESETS | {
-    "qwen3-30b-a3b": {
-        "model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "head_dim": 128,
-        "num_attention_heads": 32, "num_key_value_heads": 4, "num_hidden_layers": 8,  # of 48
-        "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
-        "norm_topk_prob": True, "rms_norm_eps": 1e-6, "max_position_embeddings": 40960,
-    }
-}  # fmt: skip
+    "qwen3-30b-a3b": OPEN_MODELS["qwen3-30b-a3b"] | {"num_hidden_layers": 8}
+}  # of 48
 WORK = {"decoding, batch 1": 1, "decoding, batch 16": 16, f"prefill of {engine.PROMPT}": 0}
 _CHECKED = ((1, 600), (16, 64), (1, engine.PROMPT))  # batches and prompts
 

@@ -20,7 +20,7 @@ _MOST_LAG = 8  # a weight may reach two to this power, which fp16 holds as exact
 
 def update(softmaxes: Sequence[Softmax], accs: Sequence[Buffer], key: Expr) -> None:
     """Turn a warp's scores of the tile that starts at this key into weights."""
-    all_offsets, reasons = [T.alloc_local((2,), "float32") for _ in softmaxes], []
+    all_offsets, reasons = [T.alloc_local((2,), "float32") for _ in softmaxes], list[Expr]()
     for softmax, offsets in zip(softmaxes, all_offsets, strict=True):
         softmax.modify(key)
         softmax.find_offsets(offsets)

@@ -19,7 +19,8 @@ _MOST_SEQUENCES = 32
 
 
 class FlashAttention(HopperAttention):
-    family, yields_to = "ampere", "wgmma"
+    family = "ampere"
+    yields_to: str | None = "wgmma"
     summary = "16-bit queries up to 256 wide: cp.async and mma.sync, with 16 or 32 rows to a warp"
     needs = ("mma",)
     config_type: Any = FlashConfig

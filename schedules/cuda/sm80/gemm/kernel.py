@@ -130,7 +130,7 @@ class _Kernel:
             spec, self._config, self._device, thread, x_start, w_start, row_bytes,
             lambda own, step: nearest_scale(io.given["x_scale"], top + own, step),
             lambda own, step: nearest_scale(io.given["w_scale"], (left + own) // BLOCK, step),
-            w_steps=io.w_parts[0].shape[1] if spec.ggml else None,
+            w_steps=io.w_parts[0].shape[1] if spec.ggml else 0,
         )  # fmt: skip
 
     def _panel(self, left: Expr, own: Expr) -> Expr:

@@ -29,7 +29,7 @@ class Tile:
     x_scale: Callable[[Expr, Expr], Expr]
     w_scale: Callable[[Expr, Expr], Expr]
     w_pitch: Expr | None = None  # if w is stored transposed, the bytes from one k to the next
-    w_steps: Expr | None = None  # of each of ggml's panels
+    w_steps: Expr = 0  # of each of ggml's panels
 
     @property
     def lane(self) -> Expr:
