@@ -69,3 +69,12 @@ def test_it_does_not_apply_where_linux_refuses_the_tile_state(monkeypatch, tmp_p
     monkeypatch.setattr(space, "request_tile_state", lambda: False)
     with pytest.raises(RuntimeError, match="use AMX"):
         AMX.adapted(print, workload)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 64), (16, 4096, 4096), (2048, 2048, 2048)])
+def test_every_shape_has_configs_with_estimates(shape):
+    workload = GEMM.workload(shape, "bf16")
+    estimates = [
+        AMX.features(c, workload, XEON)["estimate_us"] for c in AMX.configs(workload, XEON)
+    ]
+    assert estimates and min(estimates) > 0

@@ -6,7 +6,7 @@ from tuner.ops.weights.prepacked.format import per_word
 from tuner.schedules.common.tiling import ceil_div, slowest
 from tuner.schedules.cpu.gemm.amx.config import SIDE, AmxConfig
 from tuner.schedules.cpu.gemm.base import CpuGemmTemplate, memory_us
-from tuner.schedules.cpu.gemm.panel.space import covered, sizes_of
+from tuner.schedules.cpu.gemm.panel.space import covered, sizes_of, tasks_of
 from tuner.schedules.device import Device, request_tile_state
 from tuner.schedules.template import Features, KernelFunction
 
@@ -41,11 +41,8 @@ class AmxGemm(CpuGemmTemplate[AmxConfig]):
         return covered(config, workload, device)
 
     def features(self, config: AmxConfig, workload: Workload, device: Device) -> Features:
-        (across, along, words), blocking = sizes_of(config, workload), config.blocking(device)
-        counts = blocking.across.tasks(across), blocking.along.tasks(along)
-        rows = blocking.across.tiles(across) / counts[0] * config.rows
-        width = blocking.along.tiles(along) / counts[1] * blocking.along.tile
-        waves, depth = ceil_div(counts[0] * counts[1], device.units), min(config.tile_k, words)
+        rows, width, waves, features = tasks_of(config, workload, device)
+        depth = min(config.tile_k, words := sizes_of(config, workload)[2])
         blocks = ceil_div(words, depth)
         # In cycles. A product of two registers takes 16, and more while L2 supplies them.
         multiply = rows * width / SIDE**2 * (words * (1.3 if depth <= 256 else 1.6) + blocks * 60)
@@ -54,10 +51,7 @@ class AmxGemm(CpuGemmTemplate[AmxConfig]):
         working = 4 * width * (depth + rows * (config.vector_axis == "m" or blocks > 1))
         cycles = (multiply + fetch + store) * (1 + 0.1 * max(working / _PANEL_BYTES - 1, 0))
         traffic_us = memory_us(get_operator(self.op).traffic(workload), device)
-        return {
-            "waves": waves,
-            "wave_fill": counts[0] * counts[1] / (waves * device.units),
-            "tile_waste": 1 - across * along / (counts[0] * counts[1] * rows * width),
+        return features | {
             "working_bytes": working,
             "pack_share": fetch / (multiply + fetch),
             "estimate_us": 2 + slowest(waves * cycles / 2800, traffic_us),

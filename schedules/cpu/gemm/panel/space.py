@@ -1,6 +1,6 @@
 """The space of the CPU GEMM that multiplies 32-bit words as they are, with no conversion."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.ops import Workload, get_operator
 from tuner.ops.gemm.options import mnk, spec_of
@@ -40,6 +40,29 @@ def covered(config: Any, workload: Workload, device: Device) -> str | None:
     return None
 
 
+class Tasks(NamedTuple):
+    """How a config deals y out. A task has so many `rows` across its vectors, and a `width`."""
+
+    rows: float
+    width: float
+    waves: int
+    features: dict[str, float]
+
+
+def tasks_of(config: Any, workload: Workload, device: Device) -> Tasks:
+    (across, along, _), blocking = sizes_of(config, workload), config.blocking(device)
+    sides = (blocking.across, across), (blocking.along, along)
+    rows, width = (side.tiles(size) / side.tasks(size) * side.tile for side, size in sides)
+    count = blocking.across.tasks(across) * blocking.along.tasks(along)
+    waves = ceil_div(count, device.units)
+    features = {
+        "waves": waves,
+        "wave_fill": count / (waves * device.units),
+        "tile_waste": 1 - across * along / (count * rows * width),
+    }
+    return Tasks(rows, width, waves, features)
+
+
 class PanelGemm(CpuGemmTemplate[PanelConfig]):
     name = "cpu.panel_gemm"
     summary = "fp32, int8 by VNNI or bf16 by AVX-512: one operand in panels, the other in place"
@@ -68,16 +91,13 @@ class PanelGemm(CpuGemmTemplate[PanelConfig]):
         return covered(config, workload, device)
 
     def features(self, config: PanelConfig, workload: Workload, device: Device) -> Features:
-        (across, along, words), blocking = sizes_of(config, workload), config.blocking(device)
-        counts = blocking.across.tasks(across), blocking.along.tasks(along)
-        row_tiles = blocking.across.tiles(across) / counts[0]
-        width = blocking.along.tiles(along) / counts[1] * blocking.along.tile
-        waves, depth = ceil_div(counts[0] * counts[1], device.units), min(config.tile_k, words)
-        acc_count, rows = config.rows * config.vectors, row_tiles * config.rows
+        rows, width, waves, features = tasks_of(config, workload, device)
+        words, acc_count = sizes_of(config, workload)[2], config.rows * config.vectors
+        depth, tile = min(config.tile_k, words), config.blocking(device).along.tile
         # Cycles for a step of K: two multiplies or two loads a cycle, four cycles from one multiply
         # to the next, and a vector from L2 in two.
         step = max(acc_count, config.rows + config.vectors, 8, 4 * config.vectors) / 2 + 0.3
-        tiles = (row_tiles + (workload.dtype == "int8") / 2) * width / blocking.along.tile
+        tiles = (rows / config.rows + (workload.dtype == "int8") / 2) * width / tile
         multiply = tiles * (step * words + ceil_div(words, depth) * (3 * acc_count + 40))
         fetch = words * (width * (0.05 if spec_of(workload).prepacked else 0.6) + rows * 0.08)
         store = rows * width * (5 if config.vector_axis == "m" else 0.4)
@@ -87,10 +107,7 @@ class PanelGemm(CpuGemmTemplate[PanelConfig]):
         # Up to Zen 3 a prefetch fills L1, where rows a multiple of 4 KB apart evict each other.
         cycles *= 1 if config.prefetch == device.has("avx512f") else 1.05
         traffic_us = memory_us(get_operator(self.op).traffic(workload), device)
-        return {
-            "waves": waves,
-            "wave_fill": counts[0] * counts[1] / (waves * device.units),
-            "tile_waste": 1 - across * along / (counts[0] * counts[1] * rows * width),
+        return features | {
             "register_sums": acc_count,
             "working_bytes": working,
             "pack_share": fetch / (multiply + fetch),
