@@ -260,3 +260,9 @@ def test_cpu_kernels_run_on_torchs_threads(tuned_cpu):
 def test_bad_autotune_arguments(arguments, error):
     with pytest.raises(error, match=next(iter(arguments))), tuner.autotune(**arguments):
         pass
+
+
+def test_a_miss_says_when_nothing_is_where_tuner_db_points(db, monkeypatch):
+    monkeypatch.setenv("TUNER_ON_MISS", "error")
+    with pytest.raises(tuner.MissError, match="TUNER_DB names it, but nothing is there"):
+        tuner.gemm(torch.ones(2, 8), torch.ones(8, 8))

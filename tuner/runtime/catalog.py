@@ -1,5 +1,6 @@
 """Choose a kernel for a workload from a database's winners, and load it."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -44,6 +45,12 @@ class Catalog(Lookup):
         return super().stamp(), self.fault and time.monotonic() // _RETRY_S
 
     def why_missed(self, workload: Workload, device: Device) -> str | None:
+        if (
+            not self.fault
+            and os.environ.get("TUNER_DB", "").strip()
+            and not os.path.exists(self.path)
+        ):
+            return "TUNER_DB names it, but nothing is there yet"
         return self.fault or super().why_missed(workload, device)
 
     def choose(
