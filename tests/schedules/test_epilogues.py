@@ -49,6 +49,8 @@ def _rope(monkeypatch):
 @for_samples(lambda _, w: w.options.get("activation") == "swiglu" and "residual" in w.options)
 def test_every_template_applies_rope(tmp_path, target, candidate, workload):
     device, template, library = find_device(target), candidate.template, tmp_path / "kernel.so"
+    if not candidate.accepts(workload, device):
+        pytest.skip(f"not for {device}")
     tir = template.trace(candidate.config, workload, device)
     library.write_bytes(build_library(template, tir, device))
     for m, n, k in ((3, 16, 64), (150, 272, 256)):
