@@ -8,6 +8,7 @@ import torch
 
 from tests.helpers import A100, H100, same_bits
 from tests.schedules.kernel import Kernel
+from tests.schedules.sample_configs import PAGED
 from tests.schedules.samples import for_samples, sizes_for
 from tests.schedules.test_kernels import check, raw, resized
 from tuner.measure import tasks
@@ -290,6 +291,7 @@ def test_the_width_of_a_head_chooses_its_templates(dim, options, family):
         (4, 4, 16, 1, 99, 999, dim), "bf16", options
     )
     found = candidates_of(templates_of(workload.op, [GENERATED]), workload, H100)
-    assert all(c.template.name.startswith(family) for c in found)
+    others = {c.template.name for c in found if not c.template.name.startswith(family)}
+    assert others == ({"ampere.paged_decode_split_kv"} if family == PAGED else set())
     assert all(c.template.features(c.config, workload, H100)["estimate_us"] > 0 for c in found)
     assert len({c.template for c in found}) > 1
