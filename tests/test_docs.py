@@ -115,6 +115,8 @@ def test_every_command_runs(run, tuned_cpu, files, plugins, monkeypatch):
         import_module(module)
     execute(tuned_cpu, "UPDATE standings SET latency_us = latency_us * 1000")
     shutil.copy(tuned_cpu, "yesterday.db")
+    Path("build").mkdir(exist_ok=True)
+    Path("build/tables.json").write_text('[{"op": "add", "shape": {"n": 64}}]')
     assert len(commands()) > 30
     for words in commands():
         status = 2 if words[0] == "profile" else 0  # the workload is not tuned
