@@ -21,7 +21,7 @@ from tuner.search_db.merging import deciding_race, winner_alone, winner_of
 from tuner.search_db.records import Batch
 from tuner.workloads.filters import Filter
 
-MOST_BYTES = 2_000_000
+MOST_BYTES = 1_000_000
 
 
 def main(

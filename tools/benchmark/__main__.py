@@ -13,7 +13,7 @@ from typing import Annotated
 
 import typer
 
-from tools.benchmark import report, results
+from tools.benchmark import late, report, results
 from tools.benchmark.results import LATE, RACE_S, Result
 from tools.benchmark.suites import SUITES, Suite
 from tools.running import run
@@ -143,11 +143,10 @@ def _tune(
         for workload in workloads
         for winner in session.database.winners(**session.device.to_json(), **workload.to_json())
     }
-    for workload, winner in winners.items():  # so that these compile side by side
+    for workload, winner in winners.items():
         standing = best_standing(winner, generated=True)
         if best := standing and Candidate.of(standing.trial):
-            late = Candidate(best.template, best.config.changed(LATE))
-            session.pool.build(late, workload, session.device)
+            late.start_building(session, best, workload)
 
     def race(workload: Workload) -> Result:
         row = bench_row(session, winners[workload], {}, {"late_us": LATE}, RACE_S, peer)

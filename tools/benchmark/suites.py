@@ -145,7 +145,7 @@ SUITES = {
     "gemm-fp8": Suite("gemm", "fp8", _GEMMS, {"x_scale": "tensor", "w_scale": "tensor"}),
     "gemm-fp8-row": Suite("gemm", "fp8", _GEMMS),
     "gemm-fp8-block": Suite("gemm", "fp8", _GEMMS, {"x_scale": "block"}, _BLOCK, "cublaslt"),
-    "gemm-int8": Suite("gemm", "int8", _GEMMS, {"out_dtype": "int32"}),
+    "gemm-int8": Suite("gemm", "int8", _GEMMS, _INT32),
     "gemm-fp4": Suite("gemm", "fp4", _GEMMS, note=_FP4),
     "gemm-int4": Suite("gemm", "int4", _QUANTIZED, note=_MARLIN, race="marlin"),
     "gemm-int4-humming": Suite("gemm", "int4", _LLAMA_MLP, race="humming"),
@@ -154,7 +154,7 @@ SUITES = {
     "sparse-bf16": _sparse("bf16", {}),
     "sparse-fp8": _sparse("fp8", _UNSCALED, _ACCURATE),
     "sparse-fp8-fast": _sparse("fp8", {**_UNSCALED, "fast_accum": True}),
-    "sparse-int8": _sparse("int8", {"out_dtype": "int32"}),
+    "sparse-int8": _sparse("int8", _INT32),
     **{
         f"sliding-{dtype}-{pattern.replace(':', '-')}": Suite(
             "gemm", dtype, _SPARSE, {"lifted": True}, _PIPELINE, "cusparselt", pattern, "pipelines"
@@ -228,7 +228,7 @@ SUITES = {
         f"cpu-gemm-{dtype}{'-prepacked' * prepacked}": Suite(
             "gemm", dtype, _CPU_GEMMS, {"prepacked": prepacked, **options}, race="blas"
         )
-        for dtype, options in (("fp32", {}), ("bf16", {}), ("int8", {"out_dtype": "int32"}))
+        for dtype, options in (("fp32", {}), ("bf16", {}), ("int8", _INT32))
         for prepacked in (False, True)
     },
     **{

@@ -6,7 +6,8 @@ from functools import partial
 
 import torch
 
-from tools.benchmark.results import LATE, RACE_S, Result
+from tools.benchmark import late
+from tools.benchmark.results import RACE_S, Result
 from tuner.candidates import Candidate
 from tuner.measure import timing
 from tuner.measure.operands import Operands
@@ -27,11 +28,9 @@ def tune(
     if target not in (None, session.device.target):
         raise ValueError(f"this suite is for --target {target}")
     search_in(session, workloads)
-    for workload in workloads:  # so that these compile side by side
-        with suppress(RuntimeError):
-            best = winner(session, workload)
-            late = Candidate(best.template, best.config.changed(LATE))
-            session.pool.build(late, workload, session.device)
+    for workload in workloads:
+        with suppress(RuntimeError):  # its race reports that it has no winner
+            late.start_building(session, winner(session, workload), workload)
     return {workload: partial(race, session, workload) for workload in workloads}
 
 

@@ -7,10 +7,9 @@ from tvm.ir import Expr
 from tvm.script import tirx as T
 
 from tuner.ops import Workload
-from tuner.schedules.cuda.ptx.arithmetic import instruction
 from tuner.schedules.cuda.ptx.memory import View, address
 from tuner.schedules.cuda.sm90.attention.config import AttentionConfig
-from tuner.schedules.cuda.sm90.attention.paging import PagedOperands
+from tuner.schedules.cuda.sm90.attention.paging import PagedOperands, load_int
 from tuner.schedules.cuda.sm90.attention.scheduler import Task
 
 
@@ -43,7 +42,7 @@ class DecodingTask(Task):
         """Past the sequence's end, its last page repeats."""
         io = self.problem
         index = T.min(key, T.max(self.length - 1, 0)) // io.variant.cache.page
-        return (instruction("ld.global.b32", address(io.table, self.batch, index), dtype="int32"),)
+        return (load_int(address(io.table, self.batch, index)),)
 
     def has_bound(self, name: str) -> bool:
         return name == "kv_lens"

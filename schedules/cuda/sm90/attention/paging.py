@@ -28,7 +28,7 @@ _THREADS = 256
 _LEAST_SPAN = 4 + TILE_STEPS  # in steps: a shorter part would cost more to combine
 
 
-def _word(source: Expr) -> Expr:
+def load_int(source: Expr) -> Expr:
     """Load in PTX, or the compiler may move the load above the wait for the previous kernel."""
     return instruction("ld.global.b32", source, dtype="int32")
 
@@ -72,14 +72,14 @@ class PagedProblem(PagedOperands):
         return View.of_words(self.scratch, before, dim), View.of_words(self.scratch, after, 2)
 
     def rounds(self, block: Expr) -> Expr:
-        return _word(self.record(block))
+        return load_int(self.record(block))
 
     def new_task(self) -> "PagedTask":
         return PagedTask(self)
 
     def first_token(self, sequence: Expr) -> Expr:
         """One more sequence has the tokens that are left over."""
-        given = _word(self.q_starts.ptr_to([T.min(sequence, self.batch)]))
+        given = load_int(self.q_starts.ptr_to([T.min(sequence, self.batch)]))
         inside = T.Select(sequence > self.batch, self.tokens, T.min(T.max(given, 0), self.tokens))
         return T.Select(sequence == 0, 0, inside)
 
@@ -163,7 +163,9 @@ class PagedTask(Task):
                 slot - T.truncdiv(self.token, io.tile_queries) - sequence
             ) * io.tile_queries
         self.batch = T.min(sequence, io.batch - 1)
-        given = T.meta_var(T.Select(sequence < io.batch, _word(io.kv_lens.ptr_to([self.batch])), 0))
+        given = T.meta_var(
+            T.Select(sequence < io.batch, load_int(io.kv_lens.ptr_to([self.batch])), 0)
+        )
         self.start = 0
         self.length = io.mask.valid(io.keys, None, given)[1]
         self.first = self.seen(0)[0] // io.box_keys * io.box_keys
@@ -180,7 +182,7 @@ class PagedTask(Task):
         """The page and the slot of a box of keys. Past the sequence's end, its last box repeats."""
         io, page = self.problem, self.problem.variant.cache.page
         own = T.min(key, T.max(self.length - 1, 0) // io.box_keys * io.box_keys)
-        return _word(address(io.table, self.batch, own // page)), own % page
+        return load_int(address(io.table, self.batch, own // page)), own % page
 
 
 @T.inline
