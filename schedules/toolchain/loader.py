@@ -3,7 +3,7 @@
 import os
 from array import array
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import BuiltinFunctionType
 from typing import Any
@@ -20,6 +20,10 @@ _FIXES = {
     "cpu": "install GNU OpenMP (apt-get install libgomp1)",
     "cuda": "an NVIDIA driver for CUDA 13 is needed",
 }
+
+
+class ByAddress(partial[None]):
+    """A library's kernel that reads nothing of its tensors but their addresses."""
 
 
 @cache
@@ -45,7 +49,9 @@ def load_kernel(path: Path, target: str) -> KernelFunction:
 
 
 def reshaping(kernel: KernelFunction, views: Sequence[View | None]) -> KernelFunction | None:
-    """A loaded kernel that sees each argument through its view, at no cost; None for any other."""
+    """The kernel, seeing each argument through its view at no cost; None if it cannot."""
+    if isinstance(kernel, ByAddress):
+        return kernel
     if not (loaded := _state(kernel)):
         return None
     state = array("q", loaded)

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import repeat
 from operator import attrgetter, itemgetter, methodcaller
 from typing import Any
 
@@ -134,9 +135,7 @@ def kernel_plan(
         for operand, at in zip(op.inputs(call.workload), places, strict=True)
     ]
     gather = _gatherer(places, [adapter for adapter, _ in fits])
-    # Allocated at every call, so that streams and graphs never share it.
-    sizes = [] if choice.scratch_bytes is None else [(choice.scratch_bytes,)]
-    scratch = [_allocator(Operand("scratch", size, "int8"), size, device.type) for size in sizes]
+    scratch = [] if choice.scratch_bytes is None else [_scratch(choice.scratch_bytes, device)]
 
     def viewing(results: Sequence[View | None]) -> KernelFunction:
         return _viewing(choice.function, [*(view for _, view in fits), *results])
@@ -306,6 +305,13 @@ def _allocator(operand: Operand, shape: Sequence[int], target: str) -> Callable[
     """A maker of uninitialised tensors on the current device, from torch's allocator."""
     dtype = DTYPES[operand.dtype].torch
     return torch_internals.allocator(shape, operand.strides(shape), dtype, target)
+
+
+def _scratch(size: int, device: torch.device) -> Callable[[], Tensor]:
+    """Memory is allocated at every call, so that streams and graphs never share it."""
+    if size:
+        return _allocator(Operand("scratch", (size,), "int8"), (size,), device.type)
+    return repeat(torch.empty(0, dtype=torch.int8, device=device)).__next__
 
 
 def _with_scratch(

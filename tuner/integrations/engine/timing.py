@@ -8,8 +8,9 @@ import torch
 
 Run = Callable[[], object]
 
-_ROUNDS, _SLOW_ROUNDS = 5, 2
-_SLOW_US = 20_000  # so long that two rounds agree
+_ROUNDS, _FEW_ROUNDS = 5, 2
+_SLOW_US = 2_000  # so long that two rounds agree
+_CLEAR_LEAD = 1.1
 
 
 class Stopwatch:
@@ -35,7 +36,8 @@ class Stopwatch:
         for done in range(1, _ROUNDS + 1):
             reads = [*map(sample, runs)]
             best = [min(least, read()) for least, read in zip(best, reads, strict=True)]
-            if done >= _SLOW_ROUNDS and min(best) > _SLOW_US:
+            is_settled = min(best) > _SLOW_US or max(best) > _CLEAR_LEAD * min(best)
+            if done >= _FEW_ROUNDS and is_settled:
                 break
         return best
 
