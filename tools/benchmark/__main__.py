@@ -41,6 +41,7 @@ def main(
     folder: Annotated[Path, typer.Option(help="For the CSV files.")] = Path("docs/benchmarks"),
     output: Annotated[Path, typer.Option(help="For tables and plots.")] = Path("build/benchmarks"),
     report_only: Annotated[bool, typer.Option("--report-only", help="Measure nothing.")] = False,
+    arch: Annotated[str, typer.Option(help="Whose shared memory ampere suites have.")] = "sm_80",
     target: flags.Target = None,
     db: flags.Db = None,
 ) -> None:
@@ -53,8 +54,10 @@ def main(
         suites = sorted(path.stem for path in folder.glob("*.csv") if path.stem in SUITES)
     if not suites:
         raise ValueError(f"name a suite, or give --report-only with CSV files in {folder}")
+    if arch not in ARCHS:
+        raise ValueError(f"--arch must be one of {', '.join(ARCHS)}, not {arch!r}")
     chosen = {name: _select(name, shape) for name in suites}
-    failures = 0 if report_only else _run(chosen, folder, again, trials, target, db)
+    failures = 0 if report_only else _run(chosen, folder, again, trials, arch, target, db)
     ratios = []
     for name in chosen:
         rows = list(results.read(folder / f"{name}.csv").values())
@@ -70,7 +73,7 @@ def main(
 
 def _run(
     chosen: dict[str, list[Workload]], folder: Path, again: bool, trials: int | None,
-    target: str | None, db: str | None,
+    arch: str, target: str | None, db: str | None,
 ) -> int:  # fmt: skip
     """Tune and measure the workloads into their CSV files, and count those that fail."""
     device = find_device(target)
@@ -83,7 +86,7 @@ def _run(
             todo = [w for w in workloads if again or format_shape(w.shape) not in found]
             for start in range(0, len(todo), _BATCH):
                 batch = todo[start : start + _BATCH]
-                measured = _measure(session, SUITES[name], batch)
+                measured = _measure(_restricted(session, SUITES[name], arch), SUITES[name], batch)
                 failures += len(batch) - len(measured)
                 found |= {result.shape: result for result in measured}
                 results.write(path, found)
@@ -112,7 +115,7 @@ def _measure(session: Session, suite: Suite, workloads: Sequence[Workload]) -> l
     if suite.race:
         module, _, function = suite.race.partition(":")
         tune = getattr(import_module(f"tools.benchmark.{module}"), function or "tune")
-        races = tune(_restricted(session, suite), workloads)
+        races = tune(session, workloads)
     else:
         races = _tune(session, workloads, suite.peer)
     measured = []
@@ -124,12 +127,12 @@ def _measure(session: Session, suite: Suite, workloads: Sequence[Workload]) -> l
     return measured
 
 
-def _restricted(session: Session, suite: Suite) -> Session:
-    """An `ampere` suite has only those templates, and no more shared memory than an A100."""
+def _restricted(session: Session, suite: Suite, arch: str) -> Session:
+    """An `ampere` suite has only those templates, and no more shared memory than `arch`."""
     if not suite.ampere:
         return session
     settings = replace(session.settings, templates=parse_templates(["ampere.*"]))
-    room = min(session.device.shared_bytes, ARCHS["sm_80"].shared_bytes)
+    room = min(session.device.shared_bytes, ARCHS[arch].shared_bytes)
     return replace(session, settings=settings, device=replace(session.device, shared_bytes=room))
 
 
