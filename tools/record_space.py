@@ -82,7 +82,10 @@ def main(
         for workload in (get_operator(chosen[0].op).workload(each, *described) for each in shape)
     }
     if empty := [workload for workload, candidates in plan.items() if not candidates]:
-        raise ValueError(f"there is no such config for {empty[0]} on {device}")
+        raise ValueError(
+            f"there is no such config for {empty[0]} on {device};"
+            " `tuner ops` lists what each template needs"
+        )
     recorded = []
     with open_session(database_path(db), device, Settings(), write=False) as session:
         for workload, candidates in plan.items():

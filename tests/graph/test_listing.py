@@ -44,6 +44,15 @@ def test_a_converted_models_calls_are_listed(tmp_path, run_json, dtype, sparsity
         assert nearest(own, alike), own
 
 
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.slow
+def test_a_rank_has_its_share_of_the_head(tmp_path, run_json):
+    build("qwen2", num_hidden_layers=1, vocab_size=1006).config.save_pretrained(tmp_path)
+    flags = ("--target", "cpu", "--via", "compile", "--m", 4, "--tp", 2, "--dry-run")
+    widths = {own["shape"].get("n") for own in run_json("search", "--model", tmp_path, *flags)}
+    assert widths & {503, 1006} == {503}
+
+
 @pytest.mark.parametrize(
     ("rows", "dtype", "device", "expected"),
     [
@@ -62,7 +71,7 @@ def test_a_norm_is_folded_only_where_a_kernel_can_apply_it(rows, dtype, device, 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("-op", "gemm"), "--via is for a --model"),
+        (("-op", "gemm"), "--via needs a --model"),
         (("--model", "qwen2.5-7b", "--dtype", "q4_k"), "nvfp4, and not 'q4_k'"),
         (("--model", "qwen2.5-7b", "--dtype", "int4", "--sparsity", "2:4"), "int4 takes no --sp"),
         (("--model", "qwen2.5-7b", "--dtype", "fp32", "--sparsity", "2:4"), "fp32 takes no --sp"),

@@ -24,7 +24,7 @@ def list_workloads(
     if (request.layers or request.tp > 1) and not model_names:
         raise ValueError("--layers and --tp are for --model")
     if request.via and (not model_names or any(map(is_gguf, model_names))):
-        raise ValueError("--via is for a --model that transformers builds")
+        raise ValueError("--via needs a --model, and one that is not a GGUF file")
     for way in sorted({*request.via} - {*WAYS, *ON_REQUEST}):
         raise ValueError(f"--via takes {', '.join(WAYS + ON_REQUEST)}, not {way!r}")
     sources = [model_entries(request, name) for name in model_names]
@@ -42,7 +42,8 @@ def list_workloads(
             f"that makes over {MOST_WORKLOADS:,} workloads, the most for one search; split it"
         )
     if not entries:
-        raise ValueError("; ".join(request.refusals) or "no workload is left by -op and --layers")
+        cause = "-op or --layers leaves no workload; --dry-run without them lists what there is"
+        raise ValueError("; ".join(request.refusals) or cause)
     taken = {name for entry in entries for name in entry.options}
     for name in request.options.keys() - taken:
         raise ValueError(f"none of these operators has an option {name!r}; see `tuner ops`")

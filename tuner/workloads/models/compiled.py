@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from tuner.workloads.models.examples import CACHES, Inputs, prefill_inputs
 from tuner.workloads.models.fakes import FakeRun
 from tuner.workloads.models.packing import convert_layers, pack_layers
 from tuner.workloads.models.recording import positions_of
+from tuner.workloads.models.sharding import share_of
 from tuner.workloads.models.steps import PROBES, Step
 
 _HOPPER = Device("cuda", "", "sm_90", 132, shared_bytes=ARCHS["sm_90"].shared_bytes)
@@ -63,22 +64,21 @@ def entries(
         if step.keys // REACH > positions or (decodes and step.queries == 1 and not step.decodes):
             continue
         for probed in found.get(step.probe, ()):
-            own = Possibility(
-                _at(probed.workload, step), probed.beside and _at(probed.beside, step)
-            )
+            call = Call((probed.module,), probed.workload)
+            sized = partial(_at, step=step, layer=call.name, tp=request.tp)
+            own = Possibility(sized(probed.workload), probed.beside and sized(probed.beside))
             op = get_operator(own.workload.op)
             if own.workload not in seen and request.wants(op) and is_needed(own, device):
                 seen.add(own.workload)
-                workload, layer = own.workload, Call((probed.module,), own.workload).label
-                layer *= bool(probed.module)
+                workload, layer = own.workload, call.label * bool(probed.module)
                 given = workload.shape, workload.dtype, workload.options, workload.sparsity
                 yield Entry(op, *given, layer=layer)
 
 
-def _at(workload: Workload, step: Step) -> Workload:
+def _at(workload: Workload, step: Step, layer: str, tp: int) -> Workload:
     recording = Recording({step.probe: (Call((), workload),)})
     ((_, sized, _),) = recording.at(step)
-    return sized.resized({"slots": step.keys})
+    return share_of(layer, sized.resized({"slots": step.keys}), tp)
 
 
 @lru_cache(8)

@@ -21,6 +21,7 @@ from tuner.workloads.models.calls import Call, Recording
 from tuner.workloads.models.engines import paged_forms, with_engine_forms
 from tuner.workloads.models.presets import PRESETS, find_preset, preset_recording
 from tuner.workloads.models.products import experts_in, products, schemes_of, with_stored_experts
+from tuner.workloads.models.sharding import share_of
 from tuner.workloads.models.steps import Step, tuned_steps
 
 _LAYER_ALIASES = {"gate+up": "gate_up", "gateup": "gate_up", "w13": "gate_up", "w2": "down"}
@@ -152,8 +153,7 @@ class Model:
                     own = replace(workload, dtype=dtype), call.window, self._request.target
                     yield from ((entry, len(call.paths)) for entry in paged_forms(*own))
             return
-        if call.name == "lm_head":
-            workload = workload.resized({"n": -(-workload.shape["n"] // self._request.tp)})
+        workload = share_of(call.name, workload, self._request.tp)
         place = f"{self._name}: in its layer {call.name}"
         for scheme, count in self._schemes[call].items():
             for entry in products(workload, scheme, self._request, place):

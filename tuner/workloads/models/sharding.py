@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from tuner.ops import Workload
+
 HEADS, _KV_HEADS = "num_attention_heads", "num_key_value_heads"
 _DIMS = ("head_dim", "head_size")
 
 
 def sharded(fields: Mapping[str, Any], tp: int) -> dict[str, int]:
-    """Return the fields that differ in one rank. The vocabulary is shared out by the listing."""
+    """Return the fields that differ in one rank."""
     own = {"head_dim": fields.get("head_dim") or fields["hidden_size"] // fields[HEADS]}
     for name in dict.fromkeys((HEADS, _KV_HEADS, *fields)):
         size = fields.get(name)
@@ -22,6 +24,13 @@ def sharded(fields: Mapping[str, Any], tp: int) -> dict[str, int]:
                 raise ValueError(f"{name} is {size}, which --tp {tp} does not divide")
             own[name] = size // tp
     return own
+
+
+def share_of(layer: str, workload: Workload, tp: int) -> Workload:
+    """A rank has its share of the head's words. Every other layer is built to size."""
+    if layer != "lm_head" or "n" not in workload.shape:
+        return workload
+    return workload.resized({"n": -(-workload.shape["n"] // tp)})
 
 
 def follow_plan(whole: Any, rank: Any, tp: int) -> None:
