@@ -16,12 +16,12 @@ from tuner.database.exchange import winners_of, write_lines
 from tuner.freshness import is_stale, recheck
 from tuner.schedules import TEMPLATES
 from tuner.schedules.identity import source_hash
-from tuner.search_db import Database, Provenance, Trial, database_path, shipped
+from tuner.search_db import Database, Provenance, Standing, Trial, database_path, shipped
 from tuner.search_db.merging import deciding_race, winner_alone, winner_of
 from tuner.search_db.records import Batch
 from tuner.workloads.filters import Filter
 
-MOST_BYTES = 1_000_000
+MOST_BYTES = 2_000_000
 
 
 def main(
@@ -41,7 +41,7 @@ def main(
     for name in dict.fromkeys(batch.device["name"] for batch in batches):
         own = [batch for batch in batches if batch.device["name"] == name]
         path = folder / (shipped.file_name(name) + shipped.SUFFIX)
-        write_lines(map(_as_todays, own), str(path))
+        write_lines((_rounded(_as_todays(batch)) for batch in own), str(path))
         terminal.note(f"{path}: {len(own)} winners in {path.stat().st_size:,} bytes")
     if sum(path.stat().st_size for path in folder.glob(f"*{shipped.SUFFIX}")) > MOST_BYTES:
         raise ValueError(f"the tables in {folder} are over {MOST_BYTES:,} bytes; ship fewer")
@@ -65,6 +65,17 @@ def _as_todays(batch: Batch) -> Batch:
         return replace(trial, provenance=Provenance(source, trial.provenance.convention, versions))
 
     return replace(batch, trials=list(map(stamped, batch.trials)))
+
+
+def _rounded(batch: Batch) -> Batch:
+    """Digits far below the noise would be a quarter of the compressed table."""
+    trials = [replace(t, latency_us=t.latency_us and round(t.latency_us, 3)) for t in batch.trials]
+    by_id, (race,) = {trial.uid: trial for trial in trials}, batch.confirmations
+    standings = [
+        Standing(by_id[own.trial.uid], round(own.latency_us, 3), round(own.noise, 4))
+        for own in race.standings
+    ]
+    return replace(batch, trials=trials, confirmations=[replace(race, standings=standings)])
 
 
 if __name__ == "__main__":

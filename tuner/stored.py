@@ -1,7 +1,7 @@
 """From a database's keys to live workloads and devices."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -34,9 +34,13 @@ def stored_device(stored: Json) -> Device:
     return Device(**stored, shared_bytes=arch_named(stored["arch"]).shared_bytes if is_gpu else 0)
 
 
-def like_cards(device: Device) -> set[str]:
-    """The names under which tables of this device's architecture may be shipped."""
-    return {device.name, *(arch_named(device.arch).cards if device.target == "cuda" else ())}
+def lending_table(op: str, device: Device) -> str | None:
+    """The first card of this architecture whose shipped table has the operator, its own first."""
+    cards = device.name, *(arch_named(device.arch).cards if device.target == "cuda" else ())
+    for name in cards:
+        if any((e.workload["op"], e.device["arch"]) == (op, device.arch) for e in shipped(name)):
+            return name
+    return None
 
 
 def local_gpus() -> list[Device]:
@@ -57,8 +61,9 @@ def local_device(stored: Json) -> tuple[Device, int] | None:
 def named_device(path: Path, name: str, target: str | None) -> Device:
     """The one stored or shipped device that has this in its name, whether or not it is here."""
     text, targets = name.strip().lower(), TARGETS if target is None else [parse_target(target)]
-    with with_shipped(path, text) as database:
+    with Database(path) as database:
         stored = {Device(**device) for device, _ in database.changed(Mark())}
+    stored |= {Device(**entry.device) for entry in shipped(text)}
     found = [d for d in stored if text in str(d).lower() and d.target in targets]
     found = [device for device in found if text == str(device).lower()] or found
     if len(found) != 1:
@@ -72,9 +77,12 @@ def named_device(path: Path, name: str, target: str | None) -> Device:
 
 
 @contextmanager
-def with_shipped(path: Path, *device_names: str) -> Iterator[Database]:
+def with_shipped(
+    path: Path, *device_names: str, wanted: Callable[[Json, Json], bool] = lambda *keys: True
+) -> Iterator[Database]:
     """A database to read, with the shipped tables of those devices wherever it has no winner."""
+    entries = (entry for name in set(device_names) for entry in shipped(name))
     with Database(path) as database:
-        if batches := [entry.batch for name in set(device_names) for entry in shipped(name)]:
+        if batches := [own.batch for own in entries if wanted(own.device, own.workload)]:
             database.underlay(batches)
         yield database

@@ -3,6 +3,7 @@
 import gzip
 import platform
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -125,13 +126,14 @@ def test_a_race_of_torch_alone_does_not_hide_a_shipped_winner(run_json, db, tmp_
         assert History(database, workload, H100).seeds() == [Candidate.of(offer.standing.trial)]
 
 
-def test_the_h100_table_serves_every_preset_with_a_generated_kernel(db, monkeypatch):
+def test_each_table_serves_every_preset_with_a_generated_kernel(db, monkeypatch):
     monkeypatch.delenv("TUNER_TABLES")
     monkeypatch.setenv("TUNER_BACKENDS", "tvm")
     patched = Request("cuda", via=["patch"])
     lookup, workloads = Lookup(db), list_workloads(patched, model_names=list(LAYERS))
-    offers = [lookup.serving(workload, H100) for workload in workloads]
-    assert [offer and offer.tuned for offer in offers] == workloads
+    for card in (H100, replace(H100, name="NVIDIA H200")):
+        offers = [lookup.serving(workload, card) for workload in workloads]
+        assert [offer and offer.tuned for offer in offers] == workloads
     assert sum(path.stat().st_size for path in shipped.FOLDER.iterdir()) < ship_tables.MOST_BYTES
 
 

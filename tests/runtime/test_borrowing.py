@@ -244,11 +244,12 @@ def test_a_bundle_borrows_nothing(lending, run, tmp_path, monkeypatch):
         assert tuner.load("gemm", FAR, "fp32", device="cpu").backend == "torch"
 
 
-def test_an_h200_borrows_from_the_table_that_ships_for_the_h100(db, monkeypatch):
+@pytest.mark.parametrize(("name", "lender"), [("H100 PCIe", "H100 80GB HBM3"), ("H200", "H200")])
+def test_a_card_borrows_from_its_own_table_or_else_a_like_cards(db, monkeypatch, name, lender):
     monkeypatch.delenv("TUNER_TABLES")
-    workload = GEMM.workload((512, 4096, 4096), "bf16")
-    assert Lookup(db).serving(workload, H200) is None and may_borrow(Lookup(db), workload, H200)
-    (first, origin), *others = picks_from(db, workload, H200).items()
-    assert origin.endswith("on NVIDIA H100 80GB HBM3")
+    workload, card = GEMM.workload((512, 4096, 65536), "bf16"), replace(H100, name=f"NVIDIA {name}")
+    assert Lookup(db).serving(workload, card) is None and may_borrow(Lookup(db), workload, card)
+    (first, origin), *others = picks_from(db, workload, card).items()
+    assert origin.endswith(f"on NVIDIA {lender}")
     assert [origin for _, origin in others] == ["the cost model"] * 2
-    assert all(pick.accepts(workload, H200) for pick in (first, *dict(others)))
+    assert all(pick.accepts(workload, card) for pick in (first, *dict(others)))

@@ -52,7 +52,7 @@ def show(
     *, wanted: flags.Wanted, top: Top = 3, path: flags.DatabasePath, format: flags.Format = "table"
 ) -> None:
     """List a workload's top configs and its failures."""
-    with with_shipped(path, wanted.device) as database:
+    with with_shipped(path, wanted.device, wanted=wanted.matches) as database:
         rows = listings.trial_rows(database, wanted.matches, top)
     _print(listings.TRIALS, rows, format, path, "trials; `tuner db best` lists what is tuned")
 

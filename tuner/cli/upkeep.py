@@ -133,7 +133,7 @@ def prune(
 
 def _winners(path: Path, wanted: Filter) -> list[Batch]:
     """Read the matching winners, including those that are shipped for this machine's GPUs."""
-    with with_shipped(path, *(gpu.name for gpu in local_gpus())) as database:
+    with with_shipped(path, *(gpu.name for gpu in local_gpus()), wanted=wanted.matches) as database:
         batches = list(winners_of(database, wanted.matches))
     if not batches:
         raise ValueError(f"{path} has no matching winners; run `tuner search` or `tuner db import`")

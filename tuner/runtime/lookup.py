@@ -18,7 +18,7 @@ from tuner.search_db.bundles import bundle_format, check_format
 from tuner.search_db.records import REACH
 from tuner.search_db.schema import LOCK_WAIT_S
 from tuner.search_db.shipped import Entry, shipped
-from tuner.stored import like_cards, readable
+from tuner.stored import lending_table, readable
 
 T = TypeVar("T")
 
@@ -76,10 +76,8 @@ class Lookup:
     def knows_architecture(self, op: str, device: Device) -> bool:
         """Whether the operator has a winner on any device of this architecture, shipped or not."""
         like = {"target": device.target, "arch": device.arch}
-        tables = (entry for name in like_cards(device) for entry in shipped(name))
-        return any(self._read(lambda db: [db.has_winner(op=op, **like)])) or any(
-            (entry.workload["op"], entry.device["arch"]) == (op, device.arch) for entry in tables
-        )
+        is_stored = any(self._read(lambda db: [db.has_winner(op=op, **like)]))
+        return is_stored or lending_table(op, device) is not None
 
     def offers(self, workload: Workload, device: Device) -> Iterator[Offer]:
         """In the order that dispatch tries them, whether or not they take the sizes."""

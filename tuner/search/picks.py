@@ -13,7 +13,7 @@ from tuner.schedules.device import Device
 from tuner.search.model.transfer import TransferData
 from tuner.search.model.transfer_cache import TransferCache
 from tuner.search.space import SearchSpace, Table
-from tuner.stored import like_cards, with_shipped
+from tuner.stored import lending_table, with_shipped
 
 PICKS = 3
 
@@ -48,5 +48,6 @@ def picks_from(database: Path, workload: Workload, device: Device) -> dict[Candi
 
 @lru_cache(8)
 def _transfer(path: Path, op: str, device: Device) -> TransferData:
-    with with_shipped(path, *like_cards(device)) as database:
+    card = lending_table(op, device) or ""
+    with with_shipped(path, card, wanted=lambda _, workload: workload["op"] == op) as database:
         return TransferCache(database, device).load(op)
