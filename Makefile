@@ -4,7 +4,9 @@ READY := .venv/.installed
 ENGINES := .venv/engines
 INSTALL := $(BIN)/pip install --quiet --no-compile
 # Tests marked `gpu` run where there is a GPU. A thread that spins would take another test's core.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+# glibc would map each large tensor afresh, and its page faults double a float64 reference's time.
+TEST_ENV := OMP_WAIT_POLICY=passive MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=1000000000
+PYTEST := $(TEST_ENV) $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 # The tests start hundreds of processes, and pip leaves it to the first to compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -51,9 +51,10 @@ def _no_user_settings(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def warm_workers(tmp_path_factory, _no_user_settings):
-    """Searches in this process share theirs. Commands in processes of their own start afresh."""
-    store = KernelStore(tmp_path_factory.mktemp("kernels") / "tuner.db")
+def warm_workers(tmp_path_factory, worker_id, _no_user_settings):
+    """Searches in this process share theirs, and all of pytest's workers share the kernels."""
+    own = tmp_path_factory.getbasetemp()
+    store = KernelStore((own if worker_id == "master" else own.parent) / "warm.db")
     with WarmWorkers(store) as workers, pytest.MonkeyPatch.context() as patch:
         patch.setattr("tuner.search.session.start_workers", workers.lend)
         yield workers

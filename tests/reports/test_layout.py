@@ -18,7 +18,7 @@ from tuner.reports.tables import layout
 H100 = ("--device", "h100")
 COMMANDS = [
     ("ops",),
-    ("db", "best", *H100, "--shape", "batch=16"),
+    ("db", "best", *H100, "-op", "attention", "--shape", "batch=16"),
     ("db", "best"),
     ("db", "best", "--pivot", "sparsity"),
     ("db", "show", "--sparsity", "6:8"),

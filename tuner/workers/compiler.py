@@ -117,7 +117,10 @@ class CompilePool:
     ) -> Path:
         check_toolchain(device)
         store.check_writable()
-        return store.add(name, self._call(_compile, candidate, workload, device))
+        # Another process may have built it while it waited here.
+        return store.find(name) or store.add(
+            name, self._call(_compile, candidate, workload, device)
+        )
 
     def _call(
         self, task: Callable[..., R], candidate: Candidate, workload: Workload, device: Device
