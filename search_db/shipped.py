@@ -40,18 +40,24 @@ def file_name(text: str) -> str:
 
 
 def shipped(device_name: str) -> list[Entry]:
-    """List the shipped workloads of the devices that have this text in their name.
+    """List the shipped workloads of the devices that have this text in their name."""
+    files = _files(f"*{file_name(device_name)}*") if device_name else []
+    return [entry for path in files for entry in _table(path)]
 
-    TUNER_TABLES names another folder of tables, or is `none`.
-    """
+
+def shipped_devices() -> list[Json]:
+    return [entry.device for path in _files("*") for entry in _table(path)[:1]]
+
+
+def _files(pattern: str) -> list[Path]:
+    """TUNER_TABLES names another folder of tables, or is `none`."""
     chosen = os.environ.get("TUNER_TABLES", "").strip()
-    if chosen.lower() == "none" or not device_name:
+    if chosen.lower() == "none":
         return []
     folder = Path(chosen).expanduser() if chosen else FOLDER
     if chosen and not folder.is_dir():
         raise ValueError(f"TUNER_TABLES is {chosen!r}; it must be a folder, or none")
-    files = sorted(folder.glob(f"*{file_name(device_name)}*{SUFFIX}"))
-    return [entry for path in files for entry in _table(path)]
+    return sorted(folder.glob(pattern + SUFFIX))
 
 
 @cache

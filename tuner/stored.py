@@ -17,7 +17,7 @@ from tuner.schedules.device import (
 )
 from tuner.search_db import Database
 from tuner.search_db.records import Json, Mark
-from tuner.search_db.shipped import shipped
+from tuner.search_db.shipped import shipped, shipped_devices
 
 
 def readable(workload: Json) -> Workload | None:
@@ -58,17 +58,24 @@ def local_device(stored: Json) -> tuple[Device, int] | None:
     return next(((d, at) for at, d in enumerate(devices) if d.to_json() == stored), None)
 
 
+def known_devices(path: Path) -> set[Device]:
+    """Those of a database, and those of the shipped tables."""
+    with Database(path) as database:
+        stored = [device for device, _ in database.changed(Mark())]
+    return {Device(**device) for device in (*stored, *shipped_devices())}
+
+
 def named_device(path: Path, name: str, target: str | None) -> Device:
     """The one stored or shipped device that has this in its name, whether or not it is here."""
     text, targets = name.strip().lower(), TARGETS if target is None else [parse_target(target)]
-    with Database(path) as database:
-        stored = {Device(**device) for device, _ in database.changed(Mark())}
-    stored |= {Device(**entry.device) for entry in shipped(text)}
+    stored = known_devices(path)
     found = [d for d in stored if text in str(d).lower() and d.target in targets]
     found = [device for device in found if text == str(device).lower()] or found
     if len(found) != 1:
         known = "; ".join(sorted(map(str, found or stored))) or "none"
-        raise ValueError(f"--device {name!r} must name one device; {path} has: {known}")
+        raise ValueError(
+            f"--device {name!r} must name one device; {path} and the package have: {known}"
+        )
     return (
         stored_device(found[0].to_json())
         if (local := local_device(found[0].to_json())) is None

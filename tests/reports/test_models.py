@@ -40,6 +40,28 @@ def test_best_keeps_what_the_model_calls_and_names_its_layers(run, run_json):
     assert "2 of 12 workloads are tuned" in said
 
 
+def test_a_quantised_model_keeps_its_other_calls_and_can_be_listed_for_vllm(db, run, run_json):
+    store_race(db, GEMM.workload((1, 8192, 2048), "bf16", {"w_dtype": "int4"}), 4, 9)
+    store_race(db, get_operator("rms_norm").workload((1, 2048), "bf16"), 1, 2)
+
+    def best(*flags):
+        return [row["latency_us"] for row in run_json("db", "best", *flags)]
+
+    assert best("--dtype", "int4") == [4]
+    assert best(*MODEL, "--dtype", "int4") == [4, 1]
+    assert best(*MODEL, "--dtype", "fp8") == [7, 1]
+    assert best(*MODEL, "--via", "vllm", "-op", "gemm") == [5, 150]
+    assert "are tuned via vllm" in run("db", "best", *MODEL, "--via", "vLLM").err
+
+
+def test_a_mistyped_device_is_told_the_known_ones(run, monkeypatch):
+    monkeypatch.delenv("TUNER_TABLES")
+    asked, known = ("--device", "h2000", "--shape", "1x8x8"), "; NVIDIA H200"
+    assert known in run("db", "best", *asked).err
+    assert known in run("explain", "-op", "gemm", *asked, status=2).err
+    assert known not in run("db", "best", "--device", "h100", "--shape", "1x8x8").err
+
+
 def pictures(path):
     """The cells of each picture's rows, by its caption and by their layers."""
     section = path.read_text().split("<section>")[1]

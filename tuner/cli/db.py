@@ -9,7 +9,8 @@ from tuner.reports.tables.pivot import by_sparsity
 from tuner.schedules import parse_backends
 from tuner.search_db import Database
 from tuner.search_db.location import misses_path
-from tuner.stored import with_shipped
+from tuner.stored import known_devices, with_shipped
+from tuner.workloads.filters import Filter
 
 Pivot = Annotated[
     flags.Text, flags.flag("--pivot", "sparsity", "Each pattern's speed-up over dense.")
@@ -38,10 +39,10 @@ def best(
         rows = [row for row in rows if backends is None or row["backend"] in backends]
     if pivot is None:
         listing = listings.MODEL_BEST if model.model else listings.BEST
-        _print(listing, rows, format, path, f"winners; `{model.search}` makes some")
+        _print(listing, rows, format, path, wanted, f"winners; `{model.search}` makes some")
         return
     listing, rows = by_sparsity(rows)
-    _print(listing, rows, format, path, "sparse winners; search with --sparsity dense,2:4")
+    _print(listing, rows, format, path, wanted, "sparse winners; search with --sparsity dense,2:4")
     if any(row["dense_us"] is None for row in rows):
         terminal.note(
             "some shapes have no dense winner to compare with; search with --sparsity dense"
@@ -54,7 +55,9 @@ def show(
     """List a workload's top configs and its failures."""
     with with_shipped(path, wanted.device, wanted=wanted.matches) as database:
         rows = listings.trial_rows(database, wanted.matches, top)
-    _print(listings.TRIALS, rows, format, path, "trials; `tuner db best` lists what is tuned")
+    _print(
+        listings.TRIALS, rows, format, path, wanted, "trials; `tuner db best` lists what is tuned"
+    )
 
 
 def misses(wanted: flags.Wanted, path: flags.DatabasePath, format: flags.Format = "table") -> None:
@@ -65,13 +68,23 @@ def misses(wanted: flags.Wanted, path: flags.DatabasePath, format: flags.Format 
     path = misses_path(path)
     with Database(path) as database:
         rows = listings.miss_rows(database, wanted.matches)
-    _print(listings.MISSES, rows, format, path, "misses")
+    _print(listings.MISSES, rows, format, path, wanted, "misses")
 
 
 def _print(
-    listing: formats.Listing, rows: list[formats.Row], format: str, path: Path, what: str
+    listing: formats.Listing,
+    rows: list[formats.Row],
+    format: str,
+    path: Path,
+    wanted: Filter,
+    what: str,
 ) -> None:
     formats.write(listing, rows, format)
     if not rows:
         state = "has no matching" if path.exists() else "does not exist yet, so it has no"
         terminal.note(f"{path} {state} {what}")
+        names = sorted(map(str, known_devices(path))) if wanted.device else []
+        if names and not any(wanted.device in name.lower() for name in names):
+            terminal.note(
+                f"no device has {wanted.device!r} in its name; there are: {'; '.join(names)}"
+            )

@@ -34,6 +34,9 @@ DeviceName = Annotated[Text, flag("--device", "TEXT", "Part of a name, such as h
 Rows = Annotated[Texts, flag("--m", "LIST", "Rows, or tokens: 1,64,4096.")]
 Layers = Annotated[Texts, flag("--layers", "LIST", "Of a model, such as qkv,o,gate_up,down.")]
 Ranks = Annotated[int, flag("--tp", "N", "Tensor-parallel ranks.", min=1)]
+Via = Annotated[
+    Texts, flag("--via", "LIST", "How the model is run: patch, compile (the defaults), vllm.")
+]
 Jobs = Annotated[int | None, flag("--jobs", "N", "Compiler processes.")]
 Backends = Annotated[
     Texts,

@@ -1,10 +1,12 @@
 """`--model` for the commands that read a database."""
 
 import shlex
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from tuner.cli import flags, terminal
 from tuner.ops import get_operator, operators_of
+from tuner.ops.core.dtypes import FLOATS
 from tuner.ops.core.parsing import split_list
 from tuner.ops.formulas.base import FormulaOperator
 from tuner.reports.tables import listings
@@ -12,7 +14,7 @@ from tuner.reports.tables.formats import Row
 from tuner.schedules.device import Device
 from tuner.search_db import Database
 from tuner.search_db.records import Mark
-from tuner.workloads.entries import Request
+from tuner.workloads.entries import Request, parse_ways
 from tuner.workloads.filters import Filter
 from tuner.workloads.listing import model_entries
 
@@ -26,6 +28,7 @@ class ModelFlags(NamedTuple):
     model: Name = None
     layers: flags.Layers = None
     tp: flags.Ranks = 1
+    via: flags.Via = None
 
     @property
     def search(self) -> str:
@@ -41,14 +44,15 @@ def best_rows(
 ) -> "tuple[list[Row], list[ModelWinners]]":
     """List the matching winners. For a model, also set it beside those of each device."""
     if given.model is None:
-        if given.layers or given.tp > 1:
-            raise ValueError("--layers and --tp are for --model")
+        if given.layers or given.tp > 1 or given.via:
+            raise ValueError("--layers, --tp and --via are for --model")
         return listings.best_rows(database, wanted.matches), []
     from tuner.reports.models import ModelWinners
 
     on_devices = Filter(target=wanted.target, device=wanted.device).matches
     every, fused = listings.best_rows(database, on_devices), operators_of(FormulaOperator)
     is_compiled = {row["op"] for row in every} & {op.name for op in fused}  # tracing is slow
+    is_converted = wanted.sparsities or wanted.dtypes - {*FLOATS}  # traced only on request
     request = Request(
         wanted.target or "cpu",
         list(map(get_operator, sorted(wanted.ops))),
@@ -57,7 +61,7 @@ def best_rows(
         options={name: str(v) for own in wanted.options.values() for name, v in own.items()},
         layers=split_list(given.layers or (), "--layers"),
         tp=given.tp,
-        via=() if is_compiled else ("patch",),
+        via=parse_ways(given.via) or (() if is_compiled and not is_converted else ("patch",)),
     )
     devices = {Device(**key[0]) for key in database.changed(Mark()) if on_devices(*key)}
     if not devices:  # a mistyped model must still be refused
@@ -67,5 +71,7 @@ def best_rows(
         terminal.note(line)
     places = {str(device): device.to_json() for device in devices}
     rows = (row for own in winners for row in own.rows())
-    kept = (row for row in rows if wanted.matches(places[row["device"]], row))
+    # The types say what the model's weights are, and its other calls keep their own.
+    matches = replace(wanted, dtypes=frozenset(), sparsities=frozenset()).matches
+    kept = (row for row in rows if matches(places[row["device"]], row))
     return sorted(kept, key=listings.row_order), winners

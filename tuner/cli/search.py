@@ -22,7 +22,7 @@ from tuner.schedules.device import Device, cpu_device, find_device, parse_target
 from tuner.search.budget import GENERATED_TRIALS
 from tuner.search.settings import Settings, parse_duration, parse_templates
 from tuner.search_db import Database
-from tuner.workloads.entries import Request
+from tuner.workloads.entries import Request, parse_ways
 from tuner.workloads.filters import Filter
 from tuner.workloads.listing import list_workloads
 from tuner.workloads.missed import forget_misses, missed_workloads, served_misses
@@ -50,9 +50,6 @@ Templates = Annotated[
 Threads = Annotated[
     int | None, flag("--threads", "N", "For CPU kernels. Default: torch's number.", min=1, max=1024)
 ]
-Via = Annotated[
-    Texts, flag("--via", "LIST", "How the model is run: patch, compile (the defaults), vllm.")
-]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only list the workloads.")]
 
 
@@ -67,7 +64,7 @@ def search(
     m: flags.Rows = None,
     layers: flags.Layers = None,
     tp: flags.Ranks = 1,
-    via: Via = None,
+    via: flags.Via = None,
     dtype: flags.Dtypes = None,
     sparsity: flags.Sparsities = None,
     option: flags.Options = None,
@@ -108,7 +105,7 @@ def search(
         parse_pairs(option or (), "option"),
         split_list(layers or (), "--layers"),
         tp,
-        [way.lower() for way in split_list(via or (), "--via")],
+        parse_ways(via),
     )
     sources = shape or (), square, _model_names(model or []), files or ()
     # Bad input is refused before torch is imported to look for a GPU.

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tuner.ops import Operator, Workload
-from tuner.ops.core.parsing import ShapeLike
+from tuner.ops.core.parsing import ShapeLike, split_list
 from tuner.ops.weights.sparse.patterns import DENSE
 
 # By target. A kernel serves from half its rows to twice as many, so a CPU's leave no gap either.
@@ -12,6 +12,13 @@ STANDARD_M = {"cuda": tuple(2**power for power in range(6, 15)), "cpu": (64, 256
 DECODING_M = (1, 4, 16)
 WAYS = ("patch", "compile")
 ON_REQUEST = ("vllm",)  # the ways that are listed only if they are named
+
+
+def parse_ways(given: Sequence[str] | None) -> list[str]:
+    ways = [way.lower() for way in split_list(given or (), "--via")]
+    for way in sorted({*ways} - {*WAYS, *ON_REQUEST}):
+        raise ValueError(f"--via takes {', '.join(WAYS + ON_REQUEST)}, not {way!r}")
+    return ways
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from tuner.ops.core.dtypes import parse_dtype
 from tuner.ops.core.parsing import parse_pairs, parse_shape, parse_size, split_list
 from tuner.ops.core.workload import OptionValue
 from tuner.ops.weights.ggml.formats import find_format
+from tuner.ops.weights.lowbit.format import find_codes
 from tuner.ops.weights.sparse.patterns import parse_sparsity
 from tuner.schedules.device import Device, parse_target
 from tuner.search_db.records import Json
@@ -79,7 +80,7 @@ class Filter:
 
 
 def _dtype_or_format(spelling: str) -> str:
-    return find_format(spelling) or parse_dtype(spelling)
+    return find_format(spelling) or find_codes(spelling) or parse_dtype(spelling)
 
 
 def _types(workload: Json) -> tuple[object, object]:

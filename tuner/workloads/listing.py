@@ -7,7 +7,7 @@ from dataclasses import replace
 from tuner.checkpoints.source import is_gguf
 from tuner.ops import OPERATORS, Workload
 from tuner.workloads import flags, tables
-from tuner.workloads.entries import ON_REQUEST, WAYS, Entry, Request
+from tuner.workloads.entries import Entry, Request
 from tuner.workloads.models import gguf as gguf_model, model as models
 
 MOST_WORKLOADS = 50_000
@@ -25,8 +25,6 @@ def list_workloads(
         raise ValueError("--layers and --tp are for --model")
     if request.via and (not model_names or any(map(is_gguf, model_names))):
         raise ValueError("--via needs a --model, and one that is not a GGUF file")
-    for way in sorted({*request.via} - {*WAYS, *ON_REQUEST}):
-        raise ValueError(f"--via takes {', '.join(WAYS + ON_REQUEST)}, not {way!r}")
     sources = [model_entries(request, name) for name in model_names]
     sources += [with_options(request, tables.entries(request, path)) for path in files]
     if shapes or square or not sources:
