@@ -8,6 +8,7 @@ import sys
 import textwrap
 import time
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,7 @@ ROOT = Path(__file__).parent.parent
 GEMM = get_operator("gemm")
 TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 H100 = Device("cuda", "NVIDIA H100 80GB HBM3", "sm_90", 132, 227 << 10, 50 << 20)
+H200 = replace(H100, name="NVIDIA H200")
 A100 = Device("cuda", "NVIDIA A100-SXM4-80GB", "sm_80", 108, 163 << 10, 40 << 20)
 
 

@@ -16,7 +16,7 @@ from tuner.database.exchange import winners_of, write_lines
 from tuner.freshness import is_stale, recheck
 from tuner.schedules import TEMPLATES
 from tuner.schedules.identity import source_hash
-from tuner.search_db import Database, Provenance, Standing, Trial, database_path, shipped
+from tuner.search_db import Database, Provenance, Trial, database_path, shipped
 from tuner.search_db.merging import deciding_race, winner_alone, winner_of
 from tuner.search_db.records import Batch
 from tuner.workloads.filters import Filter
@@ -70,9 +70,9 @@ def _as_todays(batch: Batch) -> Batch:
 def _rounded(batch: Batch) -> Batch:
     """Digits far below the noise would be a quarter of the compressed table."""
     trials = [replace(t, latency_us=t.latency_us and round(t.latency_us, 3)) for t in batch.trials]
-    by_id, (race,) = {trial.uid: trial for trial in trials}, batch.confirmations
+    (race,) = batch.confirmations
     standings = [
-        Standing(by_id[own.trial.uid], round(own.latency_us, 3), round(own.noise, 4))
+        replace(own, latency_us=round(own.latency_us, 3), noise=round(own.noise, 4))
         for own in race.standings
     ]
     return replace(batch, trials=trials, confirmations=[replace(race, standings=standings)])

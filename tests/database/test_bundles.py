@@ -3,14 +3,23 @@
 import gzip
 import platform
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 import tuner
-from tests.helpers import GEMM, H100, assert_linear, execute, finish, operands, start, with_mounts
+from tests.helpers import (
+    GEMM,
+    H100,
+    H200,
+    assert_linear,
+    execute,
+    finish,
+    operands,
+    start,
+    with_mounts,
+)
 from tests.records import store_race
 from tools import ship_tables
 from tools.benchmark.suites import LAYERS
@@ -131,7 +140,7 @@ def test_each_table_serves_every_preset_with_a_generated_kernel(db, monkeypatch)
     monkeypatch.setenv("TUNER_BACKENDS", "tvm")
     patched = Request("cuda", via=["patch"])
     lookup, workloads = Lookup(db), list_workloads(patched, model_names=list(LAYERS))
-    for card in (H100, replace(H100, name="NVIDIA H200")):
+    for card in (H100, H200):
         offers = [lookup.serving(workload, card) for workload in workloads]
         assert [offer and offer.tuned for offer in offers] == workloads
     assert sum(path.stat().st_size for path in shipped.FOLDER.iterdir()) < ship_tables.MOST_BYTES

@@ -13,6 +13,7 @@ from tests.helpers import (
     A100,
     GEMM,
     H100,
+    H200,
     TARGETS,
     assert_linear,
     execute,
@@ -34,7 +35,6 @@ from tuner.search.picks import picks_from
 from tuner.search_db import Database
 
 FAR = (300, 128, 256)  # from the 64 rows that are tuned
-H200 = replace(H100, name="NVIDIA H200")
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from tuner.cli import flags, terminal
 from tuner.ops import get_operator, operators_of
-from tuner.ops.core.dtypes import FLOATS
 from tuner.ops.core.parsing import split_list
 from tuner.ops.formulas.base import FormulaOperator
 from tuner.reports.tables import listings
@@ -14,7 +13,7 @@ from tuner.reports.tables.formats import Row
 from tuner.schedules.device import Device
 from tuner.search_db import Database
 from tuner.search_db.records import Mark
-from tuner.workloads.entries import Request, parse_ways
+from tuner.workloads.entries import Request, needs_conversion, parse_ways
 from tuner.workloads.filters import Filter
 from tuner.workloads.listing import model_entries
 
@@ -52,7 +51,7 @@ def best_rows(
     on_devices = Filter(target=wanted.target, device=wanted.device).matches
     every, fused = listings.best_rows(database, on_devices), operators_of(FormulaOperator)
     is_compiled = {row["op"] for row in every} & {op.name for op in fused}  # tracing is slow
-    is_converted = wanted.sparsities or wanted.dtypes - {*FLOATS}  # traced only on request
+    is_converted = needs_conversion(wanted.dtypes, wanted.sparsities)  # traced only on request
     request = Request(
         wanted.target or "cpu",
         list(map(get_operator, sorted(wanted.ops))),

@@ -1,9 +1,10 @@
 """What every source is asked, and what it gives: workloads that have yet to be validated."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tuner.ops import Operator, Workload
+from tuner.ops.core.dtypes import FLOATS, find_dtype
 from tuner.ops.core.parsing import ShapeLike, split_list
 from tuner.ops.weights.sparse.patterns import DENSE
 
@@ -19,6 +20,11 @@ def parse_ways(given: Sequence[str] | None) -> list[str]:
     for way in sorted({*ways} - {*WAYS, *ON_REQUEST}):
         raise ValueError(f"--via takes {', '.join(WAYS + ON_REQUEST)}, not {way!r}")
     return ways
+
+
+def needs_conversion(dtypes: Iterable[str], sparsities: Collection[str]) -> bool:
+    """Whether `patch` must quantise or sparsify a model's weights to give it these."""
+    return bool(sparsities or {*map(find_dtype, dtypes)} - {*FLOATS})
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from tuner.ops import Workload, get_operator
 from tuner.ops.core.dtypes import FLOATS, find_dtype
 from tuner.ops.weights.sparse.patterns import DENSE
 from tuner.search_db.records import REACH
-from tuner.workloads.entries import DECODING_M, STANDARD_M, WAYS, Entry, Request
+from tuner.workloads.entries import DECODING_M, STANDARD_M, WAYS, Entry, Request, needs_conversion
 from tuner.workloads.models.calls import Call, Recording
 from tuner.workloads.models.engines import paged_forms, with_engine_forms
 from tuner.workloads.models.presets import PRESETS, find_preset, preset_recording
@@ -72,7 +72,7 @@ def _compiled(request: Request, name: str, rows: Sequence[int]) -> Iterator[Entr
     dtypes = request.dtypes or [own]
     if request.layers:
         raise ValueError("our backend fuses layers, so it takes no --layers")
-    if request.sparsities or {*map(find_dtype, dtypes)} - {*FLOATS}:
+    if needs_conversion(dtypes, request.sparsities):
         if quantization(name, fields).is_stated:
             raise ValueError("it is quantised or sparse already, so patch cannot convert it")
         if not request.via:  # a sweep of types and patterns would wait for a trace of each
