@@ -65,11 +65,16 @@ def known_devices(path: Path) -> set[Device]:
     return {Device(**device) for device in (*stored, *shipped_devices())}
 
 
+def is_named(device: Json, text: str) -> bool:
+    """Whether text in lower case is a part of a device's name, or all that listings print."""
+    return text in device["name"].lower() or text == str(Device(**device)).lower()
+
+
 def named_device(path: Path, name: str, target: str | None) -> Device:
     """The one stored or shipped device that has this in its name, whether or not it is here."""
     text, targets = name.strip().lower(), TARGETS if target is None else [parse_target(target)]
     stored = known_devices(path)
-    found = [d for d in stored if text in str(d).lower() and d.target in targets]
+    found = [d for d in stored if is_named(d.to_json(), text) and d.target in targets]
     found = [device for device in found if text == str(device).lower()] or found
     if len(found) != 1:
         known = "; ".join(sorted(map(str, found or stored))) or "none"

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import pty
+import re
 import struct
 import termios
 from contextlib import suppress
@@ -18,12 +19,12 @@ from tuner.reports.tables import layout
 H100 = ("--device", "h100")
 COMMANDS = [
     ("ops",),
-    ("db", "best", *H100, "-op", "attention", "--shape", "batch=16"),
+    ("db", "best", *H100, "--shape", "batch=16"),
     ("db", "best"),
     ("db", "best", "--pivot", "sparsity"),
     ("db", "show", "--sparsity", "6:8"),
     ("explain", *H100, "--shape", "64x4096x4096"),
-    ("search", "--model", "qwen2.5-7b", "--m=16384", "--via=patch", "--target=cuda", "--dry-run"),
+    ("search", "--model", "qwen2.5-7b", "--m", "16384", "--target", "cuda", "--dry-run"),
 ]
 
 
@@ -38,7 +39,7 @@ def test_a_narrow_table_has_every_figure_of_a_wide_one(run, db, monkeypatch, com
         monkeypatch.setenv("COLUMNS", str(columns))
         text = run(*command).out
         assert max(map(len, text.splitlines())) <= columns
-        words = (word.removesuffix(":") for word in text.split())
+        words = (word.removesuffix(":") for word in re.split(r"[\s,()*/+=]", text))
         figures[columns] = {word for word in words if any(map(str.isdigit, word))}
     assert figures[60] == figures[80] == figures[120] == figures[1000] != set()
 

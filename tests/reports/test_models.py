@@ -106,6 +106,7 @@ def test_a_gguf_file_narrows_the_listing(run_json, db, tmp_path):
         (("db", "best", "--model", "lama"), "the model 'lama' is no file"),
         (("db", "best", "--model", "lama", "--device", "absent"), "the model 'lama' is no file"),
         (("db", "best", "--tp", 2), "are for --model"),
+        (("db", "best", "--model", "model.gguf", "--via", "vllm"), "not a GGUF file"),
         (("report", "--m", 4), "--m is for --model"),
         (("report", *MODEL, "--target", "cpu"), "`tuner search --model llama3.2-1b` makes some"),
     ],

@@ -9,7 +9,7 @@ from tuner.reports.tables.pivot import by_sparsity
 from tuner.schedules import parse_backends
 from tuner.search_db import Database
 from tuner.search_db.location import misses_path
-from tuner.stored import known_devices, with_shipped
+from tuner.stored import is_named, known_devices, with_shipped
 from tuner.workloads.filters import Filter
 
 Pivot = Annotated[
@@ -83,8 +83,7 @@ def _print(
     if not rows:
         state = "has no matching" if path.exists() else "does not exist yet, so it has no"
         terminal.note(f"{path} {state} {what}")
-        names = sorted(map(str, known_devices(path))) if wanted.device else []
-        if names and not any(wanted.device in name.lower() for name in names):
-            terminal.note(
-                f"no device has {wanted.device!r} in its name; there are: {'; '.join(names)}"
-            )
+        devices = known_devices(path) if wanted.device else set()
+        if devices and not any(is_named(own.to_json(), wanted.device) for own in devices):
+            names = "; ".join(sorted(map(str, devices)))
+            terminal.note(f"no device has {wanted.device!r} in its name; there are: {names}")

@@ -15,7 +15,7 @@ from tuner.search_db import Database
 from tuner.search_db.records import Mark
 from tuner.workloads.entries import Request, needs_conversion, parse_ways
 from tuner.workloads.filters import Filter
-from tuner.workloads.listing import model_entries
+from tuner.workloads.listing import check_model_flags, model_entries
 
 if TYPE_CHECKING:
     from tuner.reports.models import ModelWinners
@@ -42,9 +42,9 @@ def best_rows(
     database: Database, wanted: Filter, given: ModelFlags, quiet: bool = False
 ) -> "tuple[list[Row], list[ModelWinners]]":
     """List the matching winners. For a model, also set it beside those of each device."""
+    names = [] if given.model is None else [given.model]
+    check_model_flags(names, given.layers, given.tp, given.via)
     if given.model is None:
-        if given.layers or given.tp > 1 or given.via:
-            raise ValueError("--layers, --tp and --via are for --model")
         return listings.best_rows(database, wanted.matches), []
     from tuner.reports.models import ModelWinners
 

@@ -12,8 +12,9 @@ from tuner.ops.core.workload import OptionValue
 from tuner.ops.weights.ggml.formats import find_format
 from tuner.ops.weights.lowbit.format import find_codes
 from tuner.ops.weights.sparse.patterns import parse_sparsity
-from tuner.schedules.device import Device, parse_target
+from tuner.schedules.device import parse_target
 from tuner.search_db.records import Json
+from tuner.stored import is_named
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Filter:
             and (not self.dtypes or not self.dtypes.isdisjoint(_types(workload)))
             and (not self.sparsities or workload["sparsity"] in self.sparsities)
             and self.target in (None, device["target"])
-            and (self.device in device["name"].lower() or self.device == _printed(device))
+            and is_named(device, self.device)
             and (not shapes or any(sizes.items() <= shape.items() for sizes in shapes))
             and all(
                 (OPERATORS[op].option_defaults(workload["dtype"]) | options).get(name) == value
@@ -94,7 +95,3 @@ def _some_sizes(op: Operator, text: str) -> dict[str, int]:
     for name in pairs.keys() - set(op.size_names):
         raise ValueError(f"{op.name} has no size {name!r}; its sizes: {', '.join(op.size_names)}")
     return {name: parse_size(name, size, text) for name, size in pairs.items()}
-
-
-def _printed(device: Json) -> str:
-    return str(Device(**device)).lower()

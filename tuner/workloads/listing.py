@@ -21,10 +21,7 @@ def list_workloads(
     files: Sequence[str] = (),
 ) -> list[Workload]:
     """List each workload once, in the sources' order."""
-    if (request.layers or request.tp > 1) and not model_names:
-        raise ValueError("--layers and --tp are for --model")
-    if request.via and (not model_names or any(map(is_gguf, model_names))):
-        raise ValueError("--via needs a --model, and one that is not a GGUF file")
+    check_model_flags(model_names, request.layers, request.tp, request.via)
     sources = [model_entries(request, name) for name in model_names]
     sources += [with_options(request, tables.entries(request, path)) for path in files]
     if shapes or square or not sources:
@@ -46,6 +43,16 @@ def list_workloads(
     for name in request.options.keys() - taken:
         raise ValueError(f"none of these operators has an option {name!r}; see `tuner ops`")
     return list(dict.fromkeys(entry.workload(request.target) for entry in entries))
+
+
+def check_model_flags(
+    names: Sequence[str], layers: Sequence[str] | None, tp: int, via: Sequence[str] | None
+) -> None:
+    """Refuse the flags that these models, or the lack of any, would leave without effect."""
+    if (layers or tp > 1) and not names:
+        raise ValueError("--layers and --tp are for --model")
+    if via and (not names or any(map(is_gguf, names))):
+        raise ValueError("--via needs a --model, and one that is not a GGUF file")
 
 
 def model_entries(request: Request, name: str) -> Iterator[Entry]:

@@ -1,5 +1,6 @@
 """Fit a table's text to the terminal. Nothing is left out, and no figure is split."""
 
+import re
 import shutil
 import textwrap
 from collections.abc import Sequence
@@ -20,7 +21,15 @@ def width() -> int:
 @lru_cache(1 << 12)
 def wrapped(text: str, room: int) -> tuple[str, ...]:
     """Wrap text to a width. It is cached, since wrapping is slow and configs repeat."""
-    return tuple(textwrap.wrap(text, room, break_on_hyphens=False))
+    words = (part for word in text.split(" ") for part in _parts(word, room))
+    return tuple(textwrap.wrap(" ".join(words), room, break_on_hyphens=False))
+
+
+def _parts(word: str, room: int) -> list[str]:
+    """Cut a word that is longer than a line, such as a formula, after its punctuation."""
+    if len(word) <= room:
+        return [word]
+    return re.findall(rf".{{1,{room}}}(?:$|(?<=[,()*/+=]))|.{{1,{room}}}", word)
 
 
 def fits(lines: Sequence[Line], room: int) -> bool:
