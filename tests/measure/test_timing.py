@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -52,6 +54,28 @@ def test_a_workloads_graphs_share_their_temporaries():
         timing.make_timer(lambda _: torch.zeros(2**24, device="cuda"), data).sample()()
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] == reserved[0]
+
+
+@pytest.mark.gpu
+def test_a_dead_graph_is_not_collected_during_a_capture():
+    data = Operands(GEMM.workload((8, 8, 8), "fp32"), find_device("cuda"), seed=0)
+    count = torch.zeros(1, device="cuda")
+    old = [timing.make_timer(lambda _: count.add_(0), data) for _ in range(2)]
+
+    def launch(_):
+        if torch.cuda.is_current_stream_capturing() and old:
+            cycle = [*old]
+            cycle.append(cycle)
+            old.clear()
+            del cycle
+            _ = [[] for _ in range(2 * gc.get_threshold()[0])]  # enough to start a collection
+        count.add_(1)
+
+    timer = timing.make_timer(launch, data)
+    count.zero_()
+    timer.sample()()
+    assert count.item() in (1, len(data.rotation))
+    assert gc.isenabled()
 
 
 def test_a_slow_candidate_is_dropped_early():

@@ -14,6 +14,7 @@ from torch import Tensor
 from tuner.measure.memory import GRAPH_US, floor_us
 from tuner.measure.operands import Operands
 from tuner.measure.results import RETAKING_S, Timing
+from tuner.runtime.graphs import capturing
 from tuner.schedules.toolchain.errors import MachineError
 from tuner.workers.contention import Waits
 
@@ -38,8 +39,6 @@ class GraphTimer:
         self._launch = launch  # it owns the scratch that the graph writes
         workload, rotation = operands.workload, operands.rotation
         self._sweep = _sweep(operands.device.cache_bytes)
-        self._graph = torch.cuda.CUDAGraph()
-        # `torch.cuda.graph` would also collect garbage and empty the cache, at every trial.
         with torch.cuda.stream(_capture_stream()):
             torch.cuda.synchronize()
             launch(rotation[0])  # a library makes its handle and workspace for each stream
@@ -48,13 +47,9 @@ class GraphTimer:
             if len(rotation) > 1 and _eager_us(launch, rotation[-1]) > patience_us:
                 rotation = rotation[:1]
             self._calls = len(rotation)
-            first = _FIRST_GRAPHS.get(operands)
-            self._graph.capture_begin(first.pool() if first else None)
-            try:
+            with capturing(_FIRST_GRAPHS.get(operands)) as self._graph:
                 for arguments in rotation:
                     launch(arguments)
-            finally:  # a capture left open would fail all later work in this process
-                self._graph.capture_end()
         _FIRST_GRAPHS.setdefault(operands, self._graph)
         torch.cuda.synchronize()
 

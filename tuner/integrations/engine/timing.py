@@ -6,6 +6,8 @@ from functools import partial
 
 import torch
 
+from tuner.runtime.graphs import capturing
+
 Run = Callable[[], object]
 
 _ROUNDS, _FEW_ROUNDS = 5, 2
@@ -42,15 +44,11 @@ class Stopwatch:
         return best
 
     def _captured(self, run: Run) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             run()  # libraries make their handles and load their kernels
-            graph.capture_begin(self._first.pool() if self._first else None)
-            try:
+            with capturing(self._first) as graph:
                 run()
-            finally:
-                graph.capture_end()
         torch.cuda.synchronize()
         self._first = self._first or graph
         return graph
