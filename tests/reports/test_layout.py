@@ -19,12 +19,12 @@ from tuner.reports.tables import layout
 H100 = ("--device", "h100")
 COMMANDS = [
     ("ops",),
-    ("db", "best", *H100, "--shape", "batch=16"),
+    ("db", "best", *H100, "-op", "attention,fused_heads", "--shape", "batch=16"),
     ("db", "best"),
     ("db", "best", "--pivot", "sparsity"),
     ("db", "show", "--sparsity", "6:8"),
     ("explain", *H100, "--shape", "64x4096x4096"),
-    ("search", "--model", "qwen2.5-7b", "--m", "16384", "--target", "cuda", "--dry-run"),
+    ("search", "--model", "qwen2.5-7b", "--m=16384", "--via=patch", "--target=cuda", "--dry-run"),
 ]
 
 

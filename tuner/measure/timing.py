@@ -11,10 +11,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from tuner.measure.graphs import capturing
 from tuner.measure.memory import GRAPH_US, floor_us
 from tuner.measure.operands import Operands
 from tuner.measure.results import RETAKING_S, Timing
-from tuner.runtime.graphs import capturing
 from tuner.schedules.toolchain.errors import MachineError
 from tuner.workers.contention import Waits
 

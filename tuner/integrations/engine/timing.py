@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from tuner.runtime.graphs import capturing
+from tuner.measure.graphs import capturing
 
 Run = Callable[[], object]
 
