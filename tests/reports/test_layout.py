@@ -19,7 +19,7 @@ from tuner.reports.tables import layout
 H100 = ("--device", "h100")
 COMMANDS = [
     ("ops",),
-    ("db", "best", *H100, "-op", "attention,fused_heads", "--shape", "batch=16"),
+    ("db", "best", *H100, "-op", "attention,paged_attention", "--shape", "batch=16"),
     ("db", "best"),
     ("db", "best", "--pivot", "sparsity"),
     ("db", "show", "--sparsity", "6:8"),
@@ -39,9 +39,18 @@ def test_a_narrow_table_has_every_figure_of_a_wide_one(run, db, monkeypatch, com
         monkeypatch.setenv("COLUMNS", str(columns))
         text = run(*command).out
         assert max(map(len, text.splitlines())) <= columns
-        words = (word.removesuffix(":") for word in re.split(r"[\s,()*/+=]", text))
+        words = (word.removesuffix(":") for word in text.split())
         figures[columns] = {word for word in words if any(map(str.isdigit, word))}
     assert figures[60] == figures[80] == figures[120] == figures[1000] != set()
+
+
+@pytest.mark.parametrize("room", range(40, 80))
+def test_a_long_formula_breaks_between_its_terms(room):
+    formula = "formula=((s0:=(c0*(q*rsqrt(mean(q*q)+1e-06))))*t0+cat(-s0[64:128],s0[0:64])*t1,k*t0)"
+    lines, terms = layout.wrapped(formula, room), re.compile(r"[^\s,()*/+=]+").findall
+    assert "".join(lines) == formula
+    assert max(map(len, lines)) <= room
+    assert terms("\n".join(lines)) == terms(formula)
 
 
 def test_the_width_is_the_terminals_and_else_a_logs(monkeypatch):
