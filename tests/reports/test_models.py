@@ -54,6 +54,16 @@ def test_a_quantised_model_keeps_its_other_calls_and_can_be_listed_for_vllm(db, 
     assert "are tuned via vllm" in run("db", "best", *MODEL, "--via", "vLLM").err
 
 
+def test_a_sparse_winner_is_compared_with_the_shipped_dense_one(db, run_json, monkeypatch):
+    monkeypatch.delenv("TUNER_TABLES")
+    store_race(db, GEMM.workload((64, 3584, 3584), "bf16", {}, "2:4"), 4, 9)
+    asked = "db", "best", "--device", "h100", "--shape", "64x3584x3584", "-op", "gemm"
+    every = run_json(*asked, "--sparsity", "dense", "--dtype", "bf16")
+    (dense,) = (row for row in every if not row["options"])
+    (sparse,) = run_json(*asked, "--sparsity", "2:4")
+    assert sparse["dense_us"] == dense["latency_us"]
+
+
 def test_a_mistyped_device_is_told_the_known_ones(run, monkeypatch):
     monkeypatch.delenv("TUNER_TABLES")
     asked, known = ("--device", "h2000", "--shape", "1x8x8"), "; NVIDIA H200"

@@ -34,7 +34,7 @@ def best(
     backends = parse_backends(backend, "--backend")
     if pivot is not None and pivot.strip().lower() != "sparsity":
         raise ValueError(f"--pivot takes sparsity, not {pivot!r}")
-    with with_shipped(path, wanted.device) as database:
+    with with_shipped(path, wanted.device, wanted=model.reads(wanted)) as database:
         rows, _ = models.best_rows(database, wanted, model)
         rows = [row for row in rows if backends is None or row["backend"] in backends]
     if pivot is None:

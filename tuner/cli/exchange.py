@@ -44,7 +44,8 @@ def export(
         raise ValueError(
             "CSV tables go in a folder; for one table, use `tuner db best --format csv`"
         )
-    with with_shipped(path if wanted.device else flags.existing(path), wanted.device) as database:
+    source = path if wanted.device else flags.existing(path)
+    with with_shipped(source, wanted.device, wanted=wanted.with_dense.matches) as database:
         if kind == "csv":
             if not (rows := listings.best_rows(database, wanted.matches)):
                 raise ValueError(f"{path} has no matching winners, so nothing was written")

@@ -114,7 +114,7 @@ def report(
     if m and not model.model:
         raise ValueError("--m is for --model; to filter by rows, give --shape m=64")
     changes, tokens = None, [parse_size("m", word, word) for word in split_list(m or (), "--m")]
-    with with_shipped(path, wanted.device) as database:
+    with with_shipped(path, wanted.device, wanted=model.reads(wanted)) as database:
         rows, winners = models.best_rows(database, wanted, model)
         times = [step for own in winners for step in own.steps(tokens)]
         if not (rows or times):

@@ -34,6 +34,10 @@ class ModelFlags(NamedTuple):
         """A command that would tune what is asked for."""
         return f"tuner search {f'--model {shlex.quote(self.model)}' if self.model else '-op gemm'}"
 
+    def reads(self, wanted: Filter) -> listings.Match:
+        """What `best_rows` looks at. For a model, that is all of a device's winners."""
+        return (wanted.with_dense if self.model is None else Filter()).matches
+
 
 Chosen = Annotated[ModelFlags, ModelFlags]
 

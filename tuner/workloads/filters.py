@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tuner.ops import OPERATORS, Operator, get_operator
 from tuner.ops.core.dtypes import parse_dtype
@@ -62,6 +62,11 @@ class Filter:
             by_option,
             frozenset(map(parse_sparsity, split_list(sparsities or (), "--sparsity"))),
         )
+
+    @property
+    def with_dense(self) -> Filter:
+        """It also matches the dense workloads that a listing compares these with."""
+        return replace(self, sparsities=frozenset(), options={})
 
     def matches(self, device: Json, workload: Json) -> bool:
         op, shape, options = workload["op"], workload["shape"], workload["options"]
